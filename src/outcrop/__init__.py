@@ -1,0 +1,1 @@
+"""Outcrop runs mixture-of-experts models far larger than the graphics card."""

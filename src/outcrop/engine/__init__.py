@@ -1,0 +1,1 @@
+"""Tokens in, tokens out: the scheduler and the step runner."""

@@ -1,0 +1,75 @@
+"""What goes into the engine and what comes out: token ids, never text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from outcrop.errors import OutcropError
+
+MAX_ADJUSTED = 4096  # tokens per request that a bias or a penalty can name
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in llama.cpp's order: bias, penalties, top-k, top-p, min-p, temperature."""
+
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 40  # 0 is off
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_last_n: int = 64  # how many of the latest tokens the penalties see; -1 is all
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # minus infinity bans a token
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # None: until the context is full; 0: only read the prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    end_tokens: frozenset[int] = frozenset()
+    n_probs: int = 0
+
+
+@dataclass(frozen=True)
+class Timings:
+    prompt_n: int = 0
+    prompt_ms: float = 0.0  # from admission to the first token
+    predicted_n: int = 0
+    predicted_ms: float = 0.0  # from the first token to the last
+    expert_pcie_bytes: int = 0  # for the prompt
+    expert_hit_rate: float | None = None  # for the answer; PCIe pulls count as misses. None without a VRAM cache
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Another chunk of the prompt has been read."""
+
+    processed: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Token:
+    """One generated token, an end token too. Log-probabilities are of the raw logits, and only with `n_probs`."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: Literal["eos", "limit", "context", "cancelled"]
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: OutcropError
+
+
+Event = Progress | Token | Finished | Failed  # every request ends with exactly one Finished or Failed

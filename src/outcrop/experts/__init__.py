@@ -1,0 +1,1 @@
+"""Where each expert lives, and who computes it."""

@@ -1,0 +1,1 @@
+"""Model files: GGUF, quant types, downloads and conversion."""

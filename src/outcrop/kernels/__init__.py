@@ -1,0 +1,1 @@
+"""One set of operations, recorded once and replayed on the CPU or the GPU."""

@@ -1,0 +1,1 @@
+"""From a layout, hardware and options to a memory plan."""

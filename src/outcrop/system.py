@@ -1,0 +1,72 @@
+"""Everything that depends on the operating system."""
+
+import ctypes
+import math
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from numpy.typing import NDArray
+
+HUGE_PAGE = 2 << 20
+
+
+def home() -> Path:
+    """The cache folder: converted models, compiled kernels and expert profiles."""
+    return Path(os.environ.get("OUTCROP_HOME") or platformdirs.user_cache_dir("outcrop")).expanduser()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _control_groups(root: Path, controller: str) -> list[Path]:
+    """This process's cgroup folders and their ancestors, for both cgroup versions."""
+    found = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, names, group = line.split(":", 2)
+        if not names or controller in names.split(","):
+            relative = Path(group.lstrip("/"))
+            found += [root / "sys/fs/cgroup" / names / part for part in (relative, *relative.parents)]
+    return found
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within this process's affinity mask and its container's CPU quota."""
+    cpus = root / "sys/devices/system/cpu"
+    cores = len({_read(cpus / f"cpu{i}/topology/thread_siblings_list") or i for i in os.sched_getaffinity(0)})
+    for group in _control_groups(root, "cpu"):
+        limit = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(part.isdigit() for part in limit):
+            cores = min(cores, math.floor(int(limit[0]) / int(limit[1])))
+    return max(cores, 1)
+
+
+def available_ram(root: Path = Path("/")) -> int:
+    """Bytes this process could still take: the tightest limit, with reclaimable file pages counted as free."""
+
+    def table(path: Path) -> dict[str, int]:
+        return {line.split()[0]: int(line.split()[1]) for line in _read(path).splitlines()}
+
+    free = table(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for group in _control_groups(root, "memory"):
+        for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
+            if _read(group / limit).isdigit():
+                stat = table(group / "memory.stat")
+                files = stat.get("active_file", 0) + stat.get("inactive_file", 0)
+                free = min(free, int(_read(group / limit)) - int(_read(group / used) or 0) + files)
+    return free
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """Zeroed RAM that starts on a huge page, and costs nothing until it is touched."""
+    area = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if size >= HUGE_PAGE and Path("/sys/kernel/mm/transparent_hugepage").exists():
+        area.madvise(mmap.MADV_HUGEPAGE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(area)) % HUGE_PAGE
+    return np.frombuffer(area, np.uint8, size, start)
