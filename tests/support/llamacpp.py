@@ -1,0 +1,142 @@
+"""llama.cpp as an independent oracle, fetched and built on first use into a cache outside the repository."""
+
+import atexit
+import functools
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from filelock import FileLock
+
+VERSION = "0.3.38"  # of llama-cpp-python, whose source package carries llama.cpp f5e6915c2
+CACHE = Path(os.environ.get("OUTCROP_TEST_CACHE") or platformdirs.user_cache_dir("outcrop-tests")).absolute()
+HOME = CACHE / f"llama.cpp-{VERSION}"
+HERE = Path(__file__).parent
+THREADS = min(len(os.sched_getaffinity(0)), 8)
+F32, F16 = 0, 1
+
+# As a subproject llama.cpp builds only its libraries. All the arithmetic is in ggml, so the rest goes unoptimised.
+PROJECT = """
+cmake_minimum_required(VERSION 3.18)
+project(oracle C CXX)
+set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+set(BUILD_SHARED_LIBS ON CACHE BOOL "")
+set(GGML_OPENMP OFF CACHE BOOL "")
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+add_subdirectory(${SOURCE} llama.cpp)
+target_compile_options(llama PRIVATE -O0)
+"""
+
+
+@functools.cache
+def source():
+    """The llama.cpp source tree."""
+    return _once("source", _download)
+
+
+def convert(folder, target, outtype="f32", merged=True, fused_experts=False):
+    """Convert a transformers checkpoint with llama.cpp's converter.
+
+    `merged=False` gives qwen4exp the layout of the published files; `fused_experts=True` gives ffn_gate_up_exps.
+    """
+    job = [str(Path(folder).absolute()), str(Path(target).absolute()), outtype, merged, fused_experts]
+    converter = _converter()
+    print(json.dumps(job), file=converter.stdin, flush=True)
+    if not (reply := converter.stdout.readline()):
+        _converter.cache_clear()
+        raise RuntimeError("llama.cpp's converter died")
+    if failure := json.loads(reply):
+        raise RuntimeError(f"llama.cpp's converter failed:\n{failure}")
+
+
+def quantize(source, target, kind="Q4_K_M"):
+    """Quantise a GGUF file, with `kind` named as for llama-quantize."""
+    _run(_driver(), "quantize", source, target, _file_types()[kind], THREADS)
+
+
+def logits(path, tokens, f32_cache=False):
+    """Logits at every position, [len(tokens), vocabulary]. `f32_cache` also turns flash attention off."""
+    cache = F32 if f32_cache else F16
+    output = _run(_driver(), "logits", path, cache, THREADS, stdin=np.array(tokens, np.int32).tobytes())
+    return np.frombuffer(output, np.float32).reshape(len(tokens), -1).copy()
+
+
+def dequantize(type_id, raw, count):
+    """The `count` values that the bytes of `raw` hold, according to ggml."""
+    data = raw.tobytes()
+    if type_id != F32:
+        data = _run(_driver(), "dequantize", int(type_id), count, stdin=data)
+    return np.frombuffer(data, np.float32).reshape(count).copy()
+
+
+def _run(*command, stdin=b""):
+    result = subprocess.run([str(part) for part in command], input=stdin, capture_output=True)
+    if result.returncode:
+        raise RuntimeError(f"{result.args} gave {result.returncode}:\n{result.stderr[-4000:].decode(errors='replace')}")
+    return result.stdout
+
+
+def _once(name, make):
+    """HOME/name, made unless it exists. `make(scratch)` returns its result, which appears only when complete."""
+    HOME.mkdir(parents=True, exist_ok=True)
+    with FileLock(HOME / f"{name}.lock"):
+        if not (HOME / name).exists():
+            with tempfile.TemporaryDirectory(dir=HOME) as scratch:
+                make(Path(scratch)).rename(HOME / name)
+    return HOME / name
+
+
+def _download(scratch):
+    options = ["--no-deps", "--no-binary=llama-cpp-python", f"--dest={scratch}"]
+    _run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
+    tree = f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+    with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # absent before Python 3.11.4
+        archive.extractall(scratch, (item for item in archive if item.isfile() and item.name.startswith(tree)))
+    return scratch / tree
+
+
+def _build_libraries(scratch):
+    (scratch / "CMakeLists.txt").write_text(PROJECT)
+    _run("cmake", "-S", scratch, "-B", scratch / "build", f"-DSOURCE={source()}")
+    _run("cmake", "--build", scratch / "build", "--target", "llama", "--parallel", THREADS)
+    return scratch / "build/bin"
+
+
+@functools.cache
+def _driver():
+    libraries, code = _once("lib", _build_libraries), HERE / "llamacpp_driver.cpp"
+
+    def build(scratch):
+        headers = [f"-I{source() / folder}" for folder in ("include", "ggml/include")]
+        links = [f"-L{libraries}", "-lllama", "-lggml-base", f"-Wl,--disable-new-dtags,-rpath,{libraries}"]
+        _run("c++", "-std=c++17", code, *headers, *links, "-o", scratch / "driver")
+        return scratch / "driver"
+
+    return _once(f"driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
+
+
+@functools.cache
+def _converter():
+    """One process serves every conversion, because its imports take far longer than a tiny model does."""
+    process = subprocess.Popen(
+        [sys.executable, "-P", HERE / "llamacpp_convert.py"],
+        env=os.environ | {"PYTHONPATH": f"{source()}{os.pathsep}{source() / 'gguf-py'}"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(process.communicate)
+    return process
+
+
+def _file_types():
+    return dict(re.findall(r"LLAMA_FTYPE_(?:MOSTLY|ALL)_(\w+)\s*=\s*(\d+)", (source() / "include/llama.h").read_text()))

@@ -1,0 +1,50 @@
+"""Runs llama.cpp's converter on one JSON job per input line, answering each with null or a traceback.
+
+It has a process of its own because the converter's `gguf` package differs from the installed one.
+"""
+
+import contextlib
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import conversion
+import gguf
+import torch
+
+
+def convert(folder, target, outtype, merged, fused_experts):
+    hparams = conversion.ModelBase.load_hparams(Path(folder), False)
+    base = conversion.get_model_class(conversion.get_model_architecture(hparams, conversion.ModelType.TEXT))
+
+    class Converter(base):
+        model_arch = base.model_arch
+        no_mtp = base.supports_mtp_export
+
+        def get_vocab_base_pre(self, tokenizer):
+            try:
+                return super().get_vocab_base_pre(tokenizer)
+            except NotImplementedError:  # it knows tokenizers by hash, and the tiny one splits as Qwen2's does
+                return "qwen2"
+
+    if not merged:
+        Converter._SHARED_INPUT_MERGES = ()
+    kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
+    model = Converter(Path(folder), kind, Path(target), fuse_gate_up_exps=fused_experts)
+    # transformers renames these layers on loading, after which the converter would silently drop their indexer.
+    if kinds := model.hparams.get("layer_types"):
+        model.hparams["layer_types"] = [kind.replace("indexed", "full") for kind in kinds]
+    model.write()
+
+
+if __name__ == "__main__":
+    conversion.logger.setLevel("ERROR")
+    for line in sys.stdin:
+        failure = None
+        try:
+            with contextlib.redirect_stdout(sys.stderr), torch.inference_mode():
+                convert(*json.loads(line))
+        except Exception:
+            failure = traceback.format_exc()
+        print(json.dumps(failure), flush=True)

@@ -1,0 +1,237 @@
+"""Tiny random checkpoints of every architecture, and their logits according to transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import save_file
+
+NAMES = ("qwen4exp", "qwen35moe", "qwen3moe", "granitemoe", "llama", "mixtral")
+
+# The last ids of the vocabulary, in this order. The first three are control tokens.
+ADDED = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>")
+VOCAB = 320
+END_OF_TEXT = VOCAB - len(ADDED)  # restarts the n-gram hash; as in the real model, it is not the tokenizer's EOS
+END_OF_TURN = END_OF_TEXT + 2
+WORDS = "user assistant system Hello Ġworld Ġthe Ġand Ġof Ġto Ġis Ġin Ġthat Ġwith Ġfor ing ĠĠĠĠ ĊĊ Ġexperts"
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def _partial_rope(*sections):
+    return {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": list(sections),
+    }
+
+
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    "tie_word_embeddings": False,
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": END_OF_TURN,
+    "dtype": "float32",
+}
+QWEN = COMMON | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "norm_topk_prob": True}
+HYBRID = QWEN | {
+    "eos_token_id": END_OF_TEXT,
+    "full_attention_interval": 4,
+    "partial_rotary_factor": 0.25,
+    "rope_parameters": _partial_rope(3, 3, 2),
+    "shared_expert_intermediate_size": 96,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+CONFIGS = {
+    "qwen4exp": HYBRID
+    | {
+        "model_type": "qwen4_exp_text",
+        "output_gate_type": "sigmoid",
+        "hc_count": 4,
+        "hc_lowrank": 32,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+        "indexer_n_heads": 16,  # with few heads, scores tie at zero after the ReLU
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "ple_layer_ids": [2],
+        "ple_conv_kernel_size": 4,
+        "ngram_size": 3,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 200,
+        "make_ngram_vocab_size_divisible_by": 128,
+        "split_ngram_parts": 16,  # more than ten, so that sorting the shards by name is wrong
+    },
+    "qwen35moe": HYBRID | {"model_type": "qwen3_5_moe_text", "linear_num_key_heads": 3},
+    "qwen3moe": QWEN | {"model_type": "qwen3_moe", "intermediate_size": 192},
+    "granitemoe": {key: value for key, value in COMMON.items() if key != "head_dim"}
+    | {
+        "model_type": "granitemoe",
+        "hidden_size": 256,  # its head size is always width / heads
+        "intermediate_size": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.09,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "llama": COMMON
+    | {
+        "model_type": "llama",
+        "intermediate_size": 192,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "mixtral": COMMON
+    | {"model_type": "mixtral", "intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 2},
+}
+
+# Overrides for qwen4exp in which no size is a multiple of 32.
+ODD = {
+    "hidden_size": 48,
+    "num_attention_heads": 6,
+    "head_dim": 24,
+    "rope_parameters": _partial_rope(1, 1, 1),
+    "indexer_head_dim": 12,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 12,
+    "hc_count": 3,
+    "hc_lowrank": 10,
+    "num_experts": 11,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 28,
+}
+# Overrides for any architecture that make rows long enough for K-quants.
+WIDE = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+}
+
+
+def save(name, folder, **config_overrides):
+    """Write a seeded F32 checkpoint, with its tokenizer, laid out as the published ones are."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Converters guess from which keys are present, so WIDE must not give one architecture the keys of another.
+    settings = CONFIGS[name] | {k: v for k, v in config_overrides.items() if k in CONFIGS[name] or k not in WIDE}
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    _randomise(model)
+    if name in ("qwen4exp", "qwen35moe"):
+        _save_multimodal(model, settings, folder)
+    else:
+        model.save_pretrained(folder)
+    _save_tokenizer(folder)
+
+
+def logits(folder, tokens):
+    """F32 logits at every position, [len(tokens), vocabulary]."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], report
+    with torch.inference_mode():
+        return model(torch.tensor(np.array([tokens], np.int64)), use_cache=False).logits[0].numpy()
+
+
+@torch.no_grad()
+def _randomise(model):
+    """Give every parameter values that matter: the default zeros and ones hide mistakes."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if name.endswith("A_log"):
+            weight.copy_(noise - 2)  # some heads forget in a few tokens, others in a hundred
+        elif name.endswith("dt_bias"):
+            weight.copy_(0.5 * noise - 1)
+        elif weight.ndim == 1:
+            weight.add_(0.2 * noise)  # a norm, centred on zero or one
+        elif "embed" in name and not model.config.tie_word_embeddings:
+            weight.copy_(noise)
+        else:
+            weight.copy_(noise / weight.shape[-1] ** 0.5)
+
+
+def _save_multimodal(model, settings, folder):
+    """The hybrids ship inside a vision model, with stacked experts and the n-gram table in shards."""
+    config = model.config
+    tensors = {"model.visual.pos_embed.weight": torch.zeros(4, 32)}  # stands for the tower, which converters skip
+    for name, tensor in model.state_dict().items():
+        name = name.replace("model.", "model.language_model.", 1)
+        if name.endswith("ngram_embedding.weight"):
+            for index, shard in enumerate(tensor.chunk(config.split_ngram_parts)):
+                tensors[name.replace(".weight", f".shard_{index}.weight")] = shard.clone()
+        elif name != "lm_head.weight" or not config.tie_word_embeddings:
+            tensors[name] = tensor
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    text = settings | {"layer_types": [kind.replace("indexed", "full") for kind in config.layer_types]}
+    if "ple_layer_ids" in text:
+        text["ple_embed_dim"] = config.ple_embed_dim
+    outer = {
+        "architectures": [type(model).__name__.replace("CausalLM", "ConditionalGeneration")],
+        "model_type": config.model_type.removesuffix("_text"),
+        "tie_word_embeddings": config.tie_word_embeddings,
+        "text_config": text,
+    }
+    (folder / "config.json").write_text(json.dumps(outer, indent=2))
+
+
+def _save_tokenizer(folder):
+    """Byte-level BPE with Qwen2's split: 256 bytes, the prefixes of WORDS, then ADDED."""
+    pre = tokenizers.pre_tokenizers
+    pairs = dict.fromkeys((word[:end], word[end]) for word in WORDS.split() for end in range(1, len(word)))
+    merges = list(pairs)[: END_OF_TEXT - 256]
+    pieces = sorted(pre.ByteLevel.alphabet()) + [left + right for left, right in merges]
+    assert len(pieces) == END_OF_TEXT
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre.Sequence(
+        [pre.Split(tokenizers.Regex(SPLIT), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(ADDED[:3]))
+    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ADDED[3:]])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "add_bos_token": False,
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
