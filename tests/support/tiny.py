@@ -157,6 +157,9 @@ def save(name, folder, **config_overrides):
         _save_multimodal(model, settings, folder)
     else:
         model.save_pretrained(folder)
+    if name == "qwen3moe":  # transformers renames this key on saving
+        path = folder / "config.json"
+        path.write_text(path.read_text().replace("num_local_experts", "num_experts"))
     _save_tokenizer(folder)
 
 
@@ -180,6 +183,8 @@ def _randomise(model):
             weight.copy_(noise - 2)  # some heads forget in a few tokens, others in a hundred
         elif name.endswith("dt_bias"):
             weight.copy_(0.5 * noise - 1)
+        elif name == "model.norm.weight" and model.config.tie_word_embeddings:
+            weight.copy_(noise)  # without mixed signs, a tied head mostly predicts its own input
         elif weight.ndim == 1:
             weight.add_(0.2 * noise)  # a norm, centred on zero or one
         elif "embed" in name and not model.config.tie_word_embeddings:
