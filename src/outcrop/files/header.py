@@ -117,19 +117,21 @@ class _Cursor:
         return name, quant, shape, offset
 
 
-def _check_start(path: Path, start: bytes) -> None:
+def check_not_placeholder(path: Path, start: bytes) -> None:
+    """Recognises what a download that went wrong leaves in a file's place."""
     if not start:
         raise ModelError(f"{path} is empty. Download it again.")
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` in its folder.")
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
         raise ModelError(f"{path} is a web page, not a model. Download it from the file's /resolve/ link, not /blob/.")
-    if not MAGIC.startswith(start[:4]):
-        raise ModelError(f"{path} is not a GGUF file. Give a GGUF file, a safetensors folder or owner/repo.")
 
 
 def read_header(path: Path, fd: int) -> tuple[dict[str, Any], list[Tensor]]:
-    _check_start(path, os.pread(fd, 256, 0))
+    start = os.pread(fd, 256, 0)
+    check_not_placeholder(path, start)
+    if not MAGIC.startswith(start[:4]):
+        raise ModelError(f"{path} is not a GGUF file. Give a GGUF file, a safetensors folder or owner/repo.")
     cursor = _Cursor(path, fd)
     cursor.take(len(MAGIC))
     if (version := cursor.number("I")) not in (2, 3):  # the two differ only in that 3 may be big-endian

@@ -1,0 +1,26 @@
+"""What downloads and conversions share: both write a large file slowly, and may be killed at any moment."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from outcrop.errors import ModelError
+
+Progress = Callable[[str, int, int], None]  # a label, bytes done, bytes in all
+
+
+def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise ModelError(
+            f"{purpose} needs {size / 1e9:,.2f} GB, and {folder} has {free / 1e9:,.2f} GB free. "
+            f"Make room, or point {variable} at a larger disk."
+        )
+
+
+def publish(file: IO[bytes], target: Path) -> None:
+    """Gives a finished file its name. Its bytes reach the disk first, so a power cut cannot leave half of it."""
+    file.flush()
+    os.fsync(file.fileno())
+    Path(file.name).replace(target)

@@ -1,0 +1,173 @@
+"""Downloads files into Hugging Face's cache, where other programs find them too.
+
+`hf_hub_download` throws away a partial file when its process ends, and a shard can take hours, so the transfer is ours.
+"""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote
+
+from filelock import FileLock
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
+
+from outcrop.errors import ModelError
+from outcrop.files.disk import Progress, publish, require_space
+
+MAX_RANGE = 8 << 30  # the hub does not serve a very large file in one response
+PAUSES = (0, 1, 2, 4, 8)  # seconds before each further try that follows one without progress
+
+
+@dataclass(frozen=True)
+class _Remote:
+    name: str
+    url: str
+    size: int
+    blob: Path  # named by its checksum, so a changed upload never resumes from the old one's bytes
+
+    @property
+    def partial(self) -> Path:
+        return self.blob.with_suffix(".outcrop.incomplete")
+
+    def missing(self) -> int:
+        try:
+            return max(self.size - self.partial.stat().st_size, 0)
+        except FileNotFoundError:
+            return 0 if self.blob.exists() else self.size
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{repo} is gated. Accept its terms on its page, then run `hf auth login`.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(
+            f"{repo} is neither a path on this machine nor a model on {constants.ENDPOINT}. "
+            "Check the spelling; if the model is private, run `hf auth login`."
+        ) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise ModelError(f"{repo} is not in the cache. Unset HF_HUB_OFFLINE to download it.") from error
+    except (httpx.HTTPError, OSError, ValueError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        raise ModelError(
+            f"Cannot download {repo} from {constants.ENDPOINT}: {f'HTTP {status}' if status else error}. "
+            "Check the name, the connection and the disk, and run again: what has arrived is kept."
+        ) from error
+
+
+def list_files(repo: str) -> tuple[str, list[str]]:
+    """The newest commit and its files."""
+    with _explained(repo):
+        info = HfApi().model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        names = [file.rfilename for file in info.siblings or []]
+        return _checksum(info.sha), [name for name in names if not {"", ".."} & set(name.split("/"))]
+
+
+def _checksum(text: str | None) -> str:
+    if not text or not re.fullmatch(r"[\w-]{1,128}", text):  # it becomes a file's name
+        raise ValueError("the server does not answer as a Hugging Face hub does")
+    return text
+
+
+def download(repo: str, commit: str, names: list[str], cache: Path, progress: Progress) -> None:
+    """Puts the files, in order, under `cache`/snapshots/`commit`."""
+    with _explained(repo):
+        snapshot = cache / "snapshots" / commit
+        files = [_describe(repo, commit, name, cache) for name in names if not (snapshot / name).exists()]
+        for folder in ("blobs", "refs"):
+            (cache / folder).mkdir(parents=True, exist_ok=True)
+        require_space(cache, sum(file.missing() for file in files), f"Downloading {repo}", "HF_HOME")
+        locks = cache.parent / ".locks" / cache.name  # the ones that huggingface_hub takes
+        locks.mkdir(parents=True, exist_ok=True)
+        done, total = 0, sum(file.size for file in files)
+
+        def report(before: int, count: int) -> None:
+            progress(f"Downloading {repo}", before + count, total)
+
+        for file in files:
+            with FileLock(locks / f"{file.blob.name}.lock"):
+                if not (snapshot / file.name).exists():  # another process may have been quicker
+                    if not file.blob.exists():
+                        _fetch(file, partial(report, done))
+                    _link(file, snapshot / file.name)
+            report(done, file.size)
+            done += file.size
+        (cache / "refs/main").write_text(commit)
+
+
+def _describe(repo: str, commit: str, name: str, cache: Path) -> _Remote:
+    url = f"{constants.ENDPOINT}/{repo}/resolve/{commit}/{quote(name)}"
+    found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    if found.size is None:
+        raise ValueError(f"the server gives no size for {name}")
+    return _Remote(name, url, found.size, cache / "blobs" / _checksum(found.etag))
+
+
+def _link(remote: _Remote, link: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    try:
+        link.symlink_to("../" * (2 + remote.name.count("/")) + f"blobs/{remote.blob.name}")
+    except OSError:  # exFAT, common on external disks, has no links
+        remote.blob.replace(link)
+
+
+def _fetch(remote: _Remote, report: Callable[[int], None]) -> None:
+    with remote.partial.open("a+b") as file:
+        transfer = _Transfer(remote, file, report)
+        furthest, pauses = 0, iter(PAUSES)
+        while file.tell() < remote.size:
+            try:
+                transfer.request()
+            except (httpx.TransportError, errors.HfHubHTTPError) as error:
+                if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+                    raise
+                if file.tell() > furthest:
+                    furthest, pauses = file.tell(), iter(PAUSES)
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+        # Large files are named by their SHA-256, and small ones by a Git id.
+        if file.tell() > remote.size or (len(remote.blob.name) == 64 and transfer.sha.hexdigest() != remote.blob.name):
+            remote.partial.unlink()
+            raise ModelError(f"{remote.url} arrived damaged and was deleted. Run again to download it afresh.")
+        publish(file, remote.blob)
+
+
+class _Transfer:
+    """Appends to a partial file, and keeps the checksum of all that it holds."""
+
+    def __init__(self, remote: _Remote, file: IO[bytes], report: Callable[[int], None]) -> None:
+        self.remote, self.file, self.report, self.sha = remote, file, report, hashlib.sha256()
+        file.seek(0)
+        while data := file.read(1 << 20):
+            self.sha.update(data)
+            report(file.tell())
+
+    def request(self) -> None:
+        start = self.file.tell()
+        end = min(start + MAX_RANGE, self.remote.size)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream("GET", self.remote.url, headers=headers, timeout=timeout) as response:
+            hf_raise_for_status(response)
+            if response.status_code != 206:  # a mirror that ignores ranges sends the whole file
+                self.file.truncate(self.file.seek(0))
+                self.sha = hashlib.sha256()
+            for data in response.iter_bytes():
+                self.file.write(data)
+                self.sha.update(data)
+                if self.file.tell() > self.remote.size:
+                    return
+                self.report(self.file.tell())
+        if self.file.tell() < end:
+            raise httpx.ReadError("the response ended early")
