@@ -1,19 +1,135 @@
-"""Every option of the engine."""
+"""Every option, declared once. Its keyword, its flag and its `OUTCROP_<NAME>` variable all come from here."""
 
-from dataclasses import dataclass
-from typing import Literal
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self, get_args
+
+from outcrop.errors import OutcropError
 
 
 @dataclass(frozen=True)
-class Config:
-    device: Literal["auto", "cuda", "cpu"] = "auto"
-    threads: int | None = None  # None: the physical cores that this process may use
-    max_context: int | None = None  # tokens, shared by all sequences. None: the model's, up to 32,768; 0: the model's
-    parallel: int = 4
-    deterministic: bool = False
-    vram_budget_gib: float | None = None  # None: what is free, less the reserve
-    vram_reserve_mib: int = 512
-    expert_cache: int | None = None  # slots. None: as many as fit
-    pcie_frac: float | None = None  # share of misses pulled over PCIe. None: follows live timings
-    prefill: int | None = None  # tokens per chunk. None: the planner's choice
-    kv: Literal["fp16", "f32"] = "fp16"
+class Kind:
+    """The values that an option takes."""
+
+    placeholder: str  # in --help
+    wanted: str  # in errors
+    read: Callable[[Any], Any]  # from text or a Python value; raises ValueError, TypeError or KeyError
+
+
+def number(low: float, high: float = 2**31 - 1, *, whole: bool = True, auto: bool = False) -> Kind:
+    def read(value: Any) -> float | None:
+        if auto and value in (None, "auto"):
+            return None
+        result = int(str(value)) if whole else float(str(value))  # through text, so that 2.5 and True are refused
+        if not low <= result <= high:
+            raise ValueError
+        return result
+
+    span = f"from {low} to {high}" if high < 2**31 - 1 else f"of at least {low}"
+    wanted = f"{'auto or ' * auto}a {'whole ' * whole}number {span}"
+    return Kind("auto|" * auto + ("N" if whole else "F"), wanted, read)
+
+
+def choice(*names: str) -> Kind:
+    return Kind("|".join(names), " or ".join(names), {name: name for name in names}.__getitem__)
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, str) else ",".join(value)
+    return tuple(name.strip() for name in listed.split(",") if name.strip())
+
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+SWITCH = Kind("", "true or false", lambda value: _TRUTH[str(value).lower()])
+TEXT = Kind("NAME", "text", str.strip)
+NAMES = Kind("NAME", "names separated by commas", _names)
+DRAFTS = Kind("auto|0", "auto or 0", lambda value: {None: None, "auto": None, "0": 0, 0: 0}[value])
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: Kind
+    help: str
+    short: str | None = None  # llama.cpp's spelling
+
+    def read(self, value: object, source: str) -> Any:
+        try:
+            return self.kind.read(value)
+        except (ValueError, TypeError, KeyError):
+            raise OutcropError(f"{source} must be {self.kind.wanted}, not {value!r}.") from None
+
+
+@dataclass(frozen=True)
+class Options:
+    """A set of options, each a field annotated with its `Option`. Values are checked on construction."""
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        return {field.name: get_args(field.type)[1] for field in fields(cls)}
+
+    @classmethod
+    def load(cls, **given: object) -> Self:
+        """What is given wins over the environment, and the environment over the defaults."""
+        declared = cls.declared()
+        if unknown := sorted(given.keys() - declared.keys()):
+            raise OutcropError(f"There is no option {unknown[0]!r}. The options are {', '.join(declared)}.")
+        for name, option in declared.items():
+            if name not in given and (text := os.environ.get(variable := f"OUTCROP_{name.upper()}")):
+                given[name] = option.read(text, variable)
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for name, option in self.declared().items():
+            object.__setattr__(self, name, option.read(getattr(self, name), name))
+
+
+@dataclass(frozen=True)
+class Config(Options):
+    """The engine's options. None stands for `auto`."""
+
+    device: Annotated[
+        Literal["auto", "cuda", "cpu"],
+        Option(choice("auto", "cuda", "cpu"), "where to compute; auto takes the graphics card if there is one"),
+    ] = "auto"
+    threads: Annotated[
+        int | None,
+        Option(number(1, 1024, auto=True), "CPU threads; auto is the physical cores that this process may use", "-t"),
+    ] = None
+    max_context: Annotated[
+        int | None,
+        Option(number(0, auto=True), "tokens, shared by all sequences; 0 is the model's, auto that up to 32,768", "-c"),
+    ] = None
+    parallel: Annotated[int, Option(number(1, 256), "sequences that run at once; further requests wait", "-np")] = 4
+    deterministic: Annotated[
+        bool, Option(SWITCH, "identical results on one machine, whatever is cached or batched; may be slower")
+    ] = False
+    vram_budget_gib: Annotated[
+        float | None,
+        Option(number(0.001, whole=False, auto=True), "VRAM for the whole process; auto is free less reserve"),
+    ] = None
+    vram_reserve_mib: Annotated[int, Option(number(0), "VRAM left to other programs when the budget is auto")] = 512
+    expert_cache: Annotated[
+        int | None, Option(number(0, auto=True), "experts kept in VRAM; auto is as many as fit")
+    ] = None
+    pcie_frac: Annotated[
+        float | None,
+        Option(number(0, 1, whole=False, auto=True), "share of cache misses pulled over PCIe; auto follows timings"),
+    ] = None
+    prefill: Annotated[int | None, Option(number(1, auto=True), "prompt tokens read per chunk")] = None
+    kv: Annotated[Literal["fp16", "f32"], Option(choice("fp16", "f32"), "format of the KV cache")] = "fp16"
+    spec: Annotated[int | None, Option(DRAFTS, "draft tokens per step; both values mean none")] = None
+
+
+@dataclass(frozen=True)
+class Serving(Options):
+    """The server's options."""
+
+    host: Annotated[str, Option(TEXT, "address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Option(number(0, 65535), "port to listen on; 0 takes a free one")] = 8080
+    allow_host: Annotated[
+        tuple[str, ...], Option(NAMES, "host names to answer to, besides localhost and addresses; * is any")
+    ] = ()
+    allow_origin: Annotated[
+        tuple[str, ...], Option(NAMES, "web origins that may call the server, like http://localhost:3000; * is any")
+    ] = ()

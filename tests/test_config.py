@@ -1,0 +1,55 @@
+import pytest
+
+from outcrop.config import Config, Serving
+from outcrop.errors import OutcropError
+
+
+def test_text_and_values_mean_the_same():
+    typed = Config(threads=8, vram_budget_gib=16, deterministic=True, spec=0, expert_cache=0, prefill=None)
+    text = Config.load(
+        threads="8", vram_budget_gib="16", deterministic="yes", spec="0", expert_cache="0", prefill="auto"
+    )
+    assert text == typed
+    assert (typed.threads, typed.vram_budget_gib, typed.expert_cache, typed.prefill) == (8, 16.0, 0, None)
+
+
+def test_given_beats_environment_beats_default(monkeypatch):
+    for name, value in {"THREADS": "3", "PARALLEL": "2", "KV": "", "ALLOW_HOST": "a, b"}.items():
+        monkeypatch.setenv(f"OUTCROP_{name}", value)
+    config = Config.load(threads="auto")
+    assert (config.threads, config.parallel, config.kv) == (None, 2, "fp16")
+    assert Serving.load().allow_host == ("a", "b")
+    assert Config().parallel == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("threads", 0),
+        ("threads", 2.5),
+        ("threads", True),
+        ("parallel", None),
+        ("max_context", -1),
+        ("pcie_frac", 1.5),
+        ("vram_budget_gib", "nan"),
+        ("vram_budget_gib", "inf"),
+        ("device", "tpu"),
+        ("device", []),
+        ("deterministic", "maybe"),
+        ("spec", 3),
+    ],
+)
+def test_bad_values_are_named(name, value):
+    with pytest.raises(OutcropError, match=f"^{name} must be .*, not "):
+        Config(**{name: value})
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("OUTCROP_PCIE_FRAC", "half")
+    with pytest.raises(OutcropError, match="OUTCROP_PCIE_FRAC must be auto or a number from 0 to 1, not 'half'"):
+        Config.load()
+
+
+def test_an_unknown_option_lists_the_known_ones():
+    with pytest.raises(OutcropError, match=r"no option 'n_ctx'.*max_context"):
+        Config.load(n_ctx=1)
