@@ -1,0 +1,131 @@
+"""Text to token ids and back, from a GGUF file's metadata."""
+
+import re
+from collections.abc import Callable, Container, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from outcrop.chat import bpe
+from outcrop.errors import ModelError
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's token types
+
+# A file names one or two end tokens, but models also end a turn with these.
+ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
+REMEDY = "Download the model again, or use another GGUF file of it."
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the words that start at a place."""
+    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
+
+
+class Tokenizer:
+    """Checks the vocabulary at once, and builds the encoder on a thread, so that weights can load meanwhile."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        prefix = "tokenizer.ggml."
+        keys = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
+        if keys.get("model") not in ("gpt2", "llama"):
+            raise ModelError(
+                f"Its tokenizer is of type {keys.get('model')!r}; Outcrop reads 'gpt2' and 'llama'. {REMEDY}"
+            )
+        try:
+            self._byte_level = keys["model"] == "gpt2"
+            self._tokens: list[str] = list(keys["tokens"])
+            kinds = np.broadcast_to(keys.get("token_type", NORMAL), len(self))
+            self._kinds: list[int] = kinds.tolist()
+            special = np.flatnonzero(np.isin(kinds, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
+            self._special = {self._tokens[i]: i for i in special if self._tokens[i]}
+            self._find_special = any_of(self._special)
+            named = {key.removesuffix("_token_id"): int(keys[key]) for key in keys if key.endswith("_token_id")}
+            self.named = {name: i for name, i in named.items() if 0 <= i < len(self)}  # bos, eos, padding...
+            build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(f"Its tokenizer is incomplete or damaged ({error}). {REMEDY}") from error
+        self.controls = sorted(text for text, i in self._special.items() if self.is_control(i))
+        ends = [self.named[name] for name in ("eos", "eot", "eom") if name in self.named]
+        self.end_tokens = frozenset(ends + [self._special[text] for text in ENDINGS if text in self.controls])
+        self._first = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
+        self._last = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
+        builder = ThreadPoolExecutor(1, "outcrop-tokenizer")
+        self._encoder = builder.submit(lambda: build(self._vocabulary()))
+        builder.shutdown(wait=False)
+
+    def _recipe(
+        self, keys: dict[str, Any], architecture: object
+    ) -> tuple[Callable[[dict[str, int]], tokenizers.Tokenizer], bool]:
+        """How to build the encoder from its vocabulary, and whether this family starts a text with BOS."""
+        if not self._byte_level:
+            rows = zip(self._tokens, np.asarray(keys["scores"], float).tolist(), self._kinds, strict=True)
+            scores = {token: score for token, score, kind in rows if kind == NORMAL}
+            unknown = self._tokens[self._kinds.index(UNKNOWN)] if UNKNOWN in self._kinds else None
+            prefix = bool(keys.get("add_space_prefix", True))
+            return partial(bpe.sentencepiece, scores=scores, prefix=prefix, unknown=unknown), True
+        name = keys.get("pre", "default")
+        if name == "refact" and architecture == "granitemoe":
+            name = "gpt-2"  # converters give Granite this name, but its own tokenizer does not split off digits
+        if name not in bpe.FAMILIES:
+            raise ModelError(
+                f"It splits text by the rule {name!r}. Use a model with one of: {', '.join(bpe.FAMILIES)}."
+            )
+        family = bpe.FAMILIES[name]
+        return partial(bpe.byte_level, merges=list(keys["merges"]), family=family), family.adds_bos
+
+    def _vocabulary(self) -> dict[str, int]:
+        """Without control tokens, so that no merge can make one. Of two tokens with one text, the first counts."""
+        return {self._tokens[i]: i for i in reversed(range(len(self))) if self._kinds[i] != CONTROL}
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def wait(self) -> None:
+        """Returns when the encoder is built."""
+        if error := self._encoder.exception():
+            raise ModelError(f"Its tokenizer is damaged ({error}). {REMEDY}") from error
+
+    def is_control(self, token: int) -> bool:
+        return token < len(self) and self._kinds[token] in (CONTROL, UNKNOWN)
+
+    def encode(
+        self, text: str, *, add_special: bool = False, parse_special: bool = True, quoted: Container[int] = ()
+    ) -> list[int]:
+        """A control token's text stays text without `parse_special`, or where it starts at an offset in `quoted`."""
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # JSON and argv can carry lone surrogates; UTF-8 cannot
+        runs, between, start = [], [], 0
+        for match in self._find_special.finditer(text):
+            token = self._special[match[0]]
+            if not self.is_control(token) or (parse_special and match.start() not in quoted):
+                runs.append(text[start : match.start()])
+                between.append([token])
+                start = match.end()
+        encodings = self._encoder.result().encode_batch_fast(
+            [*runs, text[start:]]
+        )  # releases the GIL; `encode` doesn't
+        ids = self._first * add_special
+        for encoding, after in zip(encodings, [*between, self._last * add_special], strict=True):
+            ids += encoding.ids + after
+        return ids
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which need not be whole characters. Ids that only pad the output layer have none."""
+        if token >= len(self) or self._kinds[token] == UNUSED:
+            return b""
+        text, kind = self._tokens[token], self._kinds[token]
+        if kind == BYTE and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
+            return bytes.fromhex(byte[1])
+        if kind != NORMAL:
+            return text.encode()
+        if not self._byte_level:
+            return text.replace(bpe.SPACE, " ").encode()
+        try:
+            return bytes(map(bpe.BYTE_OF.__getitem__, text))
+        except KeyError:  # an added token that its converter marked as normal
+            return text.encode()
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")

@@ -1,0 +1,133 @@
+"""A scripted stand-in for the scheduler, and model files that hold only a vocabulary.
+
+`python -m support.scripted ARGS` is the `outcrop` command on top of the stand-in.
+"""
+
+import itertools
+import math
+import sys
+import threading
+import types
+
+import gguf
+
+from outcrop.chat.bpe import BYTE_OF
+from outcrop.engine.request import Failed, Finished, Progress, Timings, Token
+from outcrop.errors import ContextOverflowError, OutcropError, RequestError
+
+# Token i below 256 is byte i, so a script can be written as bytes.
+START, END, BOS, THINK, HI = range(256, 261)
+TOKENS = [*sorted(BYTE_OF, key=BYTE_OF.get), "<|im_start|>", "<|im_end|>", "<|begin|>", "<think>", "hi"]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{% if thinking %}<think>{% endif %}"
+)
+METADATA = {
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "qwen2",
+    "tokenizer.ggml.tokens": TOKENS,
+    "tokenizer.ggml.token_type": [1] * 256 + [3, 3, 3, 4, 1],
+    "tokenizer.ggml.merges": ["h i"],
+    "tokenizer.ggml.bos_token_id": BOS,
+    "tokenizer.ggml.eos_token_id": END,
+    "tokenizer.chat_template": CHATML,
+}
+WAIT = "wait"  # in a script: stall here until cancelled
+PATIENCE = 30  # seconds before a test gives up on something that should happen at once
+
+
+def write_model(path, changes=None):
+    """A change to None leaves the key out."""
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in (METADATA | (changes or {})).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+class Run:
+    def __init__(self, request):
+        self.request, self.cancelled = request, threading.Event()
+
+
+class Scheduler:
+    """Answers with `script`: token ids, WAIT, or an error to fail with. Without one it counts on from the prompt."""
+
+    script = None
+    latest = None
+    summary = "scripted"
+
+    def __init__(self, file, config, progress=None):
+        type(self).latest = self
+        self.config, self.context = config, config.max_context or 512
+        self.vocab_size = len(file.metadata["tokenizer.ggml.tokens"])
+        self.runs, self.failure, self.closed = [], None, False
+        self.submitted = threading.Semaphore(0)
+        for done in (0, 100) if progress else ():
+            progress("Loading [bold]weights", done, 100)
+
+    def submit(self, request, emit):
+        if not request.prompt:
+            raise RequestError("The prompt is empty.")
+        if not all(0 <= token < self.vocab_size for token in [*request.prompt, *request.sampling.logit_bias]):
+            raise RequestError("A token is outside the vocabulary.")
+        if len(request.prompt) >= self.context:
+            raise ContextOverflowError(len(request.prompt), self.context)
+        self.runs.append(run := Run(request))
+        threading.Thread(target=lambda: emit(self._play(run, emit)), daemon=True).start()
+        self.submitted.release()
+        return run.cancelled.set
+
+    def _play(self, run, emit):
+        request, size, count = run.request, len(run.request.prompt), 0
+
+        def finished(reason):
+            return Finished(reason, Timings(size, 10.0, count, 20.0 * max(count - 1, 0)))
+
+        emit(Progress(size // 2, size))
+        emit(Progress(size, size))
+        counting = (token % self.vocab_size for token in itertools.count(request.prompt[-1] + 1))
+        for step in counting if self.script is None else [*self.script, END]:
+            if count == request.max_tokens:
+                return finished("limit")
+            if size + count == self.context:
+                return finished("context")
+            if isinstance(step, OutcropError):
+                return Failed(step)
+            if step == WAIT:
+                run.cancelled.wait()
+                return finished("cancelled")
+            if request.sampling.logit_bias.get(step) != -math.inf:
+                top = tuple((step + rank, -0.5 - rank) for rank in range(request.n_probs))
+                emit(Token(step, -0.5 if top else None, top))
+                count += 1
+                if step in request.end_tokens:
+                    return finished("eos")
+        return finished("limit")
+
+    def close(self):
+        self.closed = True
+        for run in self.runs:
+            run.cancelled.set()
+
+
+def install(monkeypatch=None):
+    """Puts a fresh stand-in class where the real scheduler is imported from, and returns it."""
+    module = types.ModuleType("outcrop.engine.scheduler")
+    module.Scheduler = type("Scheduler", (Scheduler,), {})
+    (monkeypatch.setitem if monkeypatch else dict.__setitem__)(sys.modules, module.__name__, module)
+    return module.Scheduler
+
+
+if __name__ == "__main__":
+    from outcrop.cli import main
+
+    stand_in = install()
+    if sys.argv[1] == "--stall":
+        stand_in.script = [*b"so far\n", WAIT]
+        del sys.argv[1]
+    sys.exit(main())
