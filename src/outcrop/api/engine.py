@@ -1,0 +1,48 @@
+"""Outcrop from Python. Everything here is promised to stay; docs/api.md describes it."""
+
+import atexit
+import os
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+from outcrop.api.generation import Chunk
+from outcrop.api.runtime import AnswerOptions, Runtime
+from outcrop.config import Config
+
+
+class Engine:
+    """A loaded model. Any number of threads may generate from it at once.
+
+    `model` is a GGUF file, a folder, or `owner/repo[:quant]` on Hugging Face. `options` are the command line's, with
+    underscores: `Engine("model.gguf", vram_budget_gib=16)`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: object) -> None:
+        self._runtime = Runtime(model, Config.load(**options))
+        # At exit, not on collection: an answer may outlive the last reference to its engine.
+        atexit.register(self.close)
+
+    def generate(self, prompt: str | Sequence[int], **options: Unpack[AnswerOptions]) -> Generator[Chunk, None, None]:
+        """Continues a text or a list of token ids. Closing or dropping the iterator cancels the answer."""
+        return self._runtime.prepare(self._runtime.encode(prompt), **options).follow()
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[AnswerOptions],
+    ) -> Generator[Chunk, None, None]:
+        """The assistant's next turn, through the model's chat template. Otherwise like `generate`."""
+        return self._runtime.prepare(self._runtime.encode_chat(messages, chat_template_kwargs), **options).follow()
+
+    def close(self) -> None:
+        """Ends running answers and frees the model's memory."""
+        atexit.unregister(self.close)
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,97 @@
+"""One answer: the engine's token events become text. Whoever reads the answer does this work, never the engine."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+from typing import Literal
+
+from outcrop.chat.stream import TextStream
+from outcrop.chat.tokenizer import Tokenizer
+from outcrop.engine.request import Event, Failed, Progress, Request, Timings, Token
+from outcrop.errors import OutcropError
+
+Emit = Callable[[Event], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """One step of an answer. The last has no token, and is the only one with a finish reason and timings."""
+
+    text: str = ""
+    token: int | None = None
+    finish_reason: Literal["eos", "stop", "limit", "context"] | None = None
+    timings: Timings | None = None
+
+
+class Generation:
+    """`start` it, then `feed` it each event that the engine emits, until a chunk has a finish reason."""
+
+    def __init__(
+        self,
+        request: Request,
+        stops: Sequence[str],
+        tokenizer: Tokenizer,
+        submit: Callable[[Request, Emit], Callable[[], None]],
+    ) -> None:
+        self.request, self.stops, self.count = request, stops, 0
+        self.text = TextStream(stops)
+        self._tokenizer, self._submit = tokenizer, submit
+        self._cancel: Callable[[], None] | None = None
+
+    def start(self, emit: Emit) -> None:
+        """Raises if the request is invalid. `emit` runs on the engine's thread, and must only enqueue."""
+        self._cancel = self._submit(self.request, emit)
+
+    def cancel(self) -> None:
+        cancel, self._cancel = self._cancel, None
+        if cancel:
+            cancel()
+
+    def feed(self, event: Event) -> Chunk | None:
+        if isinstance(event, Token):
+            if self.text.stopped_by:  # the engine runs ahead of its reader
+                return None
+            self.count += 1
+            silent = event.id in self.request.end_tokens or self._tokenizer.is_control(event.id)
+            text = self.text.feed(b"" if silent else self._tokenizer.piece(event.id))
+            if self.text.stopped_by:
+                self.cancel()
+            return Chunk(text=text, token=event.id)
+        if isinstance(event, Progress):
+            return None
+        self._cancel = None
+        if isinstance(event, Failed):
+            raise event.error
+        text, timings = self.text.feed(b"", last=True), event.timings
+        if self.text.stopped_by:
+            share = (self.count - 1) / max(timings.predicted_n - 1, 1)  # of the time from first token to last
+            timings = replace(timings, predicted_n=self.count, predicted_ms=timings.predicted_ms * share)
+            return Chunk(text=text, finish_reason="stop", timings=timings)
+        if event.reason == "cancelled":
+            raise OutcropError("The engine was closed before the answer was complete.")
+        return Chunk(text=text, finish_reason=event.reason, timings=timings)
+
+    def follow(self, on_progress: Callable[[Progress], None] | None = None) -> Generator[Chunk, None, None]:
+        """Starts now, and gives the chunks to a thread that can wait for them. Closing or dropping it cancels."""
+
+        def chunks() -> Generator[Chunk, None, None]:
+            events: SimpleQueue[Event] = SimpleQueue()
+            self.start(events.put)
+            try:
+                yield (latest := Chunk())
+                while not latest.finish_reason:
+                    if chunk := self.feed(event := events.get()):
+                        yield (latest := chunk)
+                    elif on_progress and isinstance(event, Progress):
+                        on_progress(event)
+            finally:
+                self.cancel()
+
+        next(started := chunks())  # a generator that has not begun would neither validate nor run its `finally`
+        return started
+
+
+def speeds(timings: Timings) -> tuple[float, float]:
+    """Tokens a second for the prompt and for the answer, whose first token is part of the prompt's time."""
+    prompt = 1e3 * timings.prompt_n / timings.prompt_ms if timings.prompt_ms else 0.0
+    return prompt, 1e3 * max(timings.predicted_n - 1, 0) / timings.predicted_ms if timings.predicted_ms else 0.0

@@ -1,0 +1,136 @@
+"""A loaded model with its tokenizer and template: what `Engine`, the server and the commands all stand on."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from numbers import Real
+from operator import index
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from outcrop.api.generation import Generation
+from outcrop.chat.template import Template
+from outcrop.chat.tokenizer import Tokenizer
+from outcrop.config import Config
+from outcrop.engine.request import Request, Sampling
+from outcrop.errors import ModelError, OutcropError, RequestError
+from outcrop.files.gguf import ModelFile
+from outcrop.files.locate import locate
+
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # every token is compared with them, while the engine waits for the GIL
+
+# Our name for each `general.sampling.*` key, its type, and the least value that has a meaning.
+FILE_SAMPLING = {
+    "temp": ("temperature", float, 0),
+    "top_k": ("top_k", int, 0),
+    "top_p": ("top_p", float, 0),
+    "min_p": ("min_p", float, 0),
+    "penalty_repeat": ("repeat_penalty", float, 0),
+    "penalty_last_n": ("repeat_last_n", int, -1),
+}
+
+
+class AnswerOptions(TypedDict, total=False):
+    """What a request can choose. None, like leaving an option out, takes the model file's value or the default."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repeat_last_n: int | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+
+
+def _file_sampling(metadata: Mapping[str, Any]) -> Sampling:
+    found = {}
+    for key, (name, kind, least) in FILE_SAMPLING.items():
+        if isinstance(value := metadata.get(f"general.sampling.{key}"), Real) and math.isfinite(value):
+            found[name] = kind(max(round(float(value), 6), least))  # files hold 0.95 as 0.949999988
+    return Sampling(**found)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from error
+
+
+class Runtime:
+    def __init__(
+        self, model: str | os.PathLike[str], config: Config, progress: Callable[[str, int, int], None] | None = None
+    ) -> None:
+        with ExitStack() as opened:
+            file = ModelFile(locate(os.fspath(model), progress))
+            opened.callback(file.close)
+            with _naming(file.path):
+                self.tokenizer = Tokenizer(file.metadata)
+            from outcrop.engine.scheduler import Scheduler  # late, so that a bad file is reported without delay
+
+            self.scheduler = Scheduler(file, config, progress)
+            opened.callback(self.scheduler.close)
+            with _naming(file.path):
+                self.tokenizer.wait()
+            source = file.metadata.get("tokenizer.chat_template")
+            self.template = Template(source, self.tokenizer) if source and isinstance(source, str) else None
+            self.name, self.sampling = file.path.name, _file_sampling(file.metadata)
+            self._opened: ExitStack | None = opened.pop_all()
+
+    def close(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            opened.close()
+
+    def encode(
+        self, prompt: str | Sequence[int | str], *, add_special: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        """Text, token ids or a mixture. Only a prompt that starts with text gets the model's BOS token."""
+        ids: list[int] = []
+        for place, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
+            if isinstance(part, str):
+                ids += self.tokenizer.encode(part, add_special=add_special and place == 0, parse_special=parse_special)
+            elif hasattr(part, "__index__"):
+                ids.append(index(part))
+            else:
+                raise RequestError(f"A prompt is text or token ids, not {type(part).__name__}. Messages go to chat().")
+        return ids
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        if not self.template:
+            raise RequestError(
+                f"{self.name} has no chat template, so it can only continue text. Use an instruct model."
+            )
+        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise RequestError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
+        return self.template.encode(messages, variables)
+
+    def prepare(self, prompt: Sequence[int], n_probs: int = 0, /, **options: Unpack[AnswerOptions]) -> Generation:
+        """A generation that has not started. The engine checks the ranges of its values when it does."""
+        if not self._opened:
+            raise OutcropError("This engine has been closed. Make a new one.")
+        known = AnswerOptions.__annotations__
+        if unknown := sorted(options.keys() - known.keys()):
+            raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        limit, stop, ends = given.pop("max_tokens", None), given.pop("stop", ()), self.tokenizer.end_tokens
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if limit is not None and index(limit) < 0:
+            raise RequestError(f"max_tokens must be 0 or more, not {limit}. Leave it out for no limit.")
+        if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
+            raise RequestError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.")
+        if given.pop("ignore_eos", False):
+            given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(ends, -math.inf)}
+        request = Request(prompt, limit, replace(self.sampling, **given), ends, n_probs)
+        return Generation(request, stops, self.tokenizer, self.scheduler.submit)
