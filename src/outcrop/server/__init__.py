@@ -1,0 +1,1 @@
+"""The HTTP server: thin adapters onto `api`, behind one guard."""

@@ -1,0 +1,88 @@
+"""What a request must pass before any work is done for it: who sent it, and how large it is."""
+
+import ipaddress
+import re
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from outcrop.config import Serving
+from outcrop.server.errors import refusal
+
+MAX_BODY = 32 << 20
+MAX_NESTING = 128
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def nesting(body: bytes) -> int:
+    """How deep a JSON text goes, found without parsing it, since parsers recurse."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), _NOT_STRUCTURE), np.uint8)
+    steps = (marks == ord("[")).astype(np.int8) - (marks == ord("]"))
+    steps[np.logical_xor.accumulate(marks == ord('"'))] = 0
+    return int(steps.cumsum(dtype=np.int32).max(initial=0))
+
+
+def _name(host: str) -> str:
+    return re.sub(r":\d*$", "", host.lower()).strip("[]").removesuffix(".")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def origins(options: Serving) -> list[str]:
+    """The allowed origins, as browsers spell them."""
+    return [origin.lower().rstrip("/") for origin in options.allow_origin]
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, options: Serving) -> None:
+        self.app, self.origins = app, set(origins(options))
+        self.hosts = {"localhost", *map(_name, (options.host, *options.allow_host))}
+
+    def check_sender(self, host: str, origin: str | None) -> None:
+        # A web page reaches a local server under its own name by DNS rebinding, or from its own origin by posting.
+        # An address cannot be rebound, so every address passes.
+        if not (self.hosts & {_name(host), "*"} or _is_address(_name(host))):
+            raise HTTPException(403, f"The host {host!r} is not allowed. Start the server with --allow-host to add it.")
+        if origin is not None and origin.partition("://")[2] != host and not self.origins & {origin, "*"}:
+            raise HTTPException(
+                403, f"The origin {origin!r} is not allowed. Start the server with --allow-origin for it."
+            )
+
+    async def read_body(self, request: Request) -> bytes:
+        too_large = HTTPException(413, f"The body is over the limit of {MAX_BODY >> 20} MiB. Send less at a time.")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY:
+            raise too_large
+        received = bytearray()
+        async for part in request.stream():
+            received += part
+            if len(received) > MAX_BODY:
+                raise too_large
+        if nesting(body := bytes(received)) > MAX_NESTING:
+            raise HTTPException(400, f"The body is nested more than {MAX_NESTING} levels deep. Flatten it.")
+        return body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            self.check_sender(request.headers.get("host", "localhost"), request.headers.get("origin"))
+            unread: list[Message] = [{"type": "http.request", "body": await self.read_body(request)}]
+        except HTTPException as error:
+            return await refusal(error)(scope, receive, send)
+        except ClientDisconnect:
+            return None
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        # Every body is JSON, whatever it is labelled: `curl -d` calls it a form.
+        headers = [header for header in scope["headers"] if header[0] != b"content-type"]
+        return await self.app({**scope, "headers": [*headers, (b"content-type", b"application/json")]}, replay, send)
