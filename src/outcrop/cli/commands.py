@@ -1,0 +1,142 @@
+"""One function per command. Results go to stdout, and everything else to stderr."""
+
+import gc
+import json
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+
+from outcrop.api.generation import speeds
+from outcrop.api.runtime import Runtime
+from outcrop.cli.arguments import answer_options, options
+from outcrop.cli.terminal import bars, plain, say, write
+from outcrop.config import Config, Serving
+from outcrop.engine.request import Progress
+from outcrop.errors import ContextOverflowError, RequestError
+
+BENCH_PROMPT, BENCH_ANSWER = 2048, 128
+
+
+@contextmanager
+def _load(args: Namespace) -> Iterator[Runtime]:
+    with bars(in_bytes=True) as progress:
+        runtime = Runtime(args.model, options(Config, args), progress)
+    with closing(runtime):
+        say(f"{runtime.name}: {runtime.scheduler.summary}")
+        yield runtime
+
+
+def _answer(runtime: Runtime, prompt: list[int], args: Namespace, said: list[str]) -> None:
+    """Prints an answer as it comes. `said` collects its text, so that an interrupted answer is not lost."""
+
+    def reading(event: Progress) -> None:
+        if event.processed < event.total:
+            progress("Reading the prompt", event.processed, event.total)
+
+    with closing(runtime.prepare(prompt, **answer_options(args)).follow(reading)) as chunks:
+        with bars(in_bytes=False) as progress:
+            chunk = next(chunks)
+        while True:
+            said.append(chunk.text)
+            write(chunk.text)
+            if timings := chunk.timings:
+                break
+            chunk = next(chunks)
+    write("\n")
+    if chunk.finish_reason == "context":
+        say("warning: The answer was cut short because the context is full. Raise --max-context.")
+    prefill, decode = speeds(timings)
+    hits = "" if timings.expert_hit_rate is None else f", {timings.expert_hit_rate:.0%} of experts found in VRAM"
+    say(f"[prompt {timings.prompt_n} tokens at {prefill:.1f}/s, answer {timings.predicted_n} at {decode:.1f}/s{hits}]")
+
+
+def _opening(args: Namespace) -> list[dict[str, str]]:
+    return [] if args.system is None else [{"role": "system", "content": args.system}]
+
+
+def run(args: Namespace) -> None:
+    text = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if not text:
+        raise RequestError("The prompt is empty. Give a question, or - to read one from standard input.")
+    with _load(args) as runtime:
+        if runtime.template or args.system is not None:
+            prompt = runtime.encode_chat([*_opening(args), {"role": "user", "content": text}])
+        else:
+            say("warning: The model has no chat template, so it continues the prompt instead of answering it.")
+            prompt = runtime.encode(text)
+        _answer(runtime, prompt, args, [])
+
+
+def _questions() -> Iterator[str]:
+    if interactive := sys.stdin.isatty() and sys.stdout.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` editing and history)
+        say("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.")
+    with suppress(EOFError):
+        while (line := input("\n> " * interactive).strip()) != "/exit":
+            if line:
+                yield line
+
+
+def chat(args: Namespace) -> None:
+    with _load(args) as runtime:
+        history = _opening(args)
+        runtime.encode_chat([*history, {"role": "user", "content": "Hello"}])  # fails now if the model cannot chat
+        for line in _questions():
+            if line == "/clear":
+                history = _opening(args)
+                continue
+            asked, said = [*history, {"role": "user", "content": line}], list[str]()
+            try:
+                _answer(runtime, runtime.encode_chat(asked), args, said)
+            except KeyboardInterrupt:
+                write("\n")
+            except ContextOverflowError as error:
+                say(f"error: {error} /clear starts a new conversation.")
+                continue
+            # Templates take a past turn's answer without the reasoning that led to it.
+            history = [*asked, {"role": "assistant", "content": "".join(said).rpartition("</think>")[2].strip()}]
+
+
+def serve(args: Namespace) -> None:
+    from outcrop.server.app import Server  # only this command pays for the web framework's import
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), Server(options(Serving, args)) as server, _load(args) as runtime:
+        # The engine's thread needs the GIL between steps of a few milliseconds. So it must not wait Python's usual
+        # 5 ms for a handler to let go, nor for a collection that walks everything loaded so far.
+        sys.setswitchinterval(0.0005)
+        gc.freeze()
+        server.serve(runtime)
+        say(f"Listening on {server.url}")
+        while not runtime.scheduler.failure:
+            time.sleep(1)
+        say(f"error: The engine has stopped, and the server needs a restart: {runtime.scheduler.failure}")
+        while True:  # stay, so that clients and /health can learn why
+            time.sleep(1)
+
+
+def bench(args: Namespace) -> None:
+    from outcrop.engine.bench import measure
+
+    with _load(args) as runtime:
+        answer = min(BENCH_ANSWER, runtime.scheduler.context // 2)
+        prompt = min(BENCH_PROMPT, runtime.scheduler.context - answer)
+        say("Measuring...")
+        report = measure(runtime.scheduler, prompt, answer)
+    if args.json:
+        print(json.dumps({"model": runtime.name, **asdict(report)}))
+        return
+    print(plain(f"{runtime.name} on {report.device}, {report.threads} threads\n"))
+    print(f"Prefill   {report.prefill_tps:9.1f} tokens/s over {report.prompt_tokens} tokens")
+    print(f"Decode    {report.decode_tps:9.1f} tokens/s over {report.answer_tokens} tokens")
+    if report.hit_rate is not None:
+        print(f"Hit rate  {report.hit_rate:9.1%} (PCIe pulls count as misses)")
+    print("\nDecoding       GB/s   Ceiling    Share")
+    for lane in report.bandwidth:
+        share = f"{lane.achieved_gbps / lane.ceiling_gbps:.0%}" if lane.ceiling_gbps else "-"
+        print(f"{lane.name:<10}{lane.achieved_gbps:9.1f}{lane.ceiling_gbps:10.1f}{share:>9}")

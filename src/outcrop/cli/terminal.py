@@ -1,0 +1,63 @@
+"""What the commands print. Text from users, files and models is shown, never interpreted."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+
+
+def plain(text: str) -> str:
+    """Without the characters that would drive a terminal."""
+    return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
+
+
+def say(message: str) -> None:
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def write(text: str) -> None:
+    """Part of an answer. A pipe or a file gets it exactly."""
+    print(plain(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+class Log(logging.Handler):
+    """Looks up stderr each time, because a progress bar replaces it in order to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"{record.levelname.lower()}: {self.format(record)}")
+
+
+@contextmanager
+def bars(*, in_bytes: bool) -> Iterator[Callable[[str, int, int], None]]:
+    """A `progress(label, done, total)` that draws one bar per label, and erases them at the end.
+
+    Where stderr is no terminal, it names each label once.
+    """
+    from rich import progress as rich  # here, to keep --help quick
+    from rich.console import Console
+
+    amounts = (rich.DownloadColumn(), rich.TransferSpeedColumn()) if in_bytes else (rich.MofNCompleteColumn(),)
+    columns = rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), *amounts
+    console = Console(stderr=True)
+    display = rich.Progress(
+        *columns, rich.TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
+    )
+    tasks: dict[str, rich.TaskID] = {}
+
+    def progress(label: str, done: int, total: int) -> None:
+        if label not in tasks:
+            tasks[label] = display.add_task(plain(label), total=total, completed=done)
+            if console.is_terminal:
+                display.start()
+            else:
+                say(f"{label}...")
+        display.update(tasks[label], completed=done, total=total)
+
+    try:
+        yield progress
+    finally:
+        if display.live.is_started:
+            display.stop()

@@ -1,0 +1,190 @@
+import io
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import types
+from contextlib import contextmanager
+from dataclasses import make_dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+from support import scripted
+from support.scripted import PATIENCE
+
+from outcrop.cli import arguments, main
+from outcrop.config import Config, Serving
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    return scripted.install(monkeypatch)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return str(scripted.write_model(tmp_path / "m.gguf"))
+
+
+def prompts(stand_in):
+    """The prompts that the engine was given, with each special token as a bar."""
+    return ["".join(chr(t) if t < 256 else "|" for t in run.request.prompt) for run in stand_in.latest.runs]
+
+
+@contextmanager
+def process(*args):
+    """The command as its own process, over the scripted engine."""
+    command, pipe = [sys.executable, "-m", "support.scripted", *args], subprocess.PIPE
+    with subprocess.Popen(
+        command,
+        cwd=TESTS,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs inherit it as ignored
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def test_flags_become_options(monkeypatch):
+    monkeypatch.setenv("OUTCROP_KV", "f32")
+    monkeypatch.setenv("OUTCROP_MODEL", "m.gguf")
+    line = "serve -c 36864 -np 4 -t 8 --vram-budget-gib 16 --spec 0 --port 9 --deterministic --expert-cache auto"
+    args = arguments.parse([*line.split(), "--allow-host", "a,b", "--allow-host", "c"])
+    expected = Config(max_context=36864, threads=8, vram_budget_gib=16, spec=0, kv="f32", deterministic=True)
+    assert (args.model, arguments.options(Config, args)) == ("m.gguf", expected)
+    assert arguments.options(Serving, args) == Serving(port=9, allow_host=("a", "b", "c"))
+
+
+def test_every_option_is_in_the_manual():
+    manual = (TESTS.parent / "docs/options.md").read_text()
+    names = [*Config.declared(), *Serving.declared(), *arguments.SAMPLING]
+    assert [name for name in names if not re.search(f"`--{name.replace('_', '-')}[ `]", manual)] == []
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "outcrop", "serve", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--vram-budget-gib" in result.stdout
+    assert not re.findall(r"\b(numpy|rich|fastapi|tokenizers|jinja2|huggingface_hub)\b", result.stderr)
+
+
+def test_run_prints_the_answer_alone_on_stdout(stand_in, model, capsys):
+    stand_in.script = b"[red]Paris\x1b[0m. More"
+    flags = ["-n", "50", "--temperature", "0", "--stop", " More", "--logit-bias", "5=-1.5", "--system", "S"]
+    assert main(["run", "-m", model, *flags, "Where?"]) == 0
+    out, err = capsys.readouterr()
+    assert out == "[red]Paris\x1b[0m.\n"
+    assert "Loading [bold]weights" in err
+    assert "answer 20 at 50.0/s" in err
+    assert prompts(stand_in) == ["|system\nS|\n|user\nWhere?|\n|assistant\n"]
+    request = stand_in.latest.runs[0].request
+    assert (request.max_tokens, request.sampling.temperature, request.sampling.logit_bias) == (50, 0, {5: -1.5})
+
+
+def test_a_terminal_is_not_driven_by_the_model_or_by_labels(stand_in, model, capsys, monkeypatch):
+    stand_in.script = b"a\x1b]0;title\x07\tb"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(["run", "-m", model, "x"]) == 0
+    out, err = capsys.readouterr()
+    assert out == "a\ufffd]0;title\ufffd\tb\n"
+    assert "Loading [bold]weights" in err
+
+
+def test_run_continues_standard_input_where_there_is_no_template(stand_in, tmp_path, capsys, monkeypatch):
+    model = scripted.write_model(tmp_path / "m.gguf", {"tokenizer.chat_template": None})
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a"))
+    assert main(["run", "-m", str(model), "-c", "4", "-"]) == 0
+    out, err = capsys.readouterr()
+    assert (out, "no chat template" in err, "context is full" in err) == ("bcd\n", True, True)
+
+
+def test_chat_keeps_a_history_without_reasoning_or_refused_turns(stand_in, model, capsys, monkeypatch):
+    stand_in.script = b"hm</think> A"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"1\n\n{'x' * 600}\n2\n/clear\n3\n/exit\n4\n"))
+    assert main(["chat", "-m", model]) == 0
+    turn = "|user\n{}|\n|assistant\n".format
+    assert prompts(stand_in) == [turn(1), turn(1) + "A|\n" + turn(2), turn(3)]
+    assert "/clear" in capsys.readouterr().err
+
+
+def test_bench(stand_in, model, capsys, monkeypatch):
+    def record(**values):
+        return make_dataclass("Record", values)(**values)
+
+    def measure(scheduler, prompt, answer):
+        lanes = (record(name="PCIe", achieved_gbps=12.5, ceiling_gbps=50.0),)
+        speeds = {"prefill_tps": 900.0, "decode_tps": 80.25, "hit_rate": 0.75, "bandwidth": lanes}
+        return record(device="GPU", threads=8, prompt_tokens=prompt, answer_tokens=answer, **speeds)
+
+    monkeypatch.setitem(sys.modules, "outcrop.engine.bench", types.SimpleNamespace(measure=measure))
+    assert main(["bench", "-m", model]) == 0
+    assert re.search(r"900.0 .* 384 tokens.*80.2 .* 75.0%.*PCIe +12.5 +50.0 +25%", capsys.readouterr().out, re.DOTALL)
+    assert main(["bench", "-m", model, "--json", "-c", "4096"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["prompt_tokens"], report["bandwidth"][0]["ceiling_gbps"]) == (2048, 50)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["run", "--spec", "3", "x"], "--spec must be auto or 0, not '3'"),
+        (["run", "--top-p", "2", "x"], "--top-p must be a number from 0 to 1"),
+        (["run", ""], "The prompt is empty"),
+        (["run", "-c", "8", "x"], "raise --max-context"),
+        (["chat", "-m", "./[b]\x1b.gguf"], ".gguf"),
+    ],
+)
+def test_errors_are_one_plain_line(stand_in, model, capsys, args, message):
+    assert main([args[0], "-m", model, *args[1:]]) == 1
+    out, err = capsys.readouterr()
+    assert (out, "\x1b" in err) == ("", False)
+    assert re.match(f"error: .*{re.escape(message)}", err.splitlines()[-1])
+
+
+def test_a_busy_port_is_reported_before_loading(model):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        with process("serve", "-m", model, "--port", str(port)) as child:
+            _, err = child.communicate(timeout=PATIENCE)
+    assert child.returncode == 1
+    assert re.fullmatch(f"error: Cannot listen on 127.0.0.1, port {port}: .*--port.\n", err)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_serve_stops_cleanly_in_the_middle_of_an_answer(model, ending):
+    with process("--stall", "serve", "-m", model, "--port", "0") as child:
+        url = next(line for line in child.stderr if line.startswith("Listening")).split()[-1]
+        assert url.startswith("http://127.0.0.1:")
+        with httpx.stream("POST", f"{url}/completion", json={"prompt": "a", "stream": True}, trust_env=False) as reply:
+            child.send_signal(ending)
+            assert "closed before the answer was complete" in reply.read().decode()
+        assert (child.wait(PATIENCE), child.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize(("args", "status"), [(["run", "x"], 130), (["chat"], 0)])
+def test_ctrl_c_ends_a_run_but_only_an_answer_in_chat(model, args, status):
+    with process("--stall", *args, "-m", model) as child:
+        print("x", file=child.stdin, flush=True)
+        assert child.stdout.readline() == "so far\n"
+        child.send_signal(signal.SIGINT)
+        _, err = child.communicate(timeout=PATIENCE)
+    assert (child.returncode, "Traceback" in err) == (status, False)
+
+
+def test_a_closed_pipe_is_no_error_message(model):
+    with process("run", "-m", model, "x") as child:
+        child.stdout.close()
+        assert child.wait(PATIENCE) == 141
+        assert "Error" not in child.stderr.read()
