@@ -1,6 +1,7 @@
 """Our ids against the original tokenizers': real ones, llama.cpp's recorded answers, and small ones trained here."""
 
 import io
+import itertools
 import json
 import random
 import unicodedata
@@ -12,10 +13,10 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from support import llamacpp
 from support.scripted import BOS, END, HI, METADATA, START, THINK, TOKENS
-from tokenizers import Regex, models, pre_tokenizers, trainers
+from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
-from outcrop.chat.tokenizer import Tokenizer
-from outcrop.errors import ModelError
+from outcrop.chat.tokenizer import MAX_TEXT, Tokenizer
+from outcrop.errors import ModelError, RequestError
 from outcrop.files.gguf import ModelFile
 
 SAMPLES = [
@@ -125,6 +126,22 @@ def test_sentencepiece(prefix):
         assert ours.decode(ours.encode(text)) == " " * bool(prefix and text) + text
 
 
+@pytest.mark.parametrize("scheme", [None, "first", "always"])
+def test_where_sentencepiece_exports_put_their_leading_space(scheme):
+    tokens = ["<s>", "▁", "a", "▁a"]
+    original = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("▁", "a")]))
+    original.add_special_tokens(["<s>"])
+    keys = {"model": "llama", "tokens": tokens, "token_type": [3, 1, 1, 1], "scores": [0.0] * 4}
+    if scheme:
+        original.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        keys["metaspace.prepend_scheme"] = scheme
+    else:
+        original.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    ours = Tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    for text in map("".join, itertools.product(["", "<s>", " ", "a"], repeat=4)):
+        assert ours.encode(text) == original.encode(text).ids, repr(text)
+
+
 def tiny(**changes):
     metadata = METADATA | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
     return Tokenizer({key: value for key, value in metadata.items() if value is not None})
@@ -152,7 +169,13 @@ def test_only_qwen_normalises(pre, expected):
     assert tiny(pre=pre).encode("e\u0301") == list(expected.encode())
 
 
+def test_the_file_can_ask_for_nfc():
+    assert tiny(pre="gpt-2", **{"normalizer.nfc": True}).encode("e\u0301") == list("é".encode())
+
+
 def test_odd_input():
+    with pytest.raises(RequestError, match="Shorten"):
+        tiny().encode("a" * (MAX_TEXT + 1))
     assert tiny().encode("a\ud83d") == list("a\ufffd".encode())
     assert tiny().piece(len(TOKENS)) == b""
     assert tiny(merges=["no such", "x", "h i"]).encode("hi") == [HI]

@@ -62,7 +62,7 @@ def byte_level(vocabulary: dict[str, int], merges: Sequence[str], family: Family
     return encoder
 
 
-def sentencepiece(vocabulary: dict[str, int], scores: dict[str, float], prefix: bool, unknown: str | None) -> Tokenizer:
+def sentencepiece(vocabulary: dict[str, int], scores: dict[str, float], unknown: str | None) -> Tokenizer:
     """SentencePiece lists no merges: it joins the neighbours that make the best-scored piece, leftmost first.
 
     Runs of spaces all have one score, and there the longer left half stands in for "leftmost".
@@ -70,5 +70,5 @@ def sentencepiece(vocabulary: dict[str, int], scores: dict[str, float], prefix: 
     pairs = [(p[:cut], p[cut:]) for p in scores for cut in range(1, len(p)) if p[:cut] in scores and p[cut:] in scores]
     pairs.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
     encoder = Tokenizer(models.BPE(vocabulary, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoder.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE)] * prefix + [normalizers.Replace(" ", SPACE)])
+    encoder.normalizer = normalizers.Replace(" ", SPACE)
     return encoder

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,13 @@ import numpy as np
 import tokenizers
 
 from outcrop.chat import bpe
-from outcrop.errors import ModelError
+from outcrop.errors import ModelError, RequestError
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's token types
 
 # A file names one or two end tokens, but models also end a turn with these.
 ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
+MAX_TEXT = 8 << 20  # characters, about two million tokens; encoding takes over 100 bytes of RAM for each
 REMEDY = "Download the model again, or use another GGUF file of it."
 
 
@@ -36,6 +38,8 @@ class Tokenizer:
             )
         try:
             self._byte_level = keys["model"] == "gpt2"
+            self._leading_space = not self._byte_level and bool(keys.get("add_space_prefix", True))
+            self._scheme = str(keys.get("metaspace.prepend_scheme", "legacy"))
             self._tokens: list[str] = list(keys["tokens"])
             kinds = np.broadcast_to(keys.get("token_type", NORMAL), len(self))
             self._kinds: list[int] = kinds.tolist()
@@ -64,8 +68,7 @@ class Tokenizer:
             rows = zip(self._tokens, np.asarray(keys["scores"], float).tolist(), self._kinds, strict=True)
             scores = {token: score for token, score, kind in rows if kind == NORMAL}
             unknown = self._tokens[self._kinds.index(UNKNOWN)] if UNKNOWN in self._kinds else None
-            prefix = bool(keys.get("add_space_prefix", True))
-            return partial(bpe.sentencepiece, scores=scores, prefix=prefix, unknown=unknown), True
+            return partial(bpe.sentencepiece, scores=scores, unknown=unknown), True
         name = keys.get("pre", "default")
         if name == "refact" and architecture == "granitemoe":
             name = "gpt-2"  # converters give Granite this name, but its own tokenizer does not split off digits
@@ -74,6 +77,7 @@ class Tokenizer:
                 f"It splits text by the rule {name!r}. Use a model with one of: {', '.join(bpe.FAMILIES)}."
             )
         family = bpe.FAMILIES[name]
+        family = replace(family, nfc=bool(keys.get("normalizer.nfc", family.nfc)))
         return partial(bpe.byte_level, merges=list(keys["merges"]), family=family), family.adds_bos
 
     def _vocabulary(self) -> dict[str, int]:
@@ -95,6 +99,8 @@ class Tokenizer:
         self, text: str, *, add_special: bool = False, parse_special: bool = True, quoted: Container[int] = ()
     ) -> list[int]:
         """A control token's text stays text without `parse_special`, or where it starts at an offset in `quoted`."""
+        if len(text) > MAX_TEXT:
+            raise RequestError(f"The text has {len(text):,} characters, over the limit of {MAX_TEXT:,}. Shorten it.")
         text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # JSON and argv can carry lone surrogates; UTF-8 cannot
         runs, between, start = [], [], 0
         for match in self._find_special.finditer(text):
@@ -103,13 +109,18 @@ class Tokenizer:
                 runs.append(text[start : match.start()])
                 between.append([token])
                 start = match.end()
-        encodings = self._encoder.result().encode_batch_fast(
-            [*runs, text[start:]]
-        )  # releases the GIL; `encode` doesn't
+        runs = [self._space(run, place == 0) + run for place, run in enumerate([*runs, text[start:]])]
+        encodings = self._encoder.result().encode_batch_fast(runs)  # releases the GIL, which `encode` does not
         ids = self._first * add_special
         for encoding, after in zip(encodings, [*between, self._last * add_special], strict=True):
             ids += encoding.ids + after
         return ids
+
+    def _space(self, run: str, first: bool) -> str:
+        """SentencePiece starts each run of text with a space. Newer exports never double one, or add only the first."""
+        if self._scheme != "legacy" and (run.startswith((" ", bpe.SPACE)) or (self._scheme == "first" and not first)):
+            return ""
+        return " " if run and self._leading_space else ""
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which need not be whole characters. Ids that only pad the output layer have none."""
