@@ -52,8 +52,9 @@ class ModelFile:
     def _open_shards(self, given: Path) -> tuple[Path, dict[str, Any]]:
         # Links are not resolved: in the hub's cache, shards are neighbours only by their links' names.
         headers = {given: self._open(given)}
-        count = self._split(given, headers[given][0], "count", 1)
-        paths = [given.parent / name for name in shard_names(given.name)] if count > 1 else [given]
+        names = shard_names(given.name)
+        count = self._split(given, headers[given][0], "count", len(names))  # merging a set leaves 0 here
+        paths = [given.parent / name for name in names] if count > 1 else [given]
         if len(paths) < count:
             raise ModelError(
                 f"{given} is one of {count} shards, but its name does not say so. "
@@ -73,8 +74,12 @@ class ModelFile:
                 if self.tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise damaged(path, f"tensor {tensor.name!r:.80} appears twice in the model")
         metadata = headers[paths[0]][0]
-        if count > 1 and self._split(paths[0], metadata, "tensors.count", len(self.tensors)) != len(self.tensors):
-            raise ModelError(f"The shards of {paths[0]} come from different uploads. Download them all again.")
+        listed = self._split(paths[0], metadata, "tensors.count", len(self.tensors))
+        if listed != len(self.tensors) and len(names) > 1:
+            raise ModelError(
+                f"{paths[0]} promises {listed:,} tensors, and its shards hold {len(self.tensors):,}. "
+                "Download them all again, from one upload."
+            )
         return paths[0], metadata
 
     def _open(self, path: Path) -> tuple[dict[str, Any], list[Tensor]]:

@@ -21,6 +21,7 @@ ARCHITECTURES = {
 }
 HYBRIDS = ("qwen4exp", "qwen35moe")  # gated delta nets between their attention layers
 LLAMAS = ("llama", "granitemoe")
+MAX_LAYERS = 4096
 
 # GGUF's key, then the field that it copies.
 SIZES = {
@@ -126,6 +127,8 @@ def model_keys(path: Path, config: Config) -> dict[str, Any]:
     architecture = config["architecture"]
     with parsing(path):
         keys = _sizes(config, SIZES | {key: field for key, field in OPTIONAL_SIZES.items() if config.get(field)})
+        if keys["block_count"] > MAX_LAYERS:
+            raise ValueError(f"num_hidden_layers must be at most {MAX_LAYERS}")
         keys |= _rope_keys(path, config) | {"attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"])}
         if config.get("sliding_window") and config.get("use_sliding_window", architecture == "llama"):
             # These architectures have no window in GGUF. Up to its length, full attention is the same thing.

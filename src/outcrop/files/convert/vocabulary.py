@@ -29,7 +29,6 @@ SPLITS = {
     (_SUFFIX + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACE,): "qwen2",
     (_SUFFIX + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACE,): "qwen35",
     ("|".join(_CASED) + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACE,): "tekken",
-    ("".join(f"{word}{_SUFFIX}?|" for word in _CASED) + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACE,): "gpt-4o",
 }
 
 
@@ -72,8 +71,8 @@ def _tokens(path: Path, model: Config, added: dict[int, Config], size: int) -> t
         text = tokens[number] = token["content"]
         marker = re.fullmatch(r"<[|\uff5c].*[|\uff5c]>|<pad>|<mask>|<unused.*>", text)  # often left unmarked
         kinds[number] = CONTROL if marker or token.get("special") else USER_DEFINED
-    if model.get("byte_fallback") and model.get("unk_token") in model["vocab"]:
-        kinds[model["vocab"][model["unk_token"]]] = UNKNOWN
+    if model.get("byte_fallback") and (unknown := model.get("unk_token") or "<unk>") in model["vocab"]:
+        kinds[model["vocab"][unknown]] = UNKNOWN
     return tokens, kinds
 
 
