@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,14 @@ HUGE_PAGE = 2 << 20
 def home() -> Path:
     """The cache folder: converted models, compiled kernels and expert profiles."""
     return Path(os.environ.get("OUTCROP_HOME") or platformdirs.user_cache_dir("outcrop")).expanduser()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        (draft := Path(folder, path.name)).write_bytes(data)
+        draft.replace(path)
 
 
 def _read(path: Path) -> str:

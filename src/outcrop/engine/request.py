@@ -6,8 +6,6 @@ from typing import Literal
 
 from outcrop.errors import OutcropError
 
-MAX_ADJUSTED = 4096  # tokens per request that a bias or a penalty can name
-
 
 @dataclass(frozen=True)
 class Sampling:

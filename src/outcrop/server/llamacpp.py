@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from outcrop.api.generation import Chunk, Generation, speeds
 from outcrop.api.runtime import AnswerOptions, Runtime
-from outcrop.engine.request import MAX_ADJUSTED, Event, Progress, Timings, Token
+from outcrop.engine.request import Event, Progress, Timings, Token
 from outcrop.errors import OutcropError, RequestError
 from outcrop.server.bodies import Completion, Detokenize, Tokenize
 from outcrop.server.errors import describe, dump, reply
@@ -31,8 +31,6 @@ router = APIRouter()
 def _biases(runtime: Runtime, body: Completion) -> dict[int, float]:
     """Text stands for each of its tokens. In OpenAI's form, an object, a key of digits is an id."""
     pairs = body.logit_bias
-    if len(pairs) > MAX_ADJUSTED:
-        raise RequestError(f"logit_bias takes at most {MAX_ADJUSTED} entries.")
     if isinstance(pairs, dict):
         pairs = [(int(key) if re.fullmatch("[0-9]{1,9}", key) else key, bias) for key, bias in pairs.items()]
     return {

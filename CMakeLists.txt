@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.18)
+project(outcrop LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wno-psabi
+                    -Wno-parentheses -Wno-sign-compare -Wno-uninitialized -Wno-maybe-uninitialized)
+find_package(Threads REQUIRED)
+
+set(CPU src/outcrop/kernels/cpu)
+add_library(outcrop_cpu MODULE ${CPU}/pool.cpp)
+target_link_libraries(outcrop_cpu PRIVATE Threads::Threads)
+
+# The kernels, once per instruction set. The pool picks one at run time.
+set(AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi2 -mtune=haswell)
+set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mtune=icelake-server
+                 -mprefer-vector-width=512)
+foreach(TABLE AVX512 AVX2 PORTABLE)
+  add_library(${TABLE} OBJECT ${CPU}/kernels.cpp)
+  target_compile_definitions(${TABLE} PRIVATE TABLE=${TABLE})
+  target_compile_options(${TABLE} PRIVATE ${${TABLE}_FLAGS})
+  target_link_libraries(outcrop_cpu PRIVATE ${TABLE})
+endforeach()
+
+install(TARGETS outcrop_cpu LIBRARY DESTINATION outcrop/kernels/cpu)

@@ -1,0 +1,100 @@
+"""Measures prefill and decode speed, and sets the bytes moved beside what this machine can move."""
+
+import time
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from outcrop import system
+from outcrop.engine.request import Event, Failed, Finished, Request, Sampling, Timings, Token
+from outcrop.engine.runner import Runner
+from outcrop.engine.scheduler import Scheduler
+from outcrop.kernels.args import struct
+from outcrop.kernels.device import Device, Launch
+
+PROBE_BYTES = 1 << 30  # far beyond any cache
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    name: str
+    achieved_gbps: float
+    ceiling_gbps: float
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    threads: int
+    prompt_tokens: int
+    answer_tokens: int
+    prefill_tps: float
+    decode_tps: float
+    hit_rate: float | None
+    bandwidth: tuple[Bandwidth, ...]
+
+
+def measure(scheduler: Scheduler, prompt_tokens: int = 2048, answer_tokens: int = 128) -> Report:
+    """Prompts are runs of token ids. One request warms the machine and the cache, and another on new ids is timed."""
+    runner = scheduler.runner
+    for first in (1000, 1000 + scheduler.vocab_size // 2):
+        prompt = [(first + i) % scheduler.vocab_size for i in range(prompt_tokens)]
+        timings, before, after = _answer(scheduler, Request(prompt, answer_tokens, Sampling(temperature=0)))
+    steps, seconds = answer_tokens - 1, timings.predicted_ms / 1e3
+    dense = steps * sum(tensor.nbytes for tensor, _ in runner.layout.copied)
+    hits, pulls, misses = (int(after[key] - before[key]) for key in ("hit_bytes", "pull_bytes", "miss_bytes"))
+    moved = {"VRAM": dense + hits + pulls, "PCIe": pulls, "RAM": pulls + misses}
+    if not runner.gpu:
+        moved = {"RAM": dense + steps * sum(layer.top_k * layer.nbytes for layer in runner.layout.experts)}
+    ceilings = _ceilings(runner)
+    return Report(
+        runner.device.name,
+        scheduler.threads,
+        prompt_tokens,
+        answer_tokens,
+        prefill_tps=1e3 * prompt_tokens / timings.prompt_ms,
+        decode_tps=steps / seconds,
+        hit_rate=timings.expert_hit_rate,
+        bandwidth=tuple(Bandwidth(name, nbytes / seconds / 1e9, ceilings[name]) for name, nbytes in moved.items()),
+    )
+
+
+def _answer(scheduler: Scheduler, request: Request) -> tuple[Timings, Any, Any]:
+    """Also returns the lanes' totals at the first token and at the end."""
+    events, marks = SimpleQueue[Event](), []
+
+    def emit(event: Event) -> None:
+        if isinstance(event, Token) and not marks:
+            marks.append(scheduler.runner.totals)
+        events.put(event)
+
+    scheduler.submit(request, emit)
+    while not isinstance(event := events.get(), Finished):
+        if isinstance(event, Failed):
+            raise event.error
+    return event.timings, marks[0], scheduler.runner.totals
+
+
+def _ceilings(runner: Runner) -> dict[str, float]:
+    """Read speeds in GB/s: of RAM by the pool, and of VRAM and pinned RAM by the GPU."""
+    size = min(PROBE_BYTES, system.available_ram() // 4)
+    ram = runner.gpu.allocate_shared(size) if runner.gpu else runner.pool.allocate_shared(size)
+    ram[:] = 7
+    found = {"RAM": _read_speed(runner.pool, ram.ctypes.data, size, 16 * runner.pool.threads)}
+    if runner.gpu:
+        teams, weights = 8 * runner.gpu.processors, runner.layout.weights
+        size_there, address = max((weights.size, weights.base), (runner.plan.arena, runner.arena))
+        found["VRAM"] = _read_speed(runner.gpu, address, min(size_there, 4 * PROBE_BYTES), teams)
+        found["PCIe"] = _read_speed(runner.gpu, ram.ctypes.data, size, teams)
+    return found
+
+
+def _read_speed(device: Device, address: int, size: int, teams: int) -> float:
+    args = struct("Copy", source=address, target=device.allocate(1), bytes=size)
+    (program,), times = device.prepare([[Launch("probe", args, (teams,))]]), []
+    for _ in range(4):
+        start = time.perf_counter()
+        device.start(program)
+        device.wait()
+        times.append(time.perf_counter() - start)
+    return size / min(times) / 1e9

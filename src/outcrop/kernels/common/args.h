@@ -1,0 +1,281 @@
+// The arguments of every kernel, and the records that they share with Python.
+// kernels/args.py reads this file: keep to plain fields, and to one line for anything with parentheses.
+#pragma once
+
+constexpr int PAGE = 64;  // tokens per KV page
+
+struct View {  // rows of floats
+    float* data;
+    i64 stride;
+    FN float* operator[](i64 row) const { return data + row * stride; }
+};
+
+// One token of a step. A sequence's rows are adjacent.
+struct Row {
+    int position, sequence;
+    int first, count;         // its sequence's rows in this step
+    int state_in, state_out;  // recurrent state slots; state_in is -1 at the start of a sequence
+};
+
+struct Batch {
+    const int* size;  // rows in use; a step is recorded for a bucket of sizes
+    const Row* rows;
+    const Row* sequences;  // each one's first row; count is 0 for an absent one
+    const int* pages;
+    int page_stride;
+    FN i64 cell(int sequence, int at) const { return (i64)pages[sequence * page_stride + at / PAGE] * PAGE + at % PAGE; }
+};
+
+struct Copy {
+    const u8* source;
+    u8* target;
+    i64 bytes;
+};
+
+// ---- Rows
+
+struct Unpack {
+    const int* size;
+    const u8* source;  // packed rows, `cols` values each
+    const u8* book;
+    View out;
+    int cols;
+    float gain;
+};
+
+struct Gather {
+    const int* size;
+    const int* index;
+    View x, out;
+    int cols;
+};
+
+struct Norm {
+    const int* size;
+    View x, delta, inject, out;  // x += gain * delta, weighted by inject if there is one; out = rms(x) * weight
+    const float* weight;
+    int cols, streams;
+    float gain, eps;
+};
+
+struct HyperMix {
+    const int* size;
+    View normed, gate, out;
+    int cols, streams;
+};
+
+struct NgramGate {
+    const int* size;
+    View x, key, value, out;
+    const float *key_norm, *query_norm, *out_norm;
+    int cols;
+    float eps;
+};
+
+struct GatedNorm {
+    const int* size;
+    View x, gate;
+    const float* weight;
+    int cols, silu;
+    float eps;
+};
+
+// ---- Recurrent layers
+
+struct Conv {
+    Batch batch;
+    View x, out, state;
+    const float* taps;  // [cols, width], oldest first
+    int cols, width, dilation, accumulate;
+    int head, unit_cols;  // a team takes `head` columns; heads below `unit_cols` are scaled to length 1
+};
+
+struct Delta {
+    Batch batch;
+    View qkv, beta, alpha, out, state;  // a state is [value head, value, key]
+    const float *rate, *bias;
+    int key_heads, value_heads, key_dim, value_dim;
+};
+
+// ---- Attention
+
+struct Rope {
+    const float* frequencies;
+    int pairs, adjacent;
+    float gain;
+};
+
+struct Angles {
+    Batch batch;
+    Rope rope;
+    View out;  // cosines, then sines
+};
+
+struct Rotate {
+    Batch batch;
+    Rope rope;
+    View angles, q, k, v, out;
+    const float *q_norm, *k_norm;
+    void* cache;  // [cell, key or value, head, dim]
+    int heads, kv_heads, dim, q_step;
+    float scale, eps;
+};
+
+struct IndexKeys {
+    Batch batch;
+    Rope rope;
+    View x, state;
+    const float* norm;
+    void* keys;  // [cell / ratio, dim]
+    int dim, ratio;
+    float eps;
+};
+
+struct IndexScores {
+    Batch batch;
+    View q, scores;  // scores are of the rows from first_row on
+    const void* keys;
+    int* picks;  // [row, budget], ascending; unwritten where every block fits
+    int heads, dim, ratio, budget, first_row;
+};
+
+struct Attend {
+    Batch batch;
+    View q, gate, out;
+    const void* cache;
+    const int* picks;
+    float* partial;  // [row, head, split, dim], not yet divided
+    float* stats;    // [row, head, split]: the highest score and the sum of weights
+    int heads, kv_heads, dim, splits, ratio, budget, gate_step;
+    int tile_step;  // on tensor cores: tile rows from one token to the next
+};
+
+// ---- Products
+
+struct Job {  // up to one tile of rows for one expert
+    u8* weights;
+    const u8* source;  // if set, the kernel first pulls the weights from here
+    int first, count;  // in Routes.order
+};
+
+struct Routes {  // a pair is token * top_k + choice
+    int* sizes;  // jobs, pairs
+    Job* jobs;
+    int* order;      // pairs, grouped by expert
+    float* weights;  // per pair; negative if the other device computes it
+};
+
+struct Product {  // y = activation(x) . weights^T
+    const int* size;
+    Routes routes;  // if it has jobs, `weights` is an offset into each one's, and y has a row per pair
+    i64 weights;
+    const u8* book;
+    View x, y;
+    void* packed;  // x after the activation, in the form that the kernel multiplies
+    float* partial;
+    int* arrivals;
+    int rows, cols;
+    int pairs_per_row;  // of x
+    int swiglu;         // x is [gate | up]
+    float silu;         // if not 0: the activation is silu(x * this)
+    int span, pitch;    // columns staged at once, and bytes between staged rows
+    int early, beside;  // the weights are known, or x too, before the previous kernel ends
+    int panels;         // may sum in another order when that is faster
+};
+
+// ---- Experts
+
+struct Mailbox {  // in RAM that the GPU can reach
+    u32 request;
+    int program, rows;
+    int gap[13];  // a cache line for each direction
+    u32 reply;
+    float nanoseconds;
+};
+
+struct Lanes {  // running totals of distinct experts per layer and step, and the hand-over in progress
+    i64 hits, pulls, misses, hit_bytes, pull_bytes, miss_bytes;
+    u64 started;
+    u32 ticket;
+    int pulled, timed_out;
+    float cpu_work, credit;
+};
+
+struct Cost {  // nanoseconds per expert of one layer
+    float pull, cpu;
+};
+
+struct Route {
+    const int* size;
+    View logits;
+    int* ids;
+    float* weights;
+    int experts, top_k;
+};
+
+struct Dispatch {
+    Route route;  // without logits, the ids are already there
+    Routes here, cpu;
+    View x, cpu_x;
+    u8 *ram, *slots, *stage;
+    int* slot_of;  // null where there is no cache
+    float* heat;   // decayed count of uses
+    Cost* cost;
+    Lanes* lanes;
+    Mailbox* mailbox;
+    Copy *pulls, *keeps;  // only with a stage
+    int* moves;           // how many of each
+    i64 bytes, slot_stride;
+    int live, stage_slots, tile, cols, program;
+    int pinned;
+    float pull_share;  // negative: by cost
+};
+
+struct Move {
+    const int* size;
+    const Copy* copies;
+};
+
+struct Combine {
+    const int* size;
+    const float* weights;
+    View y, shared, shared_gate, cpu_out, out;
+    Cost* cost;
+    Lanes* lanes;
+    Mailbox* mailbox;
+    i64 patience;  // nanoseconds
+    int cols, top_k;
+};
+
+// ---- Sampling
+
+struct Sampler {
+    u64 key;
+    float temperature, top_p, min_p;
+    int top_k, adjusted;
+};
+
+struct Adjustment {
+    int token;
+    float bias, repeat, penalty;
+};
+
+struct Sample {
+    const int* size;
+    const Sampler* samplers;
+    const Adjustment* adjustments;  // [row, vocabulary]
+    View logits, scratch;           // scratch is 3 * vocabulary wide
+    int* tokens;                    // -1 where the best logit is not a finite number
+    int vocabulary;
+};
+
+// ---- CPU only
+
+struct ReadRows {
+    const i64* index;
+    u8* out;
+    i64 offset;
+    int* failed;
+    const int* size;
+    int file, bytes, per_row;
+};

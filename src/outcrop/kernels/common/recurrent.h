@@ -1,0 +1,63 @@
+// Kernels with state that cannot be rewound. Each reads slot state_in and writes slot state_out, so that a failed
+// step loses nothing.
+#pragma once
+
+// The inputs of the last `length` tokens, oldest first.
+struct History {
+    View x, state;
+    Row row;
+    int length, cols;
+
+    // Null before the start of the sequence. `index` counts from the sequence's first row in this step.
+    FN const float* at(int index) const {
+        if (index >= 0) return x[row.first + index];
+        return row.state_in < 0 ? nullptr : state[row.state_in] + (length + index) * cols;
+    }
+
+    FN void save(int first_col, int n) const {
+        for (int j = 0; j < length; j++) {
+            const float* old = at(row.count - length + j);
+            EACH(i, n) state[row.state_out][j * cols + first_col + i] = old ? old[first_col + i] : 0;
+        }
+    }
+};
+
+FN void conv(const Conv& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    History history{a.x, a.state, a.batch.rows[t.y], (a.width - 1) * a.dilation, a.cols};
+    int index = t.y - history.row.first, at = t.x * a.head, n = least(a.head, a.cols - at);
+    float *sum = (float*)t.shared, *out = a.out[t.y] + at;
+    EACH(i, n) sum[i] = 0;
+    UNROLL_BY(4) for (int j = 0; j < a.width; j++)
+        if (const float* x = history.at(index - (a.width - 1 - j) * a.dilation))
+            EACH(i, n) sum[i] += x[at + i] * a.taps[(at + i) * a.width + j];
+    EACH(i, n) sum[i] = silu(sum[i]);
+    float scale = at < a.unit_cols ? 1.0f / sqrtf(team_sum(n, [&](int i) { return sum[i] * sum[i]; }) + 1e-6f) : 1.0f;
+    if (a.accumulate) EACH(i, n) out[i] += sum[i];
+    else EACH(i, n) out[i] = sum[i] * scale;
+    if (index == history.row.count - 1) history.save(at, n);
+}
+
+FN float decay_of(const Delta& a, int head, float alpha) { return expf(a.rate[head] * softplus(alpha + a.bias[head])); }
+
+// The gated delta rule for value head x of sequence y. cuda/delta.h has a faster one for the usual sizes.
+FN void delta(const Delta& a, Team t) {
+    Row seq = a.batch.sequences[t.y];
+    if (!seq.count) return;
+    int n = a.key_dim, area = n * a.value_dim;
+    float *state = a.state[seq.state_out] + t.x * area, scale = 1.0f / sqrtf(n);
+    if (seq.state_in < 0) EACH(i, area) state[i] = 0;
+    else EACH(i, area) state[i] = a.state[seq.state_in][t.x * area + i];
+    sync();
+    for (int r = seq.first; r < seq.first + seq.count; r++) {
+        const float *q = a.qkv[r] + t.x % a.key_heads * n, *k = q + a.key_heads * n;
+        const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim;
+        float beta = sigmoid(a.beta[r][t.x]), decay = decay_of(a, t.x, a.alpha[r][t.x]);
+        WARPS(c, a.value_dim) {
+            float* s = state + c * n;
+            float change = beta * (v[c] - decay * warp_sum(n, [&](int i) { return s[i] * k[i]; }));
+            float out = warp_sum(n, [&](int i) { return (s[i] = s[i] * decay + change * k[i]) * q[i]; });
+            if (lane() == 0) a.out[r][t.x * a.value_dim + c] = out * scale;
+        }
+    }
+}

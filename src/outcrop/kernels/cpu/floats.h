@@ -1,0 +1,77 @@
+// Vectors of floats as wide as the instruction set has them, and products with unquantised weights.
+#pragma once
+
+#if defined(__AVX512F__)
+constexpr int WIDTH = 16;
+#elif defined(__AVX2__)
+constexpr int WIDTH = 8;
+#else
+constexpr int WIDTH = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
+
+FN Floats load_floats(const F32* p) { return *(const Floats*)p; }
+
+#if defined(__AVX512F__)
+FN Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FN Floats load_floats(const F16* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
+FN Floats load_floats(const BF16* p) { return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)), 16); }
+#elif defined(__AVX2__)
+FN Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FN Floats load_floats(const F16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+FN Floats load_floats(const BF16* p) { return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)), 16); }
+#else
+FN Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+template <class T> FN Floats load_floats(const T* p) { return Floats{p[0].get(), p[1].get(), p[2].get(), p[3].get()}; }
+#endif
+
+template <class Vector> FN float total(Vector v) {
+    constexpr int N = sizeof v / 4;
+    float part[N];
+    std::memcpy(part, &v, sizeof v);
+    UNROLL for (int half = N / 2; half; half /= 2) UNROLL for (int i = 0; i < half; i++) part[i] += part[i + half];
+    return part[0];
+}
+
+template <class T> FN void widen(float* out, const T* in, int n) {
+    int i = 0;
+    for (; i + WIDTH <= n; i += WIDTH) *(Floats*)(out + i) = load_floats(in + i);
+    for (; i < n; i++) out[i] = in[i].get();
+}
+
+// Calls step(integral_constant<n>, first) to cover `count` items, at most MOST at a time.
+template <int MOST, class Step> FN void in_runs(int count, Step step, int first = 0) {
+    for (; first + MOST <= count; first += MOST) step(std::integral_constant<int, MOST>{}, first);
+    if constexpr (MOST > 1) in_runs<MOST / 2>(count, step, first);
+}
+
+// A few rows of one matrix against a run of packed inputs.
+struct Tile {
+    const u8 *weights, *x, *book;
+    i64 row_bytes, x_bytes;
+    int rows, cols, tokens;
+    float* const* y;  // per token
+    u8* scratch;      // null if each output must be summed in one fixed order
+};
+
+template <class F> void float_tile(const Tile& t) {
+    in_runs<4>(t.rows, [&](auto rows, int row) {
+        in_runs<WIDTH == 16 ? 4 : 2>(t.tokens, [&](auto tokens, int token) {
+            constexpr int R = decltype(rows)::value, T = decltype(tokens)::value;
+            const F* w = (const F*)t.weights + (i64)row * t.cols;
+            auto x = [&](int j) { return (const F32*)(t.x + (token + j) * t.x_bytes); };
+            Floats sum[R][T] = {};
+            int whole = t.cols / WIDTH * WIDTH;
+            for (int c = 0; c < whole; c += WIDTH) UNROLL for (int r = 0; r < R; r++) {
+                __builtin_prefetch(w + (i64)(r + R) * t.cols + c, 0, 2);
+                Floats weights = load_floats(w + (i64)r * t.cols + c);
+                UNROLL for (int j = 0; j < T; j++) sum[r][j] = fused(weights, load_floats(x(j) + c), sum[r][j]);
+            }
+            UNROLL for (int r = 0; r < R; r++) UNROLL for (int j = 0; j < T; j++) t.y[token + j][row + r] = total(sum[r][j]);
+            for (int c = whole; c < t.cols; c++)
+                for (int r = 0; r < R; r++)
+                    for (int j = 0; j < T; j++) t.y[token + j][row + r] += w[(i64)r * t.cols + c].get() * x(j)[c].raw;
+        });
+    });
+}

@@ -1,0 +1,50 @@
+// Every CPU kernel. This file is compiled once per instruction set, with TABLE naming its list of entries.
+#include <fcntl.h>
+#include <immintrin.h>
+#include <sys/uio.h>
+
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#include "types.h"
+
+namespace {
+// clang-format off: the order matters
+#include "team.h"
+#include "../common/scalar.h"
+#ifdef __AVX2__
+#include "avx.h"
+#else
+#include "../common/words.h"
+#endif
+#include "../common/formats.h"
+#include "floats.h"
+#include "../common/rows.h"
+#include "../common/recurrent.h"
+#include "../common/select.h"
+#include "../common/attention.h"
+#include "../common/routing.h"
+#include "../common/sampling.h"
+#include "dots.h"
+#include "product.h"
+// clang-format on
+
+// The arguments are copied, so that the compiler knows that no store changes them.
+template <class Args> FN Args arguments(void (*)(const Args&, Team), const void* args) { return *(const Args*)args; }
+template <auto kernel> void call(const void* args, Team team) { kernel(arguments(kernel, args), team); }
+}  // namespace
+
+#define ENTRY(kernel) {#kernel, call<kernel>},
+#define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(product<F>)
+#define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>) ENTRY(attend<KV>)
+
+extern const Entry TABLE[] = {
+    FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32)
+    ENTRY(pack<true>) ENTRY(pack<false>) ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
+    ENTRY(ngram_gate) ENTRY(gated_norm) ENTRY(conv) ENTRY(delta) ENTRY(angles) ENTRY(index_picks) ENTRY(attend_join)
+    ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe)
+    {nullptr, nullptr},
+};

@@ -1,0 +1,104 @@
+"""The CPU as a device: the native pool of pool.cpp."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from numpy.typing import NDArray
+
+from outcrop import system
+from outcrop.errors import OutcropError
+from outcrop.kernels.device import Bytes, Device, Launch
+
+INSTRUCTIONS = ("portable", "AVX2", "AVX-512 VNNI")
+
+
+class _Op(ctypes.Structure):
+    _fields_ = (("kernel", c_void_p), ("args", c_void_p), ("width", c_int), ("height", c_int), ("shared", c_int64))
+
+
+class _Program(ctypes.Structure):
+    _fields_ = (("ops", ctypes.POINTER(_Op)), ("count", c_int))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(files("outcrop.kernels.cpu") / "liboutcrop_cpu.so"))
+    except OSError as error:
+        raise OutcropError(f"Outcrop's CPU kernels do not load ({error}). Install it again with pip.") from error
+    library.find_kernel.argtypes = (c_int, c_char_p)
+    library.find_kernel.restype = library.pool_start.restype = c_void_p
+    return library
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this CPU runs, the best last."""
+    return INSTRUCTIONS[: _library().best_instructions() + 1]
+
+
+@cache
+def _kernel(instructions: str, name: str) -> int:
+    if not (address := _library().find_kernel(INSTRUCTIONS.index(instructions), name.encode())):
+        raise KeyError(name)
+    return int(address)
+
+
+class Pool(Device):
+    def __init__(self, threads: int, instructions: str | None = None) -> None:
+        self.threads, self.instructions = threads, instructions or instruction_sets()[-1]
+        self.name = f"CPU ({self.instructions})"
+        self._pool: c_void_p | None = c_void_p(_library().pool_start(threads))
+        self._held: list[object] = []  # what native code has pointers into
+        self._started: list[_Program] = []
+        self._busy = False
+
+    def allocate(self, size: int) -> int:
+        return self.allocate_shared(size).ctypes.data
+
+    def allocate_shared(self, size: int) -> Bytes:
+        self._held.append(ram := system.allocate(size))
+        return ram
+
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        ctypes.memmove(address, data.ctypes.data, data.nbytes)
+
+    def read(self, address: int, out: NDArray[Any]) -> None:
+        ctypes.memmove(out.ctypes.data, address, out.nbytes)
+
+    def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
+        def op(launch: Launch) -> _Op:
+            width, height = (*launch.grid, 1)[:2]
+            kernel = _kernel(self.instructions, launch.kernel)
+            return _Op(kernel, ctypes.addressof(launch.args), width, height, launch.shared)
+
+        prepared = [_Program((_Op * len(launches))(*map(op, launches)), len(launches)) for launches in programs]
+        self._held.append((programs, prepared))
+        return prepared
+
+    def start(self, program: Any) -> None:
+        self._started.append(program)  # the thread that waits is one of the workers
+
+    def wait(self) -> None:
+        _library().pool_set_busy(self._pool, True)
+        while self._started:
+            _library().pool_run(self._pool, ctypes.byref(self._started.pop(0)))
+        _library().pool_set_busy(self._pool, self._busy)
+
+    def serve(self, mailbox: int, programs: Sequence[Sequence[Launch]]) -> None:
+        """From now on, runs the program that the GPU names in the mailbox, while `expect_requests` is on."""
+        table = (_Program * len(programs))(*self.prepare(programs))
+        _library().pool_serve(self._pool, c_void_p(mailbox), table, len(programs))
+
+    def expect_requests(self, expected: bool) -> None:
+        self._busy = expected
+        _library().pool_set_busy(self._pool, expected)
+
+    def close(self) -> None:
+        if self._pool:
+            _library().pool_stop(self._pool)
+        self._pool = None
+        self._held.clear()

@@ -1,0 +1,104 @@
+// Attention and the indexer's scores on tensor cores, for an fp16 cache. Warps work alone, straight from the cache.
+#pragma once
+
+FN uint4 eight_halves(const float* x) {
+    if (!x) return {0, 0, 0, 0};
+    float4 a = ((const float4*)x)[0], b = ((const float4*)x)[1];
+    return {halves(a.x, a.y), halves(a.z, a.w), halves(b.x, b.y), halves(b.z, b.w)};
+}
+
+// sum += top . other and bottom . other, for rows g and g + 8, over 32 values that the four lanes of g hold.
+FN void mma32(float (&sum)[4], uint4 top, uint4 bottom, uint4 other) {
+    mma(sum, top.x, bottom.x, top.y, bottom.y, other.x, other.y);
+    mma(sum, top.z, bottom.z, top.w, bottom.w, other.z, other.w);
+}
+
+// A warp takes 16 (token, query head) pairs of one KV head, and one split of their keys. Tokens share a tile only
+// where attention is dense, so that they also share their keys.
+template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
+    int g = lane() / 4, t = lane() % 4, group = a.heads / a.kv_heads, width = a.kv_heads * DIM;
+    int tile = team.x * warps() + warp(), split = team.y % a.splits, kv_head = team.y / a.splits;
+    int first = 16 * tile / a.tile_step, last = least((16 * tile + 15) / a.tile_step, *a.batch.size - 1);
+    if (first > last) return;
+    int token[2], head[2];
+    uint4 q[2][DIM / 32];
+    UNROLL for (int i = 0; i < 2; i++) {
+        token[i] = (16 * tile + g + 8 * i) / a.tile_step, head[i] = (16 * tile + g + 8 * i) % a.tile_step;
+        if (token[i] > last || head[i] >= group) token[i] = -1;
+        head[i] += kv_head * group;
+        UNROLL for (int c = 0; c < DIM / 32; c++) q[i][c] = eight_halves(token[i] < 0 ? nullptr : a.q[token[i]] + head[i] * DIM + 32 * c + 8 * t);
+    }
+    float out[DIM / 8][4] = {}, top[2] = {-HUGE_FLOAT, -HUGE_FLOAT}, total[2] = {};
+    for (int run_end; first <= last; first = run_end + 1) {  // each run of tokens from one sequence
+        run_end = least(last, a.batch.rows[first].first + a.batch.rows[first].count - 1);
+        Visible visible(a, run_end, split);
+        if (visible.first >= visible.end) continue;
+        int limit[2];
+        UNROLL for (int i = 0; i < 2; i++)
+            limit[i] = token[i] < first || token[i] > run_end ? 0 : least(visible.end, visible.count - (run_end - token[i]));
+        auto cell_at = [&](int key) { return (int)visible.cell(a.batch, least(key + lane() % 16, visible.end - 1)); };
+        for (int key = visible.first, cell = cell_at(key); key < visible.end; key += 16) {
+            auto entry = [&](int j) { return (const uint4*)((const F16*)a.cache + (i64)__shfl_sync(~0u, cell, j) * 2 * width + kv_head * DIM); };
+            const uint4 *keys[2] = {entry(g), entry(g + 8)}, *values[4];
+            UNROLL for (int j = 0; j < 4; j++) values[j] = entry(2 * t + j % 2 + j / 2 * 8) + width / 8 + g;
+            cell = cell_at(key + 16);
+            float s[2][4] = {};
+            UNROLL for (int c = 0; c < DIM / 32; c++) UNROLL for (int n = 0; n < 2; n++) mma32(s[n], q[0][c], q[1][c], keys[n][4 * c + t]);
+            u32 p[2][2];
+            UNROLL for (int i = 0; i < 2; i++) {
+                float best = top[i], weight[4];
+                auto seen = [&](int j) { return key + 2 * t + j % 2 + j / 2 * 8 < limit[i]; };
+                UNROLL for (int j = 0; j < 4; j++) if (seen(j)) best = most(best, s[j / 2][2 * i + j % 2]);
+                best = across_lanes<4>(best, Max{});
+                UNROLL for (int j = 0; j < 4; j++) weight[j] = seen(j) ? fast_exp(s[j / 2][2 * i + j % 2] - best) : 0;
+                if (best > top[i]) {
+                    float fade = fast_exp(top[i] - best);
+                    UNROLL for (int n = 0; n < DIM / 8; n++) out[n][2 * i] *= fade, out[n][2 * i + 1] *= fade;
+                    total[i] *= fade, top[i] = best;
+                }
+                total[i] += weight[0] + weight[1] + weight[2] + weight[3];
+                p[i][0] = halves(weight[0], weight[1]), p[i][1] = halves(weight[2], weight[3]);
+            }
+            // Lane g loads 8 adjacent values of each key, which become column g of 8 tiles.
+            UNROLL for (int c = 0; c < DIM / 64; c++) {
+                u32 v[4][4];
+                UNROLL for (int j = 0; j < 4; j++) load_words<4, 16>(v[j], (const u8*)(values[j] + 8 * c));
+                UNROLL for (int n = 0; n < 8; n++) {
+                    u32 which = n % 2 ? 0x7632 : 0x5410;
+                    mma(out[8 * c + n], p[0][0], p[1][0], p[0][1], p[1][1], pick_bytes(v[0][n / 2], v[1][n / 2], which), pick_bytes(v[2][n / 2], v[3][n / 2], which));
+                }
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        total[i] = across_lanes<4>(total[i], Add{});
+        if (token[i] < 0) continue;
+        i64 slot = ((i64)token[i] * a.heads + head[i]) * a.splits + split;
+        if (t == 0) a.stats[2 * slot] = top[i], a.stats[2 * slot + 1] = total[i];
+        UNROLL for (int n = 0; n < DIM / 8; n += 4) UNROLL for (int j = 0; j < 2; j++)
+            *(float4*)(a.partial + slot * DIM + n / 8 * 64 + 16 * t + 8 * j + n % 8) =
+                float4{out[n][2 * i + j], out[n + 1][2 * i + j], out[n + 2][2 * i + j], out[n + 3][2 * i + j]};
+    }
+}
+
+// 16 blocks at a time against 8 heads.
+template <int DIM> FN void index_tiles(const IndexScores& a, Team team) {
+    int r = a.first_row + team.y, blocks = contested_blocks(a, r), g = lane() / 4, t = lane() % 4;
+    int first = 16 * (team.x * warps() + warp());
+    if (first >= blocks) return;
+    int sequence = a.batch.rows[r].sequence;
+    for (int head = 0; head < a.heads; head += 8) {
+        uint4 q[DIM / 32];
+        UNROLL for (int c = 0; c < DIM / 32; c++) q[c] = eight_halves(head + g < a.heads ? a.q[r] + (head + g) * DIM + 32 * c + 8 * t : nullptr);
+        for (int block = first + g; block - g < blocks; block += 16 * team.width * warps()) {
+            auto key = [&](int b) { return (const uint4*)((const F16*)a.keys + (u32)a.batch.cell(sequence, least(b, blocks - 1) * a.ratio) / a.ratio * (i64)DIM) + t; };
+            const uint4 *top = key(block), *bottom = key(block + 8);
+            float s[4] = {};
+            UNROLL for (int c = 0; c < DIM / 32; c++) mma32(s, top[4 * c], bottom[4 * c], q[c]);
+            UNROLL for (int i = 0; i < 2; i++) {
+                float score = across_lanes<4>(most(s[2 * i], 0.0f) + most(s[2 * i + 1], 0.0f), Add{}), *out = a.scores[team.y] + block + 8 * i;
+                if (t == 0 && block + 8 * i < blocks) *out = head ? *out + score : score;
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+"""Compiles one kernel at a time with NVRTC, and keeps the result on disk. It needs no GPU and no toolkit."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from outcrop import system
+from outcrop.errors import OutcropError
+from outcrop.kernels.device import Launch
+
+SOURCES = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: str
+    args: str
+    threads: int  # at most
+
+    @classmethod
+    def of(cls, launch: Launch) -> Self:
+        return cls(launch.kernel, type(launch.args).__name__, 256 if launch.threads <= 256 else 1024)
+
+    @property
+    def symbol(self) -> str:
+        return "".join(c if c.isalnum() else "_" for c in self.function.rstrip(">"))
+
+    @property
+    def body(self) -> str:
+        begin = "" if self.function.startswith("product_thin") else "begin(); "  # that one fetches before it waits
+        return f"{{ {begin}{self.function}(args, this_team()); }}"
+
+    @property
+    def source(self) -> str:
+        bounds = f"{self.threads}, {2 if self.function.startswith('product') else 1}"
+        head = f"__launch_bounds__({bounds}) {self.symbol}(const __grid_constant__ {self.args} args)"
+        return f'#include "kernels.cu"\nextern "C" __global__ void {head} {self.body}\n'
+
+
+@cache
+def _sources_digest() -> bytes:
+    paths = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cu"), *SOURCES.parent.glob("common/*.h")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+def build(kernel: Kernel, architecture: int) -> bytes:
+    from cuda.bindings import nvrtc
+
+    def filled(size: Any, get: Any) -> bytes:
+        get(program, out := bytearray(size(program)[1]))
+        return bytes(out)
+
+    options = [f"--gpu-architecture=sm_{architecture}", "-std=c++17", "-default-device", f"-I{SOURCES}"]
+    _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"entry.cu", 0, [], [])
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])[0]:
+            log = filled(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+            raise OutcropError(
+                f"The GPU kernel {kernel.function} does not compile for sm_{architecture}. "
+                f"Upgrade nvidia-cuda-nvrtc, or use --device cpu.\n{log}"
+            )
+        return filled(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached(kernel: Kernel, architecture: int) -> bytes:
+    """A file's name is a hash of all that went into it, and it starts with a hash of the rest."""
+    key = hashlib.sha256(_sources_digest() + kernel.source.encode()).hexdigest()[:32]
+    path = system.home() / "kernels" / f"sm_{architecture}-{key}.v1"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    code = build(kernel, architecture)
+    with suppress(OSError):  # without a cache, only the next start is slower
+        system.write_atomically(path, hashlib.sha256(code).digest() + code)
+    return code

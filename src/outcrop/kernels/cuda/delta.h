@@ -1,0 +1,58 @@
+// The gated delta rule with the state in registers. A value's column of the state depends on no other, so a block
+// of 64 threads takes 16 columns of one head through all the tokens: 8 lanes to each two columns.
+#pragma once
+
+template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
+    constexpr int RUN = 8, N = KEYS / 32;  // tokens fetched at once; float4s per lane and column
+    struct Token {
+        float4 q[KEYS / 4], k[KEYS / 4];
+        float v[16], beta, decay;
+    };
+    __shared__ Token tokens[2][RUN];
+    Row seq = a.batch.sequences[t.y];
+    if (!seq.count) return;
+    int head = 16 * t.x / a.value_dim, part = lane() % 8, col = member() / 8 * 2;
+    float beta, alpha;
+    auto fetch = [&](int first) {
+        int n = least(RUN, seq.count - first);
+        for (int j = 0; j < n; j++) {
+            const float* x = a.qkv[seq.first + first + j];
+            Token& token = tokens[first / RUN & 1][j];
+            EACH(i, KEYS / 2) copy_async(token.q + i, x + (head % a.key_heads + i / (KEYS / 4) * a.key_heads) * KEYS + i % (KEYS / 4) * 4);
+            if (member() < 4) copy_async(token.v + 4 * member(), x + 2 * a.key_heads * KEYS + 16 * t.x + 4 * member());
+        }
+        if (member() < n) beta = a.beta[seq.first + first + member()][head], alpha = a.alpha[seq.first + first + member()][head];
+    };
+    fetch(0);
+    auto state = [&](int slot, int c, int i) { return (float4*)(a.state[slot] + (16 * t.x + col + c) * KEYS) + 8 * i + part; };
+    auto dot = [](float4 x, float4 y) { return x.x * y.x + x.y * y.y + (x.z * y.z + x.w * y.w); };
+    float4 s[2][N];
+    UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) s[c][i] = seq.state_in < 0 ? float4{0, 0, 0, 0} : *state(seq.state_in, c, i);
+    for (int first = 0; first < seq.count; first += RUN) {
+        Token* run = tokens[first / RUN & 1];
+        int n = least(RUN, seq.count - first);
+        if (member() < n) run[member()].beta = sigmoid(beta), run[member()].decay = decay_of(a, head, alpha);
+        finish_copies();
+        sync();
+        fetch(first + RUN);
+        UNROLL_BY(2) for (int j = 0; j < n; j++) {
+            const Token& token = run[j];
+            float4 k[N], q[N];
+            float decay = token.decay, out[2] = {};
+            UNROLL for (int i = 0; i < N; i++) k[i] = token.k[8 * i + part], q[i] = token.q[8 * i + part];
+            UNROLL for (int c = 0; c < 2; c++) {
+                float known = 0;
+                UNROLL for (int i = 0; i < N; i++) known += dot(s[c][i], k[i]);
+                float change = token.beta * (token.v[col + c] - decay * across_lanes<8>(known, Add{}));
+                UNROLL for (int i = 0; i < N; i++) {
+                    float4 old = s[c][i];
+                    s[c][i] = {old.x * decay + change * k[i].x, old.y * decay + change * k[i].y, old.z * decay + change * k[i].z, old.w * decay + change * k[i].w};
+                    out[c] += dot(s[c][i], q[i]);
+                }
+                out[c] = across_lanes<8>(out[c], Add{});
+            }
+            if (part < 2) a.out[seq.first + first + j][16 * t.x + col + part] = (part ? out[1] : out[0]) / sqrtf(KEYS);
+        }
+    }
+    UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) *state(seq.state_out, c, i) = s[c][i];
+}

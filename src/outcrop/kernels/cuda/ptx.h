@@ -1,0 +1,96 @@
+// Every instruction that needs inline PTX, each with a path for Turing. The tests swap this file for a host version.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define FN __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(n) PRAGMA(unroll n)
+
+FN u8* dynamic_shared() {
+    extern __shared__ __align__(16) u8 memory[];
+    return memory;
+}
+
+// From sm_90 on, a kernel may start while the one before it still runs, and fetch weights meanwhile.
+FN void await_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FN void release_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+FN u64 now() {
+    u64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
+// 16 bytes from global to shared memory, complete after finish_copies().
+FN void copy_async(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
+#else
+    *(uint4*)shared = __ldcg((const uint4*)global);
+#endif
+}
+
+FN void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+FN float half_float(u16 h) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));
+    return x;
+}
+
+FN u16 float_half(float x) {
+    u16 h;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));
+    return h;
+}
+
+// Two halves in a word, the first in the low bits.
+FN u32 halves(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 both;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+#else
+    return float_half(fminf(fmaxf(low, -65504.0f), 65504.0f)) | (u32)float_half(fminf(fmaxf(high, -65504.0f), 65504.0f)) << 16;
+#endif
+}
+
+// (x - bias) * scale + offset, on two halves.
+FN u32 scale_halves(u32 x, u32 bias, u32 scale, u32 offset) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(x) : "r"(bias));
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(scale), "r"(offset));
+    return x;
+}
+
+// c[16 x 8] += a[16 x 16] b[16 x 8], across a warp. With g = lane / 4 and t = lane % 4: a0 and a2 are of row g, a1
+// and a3 of row g + 8; b0 and b1 are of column g, and meet a0, a1 and a2, a3 of the lanes with the same t; c holds
+// columns 2t and 2t + 1 of row g, then of row g + 8.
+FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#else
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#endif
+}

@@ -1,0 +1,69 @@
+"""What the engine asks of the CPU and of a GPU alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    args: Any  # a struct of args.py
+    grid: tuple[int, ...]  # teams
+    threads: int = 256  # per team, on a GPU
+    shared: int = 0  # bytes per team
+
+
+class Device(ABC):
+    name: str
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The address of zeroed memory that lives until `close`."""
+
+    @abstractmethod
+    def allocate_shared(self, size: int) -> Bytes:
+        """Zeroed RAM that kernels reach at the same address."""
+
+    @abstractmethod
+    def write(self, address: int, data: NDArray[Any]) -> None: ...
+
+    @abstractmethod
+    def read(self, address: int, out: NDArray[Any]) -> None: ...
+
+    @abstractmethod
+    def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
+        """Each list of launches in the form that `start` replays."""
+
+    @abstractmethod
+    def start(self, program: Any) -> None:
+        """Returns at once. Programs run in the order of their starts, and are complete after `wait`."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        self.start(self.prepare([launches])[0])
+        self.wait()
+
+
+class Gpu(Device):
+    processors: int
+    shared_limit: int  # bytes of shared memory per block
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Bytes of VRAM that are free, and that the driver holds for this process."""
+
+    @abstractmethod
+    def pin(self, ram: Bytes) -> bool:
+        """Lets kernels read this RAM at its own address, if the system allows."""

@@ -1,0 +1,79 @@
+"""Memory as offsets. Everything is laid out before anything is allocated, so that a plan can count it first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from outcrop.files.quants import Quant
+
+ALIGNMENT = 256
+SLACK = 256  # kernels may read this far past the end of a matrix
+
+
+def round_up(n: int, step: int) -> int:
+    return -(-n // step) * step
+
+
+def ceil_div(n: int, step: int) -> int:
+    return -(-n // step)
+
+
+@dataclass(eq=False)
+class Region:
+    """One allocation, handed out from its start. `base` is 0 until it exists."""
+
+    base: int = 0
+    size: int = 0
+    used: int = 0
+
+    def take(self, nbytes: int) -> "Array":
+        start = round_up(self.used, ALIGNMENT)
+        self.used = start + nbytes
+        self.size = max(self.size, round_up(self.used, ALIGNMENT) + SLACK)
+        return Array(self, start)
+
+    def rows(self, rows: int, cols: int) -> "Array":
+        """Rows of 4-byte values, each starting on a multiple of 16 bytes."""
+        stride = round_up(cols, 4)
+        return replace(self.take(4 * rows * stride), cols=cols, stride=stride)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is taken inside is free again afterwards."""
+        used = self.used
+        yield
+        self.used = used
+
+
+@dataclass(frozen=True)
+class Array:
+    region: Region
+    offset: int
+    cols: int = 0
+    stride: int = 0  # in values
+
+    @property
+    def address(self) -> int:
+        return self.region.base + self.offset
+
+    def at(self, nbytes: int) -> "Array":
+        return Array(self.region, self.offset + nbytes, self.cols, self.stride)
+
+    def split(self, *widths: int) -> list["Array"]:
+        """Adjacent runs of columns."""
+        return [Array(self.region, self.offset + 4 * sum(widths[:i]), n, self.stride) for i, n in enumerate(widths)]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    data: Array
+    quant: Quant
+    rows: int
+    cols: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.quant.nbytes(self.cols)
+
+
+Linear = tuple[Matrix, ...]  # matrices of different types that share an input; their outputs are adjacent

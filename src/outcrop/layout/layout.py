@@ -1,0 +1,151 @@
+"""What a model declares: its weights, experts, tables, KV cache and recurrent state. Nothing is allocated here."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop.config import Config
+from outcrop.files.gguf import ModelFile, Tensor
+from outcrop.files.quants import QUANTS
+from outcrop.kernels.args import PAGE
+from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, ceil_div, round_up
+from outcrop.kernels.ops import Constants
+from outcrop.layout.settings import Settings
+
+DEFAULT_CONTEXT = 32768
+
+Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A tensor that stays on disk. Each token needs `per_token` of its rows."""
+
+    tensor: Tensor
+    per_token: int = 1
+    lookback: int = 0
+    rows_of: Callable[[Ids], Ids] = lambda tokens: tokens  # given `lookback` earlier ids too, -1 before the start
+
+    @property
+    def cols(self) -> int:
+        return self.per_token * self.tensor.shape[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """One layer's routed experts. Each is one blob of `nbytes`, into which the matrices are offsets."""
+
+    index: int  # among the layers that have experts
+    count: int
+    top_k: int
+    inner: Linear  # gate, then up
+    outer: Linear
+    nbytes: int
+    sources: tuple[tuple[Tensor, int], ...]  # and where in the blob each goes
+
+
+class Layout:
+    def __init__(self, file: ModelFile, config: Config) -> None:
+        self.file, self.settings = file, Settings(file)
+        trained = self.settings.count("context_length", most=1 << 30)
+        self.context = min(trained, DEFAULT_CONTEXT) if config.max_context is None else config.max_context or trained
+        self.sequences = config.parallel
+        self.page_count = ceil_div(self.context, PAGE) + self.sequences - 1  # each may leave a page part empty
+        self.state_slots = 2 * self.sequences  # a step reads one and writes the other
+        self.kv_type = QUANTS["F16" if config.kv == "fp16" else "F32"]
+        self.weights, self.kv, self.state = Region(), Region(), Region()
+        self.constants = Constants(self.weights)
+        self.copied: list[tuple[Tensor, Array]] = []
+        self.computed: list[tuple[Callable[[], NDArray[np.float32]], Array]] = []
+        self.tables: list[Table] = []
+        self.experts: list[Experts] = []
+        self._declared: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return name in self.file.tensors
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Axes of length 1 are ignored, and -1 matches any length."""
+        self.settings.require(self.has(name), f"it lacks the tensor {name}")
+        tensor = self.file.tensors[name]
+        found, wanted = ([n for n in dims if n != 1] for dims in (tensor.shape, shape))
+        matches = len(found) == len(wanted) and all(b in (a, -1) for a, b in zip(found, wanted, strict=True))
+        self.settings.require(matches, f"{name} has the shape {tensor.shape}, where its metadata implies {shape}")
+        self._declared.add(name)
+        return tensor
+
+    def linear(self, cols: int, parts: Mapping[str, int]) -> Linear:
+        """Matrices that share an input, by name and number of rows."""
+        tensors = [self.tensor(f"{name}.weight", rows, cols) for name, rows in parts.items()]
+        linear, places = _stack(self.weights, tensors, list(parts.values()), cols)
+        self.copied += zip(tensors, places, strict=True)
+        return linear
+
+    def floats(self, name: str, *shape: int) -> Callable[[], NDArray[np.float32]]:
+        tensor = self.tensor(name, *shape)
+        self.settings.require(tensor.quant.block == 1, f"{name} is quantised, and must be F32, F16 or BF16")
+
+        def read() -> NDArray[np.float32]:
+            self.file.read_into(tensor, 0, raw := np.empty(tensor.nbytes, np.uint8))
+            if tensor.quant.name == "BF16":
+                return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            return raw.view(f"f{tensor.quant.size}").astype(np.float32)
+
+        return read
+
+    def vector(self, name: str, *shape: int) -> Array:
+        return self.constant(math.prod(shape), self.floats(name, *shape))
+
+    def constant(self, length: int, compute: Callable[[], NDArray[np.float32]]) -> Array:
+        self.computed.append((compute, array := self.weights.rows(1, length)))
+        return array
+
+    def table(self, table: Table) -> Table:
+        self.tables.append(table)
+        return table
+
+    def routed(self, block: str, width: int, hidden: int) -> Experts:
+        count = self.settings.count("expert_count", most=1024)
+        top_k = self.settings.count("expert_used_count", most=min(count, 64))
+        fused = self.has(f"{block}ffn_gate_up_exps.weight")
+        inner = {"gate_up": 2 * hidden} if fused else {"gate": hidden, "up": hidden}
+        tensors = [self.tensor(f"{block}ffn_{name}_exps.weight", count, rows, width) for name, rows in inner.items()]
+        down, blob = self.tensor(f"{block}ffn_down_exps.weight", count, width, hidden), Region()
+        first, places = _stack(blob, tensors, list(inner.values()), width)
+        second, (last,) = _stack(blob, [down], [width], hidden)
+        sources = tuple(zip([*tensors, down], [place.offset for place in (*places, last)], strict=True))
+        nbytes = round_up(blob.used, ALIGNMENT)
+        self.experts.append(Experts(len(self.experts), count, top_k, first, second, nbytes, sources))
+        return self.experts[-1]
+
+    def cache(self, values: int, tokens: int = 1) -> Array:
+        """Paged storage for that many values per that many tokens."""
+        return self.kv.take(self.page_count * PAGE // tokens * self.kv_type.nbytes(values))
+
+    def recurrent(self, values: int) -> Array:
+        return self.state.rows(self.state_slots, values)
+
+    def finish(self, layers: int) -> None:
+        """An unknown tensor would silently change the model's results. Blocks past `layers` are the draft head."""
+        for name in self.file.tensors.keys() - self._declared:
+            kind, number, *_ = *name.split("."), ""
+            drafts = kind == "blk" and number.isdecimal() and int(number) >= layers
+            self.settings.require(drafts, f"Outcrop has no use for its tensor {name!r:.80}")
+
+
+def _stack(region: Region, tensors: list[Tensor], rows: list[int], cols: int) -> tuple[Linear, list[Array]]:
+    """Neighbours of one type become one matrix, and so one launch."""
+    matrices: list[Matrix] = []
+    places = []
+    for tensor, count in zip(tensors, rows, strict=True):
+        if matrices and (last := matrices[-1]).quant == tensor.quant:
+            places.append(last.data.at(last.nbytes))
+            matrices[-1], region.used = replace(last, rows=last.rows + count), last.data.offset
+            region.take(matrices[-1].nbytes)
+        else:
+            places.append(region.take(count * tensor.quant.nbytes(cols)))
+            matrices.append(Matrix(places[-1], tensor.quant, count, cols))
+    return tuple(matrices), places

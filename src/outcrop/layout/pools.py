@@ -1,0 +1,44 @@
+"""Who holds which KV page and which recurrent state slot."""
+
+from dataclasses import dataclass, field
+
+from outcrop.kernels.args import PAGE
+from outcrop.kernels.memory import ceil_div
+
+
+@dataclass
+class Holding:
+    """One sequence's share. Its state after `length` tokens is in slots[0]; the next step writes slots[1]."""
+
+    slots: list[int]
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+
+    def commit(self, tokens: int) -> None:
+        self.length += tokens
+        self.slots.reverse()
+
+
+class Pools:
+    def __init__(self, pages: int, state_slots: int) -> None:
+        self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(state_slots))[::-1]
+
+    def open(self, length: int) -> Holding | None:
+        """A holding with room for `length` tokens, if there is one."""
+        if len(self.free_slots) < 2 or len(self.free_pages) < ceil_div(length, PAGE):
+            return None
+        holding = Holding([self.free_slots.pop(), self.free_slots.pop()])
+        self.grow(holding, length)
+        return holding
+
+    def grow(self, holding: Holding, length: int) -> bool:
+        needed = ceil_div(length, PAGE) - len(holding.pages)
+        if needed > len(self.free_pages):
+            return False
+        holding.pages += [self.free_pages.pop() for _ in range(needed)]
+        return True
+
+    def release(self, holding: Holding) -> None:
+        self.free_pages += reversed(holding.pages)
+        self.free_slots += holding.slots
+        holding.pages, holding.slots = [], []

@@ -1,0 +1,76 @@
+"""A GPU in host memory, which runs the real CUDA sources thread by thread (see ptx.h). It is slow, and a Turing in size."""
+
+import ctypes
+import hashlib
+import subprocess
+import tempfile
+from pathlib import Path
+
+from outcrop.kernels.cpu.pool import Pool
+from outcrop.kernels.cuda import compiler
+from outcrop.kernels.device import Gpu
+
+HERE = Path(__file__).parent
+FLAGS = "-O1 -std=c++17 -shared -fPIC -mf16c -w -fno-strict-aliasing -fvisibility=hidden -fsanitize=alignment"
+_entries = {}
+
+
+def build(kernels):
+    kernels = sorted({(k.symbol, k.args, k.body) for k in kernels if k.symbol not in _entries})
+    if not kernels:
+        return
+    source = '#include "kernels.cu"\n' + "".join(
+        f'extern "C" __attribute__((visibility("default"))) void run_{symbol}(const {args}& args) {body}\n'
+        for symbol, args, body in kernels
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, hashlib.sha256(source.encode()).hexdigest() + ".so")
+        command = ["g++", *FLAGS.split(), "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{compiler.SOURCES}"]
+        subprocess.run([*command, "-xc++", "-", "-o", path], input=source.encode(), check=True)
+        library = ctypes.CDLL(str(path))
+    _entries.update({symbol: (library.launch, library[f"run_{symbol}"]) for symbol, _, _ in kernels})
+
+
+class Emulator(Gpu):
+    name, processors, shared_limit = "emulated GPU", 1, 64 << 10
+
+    def __init__(self, vram=8 << 30, pinnable=1 << 40):
+        self.vram, self.pinnable, self.allocated = vram, pinnable, 0
+        self._host, self._started = Pool(1), []
+
+    def memory(self):
+        return self.vram - self.allocated, 0
+
+    def pin(self, ram):
+        self.pinnable -= ram.nbytes
+        return self.pinnable >= 0
+
+    def allocate(self, size):
+        self.allocated += size
+        return self._host.allocate(size)
+
+    def allocate_shared(self, size):
+        return self._host.allocate_shared(size)
+
+    def write(self, address, data):
+        self._host.write(address, data)
+
+    def read(self, address, out):
+        self._host.read(address, out)
+
+    def prepare(self, programs):
+        build(compiler.Kernel.of(launch) for launches in programs for launch in launches)
+        return [list(launches) for launches in programs]
+
+    def start(self, program):
+        self._started += program
+
+    def wait(self):
+        launches, self._started = self._started, []
+        for launch in launches:
+            assert launch.shared <= self.shared_limit and launch.threads % 32 == 0 and all(launch.grid)
+            run, entry = _entries[compiler.Kernel.of(launch).symbol]
+            run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)
+
+    def close(self):
+        self._host.close()

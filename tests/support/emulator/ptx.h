@@ -1,0 +1,153 @@
+// Stands in for kernels/cuda/ptx.h and CUDA's built-ins, so that the GPU kernels run on the host. Each thread is a
+// fiber. To expose mistakes, warps run as far apart as the barriers allow, shared memory starts as NaNs and is
+// bounded, and asynchronous copies land as late as they may.
+#pragma once
+#include <immintrin.h>
+#include <math.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define FN inline
+#define UNROLL
+#define UNROLL_BY(n)
+#define __shared__ static
+#define CHECK(condition) if (!(condition)) fprintf(stderr, "emulator: %s\n", #condition), abort()
+
+struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+static struct { u32 x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
+
+enum State { READY, AT_WARP, AT_BLOCK, DONE };
+static struct Fiber {
+    void* stack_pointer;
+    State state;
+    int turn;
+    u32 offered[2][6];
+    std::vector<std::pair<void*, const void*>> copies;
+    alignas(16) u8 stack[1 << 15];
+} fibers[1024];
+static void *scheduler, *arguments;
+static void (*kernel)(void*);
+alignas(16) static u8 shared_memory[256 << 10];
+
+extern "C" void switch_fiber(void** save, void* load);
+asm(".hidden switch_fiber; switch_fiber: push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15;"
+    "mov %rsp, (%rdi); mov %rsi, %rsp; pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx; ret");
+
+static void suspend(State state) {
+    fibers[threadIdx.x].state = state;
+    switch_fiber(&fibers[threadIdx.x].stack_pointer, scheduler);
+}
+
+static void fiber_main() { kernel(arguments), suspend(DONE); }
+
+// Returns whether the warp stopped at a block's barrier.
+static bool run_warp(int first) {
+    for (;;) {
+        int counts[4] = {};
+        for (int t = first + 31; t >= first; t--) {
+            if (fibers[t].state != DONE) threadIdx.x = t, switch_fiber(&scheduler, fibers[t].stack_pointer);
+            counts[fibers[t].state]++;
+        }
+        if (!counts[AT_WARP]) return counts[AT_BLOCK];
+        CHECK(counts[AT_WARP] == 32);
+    }
+}
+
+extern "C" __attribute__((visibility("default"))) void launch(void (*entry)(void*), void* args, u32 x, u32 y, u32 z, u32 threads, u32 shared) {
+    kernel = entry, arguments = args, gridDim = {x, y, z}, blockDim = {threads, 1, 1};
+    for (u32 block = x * y * z; block--;) {
+        blockIdx = {block % x, block / x % y, block / x / y};
+        memset(shared_memory, 0xff, shared + 4096);
+        for (u32 t = 0; t < threads; t++) {
+            void** top = (void**)(fibers[t].stack + sizeof fibers[t].stack) - 2;
+            *top = (void*)fiber_main;
+            fibers[t].stack_pointer = top - 6, fibers[t].state = READY, fibers[t].turn = 0, fibers[t].copies.clear();
+        }
+        for (int pass = block, waiting = 1; waiting; pass++) {
+            waiting = 0;
+            for (u32 t = 0; t < threads; t += 32) waiting |= run_warp(pass % 2 ? t : threads - 32 - t);
+        }
+        for (u32 i = shared; i < shared + 4096; i++) CHECK(shared_memory[i] == 0xff);
+    }
+}
+
+// Every lane offers a value; the result gives any lane's.
+template <class T> auto offer(T value) {
+    int turn = fibers[threadIdx.x].turn ^= 1;
+    memcpy(fibers[threadIdx.x].offered[turn], &value, sizeof value);
+    suspend(AT_WARP);
+    return [=](int lane) { return *(const T*)fibers[threadIdx.x / 32 * 32 + lane].offered[turn]; };
+}
+
+FN void __syncthreads() { suspend(AT_BLOCK); }
+FN void __syncwarp() { suspend(AT_WARP); }
+FN void __threadfence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+FN void __threadfence_system() { __threadfence(); }
+template <class T> T __shfl_sync(u32, T x, int lane) { return offer(x)(lane); }
+template <class T> T __shfl_xor_sync(u32, T x, int mask) { return offer(x)(threadIdx.x % 32 ^ mask); }
+template <class T> T __ldcg(const T* p) { return *p; }
+FN int atomicAdd(int* p, int n) { return (*p += n) - n; }
+FN u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+FN float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
+FN int __popc(u32 x) { return __builtin_popcount(x); }
+FN u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (low | (u64)high << 32) >> shift % 32; }
+#define __expf expf
+
+FN u32 __byte_perm(u32 low, u32 high, u32 which) {
+    u32 picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (u32)((low | (u64)high << 32) >> 8 * (which >> 4 * i & 7) & 255) << 8 * i;
+    return picked;
+}
+
+FN u8* dynamic_shared() { return shared_memory; }
+FN void await_previous() {}
+FN void release_next() {}
+FN u64 now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+FN void copy_async(void* shared, const void* global) {
+    CHECK(((u64)shared | (u64)global) % 16 == 0);
+    memset(shared, 0xff, 16);
+    fibers[threadIdx.x].copies.emplace_back(shared, global);
+}
+
+FN void finish_copies() {
+    for (auto [to, from] : fibers[threadIdx.x].copies) memcpy(to, from, 16);
+    fibers[threadIdx.x].copies.clear();
+}
+
+FN float half_float(u16 h) { return _cvtsh_ss(h); }
+FN u16 float_half(float x) { return _cvtss_sh(x, 0); }
+FN u32 halves(float low, float high) {
+    auto one = [](float x) { return (u32)float_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
+    return one(low) | one(high) << 16;
+}
+
+FN u32 scale_halves(u32 x, u32 bias, u32 scale, u32 offset) {
+    auto one = [&](int at) { return (half_float(x >> at) - half_float(bias >> at)) * half_float(scale >> at) + half_float(offset >> at); };
+    return halves(one(0), one(16));
+}
+
+FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    struct Parts { u32 a[4], b[2]; };
+    auto of = offer(Parts{{a0, a1, a2, a3}, {b0, b1}});
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        __m128 sum = {};
+        for (int k = 0; k < 4; k++) {
+            Parts row = of(4 * g + k), column = of(4 * (2 * t + i % 2) + k);
+            sum += _mm_cvtph_ps(_mm_setr_epi32(row.a[i / 2], row.a[i / 2 + 2], 0, 0)) * _mm_cvtph_ps(_mm_setr_epi32(column.b[0], column.b[1], 0, 0));
+        }
+        c[i] += sum[0] + sum[1] + sum[2] + sum[3];
+    }
+}
