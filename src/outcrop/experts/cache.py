@@ -36,7 +36,7 @@ class Cache:
         for layer in self.layers:
             hottest = np.argsort(-heat[layer.index], kind="stable")[: self.live(layer, slots)]
             slot_of[layer.index, hottest] = np.arange(len(hottest))
-            for slot, expert in enumerate(hottest):
+            for slot, expert in enumerate(hottest.tolist()):
                 address = self.arena.base + slot * self.stride + self.offsets[layer.index]
                 device.write(address, self.store.blob(layer, expert))
         costs = [(layer.nbytes / PCIE_GUESS, layer.nbytes / CORE_GUESS / threads) for layer in self.layers]

@@ -36,7 +36,7 @@ class Card(Gpu):
         self._card, attributes = driver.cuDeviceGet(0)[1], driver.CUdevice_attribute
 
         def attribute(name: str) -> int:
-            return int(driver.cuDeviceGetAttribute(attributes[f"CU_DEVICE_ATTRIBUTE_{name}"], self._card)[1])
+            return int(driver.cuDeviceGetAttribute(getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), self._card)[1])
 
         self.name = driver.cuDeviceGetName(128, self._card)[1].split(b"\0")[0].decode()
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")

@@ -1,0 +1,31 @@
+import pytest
+from support.emulator import Emulator
+
+from outcrop.config import Config
+from outcrop.engine.devices import open_gpu
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OUTCROP_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def make_gpu():
+    """The real card where there is one, and the emulator elsewhere."""
+    card = open_gpu(Config())
+    yield type(card) if card else Emulator
+    if card:
+        card.close()
+
+
+@pytest.fixture
+def gpu(make_gpu, monkeypatch, tmp_path):
+    """Makes `device="cuda"` open what `make_gpu` makes, with no expert profile from other tests."""
+    monkeypatch.setattr(
+        "outcrop.engine.runner.open_gpu", lambda config: make_gpu() if config.device == "cuda" else None
+    )
+    monkeypatch.setattr("outcrop.experts.profile._path", lambda file: tmp_path / "profile")
+    return make_gpu

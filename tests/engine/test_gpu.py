@@ -1,0 +1,59 @@
+"""The GPU path against the CPU's: on the card if there is one, else on the emulator."""
+
+import logging
+from functools import cache
+
+import numpy as np
+import pytest
+from support.converted import NAMES, TOKENS, tiny_file
+from support.steps import logits, running
+
+SEQUENCES = [TOKENS[:48], TOKENS[60:73]]
+THIN, WIDE = [(7, 3), (1, 1), (1, 0), (23, 9)], [(2, 1), (40, 11), (1, 1), (5, 0)]
+
+
+@cache
+def on_cpu(name):
+    with running(tiny_file(name)) as runner:
+        return np.concatenate(logits(runner, SEQUENCES, [24]))
+
+
+def on_gpu(name, steps, **options):
+    with running(tiny_file(name), prefill=64, device="cuda", **options) as runner:
+        return np.concatenate(logits(runner, SEQUENCES, steps)), runner.totals
+
+
+@pytest.mark.parametrize("slots", [None, 22, 0], ids=["all", "some", "none"])
+@pytest.mark.parametrize("name", NAMES)
+def test_any_share_of_experts_cached(gpu, name, slots):
+    found, totals = on_gpu(name, THIN, expert_cache=slots, pcie_frac=0.5)
+    np.testing.assert_allclose(found, on_cpu(name), atol=1e-4)
+    used = [bool(totals[lane]) for lane in ("hits", "pulls", "misses")]
+    assert name == "llama" or used == [slots != 0, slots is not None, slots is not None]
+
+
+@pytest.mark.parametrize(("name", "slots"), [*((name, 22) for name in NAMES), ("qwen4exp", None), ("qwen4exp", 0)])
+def test_long_steps_on_tensor_cores(gpu, name, slots):
+    """In fp16, a near tie between experts or blocks may go the other way for a few tokens."""
+    errors = np.abs(on_gpu(name, WIDE, expert_cache=slots, pcie_frac=0.7, kv="fp16")[0] - on_cpu(name)).max(1)
+    assert np.median(errors) < 0.01 and errors.max() < 0.5 * on_cpu(name).std()
+
+
+def test_deterministic_results_ignore_cache_chunks_and_neighbours(gpu):
+    first, totals = on_gpu("qwen4exp", THIN, deterministic=True, kv="fp16", expert_cache=9)
+    assert totals["pulls"] and not totals["misses"]
+    for steps, slots in ((WIDE, 0), ([(48, 0), (0, 13)], None)):
+        assert (
+            on_gpu("qwen4exp", steps, deterministic=True, kv="fp16", expert_cache=slots)[0].tobytes() == first.tobytes()
+        )
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_ram_that_cannot_be_pinned(gpu, monkeypatch, caplog, deterministic):
+    answers, pin = iter([True, False, True, False]), gpu.pin
+    monkeypatch.setattr(gpu, "pin", lambda self, ram: next(answers) and pin(self, ram))
+    with caplog.at_level(logging.WARNING):
+        found, totals = on_gpu("mixtral", THIN, expert_cache=8, pcie_frac=1, deterministic=deterministic)
+    np.testing.assert_allclose(found, on_cpu("mixtral"), atol=1e-4)
+    assert totals["pulls"] and totals["misses"]
+    assert "2 of 4 layers" in caplog.text and "host memory" in caplog.text

@@ -1,0 +1,94 @@
+"""Attention, the indexer and the delta rule at real models' head sizes, against their formulas in numpy."""
+
+import numpy as np
+import pytest
+
+from outcrop.files.quants import QUANTS
+from outcrop.kernels.args import PAGE, record, struct
+
+STEPS = {"thin": ((200, 1), (9, 2)), "wide": ((170, 37), (0, 8))}  # each sequence's known and new tokens
+PAGES = np.int32([[5, 0, 3, 6], [2, 7, 1, 4]])
+each_step = pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+
+
+def ops_for(bench, step):
+    rows, firsts = [], []
+    for sequence, (known, new) in enumerate(step):
+        firsts.append(len(rows))
+        rows += [(known + i, sequence, firsts[-1], new, sequence if known else -1, 2 + sequence) for i in range(new)]
+    ops, rows = bench.ops(len(rows)), np.array(rows, record("Row"))
+    tables = {"rows": bench.put(rows), "sequences": bench.put(rows[firsts]), "pages": bench.put(PAGES)}
+    ops.batch = struct("Batch", size=ops.size, page_stride=4, **tables)
+    return ops, rows
+
+
+def cells(row, positions):
+    return PAGES[row["sequence"], positions // PAGE] * PAGE + positions % PAGE
+
+
+@each_step
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "budget"),
+    [(24, 2, 256, 10), (24, 2, 256, 0), (16, 2, 128, 0), (9, 3, 64, 0), (3, 1, 40, 10)],
+)
+def test_attention(bench, step, heads, kv_heads, dim, budget):
+    rng, (ops, rows), sparse = np.random.default_rng(0), ops_for(bench, step), {}
+    cache = rng.standard_normal((8 * PAGE, 2, kv_heads, dim)).astype(np.float16)
+    q, gate = rng.standard_normal((2, len(rows), heads, dim)) * 2 / dim**0.5
+    if budget:
+        index_q = rng.standard_normal((len(rows), 12, 128)).astype(np.float16).astype(float)
+        index_k = rng.standard_normal((2 * PAGE, 128)).astype(np.float16)
+        sparse = {"ratio": 4, "budget": budget}
+        inputs = {"q": bench.rows(index_q.reshape(len(rows), -1)), "keys": bench.put(index_k)}
+        sparse["picks"] = ops.index_picks(QUANTS["F16"], 4 * PAGE, heads=12, dim=128, **inputs, **sparse)
+    inputs = {name: bench.rows(x.reshape(len(rows), -1)) for name, x in (("q", q), ("gate", gate))}
+    out = ops.attend(
+        QUANTS["F16"],
+        cache=bench.put(cache),
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        gate_step=dim,
+        **inputs,
+        **sparse,
+    )
+    bench.run(ops)
+    for r, (row, found) in enumerate(zip(rows, bench.get(out, len(rows)), strict=True)):
+        seen = np.arange(row["position"] + 1)
+        if budget:
+            blocks = len(seen) // 4
+            scores = (index_q[r] @ index_k[cells(row, 4 * np.arange(blocks)) // 4].T).clip(0).sum(0)
+            seen = seen[np.isin(seen // 4, [*np.argsort(-scores)[:budget], blocks])]
+        k, v = cache[cells(row, seen)].astype(float).repeat(heads // kv_heads, 2).transpose(1, 2, 0, 3)
+        weights = np.exp(np.einsum("hd,hnd->hn", q[r], k))
+        expected = np.einsum("hn,hnd->hd", weights / weights.sum(1, keepdims=True), v) / (1 + np.exp(-gate[r]))
+        np.testing.assert_allclose(found, expected.ravel(), atol=3e-3)
+
+
+def test_tied_blocks_go_to_the_earliest(bench):
+    (ops, _), keys = ops_for(bench, ((199, 1),)), np.zeros((2 * PAGE, 32), np.float16)
+    keys[cells({"sequence": 0}, 4 * np.array([1, 30, 47])) // 4] = 1
+    picks = ops.index_picks(
+        QUANTS["F16"], 256, q=bench.rows(np.ones(32)), keys=bench.put(keys), heads=1, dim=32, ratio=4, budget=6
+    )
+    bench.run(ops)
+    assert bench.get(picks, 1, np.int32).tolist() == [[0, 1, 2, 3, 30, 47]]
+
+
+@each_step
+@pytest.mark.parametrize("dim", [128, 24])
+def test_delta_rule(bench, step, dim):
+    rng, (ops, rows) = np.random.default_rng(0), ops_for(bench, step)
+    qkv, states = rng.standard_normal((len(rows), 8, dim)) / dim**0.5, rng.standard_normal((4, 4, dim, dim))
+    (beta, alpha), rate, bias = rng.standard_normal((2, len(rows), 4)), -rng.random(4), rng.standard_normal(4)
+    inputs = {"qkv": qkv.reshape(len(rows), -1), "beta": beta, "alpha": alpha, "rate": rate, "bias": bias}
+    inputs = {name: bench.rows(x) for name, x in (inputs | {"state": states.reshape(4, -1)}).items()}
+    out = ops.delta(2, key_heads=2, value_heads=4, key_dim=dim, value_dim=dim, **inputs)
+    bench.run(ops)
+    states[2:] = [states[i] * bool(known) for i, (known, _) in enumerate(step)]
+    for r, (row, found) in enumerate(zip(rows, bench.get(out, len(rows)), strict=True)):
+        s, q, k, v = states[row["state_out"]], qkv[r, [0, 1, 0, 1]], qkv[r, [2, 3, 2, 3]], qkv[r, 4:]
+        s *= np.exp(rate * np.log1p(np.exp(alpha[r] + bias)))[:, None, None]
+        s += np.einsum("hv,hk->hvk", (v - np.einsum("hvk,hk->hv", s, k)) / (1 + np.exp(-beta[r, :, None])), k)
+        np.testing.assert_allclose(found, np.einsum("hvk,hk->hv", s, q).ravel() / dim**0.5, atol=1e-5)
+    np.testing.assert_allclose(bench.get(inputs["state"], 4), states.reshape(4, -1), atol=1e-5)  # those read are intact

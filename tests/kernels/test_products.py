@@ -1,0 +1,84 @@
+"""Every format's kernels against an independent dequantisation."""
+
+import numpy as np
+import pytest
+from support import llamacpp
+from support.formats import random_matrix
+
+from outcrop.files.quants import QUANTS
+from outcrop.kernels.cpu.pool import Pool
+from outcrop.kernels.memory import Matrix
+
+each_format = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
+
+
+def exact_inputs(rows, cols, rng):
+    """Values that int8 groups of 32 and fp16 both hold exactly, so that only the weights are under test."""
+    codes = rng.integers(-127, 128, (rows, cols // 32, 32))
+    codes[:, :, 5] = 127
+    codes[0, 0] = 127  # the largest sums
+    return (codes * 2.0 ** rng.integers(-8, -5, (rows, cols // 32, 1))).reshape(rows, cols)
+
+
+def error(found, expected):
+    return np.abs(found - expected).max() / np.sqrt(np.mean(expected**2))
+
+
+@each_format
+def test_the_oracle_agrees_with_ggml(quant):
+    raw, values = random_matrix(quant, 4, 512, np.random.default_rng(0))
+    np.testing.assert_allclose(llamacpp.dequantize(quant.id, raw, values.size), values.ravel(), rtol=1e-6)
+
+
+@each_format
+def test_rows_unpack(bench, quant):
+    cols = 3 * max(quant.block, 32)
+    raw, values = random_matrix(quant, 3, cols, np.random.default_rng(1))
+    out = (ops := bench.ops(3)).unpack(bench.put(raw), quant, cols, copies=2, gain=0.5)
+    bench.run(ops)
+    assert error(bench.get(out, 3), np.tile(values / 2, 2)) < 1e-6
+
+
+@each_format
+def test_products(bench, quant):
+    rng, runs = np.random.default_rng(2), []
+    long, short = 2816 if quant.block == 256 else 2752, 512 if quant.block == 256 else 320 - quant.block % 64 // 32 * 32
+    for tokens, rows, cols in ((1, 37, long), (3, 16, short), (11, 21, short), (75, 135, short)):
+        (raw, values), x = random_matrix(quant, rows, cols, rng), exact_inputs(tokens, cols, rng)
+        ops, out = bench.ops(tokens), bench.rows(np.full((tokens + 1, rows + 1), np.nan))
+        ops.product(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
+        runs.append((ops, out, x @ values.T))
+    bench.device.run([launch for ops, _, _ in runs for launch in ops.launches])
+    for _, out, expected in runs:
+        found = bench.get(out, len(expected) + 1)
+        # Tensor cores round each weight to fp16.
+        assert error(found[:-1, :-1], expected) < (5e-5 if isinstance(bench.device, Pool) else 3e-3)
+        assert np.isnan(found[-1]).all() and np.isnan(found[:, -1]).all()
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_parts_of_different_types_with_an_activation(bench, tokens):
+    rng = np.random.default_rng(3)
+    x, parts, values = rng.standard_normal((tokens, 512)), [], []
+    for name, rows in (("Q5_K", 130), ("BF16", 3), ("IQ4_XS", 18), ("F32", 5)):
+        raw, matrix = random_matrix(QUANTS[name], rows, 256, rng)
+        parts.append(Matrix(bench.put(raw), QUANTS[name], rows, 256))
+        values.append(matrix)
+    out = (ops := bench.ops(tokens)).product(bench.rows(x), tuple(parts), swiglu=True)
+    bench.run(ops)
+    found = np.split(bench.get(out, tokens), np.cumsum([len(matrix) for matrix in values])[:-1], 1)
+    hidden = x[:, :256] / (1 + np.exp(-x[:, :256])) * x[:, 256:]
+    for part, matrix in zip(found, values, strict=True):
+        assert error(part, hidden @ matrix.T) < 0.1  # the CPU rounds inputs to int8
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ2_S", "Q8_0", "BF16"])
+def test_deterministic_rows_do_not_depend_on_their_neighbours(bench, name):
+    rng, quant = np.random.default_rng(4), QUANTS[name]
+    weights = (Matrix(bench.put(random_matrix(quant, 20, 3072, rng)[0]), quant, 20, 3072),)
+    x, found = rng.standard_normal((43, 3072)), []
+    for first in (42, 40, 0):
+        out = (ops := bench.ops(43 - first, deterministic=True)).product(bench.rows(x[first:]), weights)
+        bench.run(ops)
+        found.append(bench.get(out, 43 - first)[-1].tobytes())
+    assert found[0] == found[1] == found[2]
