@@ -140,7 +140,6 @@ template <class F> void fill_panels(const Tile& t, int row) {
 }
 
 template <class F, int T> void dot_panels(const Tile& t, int row, int token) {
-    using Words = int __attribute__((vector_size(4 * WIDTH)));
     constexpr int STEPS = F::HALVES ? 4 : 8;  // words under one scale
     Floats sum[T] = {};
     for (int u = 0; u < ceil_div(t.cols, 128); u++) {

@@ -10,6 +10,7 @@ constexpr int WIDTH = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
+using Words = int __attribute__((vector_size(4 * WIDTH)));
 
 FN Floats load_floats(const F32* p) { return *(const Floats*)p; }
 

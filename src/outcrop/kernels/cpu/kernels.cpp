@@ -28,6 +28,7 @@ namespace {
 #include "../common/attention.h"
 #include "../common/routing.h"
 #include "../common/sampling.h"
+#include "attention.h"
 #include "dots.h"
 #include "product.h"
 // clang-format on
@@ -39,7 +40,7 @@ template <auto kernel> void call(const void* args, Team team) { kernel(arguments
 
 #define ENTRY(kernel) {#kernel, call<kernel>},
 #define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(product<F>)
-#define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>) ENTRY(attend<KV>)
+#define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
 
 extern const Entry TABLE[] = {
     FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32)

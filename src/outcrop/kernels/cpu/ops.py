@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from outcrop.files.quants import Quant
 from outcrop.kernels.memory import Matrix, ceil_div
 from outcrop.kernels.ops import Ops, Routed
 
@@ -37,3 +38,8 @@ class CpuOps(Ops):
                     self.emit(f"pack<{str(quantized).lower()}>", args, (teams,), shared=512 * units)
                 teams = min(ceil_div(matrix.rows, 16) * ceil_div(inputs, 1 if routed else 128), 16 * self.threads)
                 self.emit(f"product<{matrix.quant.name}>", args, (teams,), shared=PANEL_BYTES * units)
+
+    def emit_attend(self, kv: Quant, args: Any) -> None:
+        if args.dim % 64:
+            return super().emit_attend(kv, args)
+        return self.emit(f"attend_vectors<{kv.name}>", args, (args.splits * args.kv_heads, self.rows))

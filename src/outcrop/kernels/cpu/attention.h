@@ -1,0 +1,73 @@
+// Attention with the sums in registers, for heads that are a multiple of 4 * WIDTH wide.
+#pragma once
+
+// The sum of each of WIDTH vectors, in a lane of its own. Each level halves the number of vectors.
+template <int N = WIDTH> FN Floats totals(Floats* v) {
+    if constexpr (N == 1) {
+        return v[0];
+    } else {
+        Words even, odd;
+        UNROLL for (int i = 0; i < WIDTH; i++) even[i] = i & N / 2 ? WIDTH + i - N / 2 : i, odd[i] = even[i] + N / 2;
+        UNROLL for (int i = 0; i < N / 2; i++)
+            v[i] = __builtin_shuffle(v[i], v[i + N / 2], even) + __builtin_shuffle(v[i], v[i + N / 2], odd);
+        return totals<N / 2>(v);
+    }
+}
+
+constexpr int KEY_RUN = 64;
+
+// Like attend(), whose teams and results it shares.
+template <class KV> FN void attend_vectors(const Attend& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim, width = a.kv_heads * dim;
+    Visible visible(a, t.y, split);
+    auto slot = [&](int h) { return ((i64)t.y * a.heads + kv_head * group + h) * a.splits + split; };
+    EACH(h, group) {
+        std::memset(a.partial + slot(h) * dim, 0, 4 * dim);
+        a.stats[2 * slot(h)] = -HUGE_FLOAT, a.stats[2 * slot(h) + 1] = 0;
+    }
+    for (int first = visible.first; first < visible.end; first += KEY_RUN) {
+        int n = least(KEY_RUN, visible.end - first);
+        const KV* cells[KEY_RUN];
+        EACH(j, KEY_RUN) {
+            cells[j] = j < n ? (const KV*)a.cache + visible.cell(a.batch, first + j) * 2 * width + kv_head * dim : cells[0];
+            for (int c = 0; c < dim; c += 64 / sizeof(KV)) __builtin_prefetch(cells[j] + c), __builtin_prefetch(cells[j] + width + c, 0, 2);
+        }
+        in_runs<2>(group, [&](auto heads, int head) {
+            constexpr int H = decltype(heads)::value;
+            const F32* q = (const F32*)a.q[t.y] + (kv_head * group + head) * dim;
+            float weights[H][KEY_RUN], fade[H];
+            for (int j = 0; j < n; j += WIDTH) {
+                Floats dots[H][WIDTH];
+                UNROLL for (int k = 0; k < WIDTH; k += 4) {
+                    Floats sum[H][4] = {};
+                    for (int c = 0; c < dim; c += WIDTH) UNROLL for (int i = 0; i < 4; i++) {
+                        Floats key = load_floats(cells[j + k + i] + c);
+                        UNROLL for (int h = 0; h < H; h++) sum[h][i] = fused(key, load_floats(q + h * dim + c), sum[h][i]);
+                    }
+                    UNROLL for (int h = 0; h < H; h++) UNROLL for (int i = 0; i < 4; i++) dots[h][k + i] = sum[h][i];
+                }
+                UNROLL for (int h = 0; h < H; h++) *(Floats*)(weights[h] + j) = totals(dots[h]);
+            }
+            UNROLL for (int h = 0; h < H; h++) {
+                float *stats = a.stats + 2 * slot(head + h), *w = weights[h];
+                for (int j = n; j < KEY_RUN; j++) w[j] = -HUGE_FLOAT;
+                float top = unordered(warp_max(KEY_RUN, ordered(stats[0]), [&](int j) { return ordered(w[j]); }));
+                EACH(j, KEY_RUN) w[j] = fast_exp(w[j] - top);
+                Floats sum = {};
+                UNROLL for (int j = 0; j < KEY_RUN; j += WIDTH) sum += *(Floats*)(w + j);
+                fade[h] = fast_exp(stats[0] - top), stats[0] = top, stats[1] = stats[1] * fade[h] + total(sum);
+            }
+            for (int c = 0; c < dim; c += 4 * WIDTH) {
+                auto out = [&](int h) { return (Floats*)(a.partial + slot(head + h) * dim + c); };
+                Floats sum[H][4];
+                UNROLL for (int h = 0; h < H; h++) UNROLL for (int i = 0; i < 4; i++) sum[h][i] = out(h)[i] * fade[h];
+                for (int j = 0; j < n; j++) UNROLL for (int i = 0; i < 4; i++) {
+                    Floats value = load_floats(cells[j] + width + c + i * WIDTH);
+                    UNROLL for (int h = 0; h < H; h++) sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
+                }
+                UNROLL for (int h = 0; h < H; h++) UNROLL for (int i = 0; i < 4; i++) out(h)[i] = sum[h][i];
+            }
+        });
+    }
+}
