@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+from outcrop.files.tokens import SPLITS
+
 SPACE = "▁"  # how SentencePiece writes a space
 
 # Byte-level vocabularies spell each byte as one printable character: itself where it can, else one from 256 up.
@@ -24,27 +26,16 @@ class Family:
     adds_bos: bool = False  # where the file does not say
 
 
-_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
-
-
-def _gpt4(letters: str, digits: str) -> tuple[str]:
-    words = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[{letters}]+"
-    return (rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}",)
-
-
 FAMILIES = {
     name: family
     for names, family in {
-        "default gpt-2 phi-2": Family((_GPT2,)),
-        "smollm refact starcoder": Family((r"\p{N}", _GPT2)),
-        "qwen2 deepseek-r1-qwen": Family(_gpt4(r"\p{L}", r"\p{N}"), nfc=True),
-        "qwen35": Family(_gpt4(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
-        "llama-bpe llama3 llama-v3": Family(_gpt4(r"\p{L}", r"\p{N}{1,3}"), whole_words=True, adds_bos=True),
-        "dbrx smaug-bpe": Family(_gpt4(r"\p{L}", r"\p{N}{1,3}")),
-        "tekken pixtral": Family((_TEKKEN,), whole_words=True, adds_bos=True),
+        "default gpt-2 phi-2": Family(SPLITS["gpt-2"]),
+        "smollm refact starcoder": Family(SPLITS["smollm"]),
+        "qwen2 deepseek-r1-qwen": Family(SPLITS["qwen2"], nfc=True),
+        "qwen35": Family(SPLITS["qwen35"], nfc=True),
+        "llama-bpe llama3 llama-v3": Family(SPLITS["llama-bpe"], whole_words=True, adds_bos=True),
+        "dbrx smaug-bpe": Family(SPLITS["llama-bpe"]),
+        "tekken pixtral": Family(SPLITS["tekken"], whole_words=True, adds_bos=True),
     }.items()
     for name in names.split()
 }

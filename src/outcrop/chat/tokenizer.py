@@ -12,8 +12,7 @@ import tokenizers
 
 from outcrop.chat import bpe
 from outcrop.errors import ModelError, RequestError
-
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's token types
+from outcrop.files.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 
 # A file names one or two end tokens, but models also end a turn with these.
 ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
@@ -32,9 +31,9 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         prefix = "tokenizer.ggml."
         keys = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
-        if keys.get("model") not in ("gpt2", "llama"):
+        if str(keys.get("model")) not in ("gpt2", "llama"):
             raise ModelError(
-                f"Its tokenizer is of type {keys.get('model')!r}; Outcrop reads 'gpt2' and 'llama'. {REMEDY}"
+                f"Its tokenizer is of type {keys.get('model')!r:.40}; Outcrop reads 'gpt2' and 'llama'. {REMEDY}"
             )
         try:
             self._byte_level = keys["model"] == "gpt2"
@@ -49,13 +48,13 @@ class Tokenizer:
             named = {key.removesuffix("_token_id"): int(keys[key]) for key in keys if key.endswith("_token_id")}
             self.named = {name: i for name, i in named.items() if 0 <= i < len(self)}  # bos, eos, padding...
             build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
-        except (KeyError, TypeError, ValueError) as error:
+            self._first = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
+            self._last = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise ModelError(f"Its tokenizer is incomplete or damaged ({error}). {REMEDY}") from error
         self.controls = sorted(text for text, i in self._special.items() if self.is_control(i))
         ends = [self.named[name] for name in ("eos", "eot", "eom") if name in self.named]
         self.end_tokens = frozenset(ends + [self._special[text] for text in ENDINGS if text in self.controls])
-        self._first = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
-        self._last = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
         builder = ThreadPoolExecutor(1, "outcrop-tokenizer")
         self._encoder = builder.submit(lambda: build(self._vocabulary()))
         builder.shutdown(wait=False)

@@ -10,26 +10,9 @@ from outcrop.errors import ModelError
 from outcrop.files.convert.checkpoint import parsing, read_json
 from outcrop.files.convert.settings import Config
 from outcrop.files.header import MAX_ITEMS
+from outcrop.files.tokens import BYTE, CONTROL, GPT2, NORMAL, SPLITS, UNKNOWN, UNUSED, USER_DEFINED
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
-
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SPACE = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-# A GGUF names the patterns that split text before merging, and does not hold them.
-SPLITS = {
-    (_GPT2,): "gpt-2",
-    (r"\p{N}", _GPT2): "smollm",
-    (_SUFFIX + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACE,): "llama-bpe",
-    (_SUFFIX + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACE,): "qwen2",
-    (_SUFFIX + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACE,): "qwen35",
-    ("|".join(_CASED) + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACE,): "tekken",
-}
 
 
 def tokenizer_keys(folder: Path, config: Config) -> dict[str, Any]:
@@ -93,18 +76,19 @@ def _algorithm(path: Path, tokenizer: Config, tokens: list[str]) -> dict[str, An
         return keys
 
     patterns = tuple(pattern for step in steps if (pattern := _pattern(step)))
-    if patterns not in SPLITS or normalizers - {"NFC"} or all(step["type"] != "ByteLevel" for step in steps):
+    name = next((name for name, known in SPLITS.items() if known == patterns), None)
+    if not name or normalizers - {"NFC"} or all(step["type"] != "ByteLevel" for step in steps):
         raise ModelError(
             f"{path} splits or normalises text in a way that Outcrop does not know. "
-            f"Use a model whose tokenizer is SentencePiece or one of {', '.join(SPLITS.values())}."
+            f"Use a model whose tokenizer is SentencePiece or one of {', '.join(SPLITS)}."
         )
-    return keys | {"model": "gpt2", "pre": SPLITS[patterns], "merges": merges}
+    return keys | {"model": "gpt2", "pre": name, "merges": merges}
 
 
 def _pattern(step: Config) -> str:
     """The pattern whose matches a pre-tokenizer isolates: empty if it splits nothing, "?" if it does more."""
     if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
-        return _GPT2 if step.get("use_regex", True) else ""
+        return GPT2 if step.get("use_regex", True) else ""
     if step["type"] == "Digits" and step.get("individual_digits"):
         return r"\p{N}"
     if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
