@@ -82,7 +82,7 @@ class Runtime:
             with _naming(file.path):
                 self.tokenizer.wait()
             source = file.metadata.get("tokenizer.chat_template")
-            self.template = Template(source, self.tokenizer) if source and isinstance(source, str) else None
+            self.template = Template(source, self.tokenizer) if isinstance(source, str) and source else None
             self.name, self.sampling = file.path.name, _file_sampling(file.metadata)
             self._opened: ExitStack | None = opened.pop_all()
 

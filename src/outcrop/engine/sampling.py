@@ -3,7 +3,8 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,19 +24,32 @@ RANGES = {
     "frequency_penalty": (-1000, 1000),
     "repeat_last_n": (-1, math.inf),
 }
+WHOLE = ("top_k", "repeat_last_n")
 MOST_BIAS = 1e30
+
+
+def _check(options: Sampling, vocabulary: int) -> None:
+    """Types too: a wrong one would otherwise fail on the engine's thread, and end every request."""
+    for name, (low, high) in RANGES.items():
+        value, whole = getattr(options, name), name in WHOLE
+        numeric = isinstance(value, Integral if whole else Real)
+        if not (numeric and low <= value <= high):
+            span = f"a whole number of at least {low}" if whole else f"from {low} to {high}"
+            raise RequestError(f"{name} must be {span}, not {value!r}.")
+    if not isinstance(options.seed, Integral | None):
+        raise RequestError(f"seed must be a whole number, not {options.seed!r}.")
+    if not isinstance(options.logit_bias, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers, like {15: -2.5}.")
+    for token, bias in options.logit_bias.items():
+        if not (isinstance(token, Integral) and 0 <= token < vocabulary and isinstance(bias, Real)) or math.isnan(bias):
+            raise RequestError(f"logit_bias must map ids below {vocabulary} to numbers, not {token!r} to {bias!r}.")
 
 
 class Sampler:
     def __init__(self, options: Sampling, vocabulary: int) -> None:
-        for name, (low, high) in RANGES.items():
-            if not low <= (value := getattr(options, name)) <= high:
-                span = f"from {low} to {high}" if high < math.inf else f"at least {low}"
-                raise RequestError(f"{name} must be {span}, not {value}.")
-        for token, bias in options.logit_bias.items():
-            if not 0 <= token < vocabulary or math.isnan(bias):
-                raise RequestError(f"logit_bias must map ids below {vocabulary} to numbers, not {token} to {bias}.")
-        self.options, self._random = options, random.Random(options.seed)
+        _check(options, vocabulary)
+        seed = None if options.seed is None else int(options.seed) % 2**64  # Random would drop the sign
+        self.options, self._random = options, random.Random(seed)
         self._biases = {
             token: min(bias, MOST_BIAS) if bias > -MOST_BIAS else -math.inf
             for token, bias in options.logit_bias.items()
@@ -54,10 +68,9 @@ class Sampler:
     def _adjustments(self, counts: Counter[int]) -> NDArray[np.void]:
         options = self.options
         rows = [(token, bias, 1.0, 0.0) for token, bias in self._biases.items() if token not in counts]
-        rows += [
-            (token, self._biases.get(token, 0), options.repeat_penalty, options.presence_penalty + n * options.frequency_penalty)
-            for token, n in counts.items()
-        ]  # fmt: skip
+        for token, count in counts.items():
+            penalty = options.presence_penalty + count * options.frequency_penalty
+            rows.append((token, self._biases.get(token, 0), options.repeat_penalty, penalty))
         return np.array(rows, record("Adjustment"))
 
     def draw(self, tokens: Sequence[int]) -> Draw:

@@ -1,6 +1,5 @@
 """A model's own numbers, from its metadata, checked as they are read."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -39,10 +38,18 @@ class Settings:
         self.require(isinstance(value, int) and least <= value <= most, f"{key} is not from {least} to {most:,}")
         return int(value or 0)
 
-    def real(self, key: str, default: float | None = None) -> float:
+    def real(self, key: str, default: float | None = None, least: float = 1e-30) -> float:
+        """Within what kernels can hold in F32."""
         value = self.raw(key) if key in self else default
-        self.require(isinstance(value, int | float) and 0 < value < math.inf, f"{key} is not a positive number")
+        self.require(value is not None, f"it lacks {key}")
+        self.require(isinstance(value, int | float) and least <= value <= 1e30, f"{key} is not from {least} to 1e30")
         return float(value or 0)
+
+    def choice(self, key: str, *names: str) -> str:
+        """The first name is the default."""
+        value = self.raw(key) if key in self else names[0]
+        self.require(isinstance(value, str) and value in names, f"{key} is {value!r:.40}, not {' or '.join(names)}")
+        return str(value)
 
     def counts(self, key: str, length: int = 0) -> list[int]:
         """An array of at least `length` whole numbers, none negative."""

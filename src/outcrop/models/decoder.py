@@ -67,4 +67,6 @@ class Decoder:
 def depth(layout: Layout) -> int:
     """The number of layers, less those of a draft head."""
     blocks = layout.settings.count("block_count", most=1024)
+    beyond = next((name for name in layout.file.tensors if name.startswith(f"blk.{blocks}.")), None)
+    layout.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
     return blocks - layout.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
