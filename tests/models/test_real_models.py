@@ -1,0 +1,66 @@
+"""Published models, which are downloaded on first use."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+from support import llamacpp, tiny
+from support.steps import logits, running
+
+from outcrop import Engine
+from outcrop.files.hub import fetch
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LENGTH = 1024
+
+
+def distance(original, found):
+    """Mean KL divergence, in nats."""
+    p, q = (torch.from_numpy(rows).log_softmax(1) for rows in (original, found))
+    return float((p.exp() * (p - q)).sum(1).mean())
+
+
+@pytest.fixture(scope="module")
+def granite():
+    """llama.cpp's Q4_K_M file, a text, the original's logits for it, and llama.cpp's distance from those."""
+    folder, path = fetch(GRANITE, None, lambda *_: None), llamacpp.HOME / "granite-q4_k_m.gguf"
+    text = (llamacpp.source() / "CONTRIBUTING.md").read_text()
+    tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[:LENGTH]
+    assert len(tokens) == LENGTH
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            llamacpp.convert(folder, exact := Path(scratch, "bf16.gguf"), "bf16")
+            llamacpp.quantize(exact, small := Path(scratch, "q4.gguf"))
+            small.rename(path)
+    original = tiny.logits(folder, tokens)
+    return path, tokens, original, distance(original, llamacpp.logits(path, tokens))
+
+
+@pytest.mark.parametrize("step", [512, 1], ids=["prefill", "decode"])
+def test_quantised_granite_is_as_near_its_original_as_in_llamacpp(granite, step):
+    path, tokens, original, theirs = granite
+    with running(path, prefill=step, kv="fp16", max_context=LENGTH) as runner:
+        ours = distance(original, logits(runner, [tokens], [step])[0])
+    print(f"Mean KL: Outcrop {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}")
+    assert ours <= 1.1 * theirs < 0.2
+
+
+def test_smollm_holds_a_conversation():
+    messages = []
+    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu") as engine:
+        for question, word in (("What is the capital of France?", "Paris"), ("And of Italy?", "Rome")):
+            messages.append({"role": "user", "content": question})
+            chunks = list(engine.chat(messages, temperature=0, max_tokens=200))
+            messages.append({"role": "assistant", "content": "".join(chunk.text for chunk in chunks)})
+            assert word in messages[-1]["content"] and chunks[-1].finish_reason == "eos", messages
+
+
+def test_run_answers_a_question():
+    command = [sys.executable, "-m", "outcrop", "run", "-m", GRANITE, "--device", "cpu", "--temperature", "0"]
+    done = subprocess.run([*command, "-n", "40", "What is the capital of France?"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Paris" in done.stdout
