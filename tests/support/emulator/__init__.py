@@ -20,7 +20,7 @@ def build(kernels):
     if not kernels:
         return
     source = '#include "kernels.cu"\n' + "".join(
-        f'extern "C" __attribute__((visibility("default"))) void run_{symbol}(const {args}& args) {body}\n'
+        f'extern "C" __attribute__((visibility("default"))) void {symbol}(const {args}& args) {body}\n'
         for symbol, args, body in kernels
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -28,7 +28,7 @@ def build(kernels):
         command = ["g++", *FLAGS.split(), "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{compiler.SOURCES}"]
         subprocess.run([*command, "-xc++", "-", "-o", path], input=source.encode(), check=True)
         library = ctypes.CDLL(str(path))
-    _entries.update({symbol: (library.launch, library[f"run_{symbol}"]) for symbol, _, _ in kernels})
+    _entries.update({symbol: (library.launch, library[symbol]) for symbol, _, _ in kernels})
 
 
 class Emulator(Gpu):

@@ -27,7 +27,7 @@ class Kernel:
 
     @property
     def symbol(self) -> str:
-        return "".join(c if c.isalnum() else "_" for c in self.function.rstrip(">"))
+        return "run_" + "".join(c if c.isalnum() else "_" for c in self.function.rstrip(">"))  # CUDA has a norm too
 
     @property
     def body(self) -> str:
