@@ -44,6 +44,16 @@ _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 SWITCH = Kind("", "true or false", lambda value: _TRUTH[str(value).lower()])
 TEXT = Kind("NAME", "text", str.strip)
 NAMES = Kind("NAME", "names separated by commas", _names)
+_TOKENS = number(1, auto=True)
+
+
+def _chunk(value: Any) -> int | str | None:
+    limited = isinstance(value, str) and value.startswith("auto:")
+    return f"auto:{number(1).read(value[5:])}" if limited else _TOKENS.read(value)
+
+
+CHUNK = Kind("auto[:N]|N", "auto, auto:N or a whole number N of at least 1", _chunk)
+PATH = Kind("FILE", "a path", lambda value: value if value is None else os.fspath(value))
 DRAFTS = Kind("auto|0", "auto or 0", lambda value: {None: None, "auto": None, "0": 0, 0: 0}[value])
 
 
@@ -116,9 +126,21 @@ class Config(Options):
         float | None,
         Option(number(0, 1, whole=False, auto=True), "share of cache misses pulled over PCIe; auto follows timings"),
     ] = None
-    prefill: Annotated[int | None, Option(number(1, auto=True), "prompt tokens read per chunk")] = None
+    resident_budget_gib: Annotated[
+        float | None,
+        Option(number(0, whole=False, auto=True), "RAM for experts; the rest stay on disk; auto follows free memory"),
+    ] = None
+    resident_experts: Annotated[bool, Option(SWITCH, "keep all the experts in RAM that fit, leaving little free")] = (
+        False
+    )
+    prefill: Annotated[int | str | None, Option(CHUNK, "prompt tokens per chunk; auto:N picks up to N")] = None
+    prefill_window: Annotated[
+        int | None, Option(number(0, auto=True), "prompt tokens taken through one layer at a time; 0 is off")
+    ] = None
     kv: Annotated[Literal["fp16", "f32"], Option(choice("fp16", "f32"), "format of the KV cache")] = "fp16"
     spec: Annotated[int | None, Option(DRAFTS, "draft tokens per step; both values mean none")] = None
+    trace: Annotated[str | None, Option(PATH, "write a timeline that Perfetto opens")] = None
+    quiet: Annotated[bool, Option(SWITCH, "do not show the memory plan, nor a line for each request")] = False
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,28 @@ def available_ram(root: Path = Path("/")) -> int:
     return free
 
 
+def _status(name: str, key: str) -> int:
+    found = [line.split()[1] for line in _read(Path("/proc/self", name)).splitlines() if line.startswith(key)]
+    return int(found[0]) if found else 0
+
+
+def resident_bytes() -> int:
+    return 1024 * _status("status", "VmRSS:")
+
+
+def bytes_read() -> int:
+    """What this process has made the disks read."""
+    return _status("io", "read_bytes:")
+
+
+def open_direct(descriptor: int) -> int:
+    """Another descriptor of the same file that bypasses the page cache, or -1 if its file system cannot."""
+    try:
+        return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
+    except OSError:
+        return -1
+
+
 def allocate(size: int) -> NDArray[np.uint8]:
     """Zeroed RAM that starts on a huge page, and costs nothing until it is touched."""
     area = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -7,6 +7,7 @@ import numpy as np
 from outcrop.config import Config
 from outcrop.engine.exchange import Draw, Part
 from outcrop.engine.runner import Runner
+from outcrop.engine.window import Window
 from outcrop.files.gguf import ModelFile
 from outcrop.layout.pools import Pools
 
@@ -42,3 +43,29 @@ def logits(runner, sequences, steps):
                     found[i].append(runner.logits(output))
                     assert token == found[i][-1].argmax()
     return [np.array(rows) for rows in found]
+
+
+class Talk:
+    """One sequence, read a part at a time. Each call returns the logits after its last token."""
+
+    def __init__(self, runner, tokens, pools=None):
+        self.runner, self.tokens = runner, tokens
+        self.pools = pools or Pools(runner.layout.page_count, runner.layout.state_slots)
+        self.holding = self.pools.open(len(tokens))
+
+    def step(self, count, **how):
+        self.runner.start([Part(self.tokens, self.holding, count, [Draw()])], **how)
+        self.runner.finish()
+        self.holding.commit(count)
+        return self.runner.logits(0)
+
+    def open(self, count):
+        return Window(self.runner, Part(self.tokens, self.holding, count, [Draw()]))
+
+    def window(self, count, between=lambda: None):
+        window = self.open(count)
+        while window.advance() is None:
+            between()
+        window.close()
+        self.holding.commit(count)
+        return self.runner.logits(0)

@@ -19,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(handlers=[Log()], format="%(message)s")
     try:
         args = parse(argv)
+        logging.getLogger("outcrop").setLevel(logging.INFO)
+        logging.getLogger("outcrop.requests").setLevel(logging.INFO if args.command == "serve" else logging.WARNING)
         from outcrop.cli import commands  # after parsing: its imports take longer than --help may
 
         getattr(commands, args.command)(args)

@@ -79,8 +79,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     serve = command("serve", "serve the model over HTTP")
     _add(serve.add_argument_group("server"), Serving.declared(), Serving)
     bench = command("bench", "measure speed, beside this machine's ceilings")
-    bench.add_argument("--json", action="store_true", help="print one JSON object")
-    for sub in (run, chat, serve, bench):
+    plan = command("plan", "show where every byte would go, without loading anything")
+    for sub in (bench, plan):
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+    for sub in (run, chat, serve, bench, plan):
         _add(sub.add_argument_group("engine"), Config.declared(), Config)
     return parser.parse_args(argv)
 

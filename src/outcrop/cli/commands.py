@@ -17,6 +17,8 @@ from outcrop.cli.terminal import bars, plain, say, write
 from outcrop.config import Config, Serving
 from outcrop.engine.request import Progress
 from outcrop.errors import ContextOverflowError, RequestError
+from outcrop.files.gguf import ModelFile
+from outcrop.files.locate import locate
 
 BENCH_PROMPT, BENCH_ANSWER = 2048, 128
 
@@ -118,6 +120,22 @@ def serve(args: Namespace) -> None:
         say(f"error: The engine has stopped, and the server needs a restart: {runtime.scheduler.failure}")
         while True:  # stay, so that clients and /health can learn why
             time.sleep(1)
+
+
+def plan(args: Namespace) -> None:
+    from outcrop.engine.devices import plan_only
+    from outcrop.plan.report import as_json, as_table
+
+    config = options(Config, args)
+    with bars(in_bytes=True) as progress:
+        path = locate(args.model, progress)
+    with ModelFile(path) as file:
+        planned = plan_only(file, config)
+    if args.json:
+        print(json.dumps(as_json(planned)))
+        return
+    for line in [as_table(planned)] * (not config.quiet) + [f"warning: {warning}" for warning in planned.warnings]:
+        print(line)
 
 
 def bench(args: Namespace) -> None:

@@ -27,7 +27,7 @@ class Log(logging.Handler):
     """Looks up stderr each time, because a progress bar replaces it in order to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"{record.levelname.lower()}: {self.format(record)}")
+        say(f"{record.levelname.lower()}: " * (record.levelno > logging.INFO) + self.format(record))
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """Measures prefill and decode speed, and sets the bytes moved beside what this machine can move."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
 
 from outcrop import system
 from outcrop.engine.request import Event, Failed, Finished, Request, Sampling, Timings, Token
@@ -42,10 +42,10 @@ def measure(scheduler: Scheduler, prompt_tokens: int = 2048, answer_tokens: int 
         timings, before, after = _answer(scheduler, Request(prompt, answer_tokens, Sampling(temperature=0)))
     steps, seconds = answer_tokens - 1, timings.predicted_ms / 1e3
     dense = steps * sum(tensor.nbytes for tensor, _ in runner.layout.copied)
-    hits, pulls, misses = (int(after[key] - before[key]) for key in ("hit_bytes", "pull_bytes", "miss_bytes"))
+    hits, pulls, misses = (after[key] - before[key] for key in ("hit_bytes", "pull_bytes", "miss_bytes"))
     moved = {"VRAM": dense + hits + pulls, "PCIe": pulls, "RAM": pulls + misses}
     if not runner.gpu:
-        moved = {"RAM": dense + steps * sum(layer.top_k * layer.nbytes for layer in runner.layout.experts)}
+        moved = {"RAM": dense + misses}
     ceilings = _ceilings(runner)
     return Report(
         runner.device.name,
@@ -59,13 +59,13 @@ def measure(scheduler: Scheduler, prompt_tokens: int = 2048, answer_tokens: int 
     )
 
 
-def _answer(scheduler: Scheduler, request: Request) -> tuple[Timings, Any, Any]:
+def _answer(scheduler: Scheduler, request: Request) -> tuple[Timings, Counter[str], Counter[str]]:
     """Also returns the lanes' totals at the first token and at the end."""
-    events, marks = SimpleQueue[Event](), []
+    events, marks = SimpleQueue[Event](), list[Counter[str]]()
 
     def emit(event: Event) -> None:
         if isinstance(event, Token) and not marks:
-            marks.append(scheduler.runner.totals)
+            marks.append(scheduler.runner.totals.copy())
         events.put(event)
 
     scheduler.submit(request, emit)

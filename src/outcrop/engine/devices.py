@@ -1,14 +1,19 @@
-"""Opens the devices that the options ask for."""
+"""Opens the devices that the options ask for, and describes them to the planner."""
 
 import logging
 
 from outcrop import system
 from outcrop.config import Config
+from outcrop.engine.recorder import Recorder
 from outcrop.errors import OutcropError
-from outcrop.kernels.cpu.pool import Pool
+from outcrop.files.gguf import ModelFile
 from outcrop.kernels.device import Gpu
+from outcrop.plan.needs import GIB, MIB, Hardware
+from outcrop.plan.plan import Plan
+from outcrop.plan.planner import make_plan
 
 log = logging.getLogger("outcrop")
+IMAGINED_CARD, IMAGINED_DRIVER = {"processors": 64, "shared_limit": 99 << 10}, 300 * MIB
 
 
 def open_gpu(config: Config) -> Gpu | None:
@@ -26,6 +31,30 @@ def open_gpu(config: Config) -> Gpu | None:
         return None
 
 
-def open_pool(config: Config, beside_gpu: bool) -> Pool:
-    """Beside a GPU, one of the threads is the one that launches steps and waits for them."""
-    return Pool(max((config.threads or system.usable_cores()) - beside_gpu, 1))
+def survey(recorder: Recorder, gpu: Gpu | None, imagine: bool = False) -> Hardware:
+    """Also tells the recorder what it records for. Beside a GPU, one thread only launches steps and waits."""
+    config, vram, driver = recorder.config, None, 0
+    if gpu:
+        recorder.card = {"processors": gpu.processors, "shared_limit": gpu.shared_limit}
+        free, driver = gpu.memory()
+        vram = free + driver
+    elif imagine:
+        recorder.card, vram, driver = IMAGINED_CARD, int((config.vram_budget_gib or 0) * GIB), IMAGINED_DRIVER
+    recorder.threads = max((config.threads or system.usable_cores()) - bool(recorder.card), 1)
+    return Hardware(system.available_ram(), recorder.threads, vram, driver, imagine, system.resident_bytes())
+
+
+def plan_only(file: ModelFile, config: Config) -> Plan:
+    """The plan that an engine would follow now. Given a budget, `cuda` need not be there."""
+    recorder, gpu, imagine = Recorder(file, config), None, False
+    try:
+        gpu = open_gpu(config)
+    except OutcropError as error:
+        if not (imagine := config.vram_budget_gib is not None):
+            raise OutcropError(f"{error} To plan for a card that is not here, give --vram-budget-gib.") from None
+    try:
+        hardware = survey(recorder, gpu, imagine)
+    finally:
+        if gpu:
+            gpu.close()
+    return make_plan(recorder.needs(), hardware, config)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.errors import ModelError
+from outcrop.engine.tables import TableReader
 from outcrop.kernels.args import record, struct
 from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.device import Device, Launch
+from outcrop.kernels.device import Device
 from outcrop.kernels.memory import Array, Region
-from outcrop.kernels.ops import THIN_ROWS, Ops
+from outcrop.kernels.ops import Ops
 from outcrop.layout.layout import Layout, Table
 from outcrop.layout.pools import Holding
 
@@ -42,6 +42,7 @@ class Exchange:
         self._shapes: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
             # Up to the rows in use, these are copied to the device at the start of each step.
             "sizes": (integer, (2,)),  # rows, outputs
+            "terms": (record("Terms"), (1,)),
             "wanted": (integer, (outputs,)),
             "sequences": (row, (sequences,)),
             "pages": (integer, (sequences, layout.page_count)),
@@ -51,6 +52,9 @@ class Exchange:
             "adjustments": (record("Adjustment"), (min(outputs, sequences), vocabulary)),
             "tokens": (integer, (outputs,)),
             "lanes": (record("Lanes"), (1,)),
+            "given": (np.dtype(np.int64), (layout.experts[0].count if layout.experts else 1,)),
+            "parking": (record("Copy"), (2,)),  # a window's residuals, in and out
+            "one": (integer, (1,)),
         }
         self.at = {
             name: self.region.take(kind.itemsize * int(np.prod(shape))) for name, (kind, shape) in self._shapes.items()
@@ -58,37 +62,30 @@ class Exchange:
         self.rows_of = {
             table: self.region.take(rows * table.tensor.quant.nbytes(table.cols)) for table in layout.tables
         }
-        self._indices = {table: np.zeros(rows * table.per_token, np.int64) for table in layout.tables}
-        self._failed = np.zeros(1, np.int32)
+        self._rows = rows
 
     def __getitem__(self, name: str) -> Any:
         return self._views[name]
 
     def allocate(self, device: Device, pool: Pool) -> None:
-        ram, self._pool = device.allocate_shared(self.region.size), pool
+        ram = device.allocate_shared(self.region.size)
         self.region.base = ram.ctypes.data
         for name, (kind, shape) in self._shapes.items():
             self._views[name] = np.ndarray(shape, kind, ram, self.at[name].offset)
-        reads = [self._read(table) for table in self.layout.tables]
-        self._reads = pool.prepare([[Launch("read_rows", args, (n,)) for args in reads] for n in (1, 4 * pool.threads)])
+        self["one"][0] = 1
+        self.readers = {
+            table: TableReader(self.layout, table, pool, self._rows, at) for table, at in self.rows_of.items()
+        }
 
-    def _read(self, table: Table) -> Any:
-        tensor = table.tensor
-        return struct(
-            "ReadRows", index=self._indices[table].ctypes.data, out=self.rows_of[table], offset=tensor.offset,
-            failed=self._failed.ctypes.data, size=self.at["sizes"], file=self.layout.file.fileno(tensor),
-            bytes=tensor.quant.nbytes(tensor.shape[-1]), per_row=table.per_token,
-        )  # fmt: skip
-
-    def upload(self, ops: Ops) -> tuple[Array, Array]:
-        """Records the copy and points `ops` at it. Returns the number of outputs and their rows."""
+    def upload(self, ops: Ops) -> dict[str, Array]:
+        """Records the copy, points `ops` at it, and returns where its parts will be."""
         near = ops.buffers.take(nbytes := self.at["rows"].offset + ops.rows * record("Row").itemsize)
         ops.copy(self.at["sizes"], near, nbytes)
         fields = {name: near.at(self.at[name].offset) for name in ("rows", "sequences", "pages")}
         ops.size, ops.batch = near, struct("Batch", size=near, page_stride=self.layout.page_count, **fields)
-        return near.at(4), near.at(self.at["wanted"].offset)
+        return {"outputs": near.at(4)} | {name: near.at(self.at[name].offset) for name in ("terms", "wanted")}
 
-    def write(self, parts: Sequence[Part]) -> tuple[int, int]:
+    def write(self, parts: Sequence[Part], tables: Sequence[Table]) -> tuple[int, int]:
         """Returns the numbers of rows and outputs."""
         first = outputs = 0
         self["sequences"]["count"] = 0
@@ -99,10 +96,6 @@ class Exchange:
             if part.count > 1:
                 self["rows"]["position"][first:end] = range(start, start + part.count)
             self["pages"][i, : len(holding.pages)] = holding.pages
-            for table, indices in self._indices.items():
-                known = part.tokens[max(start - table.lookback, 0) : start + part.count]
-                ids = np.array([-1] * max(table.lookback - start, 0) + list(known), np.int64)
-                indices[first * table.per_token : end * table.per_token] = table.rows_of(ids).ravel()
             for at, draw in enumerate(part.draws, end - len(part.draws)):
                 adjusted = 0 if draw.adjustments is None else len(draw.adjustments)
                 self["wanted"][outputs], self["samplers"][outputs] = at, (*draw.sampler, adjusted)
@@ -111,9 +104,6 @@ class Exchange:
                 outputs += 1
             first = end
         self["sizes"][:] = first, outputs
-        self._failed[0] = 0
-        self._pool.start(self._reads[first > THIN_ROWS])
-        self._pool.wait()
-        if self._failed[0]:
-            raise ModelError(f"Cannot read {self.layout.file.path} any more. Check that it is whole, and the disk.")
+        for table in tables:
+            self.readers[table].read([(part.tokens, part.holding.length, part.count) for part in parts])
         return first, outputs

@@ -38,7 +38,13 @@ class Timings:
     prompt_ms: float = 0.0  # from admission to the first token
     predicted_n: int = 0
     predicted_ms: float = 0.0  # from the first token to the last
-    expert_pcie_bytes: int = 0  # for the prompt
+    prompt_transfer_ms: float = 0.0  # of the prompt's own steps: waiting for experts, over PCIe or from the disk
+    prompt_gpu_ms: float = 0.0
+    prompt_cpu_ms: float = 0.0  # with a GPU, only what that had to wait for
+    expert_pcie_bytes: int = 0  # these four are for the prompt
+    expert_refill_bytes: int = 0  # sent to the slots that it borrowed, by the time the answer ends
+    expert_disk_bytes: int = 0
+    os_read_bytes: int = 0
     expert_hit_rate: float | None = None  # for the answer; PCIe pulls count as misses. None without a VRAM cache
 
 

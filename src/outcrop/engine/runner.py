@@ -1,38 +1,42 @@
-"""A model loaded on a device, with its step recorded once for each bucket of row counts."""
+"""A model loaded as its plan says, with its step recorded once for each bucket of row counts."""
 
 import logging
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop import models, system
 from outcrop.config import Config
-from outcrop.engine.devices import open_gpu, open_pool
-from outcrop.engine.exchange import Exchange, Part
+from outcrop.engine.audit import Audit
+from outcrop.engine.devices import open_gpu, survey
+from outcrop.engine.exchange import Part
+from outcrop.engine.recorder import Recorder, Recording
 from outcrop.errors import OutcropError
 from outcrop.experts import profile
-from outcrop.experts.cache import Cache
-from outcrop.experts.lanes import CpuLane, Lanes
-from outcrop.experts.store import Store
+from outcrop.experts.disk import Disk
+from outcrop.experts.lanes import Homes
+from outcrop.experts.loans import Loans
+from outcrop.experts.tiers import Tiers
 from outcrop.files.gguf import ModelFile
-from outcrop.kernels.args import record
-from outcrop.kernels.cpu.ops import CpuOps
-from outcrop.kernels.cuda.ops import CudaOps
-from outcrop.kernels.device import Device
-from outcrop.kernels.memory import Array, Region
-from outcrop.kernels.ops import Ops
-from outcrop.layout.layout import Layout
-from outcrop.layout.load import load
-from outcrop.models.step import Step
-from outcrop.plan.planner import Bucket, Hardware, Needs, make_plan
+from outcrop.kernels.cpu.pool import Pool
+from outcrop.kernels.device import Device, OutOfMemoryError
+from outcrop.kernels.memory import Region
+from outcrop.layout.load import allocate, load
+from outcrop.plan.needs import Hardware
+from outcrop.plan.plan import Bucket
+from outcrop.plan.planner import make_plan
+from outcrop.plan.report import as_table
+from outcrop.trace import Trace
 
 log = logging.getLogger("outcrop")
+METERED = ("hits", "pulls", "misses", "hit_bytes", "pull_bytes", "miss_bytes", "disk_bytes", "transfer_ns", "cpu_ns")
+
+Program = tuple[Any, Recording]
 
 
 class Runner:
@@ -43,102 +47,137 @@ class Runner:
         progress: Callable[[str, int, int], None] | None = None,
         outputs: int | None = None,
     ) -> None:
-        """A step draws up to `outputs` tokens: by default, one per sequence."""
-        build = models.builder(file)
-        self.config, self.layout = config, Layout(file, config)
-        self.model, self.store = build(self.layout), Store(self.layout)
-        self.exchange = Exchange(self.layout, self.model.vocabulary, 1, outputs or config.parallel)
-        self._cpu_lane: CpuLane | None = None
-        self.totals: Any = np.zeros(1, record("Lanes"))[0]  # as of the last step
+        recorder = Recorder(file, config, outputs)
+        self.config, self.layout, self.model = config, recorder.layout, recorder.model
+        self.homes: Homes | None = None
+        self.loans: Loans | None = None
+        self.totals = Counter[str]()  # of METERED since loading; a window adds what it brings itself
+        self._kernel_totals = dict.fromkeys(METERED, 0)
         with ExitStack() as opened:
+            self.trace = Trace(config.trace)
+            opened.callback(self.trace.close)
             self.gpu = open_gpu(config)
             if self.gpu:
                 opened.callback(self.gpu.close)
-            self.pool = open_pool(config, bool(self.gpu))
-            opened.callback(self.pool.close)  # first, since it reads the mailbox in the GPU's shared RAM
+            hardware = survey(recorder, self.gpu)
+            self.pool = Pool(hardware.threads)
+            opened.callback(self.pool.close)  # before the GPU, whose shared RAM holds the mailbox
+            self.disk = Disk(self.layout, self.pool)
+            opened.callback(self.disk.close)
             self.device: Device = self.gpu or self.pool
-            self.cache = (
-                Cache(self.layout, self.store, config.deterministic) if self.gpu and self.layout.experts else None
-            )
-            hardware = Hardware(system.available_ram(), *(self.gpu.memory() if self.gpu else ()))
-            self.plan = make_plan(self._needs(), hardware, config)
-            for warning in self.plan.warnings:
-                log.warning("%s", warning)
-            self._load(progress or (lambda *_: None))
+            self._allocate(recorder, hardware)
+            self._load(recorder, progress or (lambda *_: None))
+            self._record(recorder)
+            self.audit = Audit(self.plan, self.gpu)
             self._opened = opened.pop_all()
 
-    def _needs(self) -> Needs:
-        @cache
-        def buffers(rows: int) -> int:
-            self._record(Bucket(rows, 0), region := Region())
-            return region.size
+    def _allocate(self, recorder: Recorder, hardware: Hardware) -> None:
+        """If the arena is refused, it plans again for less."""
+        needs = recorder.needs()
+        self.plan = plan = make_plan(needs, hardware, self.config)
+        try:
+            allocate(self.layout, self.device)
+            while not (arena := self._try_arena()):
+                smaller = max(self.plan.vram - max(self.plan.arena // 8, 1 << 20), 1 << 20)
+                shrunk = make_plan(needs, replace(hardware, vram=smaller), replace(self.config, vram_reserve_mib=0))
+                if not self.gpu or shrunk.arena >= self.plan.arena:
+                    raise OutOfMemoryError(f"{self.device.name} has too little free memory for this model.")
+                self.plan = shrunk
+        except OutOfMemoryError as error:
+            raise OutcropError(" ".join(map(str, (error, *self.plan.warnings)))) from None
+        self.arena = arena
+        if self.plan is not plan:
+            log.warning(
+                "The card ran out of memory, so the cache has %d slots and chunks %d tokens, not %d and %d.",
+                self.plan.cache_slots, self.plan.chunk, plan.cache_slots, plan.chunk,
+            )  # fmt: skip
+        if not self.config.quiet:
+            log.info("%s", as_table(self.plan))
+        for warning in self.plan.warnings:
+            log.warning("%s", warning)
 
-        layout, layers = self.layout, self.layout.experts
-        return Needs(
-            layout.weights.size, layout.kv.size, layout.state.size, layout.context,
-            tuple(layer.nbytes for layer in layers), layers[0].count if layers else 0, layers[0].top_k if layers else 0,
-            len(self._record(Bucket(1, 0), Region())[0].launches), buffers,
-        )  # fmt: skip
+    def _try_arena(self) -> int | None:
+        try:
+            fits = not self.gpu or self.gpu.memory()[0] >= self.plan.arena + self.plan.graphs
+            return self.device.allocate(self.plan.arena) if fits else None
+        except OutOfMemoryError:
+            return None
 
-    def _load(self, progress: Callable[[str, int, int], None]) -> None:
+    def _load(self, recorder: Recorder, progress: Callable[[str, int, int], None]) -> None:
         layout, plan, rows = self.layout, self.plan, self.plan.buckets[-1].rows
-        tensors = [tensor for tensor, _ in layout.copied] + [t for layer in layout.experts for t, _ in layer.sources]
-        done, total = 0, sum(tensor.nbytes for tensor in tensors)
+        done, total = 0, sum(tensor.nbytes for tensor, _ in layout.copied)
+        total += plan.ram_experts + plan.needs.slot_bytes(min(plan.unbacked, plan.cache_slots))
 
         def advance(nbytes: int) -> None:
             nonlocal done
             progress("Loading", done := done + nbytes, total)
 
-        readers = ThreadPoolExecutor(max(system.usable_cores(), 4))
-        try:
-            load(layout, self.device, readers, advance)
-            self.store.load(readers, advance)
-        finally:
-            readers.shutdown(cancel_futures=True)
-        self.exchange = Exchange(layout, self.model.vocabulary, rows, self.exchange.outputs)
+        load(layout, self.device, self.disk.readers, advance)
+        self.exchange = recorder.exchange(rows)
         self.exchange.allocate(self.device, self.pool)
-        self.arena = self.device.allocate(plan.arena)
-        if self.gpu and self.cache:
-            self._cpu_lane = CpuLane(self.gpu, self.pool, layout.experts[0], rows, self.config.deterministic)
-            self._cpu_lane.reserve(layout.experts, rows)
-            self.store.pin(self.gpu)
-            self.cache.arena.base, self.cache.tables.base = self.arena, self.gpu.allocate(self.cache.tables.size)
-            self.cache.fill(self.gpu, plan.cache_slots, profile.load(layout.file, self.cache.shape), self.pool.threads)
-        recorded = [self._record(bucket, Region(self.arena + plan.arena - bucket.buffers)) for bucket in plan.buckets]
-        self.launches = [ops.launches for ops, _ in recorded]
-        programs = zip(self.device.prepare(self.launches), recorded, strict=True)
-        self._steps = [(ops.rows, program, logits) for program, (ops, logits) in programs]
-        if self._cpu_lane:
-            self.pool.serve(self._cpu_lane.mailbox.address, self._cpu_lane.programs)
-
-    def _record(self, bucket: Bucket, buffers: Region) -> tuple[Ops, Array]:
-        exchange, shared = (
-            self.exchange,
-            (bucket.rows, Array(buffers, 0), buffers, self.layout.constants, self.config.deterministic),
+        window = plan.window
+        self.parking = (
+            self.device.allocate_shared(window.tokens * plan.needs.residual) if window and window.in_ram else None
         )
-        ops: Ops = CpuOps(*shared, threads=self.pool.threads)
-        if self.gpu:
-            ops = CudaOps(*shared, processors=self.gpu.processors, shared_limit=self.gpu.shared_limit)
-        largest = max((layer.nbytes for layer in self.layout.experts), default=0)
-        stage = Array(buffers, -bucket.stage_slots * largest)
-        lanes = Lanes(
-            ops, self.store, self.cache, self._cpu_lane, bucket.slots, bucket.stage_slots, stage, self.config.pcie_frac
-        )
-        outputs, wanted = exchange.upload(ops)
-        step = Step(ops, lanes, exchange.rows_of)
-        self.model.run(step, x := self.model.embed(step))
-        head = replace(ops, rows=min(bucket.rows, exchange.outputs), size=outputs)  # it shares the list of launches
-        logits = self.model.logits(head, head.gather(x, wanted))
-        head.sample(logits, **{name: exchange.at[name] for name in ("samplers", "adjustments", "tokens")})
-        if self.cache:
-            ops.copy(self.cache.lanes, exchange.at["lanes"], record("Lanes").itemsize)
-        return ops, logits
+        if not layout.experts:
+            return
+        tiers = Tiers(layout.experts, plan, self.device, self.arena, self.config.deterministic)
+        self.homes = Homes(tiers, self.disk, recorder.cpu_lane(rows), self.config.pcie_frac)
+        if self.gpu and self.homes.cpu:
+            self.homes.cpu.allocate(self.gpu, self.pool)
+            self.loans = Loans(tiers, self.gpu, self.trace)
+        tiers.fill(self.disk, profile.load(layout.file, tiers.shape), advance)
 
-    def start(self, parts: Sequence[Part]) -> None:
-        rows, self._outputs = self.exchange.write(parts)
-        _, program, self._logits = next(step for step in self._steps if step[0] >= rows)
-        self.pool.expect_requests(bool(self._cpu_lane))
-        self.device.start(program)
+    def _record(self, recorder: Recorder) -> None:
+        plan = self.plan
+
+        def record(bucket: Bucket, stage_slots: int, layer: int | None = None) -> Recording:
+            buffers = Region(self.arena + plan.arena - bucket.buffers)
+            return recorder.record(bucket.rows, buffers, self.exchange, self.homes, stage_slots, layer)
+
+        recordings = [record(bucket, bucket.stage_slots) for bucket in plan.buckets]
+        recordings += [record(plan.buckets[-1], 0, layer) for layer in range(len(self.model.layers)) if plan.window]
+        programs = list(zip(self.device.prepare([each.launches for each in recordings]), recordings, strict=True))
+        self.steps, self.layers = programs[: len(plan.buckets)], programs[len(plan.buckets) :]
+        if self.homes and self.homes.cpu:
+            self.pool.serve(self.homes.cpu.mailbox.address, self.homes.cpu.programs)
+
+    def start(self, parts: Sequence[Part], paused: bool = False, refill: bool = False) -> None:
+        """`paused` says that a window is open. With `refill`, lent slots may return beside this step."""
+        rows = sum(part.count for part in parts)
+        bucket, program = next(each for each in zip(self.plan.buckets, self.steps, strict=True) if each[0].rows >= rows)
+        self.lend(bucket.slots)
+        loans = self.loans if refill and self.owes and bucket.slots == self.plan.cache_slots else None
+        if loans:
+            loans.choose()
+        self.launch(program, parts, paused, "step")
+        if loans:
+            loans.send()
+
+    def lend(self, kept: int) -> None:
+        if self.loans and kept < self.loans.slots:
+            self.loans.lend(kept)
+            self.audit.check_vram("At a loan")
+
+    @property
+    def owes(self) -> bool:
+        return bool(self.loans and self.loans.outstanding)
+
+    def refill(self) -> None:
+        """Returns a few lent slots to service, with no step beside them."""
+        if self.loans:
+            self.loans.choose()
+            self.loans.send()
+            self.loans.publish()
+
+    def launch(self, program: Program, parts: Sequence[Part], frozen: bool, name: str) -> None:
+        began, (runnable, self._recording) = time.perf_counter(), program
+        rows, self._outputs = self.exchange.write(parts, self._recording.tables)
+        self.exchange["terms"][0] = self.loans.slots if self.loans else 0, frozen
+        self._launched = name, began, rows
+        self.totals["host_ns"] += int(1e9 * (time.perf_counter() - began))
+        self.pool.expect_requests(bool(self.loans))
+        self.device.start(runnable)
 
     def finish(self) -> list[int]:
         """The tokens drawn, in the order of the parts. Nothing is committed."""
@@ -146,24 +185,32 @@ class Runner:
             self.device.wait()
         finally:
             self.pool.expect_requests(False)
-        self.totals = self.exchange["lanes"][0].copy()
-        if self.totals["timed_out"]:
-            raise OutcropError(
-                "The CPU stopped answering the GPU. Check that the machine is not swapping, and restart."
-            )
+        name, began, rows = self._launched
+        self.trace.add("steps", name, began, rows=rows)
+        self.totals["busy_ns"] += int(1e9 * (time.perf_counter() - began))
+        self.disk.check()
+        lanes = self.exchange["lanes"][0]
+        if lanes["failed"]:
+            raise OutcropError("Experts did not reach the GPU in time. Check the disk, and that RAM is not swapping.")
+        for key, total in zip(METERED, lanes.item(), strict=False):  # they are its first fields
+            self.totals[key] += total - self._kernel_totals[key]
+            self._kernel_totals[key] = total
+        if self.loans:
+            self.loans.publish()
         tokens: list[int] = self.exchange["tokens"][: self._outputs].tolist()
         return tokens
 
     def logits(self, output: int) -> NDArray[np.float32]:
         """Valid until the next step starts."""
-        self.device.read(
-            self._logits.address + 4 * output * self._logits.stride, row := np.empty(self._logits.cols, np.float32)
-        )
+        logits = self._recording.logits
+        assert logits
+        self.device.read(logits.address + 4 * output * logits.stride, row := np.empty(logits.cols, np.float32))
         return row
 
     def save_profile(self) -> None:
-        if self.cache:
-            profile.save(self.layout.file, self.cache.profile(self.device))
+        if self.homes:
+            profile.save(self.layout.file, self.homes.tiers.places(0).heat)
 
     def close(self) -> None:
         self._opened.close()
+        self.homes = self.loans = self.parking = None  # their RAM goes back now, not when the runner is collected

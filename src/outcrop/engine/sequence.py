@@ -1,10 +1,12 @@
 """One request while the engine works on it."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from outcrop.engine.exchange import Part
 from outcrop.engine.request import Event, Finished, Request, Timings
 from outcrop.engine.sampling import Sampler
 from outcrop.layout.pools import Holding
@@ -20,11 +22,11 @@ class Sequence:
     tokens: list[int]  # the prompt, then the answer
     cancelled: bool = False
     holding: Holding = field(default_factory=lambda: Holding([]))
+    hinted: int = 0  # tokens whose table rows have been asked for
     admitted: float | None = None
     prompt_read: float | None = None
-    pcie_bytes: int = 0
-    hits: int = 0
-    lookups: int = 0
+    prompt_cost: Counter[str] = field(default_factory=Counter)  # the runner's totals over the steps it was in
+    answer_cost: Counter[str] = field(default_factory=Counter)
 
     @property
     def generated(self) -> int:
@@ -34,6 +36,10 @@ class Sequence:
     def unread(self) -> int:
         return len(self.tokens) - self.holding.length
 
+    def part(self, count: int) -> Part:
+        draws = count == self.unread and self.request.max_tokens != 0
+        return Part(self.tokens, self.holding, count, [self.sampler.draw(self.tokens)] if draws else [])
+
     def reason_to_end(self, context: int) -> Reason | None:
         if self.generated and self.tokens[-1] in self.request.end_tokens:
             return "eos"
@@ -41,15 +47,35 @@ class Sequence:
             return "limit"
         return "context" if len(self.tokens) >= context else None
 
-    def finished(self, reason: Reason) -> Finished:
-        now = time.perf_counter()
+    def finished(self, reason: Reason, on_gpu: bool) -> Finished:
+        now, prompt, answer = time.perf_counter(), self.prompt_cost, self.answer_cost
         start, middle = self.admitted or now, self.prompt_read or now
+        computing = prompt["busy_ns"] - prompt["transfer_ns"]
+        cpu = prompt["cpu_ns"] + prompt["host_ns"] if on_gpu else computing
+        lookups = answer["hits"] + answer["pulls"] + answer["misses"]
         timings = Timings(
             prompt_n=len(self.request.prompt) if self.prompt_read else self.holding.length,
             prompt_ms=1e3 * (middle - start),
             predicted_n=self.generated,
             predicted_ms=1e3 * (now - middle),
-            expert_pcie_bytes=self.pcie_bytes,
-            expert_hit_rate=self.hits / self.lookups if self.lookups else None,
+            prompt_transfer_ms=prompt["transfer_ns"] / 1e6,
+            prompt_gpu_ms=max(computing - cpu, 0) / 1e6,
+            prompt_cpu_ms=cpu / 1e6,
+            expert_pcie_bytes=prompt["pull_bytes"],
+            expert_refill_bytes=prompt["refill_bytes"],
+            expert_disk_bytes=prompt["disk_bytes"],
+            os_read_bytes=prompt["os_read_bytes"],
+            expert_hit_rate=answer["hits"] / lookups if lookups and on_gpu else None,
         )
         return Finished(reason, timings)
+
+
+def log_line(event: Finished) -> str:
+    t = event.timings
+    hits = "" if t.expert_hit_rate is None else f", hits {t.expert_hit_rate:.1%}"
+    return (
+        f"prompt {t.prompt_n} tokens in {t.prompt_ms:.0f} ms (transfer {t.prompt_transfer_ms:.0f}, GPU "
+        f"{t.prompt_gpu_ms:.0f}, CPU {t.prompt_cpu_ms:.0f}); experts {t.expert_pcie_bytes / 1e6:.0f} MB over PCIe, "
+        f"{t.expert_refill_bytes / 1e6:.0f} refilled, {t.expert_disk_bytes / 1e6:.0f} from disk, the OS read "
+        f"{t.os_read_bytes / 1e6:.0f}; answer {t.predicted_n} tokens in {t.predicted_ms:.0f} ms{hits}; {event.reason}"
+    )

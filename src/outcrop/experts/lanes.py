@@ -1,10 +1,10 @@
 """Records a layer's routed experts: on the CPU alone, or as hits, PCIe pulls and CPU misses at once."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from outcrop.experts.cache import Cache
-from outcrop.experts.store import Store
+from outcrop.experts.disk import Disk
+from outcrop.experts.tiers import Tiers
 from outcrop.kernels.args import offset_of, record, struct
 from outcrop.kernels.cpu.ops import CpuOps
 from outcrop.kernels.cpu.pool import Pool
@@ -16,117 +16,151 @@ from outcrop.layout.layout import Experts
 PATIENCE = 60 * 10**9  # nanoseconds that the GPU waits for the CPU before the step fails
 
 
-def _routes(region: Region, layer: Experts, rows: int, tile: int) -> Any:
-    pairs = rows * layer.top_k
-    jobs = region.take((layer.count + pairs // tile) * record("Job").itemsize)
-    return struct(
-        "Routes", sizes=region.take(8), jobs=jobs, order=region.take(4 * pairs), weights=region.take(4 * pairs)
-    )
+class Lists:
+    """What the dispatch kernel writes for one device."""
 
+    def __init__(self, region: Region, layer: Experts, rows: int, tile: int) -> None:
+        pairs, self.sizes = rows * layer.top_k, region.take(12)
+        self.jobs = region.take((layer.count + pairs // tile) * record("Job").itemsize)
+        self.order, self.weights = region.take(4 * pairs), region.take(4 * pairs)
+        self.reads, self.read_count = region.take(layer.count * record("Read").itemsize), self.sizes.at(8)
 
-def _run(ops: Ops, layer: Experts, routes: Any, x: Array) -> Array:
-    """Each listed pair's expert, into that pair's row."""
-    hidden = ops.product(x, layer.inner, routed=Routed(routes, layer.count, layer.top_k, per_token=True))
-    return ops.product(hidden, layer.outer, swiglu=True, routed=Routed(routes, layer.count, layer.top_k, False))
+    @property
+    def routes(self) -> Any:
+        return struct("Routes", sizes=self.sizes, jobs=self.jobs, order=self.order, weights=self.weights)
+
+    def read(self, disk: Disk, layer: Experts, threads: int) -> Launch:
+        return disk.launch(layer, threads, reads=self.reads, size=self.read_count)
+
+    def run(self, ops: Ops, layer: Experts, x: Array) -> Array:
+        """Each listed pair's expert, into that pair's row."""
+        hidden = ops.product(x, layer.inner, routed=Routed(self.routes, layer.count, layer.top_k, per_token=True))
+        return ops.product(
+            hidden, layer.outer, swiglu=True, routed=Routed(self.routes, layer.count, layer.top_k, False)
+        )
 
 
 class CpuLane:
-    """The CPU's side of the mailbox: the RAM that both devices use, and a program per layer and bucket."""
+    """The CPU's side of the mailbox: the RAM that both devices use, and a program for each dispatch."""
 
-    def __init__(self, gpu: Gpu, pool: Pool, layer: Experts, rows: int, deterministic: bool) -> None:
-        self.pool, self.deterministic, self.programs = pool, deterministic, list[list[Launch]]()
-        shared, own, self.buffers = Region(), Region(), Region()
-        self.mailbox = shared.take(record("Mailbox").itemsize)
-        self.x, self.out = (shared.rows(rows, layer.outer[0].rows) for _ in range(2))
-        sizing = Region(used=shared.used)
-        _routes(sizing, layer, rows, rows)
-        shared.base = gpu.allocate_shared(sizing.size).ctypes.data
-        self.routes, self.constants = _routes(shared, layer, rows, rows), Constants(own)
-        own.base = pool.allocate(own.size)
+    def __init__(self, layers: list[Experts], rows: int, threads: int, deterministic: bool) -> None:
+        self.threads, self.deterministic, self.programs = threads, deterministic, list[list[Launch]]()
+        self.shared, self.own = Region(), Region()
+        self.mailbox, self.lists = (
+            self.shared.take(record("Mailbox").itemsize),
+            Lists(self.shared, layers[0], rows, rows),
+        )
+        self.x, self.out = (self.shared.rows(rows, layers[0].outer[0].rows) for _ in range(2))
+        self.constants = Constants(self.own)
+        for layer in layers:
+            self.record(layer, rows, None)  # only to size the buffers
+        self.programs.clear()
+
+    def allocate(self, gpu: Gpu, pool: Pool) -> None:
+        self.shared.base, self.own.base = (
+            gpu.allocate_shared(self.shared.size).ctypes.data,
+            pool.allocate(self.own.size),
+        )
         self.constants.upload(pool)
 
-    def reserve(self, layers: list[Experts], rows: int) -> None:
-        for layer in layers:
-            self.record(layer, rows)
-        self.programs.clear()
-        self.buffers.base = self.pool.allocate(self.buffers.size)
-
-    def record(self, layer: Experts, rows: int) -> int:
+    def record(self, layer: Experts, rows: int, disk: Disk | None) -> int:
         size = self.mailbox.at(offset_of("Mailbox", "rows"))
-        ops = CpuOps(rows, size, self.buffers, self.constants, self.deterministic, threads=self.pool.threads)
-        with self.buffers.scope():
-            ops.combine(
-                self.out, weights=self.routes.weights, y=_run(ops, layer, self.routes, self.x), top_k=layer.top_k
-            )
+        ops = CpuOps(rows, size, self.own, self.constants, self.deterministic, threads=self.threads)
+        if disk:
+            ops.launches.append(self.lists.read(disk, layer, self.threads))
+            ops.emit("announce", struct("Arrive", mailbox=self.mailbox), (1,))
+        with self.own.scope():
+            ops.combine(self.out, weights=self.lists.weights, y=self.lists.run(ops, layer, self.x), top_k=layer.top_k)
         self.programs.append(ops.launches)
         return len(self.programs) - 1
+
+
+@dataclass(frozen=True)
+class Homes:
+    """Everything that the lanes work with, once the model is loaded."""
+
+    tiers: Tiers
+    disk: Disk
+    cpu: CpuLane | None
+    pull_share: float | None
 
 
 @dataclass(frozen=True)
 class Work:
     layer: Experts
     x: Array
+    lists: Lists
     args: Any
 
 
-@dataclass
+@dataclass(frozen=True)
 class Lanes:
     ops: Ops
-    store: Store
-    cache: Cache | None = None
-    cpu: CpuLane | None = None
-    slots: int = 0
-    stage_slots: int = 0
-    stage: Array = field(default_factory=lambda: Array(Region(), 0))
-    pull_share: float | None = None
+    terms: Array
+    homes: Homes | None  # None only counts the buffers
+    stage_slots: int = 0  # just below the buffers
+    given: Array | None = None  # in a window
 
     def dispatch(self, layer: Experts, x: Array, logits: Array) -> Work:
         ops, take = self.ops, self.ops.buffers.take
-        here = _routes(ops.buffers, layer, ops.rows, ops.job_tokens)
-        ids = take(4 * ops.rows * layer.top_k)
-        route = {"size": ops.size, "ids": ids, "weights": here.weights, "experts": layer.count, "top_k": layer.top_k}
+        lists, ids = Lists(ops.buffers, layer, ops.rows, ops.job_tokens), take(4 * ops.rows * layer.top_k)
+        route = struct(
+            "Route",
+            size=ops.size,
+            logits=logits,
+            ids=ids,
+            weights=lists.weights,
+            experts=layer.count,
+            top_k=layer.top_k,
+        )
         if not ops.thin:
-            ops.emit("route", struct("Route", logits=logits, **route), (1, ops.rows), 32)
-        fields: dict[str, object] = {}
-        if cache := self.cache:
-            row = 4 * layer.index * layer.count
-            fields |= {
-                "slots": cache.arena.base + cache.offsets[layer.index],
-                "slot_stride": cache.stride,
-                "live": cache.live(layer, self.slots),
-                "slot_of": cache.slot_of.at(row),
-                "heat": cache.heat.at(row),
-                "cost": cache.costs.at(layer.index * record("Cost").itemsize),
-                "lanes": cache.lanes,
-                "pinned": self.store.pinned[layer.index],
-                "pull_share": 1 if ops.deterministic else -1 if self.pull_share is None else self.pull_share,
-            }
-            pulls, keeps = (take(layer.count * record("Copy").itemsize) for _ in range(2))
-            fields |= {"pulls": pulls, "keeps": keeps, "moves": take(8)}
-            if self.stage_slots:
-                fields |= {"stage": self.stage, "stage_slots": self.stage_slots}
-        if cpu := self.cpu:
-            fields |= {
-                "cpu": cpu.routes,
-                "cpu_x": cpu.x,
-                "mailbox": cpu.mailbox,
-                "program": cpu.record(layer, ops.rows),
-            }
+            ops.emit("route", route, (1, ops.rows), 32)
+        pulls, keeps = (take(layer.count * record("Copy").itemsize) for _ in range(2))
         args = struct(
-            "Dispatch", route=struct("Route", logits=logits if ops.thin else None, **route), here=here, x=x, cols=x.cols,
-            ram=self.store.regions[layer.index].base, bytes=layer.nbytes, tile=ops.job_tokens, **fields,
+            "Dispatch", route=route, here=lists.routes, x=x, terms=self.terms, pulls=pulls, keeps=keeps, moves=take(8),
+            thin=ops.thin, tile=ops.job_tokens, cols=x.cols, **self._homes(layer, lists),
         )  # fmt: skip
-        ops.emit("dispatch", args, (1,), 512 if ops.thin else 1024, 64 + 44 * layer.count)
-        return Work(layer, x, args)
+        ops.emit("dispatch", args, (1,), 512 if ops.thin else 1024, 64 + 52 * layer.count)
+        return Work(layer, x, lists, args)
+
+    def _homes(self, layer: Experts, lists: Lists) -> dict[str, object]:
+        if not (homes := self.homes):
+            return {}
+        tiers, cpu, transit = homes.tiers, homes.cpu, homes.tiers.plan.transit
+        stage = self.ops.buffers.base - self.stage_slots * tiers.plan.needs.largest
+        readers, share = cpu.lists if cpu else lists, 1 if self.ops.deterministic else homes.pull_share
+        fields = {
+            "tiers": tiers.struct(layer, transit.slots, stage=stage, stage_slots=self.stage_slots, given=self.given),
+            "cost": tiers.costs.at(layer.index * record("Cost").itemsize),
+            "lanes": tiers.lanes,
+            "reads": readers.reads,
+            "read_count": readers.read_count,
+            "pull_share": -1 if share is None else share,
+        }
+        if cpu:
+            program = cpu.record(layer, self.ops.rows, self._disk)
+            fields |= {"cpu": cpu.lists.routes, "cpu_x": cpu.x, "mailbox": cpu.mailbox, "program": program}
+        return fields
+
+    @property
+    def _disk(self) -> Disk | None:
+        """None if no step can find an expert there. A window brings its own."""
+        return self.homes.disk if self.homes and self.homes.tiers.plan.transit.slots and not self.given else None
 
     def compute(self, work: Work, out: Array, shared: Array | None = None, gate: Array | None = None) -> None:
-        ops, args = self.ops, work.args
+        ops, args, cpu = self.ops, work.args, self.homes and self.homes.cpu
+        waiting = {"lanes": args.lanes, "mailbox": args.mailbox, "patience": PATIENCE}
+        if self._disk:
+            if isinstance(ops, CpuOps):
+                ops.launches.append(work.lists.read(self._disk, work.layer, ops.threads))
+            ops.emit("arrive", struct("Arrive", **waiting), (1,), 32)
         if self.stage_slots:
             ops.emit("move", struct("Move", size=args.moves, copies=args.pulls), (16, 8), 512)
-        y = _run(ops, work.layer, args.here, work.x)
+            ops.emit("arrive", struct("Arrive", **waiting), (1,), 32)
+        y = work.lists.run(ops, work.layer, work.x)
         if self.stage_slots:
             ops.emit("move", struct("Move", size=args.moves + 4, copies=args.keeps), (16, 16), 512)
         ops.combine(
-            out, weights=args.here.weights, y=y, top_k=work.layer.top_k, shared=shared, shared_gate=gate, cost=args.cost,
-            lanes=args.lanes, mailbox=args.mailbox, cpu_out=self.cpu and self.cpu.out, patience=PATIENCE,
+            out, weights=work.lists.weights, y=y, top_k=work.layer.top_k, shared=shared, shared_gate=gate,
+            cost=args.cost, cpu_out=cpu and cpu.out, **waiting,
         )  # fmt: skip

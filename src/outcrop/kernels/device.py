@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from outcrop.errors import OutcropError
+
 Bytes = NDArray[np.uint8]
+
+
+class OutOfMemoryError(OutcropError):
+    """A device refused an allocation. It still works."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Device(ABC):
 
 
 class Gpu(Device):
+    first_free: int  # bytes of VRAM, when it was opened
     processors: int
     shared_limit: int  # bytes of shared memory per block
 
@@ -67,3 +74,10 @@ class Gpu(Device):
     @abstractmethod
     def pin(self, ram: Bytes) -> bool:
         """Lets kernels read this RAM at its own address, if the system allows."""
+
+    @abstractmethod
+    def send(self, target: int, source: int, size: int) -> None:
+        """Starts a copy from RAM that runs beside any program. It is complete after `wait_for_sends`."""
+
+    @abstractmethod
+    def wait_for_sends(self) -> None: ...

@@ -122,11 +122,11 @@ class Ops(ABC):
         """
         widths = [matrix.rows for matrix in weights]
         out = out or self.new(sum(widths), routed.top_k if routed else 1)
-        parts = []
+        parts, routes = list[tuple[Matrix, Any]](), routed and routed.routes
         for matrix, y in zip(weights, out.split(*widths), strict=True):
             args = struct(
                 "Product", size=self.size, weights=matrix.data, book=self.constants.book, x=x, y=y, rows=matrix.rows,
-                cols=matrix.cols, swiglu=swiglu, silu=silu, beside=beside or bool(parts), routes=routed and routed.routes,
+                cols=matrix.cols, swiglu=swiglu, silu=silu, beside=beside or bool(parts), routes=routes,
                 pairs_per_row=routed.top_k if routed and routed.per_token else 1,
             )  # fmt: skip
             parts.append((matrix, args))

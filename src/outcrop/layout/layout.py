@@ -54,7 +54,7 @@ class Layout:
         self.context = min(trained, DEFAULT_CONTEXT) if config.max_context is None else config.max_context or trained
         self.sequences = config.parallel
         self.page_count = ceil_div(self.context, PAGE) + self.sequences - 1  # each may leave a page part empty
-        self.state_slots = 2 * self.sequences  # a step reads one and writes the other
+        self.state_slots = 2 * self.sequences + 1  # a step reads one and writes the other; a window needs a spare
         self.kv_type = QUANTS["F16" if config.kv == "fp16" else "F32"]
         self.weights, self.kv, self.state = Region(), Region(), Region()
         self.constants = Constants(self.weights)

@@ -13,9 +13,12 @@ from outcrop.layout.layout import Layout
 PIECE = 16 << 20
 
 
-def load(layout: Layout, device: Device, readers: ThreadPoolExecutor, advance: Callable[[int], None]) -> None:
+def allocate(layout: Layout, device: Device) -> None:
     for region in (layout.weights, layout.kv, layout.state):
         region.base = device.allocate(region.size)
+
+
+def load(layout: Layout, device: Device, readers: ThreadPoolExecutor, advance: Callable[[int], None]) -> None:
     layout.constants.upload(device)
     for compute, array in layout.computed:
         device.write(array.address, compute())

@@ -20,8 +20,10 @@ class Holding:
 
 
 class Pools:
+    """Slots go out in pairs, which leaves the last of an odd number spare."""
+
     def __init__(self, pages: int, state_slots: int) -> None:
-        self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(state_slots))[::-1]
+        self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(state_slots // 2 * 2))[::-1]
 
     def open(self, length: int) -> Holding | None:
         """A holding with room for `length` tokens, if there is one."""

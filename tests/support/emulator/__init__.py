@@ -1,4 +1,4 @@
-"""A GPU in host memory, which runs the real CUDA sources thread by thread (see ptx.h). It is slow, and a Turing in size."""
+"""A GPU in host memory, which runs the real CUDA sources thread by thread (see ptx.h), within Turing's limits."""
 
 import ctypes
 import hashlib
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.cuda import compiler
-from outcrop.kernels.device import Gpu
+from outcrop.kernels.device import Gpu, OutOfMemoryError
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -std=c++17 -shared -fPIC -mf16c -w -fno-strict-aliasing -fvisibility=hidden -fsanitize=alignment"
@@ -37,6 +37,8 @@ class Emulator(Gpu):
     def __init__(self, vram=8 << 30, pinnable=1 << 40):
         self.vram, self.pinnable, self.allocated = vram, pinnable, 0
         self._host, self._started = Pool(1), []
+        self.first_free = vram
+        self.sent, self._sends = 0, []
 
     def memory(self):
         return self.vram - self.allocated, 0
@@ -46,6 +48,8 @@ class Emulator(Gpu):
         return self.pinnable >= 0
 
     def allocate(self, size):
+        if self.allocated + size > self.vram:
+            raise OutOfMemoryError("The emulated GPU ran out of memory.")
         self.allocated += size
         return self._host.allocate(size)
 
@@ -71,6 +75,16 @@ class Emulator(Gpu):
             assert launch.shared <= self.shared_limit and launch.threads % 32 == 0 and all(launch.grid)
             run, entry = _entries[compiler.Kernel.of(launch).symbol]
             run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)
+
+    def send(self, target, source, size):
+        """It lands as late as it may, and until then its target is rubbish."""
+        ctypes.memset(target, 0xFF, size)
+        self._sends.append((target, source, size))
+
+    def wait_for_sends(self):
+        while self._sends:
+            ctypes.memmove(*(send := self._sends.pop()))
+            self.sent += send[2]
 
     def close(self):
         self._host.close()

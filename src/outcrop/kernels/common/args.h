@@ -154,7 +154,7 @@ struct Attend {
 
 struct Job {  // up to one tile of rows for one expert
     u8* weights;
-    const u8* source;  // if set, the kernel first pulls the weights from here
+    const u8* source;  // if set, the kernel first pulls the weights from here; if odd, it swaps the two
     int first, count;  // in Routes.order
 };
 
@@ -188,16 +188,18 @@ struct Product {  // y = activation(x) . weights^T
 struct Mailbox {  // in RAM that the GPU can reach
     u32 request;
     int program, rows;
-    int gap[13];  // a cache line for each direction
-    u32 reply;
+    int gap[13];      // a cache line for each direction
+    u32 read, reply;  // the request whose experts are off the disk, and the one that is done
     float nanoseconds;
 };
 
-struct Lanes {  // running totals of distinct experts per layer and step, and the hand-over in progress
-    i64 hits, pulls, misses, hit_bytes, pull_bytes, miss_bytes;
+// Running totals, of distinct experts per layer and step, and the hand-over in progress.
+struct Lanes {
+    i64 hits, pulls, misses, hit_bytes, pull_bytes, miss_bytes, disk_bytes;
+    i64 transfer_ns, cpu_ns;  // spent waiting for experts to arrive, and for the CPU lane
     u64 started;
     u32 ticket;
-    int pulled, timed_out;
+    int posted, reading, pulled, failed;
     float cpu_work, credit;
 };
 
@@ -213,22 +215,49 @@ struct Route {
     int experts, top_k;
 };
 
+struct Terms {  // of one step
+    int slots;   // in service, over all layers; the rest are lent
+    int frozen;  // no expert may change its place
+};
+
+struct Read {
+    u8* target;
+    int expert;
+};
+
+// Where one layer's experts are.
+struct Tiers {
+    u8 *slots, *stage;     // in VRAM: the cache, and room for a long step's misses
+    u8 *ram, *transit;     // in RAM: the cache, and room for experts that only pass through from the disk
+    int *slot_of, *ram_of;  // -1 for none
+    float* heat;            // decayed count of uses
+    const i64* given;       // per expert, if a window brought it: its address in VRAM, or minus that in RAM
+    i64 bytes, slot_stride;
+    int stage_slots, ram_slots, transit_slots;
+    int layer, layers, cached, pinned;
+};
+
 struct Dispatch {
-    Route route;  // without logits, the ids are already there
+    Route route;  // in a long step the ids are already there
+    Tiers tiers;
     Routes here, cpu;
     View x, cpu_x;
-    u8 *ram, *slots, *stage;
-    int* slot_of;  // null where there is no cache
-    float* heat;   // decayed count of uses
+    const Terms* terms;
     Cost* cost;
     Lanes* lanes;
-    Mailbox* mailbox;
-    Copy *pulls, *keeps;  // only with a stage
-    int* moves;           // how many of each
-    i64 bytes, slot_stride;
-    int live, stage_slots, tile, cols, program;
-    int pinned;
+    Mailbox* mailbox;  // null on the CPU alone
+    Copy *pulls, *keeps;
+    int* moves;  // how many of those two
+    Read* reads;
+    int* read_count;
+    int thin, tile, cols, program;
     float pull_share;  // negative: by cost
+};
+
+struct Arrive {
+    Lanes* lanes;
+    Mailbox* mailbox;
+    i64 patience;  // nanoseconds
 };
 
 struct Move {
@@ -243,7 +272,7 @@ struct Combine {
     Cost* cost;
     Lanes* lanes;
     Mailbox* mailbox;
-    i64 patience;  // nanoseconds
+    i64 patience;
     int cols, top_k;
 };
 
@@ -273,9 +302,24 @@ struct Sample {
 
 struct ReadRows {
     const i64* index;
-    u8* out;
+    u8* out;  // null only asks the system to read them ahead
     i64 offset;
     int* failed;
     const int* size;
     int file, bytes, per_row;
+};
+
+struct Source {  // one of the tensors that experts are made of
+    i64 offset, bytes, at;  // of the first expert in the file; of each; of its place in the blob
+    int file, direct;       // descriptors: plain, and one that bypasses the page cache or -1
+};
+
+struct ReadExperts {
+    const Source* sources;
+    const Read* reads;
+    const int* size;
+    int* failed;
+    int parts;
+    int ahead;  // not needed yet: gives way to other reads
+    int keep;   // through the page cache
 };

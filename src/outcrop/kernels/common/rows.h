@@ -11,13 +11,17 @@ struct alignas(16) Chunk {
 };
 
 // Part `part` of `parts`. Several loads are in flight at once, which matters over PCIe.
-FN void copy_bytes(u8* target, const u8* source, i64 bytes, int part, int parts) {
+template <bool SWAP = false> FN void copy_bytes(u8* target, const u8* source, i64 bytes, int part, int parts) {
     int chunks = (bytes + 15) / 16, share = ceil_div(ceil_div(chunks, parts), 8) * 8;
     int end = least(chunks, (part + 1) * share);
     for (int i = part * share + member(); i < end; i += 4 * members()) {
         Chunk held[4];
         UNROLL for (int j = 0; j < 4; j++) held[j] = ((const Chunk*)source)[i + j * members() < end ? i + j * members() : i];
-        UNROLL for (int j = 0; j < 4; j++) if (i + j * members() < end) ((Chunk*)target)[i + j * members()] = held[j];
+        UNROLL for (int j = 0; j < 4; j++) {
+            int at = i + j * members();
+            if (SWAP && at < end) ((Chunk*)source)[at] = ((Chunk*)target)[at];
+            if (at < end) ((Chunk*)target)[at] = held[j];
+        }
     }
 }
 

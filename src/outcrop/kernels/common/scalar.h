@@ -37,7 +37,7 @@ struct F16 {
     static constexpr int BLOCK = 1, SIZE = 2, BOOK_BYTES = 0, BOOK = 0;
     u16 raw;
     FN float get() const { return half_float(raw); }
-    FN void set(float x) { raw = float_half(least(most(x, -65504.0f), 65504.0f)); }
+    FN void set(float x) { raw = float_half(least(65504.0f, most(-65504.0f, x))); }  // in this order, NaN passes
 };
 
 struct BF16 {

@@ -10,15 +10,16 @@ struct Unit {  // 128 inputs. The floats are indexed 4h + g, like Ints
 
 FN void quantize(Unit& unit, const float* x) {
     UNROLL for (int g = 0; g < 4; g++) {
-        __m256 v[4], top = _mm256_setzero_ps();
+        __m256 v[4];
+        __m256i top = {};  // as integers, so that a NaN wins and reaches the result
         UNROLL for (int i = 0; i < 4; i++) {
             v[i] = _mm256_loadu_ps(x + 32 * g + 8 * i);
-            top = _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), v[i]));
+            top = _mm256_max_epi32(top, (__m256i)v[i] & _mm256_set1_epi32(0x7fffffff));
         }
-        top = _mm256_max_ps(top, _mm256_permute2f128_ps(top, top, 1));
-        top = _mm256_max_ps(top, _mm256_permute_ps(top, 0x4e));
-        top = _mm256_max_ps(top, _mm256_permute_ps(top, 0xb1));
-        float scale = most(top[0], 1e-30f) / 127;
+        top = _mm256_max_epi32(top, _mm256_permute2x128_si256(top, top, 1));
+        top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0x4e));
+        top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0xb1));
+        float scale = most(1e-30f, ((__m256)top)[0]) / 127;
         __m256i q[4];
         UNROLL for (int i = 0; i < 4; i++) q[i] = _mm256_cvtps_epi32(v[i] * (1 / scale));
         __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
@@ -191,7 +192,7 @@ template <class F> void quant_tile(const Tile& t) {
 
 FN void quantize(Unit& unit, const float* x) {
     for (int g = 0; g < 4; g++, x += 32) {
-        float scale = unit.scale[g] = warp_max(32, 1e-30f, [&](int i) { return fabsf(x[i]); }) / 127;
+        float scale = unit.scale[g] = bits_float(warp_max(32, float_bits(1e-30f), [&](int i) { return float_bits(fabsf(x[i])); })) / 127;
         EACH(i, 32) unit.q[g][i] = (int8_t)lrintf(x[i] * (1 / scale));
         EACH(h, 2) unit.half_sum[4 * h + g] = scale * warp_sum(16, [&](int i) { return unit.q[g][16 * h + i]; });
     }

@@ -2,7 +2,9 @@
 #include <fcntl.h>
 #include <immintrin.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstring>
@@ -27,10 +29,12 @@ namespace {
 #include "../common/select.h"
 #include "../common/attention.h"
 #include "../common/routing.h"
+#include "../common/dispatch.h"
 #include "../common/sampling.h"
 #include "attention.h"
 #include "dots.h"
 #include "product.h"
+#include "disk.h"
 // clang-format on
 
 // The arguments are copied, so that the compiler knows that no store changes them.
@@ -46,6 +50,7 @@ extern const Entry TABLE[] = {
     FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32)
     ENTRY(pack<true>) ENTRY(pack<false>) ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
     ENTRY(ngram_gate) ENTRY(gated_norm) ENTRY(conv) ENTRY(delta) ENTRY(angles) ENTRY(index_picks) ENTRY(attend_join)
-    ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe)
+    ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe) ENTRY(move)
+    ENTRY(arrive) ENTRY(read_experts) ENTRY(announce)
     {nullptr, nullptr},
 };

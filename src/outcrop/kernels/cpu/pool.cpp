@@ -41,6 +41,11 @@ u8* scratch(i64 bytes) {
     return (u8*)lines.data();
 }
 
+void execute(const Op& op, int first, int count) {
+    u8* shared = scratch(op.shared);
+    for (int i = first; i < first + count; i++) op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared});
+}
+
 // Gives way now and then, in case another thread needs this core.
 void relax(int& spins) {
     if (++spins % 1024) _mm_pause();
@@ -59,11 +64,6 @@ class Pool {
     std::mutex mutex;
     std::condition_variable alarm;
     std::vector<std::thread> workers;
-
-    static void execute(const Op& op, int first, int count) {
-        u8* shared = scratch(op.shared);
-        for (int i = first; i < first + count; i++) op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared});
-    }
 
     bool help() {
         u64 seen = ticket.load(std::memory_order_relaxed);
@@ -164,6 +164,7 @@ EXPORT Kernel find_kernel(int instructions, const char* name) {
     return entry->kernel;
 }
 
+EXPORT void run_here(const Op* op) { execute(*op, 0, op->width * op->height); }
 EXPORT Pool* pool_start(int threads) { return new Pool(threads); }
 EXPORT void pool_stop(Pool* pool) { delete pool; }
 EXPORT void pool_set_busy(Pool* pool, int busy) { pool->set_busy(busy); }

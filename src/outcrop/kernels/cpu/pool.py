@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.errors import OutcropError
-from outcrop.kernels.device import Bytes, Device, Launch
+from outcrop.kernels.device import Bytes, Device, Launch, OutOfMemoryError
 
 INSTRUCTIONS = ("portable", "AVX2", "AVX-512 VNNI")
 
@@ -60,7 +60,10 @@ class Pool(Device):
         return self.allocate_shared(size).ctypes.data
 
     def allocate_shared(self, size: int) -> Bytes:
-        self._held.append(ram := system.allocate(size))
+        try:
+            self._held.append(ram := system.allocate(size))
+        except (OSError, OverflowError):
+            raise OutOfMemoryError(f"The system refused {size / 2**30:.1f} GiB of RAM.") from None
         return ram
 
     def write(self, address: int, data: NDArray[Any]) -> None:
@@ -69,13 +72,18 @@ class Pool(Device):
     def read(self, address: int, out: NDArray[Any]) -> None:
         ctypes.memmove(out.ctypes.data, address, out.nbytes)
 
-    def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
-        def op(launch: Launch) -> _Op:
-            width, height = (*launch.grid, 1)[:2]
-            kernel = _kernel(self.instructions, launch.kernel)
-            return _Op(kernel, ctypes.addressof(launch.args), width, height, launch.shared)
+    def _op(self, launch: Launch) -> _Op:
+        width, height = (*launch.grid, 1)[:2]
+        return _Op(
+            _kernel(self.instructions, launch.kernel), ctypes.addressof(launch.args), width, height, launch.shared
+        )
 
-        prepared = [_Program((_Op * len(launches))(*map(op, launches)), len(launches)) for launches in programs]
+    def run_here(self, launch: Launch) -> None:
+        """On the calling thread, whatever the pool is doing."""
+        _library().run_here(ctypes.byref(self._op(launch)))
+
+    def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
+        prepared = [_Program((_Op * len(launches))(*map(self._op, launches)), len(launches)) for launches in programs]
         self._held.append((programs, prepared))
         return prepared
 

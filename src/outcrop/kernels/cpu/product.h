@@ -38,20 +38,3 @@ template <class F> FN void product(const Product& a, Team t) {
         }
     }
 }
-
-// Rows of a table on disk. Those not in the page cache are all asked for before any is waited for.
-FN void read_rows(const ReadRows& a, Team t) {
-    i64 count = (i64)*a.size * a.per_row;
-    std::vector<i64> late;
-    auto read = [&](i64 i, int flags) {
-        iovec into{a.out + i * a.bytes, (size_t)a.bytes};
-        return preadv2(a.file, &into, 1, a.offset + a.index[i] * a.bytes, flags) == a.bytes;
-    };
-    for (i64 i = count * t.x / t.width; i < count * (t.x + 1) / t.width; i++) {
-        if (read(i, RWF_NOWAIT)) continue;
-        posix_fadvise(a.file, a.offset + a.index[i] * a.bytes, a.bytes, POSIX_FADV_WILLNEED);
-        late.push_back(i);
-    }
-    for (i64 i : late)
-        if (!read(i, 0)) *a.failed = 1;
-}

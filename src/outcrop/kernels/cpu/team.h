@@ -38,6 +38,7 @@ template <class T, class Term> FN T warp_max(int n, T top, Term term) {
 FN u64 now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 FN void publish(u32* flag, u32 value) { __atomic_store_n(flag, value, __ATOMIC_RELEASE); }
 FN u32 receive(const u32* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
+FN void see_other_device() {}
 template <class T> FN T fresh(const T* p) { return *(const volatile T*)p; }
 
 FN u32 float_bits(float x) { return __builtin_bit_cast(u32, x); }

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from outcrop import system
 from outcrop.errors import OutcropError
 from outcrop.kernels.cuda import compiler
-from outcrop.kernels.device import Bytes, Gpu, Launch
+from outcrop.kernels.device import Bytes, Gpu, Launch, OutOfMemoryError
 
 CONTEXT_LIMIT = 768 << 20  # VRAM in use beyond this, before anything is allocated, is taken to be other programs'
 
@@ -55,19 +55,20 @@ class Card(Gpu):
         # The driver sets a stack aside for every thread that the card can hold, and grows it when a kernel needs more.
         self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, 128)
         self._stream = self._make("cuStreamCreate", "cuStreamDestroy", 0)
+        self._sends = self._make("cuStreamCreate", "cuStreamDestroy", 1)  # 1: it never waits for the others
         free, total = self.call("cuMemGetInfo")
-        self._context_bytes = min(total - free, CONTEXT_LIMIT)
+        self.first_free, self._context_bytes = free, min(total - free, CONTEXT_LIMIT)
 
     def call(self, function: str, *args: object) -> list[Any]:
         if not hasattr(self._thread, "bound"):
             self._thread.bound = driver.cuCtxSetCurrent(self._context)
         status, *results = getattr(driver, function)(*args)
         self._check(function, status)
-        return results
+        return list(results)
 
     def _check(self, function: str, status: Any) -> None:
         if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise OutcropError(
+            raise OutOfMemoryError(
                 f"{self.name} ran out of memory in {function}. Close other programs that use it, "
                 "or lower --vram-budget-gib."
             )
@@ -85,11 +86,12 @@ class Card(Gpu):
     def allocate(self, size: int) -> int:
         address = self._make("cuMemAlloc", "cuMemFree", size or 1)
         self.call("cuMemsetD8", address, 0, size)
+        self.call("cuStreamSynchronize", 0)
         return int(address)
 
     def allocate_shared(self, size: int) -> Bytes:
         address = self._make("cuMemHostAlloc", "cuMemFreeHost", size or 1, driver.CU_MEMHOSTALLOC_DEVICEMAP)
-        ram = np.frombuffer((ctypes.c_uint8 * size).from_address(int(address)), np.uint8)
+        ram: Bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
         ram[:] = 0
         return ram
 
@@ -103,6 +105,7 @@ class Card(Gpu):
 
     def write(self, address: int, data: NDArray[Any]) -> None:
         self.call("cuMemcpyHtoD", address, data.ctypes.data, data.nbytes)
+        self.call("cuStreamSynchronize", 0)  # from pageable RAM, that call returns before the copy ends
 
     def read(self, address: int, out: NDArray[Any]) -> None:
         self.call("cuMemcpyDtoH", out.ctypes.data, address, out.nbytes)
@@ -146,6 +149,12 @@ class Card(Gpu):
 
     def wait(self) -> None:
         self.call("cuStreamSynchronize", self._stream)
+
+    def send(self, target: int, source: int, size: int) -> None:
+        self.call("cuMemcpyHtoDAsync", target, source, size, self._sends)
+
+    def wait_for_sends(self) -> None:
+        self.call("cuStreamSynchronize", self._sends)
 
     def close(self) -> None:
         driver.cuCtxSetCurrent(self._context)

@@ -11,6 +11,7 @@
 #include "../common/select.h"
 #include "../common/attention.h"
 #include "../common/routing.h"
+#include "../common/dispatch.h"
 #include "../common/sampling.h"
 #include "product.h"
 #include "attention.h"

@@ -90,7 +90,8 @@ template <class F> FN void fetch_book(const Product& a, u8* shared) {
 // A pulled expert crosses PCIe inside the kernel that uses it, so hits and pulls overlap with no second stream.
 FN void pull_rows(const Job& job, i64 first_byte, i64 bytes) {
     if (!job.source) return;
-    copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
+    if ((u64)job.source & 1) copy_bytes<true>(job.weights + first_byte, job.source - 1 + first_byte, bytes, 0, 1);
+    else copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
     __threadfence();
     sync();
 }

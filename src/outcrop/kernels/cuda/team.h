@@ -104,6 +104,8 @@ FN u32 receive(const u32* flag) {
     return value;
 }
 
+FN void see_other_device() { __threadfence_system(); }
+
 FN u32 float_bits(float x) { return __float_as_uint(x); }
 FN float bits_float(u32 x) { return __uint_as_float(x); }
 FN int count_bits(u32 x) { return __popc(x); }

@@ -1,0 +1,101 @@
+"""Records a model's steps as launches. Before anything is allocated, the same recording tells the planner its needs."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from outcrop import models
+from outcrop.config import Config
+from outcrop.engine.exchange import Exchange
+from outcrop.experts.lanes import CpuLane, Homes, Lanes
+from outcrop.files.gguf import ModelFile
+from outcrop.kernels.args import record, struct
+from outcrop.kernels.cpu.ops import CpuOps
+from outcrop.kernels.cuda.ops import CudaOps
+from outcrop.kernels.device import Launch
+from outcrop.kernels.memory import Array, Region, round_up
+from outcrop.kernels.ops import Ops
+from outcrop.layout.layout import Layout, Table
+from outcrop.models.step import Step
+from outcrop.plan.needs import Needs
+
+
+@dataclass(frozen=True)
+class Recording:
+    launches: list[Launch]
+    tables: list[Table]  # whose rows it needs
+    residual: Array
+    logits: Array | None
+
+
+class Recorder:
+    def __init__(self, file: ModelFile, config: Config, outputs: int | None = None) -> None:
+        """A step draws up to `outputs` tokens: by default, one per sequence."""
+        build = models.builder(file)
+        self.config, self.layout, self.outputs = config, Layout(file, config), outputs or config.parallel
+        self.model = build(self.layout)
+        self.residual_cols = self.model.width * self.model.final.streams
+        self.threads, self.card = 1, dict[str, int]()  # the fields that `CudaOps` adds, or none for the CPU
+
+    def exchange(self, rows: int) -> Exchange:
+        return Exchange(self.layout, self.model.vocabulary, rows, self.outputs)
+
+    def cpu_lane(self, rows: int) -> CpuLane | None:
+        layers = self.layout.experts
+        return CpuLane(layers, rows, self.threads, self.config.deterministic) if self.card and layers else None
+
+    def needs(self) -> Needs:
+        layout, layers, exchange = self.layout, self.layout.experts, self.exchange(1)
+
+        @cache
+        def buffers(rows: int) -> int:
+            self.record(rows, region := Region(), exchange)
+            return region.size
+
+        @cache
+        def host_buffers(rows: int) -> int:
+            lane = self.cpu_lane(rows)
+            return self.exchange(rows).region.size + (lane.shared.size + lane.own.size if lane else 0)
+
+        return Needs(
+            weights=layout.weights.size, kv=layout.kv.size, state=layout.state.size, context=layout.context,
+            sequences=layout.sequences, expert_sizes=tuple(layer.nbytes for layer in layers),
+            experts=layers[0].count if layers else 0, top_k=layers[0].top_k if layers else 0,
+            residual=4 * round_up(self.residual_cols, 64), launches=len(self.record(1, Region(), exchange).launches),
+            buffers=buffers, host_buffers=host_buffers,
+        )  # fmt: skip
+
+    def record(
+        self,
+        rows: int,
+        buffers: Region,
+        exchange: Exchange,
+        homes: Homes | None = None,
+        stage_slots: int = 0,
+        layer: int | None = None,
+    ) -> Recording:
+        """A whole step, or with `layer` one of a window's, which fetches and parks its residuals."""
+        model, common = self.model, (rows, Array(buffers, 0), buffers, self.layout.constants, self.config.deterministic)
+        ops: Ops = CpuOps(*common, threads=self.threads)
+        if self.card:
+            ops = CudaOps(*common, processors=self.card["processors"], shared_limit=self.card["shared_limit"])
+        layers, near = range(len(model.layers)), exchange.upload(ops)
+        first, last, given = (0, layers[-1], None) if layer is None else (layer, layer, exchange.at["given"])
+        step, logits = Step(ops, Lanes(ops, near["terms"], homes, stage_slots, given), exchange.rows_of), None
+
+        def park(which: int) -> None:
+            copies = exchange.at["parking"].at(which * record("Copy").itemsize)
+            ops.emit("move", struct("Move", size=exchange.at["one"], copies=copies), (min(rows, 512), 1), 512)
+
+        x = model.embed(step) if first == 0 else ops.new(self.residual_cols)
+        if first > 0:
+            park(0)
+        model.run(step, x, slice(first, last + 1))
+        if last < layers[-1]:
+            park(1)
+        else:
+            head = replace(ops, rows=min(rows, exchange.outputs), size=near["outputs"])  # with the same launches
+            logits = model.logits(head, head.gather(x, near["wanted"]))
+            head.sample(logits, **{name: exchange.at[name] for name in ("samplers", "adjustments", "tokens")})
+        if homes:
+            ops.copy(homes.tiers.lanes, exchange.at["lanes"], record("Lanes").itemsize)
+        return Recording(ops.launches, step.tables, x, logits)

@@ -1,0 +1,50 @@
+"""Reads each token's rows of the tables that stay on disk: the embedding and the n-grams."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from outcrop.errors import ModelError
+from outcrop.kernels.args import struct
+from outcrop.kernels.cpu.pool import Pool
+from outcrop.kernels.device import Launch
+from outcrop.kernels.memory import Array
+from outcrop.kernels.ops import THIN_ROWS
+from outcrop.layout.layout import Ids, Layout, Table
+
+
+class TableReader:
+    def __init__(self, layout: Layout, table: Table, pool: Pool, rows: int, out: Array) -> None:
+        self._file, self._table, self._pool = layout.file, table, pool
+        self._indices, self._counts = np.zeros(rows * table.per_token, np.int64), np.zeros(2, np.int32)  # rows, failed
+        self._programs = pool.prepare(
+            [[self._launch(self._indices, self._counts, out, n)] for n in (1, 4 * pool.threads)]
+        )
+
+    def _launch(self, indices: Ids, counts: np.typing.NDArray[np.int32], out: Array | None, teams: int) -> Launch:
+        tensor = self._table.tensor
+        args = struct(
+            "ReadRows", index=indices.ctypes.data, out=out, offset=tensor.offset, size=counts.ctypes.data,
+            failed=counts.ctypes.data + 4, file=self._file.fileno(tensor), bytes=tensor.quant.nbytes(tensor.shape[-1]),
+            per_row=self._table.per_token,
+        )  # fmt: skip
+        return Launch("read_rows", args, (teams,))
+
+    def _rows(self, tokens: Sequence[int], start: int, count: int) -> Ids:
+        back = self._table.lookback
+        ids = [-1] * max(back - start, 0) + list(tokens[max(start - back, 0) : start + count])
+        return self._table.rows_of(np.array(ids, np.int64)).ravel()
+
+    def read(self, runs: Sequence[tuple[Sequence[int], int, int]]) -> None:
+        """Each run is a sequence's tokens, and the start and length of its part."""
+        indices = np.concatenate([self._rows(*run) for run in runs])
+        self._indices[: len(indices)], self._counts[:] = indices, (rows := len(indices) // self._table.per_token, 0)
+        self._pool.start(self._programs[rows > THIN_ROWS])
+        self._pool.wait()
+        if self._counts[1]:
+            raise ModelError(f"Cannot read {self._table.tensor.path} any more. Check that it is whole, and the disk.")
+
+    def read_ahead(self, tokens: Sequence[int], start: int, count: int) -> None:
+        """Asks the system for the rows, all at once. Any thread may call it."""
+        indices, counts = self._rows(tokens, start, count), np.array([count, 0], np.int32)
+        self._pool.run_here(self._launch(indices, counts, None, 1))

@@ -1,0 +1,225 @@
+// From a step's chosen experts to work lists: where each expert is, who computes it, and what the tiers keep.
+//
+// VRAM and RAM are both caches that evict their coldest. A victim in VRAM that has no copy in RAM trades places with
+// the newcomer, so an expert that was in memory stays there, and slots that had a copy in RAM always have one.
+#pragma once
+
+constexpr float HALF_LIFE = 64;    // tokens; the best of 1 to 256 in a replay of the yardstick's routes
+constexpr float KEEP_LEAD = 2;     // uses by which a miss must beat its victim to be pulled whatever that costs
+constexpr float EXTRA_ROW = 0.2f;  // the CPU's time for each further row of an expert, against the first
+
+// sorted[i] is the index with the i-th highest key.
+template <class Key> FN void rank(int* sorted, int n, Key key) {
+    EACH(i, n) {
+        int place = 0;
+        u64 mine = key(i);
+        for (int j = 0; j < n; j++) place += key(j) > mine;
+        sorted[place] = i;
+    }
+}
+
+// One layer's state in the team's shared memory: 52 bytes per expert, and the counters.
+struct Dispatcher {
+    enum { JOBS, PAIRS, CPU_JOBS, CPU_PAIRS, HITS, MISSES, PULLS, CROSSINGS, KEEPS, READS, IN_TRANSIT, COUNTERS = 16 };
+    const Dispatch& a;
+    const Tiers& tiers;
+    int rows, n, live;
+    bool frozen;
+    int* counter;
+    u8** home;                           // per expert: where RAM has it now, if anywhere
+    int *uses, *next, *on_cpu, *slot, *ram;  // per expert
+    float *heat, *slot_heat;
+    int *owner, *coldest;  // per slot of the tier that is choosing victims
+    int *missed, *best;
+
+    FN Dispatcher(const Dispatch& args, u8* shared) : a(args), tiers(args.tiers), rows(*a.route.size), n(a.route.experts) {
+        Terms terms = *a.terms;
+        frozen = terms.frozen, live = tiers.cached ? (terms.slots + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
+        counter = (int*)shared, home = (u8**)(counter + COUNTERS);
+        uses = (int*)(home + n), next = uses + n, on_cpu = next + n, slot = on_cpu + n, ram = slot + n;
+        owner = ram + n, coldest = owner + n, missed = coldest + n, best = missed + n;
+        heat = (float*)(best + n), slot_heat = heat + n;
+    }
+
+    FN u8* slot_address(int s) const { return tiers.slots + s * tiers.slot_stride; }
+    FN int miss(int i) const { return missed[best[i]]; }
+    FN float cpu_work(int e) const { return 1 + EXTRA_ROW * (uses[e] - 1); }
+
+    FN void enlist(int e, u8* weights, const u8* source = nullptr, bool cpu = false) {
+        int tile = cpu ? uses[e] : a.tile, jobs = ceil_div(uses[e], tile);
+        int job = take(counter + (cpu ? CPU_JOBS : JOBS), jobs), first = take(counter + (cpu ? CPU_PAIRS : PAIRS), uses[e]);
+        for (int j = 0; j < jobs; j++)
+            (cpu ? a.cpu : a.here).jobs[job + j] = Job{weights, source, first + j * tile, least(tile, uses[e] - j * tile)};
+        next[e] = first, on_cpu[e] = cpu;
+    }
+
+    FN void load_tables() {
+        EACH(i, COUNTERS) counter[i] = 0;
+        EACH(e, n) {
+            uses[e] = 0, slot[e] = tiers.slot_of[e], ram[e] = tiers.ram_of[e], heat[e] = tiers.heat[e];
+            if (slot[e] >= live) slot[e] = tiers.slot_of[e] = -1;  // its slot is lent
+        }
+    }
+
+    // A long step counts as its tokens would have, had each expert's uses been spread evenly over it.
+    FN void find_misses() {
+        float fade = exp2f(-rows / HALF_LIFE), worth = (1 - fade) / (rows * (1 - exp2f(-1 / HALF_LIFE)));
+        EACH(e, n) {
+            tiers.heat[e] = heat[e] = heat[e] * fade + uses[e] * worth;
+            if (!uses[e] || slot[e] >= 0) continue;
+            i64 given = tiers.given ? tiers.given[e] : 0;
+            if (given > 0) {
+                enlist(e, (u8*)given);
+                continue;
+            }
+            missed[take(counter + MISSES, 1)] = e;
+            home[e] = ram[e] >= 0 ? tiers.ram + ram[e] * tiers.bytes : (u8*)-given;
+            if (!home[e]) best[take(counter + READS, 1)] = e;
+        }
+    }
+
+    // Orders the slots of one tier, coldest first. An empty one is colder than any other.
+    template <class Heat> FN void rank_slots(int slots, const int* place, Heat heat_of) {
+        EACH(s, slots) owner[s] = -1, slot_heat[s] = -HUGE_FLOAT;
+        sync();
+        EACH(e, n) if (place[e] >= 0 && slots) owner[place[e]] = e, slot_heat[place[e]] = heat_of(e);
+        sync();
+        rank(coldest, slots, [&](int s) { return ranked(-slot_heat[s], s); });
+        sync();
+    }
+
+    // Finds RAM for the experts that must come from the disk. A prompt's only pass through, or it would flush the rest.
+    FN void plan_reads() {
+        int slots = a.thin && !frozen ? tiers.ram_slots : 0;
+        // Copies of what VRAM holds go first, those of the slots that get lent last.
+        rank_slots(slots, ram, [&](int e) { return slot[e] >= 0 ? (float)(slot[e] - n) : uses[e] ? HUGE_FLOAT : heat[e]; });
+        EACH(i, counter[READS]) {
+            int e = best[i], r = i < slots && slot_heat[coldest[i]] < HUGE_FLOAT ? coldest[i] : -1;
+            if (r >= 0) {
+                if (owner[r] >= 0) ram[owner[r]] = tiers.ram_of[owner[r]] = -1;
+                ram[e] = tiers.ram_of[e] = r, home[e] = tiers.ram + r * tiers.bytes;
+            } else {
+                int at = take(counter + IN_TRANSIT, 1);
+                home[e] = tiers.transit + (at < tiers.transit_slots ? at : 0) * tiers.bytes;
+            }
+            a.reads[i] = Read{home[e], e};
+        }
+        sync();
+    }
+
+    // How many of the misses, best first, cross PCIe: the split at which both lanes end soonest.
+    FN int count_pulls(int misses, Cost cost, float& credit) const {
+        int limit = tiers.pinned ? misses : 0, pulls = 0;
+        if (a.pull_share >= 0) {
+            credit += a.pull_share * misses;
+            pulls = (int)credit, credit -= pulls;
+            return least(pulls, limit);
+        }
+        auto worth_keeping = [&](int i) { return a.thin && !frozen && i < live && heat[miss(i)] > slot_heat[coldest[i]] + KEEP_LEAD; };
+        float cpu = 0;
+        for (int i = 0; i < misses; i++) cpu += cost.cpu * cpu_work(miss(i));
+        while (pulls < limit && ((pulls + 1) * cost.pull < cpu || worth_keeping(pulls))) cpu -= cost.cpu * cpu_work(miss(pulls++));
+        return pulls;
+    }
+
+    // The i-th best miss meets the i-th coldest slot. In a short step it goes straight there; in a long one to the
+    // stage, and on to the slot afterwards. With nowhere to go, it is read from RAM where it lies.
+    FN void pull(int i) {
+        int e = miss(i), s = i < live && !frozen ? coldest[i] : -1, victim = s < 0 ? -1 : owner[s], jobs = ceil_div(uses[e], a.tile);
+        bool staged = i < tiers.stage_slots, swap = victim >= 0 && ram[victim] < 0 && ram[e] >= 0;
+        bool keep = s >= 0 && (a.thin && ram[e] >= 0 ? slot_heat[s] < HUGE_FLOAT : heat[e] > slot_heat[s]);
+        keep &= swap ? a.thin && jobs == 1 : a.thin || staged;
+        if (keep) {
+            tiers.slot_of[e] = s;
+            if (victim >= 0) tiers.slot_of[victim] = -1;
+            if (swap) tiers.ram_of[victim] = ram[e], tiers.ram_of[e] = -1;
+        }
+        take(counter + CROSSINGS, staged ? 1 : jobs);
+        if (!staged) return keep ? enlist(e, slot_address(s), home[e] + swap) : enlist(e, home[e]);
+        u8* stage = tiers.stage + i * tiers.bytes;
+        a.pulls[i] = Copy{home[e], stage, tiers.bytes};
+        if (keep) a.keeps[take(counter + KEEPS, 1)] = Copy{stage, slot_address(s), tiers.bytes};
+        enlist(e, stage);
+    }
+
+    FN void share_misses(Cost cost, float& credit) {
+        int misses = counter[MISSES];
+        if (!a.mailbox) {
+            EACH(i, misses) enlist(missed[i], home[missed[i]]);
+            return;
+        }
+        rank(best, misses, [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), missed[i]); });
+        rank_slots(live, slot, [&](int e) { return uses[e] && a.thin ? HUGE_FLOAT : heat[e]; });
+        if (member() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
+        sync();
+        EACH(i, misses) {
+            if (i < counter[PULLS]) pull(i);
+            else enlist(miss(i), home[miss(i)], nullptr, true);
+        }
+        sync();  // pulls come before hits in the job list, so that they start first
+    }
+
+    FN void account(Lanes totals) {
+        int hits = counter[HITS], pulled = counter[PULLS], left = counter[MISSES] - pulled;
+        totals.hits += hits, totals.pulls += pulled, totals.misses += left;
+        totals.hit_bytes += hits * tiers.bytes, totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
+        totals.miss_bytes += left * tiers.bytes, totals.disk_bytes += counter[READS] * tiers.bytes;
+        totals.cpu_work = left + EXTRA_ROW * (counter[CPU_PAIRS] - left);
+        totals.pulled = a.thin ? pulled : 0;  // a long step's time says little about the link
+        totals.reading = counter[READS], totals.posted = a.mailbox && (left || counter[READS]), totals.ticket += totals.posted;
+        totals.failed |= counter[IN_TRANSIT] > tiers.transit_slots;
+        totals.started = now();
+        *a.lanes = totals;
+        a.here.sizes[0] = counter[JOBS], a.here.sizes[1] = counter[PAIRS];
+        a.moves[0] = least(pulled, tiers.stage_slots), a.moves[1] = counter[KEEPS];
+        if (totals.posted || !a.mailbox) *a.read_count = totals.failed ? 0 : counter[READS];
+    }
+
+    FN void post() {
+        int top_k = a.route.top_k;
+        EACH(p, rows * top_k) a.cpu.weights[p] = -a.here.weights[p];
+        for (int first = 0; first < rows; first += n) {  // only the rows that the CPU needs cross PCIe
+            int count = least(n, rows - first);
+            EACH(r, count) {
+                missed[r] = 0;
+                for (int k = 0; k < top_k; k++) missed[r] |= a.here.weights[(first + r) * top_k + k] < 0;
+            }
+            sync();
+            int chunks = ceil_div(a.cols, 4);
+            EACH(i, count * chunks) if (missed[i / chunks])
+                ((Chunk*)a.cpu_x[first + i / chunks])[i % chunks] = ((const Chunk*)a.x[first + i / chunks])[i % chunks];
+            sync();
+        }
+        if (member()) return;
+        a.cpu.sizes[0] = counter[CPU_JOBS], a.cpu.sizes[1] = counter[CPU_PAIRS];
+        a.mailbox->program = a.program, a.mailbox->rows = rows;
+        publish(&a.mailbox->request, a.lanes->ticket);
+    }
+};
+
+FN void dispatch(const Dispatch& a, Team t) {
+    Dispatcher d(a, t.shared);
+    int pairs = d.rows * a.route.top_k;
+    Lanes totals = *a.lanes;
+    Cost cost = *a.cost;
+    d.load_tables();
+    if (a.thin) WARPS(r, d.rows) choose(a.route, r, a.route.logits[r]);
+    sync();
+    EACH(p, pairs) take(d.uses + a.route.ids[p], 1);
+    sync();
+    d.find_misses();
+    sync();
+    if (d.counter[d.READS]) d.plan_reads();
+    if (d.counter[d.MISSES]) d.share_misses(cost, totals.credit);
+    EACH(e, d.n) if (d.uses[e] && d.slot[e] >= 0) take(d.counter + d.HITS, 1), d.enlist(e, d.slot_address(d.slot[e]));
+    sync();
+    EACH(p, pairs) {
+        int e = a.route.ids[p];
+        (d.on_cpu[e] ? a.cpu : a.here).order[take(d.next + e, 1)] = p;
+        if (d.on_cpu[e]) a.here.weights[p] = -a.here.weights[p];
+    }
+    if (member() == 0) d.account(totals);
+    if (!a.mailbox || !(d.counter[d.CPU_JOBS] || d.counter[d.READS])) return;
+    sync();
+    d.post();
+}

@@ -1,0 +1,75 @@
+"""The planner's inputs: what a model needs, and what a machine has."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Self
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Sizes are bytes. Slots are dealt to the layers in turn, so that the last ones of all layers are adjacent."""
+
+    weights: int
+    kv: int
+    state: int
+    context: int
+    sequences: int
+    expert_sizes: tuple[int, ...]  # one per layer that has experts
+    experts: int  # per layer
+    top_k: int
+    residual: int  # per token
+    launches: int  # per step
+    buffers: Callable[[int], int]  # on the device, for a step of that many rows
+    host_buffers: Callable[[int], int]
+
+    @cached_property
+    def _ends(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.expert_sizes, initial=0))
+
+    @property
+    def layers(self) -> int:
+        return len(self.expert_sizes)
+
+    @property
+    def all_slots(self) -> int:
+        return self.experts * self.layers
+
+    @cached_property
+    def largest(self) -> int:
+        return max(self.expert_sizes, default=0)
+
+    def share(self, slots: int, layer: int) -> int:
+        """How many of the first `slots` are that layer's."""
+        return (slots + self.layers - 1 - layer) // self.layers
+
+    def slot_bytes(self, slots: int) -> int:
+        """The size of the first `slots`, and so the offset of the next."""
+        ranks, rest = divmod(slots, self.layers or 1)
+        return ranks * self._ends[-1] + self._ends[rest]
+
+    def between(self, first: int, end: int) -> int:
+        return max(self.slot_bytes(end) - self.slot_bytes(first), 0)
+
+    def slots_within(self, nbytes: int) -> int:
+        ranks, rest = divmod(max(nbytes, 0), self._ends[-1] or 1)
+        return min(ranks * self.layers + sum(end <= rest for end in self._ends[1:]), self.all_slots)
+
+    def resized(self, context: int, sequences: int) -> Self:
+        """Near enough for advice: never less than the real needs of a smaller context or fewer sequences."""
+        kv = self.kv * (context + 64 * sequences) // (self.context + 64 * (self.sequences - 1))
+        state = self.state * (2 * sequences + 1) // (2 * self.sequences + 1)
+        return replace(self, context=context, sequences=sequences, kv=min(kv, self.kv), state=state)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    ram: int  # that this process can still take
+    threads: int
+    vram: int | None = None  # free, with what the driver holds for this process; None for the CPU alone
+    driver: int = 0  # what it holds
+    imagined: bool = False  # there is no such card here
+    process: int = 0  # RAM that this process holds already

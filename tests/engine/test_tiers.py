@@ -1,0 +1,225 @@
+"""Tiers, loans and windows, with their bytes counted: on the card if there is one, else on the emulator."""
+
+import json
+import logging
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from support.converted import TOKENS, tiny_file
+from support.steps import Talk, running
+
+from outcrop.kernels.device import OutOfMemoryError
+from outcrop.plan import arrange
+
+NAME, LAYERS, EXPERTS = "qwen4exp-small", 4, 16  # its rows are too odd for tensor cores, so every path is exact
+ALL = LAYERS * EXPERTS
+
+
+@cache
+def expected():
+    with running(tiny_file(NAME)) as runner:
+        talk = Talk(runner, TOKENS)
+        return [talk.step(1) for _ in TOKENS]
+
+
+@pytest.fixture
+def planned(gpu, monkeypatch):
+    """Runs the tiny model on a plan whose sizes are given in slots, since its experts are dwarfed by its buffers."""
+
+    @contextmanager
+    def run(device="cuda", slots=32, lent=12, unbacked=0, stages=2, stage=EXPERTS, in_ram=False, **options):
+        def plan(needs, hardware, config):
+            made = arrange.arrange(needs, hardware, replace(config, prefill_window=0, expert_cache=slots))
+            cached, kept = (slots, slots - lent) if device == "cuda" else (0, 0)
+            base, stage_bytes = (
+                max(bucket.buffers for bucket in made.buckets),
+                stage * needs.largest * (device == "cuda"),
+            )
+            window = arrange.Window(96, base + EXPERTS * needs.largest, stages, stage_bytes, in_ram)
+            buckets = [replace(b, slots=cached if b.rows <= 32 else kept) for b in made.buckets]
+            absent = -(-unbacked // LAYERS) - kept // LAYERS
+            transit = arrange.Transit(3 * absent, absent, 2) if unbacked > kept else arrange.Transit()
+            arena = (needs.slot_bytes(kept) + window.loan(needs, 96) + needs.between(kept, cached)) // 256 * 256 + 256
+            made = replace(made, arena=arena, buckets=tuple(buckets), window=window, unbacked=unbacked, transit=transit)
+            monkeypatch.setattr(type(made), "window_slots", lambda *_: kept)
+            return made
+
+        monkeypatch.setattr("outcrop.engine.runner.make_plan", plan)
+        with running(tiny_file(NAME), prefill=40, device=device, **{"pcie_frac": 0.75} | options) as runner:
+            runner.blob = runner.plan.needs.largest
+            yield runner
+
+    return run
+
+
+def check_tiers(runner):
+    """Every place that the tables name holds its expert's bytes. Returns which experts are in VRAM and in RAM."""
+    tiers = runner.homes.tiers
+    places = tiers.places(runner.loans.slots if runner.loans else 0)
+    for layer, slots, rams in zip(tiers.layers, places.slot.tolist(), places.ram.tolist(), strict=True):
+        assert sorted(r for r in rams if r >= 0) == list(range(tiers.ram_slots[layer.index]))
+        for expert, (slot, ram) in enumerate(zip(slots, rams, strict=True)):
+            copies = [(runner.device, tiers.slot_address(layer, slot))] * (slot >= 0)
+            for device, address in copies + [(runner.pool, tiers.ram_address(layer, ram))] * (ram >= 0):
+                for tensor, at in layer.sources:
+                    stored, held = np.empty((2, size := tensor.nbytes // EXPERTS), np.uint8)
+                    runner.layout.file.read_into(tensor, expert * size, stored)
+                    device.read(address + at, held)
+                    assert stored.tobytes() == held.tobytes()
+    return places.slot >= 0, places.ram >= 0
+
+
+def agree(found, position):
+    np.testing.assert_allclose(found, expected()[position - 1], atol=1e-4)
+
+
+@contextmanager
+def counting(runner):
+    """Experts moved meanwhile, by the engine's count."""
+    before, moved = runner.totals.copy(), {}
+    yield moved
+    moved |= {
+        way: (runner.totals[key] - before[key]) / runner.blob
+        for way, key in (("pcie", "pull_bytes"), ("disk", "disk_bytes"))
+    }
+
+
+@pytest.mark.parametrize("how", [{}, {"stages": 1}, {"in_ram": True}], ids=str)
+def test_a_window_moves_each_missing_expert_once(planned, how):
+    with planned(**how) as runner:
+        talk, sent = Talk(runner, TOKENS), getattr(runner.gpu, "sent", 0)
+        with counting(runner) as moved:
+            agree(talk.window(90), 90)
+        assert moved == {"pcie": ALL - 20, "disk": 0}
+        assert not hasattr(runner.gpu, "sent") or runner.gpu.sent - sent == (ALL - 20) * runner.blob
+        agree(talk.step(1), 91)
+
+
+def test_without_a_window_each_chunk_moves_them_again(planned):
+    with planned(pcie_frac=1) as runner, counting(runner) as moved:
+        talk = Talk(runner, TOKENS)
+        agree([talk.step(40), talk.step(40)][-1], 80)
+    assert 1.5 * (ALL - 20) < moved["pcie"] <= 2 * (ALL - 20)
+
+
+def test_a_layer_that_does_not_fit_keeps_a_part_and_streams_the_rest(planned):
+    with planned(stage=4, unbacked=44, pcie_frac=1) as runner, counting(runner) as moved:
+        agree(Talk(runner, TOKENS).window(80), 80)
+    assert moved["disk"] == 44 - 20 and 4 * LAYERS + 7 * LAYERS < moved["pcie"] <= 4 * LAYERS + 2 * 7 * LAYERS
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("name", ["qwen4exp-q4", "qwen35moe"])
+def test_deterministic_logits_are_the_same_with_the_window_on_and_off(gpu, device, name):
+    options = {"device": device, "deterministic": True, "kv": "fp16", "expert_cache": 10, "prefill": 16}
+    with running(tiny_file(name), prefill_window=48, **options) as runner:
+        on = Talk(runner, TOKENS)
+        off = Talk(runner, TOKENS, on.pools)
+        assert [on.window(20), on.window(37)][-1].tobytes() == [off.step(n) for n in (16, 4, 16, 16, 5)][-1].tobytes()
+        assert on.step(1).tobytes() == off.step(1).tobytes()
+
+
+@pytest.mark.parametrize(("device", "unbacked"), [("cuda", 0), ("cuda", 48), ("cpu", 40)])
+def test_others_decode_while_a_window_is_paused(planned, device, unbacked):
+    with planned(device, unbacked=unbacked) as runner:
+        long = Talk(runner, TOKENS)
+        other = Talk(runner, TOKENS, long.pools)
+        other.step(5)
+        agree(long.window(85, lambda: agree(other.step(1, paused=True), other.holding.length)), 85)
+        assert other.holding.length == 5 + LAYERS - 1
+        agree(long.step(1), 86)
+        check_tiers(runner)
+
+
+def test_an_abandoned_window_leaves_its_sequence_as_it_was(planned):
+    with planned() as runner:
+        talk = Talk(runner, TOKENS)
+        talk.step(6)
+        window = talk.open(90)
+        window.advance(), window.advance(), window.close()
+        runner.refill()
+        check_tiers(runner)
+        agree(talk.step(2), 8)
+
+
+def test_lent_slots_return_beside_later_steps(planned):
+    with planned() as runner:
+        talk = Talk(runner, TOKENS)
+        talk.step(40)
+        assert check_tiers(runner)[0].sum() == 20 and runner.loans.refill_bytes == 0
+        for position in (41, 42, 43):
+            assert runner.owes
+            agree(talk.step(1, refill=True), position)
+        assert not runner.owes and runner.loans.refill_bytes == 12 * runner.blob
+        assert 20 < check_tiers(runner)[0].sum() <= 32
+
+
+@pytest.mark.parametrize("unbacked", [20, 7])
+def test_ram_that_covers_the_complement_and_the_loan_never_reads_the_disk(planned, unbacked):
+    with planned(unbacked=unbacked) as runner, counting(runner) as moved:
+        talk, first = Talk(runner, TOKENS), check_tiers(runner)[1]
+        for read, count in ((talk.step, 1), (talk.step, 12), (talk.window, 41), (talk.step, 35)):
+            agree(read(count), talk.holding.length)
+            for _ in range(2):
+                agree(talk.step(1, refill=True), talk.holding.length)
+            in_vram, in_ram = check_tiers(runner)
+            assert (in_vram | in_ram).all()
+        assert (in_ram != first).any()  # experts have traded places
+    assert moved["disk"] == 0
+
+
+@pytest.mark.parametrize(("device", "unbacked"), [("cuda", 27), ("cuda", 45), ("cuda", ALL), ("cpu", 30), ("cpu", ALL)])
+def test_the_rest_comes_from_the_disk(planned, device, unbacked):
+    with planned(device, unbacked=unbacked, deterministic=unbacked == 45) as runner:
+        talk, kept = Talk(runner, TOKENS), runner.plan.kept_slots
+        with counting(runner) as moved:
+            agree(talk.window(45), 45)
+        assert moved["disk"] == unbacked - kept
+        with counting(runner) as moved:
+            for count in (1, 1, 1, 3, 1, 36, 1, 9, 1):
+                agree(talk.step(count, refill=True), talk.holding.length)
+                check_tiers(runner)
+        assert moved["disk"] > 0
+
+
+def test_ram_keeps_what_was_just_read(planned):
+    with planned("cpu", unbacked=32) as runner:
+        for wanted in (True, False):
+            with counting(runner) as moved:
+                Talk(runner, TOKENS).step(1)
+            assert bool(moved["disk"]) == wanted
+
+
+def test_the_next_start_begins_with_the_hottest_experts(gpu):
+    for first_start in (True, False):
+        with running(tiny_file(NAME), device="cuda", expert_cache=16) as runner:
+            Talk(runner, TOKENS).step(1)
+            assert (runner.totals["hits"] == 16) != first_start
+            runner.save_profile()
+
+
+def test_an_arena_that_is_refused_shrinks(gpu, monkeypatch, caplog):
+    with running(tiny_file("qwen3moe"), device="cuda") as runner:
+        full, allocate, logits = runner.plan, gpu.allocate, Talk(runner, TOKENS).step(3)
+
+    def refusing(self, size):
+        if size > 0.8 * full.arena:
+            raise OutOfMemoryError("No.")
+        return allocate(self, size)
+
+    monkeypatch.setattr(gpu, "allocate", refusing)
+    with caplog.at_level(logging.WARNING), running(tiny_file("qwen3moe"), device="cuda") as runner:
+        assert runner.plan.arena <= 0.8 * full.arena and "ran out of memory" in caplog.text
+        np.testing.assert_allclose(Talk(runner, TOKENS).step(3), logits, atol=1e-4)
+
+
+def test_the_trace_shows_steps_and_transfers(planned, tmp_path):
+    with planned(unbacked=40, trace=tmp_path / "trâce 1.json") as runner:
+        Talk(runner, TOKENS).window(50)
+    events = json.loads((tmp_path / "trâce 1.json").read_text())
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    spans = [tracks[event["tid"]] for event in events if event["ph"] == "X" and event["dur"] > 0]
+    assert [spans.count(track) for track in ("steps", "PCIe", "disk")] == [2 * LAYERS, LAYERS, LAYERS]
