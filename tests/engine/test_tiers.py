@@ -28,6 +28,7 @@ def expected():
 @pytest.fixture
 def planned(gpu, monkeypatch):
     """Runs the tiny model on a plan whose sizes are given in slots, since its experts are dwarfed by its buffers."""
+    expected()  # before the planner is replaced
 
     @contextmanager
     def run(device="cuda", slots=32, lent=12, unbacked=0, stages=2, stage=EXPERTS, in_ram=False, **options):

@@ -19,7 +19,7 @@ class Constants:
 
     def __init__(self, region: Region) -> None:
         self.book = region.take(codebooks().nbytes)
-        self.arrivals = region.rows(8, 2048)  # counters that return to 0, a row for each product in flight
+        self.arrivals = region.rows(8, 512)  # counters that return to 0, a row for each product in flight
 
     def upload(self, device: Device) -> None:
         device.write(self.book.address, codebooks())

@@ -103,6 +103,7 @@ FN float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
 FN int __popc(u32 x) { return __builtin_popcount(x); }
 FN u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (low | (u64)high << 32) >> shift % 32; }
 #define __expf expf
+FN float __fdividef(float a, float b) { return a / b; }
 
 FN u32 __byte_perm(u32 low, u32 high, u32 which) {
     u32 picked = 0;

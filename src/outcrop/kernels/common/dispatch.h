@@ -8,13 +8,19 @@ constexpr float HALF_LIFE = 64;    // tokens; the best of 1 to 256 in a replay o
 constexpr float KEEP_LEAD = 2;     // uses by which a miss must beat its victim to be pulled whatever that costs
 constexpr float EXTRA_ROW = 0.2f;  // the CPU's time for each further row of an expert, against the first
 
-// sorted[i] is the index with the i-th highest key.
-template <class Key> FN void rank(int* sorted, int n, Key key) {
-    EACH(i, n) {
-        int place = 0;
-        u64 mine = key(i);
-        for (int j = 0; j < n; j++) place += key(j) > mine;
-        sorted[place] = i;
+// sorted[i] is the index with the i-th highest key, for i below `wanted` at least. Keys are from ranked().
+template <class Key> FN void rank(int* sorted, int n, int wanted, Key key) {
+    if (wanted > 8) {
+        FEW(i, n) {
+            int place = 0;
+            u64 mine = key(i);
+            for (int j = 0; j < n; j++) place += key(j) > mine;
+            sorted[place] = i;
+        }
+    } else if (warp() == 0) {
+        u64 last = ~0ull;
+        UNROLL_BY(1) for (int i = 0; i < least(wanted, n); i++)
+            sorted[i] = index_of(last = warp_max(n, (u64)0, [&](int j) { return key(j) < last ? key(j) : 0; }));
     }
 }
 
@@ -48,14 +54,14 @@ struct Dispatcher {
     FN void enlist(int e, u8* weights, const u8* source = nullptr, bool cpu = false) {
         int tile = cpu ? uses[e] : a.tile, jobs = ceil_div(uses[e], tile);
         int job = take(counter + (cpu ? CPU_JOBS : JOBS), jobs), first = take(counter + (cpu ? CPU_PAIRS : PAIRS), uses[e]);
-        for (int j = 0; j < jobs; j++)
+        UNROLL_BY(1) for (int j = 0; j < jobs; j++)
             (cpu ? a.cpu : a.here).jobs[job + j] = Job{weights, source, first + j * tile, least(tile, uses[e] - j * tile)};
         next[e] = first, on_cpu[e] = cpu;
     }
 
     FN void load_tables() {
-        EACH(i, COUNTERS) counter[i] = 0;
-        EACH(e, n) {
+        FEW(i, COUNTERS) counter[i] = 0;
+        FEW(e, n) {
             uses[e] = 0, slot[e] = tiers.slot_of[e], ram[e] = tiers.ram_of[e], heat[e] = tiers.heat[e];
             if (slot[e] >= live) slot[e] = tiers.slot_of[e] = -1;  // its slot is lent
         }
@@ -64,7 +70,7 @@ struct Dispatcher {
     // A long step counts as its tokens would have, had each expert's uses been spread evenly over it.
     FN void find_misses() {
         float fade = exp2f(-rows / HALF_LIFE), worth = (1 - fade) / (rows * (1 - exp2f(-1 / HALF_LIFE)));
-        EACH(e, n) {
+        FEW(e, n) {
             tiers.heat[e] = heat[e] = heat[e] * fade + uses[e] * worth;
             if (!uses[e] || slot[e] >= 0) continue;
             i64 given = tiers.given ? tiers.given[e] : 0;
@@ -79,12 +85,12 @@ struct Dispatcher {
     }
 
     // Orders the slots of one tier, coldest first. An empty one is colder than any other.
-    template <class Heat> FN void rank_slots(int slots, const int* place, Heat heat_of) {
-        EACH(s, slots) owner[s] = -1, slot_heat[s] = -HUGE_FLOAT;
+    template <class Heat> FN void rank_slots(int slots, int wanted, const int* place, Heat heat_of) {
+        FEW(s, slots) owner[s] = -1, slot_heat[s] = -HUGE_FLOAT;
         sync();
-        EACH(e, n) if (place[e] >= 0 && slots) owner[place[e]] = e, slot_heat[place[e]] = heat_of(e);
+        FEW(e, n) if (place[e] >= 0 && slots) owner[place[e]] = e, slot_heat[place[e]] = heat_of(e);
         sync();
-        rank(coldest, slots, [&](int s) { return ranked(-slot_heat[s], s); });
+        rank(coldest, slots, wanted, [&](int s) { return ranked(-slot_heat[s], s); });
         sync();
     }
 
@@ -92,8 +98,8 @@ struct Dispatcher {
     FN void plan_reads() {
         int slots = a.thin && !frozen ? tiers.ram_slots : 0;
         // Copies of what VRAM holds go first, those of the slots that get lent last.
-        rank_slots(slots, ram, [&](int e) { return slot[e] >= 0 ? (float)(slot[e] - n) : uses[e] ? HUGE_FLOAT : heat[e]; });
-        EACH(i, counter[READS]) {
+        rank_slots(slots, counter[READS], ram, [&](int e) { return slot[e] >= 0 ? (float)(slot[e] - n) : uses[e] ? HUGE_FLOAT : heat[e]; });
+        FEW(i, counter[READS]) {
             int e = best[i], r = i < slots && slot_heat[coldest[i]] < HUGE_FLOAT ? coldest[i] : -1;
             if (r >= 0) {
                 if (owner[r] >= 0) ram[owner[r]] = tiers.ram_of[owner[r]] = -1;
@@ -145,14 +151,14 @@ struct Dispatcher {
     FN void share_misses(Cost cost, float& credit) {
         int misses = counter[MISSES];
         if (!a.mailbox) {
-            EACH(i, misses) enlist(missed[i], home[missed[i]]);
+            FEW(i, misses) enlist(missed[i], home[missed[i]]);
             return;
         }
-        rank(best, misses, [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), missed[i]); });
-        rank_slots(live, slot, [&](int e) { return uses[e] && a.thin ? HUGE_FLOAT : heat[e]; });
+        rank(best, misses, misses, [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), i); });
+        rank_slots(frozen ? 0 : live, misses, slot, [&](int e) { return uses[e] && a.thin ? HUGE_FLOAT : heat[e]; });
         if (member() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
         sync();
-        EACH(i, misses) {
+        FEW(i, misses) {
             if (i < counter[PULLS]) pull(i);
             else enlist(miss(i), home[miss(i)], nullptr, true);
         }
@@ -167,7 +173,7 @@ struct Dispatcher {
         totals.cpu_work = left + EXTRA_ROW * (counter[CPU_PAIRS] - left);
         totals.pulled = a.thin ? pulled : 0;  // a long step's time says little about the link
         totals.reading = counter[READS], totals.posted = a.mailbox && (left || counter[READS]), totals.ticket += totals.posted;
-        totals.failed |= counter[IN_TRANSIT] > tiers.transit_slots;
+        totals.failed |= most(counter[IN_TRANSIT], least(counter[READS], 1)) > tiers.transit_slots;  // against the plan
         totals.started = now();
         *a.lanes = totals;
         a.here.sizes[0] = counter[JOBS], a.here.sizes[1] = counter[PAIRS];
@@ -177,10 +183,10 @@ struct Dispatcher {
 
     FN void post() {
         int top_k = a.route.top_k;
-        EACH(p, rows * top_k) a.cpu.weights[p] = -a.here.weights[p];
+        FEW(p, rows * top_k) a.cpu.weights[p] = -a.here.weights[p];
         for (int first = 0; first < rows; first += n) {  // only the rows that the CPU needs cross PCIe
             int count = least(n, rows - first);
-            EACH(r, count) {
+            FEW(r, count) {
                 missed[r] = 0;
                 for (int k = 0; k < top_k; k++) missed[r] |= a.here.weights[(first + r) * top_k + k] < 0;
             }
@@ -211,9 +217,9 @@ FN void dispatch(const Dispatch& a, Team t) {
     sync();
     if (d.counter[d.READS]) d.plan_reads();
     if (d.counter[d.MISSES]) d.share_misses(cost, totals.credit);
-    EACH(e, d.n) if (d.uses[e] && d.slot[e] >= 0) take(d.counter + d.HITS, 1), d.enlist(e, d.slot_address(d.slot[e]));
+    FEW(e, d.n) if (d.uses[e] && d.slot[e] >= 0) take(d.counter + d.HITS, 1), d.enlist(e, d.slot_address(d.slot[e]));
     sync();
-    EACH(p, pairs) {
+    FEW(p, pairs) {
         int e = a.route.ids[p];
         (d.on_cpu[e] ? a.cpu : a.here).order[take(d.next + e, 1)] = p;
         if (d.on_cpu[e]) a.here.weights[p] = -a.here.weights[p];

@@ -24,7 +24,7 @@ FN void route(const Route& a, Team t) {
 // Waits for the CPU to acknowledge the request in progress.
 FN void await_cpu(const u32* flag, Lanes& lanes, i64 patience) {
     for (u64 start = now(); !fresh(&lanes.failed) && receive(flag) != lanes.ticket;)
-        if (now() - start > patience) lanes.failed = 1;
+        if ((i64)(now() - start) > patience) lanes.failed = 1;
 }
 
 // The point by which a layer's experts have come from the disk, or over PCIe.

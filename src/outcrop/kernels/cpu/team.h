@@ -4,6 +4,7 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY(n)
 #define EACH(i, n) for (int i = 0, i##_end = (n); i < i##_end; i++)
+#define FEW EACH
 #define WARPS EACH
 #define LANES EACH
 

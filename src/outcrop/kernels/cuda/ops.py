@@ -1,5 +1,6 @@
 """Which GPU kernel runs an operation, and in what shape."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,23 +34,26 @@ class CudaOps(Ops):
         return max(1, min(64, 8 * self.processors // (self.rows * kv_heads)))
 
     def multiply(self, parts: list[tuple[Matrix, Any]], routed: Routed | None) -> None:
-        cols = parts[0][0].cols
-        if self.job_tokens > 8 and cols % 32 == 0:
-            inputs = self.rows * (routed.top_k if routed and not routed.per_token else 1)
-            with self.buffers.scope():
-                packed = self.buffers.take(2 * inputs * round_up(cols, 128))
-                for i, (matrix, args) in enumerate(parts):
-                    args.packed = packed.address
-                    if i == 0:
-                        self.emit("pack", args, (inputs,), min(cols // 8, 256))
+        packed = None
+        with nullcontext() if self.thin else self.buffers.scope():  # kernels that overlap must not share memory
+            for matrix, args in parts:
+                args.beside &= self.thin
+                # With few rows and few tokens, wide blocks would leave most of the card idle.
+                small = not routed and 4 * ceil_div(matrix.rows, 128) * ceil_div(self.rows, 64) < self.processors
+                if self.job_tokens > 8 and matrix.cols % 32 == 0 and not small:
+                    args.packed = packed = packed or self._pack(args, routed)
                     self._wide(matrix, args, routed)
-            return
-        for matrix, args in parts:
-            if matrix.quant.name == "F32" or cols % 32:
-                grid = ceil_div(matrix.rows, 8), self._jobs(routed, self.job_tokens if routed else 8)
-                self.emit(f"product_exact<{matrix.quant.name}>", args, grid)
-            else:
-                self._thin(matrix, args, routed)
+                elif matrix.quant.name == "F32" or matrix.cols % 32:
+                    grid = ceil_div(matrix.rows, 8), self._jobs(routed, self.job_tokens if routed else 8)
+                    self.emit(f"product_exact<{matrix.quant.name}>", args, grid)
+                else:
+                    self._thin(matrix, args, routed)
+
+    def _pack(self, args: Any, routed: Routed | None) -> int:
+        inputs = self.rows * (routed.top_k if routed and not routed.per_token else 1)
+        packed = self.buffers.take(2 * inputs * round_up(args.cols, 128)).address
+        self.emit("pack", args, (inputs,), min(args.cols // 8, 256))
+        return packed
 
     def _jobs(self, routed: Routed | None, tokens: int) -> int:
         if not routed:
@@ -73,7 +77,8 @@ class CudaOps(Ops):
         args.pitch, args.early = _pitch(quant, args.span), not (routed and routed.per_token)
         steps = args.span // 128
         warps = ceil_div(steps, ceil_div(steps, 5 if routed else 8))
-        splits = 1 if routed or self.deterministic or tiles > 512 else ceil_div(matrix.cols, args.span)
+        enough = routed or tiles * ceil_div(self.rows, 8) > 512  # blocks, without splitting the columns
+        splits = 1 if enough or self.deterministic else ceil_div(matrix.cols, args.span)
         if splits > 1:
             arrivals = self.constants.arrivals
             args.partial = self.new(splits * matrix.rows).address

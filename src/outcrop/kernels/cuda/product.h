@@ -71,20 +71,26 @@ FN Job job_of(const Product& a, int y, int tile) {
 
 FN int output_row(const Product& a, const Job& job, int i) { return a.routes.jobs ? __ldcg(a.routes.order + job.first + i) : job.first + i; }
 
-// Eight inputs from column c, activated, as halves.
-FN uint4 inputs(const Product& a, const float* x, int c) {
-    if (c >= a.cols) return {0, 0, 0, 0};
-    u32 out[4];
-    UNROLL for (int i = 0; i < 2; i++) {
-        float4 v = __ldcg((const float4*)(x + c) + i), up = a.swiglu ? __ldcg((const float4*)(x + a.cols + c) + i) : v;
-        out[2 * i] = halves(activate(a, v.x, up.x), activate(a, v.y, up.y));
-        out[2 * i + 1] = halves(activate(a, v.z, up.z), activate(a, v.w, up.w));
+// Eight inputs from column c. Loading is apart from the rest, so that several loads can be in flight.
+struct Inputs {
+    float4 x[2], up[2];
+
+    FN void load(const Product& a, const float* row, int c) {
+        UNROLL for (int i = 0; i < 2; i++) {
+            x[i] = c < a.cols ? __ldcg((const float4*)(row + c) + i) : float4{0, 0, 0, 0};
+            up[i] = c < a.cols && a.swiglu ? __ldcg((const float4*)(row + a.cols + c) + i) : float4{1, 1, 1, 1};
+        }
     }
-    return {out[0], out[1], out[2], out[3]};
-}
+
+    FN uint4 activated(const Product& a) {
+        float *v = (float*)x, gain = a.swiglu ? 1 : a.silu;
+        if (gain) UNROLL for (int i = 0; i < 8; i++) v[i] = __fdividef(gain * v[i], 1 + fast_exp(-gain * v[i])) * ((float*)up)[i];
+        return {halves(v[0], v[1]), halves(v[2], v[3]), halves(v[4], v[5]), halves(v[6], v[7])};
+    }
+};
 
 template <class F> FN void fetch_book(const Product& a, u8* shared) {
-    EACH(i, F::BOOK_BYTES / 16) copy_async(shared + 16 * i, a.book + F::BOOK + 16 * i);
+    FEW(i, F::BOOK_BYTES / 16) copy_async(shared + 16 * i, a.book + F::BOOK + 16 * i);
 }
 
 // A pulled expert crosses PCIe inside the kernel that uses it, so hits and pulls overlap with no second stream.
@@ -107,7 +113,7 @@ FN void join_splits(const Product& a, const Job& job, int row, int rows) {
     if (arrived < (int)gridDim.z - 1) return;
     __threadfence();
     if (member() == 0) *arrivals = 0;
-    EACH(i, 16 * job.count) if (i % 16 < rows) {
+    FEW(i, 16 * job.count) if (i % 16 < rows) {
         int token = job.first + i / 16;
         float sum = 0;
         UNROLL_BY(5) for (int z = 0; z < gridDim.z; z++) sum += __ldcg(a.partial + ((i64)token * gridDim.z + z) * a.rows + row + i % 16);
@@ -126,15 +132,21 @@ template <class F> FN void product_thin(const Product& a, Team t) {
         Staged<F> staged{job.weights + (i64)row * row_bytes, t.shared + F::BOOK_BYTES, row_bytes, rows, a.pitch};
         float(*sums)[8][16] = (float(*)[8][16])(staged.shared + 16 * a.pitch), sum[4] = {};
         uint4* x = (uint4*)(sums + warps());
+        int first_row = output_row(a, job, 0);
         fetch_book<F>(a, t.shared);
         pull_rows(job, (i64)row * row_bytes, (i64)rows * row_bytes);
         for (int col = blockIdx.z * a.span; col < a.cols; col += gridDim.z * a.span) {
             int cols = least(a.span, a.cols - col), steps = ceil_div(cols, 128);
             WARPS(r, 16) staged.fetch(r, col, cols, lane(), 32);
             if (waiting) begin(), waiting = false;
-            for (int i = 0; i < job.count; i++) {
-                const float* from = a.x[output_row(a, job, i) / a.pairs_per_row];
-                EACH(c, 16 * steps) x[i * a.span / 8 + swizzled(c, i)] = inputs(a, from, col + 8 * c);
+            UNROLL_BY(1) for (int i = 0; i < job.count; i++) {
+                const float* from = a.x[(i ? output_row(a, job, i) : first_row) / a.pairs_per_row];
+                UNROLL_BY(1) for (int c = member(); c < 16 * steps; c += 2 * members()) {
+                    Inputs in[2];
+                    UNROLL for (int j = 0; j < 2; j++) in[j].load(a, from, c + j * members() < 16 * steps ? col + 8 * (c + j * members()) : a.cols);
+                    UNROLL for (int j = 0; j < 2; j++)
+                        if (c + j * members() < 16 * steps) x[i * a.span / 8 + swizzled(c + j * members(), i)] = in[j].activated(a);
+                }
             }
             finish_copies();
             sync();
@@ -146,10 +158,10 @@ template <class F> FN void product_thin(const Product& a, Team t) {
             UNROLL for (int i = 0; i < 4; i++) sums[warp()][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sum[i];
             sync();
         }
-        EACH(i, 16 * job.count) if (i % 16 < rows) {
+        FEW(i, 16 * job.count) if (i % 16 < rows) {
             float total = 0;
             for (int w = 0; w < warps(); w++) total += sums[w][i / 16][i % 16];
-            int out = output_row(a, job, i / 16);
+            int out = i < 16 ? first_row : output_row(a, job, i / 16);
             (gridDim.z > 1 ? a.partial + ((i64)out * gridDim.z + blockIdx.z) * a.rows : a.y[out])[row + i % 16] = total;
         }
         if (gridDim.z > 1) join_splits(a, job, row, rows);
@@ -178,7 +190,11 @@ FN void pack(const Product& a, Team t) {
     int chunks = ceil_div(a.cols, 128) * 16;
     if (t.x >= (a.routes.jobs && a.pairs_per_row == 1 ? a.routes.sizes[1] : *a.size)) return;
     int r = a.routes.jobs && a.pairs_per_row == 1 ? a.routes.order[t.x] : t.x;
-    EACH(c, chunks) ((uint4*)a.packed)[(i64)r * chunks + c] = inputs(a, a.x[r], 8 * c);
+    FEW(c, chunks) {
+        Inputs in;
+        in.load(a, a.x[r], 8 * c);
+        ((uint4*)a.packed)[(i64)r * chunks + c] = in.activated(a);
+    }
 }
 
 // Up to TOKENS tokens. Each warp takes its own 16 rows, and fetches their next bytes while it multiplies.
@@ -191,7 +207,7 @@ template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
     int steps = ceil_div(a.cols, 128), tokens = ceil_div(job.count, 8) * 8;
     uint4(*x)[TOKENS][16] = (uint4(*)[TOKENS][16])(t.shared + F::BOOK_BYTES);
     Staged<F> staged{job.weights + (i64)row * row_bytes, (u8*)(x + 2) + 16 * warp() * a.pitch, row_bytes, rows, a.pitch};
-    EACH(i, tokens) outputs[i] = output_row(a, job, least(i, job.count - 1)), sources[i] = outputs[i] / a.pairs_per_row;
+    FEW(i, tokens) outputs[i] = output_row(a, job, least(i, job.count - 1)), sources[i] = outputs[i] / a.pairs_per_row;
     sync();
     auto fetch_inputs = [&](int step) {
         EACH(i, 16 * tokens) copy_async(x[step & 1][i / 16] + swizzled(i % 16, i / 16), (uint4*)a.packed + ((i64)sources[i / 16] * steps + step) * 16 + i % 16);

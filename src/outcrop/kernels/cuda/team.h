@@ -1,6 +1,7 @@
 // The vocabulary of the kernels in common/. A team is a thread block.
 //
 //   EACH(i, n)    the team's members share a loop; the same n gives each member the same items
+//   FEW(i, n)     the same, not unrolled: for a long body with about one item per member
 //   WARPS(i, n)   its warps share a loop, and LANES(i, n) one inside it
 //   team_sum(n, term), team_max, warp_sum, warp_max    share a loop and give every thread the result
 #pragma once
@@ -23,6 +24,7 @@ FN int take(int* counter, int n) { return atomicAdd(counter, n); }
 FN void begin() { await_previous(), release_next(); }
 
 #define EACH(i, n) UNROLL_BY(4) for (int i = member(), i##_end = (n); i < i##_end; i += members())
+#define FEW(i, n) UNROLL_BY(1) for (int i = member(), i##_end = (n); i < i##_end; i += members())
 #define WARPS(i, n) for (int i = warp(), i##_end = (n); i < i##_end; i += warps())
 #define LANES(i, n) UNROLL_BY(8) for (int i = lane(), i##_end = (n); i < i##_end; i += 32)
 
