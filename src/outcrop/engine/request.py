@@ -30,14 +30,19 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] = frozenset()
     n_probs: int = 0
+    cache_prompt: bool = True  # False: reuse nothing, keep nothing, and lose nobody else's conversation
+    slot: int | None = None  # None: the engine chooses
+    root: int = 0  # where the system prompt and tools end, or 0
+    turns: Sequence[int] = ()  # where each assistant turn starts, the one to be generated too
 
 
 @dataclass(frozen=True)
 class Timings:
-    prompt_n: int = 0
+    prompt_n: int = 0  # without the reused tokens
     prompt_ms: float = 0.0  # from admission to the first token
     predicted_n: int = 0
     predicted_ms: float = 0.0  # from the first token to the last
+    cache_n: int = 0
     prompt_transfer_ms: float = 0.0  # of the prompt's own steps: waiting for experts, over PCIe or from the disk
     prompt_gpu_ms: float = 0.0
     prompt_cpu_ms: float = 0.0  # with a GPU, only what that had to wait for
@@ -49,11 +54,19 @@ class Timings:
 
 
 @dataclass(frozen=True)
+class SlotInfo:
+    id: int
+    tokens: int  # of the conversation that it holds
+    busy: bool
+
+
+@dataclass(frozen=True)
 class Progress:
     """Another chunk of the prompt has been read."""
 
     processed: int
     total: int
+    cached: int = 0  # of those processed
 
 
 @dataclass(frozen=True)
