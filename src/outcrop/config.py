@@ -54,6 +54,7 @@ def _chunk(value: Any) -> int | str | None:
 
 CHUNK = Kind("auto[:N]|N", "auto, auto:N or a whole number N of at least 1", _chunk)
 PATH = Kind("FILE", "a path", lambda value: value if value is None else os.fspath(value))
+FOLDER = Kind("DIR", "a path", PATH.read)
 DRAFTS = Kind("auto|0", "auto or 0", lambda value: {None: None, "auto": None, "0": 0, 0: 0}[value])
 
 
@@ -139,6 +140,18 @@ class Config(Options):
     ] = None
     kv: Annotated[Literal["fp16", "f32"], Option(choice("fp16", "f32"), "format of the KV cache")] = "fp16"
     spec: Annotated[int | None, Option(DRAFTS, "draft tokens per step; both values mean none")] = None
+    prompt_cache: Annotated[int, Option(number(0, 1024), "checkpoints kept per conversation; 0 turns reuse off")] = 8
+    prompt_cache_root: Annotated[
+        int, Option(number(1), "tokens from which a system prompt and tools get a checkpoint of their own")
+    ] = 256
+    cache_ram: Annotated[
+        int | None, Option(number(0, auto=True), "MiB of RAM for conversations; auto is what is spare, up to 8,192")
+    ] = None
+    cache_spill_mib: Annotated[int, Option(number(0), "MiB of disk for conversations; 0 is off")] = 32768
+    cache_dir: Annotated[str | None, Option(FOLDER, "where conversations are stored, if not in the cache folder")] = (
+        None
+    )
+    slot_save_path: Annotated[str | None, Option(FOLDER, "where /slots may save and restore conversations")] = None
     trace: Annotated[str | None, Option(PATH, "write a timeline that Perfetto opens")] = None
     quiet: Annotated[bool, Option(SWITCH, "do not show the memory plan, nor a line for each request")] = False
 
