@@ -15,7 +15,7 @@ def ops_for(bench, step):
     rows, firsts = [], []
     for sequence, (known, new) in enumerate(step):
         firsts.append(len(rows))
-        rows += [(known + i, sequence, firsts[-1], new, sequence if known else -1, 2 + sequence) for i in range(new)]
+        rows += [(known + i, sequence, firsts[-1], new, sequence if known else -1, 2 + sequence, 0) for i in range(new)]
     ops, rows = bench.ops(len(rows)), np.array(rows, record("Row"))
     tables = {"rows": bench.put(rows), "sequences": bench.put(rows[firsts]), "pages": bench.put(PAGES)}
     ops.batch = struct("Batch", size=ops.size, page_stride=4, **tables)

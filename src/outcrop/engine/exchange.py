@@ -1,7 +1,7 @@
 """The shared RAM through which Python describes a step and gets its tokens back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Part:
     holding: Holding
     count: int
     draws: Sequence[Draw] = ()
+    marks: Mapping[int, int] = field(default_factory=dict)  # the address for the state after that many tokens
 
 
 class Exchange:
@@ -91,10 +92,13 @@ class Exchange:
         self["sequences"]["count"] = 0
         for i, part in enumerate(parts):
             holding, start, end = part.holding, part.holding.length, first + part.count
-            row = start, i, first, part.count, holding.slots[0] if start else -1, holding.slots[1]
+            row = start, i, first, part.count, holding.slots[0] if start else -1, holding.slots[1], 0
             self["sequences"][i] = self["rows"][first:end] = row
             if part.count > 1:
                 self["rows"]["position"][first:end] = range(start, start + part.count)
+            for length, address in part.marks.items():
+                if start < length <= start + part.count:
+                    self["rows"]["mark"][first + length - start - 1] = (address - self.layout.state.base) // 4
             self["pages"][i, : len(holding.pages)] = holding.pages
             for at, draw in enumerate(part.draws, end - len(part.draws)):
                 adjusted = 0 if draw.adjustments is None else len(draw.adjustments)

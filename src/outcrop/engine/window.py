@@ -52,9 +52,8 @@ class Window:
                 (parked, x.address, 4 * x.stride * count),
                 (x.address, parked, 4 * x.stride * count),
             ]
-            runner.launch(
-                program, [Part(part.tokens, holding, count, () if left else part.draws)], True, f"layer {self.layer}"
-            )
+            piece = Part(part.tokens, holding, count, () if left else part.draws, part.marks)
+            runner.launch(program, [piece], True, f"layer {self.layer}")
             tokens = runner.finish()
         self.layer += 1
         self._order()

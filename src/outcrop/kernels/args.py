@@ -35,7 +35,7 @@ def struct(name: str, /, **fields: object) -> Any:
     for field, value in fields.items():
         is_view = made.types[field] is _STRUCTS["View"]
         if isinstance(value, Array):
-            value = (value.address, value.stride) if is_view else value.address
+            value = (value.address, value.stride or value.region.stride) if is_view else value.address
         if value is not None:
             setattr(made, field, value)
     return made

@@ -81,3 +81,10 @@ class Gpu(Device):
 
     @abstractmethod
     def wait_for_sends(self) -> None: ...
+
+    @abstractmethod
+    def fetch(self, target: int, source: int, size: int) -> None:
+        """Like `send`, but to RAM. It is complete after `wait_for_fetches`."""
+
+    @abstractmethod
+    def wait_for_fetches(self) -> None: ...

@@ -25,6 +25,7 @@ class Region:
     base: int = 0
     size: int = 0
     used: int = 0
+    stride: int = 0  # in values, for its arrays that have none of their own
 
     def take(self, nbytes: int) -> "Array":
         start = round_up(self.used, ALIGNMENT)

@@ -55,6 +55,9 @@ class Layout:
         self.sequences = config.parallel
         self.page_count = ceil_div(self.context, PAGE) + self.sequences - 1  # each may leave a page part empty
         self.state_slots = 2 * self.sequences + 1  # a step reads one and writes the other; a window needs a spare
+        self.mark_slots = range(self.state_slots, self.state_slots + 2 * bool(config.prompt_cache))  # for checkpoints
+        self.state_bytes = 0  # of one slot, which holds every layer's state
+        self.paged: list[tuple[Array, int]] = []  # each cache, and its bytes per page
         self.kv_type = QUANTS["F16" if config.kv == "fp16" else "F32"]
         self.weights, self.kv, self.state = Region(), Region(), Region()
         self.constants = Constants(self.weights)
@@ -123,10 +126,15 @@ class Layout:
 
     def cache(self, values: int, tokens: int = 1) -> Array:
         """Paged storage for that many values per that many tokens."""
-        return self.kv.take(self.page_count * PAGE // tokens * self.kv_type.nbytes(values))
+        nbytes = PAGE // tokens * self.kv_type.nbytes(values)
+        self.paged.append((array := self.kv.take(self.page_count * nbytes), nbytes))
+        return array
 
     def recurrent(self, values: int) -> Array:
-        return self.state.rows(self.state_slots, values)
+        """That many floats in every state slot."""
+        start, self.state_bytes = self.state_bytes, round_up(self.state_bytes + 4 * values, ALIGNMENT)
+        self.state.size, self.state.stride = self.mark_slots.stop * self.state_bytes, self.state_bytes // 4
+        return Array(self.state, start, values)
 
     def finish(self, layers: int) -> None:
         """An unknown tensor would silently change the model's results. Blocks past `layers` are the draft head."""

@@ -38,7 +38,7 @@ class Emulator(Gpu):
         self.vram, self.pinnable, self.allocated = vram, pinnable, 0
         self._host, self._started = Pool(1), []
         self.first_free = vram
-        self.sent, self._sends = 0, []
+        self.sent, self._sends, self._fetches = 0, [], []
 
     def memory(self):
         return self.vram - self.allocated, 0
@@ -85,6 +85,14 @@ class Emulator(Gpu):
         while self._sends:
             ctypes.memmove(*(send := self._sends.pop()))
             self.sent += send[2]
+
+    def fetch(self, target, source, size):
+        ctypes.memset(target, 0xFF, size)
+        self._fetches.append((target, source, size))
+
+    def wait_for_fetches(self):
+        while self._fetches:
+            ctypes.memmove(*self._fetches.pop())
 
     def close(self):
         self._host.close()

@@ -15,6 +15,7 @@ struct Row {
     int position, sequence;
     int first, count;         // its sequence's rows in this step
     int state_in, state_out;  // recurrent state slots; state_in is -1 at the start of a sequence
+    i64 mark;                 // unless 0, the state after this row is also stored this many floats from slot 0
 };
 
 struct Batch {

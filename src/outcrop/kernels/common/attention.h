@@ -39,7 +39,7 @@ template <class KV> FN void index_keys(const IndexKeys& a, Team t) {
     if (t.y >= *a.batch.size) return;
     History history{a.x, a.state, a.batch.rows[t.y], a.ratio - 1, a.dim};
     int index = t.y - history.row.first, start = history.row.position + 1 - a.ratio;
-    if (index == history.row.count - 1) history.save(0, a.dim);
+    history.save(index, 0, a.dim);
     if (start < 0 || start % a.ratio) return;
     float *mean = (float*)t.shared, *angles = mean + a.dim;
     EACH(i, a.dim) mean[i] = 0;

@@ -1,5 +1,5 @@
 // Kernels with state that cannot be rewound. Each reads slot state_in and writes slot state_out, so that a failed
-// step loses nothing.
+// step loses nothing. A row's mark takes a checkpoint on the way.
 #pragma once
 
 // The inputs of the last `length` tokens, oldest first.
@@ -14,11 +14,15 @@ struct History {
         return row.state_in < 0 ? nullptr : state[row.state_in] + (length + index) * cols;
     }
 
-    FN void save(int first_col, int n) const {
-        for (int j = 0; j < length; j++) {
-            const float* old = at(row.count - length + j);
-            EACH(i, n) state[row.state_out][j * cols + first_col + i] = old ? old[first_col + i] : 0;
-        }
+    FN void save(int index, int first_col, int n) const {
+        auto store = [&](float* out) {
+            for (int j = 0; j < length; j++) {
+                const float* old = at(index + 1 - length + j);
+                EACH(i, n) out[j * cols + first_col + i] = old ? old[first_col + i] : 0;
+            }
+        };
+        if (index == row.count - 1) store(state[row.state_out]);
+        if (row.mark) store(state.data + row.mark);
     }
 };
 
@@ -35,7 +39,7 @@ FN void conv(const Conv& a, Team t) {
     float scale = at < a.unit_cols ? 1.0f / sqrtf(team_sum(n, [&](int i) { return sum[i] * sum[i]; }) + 1e-6f) : 1.0f;
     if (a.accumulate) EACH(i, n) out[i] += sum[i];
     else EACH(i, n) out[i] = sum[i] * scale;
-    if (index == history.row.count - 1) history.save(at, n);
+    history.save(index, at, n);
 }
 
 FN float decay_of(const Delta& a, int head, float alpha) { return expf(a.rate[head] * softplus(alpha + a.bias[head])); }
@@ -53,11 +57,13 @@ FN void delta(const Delta& a, Team t) {
         const float *q = a.qkv[r] + t.x % a.key_heads * n, *k = q + a.key_heads * n;
         const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim;
         float beta = sigmoid(a.beta[r][t.x]), decay = decay_of(a, t.x, a.alpha[r][t.x]);
+        i64 mark = a.batch.rows[r].mark;
         WARPS(c, a.value_dim) {
             float* s = state + c * n;
             float change = beta * (v[c] - decay * warp_sum(n, [&](int i) { return s[i] * k[i]; }));
             float out = warp_sum(n, [&](int i) { return (s[i] = s[i] * decay + change * k[i]) * q[i]; });
             if (lane() == 0) a.out[r][t.x * a.value_dim + c] = out * scale;
+            if (mark) LANES(i, n) a.state.data[mark + t.x * area + c * n + i] = s[i];
         }
     }
 }

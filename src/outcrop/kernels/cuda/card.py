@@ -56,6 +56,7 @@ class Card(Gpu):
         self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, 128)
         self._stream = self._make("cuStreamCreate", "cuStreamDestroy", 0)
         self._sends = self._make("cuStreamCreate", "cuStreamDestroy", 1)  # 1: it never waits for the others
+        self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", 1)
         free, total = self.call("cuMemGetInfo")
         self.first_free, self._context_bytes = free, min(total - free, CONTEXT_LIMIT)
 
@@ -155,6 +156,12 @@ class Card(Gpu):
 
     def wait_for_sends(self) -> None:
         self.call("cuStreamSynchronize", self._sends)
+
+    def fetch(self, target: int, source: int, size: int) -> None:
+        self.call("cuMemcpyDtoHAsync", target, source, size, self._fetches)
+
+    def wait_for_fetches(self) -> None:
+        self.call("cuStreamSynchronize", self._fetches)
 
     def close(self) -> None:
         driver.cuCtxSetCurrent(self._context)

@@ -7,12 +7,14 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
     struct Token {
         float4 q[KEYS / 4], k[KEYS / 4];
         float v[16], beta, decay;
+        i64 mark;
     };
     __shared__ Token tokens[2][RUN];
     Row seq = a.batch.sequences[t.y];
     if (!seq.count) return;
     int head = 16 * t.x / a.value_dim, part = lane() % 8, col = member() / 8 * 2;
     float beta, alpha;
+    i64 mark;
     auto fetch = [&](int first) {
         int n = least(RUN, seq.count - first);
         for (int j = 0; j < n; j++) {
@@ -21,17 +23,19 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
             EACH(i, KEYS / 2) copy_async(token.q + i, x + (head % a.key_heads + i / (KEYS / 4) * a.key_heads) * KEYS + i % (KEYS / 4) * 4);
             if (member() < 4) copy_async(token.v + 4 * member(), x + 2 * a.key_heads * KEYS + 16 * t.x + 4 * member());
         }
-        if (member() < n) beta = a.beta[seq.first + first + member()][head], alpha = a.alpha[seq.first + first + member()][head];
+        int r = seq.first + first + member();
+        if (member() < n) beta = a.beta[r][head], alpha = a.alpha[r][head], mark = a.batch.rows[r].mark;
     };
     fetch(0);
-    auto state = [&](int slot, int c, int i) { return (float4*)(a.state[slot] + (16 * t.x + col + c) * KEYS) + 8 * i + part; };
+    auto state = [&](float* slot, int c, int i) { return (float4*)(slot + (16 * t.x + col + c) * KEYS) + 8 * i + part; };
     auto dot = [](float4 x, float4 y) { return x.x * y.x + x.y * y.y + (x.z * y.z + x.w * y.w); };
     float4 s[2][N];
-    UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) s[c][i] = seq.state_in < 0 ? float4{0, 0, 0, 0} : *state(seq.state_in, c, i);
+    UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) s[c][i] = seq.state_in < 0 ? float4{0, 0, 0, 0} : *state(a.state[seq.state_in], c, i);
+    auto store = [&](float* slot) { UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) *state(slot, c, i) = s[c][i]; };
     for (int first = 0; first < seq.count; first += RUN) {
         Token* run = tokens[first / RUN & 1];
         int n = least(RUN, seq.count - first);
-        if (member() < n) run[member()].beta = sigmoid(beta), run[member()].decay = decay_of(a, head, alpha);
+        if (member() < n) run[member()].beta = sigmoid(beta), run[member()].decay = decay_of(a, head, alpha), run[member()].mark = mark;
         finish_copies();
         sync();
         fetch(first + RUN);
@@ -52,7 +56,8 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
                 out[c] = across_lanes<8>(out[c], Add{});
             }
             if (part < 2) a.out[seq.first + first + j][16 * t.x + col + part] = (part ? out[1] : out[0]) / sqrtf(KEYS);
+            if (token.mark) store(a.state.data + token.mark);
         }
     }
-    UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) *state(seq.state_out, c, i) = s[c][i];
+    store(a.state[seq.state_out]);
 }
