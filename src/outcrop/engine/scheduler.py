@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from outcrop import system
 from outcrop.config import Config
 from outcrop.engine.exchange import Part
 from outcrop.engine.request import Event, Failed, Finished, Progress, Request, Token
@@ -114,7 +113,7 @@ class Scheduler:
                 log.warning("The context is full, so a request waits and will be read again. Raise --max-context.")
             while self._waiting and (holding := self._pools.open(len(self._waiting[0].tokens))):
                 self._running.append(sequence := self._waiting.popleft())
-                sequence.holding, sequence.admitted = holding, sequence.admitted or time.perf_counter()
+                sequence.admit(holding)
 
     def _schedule(self) -> dict[Sequence, Part]:
         """Answers go first. Prompts wait while a window is open, or is due."""
@@ -147,7 +146,8 @@ class Scheduler:
         if sequence and window and self._wants_window(sequence):
             count = min(sequence.unread, window.tokens)
             self._hint(sequence, 0, count + window.tokens)
-            self._window = sequence, Window(self.runner, sequence.part(count))
+            with self._charging([sequence]):
+                self._window = sequence, Window(self.runner, sequence.part(count))
         return bool(self._window)
 
     def _advance_window(self) -> None:
@@ -160,8 +160,14 @@ class Scheduler:
             window.close()
             self._window = None
             self._finish({sequence: window.part}, tokens)
-        elif not sequence.prompt_read:
-            done = sequence.holding.length + window.part.count * window.layer // len(self.runner.layers)
+        else:
+            self._report(
+                sequence, sequence.holding.length + window.part.count * window.layer // len(self.runner.layers)
+            )
+
+    def _report(self, sequence: Sequence, done: int) -> None:
+        if not sequence.prompt_read and done > sequence.reported:
+            sequence.reported = done
             self._outbox.append((sequence, Progress(done, len(sequence.tokens))))
 
     def _hint(self, sequence: Sequence, skip: int, count: int) -> None:
@@ -174,31 +180,30 @@ class Scheduler:
 
     @contextmanager
     def _charging(self, sequences: Collection[Sequence]) -> Iterator[None]:
-        """Each sequence in a step is charged all that the step cost."""
-        runner, prompts = self.runner, any(not sequence.prompt_read for sequence in sequences)
-        before, os_read = dict(runner.totals), system.bytes_read() if prompts else 0
-        refilled = runner.loans.refill_bytes if runner.loans else 0
+        """Each sequence in a step is charged all that the step cost, and the refill of the slots that it borrowed."""
+        runner, loans = self.runner, self.runner.loans
+        before, slots = dict(runner.totals), loans.slots if loans else 0
         yield
         cost = {key: total - before.get(key, 0) for key, total in runner.totals.items()}
-        cost["os_read_bytes"] = system.bytes_read() - os_read if prompts else 0
+        cost["refill_bytes"] = runner.plan.needs.between(loans.slots, slots) if loans else 0
         for sequence in sequences:
             (sequence.answer_cost if sequence.prompt_read else sequence.prompt_cost).update(cost)
-            sequence.prompt_cost["refill_bytes"] += runner.loans.refill_bytes - refilled if runner.loans else 0
 
     def _finish(self, parts: dict[Sequence, Part], tokens: list[int]) -> None:
-        drawn = enumerate(tokens)
+        drawn, prompts = enumerate(tokens), any(not sequence.prompt_read for sequence in parts)
         for sequence, part in parts.items():
             sequence.holding.commit(part.count)
-            if not sequence.prompt_read:
-                self._outbox.append((sequence, Progress(sequence.holding.length, len(sequence.tokens))))
+            self._report(sequence, sequence.holding.length)
             if sequence.unread:
                 continue
-            sequence.prompt_read = sequence.prompt_read or time.perf_counter()
+            sequence.end_prompt()
             if part.draws and not self._accept(sequence, *next(drawn)):
                 problem = "The model's output is not a number, so its file may be damaged. Download it again."
                 self._end(sequence, OutcropError(problem))
             elif reason := sequence.reason_to_end(self.context):
                 self._end(sequence, reason)
+        if prompts and self.runner.owes:  # a first token must not wait for the refill
+            self._deliver()
 
     def _accept(self, sequence: Sequence, output: int, token: int) -> bool:
         if token < 0:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from outcrop import system
 from outcrop.engine.exchange import Part
 from outcrop.engine.request import Event, Finished, Request, Timings
 from outcrop.engine.sampling import Sampler
@@ -23,8 +24,10 @@ class Sequence:
     cancelled: bool = False
     holding: Holding = field(default_factory=lambda: Holding([]))
     hinted: int = 0  # tokens whose table rows have been asked for
+    reported: int = 0  # the prompt's progress, which stays put while it is read again
     admitted: float | None = None
     prompt_read: float | None = None
+    os_read: tuple[int, int] = (0, 0)  # the process's count at those two moments
     prompt_cost: Counter[str] = field(default_factory=Counter)  # the runner's totals over the steps it was in
     answer_cost: Counter[str] = field(default_factory=Counter)
 
@@ -35,6 +38,15 @@ class Sequence:
     @property
     def unread(self) -> int:
         return len(self.tokens) - self.holding.length
+
+    def admit(self, holding: Holding) -> None:
+        self.holding = holding
+        if not self.admitted:
+            self.admitted, self.os_read = time.perf_counter(), (system.bytes_read(), 0)
+
+    def end_prompt(self) -> None:
+        if not self.prompt_read:
+            self.prompt_read, self.os_read = time.perf_counter(), (self.os_read[0], system.bytes_read())
 
     def part(self, count: int) -> Part:
         draws = count == self.unread and self.request.max_tokens != 0
@@ -64,7 +76,7 @@ class Sequence:
             expert_pcie_bytes=prompt["pull_bytes"],
             expert_refill_bytes=prompt["refill_bytes"],
             expert_disk_bytes=prompt["disk_bytes"],
-            os_read_bytes=prompt["os_read_bytes"],
+            os_read_bytes=(self.os_read[1] or system.bytes_read()) - self.os_read[0] if self.admitted else 0,
             expert_hit_rate=answer["hits"] / lookups if lookups and on_gpu else None,
         )
         return Finished(reason, timings)

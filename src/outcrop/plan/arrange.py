@@ -27,47 +27,52 @@ def bucket_rows(chunk: int, sequences: int) -> list[int]:
 def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
     best = CPU_CHUNK if hardware.vram is None else GPU_CHUNK
     given = int(config.prefill[5:]) if isinstance(config.prefill, str) else config.prefill
-    return min(given or best, needs.context, config.prefill_window or needs.context)
+    window = config.prefill_window if needs.layers else None
+    return min(given or best, needs.context, window or needs.context)
 
 
 def vram_budget(hardware: Hardware, config: Config) -> int:
     if hardware.vram is None:
         return 0
     if config.vram_budget_gib is None:
-        return hardware.vram - config.vram_reserve_mib * MIB
+        return max(hardware.vram - config.vram_reserve_mib * MIB, 0)
     asked = int(config.vram_budget_gib * GIB)
     return asked if hardware.imagined else min(asked, hardware.vram)
 
 
 def arrange(needs: Needs, hardware: Hardware, config: Config) -> Plan:
-    """Where nothing fits, this is the smallest plan, over its budget."""
-    chunks = bucket_rows(wanted_chunk(needs, hardware, config), 1)[::-1]
-    least = min(chunks[0], THIN_ROWS)  # smaller chunks save next to nothing
-    plans = []
-    for chunk in (chunk for chunk in chunks if chunk >= least):
-        fitted = [_fit_ram(plan, config) for plan in _fit_vram(needs, hardware, config, chunk)]
-        plans += [plan for plan in fitted if plan.ram_experts + plan.transit_bytes <= plan.ram_budget]
-        if plans and isinstance(config.prefill, int):
+    """Where nothing fits, this is a small plan without a window, over its budget."""
+    fitting, small = list[Plan](), list[Plan]()
+    for chunk in reversed(bucket_rows(wanted_chunk(needs, hardware, config), 1)):
+        plans = [_fit_ram(plan, config) for plan in _fit_vram(needs, hardware, config, chunk)]
+        fitting += [plan for plan in plans if plan.vram <= plan.vram_budget and not _ram_excess(plan)]
+        if fitting and (isinstance(config.prefill, int) or chunk <= THIN_ROWS):  # smaller ones are a last resort
             break
-    if not plans:
-        return _fit_ram(next(_fit_vram(needs, hardware, replace(config, prefill_window=0), least, force=True)), config)
+        small += plans[:1] * (chunk <= THIN_ROWS)
+    if not fitting:
+        return min([plan for plan in small if plan.vram <= plan.vram_budget] or small, key=_ram_excess)
     if config.prefill_window:
-        longest = max(plan.window.tokens if plan.window else 0 for plan in plans)
-        plans = [plan for plan in plans if (plan.window.tokens if plan.window else 0) == longest]
+        longest = max(plan.window_tokens for plan in fitting)
+        fitting = [plan for plan in fitting if plan.window_tokens == longest]
     # A loan that RAM does not cover makes every prompt read from the disk, the short ones too.
-    return min(plans, key=lambda plan: seconds(plan) * (UNCOVERED if plan.disk_bytes_per_prompt else 1))
+    return min(fitting, key=lambda plan: seconds(plan) * (UNCOVERED if plan.disk_bytes_per_prompt else 1))
 
 
-def _fit_vram(needs: Needs, hardware: Hardware, config: Config, chunk: int, force: bool = False) -> Iterator[Plan]:
-    """Long steps borrow the last slots for their buffers, and for a stage that takes a layer's missing experts."""
+def _ram_excess(plan: Plan) -> int:
+    return max(plan.ram_for_experts - plan.ram_budget, plan.ram_to_take - plan.hardware.ram, 0)
+
+
+def _fit_vram(needs: Needs, hardware: Hardware, config: Config, chunk: int) -> Iterator[Plan]:
+    """Long steps borrow the last slots for their buffers, and for a stage that takes a layer's missing experts.
+
+    The first plan has no window, and comes even if it is over the budget.
+    """
     sizes, gpu, budget = bucket_rows(chunk, needs.sequences), hardware.vram is not None, vram_budget(hardware, config)
     thin = max(needs.buffers(rows) for rows in sizes if rows <= THIN_ROWS)  # one size, so that they never borrow
     buffers = [thin if rows <= THIN_ROWS else max(thin, needs.buffers(rows)) for rows in sizes]
     graphs = (CODE_BYTES + LAUNCH_BYTES * needs.launches * (len(sizes) + 1)) * gpu
     room = budget - hardware.driver - graphs - needs.weights - needs.kv - needs.state if gpu else hardware.ram
-    room = max(room // SLACK * SLACK, (max(buffers) + SLACK) * force)
-    if max(buffers) + SLACK > room:
-        return
+    room = max(room // SLACK * SLACK, round_up(max(buffers), SLACK) + SLACK)  # the arena's limit
     most = min(needs.all_slots, needs.all_slots if config.expert_cache is None else config.expert_cache) * gpu
     resident = most == needs.all_slots and needs.slot_bytes(most) + max(buffers) + SLACK <= room
 
@@ -104,19 +109,21 @@ def _fit_vram(needs: Needs, hardware: Hardware, config: Config, chunk: int, forc
             yield plan(Window(tokens, base, count, stage_slots(other, count) * needs.largest, in_ram))
 
 
+def _ram_budget(plan: Plan, config: Config) -> int:
+    """For experts. Less is left to other programs once an option says how much to take."""
+    free, asked = plan.hardware.ram, config.resident_budget_gib
+    headroom = GIB // 2 if config.resident_experts or asked is not None else max(GIB, free // 10)
+    room = max(free - plan.ram_besides_experts - min(headroom, free // 4), 0)
+    return room if asked is None else min(room, int(asked * GIB))
+
+
 def _fit_ram(plan: Plan, config: Config) -> Plan:
     """RAM takes what VRAM lacks, then copies of the slots that are lent, then copies of the others."""
-    needs, hardware, kept = plan.needs, plan.hardware, plan.kept_slots
-    headroom = (
-        GIB // 2 if config.resident_experts or config.resident_budget_gib is not None else max(GIB, hardware.ram // 10)
-    )
-    budget = max(hardware.ram - plan.ram_besides_experts - min(headroom, hardware.ram // 4), 0)
-    if config.resident_budget_gib is not None:
-        budget = min(budget, int(config.resident_budget_gib * GIB))
+    needs, hardware, kept, budget = plan.needs, plan.hardware, plan.kept_slots, _ram_budget(plan, config)
     everything = needs.slot_bytes(needs.all_slots)
 
     def transit(unbacked: int) -> Transit:
-        absent = needs.share(unbacked, 0) - kept // needs.layers
+        absent = needs.share(unbacked, 0) - kept // needs.layers  # of one layer, at most
         if not plan.window:
             return Transit(min(absent, plan.buckets[-1].rows * needs.top_k))
         areas = plan.window.stages if hardware.vram is None or plan.window.stage_bytes < absent * needs.largest else 1

@@ -1,5 +1,6 @@
 """The planner's inputs: what a model needs, and what a machine has."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,7 +31,7 @@ class Needs:
     def _ends(self) -> tuple[int, ...]:
         return tuple(accumulate(self.expert_sizes, initial=0))
 
-    @property
+    @cached_property
     def layers(self) -> int:
         return len(self.expert_sizes)
 
@@ -56,7 +57,7 @@ class Needs:
 
     def slots_within(self, nbytes: int) -> int:
         ranks, rest = divmod(max(nbytes, 0), self._ends[-1] or 1)
-        return min(ranks * self.layers + sum(end <= rest for end in self._ends[1:]), self.all_slots)
+        return min(ranks * self.layers + bisect_right(self._ends, rest) - 1, self.all_slots)
 
     def resized(self, context: int, sequences: int) -> Self:
         """Near enough for advice: never less than the real needs of a smaller context or fewer sequences."""

@@ -1,7 +1,8 @@
 """A memory plan, and what follows from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from outcrop.kernels.memory import SLACK
 from outcrop.plan.needs import Hardware, Needs
@@ -46,13 +47,15 @@ class Transit:
 class Caution:
     kind: str
     cause: str
-    advice: tuple[Mapping[str, object], ...] = ()  # each a change of options that helps by itself
+    advice: tuple[Mapping[str, object], ...]  # each a change of options that helps by itself
+    remedy: str  # what helps besides options
 
     def __str__(self) -> str:
         def flags(change: Mapping[str, object]) -> str:
             return " ".join(f"--{k.replace('_', '-')}" + f" {v}" * (v is not True) for k, v in change.items())
 
-        return self.cause + f" Try {', or '.join(map(flags, self.advice))}." * bool(self.advice)
+        options = f"Try {', or '.join(map(flags, self.advice))}." * bool(self.advice)
+        return " ".join(filter(None, (self.cause, options, self.remedy)))
 
 
 @dataclass(frozen=True)
@@ -68,21 +71,25 @@ class Plan:
     ram_budget: int = 0  # for experts
     unbacked: int = 0  # RAM holds all experts but this many: those of VRAM's first slots, and then the coldest
     transit: Transit = Transit()
-    warnings: tuple[Caution, ...] = field(default=())
+    warnings: tuple[Caution, ...] = ()
 
     @property
     def cache_slots(self) -> int:
         return self.buckets[0].slots
+
+    @property
+    def window_tokens(self) -> int:
+        return self.window.tokens if self.window else 0
 
     def window_slots(self, tokens: int) -> int:
         """The slots that stay in service during a window of that length."""
         loan = self.window.loan(self.needs, tokens) if self.window else 0
         return min(self.cache_slots, self.needs.slots_within(self.arena - loan))
 
-    @property
+    @cached_property
     def kept_slots(self) -> int:
         """Those that are never lent."""
-        return min(self.buckets[-1].slots, self.window_slots(self.window.tokens if self.window else 0))
+        return min(self.window_slots(self.window_tokens), *(bucket.slots for bucket in self.buckets))
 
     @property
     def lend_slots(self) -> int:
@@ -122,8 +129,16 @@ class Plan:
         return self.host_buffers + (self.on_device if self.hardware.vram is None else 0)
 
     @property
+    def ram_for_experts(self) -> int:
+        return self.ram_experts + self.transit_bytes
+
+    @property
+    def ram_to_take(self) -> int:
+        return self.ram_besides_experts + self.ram_for_experts
+
+    @property
     def ram(self) -> int:
-        return self.hardware.process + self.ram_besides_experts + self.ram_experts + self.transit_bytes
+        return self.hardware.process + self.ram_to_take
 
     @property
     def prompt(self) -> int:
@@ -133,9 +148,11 @@ class Plan:
     @property
     def passes(self) -> int:
         """How often that prompt goes through all the layers."""
-        return -(-self.prompt // (self.window.tokens if self.window else self.chunk))
+        return -(-self.prompt // (self.window_tokens or self.chunk))
 
     @property
     def disk_bytes_per_prompt(self) -> int:
-        """At most: a chunk outside a window reads only the experts that it uses."""
-        return self.passes * self.needs.between(self.kept_slots, self.unbacked)
+        """At most. A window reads all that memory lacks, and a chunk outside one only the experts that it uses."""
+        needs, absent = self.needs, self.needs.between(self.kept_slots, self.unbacked)
+        used = self.chunk * needs.top_k * needs.slot_bytes(needs.layers)
+        return self.passes * (absent if self.window else min(absent, used))

@@ -29,7 +29,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "cache_bytes": cache,
         "prefill_chunk": plan.chunk,
         "prefill_mode": "loan" if plan.lend_slots else "owned",
-        "prefill_window": window.tokens if window else 0,
+        "prefill_window": plan.window_tokens,
         "prefill_residuals": window and ("ram" if window.in_ram or hardware.vram is None else "vram"),
         "lend_slots": plan.lend_slots,
         "lend_slots_in_ram": plan.lend_slots_in_ram,

@@ -1,0 +1,73 @@
+"""`outcrop plan`, and what the other commands show of the plan, over a real tiny model."""
+
+import json
+import logging
+from pathlib import Path
+
+import pytest
+from support.converted import tiny_file
+
+from outcrop.cli import main
+from outcrop.kernels.cuda import card
+
+RUN = ("run", "--device", "cpu", "-n", "2", "Hello")
+
+
+@pytest.fixture
+def outcrop(capsys, caplog, monkeypatch):
+    """Runs a command on a machine with no card. Returns its status, its stdout, and its stderr with the log."""
+
+    def no_card():
+        raise card.NoCardError("There is no card.")
+
+    def run(*args):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "outcrop"):
+            status = main([*map(str, args), "-m", str(tiny_file("qwen3moe"))])
+        out, err = capsys.readouterr()
+        return status, out, err + caplog.text
+
+    monkeypatch.setattr(card, "Card", no_card)
+    yield run
+    logging.getLogger("outcrop.requests").setLevel(logging.NOTSET)
+
+
+def test_a_plan_for_an_imagined_card(outcrop):
+    status, out, _ = outcrop("plan", "--device", "cuda", "--vram-budget-gib", 8, "--json")
+    plan = json.loads(out)
+    assert (status, plan["imagined_card"], plan["warnings"], plan["vram_free_bytes"]) == (0, True, [], 8 << 30)
+    assert [plan[key] for key in ("cache_slots", "lend_slots", "lend_slots_in_ram")] == [64, 0, 0]
+    assert plan["prefill_chunk"] > 0
+    manual = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    assert [key for key in plan if f"`{key}`" not in manual] == []
+    table = outcrop("plan", "--device", "cuda", "--vram-budget-gib", 8)[1]
+    assert all(row in table for row in ("an imagined card", "64 slots", "Lend coverage", "Disk reads per prompt"))
+
+
+def test_no_card_and_no_budget(outcrop):
+    status, out, err = outcrop("plan", "--device", "cuda")
+    assert (status, out) == (1, "") and "give --vram-budget-gib" in err
+    assert json.loads(outcrop("plan", "--json")[1])["device"] == "cpu"
+
+
+def test_a_model_that_does_not_fit_is_a_warning(outcrop):
+    status, out, _ = outcrop("plan", "--device", "cuda", "--vram-budget-gib", 0.1, "--quiet")
+    assert status == 0 and out.startswith("warning: The model needs") and "Try --vram-budget-gib" in out
+
+
+def test_planning_writes_nothing(outcrop, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTCROP_HOME", str(tmp_path))
+    assert outcrop("plan", "--trace", tmp_path / "trace.json")[0] == 0 and not list(tmp_path.iterdir())
+
+
+def test_quiet_hides_the_table_but_not_the_warnings(outcrop):
+    loud, quiet = (outcrop(*RUN, "--resident-budget-gib", 0.004, *flag) for flag in ((), ("--quiet",)))
+    assert "SSD remainder" in loud[2] and "SSD remainder" not in loud[1] + quiet[2]
+    assert "stay on the disk" in loud[2] and "stay on the disk" in quiet[2]
+
+
+def test_the_trace(outcrop, tmp_path):
+    assert outcrop(*RUN, "--trace", tmp_path / "trace.json")[0] == 0
+    assert [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())].count("step") == 2
+    status, _, err = outcrop(*RUN, "--trace", tmp_path / "absent/trace.json")
+    assert status == 1 and "Cannot write the trace" in err

@@ -1,0 +1,34 @@
+"""A published model under a RAM budget, in a process of its own so that its peak can be measured."""
+
+import json
+import subprocess
+import sys
+
+from outcrop.files.locate import locate
+
+PROGRAM = """
+import json, sys
+from outcrop import Engine, system
+options = json.loads(sys.argv[2])
+with Engine(sys.argv[1], device="cpu", deterministic=True, max_context=1024, prefill=64, **options) as engine:
+    plan = engine._runtime.scheduler.runner.plan
+    *chunks, last = engine.generate("Granite, basalt and slate are rocks. " * 15, temperature=0, max_tokens=8)
+    print(json.dumps({
+        "text": "".join(chunk.text for chunk in chunks), "peak": 1024 * system._status("status", "VmHWM:"),
+        "planned": plan.ram, "on_disk": plan.needs.slot_bytes(plan.ssd_slots), **vars(last.timings),
+    }))
+"""
+
+
+def test_granite_gives_the_same_answer_within_a_budget():
+    path = locate("ibm-granite/granite-3.1-1b-a400m-instruct")
+
+    def run(**options):
+        command = [sys.executable, "-c", PROGRAM, path, json.dumps(options)]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+    whole, short = run(), run(resident_budget_gib=0.4)
+    assert short["text"] == whole["text"] != "" and short["prompt_n"] > 2 * 64
+    assert whole["expert_disk_bytes"] == 0 < short["expert_disk_bytes"] == short["on_disk"]
+    assert short["os_read_bytes"] < 1.1 * short["expert_disk_bytes"]
+    assert short["peak"] < 1.1 * short["planned"] < 0.6 * whole["peak"]

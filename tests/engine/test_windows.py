@@ -1,0 +1,150 @@
+"""Windows, loans and the disk through the scheduler, on plans that the planner made."""
+
+import logging
+import os
+import shutil
+import threading
+from contextlib import closing
+
+import pytest
+from support.converted import TOKENS, tiny_file
+from support.scripted import PATIENCE
+from test_scheduler import Answer, greedy, serving
+
+from outcrop import system
+from outcrop.config import Config
+from outcrop.engine.request import Failed, Finished, Progress, Token
+from outcrop.engine.scheduler import Scheduler
+from outcrop.errors import ModelError
+from outcrop.files.gguf import ModelFile
+from outcrop.plan.needs import GIB
+
+MODEL, LAYERS, LONG = "qwen4exp-small", 4, TOKENS[:90]
+
+
+def alone(request, **options):
+    with serving(MODEL, prefill_window=0, **options) as scheduler:
+        return Answer(scheduler, request).tokens
+
+
+def progress(answer):
+    return [event.processed for event in answer.of(Progress)]
+
+
+def timings(answer):
+    return answer.of(Finished)[0].timings
+
+
+def share_of_experts(share, name=MODEL):
+    """In GiB."""
+    with ModelFile(tiny_file(name)) as file:
+        return share * sum(tensor.nbytes for key, tensor in file.tensors.items() if "_exps" in key) / GIB
+
+
+@pytest.mark.parametrize("window", [1, 7, 40, 89, 256])
+def test_windows_give_the_same_tokens_and_steady_progress(window):
+    with serving(MODEL, prefill_window=window) as scheduler:
+        answer = Answer(scheduler, greedy(LONG))
+        assert answer.tokens == alone(greedy(LONG)) and scheduler.runner.plan.window_tokens == window
+    assert progress(answer) == sorted(set(progress(answer))) and progress(answer)[-1] == len(LONG)
+
+
+def test_another_stream_decodes_between_layers():
+    with serving(MODEL, prefill_window=256) as scheduler:
+        talker = Answer(scheduler, greedy(TOKENS[:5], 30), Token)
+        reader = Answer(scheduler, greedy(LONG))
+        counts, emit = [], scheduler._waiting[0].emit
+        scheduler._waiting[0].emit = lambda event: (counts.append(len(talker.events)), emit(event))
+        talker.resume.set()
+        assert (talker.tokens, reader.tokens) == (alone(greedy(TOKENS[:5], 30)), alone(greedy(LONG)))
+    assert progress(reader) == [22, 45, 67, 90] and len(set(counts[:LAYERS])) == LAYERS
+
+
+def test_cancelling_takes_effect_between_layers():
+    with serving(MODEL, prefill_window=256, parallel=1) as scheduler:
+        first = Answer(scheduler, greedy(LONG), Progress)
+        second = Answer(scheduler, greedy(LONG))
+        first.cancel(), first.resume.set()
+        assert (first.reason, first.tokens, progress(first)) == ("cancelled", [], [22, 45])
+        assert second.tokens == alone(greedy(LONG))
+
+
+def test_closing_ends_an_open_window():
+    with serving(MODEL, prefill_window=256) as scheduler:
+        answer = Answer(scheduler, greedy(LONG), Progress)
+        scheduler._closing = True
+        answer.resume.set()
+    assert (answer.reason, answer.tokens, progress(answer)) == ("cancelled", [], [22, 45])
+
+
+def test_a_window_that_gives_way_is_read_again(caplog):
+    """The pool has three pages, and the older sequence needs its second while the window holds two."""
+    older = greedy(TOKENS[:61], 10)
+    with serving(MODEL, prefill=64, prefill_window=128, max_context=128, parallel=2) as scheduler:
+        first = Answer(scheduler, older, Token)
+        second = Answer(scheduler, greedy(LONG))
+        first.resume.set()
+        assert (first.tokens, second.tokens) == (alone(older), alone(greedy(LONG)))
+    assert "context is full" in caplog.text and progress(second) == [22, 45, 67, 90]
+
+
+def test_each_window_reads_the_experts_on_the_disk_once(caplog):
+    name, request = "qwen3moe", greedy(LONG, 4)
+    with serving(name, prefill_window=0) as scheduler:
+        expected = Answer(scheduler, request).tokens
+    options = {"prefill_window": 48, "resident_budget_gib": share_of_experts(0.7, name), "parallel": 1}
+    with caplog.at_level(logging.INFO), serving(name, **options) as scheduler:
+        answer, plan = Answer(scheduler, request), scheduler.runner.plan
+        assert answer.tokens == expected
+        direct = min(scheduler.runner.disk._direct.values()) >= 0 and system.bytes_read()
+    t = timings(answer)
+    assert t.expert_disk_bytes == 2 * plan.needs.slot_bytes(plan.ssd_slots) > 0
+    assert not direct or t.expert_disk_bytes <= t.os_read_bytes < 1.5 * t.expert_disk_bytes
+    assert (t.expert_pcie_bytes, t.expert_refill_bytes, t.prompt_gpu_ms, t.expert_hit_rate) == (0, 0, 0, None)
+    assert t.prompt_transfer_ms > 0 < t.prompt_cpu_ms and t.prompt_transfer_ms + t.prompt_cpu_ms <= t.prompt_ms
+    (line,) = (record.message for record in caplog.records if record.name == "outcrop.requests")
+    assert line.startswith("prompt 90 tokens") and f"{t.expert_disk_bytes / 1e6:.0f} from disk" in line
+
+
+@pytest.mark.parametrize("window", [0, 256])
+def test_a_file_that_is_cut_short_gives_a_clear_error(tmp_path, window):
+    path = shutil.copy(tiny_file(MODEL), tmp_path / "m.gguf")
+    config = Config(device="cpu", prefill=16, prefill_window=window, resident_budget_gib=share_of_experts(0.7))
+    with ModelFile(path) as file, closing(Scheduler(file, config)) as scheduler:
+        scheduler.answers = []
+        os.truncate(path, max(tensor.offset for key, tensor in file.tensors.items() if "_exps" in key))
+        (failed,) = Answer(scheduler, greedy(LONG)).of(Failed)
+    assert isinstance(failed.error, ModelError) and "m.gguf" in str(failed.error) and "whole" in str(failed.error)
+
+
+@pytest.fixture
+def lending(gpu):
+    """Options under which the cache has all the room that is left, so that prompts must borrow."""
+    options = {"device": "cuda", "prefill": 40, "prefill_window": 96, "parallel": 1}
+    with serving(MODEL, expert_cache=48, **options) as scheduler:
+        plan = scheduler.runner.plan
+    return options | {"vram_budget_gib": (plan.vram - plan.needs.slot_bytes(40)) / GIB}
+
+
+def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
+    with serving(MODEL, **lending) as scheduler:
+        runner, plan, prompt = scheduler.runner, scheduler.runner.plan, TOKENS[:50]
+        kept, whole, refill = plan.window_slots(50), threading.Event(), runner.refill
+        runner.refill = lambda: (refill(), runner.owes or whole.set())
+        answer = Answer(scheduler, greedy(prompt, 1), Token)
+        assert runner.loans.refill_bytes == 0 and runner.loans.slots == kept < plan.cache_slots
+        answer.resume.set()
+        assert answer.tokens == alone(greedy(prompt, 1)) and whole.wait(PATIENCE)
+        assert timings(answer).expert_refill_bytes == runner.loans.refill_bytes > 0
+        assert timings(answer).expert_pcie_bytes == plan.needs.between(kept, plan.needs.all_slots)
+        short = timings(Answer(scheduler, greedy(TOKENS[:3], 2)))
+        assert short.expert_refill_bytes == 0 < short.expert_hit_rate
+
+
+def test_vram_that_differs_from_the_plan_is_one_warning(lending, caplog):
+    with serving(MODEL, **lending) as scheduler:
+        assert "in use" not in caplog.text
+        scheduler.runner.gpu.first_free += GIB  # as if another program had taken that much
+        for length in (41, 50):
+            assert timings(Answer(scheduler, greedy(TOKENS[:length], 1))).expert_refill_bytes
+    assert caplog.text.count("in use") == caplog.text.count("At a loan") == 1

@@ -1,0 +1,290 @@
+"""The planner on random models, machines and options, and at Flash-Next's sizes. Nothing is allocated."""
+
+import copy
+import random
+from dataclasses import dataclass, replace
+from functools import cache
+
+import pytest
+
+from outcrop.config import Config
+from outcrop.plan.arrange import arrange
+from outcrop.plan.needs import GIB, MIB, Hardware, Needs
+from outcrop.plan.planner import make_plan
+from outcrop.plan.report import as_json, as_table
+
+SEEDS = range(240)
+
+
+@dataclass(frozen=True)
+class Model:
+    """By default, about Qwen3.8-Flash-Next in three bits."""
+
+    weights: int = 3707 * MIB
+    kv_per_token: int = 25344
+    state_per_slot: int = 118_056_960
+    expert_sizes: tuple[int, ...] = (1868800, 1971200, 1408000, 1766400, 1305600, 2329600, 1510400, 1868800) * 6
+    experts: int = 512
+    top_k: int = 10
+    residual: int = 40960
+
+    def buffers(self, rows):
+        return 4 * MIB + 6 * self.residual * rows
+
+    def host_buffers(self, rows):
+        return 4 * MIB + 5 * self.residual * rows
+
+    def needs(self, config):
+        context, sequences = config.max_context or 32768, config.parallel
+        kv, state = self.kv_per_token * (context + 64 * (sequences - 1)), self.state_per_slot * (2 * sequences + 1)
+        return Needs(
+            self.weights, kv, state, context, sequences, self.expert_sizes, self.experts, self.top_k, self.residual,
+            1074, self.buffers, self.host_buffers,
+        )  # fmt: skip
+
+
+def planned(model, hardware, config):
+    if config.device == "cpu":
+        hardware = Hardware(hardware.ram, hardware.threads)
+    elif hardware.imagined:
+        hardware = replace(hardware, vram=int(config.vram_budget_gib * GIB))
+    return make_plan(model.needs(config), hardware, config)
+
+
+@cache
+def case(seed):
+    rng = random.Random(seed)
+
+    def about(low, high):
+        return low * (high / low) ** rng.random()
+
+    def sometimes(*values):
+        return rng.choice(values) if rng.random() < 0.35 else None
+
+    layers, experts, size = rng.choice([0, 1, 4, 24, 48]), rng.choice([8, 32, 128, 512]), about(2e5, 2e7)
+    sizes = tuple(int(size * rng.uniform(0.6, 1)) // 256 * 256 for _ in range(layers))
+    model = Model(
+        int(about(1e8, 8e9)), int(about(1e3, 1e5)), rng.choice([0, int(about(1e6, 1e8))]), sizes,
+        experts * bool(layers), rng.choice([2, 4, 8]) * bool(layers), rng.choice([4096, 16384, 40960]),
+    )  # fmt: skip
+    device, vram, ram = rng.choice(["cpu", "card", "card", "imagined"]), about(2, 48), int(about(1, 256) * GIB)
+    config = Config(
+        device="cpu" if device == "cpu" else "cuda",
+        max_context=sometimes(64, 1024, 8192, 131072),
+        parallel=sometimes(1, 2, 7, 48) or 4,
+        vram_budget_gib=round(vram, 1) if device == "imagined" else sometimes(round(vram * rng.uniform(0.3, 1.3), 1)),
+        vram_reserve_mib=sometimes(4096) or 512,
+        expert_cache=sometimes(0, 5, rng.randrange(2 * layers * experts + 1)),
+        resident_budget_gib=rng.choice([None, sometimes(0), round(sum(sizes) * experts / GIB * about(0.02, 1.2), 3)]),
+        resident_experts=rng.random() < 0.2,
+        prefill=sometimes(1, 20, 100, 2048, 16384, "auto:100", "auto:8192"),
+        prefill_window=sometimes(0, 1, 50, 3000, 65536),
+    )
+    hardware = Hardware(ram, rng.choice([1, 8, 32]), int(vram * GIB), 300 * MIB, device == "imagined", 90 * MIB)
+    if device != "cpu" and layers and seed % 3 == 0:  # budgets at the edges that chance would miss
+        free = arrange(model.needs(config), hardware, replace(config, resident_budget_gib=None))
+        lacking = free.needs.between(free.cache_slots, free.needs.all_slots) + experts * size * rng.uniform(0, 2)
+        bare = free.vram - free.needs.slot_bytes(free.cache_slots) - rng.choice([0, 40 * MIB])
+        edge = {"resident_budget_gib": lacking / GIB} if seed % 12 else {"vram_budget_gib": bare / GIB}
+        config = replace(config, **edge)
+    return model, hardware, config, planned(model, hardware, config)
+
+
+def kinds(plan):
+    return {warning.kind for warning in plan.warnings}
+
+
+def test_the_cases_reach_every_kind_of_warning_and_none():
+    assert len(set().union(*(kinds(case(seed)[3]) for seed in SEEDS))) == 10
+    assert sum(not case(seed)[3].warnings for seed in SEEDS) > len(SEEDS) / 10
+
+
+def test_the_parts_add_up():
+    for seed in SEEDS:
+        j = as_json(plan := case(seed)[3])
+        model = j["dense_bytes"] + j["kv_bytes"] + j["recurrent_bytes"] + j["draft_bytes"] + j["buffers_bytes"]
+        ram = j["process_bytes"] + j["ram_expert_bytes"] + j["transit_bytes"] + j["prompt_cache_bytes"]
+        vram = j["driver_bytes"] + j["graphs_bytes"] + j["cache_bytes"]
+        assert (j["vram_bytes"], j["ram_bytes"]) == ((vram + model, ram) if j["device"] == "cuda" else (0, ram + model))
+        assert 0 <= j["lend_slots_in_ram"] <= j["lend_slots"] <= j["cache_slots"] <= j["experts"], seed
+        assert j["cache_slots"] + j["ram_slots"] + j["ssd_slots"] >= j["experts"], seed
+        assert j["buffers_bytes"] > 0 and "SSD remainder" in as_table(plan), seed
+
+
+def faults(plan, config):
+    """What a user who reads `outcrop plan --json` could complain of, and by how much."""
+    j = as_json(plan)
+    gpu, budget, experts = j["device"] == "cuda", config.resident_budget_gib, j["experts"]
+    window = min(config.prefill_window or 0, j["context"]) * bool(experts)
+    chunk = min(config.prefill, window or j["context"]) if isinstance(config.prefill, int) else 0
+    over = j["vram_bytes"] - j["vram_budget_bytes"]
+    found = {
+        "vram": over,
+        "card": gpu and int((config.vram_budget_gib or 0) * GIB) - j["vram_free_bytes"],
+        "ram": j["ram_bytes"] - plan.hardware.process - j["ram_free_bytes"],
+        "ram budget": budget is not None and j["ram_expert_bytes"] + j["transit_bytes"] - int(budget * GIB),
+        "no slots": gpu and over <= 0 < experts and config.expert_cache != 0 and not j["cache_slots"],
+        "cache": gpu and min(config.expert_cache or 0, experts) - j["cache_slots"],
+        "chunk": chunk - j["prefill_chunk"],
+        "window": window - j["prefill_window"],
+        "ssd": j["ssd_bytes"],
+        "lend": not j["ssd_bytes"] and j["disk_bytes_per_prompt"] and j["lend_slots"] - j["lend_slots_in_ram"],
+    }
+    return {kind: amount for kind, amount in found.items() if amount > 0}
+
+
+def test_every_budget_and_option_is_kept_unless_a_warning_says_otherwise():
+    for seed in SEEDS:
+        _, _, config, plan = case(seed)
+        assert kinds(plan) == faults(plan, config).keys(), seed
+        assert config.expert_cache is None or plan.cache_slots <= config.expert_cache, seed
+        assert plan.chunk <= int(str(config.prefill or 4096).removeprefix("auto:")), seed
+        assert config.prefill_window is None or plan.window_tokens <= config.prefill_window, seed
+        assert config.vram_budget_gib is None or plan.vram_budget <= config.vram_budget_gib * GIB, seed
+
+
+def test_loans_keep_clear_of_the_slots_in_service():
+    for seed in SEEDS:
+        plan = case(seed)[3]
+        needs, window = plan.needs, plan.window
+        for bucket in plan.buckets:
+            assert bucket.buffers >= needs.buffers(bucket.rows) and bucket.slots >= plan.kept_slots, seed
+            assert needs.slot_bytes(bucket.slots) + bucket.stage_slots * needs.largest + bucket.buffers < plan.arena
+        for tokens in (1, window.tokens) if window else ():
+            lent = window.base + window.stages * window.stage_bytes + tokens * needs.residual * (not window.in_ram)
+            assert needs.slot_bytes(plan.window_slots(tokens)) + lent < plan.arena, seed
+            paused = next(bucket for bucket in plan.buckets if bucket.rows >= needs.sequences)
+            assert window.base >= max(plan.buckets[-1].buffers, paused.buffers + paused.stage_slots * needs.largest)
+
+
+def test_the_transit_has_room_for_what_a_layer_lacks():
+    for seed in SEEDS:
+        plan = case(seed)[3]
+        needs, transit = plan.needs, plan.transit
+        for layer in range(needs.layers):
+            absent = needs.share(plan.unbacked, layer) - needs.share(plan.kept_slots, layer)
+            assert transit.slots >= min(absent, plan.buckets[-1].rows * needs.top_k), seed
+            if plan.window and absent > 0:
+                assert (transit.slots - transit.paused) // transit.areas >= absent, seed
+                assert transit.paused >= min(absent, needs.sequences * needs.top_k), seed
+
+
+def test_each_piece_of_advice_helps():
+    options = set()
+    for seed in SEEDS:
+        model, hardware, config, plan = case(seed)
+        before = faults(plan, config)
+        for warning in plan.warnings:
+            assert " Try --" in str(warning) or str(warning).endswith("would help."), seed
+            for change in warning.advice:
+                changed = replace(config, **change)
+                after = faults(planned(model, hardware, changed), changed)
+                assert after.get(warning.kind, 0) < before[warning.kind], (seed, change)
+                assert "vram" in before or not (after.keys() - before.keys()) & {"vram", "ram"}, (seed, change)
+                options |= change.keys()
+    assert len(options) == 9
+
+
+def test_a_warning_blames_a_budget_only_if_it_is_the_limit():
+    """Then more memory changes nothing. If it blames the memory, a larger budget changes nothing."""
+    blamed = set()
+    for seed in SEEDS[:80]:
+        model, hardware, config, plan = case(seed)
+        for warning in (each for each in plan.warnings if each.kind in ("vram", "cache", "no slots", "ssd", "lend")):
+            lifts = {
+                "--vram-budget-gib": (replace(hardware, vram=2 * hardware.vram), config),
+                "--resident-budget-gib": (replace(hardware, ram=hardware.ram + MIB), config),
+                "free VRAM": (hardware, replace(config, vram_budget_gib=config.vram_budget_gib and 999)),
+                "free RAM": (hardware, replace(config, resident_budget_gib=config.resident_budget_gib and 999)),
+            }
+            (limit,) = (name for name in lifts if name in warning.cause)
+            other = planned(model, *lifts[limit])
+            assert faults(other, config).get(warning.kind) == faults(plan, config)[warning.kind], (seed, limit)
+            blamed.add(limit)
+    assert len(blamed) == 4
+
+
+def test_planning_changes_nothing():
+    for seed in SEEDS[:30]:
+        model, hardware, config, plan = case(seed)
+        inputs = copy.deepcopy((hardware, config))
+        assert planned(model, *inputs) == plan and inputs == (hardware, config)
+
+
+def flash_next(vram=16, ram=64, model=None, **options):
+    config = Config(**{"device": "cuda", "vram_budget_gib": vram} | options)
+    return planned(model or Model(), Hardware(int(ram * GIB), 7, 0, 300 * MIB, imagined=True), config)
+
+
+@pytest.mark.parametrize(("vram", "slots"), [(8, 1250), (12, 3700), (16, 6100), (24, 11000)])
+def test_flash_next_fills_the_card_and_reads_long_prompts_in_windows(vram, slots):
+    plan = flash_next(vram)
+    assert not plan.warnings and not plan.disk_bytes_per_prompt
+    assert vram * GIB - 4 * MIB < plan.vram <= vram * GIB and slots < plan.cache_slots < slots + 200
+    assert plan.window_tokens >= 4 * plan.chunk >= 2048 and plan.lend_slots_in_ram == plan.lend_slots > 0
+
+
+@pytest.mark.parametrize("vram", [8, 12, 16, 24])
+def test_a_budget_that_covers_the_complement_and_the_loan_spares_the_disk(vram):
+    free = flash_next(vram)
+    enough = free.needs.between(free.kept_slots, free.needs.all_slots) / GIB + 0.001
+    plan, half = (flash_next(vram, resident_budget_gib=budget) for budget in (enough, enough / 2))
+    assert not plan.warnings and not plan.disk_bytes_per_prompt and plan.ram_for_experts <= enough * GIB
+    (warning,) = half.warnings
+    assert half.window and half.ssd_slots and f"--resident-budget-gib {enough / 2:g} has no room" in warning.cause
+    assert not flash_next(vram, **warning.advice[0]).warnings
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"vram": 8, "prefill": 16384, "resident_budget_gib": 10}, "--vram-budget-gib 8"),
+        ({"prefill": 4096, "resident_budget_gib": 0.5}, "--resident-budget-gib 0.5"),
+        ({"prefill_window": 8192, "resident_budget_gib": 0.5}, "--resident-budget-gib 0.5"),
+        ({"device": "cpu", "ram": 10, "prefill": 32768, "resident_budget_gib": 2}, "the free RAM"),
+    ],
+)
+def test_a_shortened_chunk_or_window_names_its_limit(options, limit):
+    (warning,) = (each for each in flash_next(**options).warnings if each.kind in ("chunk", "window"))
+    assert f"since {limit} " in warning.cause
+
+
+def test_a_budget_is_advised_even_if_ram_cannot_hold_every_expert():
+    (warning,) = flash_next(ram=20, resident_budget_gib=4).warnings
+    assert 18 <= warning.advice[0]["resident_budget_gib"] <= 20
+
+
+def test_a_tiny_budget_is_kept_by_tiny_chunks():
+    plan = flash_next(resident_budget_gib=0.2)
+    assert kinds(plan) == {"ssd"} and plan.chunk == 8 and plan.ram_for_experts <= 0.2 * GIB
+    assert plan.disk_bytes_per_prompt == 32768 * 10 * sum(Model.expert_sizes)
+
+
+def test_resident_experts_takes_more_ram_but_never_more_than_a_budget():
+    assert flash_next(ram=30, resident_experts=True).ram_experts > flash_next(ram=30).ram_experts + 2 * GIB
+    assert 9.9 * GIB < flash_next(resident_experts=True, resident_budget_gib=10).ram_for_experts <= 10 * GIB
+
+
+def test_auto_with_a_limit_takes_less_without_a_warning():
+    assert flash_next(prefill="auto:1000").chunk == 1000
+    plan = flash_next(8, prefill="auto:16384")
+    assert plan.chunk < 16384 and not plan.warnings
+
+
+def test_a_short_window_shortens_the_chunk():
+    plan = flash_next(prefill=2048, prefill_window=300)
+    assert (plan.chunk, plan.window_tokens, plan.warnings) == (300, 300, ())
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_dense_model_ignores_the_options_for_experts(device):
+    dense = Model(expert_sizes=(), experts=0, top_k=0)
+    plain = flash_next(model=dense, device=device)
+    plan = flash_next(model=dense, device=device, prefill_window=16, expert_cache=9, resident_budget_gib=0)
+    assert (plan.chunk, plan.ram, plan.vram, plan.window, plan.warnings) == (
+        plain.chunk,
+        plain.ram,
+        plain.vram,
+        None,
+        (),
+    )
