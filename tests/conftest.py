@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 from support.emulator import Emulator
 
+from outcrop import system
 from outcrop.config import Config
 from outcrop.engine.devices import open_gpu
 
@@ -10,6 +13,11 @@ def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OUTCROP_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_stored_conversations(private_home):
+    shutil.rmtree(system.home() / "conversations", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

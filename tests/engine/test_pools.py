@@ -14,7 +14,7 @@ def test_nothing_is_lost_shared_or_needlessly_refused(seed):
     for _ in range(1000):
         length = rng.randint(1, 5) * PAGE - rng.choice([0, 1, PAGE - 1])
         room = (pages - sum(len(holding.pages) for holding in held)) * PAGE
-        action = rng.choice(["open", "grow", "commit", "release"]) if held else "open"
+        action = rng.choice(["open", "grow", "commit", "trim"]) if held else "open"
         if action == "open":
             holding = pools.open(length)
             assert bool(holding) == (len(held) < places and length <= room)
@@ -33,9 +33,9 @@ def test_nothing_is_lost_shared_or_needlessly_refused(seed):
             holding.commit(3)
             assert (holding.slots, holding.length) == ([written, read], start + 3)
         else:
-            holding = held.pop(rng.randrange(len(held)))
-            for _ in range(rng.randint(1, 2)):
-                pools.release(holding)
+            before = list((holding := rng.choice(held)).pages)
+            pools.trim(holding, length := rng.choice([0, length]))
+            assert holding.pages == before[: -(-length // PAGE)]
         assert sorted(pools.free_pages + [page for each in held for page in each.pages]) == list(range(pages))
         assert sorted(pools.free_slots + [slot for each in held for slot in each.slots]) == list(range(2 * places))
     assert len(outcomes) == 4

@@ -65,7 +65,7 @@ def serving(name=MODEL, **options):
     """Also checks that every request ends exactly once, with its last event."""
     options = {"device": "cpu", "threads": 1, "kv": "f32", "deterministic": True, "prefill": 16} | options
     with ModelFile(tiny_file(name)) as file:
-        scheduler = Scheduler(file, Config(**{"max_context": 256} | options))
+        scheduler = Scheduler(file, Config(**{"max_context": 256, "cache_spill_mib": 0} | options))
         scheduler.answers = []
         try:
             yield scheduler

@@ -11,12 +11,14 @@ PAGES = np.int32([[5, 0, 3, 6], [2, 7, 1, 4]])
 each_step = pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 
 
-def ops_for(bench, step):
+def ops_for(bench, step, marks=None):
     rows, firsts = [], []
     for sequence, (known, new) in enumerate(step):
         firsts.append(len(rows))
         rows += [(known + i, sequence, firsts[-1], new, sequence if known else -1, 2 + sequence, 0) for i in range(new)]
     ops, rows = bench.ops(len(rows)), np.array(rows, record("Row"))
+    for row, mark in (marks or {}).items():
+        rows["mark"][row] = mark
     tables = {"rows": bench.put(rows), "sequences": bench.put(rows[firsts]), "pages": bench.put(PAGES)}
     ops.batch = struct("Batch", size=ops.size, page_stride=4, **tables)
     return ops, rows
@@ -78,17 +80,20 @@ def test_tied_blocks_go_to_the_earliest(bench):
 @each_step
 @pytest.mark.parametrize("dim", [128, 24])
 def test_delta_rule(bench, step, dim):
-    rng, (ops, rows) = np.random.default_rng(0), ops_for(bench, step)
-    qkv, states = rng.standard_normal((len(rows), 8, dim)) / dim**0.5, rng.standard_normal((4, 4, dim, dim))
+    rng, marked = np.random.default_rng(0), {1: 4, step[0][1] // 2: 5}  # rows, and the slots of their checkpoints
+    ops, rows = ops_for(bench, step, {row: slot * 4 * dim * dim for row, slot in marked.items()})
+    qkv, states = rng.standard_normal((len(rows), 8, dim)) / dim**0.5, rng.standard_normal((6, 4, dim, dim))
     (beta, alpha), rate, bias = rng.standard_normal((2, len(rows), 4)), -rng.random(4), rng.standard_normal(4)
     inputs = {"qkv": qkv.reshape(len(rows), -1), "beta": beta, "alpha": alpha, "rate": rate, "bias": bias}
-    inputs = {name: bench.rows(x) for name, x in (inputs | {"state": states.reshape(4, -1)}).items()}
+    inputs = {name: bench.rows(x) for name, x in (inputs | {"state": states.reshape(6, -1)}).items()}
     out = ops.delta(2, key_heads=2, value_heads=4, key_dim=dim, value_dim=dim, **inputs)
     bench.run(ops)
-    states[2:] = [states[i] * bool(known) for i, (known, _) in enumerate(step)]
+    states[2:4] = [states[i] * bool(known) for i, (known, _) in enumerate(step)]
     for r, (row, found) in enumerate(zip(rows, bench.get(out, len(rows)), strict=True)):
         s, q, k, v = states[row["state_out"]], qkv[r, [0, 1, 0, 1]], qkv[r, [2, 3, 2, 3]], qkv[r, 4:]
         s *= np.exp(rate * np.log1p(np.exp(alpha[r] + bias)))[:, None, None]
         s += np.einsum("hv,hk->hvk", (v - np.einsum("hvk,hk->hv", s, k)) / (1 + np.exp(-beta[r, :, None])), k)
         np.testing.assert_allclose(found, np.einsum("hvk,hk->hv", s, q).ravel() / dim**0.5, atol=1e-5)
-    np.testing.assert_allclose(bench.get(inputs["state"], 4), states.reshape(4, -1), atol=1e-5)  # those read are intact
+        if r in marked:
+            states[marked[r]] = s
+    np.testing.assert_allclose(bench.get(inputs["state"], 6), states.reshape(6, -1), atol=1e-5)  # those read are intact

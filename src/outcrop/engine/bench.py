@@ -39,7 +39,9 @@ def measure(scheduler: Scheduler, prompt_tokens: int = 2048, answer_tokens: int 
     runner = scheduler.runner
     for first in (1000, 1000 + scheduler.vocab_size // 2):
         prompt = [(first + i) % scheduler.vocab_size for i in range(prompt_tokens)]
-        timings, before, after = _answer(scheduler, Request(prompt, answer_tokens, Sampling(temperature=0)))
+        timings, before, after = _answer(
+            scheduler, Request(prompt, answer_tokens, Sampling(temperature=0), cache_prompt=False)
+        )
     steps, seconds = answer_tokens - 1, timings.predicted_ms / 1e3
     dense = steps * sum(tensor.nbytes for tensor, _ in runner.layout.copied)
     hits, pulls, misses = (after[key] - before[key] for key in ("hit_bytes", "pull_bytes", "miss_bytes"))

@@ -5,24 +5,34 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
+from outcrop.cache.policy import Tokens
+from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config
 from outcrop.engine.exchange import Part
-from outcrop.engine.request import Event, Failed, Finished, Progress, Request, Token
+from outcrop.engine.keeper import NOTHING
+from outcrop.engine.request import Event, Failed, Finished, Progress, Request, SlotInfo, Token
 from outcrop.engine.runner import Runner
 from outcrop.engine.sampling import Sampler, with_probabilities
-from outcrop.engine.sequence import Reason, Sequence, log_line
+from outcrop.engine.sequence import Reason, Sequence, log_line, no_slot
+from outcrop.engine.slots import Slots
 from outcrop.engine.window import Window
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
-from outcrop.layout.pools import Pools
 
 log, requests = logging.getLogger("outcrop"), logging.getLogger("outcrop.requests")
 MOST_PROBS = 1000
 WINDOW_USES = 64  # rows per expert, on average
 PROFILE_SECONDS = 60  # between saves of the expert profile
+PAUSE_SECONDS = 30  # that a cancelled prompt's window may slow other sequences, in the hope of a retry
+SETTLE_SECONDS = 0.05  # left to copies that are under way, before an idle engine waits for them
+
+T = TypeVar("T")
 
 
 class Scheduler:
@@ -36,9 +46,14 @@ class Scheduler:
         if runner.loans:
             self.summary += f", {runner.plan.cache_slots:,} of {runner.plan.needs.all_slots:,} experts in VRAM"
         self.failure: OutcropError | None = None
-        self._pools = Pools(runner.layout.page_count, runner.layout.state_slots)
+        with ExitStack() as opened:
+            opened.callback(runner.close)
+            self._slots = Slots(runner)
+            opened.pop_all()
+        self._errands = deque[tuple[Callable[[], Any], Future[Any]]]()
         self._waiting, self._running = deque[Sequence](), list[Sequence]()
         self._window: tuple[Sequence, Window] | None = None
+        self._paused: float | None = None  # since when the window's request has been cancelled
         self._outbox: list[tuple[Sequence, Callable[[], Event] | Event]] = []
         self._changed, self._closing = threading.Condition(), False
         self._profile_saved = time.monotonic()
@@ -58,62 +73,160 @@ class Scheduler:
             raise RequestError(f"n_probs must be from 0 to {MOST_PROBS}, not {request.n_probs}.")
         if (request.max_tokens or 0) < 0:
             raise RequestError(f"max_tokens must be at least 0, not {request.max_tokens}.")
+        if request.slot is not None:
+            self._slots.checked(request.slot)
         sequence = Sequence(request, emit, Sampler(request.sampling, self.vocab_size), prompt)
+        self._enqueue(self._waiting, sequence)
+        return partial(setattr, sequence, "cancelled", True)
+
+    def slots(self) -> list[SlotInfo]:
+        busy = {sequence.slot.id for sequence in [*self._running]}
+        return [SlotInfo(slot.id, slot.holding.length, slot.id in busy) for slot in self._slots.all]
+
+    def known(self) -> list[Tokens]:
+        """The tokens of every conversation that could be reused."""
+        return self._slots.conversations()
+
+    def save_slot(self, slot: int, path: Path) -> tuple[int, int]:
+        """Returns its tokens and bytes, as does `restore_slot`."""
+        return self._errand(partial(self._slots.save_file, slot, path))
+
+    def restore_slot(self, slot: int, path: Path) -> tuple[int, int]:
+        return self._errand(partial(self._slots.restore_file, slot, path))
+
+    def erase_slot(self, slot: int) -> int:
+        return self._errand(partial(self._slots.erase, slot))
+
+    def _errand(self, work: Callable[[], T]) -> T:
+        """Has it done between two steps."""
+        self._enqueue(self._errands, (work, result := Future[T]()))
+        return result.result()
+
+    def _enqueue(self, queue: deque[T], item: T) -> None:
         with self._changed:
             if self.failure or self._closing:
                 raise self.failure or OutcropError("The engine is closed. Start another.")
-            self._waiting.append(sequence)
+            queue.append(item)
             self._changed.notify()
-        return partial(setattr, sequence, "cancelled", True)
 
     def close(self) -> None:
         with self._changed:
             self._closing = True
             self._changed.notify()
         self._thread.join()
+        self._slots.archive.close()
         self.runner.close()
 
     def _serve(self) -> None:
         try:
             while self._has_work():
+                self._run_errands()
                 self._admit()
-                if self._window or self._open_window():
+                if not self._paused and (self._window or self._open_window()):
                     self._advance_window()
                 if parts := self._schedule():
                     self._step(parts)
-                elif self.runner.owes and not self._running:
+                elif self._may_refill and not self._running:
                     self.runner.refill()
+            self._end_all()
+            self._slots.tidy()
+            self._slots.archive.settle()
             self.runner.save_profile()
         except Exception as error:
             log.error("The engine stopped: %s", error, exc_info=not isinstance(error, OutcropError))
             self.failure = error if isinstance(error, OutcropError) else OutcropError(f"The engine stopped: {error!r}.")
+            self._end_all()
+
+    def _end_all(self) -> None:
         with self._changed:
             for sequence in [*self._running, *self._waiting]:
                 self._end(sequence, self.failure or "cancelled")
+            for _, result in self._errands:
+                result.set_exception(self.failure or OutcropError("The engine is closed. Start another."))
+            self._errands.clear()
+        self._drop_paused()
         self._deliver()
 
+    @property
+    def _may_refill(self) -> bool:
+        return self.runner.owes and not self._window
+
     def _has_work(self) -> bool:
-        if not self._running:
+        def due() -> object:
+            return self._running or self._waiting or self._errands or self._closing or self._may_refill
+
+        if self._slots.unkept or not self._running:
             self._deliver()
-            if not self._waiting and time.monotonic() - self._profile_saved > PROFILE_SECONDS:
-                self.runner.save_profile()
-                self._profile_saved = time.monotonic()
+            self._slots.tidy()
+        if not self._running and not self._waiting and time.monotonic() - self._profile_saved > PROFILE_SECONDS:
+            self.runner.save_profile()
+            self._profile_saved = time.monotonic()
         with self._changed:
-            self._changed.wait_for(lambda: self._running or self._waiting or self._closing or self.runner.owes)
+            idle = not self._changed.wait_for(due, SETTLE_SECONDS)
+        if idle:
+            self._slots.archive.settle()
+        with self._changed:
+            self._changed.wait_for(due)
             return not self._closing
+
+    def _run_errands(self) -> None:
+        while self._errands:
+            self._drop_paused()
+            work, result = self._errands[0]  # it stays there for `_end_all` if the engine fails
+            try:
+                result.set_result(work())
+            except (RequestError, CacheError) as error:
+                result.set_exception(error)
+            self._errands.popleft()
 
     def _admit(self) -> None:
         with self._changed:
             for sequence in [each for each in (*self._running, *self._waiting) if each.cancelled]:
                 self._end(sequence, "cancelled")
-            # When the KV pool runs out, the newest sequence gives way, and is read again later.
-            while not all(self._pools.grow(each.holding, len(each.tokens)) for each in self._running):
+        if self._paused and self._running:
+            stale = time.monotonic() - self._paused > PAUSE_SECONDS
+            if stale or any(sequence.unread > 1 for sequence in self._running):
+                self._drop_paused()
+        # When the KV pool runs out, the newest sequence gives way, and resumes later from the prompt cache.
+        while not all(self._slots.grow(each.slot, len(each.tokens)) for each in self._running):
+            if not self._drop_paused():
                 self._release(newest := self._running.pop())
                 self._waiting.appendleft(newest)
-                log.warning("The context is full, so a request waits and will be read again. Raise --max-context.")
-            while self._waiting and (holding := self._pools.open(len(self._waiting[0].tokens))):
-                self._running.append(sequence := self._waiting.popleft())
-                sequence.admit(holding)
+                log.warning("The context is full, so a request waits for others to end. Raise --max-context.")
+        for sequence in [*self._waiting]:
+            if any(each.slot.id == sequence.request.slot for each in self._running):
+                continue  # it waits for its own slot, and holds up nobody
+            if not self._seat(sequence):
+                break
+            self._running.append(sequence)
+            self._waiting.remove(sequence)
+
+    def _seat(self, sequence: Sequence) -> bool:
+        request, began = sequence.request, time.perf_counter()
+        if self._paused and self._window:
+            cancelled, window = self._window
+            if (
+                request.cache_prompt
+                and request.slot in (None, cancelled.slot.id)
+                and sequence.tokens == cancelled.tokens
+            ):
+                sequence.admit(cancelled.slot, window.progress, began)
+                window.part = sequence.part(window.part.count, window.part.marks)
+                self._window, self._paused = (sequence, window), None
+                return True
+            self._drop_paused()
+        if slot := self._slots.open(request, sequence.tokens):
+            sequence.admit(slot, slot.holding.length, began)
+        return bool(slot)
+
+    def _drop_paused(self) -> bool:
+        paused, self._paused = self._paused, None
+        if paused and self._window:
+            self._release(self._window[0])
+        return bool(paused)
+
+    def _part(self, sequence: Sequence, count: int) -> Part:
+        return sequence.part(count, self._slots.keeper.mark(sequence.slot, count))
 
     def _schedule(self) -> dict[Sequence, Part]:
         """Answers go first. Prompts wait while a window is open, or is due."""
@@ -122,14 +235,14 @@ class Scheduler:
             if sequence.unread > 1 and (self._window or self._wants_window(sequence)):
                 continue
             if count := min(sequence.unread, self.runner.plan.chunk, room):
-                parts[sequence], room = sequence.part(count), room - count
+                parts[sequence], room = self._part(sequence, count), room - count
                 self._hint(sequence, count, self.runner.plan.chunk)
         return parts
 
     def _step(self, parts: dict[Sequence, Part]) -> None:
         reading = any(sequence.unread > 1 for sequence in self._running)  # so more loans may follow
         with self._charging(parts):
-            self.runner.start(list(parts.values()), paused=bool(self._window), refill=not reading)
+            self.runner.start(list(parts.values()), paused=bool(self._window), refill=self._may_refill and not reading)
             self._deliver()  # the last step's events, while this one runs
             tokens = self.runner.finish()
         self._finish(parts, tokens)
@@ -147,7 +260,7 @@ class Scheduler:
             count = min(sequence.unread, window.tokens)
             self._hint(sequence, 0, count + window.tokens)
             with self._charging([sequence]):
-                self._window = sequence, Window(self.runner, sequence.part(count))
+                self._window = sequence, Window(self.runner, self._part(sequence, count))
         return bool(self._window)
 
     def _advance_window(self) -> None:
@@ -161,14 +274,12 @@ class Scheduler:
             self._window = None
             self._finish({sequence: window.part}, tokens)
         else:
-            self._report(
-                sequence, sequence.holding.length + window.part.count * window.layer // len(self.runner.layers)
-            )
+            self._report(sequence, window.progress)
 
     def _report(self, sequence: Sequence, done: int) -> None:
         if not sequence.prompt_read and done > sequence.reported:
             sequence.reported = done
-            self._outbox.append((sequence, Progress(done, len(sequence.tokens))))
+            self._outbox.append((sequence, Progress(done, len(sequence.tokens), sequence.cached)))
 
     def _hint(self, sequence: Sequence, skip: int, count: int) -> None:
         """Has the table rows of tokens that are due soon read in the background."""
@@ -191,8 +302,10 @@ class Scheduler:
 
     def _finish(self, parts: dict[Sequence, Part], tokens: list[int]) -> None:
         drawn, prompts = enumerate(tokens), any(not sequence.prompt_read for sequence in parts)
+        self._slots.archive.settle()  # a state that is being copied out is safe for one step only
         for sequence, part in parts.items():
             sequence.holding.commit(part.count)
+            self._slots.keeper.unmark(sequence.slot)
             self._report(sequence, sequence.holding.length)
             if sequence.unread:
                 continue
@@ -218,12 +331,18 @@ class Scheduler:
         if self._window and self._window[0] is sequence:
             self._window[1].close()
             self._window = None
-        self._pools.release(sequence.holding)
+        self._slots.close(sequence.slot, sequence.tokens)
+        sequence.slot = no_slot()
 
     def _end(self, sequence: Sequence, why: Reason | OutcropError) -> None:
-        (self._running if sequence in self._running else self._waiting).remove(sequence)
-        self._release(sequence)
         event = Failed(why) if isinstance(why, OutcropError) else sequence.finished(why, bool(self.runner.gpu))
+        (self._running if (running := sequence in self._running) else self._waiting).remove(sequence)
+        if isinstance(event, Failed):
+            sequence.slot.tokens = NOTHING  # its state is not to be trusted
+        if self._window and self._window[0] is sequence and len(sequence.slot.tokens):
+            self._paused = time.monotonic()
+        elif running:
+            self._release(sequence)
         self._outbox.append((sequence, event))
         if isinstance(event, Finished) and not self.runner.config.quiet:
             requests.info("%s", log_line(event))

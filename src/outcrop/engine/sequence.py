@@ -2,17 +2,22 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from outcrop import system
 from outcrop.engine.exchange import Part
+from outcrop.engine.keeper import Slot
 from outcrop.engine.request import Event, Finished, Request, Timings
 from outcrop.engine.sampling import Sampler
 from outcrop.layout.pools import Holding
 
 Reason = Literal["eos", "limit", "context", "cancelled"]
+
+
+def no_slot() -> Slot:
+    return Slot(-1, Holding([]))
 
 
 @dataclass(eq=False)
@@ -22,7 +27,8 @@ class Sequence:
     sampler: Sampler
     tokens: list[int]  # the prompt, then the answer
     cancelled: bool = False
-    holding: Holding = field(default_factory=lambda: Holding([]))
+    slot: Slot = field(default_factory=no_slot)
+    cached: int = 0  # tokens of the prompt that it did not have to read
     hinted: int = 0  # tokens whose table rows have been asked for
     reported: int = 0  # the prompt's progress, which stays put while it is read again
     admitted: float | None = None
@@ -32,6 +38,10 @@ class Sequence:
     answer_cost: Counter[str] = field(default_factory=Counter)
 
     @property
+    def holding(self) -> Holding:
+        return self.slot.holding
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
@@ -39,18 +49,18 @@ class Sequence:
     def unread(self) -> int:
         return len(self.tokens) - self.holding.length
 
-    def admit(self, holding: Holding) -> None:
-        self.holding = holding
+    def admit(self, slot: Slot, cached: int, began: float) -> None:
+        self.slot = slot
         if not self.admitted:
-            self.admitted, self.os_read = time.perf_counter(), (system.bytes_read(), 0)
+            self.admitted, self.cached, self.os_read = began, cached, (system.bytes_read(), 0)
 
     def end_prompt(self) -> None:
         if not self.prompt_read:
             self.prompt_read, self.os_read = time.perf_counter(), (self.os_read[0], system.bytes_read())
 
-    def part(self, count: int) -> Part:
+    def part(self, count: int, marks: Mapping[int, int]) -> Part:
         draws = count == self.unread and self.request.max_tokens != 0
-        return Part(self.tokens, self.holding, count, [self.sampler.draw(self.tokens)] if draws else [])
+        return Part(self.tokens, self.holding, count, [self.sampler.draw(self.tokens)] if draws else [], marks)
 
     def reason_to_end(self, context: int) -> Reason | None:
         if self.generated and self.tokens[-1] in self.request.end_tokens:
@@ -66,7 +76,8 @@ class Sequence:
         cpu = prompt["cpu_ns"] + prompt["host_ns"] if on_gpu else computing
         lookups = answer["hits"] + answer["pulls"] + answer["misses"]
         timings = Timings(
-            prompt_n=len(self.request.prompt) if self.prompt_read else self.holding.length,
+            prompt_n=max((len(self.request.prompt) if self.prompt_read else self.holding.length) - self.cached, 0),
+            cache_n=self.cached,
             prompt_ms=1e3 * (middle - start),
             predicted_n=self.generated,
             predicted_ms=1e3 * (now - middle),
@@ -87,7 +98,8 @@ def log_line(event: Finished) -> str:
     hits = "" if t.expert_hit_rate is None else f", hits {t.expert_hit_rate:.1%}"
     return (
         f"prompt {t.prompt_n} tokens in {t.prompt_ms:.0f} ms (transfer {t.prompt_transfer_ms:.0f}, GPU "
-        f"{t.prompt_gpu_ms:.0f}, CPU {t.prompt_cpu_ms:.0f}); experts {t.expert_pcie_bytes / 1e6:.0f} MB over PCIe, "
+        f"{t.prompt_gpu_ms:.0f}, CPU {t.prompt_cpu_ms:.0f}), {t.cache_n} reused; "
+        f"experts {t.expert_pcie_bytes / 1e6:.0f} MB over PCIe, "
         f"{t.expert_refill_bytes / 1e6:.0f} refilled, {t.expert_disk_bytes / 1e6:.0f} from disk, the OS read "
         f"{t.os_read_bytes / 1e6:.0f}; answer {t.predicted_n} tokens in {t.predicted_ms:.0f} ms{hits}; {event.reason}"
     )

@@ -25,6 +25,11 @@ class Window:
         self._parked = runner.arena + plan.arena - below if runner.parking is None else runner.parking.ctypes.data
         self._order()
 
+    @property
+    def progress(self) -> int:
+        """The work done on its sequence, in tokens."""
+        return self.part.holding.length + self.part.count * self.layer // len(self.runner.layers)
+
     def _order(self) -> None:
         """A layer's experts may set out once the layer whose stage they take is done."""
         for layer in self.runner.layout.experts[len(self._coming) : self.layer + self._ahead]:

@@ -127,6 +127,7 @@ class Layout:
     def cache(self, values: int, tokens: int = 1) -> Array:
         """Paged storage for that many values per that many tokens."""
         nbytes = PAGE // tokens * self.kv_type.nbytes(values)
+        self.settings.require(nbytes % 16 == 0, "a layer's page of keys is not a multiple of 16 bytes")
         self.paged.append((array := self.kv.take(self.page_count * nbytes), nbytes))
         return array
 

@@ -40,7 +40,7 @@ class Pools:
         holding.pages += [self.free_pages.pop() for _ in range(needed)]
         return True
 
-    def release(self, holding: Holding) -> None:
-        self.free_pages += reversed(holding.pages)
-        self.free_slots += holding.slots
-        holding.pages, holding.slots = [], []
+    def trim(self, holding: Holding, length: int) -> None:
+        """Takes back the pages beyond `length` tokens."""
+        while len(holding.pages) > ceil_div(length, PAGE):
+            self.free_pages.append(holding.pages.pop())

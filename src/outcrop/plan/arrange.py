@@ -13,6 +13,7 @@ from outcrop.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Transit, Window
 
 CPU_CHUNK, GPU_CHUNK = 512, 4096  # longer chunks are no faster
 LAUNCH_BYTES, CODE_BYTES = 8 << 10, 48 * MIB  # VRAM for a graph's node; for kernels and rounding
+PROMPT_CACHE = 8 * GIB  # at most, unless an option says so
 
 # A gaming PC, in bytes a second. Arithmetic is counted in the bytes of weights that a token meets.
 PCIE, DISK, GPU_WEIGHTS, CORE_WEIGHTS = 25e9, 3e9, 15e12, 25e9
@@ -92,8 +93,17 @@ def _fit_vram(needs: Needs, hardware: Hardware, config: Config, chunk: int) -> I
         largest = max(*loans, window.loan(needs, window.tokens) if window else 0)
         arena = min(round_up(needs.slot_bytes(most) + largest, SLACK), room)
         slots = [min(most, needs.slots_within(arena - loan)) for loan in loans]
+        buckets, asked = tuple(map(Bucket, sizes, buffers, stages, slots)), (config.cache_ram or 0) * MIB
         return Plan(
-            needs, hardware, budget, graphs, chunk, arena, tuple(map(Bucket, sizes, buffers, stages, slots)), window
+            needs,
+            hardware,
+            budget,
+            graphs,
+            chunk,
+            arena,
+            buckets,
+            window,
+            prompt_cache=asked * bool(config.prompt_cache),
         )
 
     yield plan(None)
@@ -109,11 +119,25 @@ def _fit_vram(needs: Needs, hardware: Hardware, config: Config, chunk: int) -> I
             yield plan(Window(tokens, base, count, stage_slots(other, count) * needs.largest, in_ram))
 
 
+def _headroom(free: int, config: Config) -> int:
+    """Less is left to other programs once an option says how much to take."""
+    told = config.resident_experts or config.resident_budget_gib is not None
+    return min(GIB // 2 if told else max(GIB, free // 10), free // 4)
+
+
+def with_prompt_cache(plan: Plan, config: Config) -> Plan:
+    """It takes what the experts leave. If that is nothing, prompts are at their slowest, so it takes some headroom."""
+    if config.cache_ram is not None or not config.prompt_cache:
+        return plan
+    left, headroom = plan.hardware.ram - plan.ram_to_take, _headroom(plan.hardware.ram, config)
+    useful = min(max(32 * (plan.needs.kv + plan.needs.state), GIB // 4), PROMPT_CACHE)  # pinning takes time
+    return replace(plan, prompt_cache=min(max(left - headroom, min(left, headroom) // 2, 0), useful) // MIB * MIB)
+
+
 def _ram_budget(plan: Plan, config: Config) -> int:
-    """For experts. Less is left to other programs once an option says how much to take."""
+    """For experts."""
     free, asked = plan.hardware.ram, config.resident_budget_gib
-    headroom = GIB // 2 if config.resident_experts or asked is not None else max(GIB, free // 10)
-    room = max(free - plan.ram_besides_experts - min(headroom, free // 4), 0)
+    room = max(free - plan.ram_besides_experts - _headroom(free, config), 0)
     return room if asked is None else min(room, int(asked * GIB))
 
 

@@ -62,7 +62,7 @@ class Needs:
     def resized(self, context: int, sequences: int) -> Self:
         """Near enough for advice: never less than the real needs of a smaller context or fewer sequences."""
         kv = self.kv * (context + 64 * sequences) // (self.context + 64 * (self.sequences - 1))
-        state = self.state * (2 * sequences + 1) // (2 * self.sequences + 1)
+        state = self.state * (2 * sequences + 3) // (2 * self.sequences + 3)
         return replace(self, context=context, sequences=sequences, kv=min(kv, self.kv), state=state)
 
 

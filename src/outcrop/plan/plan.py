@@ -71,6 +71,7 @@ class Plan:
     ram_budget: int = 0  # for experts
     unbacked: int = 0  # RAM holds all experts but this many: those of VRAM's first slots, and then the coldest
     transit: Transit = Transit()
+    prompt_cache: int = 0
     warnings: tuple[Caution, ...] = ()
 
     @property
@@ -126,7 +127,7 @@ class Plan:
 
     @property
     def ram_besides_experts(self) -> int:
-        return self.host_buffers + (self.on_device if self.hardware.vram is None else 0)
+        return self.host_buffers + self.prompt_cache + (self.on_device if self.hardware.vram is None else 0)
 
     @property
     def ram_for_experts(self) -> int:

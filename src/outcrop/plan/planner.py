@@ -10,7 +10,7 @@ from typing import Any
 
 from outcrop.config import Config
 from outcrop.kernels.ops import THIN_ROWS
-from outcrop.plan.arrange import arrange, wanted_chunk
+from outcrop.plan.arrange import arrange, wanted_chunk, with_prompt_cache
 from outcrop.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.plan.plan import Caution, Plan
 
@@ -24,7 +24,8 @@ MORE_RAM = "Freeing RAM, or a smaller quant, would help."
 
 def make_plan(needs: Needs, hardware: Hardware, config: Config) -> Plan:
     plan = arrange(needs, hardware, config)
-    return replace(plan, warnings=tuple(_warning(kind, plan, config) for kind in _shortfalls(plan, config)))
+    warnings = tuple(_warning(kind, plan, config) for kind in _shortfalls(plan, config))
+    return replace(with_prompt_cache(plan, config), warnings=warnings)
 
 
 def _shortfalls(plan: Plan, config: Config) -> dict[str, int]:
@@ -136,6 +137,8 @@ def _choices(kind: str, plan: Plan, config: Config) -> Iterator[tuple[str, Seque
             yield "resident_experts", [True] * (not config.resident_experts)
         else:
             yield "resident_budget_gib", budgets(int(config.resident_budget_gib * GIB), hardware.ram)
+    if kind in ("ram", "ssd", "lend") and config.cache_ram:
+        yield "cache_ram", halves(config.cache_ram, 1)
     if kind == "lend":
         yield "prefill", halves(plan.chunk, THIN_ROWS)
         yield "prefill_window", halves(plan.window_tokens, plan.chunk)

@@ -40,7 +40,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "ram_slots": needs.all_slots - plan.unbacked,
         "ram_expert_bytes": plan.ram_experts,
         "transit_bytes": plan.transit_bytes,
-        "prompt_cache_bytes": 0,
+        "prompt_cache_bytes": plan.prompt_cache,
         "ssd_slots": plan.ssd_slots,
         "ssd_bytes": needs.between(plan.cache_slots, plan.unbacked),
         "prompt_tokens": plan.prompt,

@@ -1,0 +1,84 @@
+"""Copies KV pages and recurrent state within the device, and between it and the prompt cache's RAM."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop import system
+from outcrop.engine.runner import Runner
+from outcrop.kernels.args import record, struct
+from outcrop.kernels.device import Bytes, Launch
+
+log = logging.getLogger("outcrop")
+BATCH, PIECE = 16384, 256 << 10  # copies per launch; bytes per copy of a state
+
+Addresses = NDArray[np.int64]
+
+
+class Mover:
+    def __init__(self, runner: Runner) -> None:
+        self._layout, self._device, self._gpu = layout, device, gpu = runner.layout, runner.device, runner.gpu
+        try:
+            self.ram = system.allocate(runner.plan.prompt_cache)
+        except (OSError, OverflowError):
+            log.warning("The system refused the prompt cache's RAM, so only slots are reused. Lower --cache-ram.")
+            self.ram = system.allocate(0)
+        self.direct = not gpu or not len(self.ram) or gpu.pin(self.ram)  # kernels can reach that RAM
+        if not self.direct:
+            log.warning("The prompt cache's RAM cannot be pinned, so it is slower. A lower --cache-ram may help.")
+        self._bases, self._sizes = np.array([(at.address, n) for at, n in layout.paged], np.int64).reshape(-1, 2).T
+        shared = device.allocate_shared(16 + BATCH * record("Copy").itemsize)
+        self._count, self._copies = shared[:4].view(np.int32), shared[16:].view(np.int64).reshape(BATCH, 3)
+        args = struct("Move", size=shared.ctypes.data, copies=self._copies.ctypes.data)
+        grid = (2, 2 * gpu.processors) if gpu else (1, 4 * runner.pool.threads)
+        (self._program,) = device.prepare([[Launch("move", args, grid)]])
+
+    def state(self, slot: int) -> int:
+        return self._layout.state.base + slot * self._layout.state_bytes
+
+    def pages(self, pages: Sequence[int]) -> Addresses:
+        """Where each layer's part of each page is on the device."""
+        return np.asarray(self._bases + np.array(pages, np.int64)[:, None] * self._sizes)
+
+    def blobs(self, addresses: Sequence[int]) -> Addresses:
+        """The same in RAM, where a page's parts are adjacent."""
+        return np.array(addresses, np.int64)[:, None] + (self._sizes.cumsum() - self._sizes)
+
+    def copy_pages(self, sources: Addresses, targets: Addresses) -> None:
+        self._run(np.stack(np.broadcast_arrays(sources, targets, self._sizes), -1).reshape(-1, 3))
+
+    def copy_state(self, source: int, target: int) -> None:
+        at = np.arange(0, size := self._layout.state_bytes, PIECE)
+        self._run(np.stack([source + at, target + at, np.minimum(size - at, PIECE)], -1))
+
+    def fetch_state(self, source: int, target: int) -> None:
+        """To RAM. On a GPU it runs beside the next step, and is complete after `wait`."""
+        if self._gpu and self.direct:
+            self._gpu.fetch(target, source, self._layout.state_bytes)
+        else:
+            self.copy_state(source, target)
+
+    def wait(self) -> None:
+        if self._gpu:
+            self._gpu.wait_for_fetches()
+
+    def _unpinned(self, address: int, size: int) -> Bytes | None:
+        offset = address - self.ram.ctypes.data
+        return self.ram[offset : offset + size] if not self.direct and 0 <= offset < len(self.ram) else None
+
+    def _run(self, copies: Addresses) -> None:
+        """Each is a source, a target and a size. They all go the same way."""
+        if len(copies) and any(self._unpinned(int(end), 1) is not None for end in copies[0, :2]):
+            for source, target, size in copies.tolist():
+                if (ram := self._unpinned(source, size)) is not None:
+                    self._device.write(target, ram)
+                elif (ram := self._unpinned(target, size)) is not None:
+                    self._device.read(source, ram)
+            return
+        for start in range(0, len(copies), BATCH):
+            self._count[0] = len(batch := copies[start : start + BATCH])
+            self._copies[: len(batch)] = batch
+            self._device.start(self._program)
+            self._device.wait()

@@ -1,0 +1,190 @@
+"""Gives each sequence a slot, with as much of its prompt already there as live state, RAM or the disk can supply."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.cache.policy import Tokens, common, place, reusable, starts_with
+from outcrop.cache.snapshot import CacheError, Snapshot
+from outcrop.engine.keeper import NOTHING, Keeper, Slot
+from outcrop.engine.request import Request
+from outcrop.engine.runner import Runner
+from outcrop.errors import RequestError
+from outcrop.kernels.args import PAGE
+from outcrop.kernels.memory import ceil_div
+from outcrop.layout.pools import Holding, Pools
+
+log = logging.getLogger("outcrop")
+
+
+@dataclass(frozen=True)
+class Source:
+    snapshot: Snapshot
+    reuse: int = 0
+    live: Slot | None = None
+    on_disk: bool = False
+
+    @property
+    def continued(self) -> bool:
+        """The prompt carries this conversation on, and does not just start like it."""
+        return self.reuse > self.snapshot.root and 2 * self.reuse >= len(self.snapshot.tokens)
+
+
+AFRESH = Source(Snapshot(NOTHING, (), {}))
+
+
+class Slots:
+    def __init__(self, runner: Runner) -> None:
+        layout, self._config, self.keeper = runner.layout, runner.config, Keeper(runner)
+        self.archive, self.pools = self.keeper.archive, Pools(layout.page_count, layout.state_slots)
+        self.all = [Slot(i, self.pools.open(0) or Holding([])) for i in range(layout.sequences)]
+        self.unkept: list[Slot] = []  # their requests have ended, and `tidy` is due
+
+    def _known(self) -> list[Source]:
+        """Live state, then RAM, then the disk."""
+        stored = self.archive.store.snapshots() if self.archive.store else []
+        return [
+            *(Source(self.keeper.snapshot(slot), live=slot) for slot in self.all if len(slot.tokens)),
+            *(Source(entry.snapshot) for entry in self.archive.entries if entry.snapshot.pages),
+            *(Source(snapshot, on_disk=True) for snapshot in stored),
+        ]
+
+    def conversations(self) -> list[Tokens]:
+        """Any thread may ask."""
+        stored = self.archive.store.snapshots() if self.archive.store else []
+        kept = [*(entry.snapshot for entry in self.archive.entries), *stored]
+        return [tokens for tokens in (*(s.tokens for s in self.all), *(each.tokens for each in kept)) if len(tokens)]
+
+    def _rank(self, prompt: Tokens, slot: Slot | None) -> list[Source]:
+        """The best first. Ties go to live state, to this slot, and to the source with the least left over."""
+        recurrent, ranked = self.keeper.shape.state_bytes, []
+        for each in self._known() if len(prompt) else ():
+            if reuse := reusable(prompt, each.snapshot.tokens, each.snapshot.checkpoints if recurrent else None):
+                ranked.append(replace(each, reuse=reuse))
+        ranked.sort(key=lambda s: (-s.reuse, s.on_disk, not s.live, s.live is not slot, len(s.snapshot.tokens)))
+        return [*ranked, AFRESH]
+
+    def open(self, request: Request, tokens: list[int]) -> Slot | None:
+        """Changes nothing unless a slot and enough KV pages can be had."""
+        idle, pages = [slot for slot in self.all if not slot.busy], ceil_div(len(tokens), PAGE)
+        allowed = [slot for slot in idle if request.slot in (None, slot.id)]
+        if not allowed or (spare := len(self.pools.free_pages) + sum(len(s.holding.pages) for s in idle) - pages) < 0:
+            return None
+        self.tidy()
+        prompt = np.array(tokens, np.int32) if request.cache_prompt and self._config.prompt_cache else NOTHING
+        shared = max((common(prompt, each.snapshot.tokens) for each in self._known()), default=0)
+        slot, best = min(allowed, key=self._worth), self._rank(prompt, None)[0]
+        if (live := best.live) and live in allowed:
+            crowded, cheap = spare < len(live.holding.pages), self._in_ram(live) or len(slot.tokens)
+            slot = live if crowded or best.reuse == len(live.tokens) or (best.continued and cheap) else slot
+        with self.archive.protecting(best.snapshot):
+            if slot is not live or best.reuse < len(slot.tokens):
+                self._save(slot, quiet=slot is live and best.continued)
+            slot.busy = True
+            self.grow(slot, len(tokens), live)
+            source = self._restore(slot, prompt)
+            self._begin(slot, request, prompt, source, shared)
+        self.pools.trim(slot.holding, len(tokens))
+        return slot
+
+    def _restore(self, slot: Slot, prompt: Tokens) -> Source:
+        """What is on the disk comes through RAM. Whether that works or not, what memory has then is ranked again."""
+        if (best := self._rank(prompt, slot)[0]).on_disk:
+            try:
+                self.keeper.read_stored(best.snapshot, best.reuse)
+            except CacheError as error:
+                log.warning("A stored conversation cannot be used, so its tokens are read afresh. %s", error)
+        source = next(each for each in self._rank(prompt, slot) if not each.on_disk)
+        self.keeper.restore(slot, source.snapshot, source.reuse, source.live)
+        return source
+
+    def _begin(self, slot: Slot, request: Request, prompt: Tokens, source: Source, shared: int) -> None:
+        root = request.root if self._config.prompt_cache_root <= request.root < len(prompt) else 0
+        turns, old = [at for at in request.turns if 0 < at < len(prompt)], source.snapshot.checkpoints
+        limit = self.keeper.limit(len(prompt)) if len(prompt) else 0
+        chosen = place(len(prompt), source.reuse, old, root, turns, shared, limit) if limit else []
+        self.keeper.hold(slot, {at: old[at] for at in chosen if at <= source.reuse})
+        slot.due, slot.used = [at for at in chosen if at > source.reuse], next(self.archive.clock)
+        slot.tokens, slot.root, slot.minor = prompt, root, len(turns) < 2 and not source.continued
+        if source.continued and (entry := self.archive.find(source.snapshot.tokens)):
+            entry.used, entry.minor = slot.used, False
+
+    def _in_ram(self, slot: Slot) -> bool:
+        return bool(self.archive.find(slot.tokens))
+
+    def _worth(self, slot: Slot) -> tuple[bool, bool, bool, int]:
+        """What would be lost with it."""
+        return bool(len(slot.tokens)), not self._in_ram(slot), not slot.minor, slot.used
+
+    def _save(self, slot: Slot, quiet: bool = False) -> None:
+        """Before a slot's state is overwritten. RAM may have evicted its copy since its request ended."""
+        if len(slot.tokens) and not self._in_ram(slot) and not self.keeper.keep(slot) and not quiet:
+            log.warning("A conversation of %d tokens loses its slot, and does not fit --cache-ram.", len(slot.tokens))
+
+    def _clear(self, slot: Slot) -> None:
+        self.keeper.hold(slot, {})
+        slot.tokens, slot.holding.length = NOTHING, 0
+        self.pools.trim(slot.holding, 0)
+
+    def grow(self, slot: Slot, length: int, last: Slot | None = None) -> bool:
+        """Idle slots give up their pages if they must, and `last` only after the others."""
+        while not self.pools.grow(slot.holding, length):
+            self.tidy()
+            if not (idle := [each for each in self.all if not each.busy and each.holding.pages]):
+                return False
+            self._save(victim := min(idle, key=lambda each: (each is last, self._worth(each))))
+            self._clear(victim)
+        return True
+
+    def close(self, slot: Slot, tokens: list[int]) -> None:
+        """Its sequence has left, and these were its tokens."""
+        self.keeper.unmark(slot)
+        slot.busy, slot.due, slot.used = False, [], next(self.archive.clock)
+        if len(slot.tokens) and slot.holding.length:
+            slot.tokens = np.array(tokens[: slot.holding.length], np.int32)
+            self.pools.trim(slot.holding, slot.holding.length)
+            self.unkept.append(slot)
+        else:
+            self._clear(slot)
+
+    def tidy(self) -> None:
+        while self.unkept:
+            self.keeper.keep(self.unkept.pop(0))
+
+    def _idle(self, number: int) -> Slot:
+        if (slot := self.all[self.checked(number)]).busy:
+            raise RequestError(f"Slot {number} is busy. Try again when its request has ended.")
+        self.tidy()
+        return slot
+
+    def checked(self, number: int) -> int:
+        if not isinstance(number, int) or not 0 <= number < len(self.all):
+            raise RequestError(f"There is no slot {number!r}. Use 0 to {len(self.all) - 1}, or raise --parallel.")
+        return number
+
+    def save_file(self, number: int, path: Path) -> tuple[int, int]:
+        if not len((slot := self._idle(number)).tokens):
+            raise RequestError(f"Slot {number} holds no conversation. Send it a prompt first.")
+        return len(slot.tokens), self.keeper.write_file(slot, path)
+
+    def restore_file(self, number: int, path: Path) -> tuple[int, int]:
+        slot = self._idle(number)
+        snapshot, nbytes = self.keeper.read_file(path)
+        with self.archive.protecting(snapshot):
+            self._save(slot)
+            self._clear(slot)
+            if not self.grow(slot, length := len(snapshot.tokens)):
+                raise RequestError(f"Running requests leave no room for {length:,} tokens. Try again when they end.")
+            self.keeper.restore(slot, snapshot, length)
+        slot.checkpoints, slot.root = dict(snapshot.checkpoints), snapshot.root
+        slot.used, slot.minor = next(self.archive.clock), False
+        return length, nbytes
+
+    def erase(self, number: int) -> int:
+        """Forgets the conversation and its earlier turns, or the next request would bring them straight back."""
+        tokens = (slot := self._idle(number)).tokens
+        self._clear(slot)
+        self.archive.forget(lambda snapshot: starts_with(tokens, snapshot.tokens))
+        return len(tokens)

@@ -1,0 +1,95 @@
+"""Random requests, branches, cancels, restarts and failures. Every answer equals a cold one, within every budget."""
+
+import errno
+import os
+import pkgutil
+import random
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from support.cached import ATTENTION, HYBRID, Talker, text
+
+from outcrop.cache.archive import keys_of
+from outcrop.cache.arena import Arena
+from outcrop.cache.snapshot import CacheError
+from outcrop.errors import RequestError
+
+RAM_MIB, DISK_MIB, CONTEXT = 2, 3, 320
+
+
+def audit(slots):
+    """No reference, byte or page is lost or shared."""
+    archive, arena = slots.archive, slots.archive.arena
+    snapshots = [*(entry.snapshot for entry in archive.entries), *archive._saving]
+    held = Counter(key for keys in (*map(keys_of, snapshots), *(slot.held for slot in slots.all)) for key in keys)
+    assert held == arena.references and all(key in arena.whole for each in snapshots for key in keys_of(each))
+    spans = sorted((arena.address(key) - arena.ram.ctypes.data, len(arena[key])) for key in held)
+    ends = [start for start, _ in spans[1:]] + [RAM_MIB << 20] * bool(spans)
+    assert all(start + size <= end for (start, size), end in zip(spans, ends, strict=True))
+    pages = slots.pools.free_pages + [page for slot in slots.all for page in slot.holding.pages]
+    assert sorted(pages) == list(range(CONTEXT // 64 + len(slots.all) - 1))
+    assert all(len(slot.checkpoints) <= 5 for slot in slots.all)
+
+
+def inject(monkeypatch, rng, failures):
+    def flaky(owner, name, fail):
+        real = getattr(owner, name)
+
+        def call(*args, **options):
+            if rng.random() < 0.02:
+                failures[name] += 1
+                return fail()
+            return real(*args, **options)
+
+        monkeypatch.setattr(owner, name, call)
+
+    def io_error():
+        raise OSError(errno.EIO, "Input/output error")
+
+    flaky(Arena, "take", lambda: False)
+    monkeypatch.setattr("outcrop.cache.disk.store.IDLE", 0)
+    for module, name in (("outcrop.cache.disk.record", "reading"), ("outcrop.cache.disk.folder.Folder", "add")):
+        flaky(pkgutil.resolve_name(module), name, io_error)
+
+
+def request(rng, histories):
+    """Carries a conversation on, repeats it, changes its past, or starts one."""
+    history, turns = rng.choice(histories[-8:])
+    cut = rng.choice([len(history), len(history), rng.randrange(len(history) + 1), max(turns, default=0), 70])
+    prompt = history[: cut if cut < 230 else 70] + text(rng.getrandbits(30), rng.choice([0, 1, 9, 70])) or [1]
+    turns = [at for at in turns if at < min(cut, len(prompt))] + [max(len(prompt) - 3, 0)]
+    fields = {"root": 70, "turns": turns, "cache_prompt": rng.random() < 0.9, "slot": rng.choice([None, None, 0, 1])}
+    events, patience = iter(range(1000)), rng.choice([0, 1, 3, 5, *[None] * 8])
+    return prompt, rng.choice([0, 1, 5, 20]), lambda event: next(events) == patience, fields
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("name", [HYBRID, ATTENTION])
+def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
+    rng, seen, folder = random.Random(seed), Counter(), tmp_path / "store"
+    histories = [(text(n, 70), []) for n in range(2)]
+    inject(monkeypatch, random.Random(seed), seen)
+    options = {"cache_ram": RAM_MIB, "cache_spill_mib": DISK_MIB, "cache_dir": folder, "max_context": CONTEXT}
+    options |= {"parallel": 2 + seed % 2, "prefill_window": (0, 48, 256)[seed % 3], "prompt_cache": 4}
+    with Talker(name, prompt_cache_root=64, **options) as talker:
+        for _ in range(50):
+            action, scheduler = rng.random(), talker.scheduler
+            if action < 0.8:
+                asked = [request(rng, histories) for _ in range(rng.choice([1, 1, 2, 4]))]
+                for reply in [talker.send(*args, **fields) for *args, fields in asked]:
+                    histories.append((talker.check(reply).history, reply.request.turns))
+                    assert reply.request.cache_prompt or not reply.cached
+                    seen.update(reused=reply.cached, read=reply.timings.prompt_n, cancelled=reply.reason == "cancelled")
+            elif action < 0.88:
+                talker.restart()
+                files = sorted(folder.glob("*/*"))
+                assert sum(path.stat().st_size for path in files) <= DISK_MIB << 20
+                for path in rng.sample(files, min(len(files), rng.choice([0, 0, 2]))):
+                    os.truncate(path, path.stat().st_size // 2)
+            else:
+                errand = rng.choice([scheduler.save_slot, scheduler.restore_slot, lambda n, _: scheduler.erase_slot(n)])
+                with suppress(CacheError, RequestError):
+                    errand(rng.randrange(2), tmp_path / "slot")
+            talker.inside(audit)
+    assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"]

@@ -1,0 +1,83 @@
+"""A scheduler to talk to, with a cold twin that checks every answer."""
+
+import threading
+from dataclasses import replace
+from queue import SimpleQueue
+
+import numpy as np
+
+from outcrop.config import Config
+from outcrop.engine.request import Failed, Finished, Request, Sampling, Token
+from outcrop.engine.scheduler import Scheduler
+from outcrop.files.gguf import ModelFile
+from support.converted import tiny_file
+from support.scripted import PATIENCE
+
+HYBRID, ATTENTION = "qwen4exp-odd", "qwen3moe"
+OPTIONS = {"device": "cpu", "threads": 1, "deterministic": True, "prefill": 32, "max_context": 512, "quiet": True}
+
+
+def text(seed, length):
+    return np.random.default_rng(seed).integers(0, 300, length).tolist()
+
+
+class Reply:
+    """Is cancelled, on the engine's thread, at the first event for which `until` is true."""
+
+    def __init__(self, scheduler, request, until=lambda event: False):
+        self.request, self.events, self._queue, submitted = request, [], SimpleQueue(), threading.Event()
+
+        def emit(event):
+            if until(event) and submitted.wait(PATIENCE):
+                cancel()
+            self._queue.put(event)
+
+        cancel = scheduler.submit(request, emit)
+        submitted.set()
+
+    def wait(self):
+        while not isinstance(event := self._queue.get(timeout=4 * PATIENCE), Finished):
+            assert not isinstance(event, Failed), event
+            self.events.append(event)
+        self.reason, self.timings, self.cached = event.reason, event.timings, event.timings.cache_n
+        self.tokens = [event for event in self.events if isinstance(event, Token)]
+        self.history = [*self.request.prompt, *(token.id for token in self.tokens)]
+        return self
+
+
+class Talker:
+    def __init__(self, name, **options):
+        self._file, self.options = ModelFile(tiny_file(name)), OPTIONS | {"cache_spill_mib": 0} | options
+        self._cold = Scheduler(self._file, Config(**self.options | {"prompt_cache": 0, "parallel": 1}))
+        self.scheduler = Scheduler(self._file, Config(**self.options))
+
+    def restart(self, **options):
+        self.scheduler.close()
+        assert self.scheduler.failure is None
+        self.scheduler = Scheduler(self._file, Config(**self.options | options))
+
+    def send(self, prompt, count=4, until=lambda event: False, **fields):
+        return Reply(self.scheduler, Request(prompt, count, Sampling(temperature=0), n_probs=3, **fields), until)
+
+    def check(self, reply):
+        """Its tokens and probabilities must be those of an engine without a cache, bit for bit."""
+        count = len(reply.wait().tokens)
+        if count:
+            assert reply.tokens == Reply(self._cold, replace(reply.request, max_tokens=count, slot=None)).wait().tokens
+        return reply
+
+    def ask(self, *args, **fields):
+        return self.check(self.send(*args, **fields))
+
+    def inside(self, work):
+        """Runs `work(slots)` on the engine's thread, once all that is due has been archived."""
+        slots = self.scheduler._slots
+        return self.scheduler._errand(lambda: (slots.tidy(), slots.archive.settle(), work(slots))[-1])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for each in (self.scheduler, self._cold, self._file):
+            each.close()
+        assert self.scheduler.failure is None
