@@ -118,3 +118,21 @@ def test_a_model_without_a_template_only_generates(stand_in, tmp_path):
         with pytest.raises(outcrop.RequestError, match="no chat template"):
             engine.chat([{"role": "user", "content": "hi"}])
     assert (stand_in.latest.config.threads, stand_in.latest.closed) == (3, True)
+
+
+def test_text_is_realigned_and_marked_unless_it_opts_out(engine, stand_in):
+    opening = [START, *b"system\nS", END, *b"\n"]
+    asked = [*opening, START, *b"user\nQ", END, *b"\n"]
+    stand_in.cached = [said := [*asked, START, *b"assistant\nhi"]]
+    turns = {"system": "S", "user": "Q", "assistant": "hi"}
+    messages = [{"role": role, "content": content} for role, content in [*turns.items(), ("user", "?")]]
+    engine.chat(messages)
+    engine.chat(messages, cache_prompt=False)
+    engine.generate([*said[:-2], HI])
+    warm, one_shot, ids = (run.request for run in stand_in.latest.runs)
+    assert (warm.prompt[: len(said)], warm.root) == (said, len(opening))
+    assert warm.turns == [len(asked), len(warm.prompt) - len(b"|assistant\n")]
+    assert (one_shot.cache_prompt, HI in one_shot.prompt) == (False, True)
+    assert (ids.prompt[-1], ids.root, ids.turns) == (HI, len(opening), [len(asked)])
+    with pytest.raises(outcrop.RequestError, match="cache_prompt"):
+        engine.generate("hi", cache_prompt="no")

@@ -138,6 +138,13 @@ def test_the_limit_evicts_what_was_used_longest_ago(start, folder, caplog):
     assert "--cache-spill-mib" in caplog.text
 
 
+def test_forgetting_deletes_what_is_stored_or_pending(start, folder):
+    put(disk := start(), conversation(1, 101), conversation(2, 102))
+    disk.save(*conversation(3, 103), lambda: None)
+    disk.forget(lambda snapshot: len(snapshot.tokens) > 101)
+    assert (lengths(disk), used(folder)) == ([101], 2 * PAGE + STATE + MANIFEST)
+
+
 def test_the_hourly_cap_and_free_space_are_kept(start, monkeypatch, caplog):
     monkeypatch.setattr(store, "BYTES_PER_HOUR", 100_000)
     put(disk := start(), conversation(1, 101), conversation(2, 102), conversation(3, 103))

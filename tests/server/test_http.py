@@ -272,3 +272,22 @@ def test_own_and_allowed_origins(client, running):
     for response in (preflight, client.get("/health", headers={"Origin": ALLOWED})):
         assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, ALLOWED)
         assert "access-control-allow-credentials" not in response.headers
+
+
+def test_cache_fields_pass_both_ways(client, engine):
+    engine.reused = 3
+    first, *_, token, last = stream(client, [1] * 8, n_predict=1, return_progress=True, timings_per_token=True)
+    assert first["prompt_progress"]["cache"] == last["tokens_cached"] == 3
+    assert [(part["timings"]["cache_n"], part["timings"]["prompt_n"]) for part in (token, last)] == [(3, 5)] * 2
+    complete(client, n_predict=1, cache_prompt=False, id_slot=0)
+    assert [(run.request.cache_prompt, run.request.slot) for run in engine.runs] == [(True, None), (False, 0)]
+
+
+def test_slots_are_listed_but_actions_need_a_folder(client, engine):
+    (slot,) = client.get("/slots?fail_on_no_slot=1").json()
+    assert (slot["id"], slot["n_ctx"], slot["is_processing"]) == (0, 512, False)
+    engine.script = [WAIT]
+    with client.stream("POST", "/completion", json={"prompt": "hi", "stream": True}):
+        assert client.get("/slots").json()[0]["is_processing"]
+        assert "--parallel" in error(client.get("/slots?fail_on_no_slot=1"), 503)["message"]
+    assert "--slot-save-path" in error(client.post("/slots/0?action=erase"), 400)["message"]

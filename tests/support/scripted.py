@@ -10,9 +10,10 @@ import threading
 import types
 
 import gguf
+import numpy as np
 
 from outcrop.chat.bpe import BYTE_OF
-from outcrop.engine.request import Failed, Finished, Progress, Timings, Token
+from outcrop.engine.request import Failed, Finished, Progress, SlotInfo, Timings, Token
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 
 # Token i below 256 is byte i, so a script can be written as bytes.
@@ -60,6 +61,8 @@ class Scheduler:
     script = None
     latest = None
     summary = "scripted"
+    cached = ()  # token lists that it claims to know
+    reused = 0  # what it claims of every prompt
 
     def __init__(self, file, config, progress=None):
         type(self).latest = self
@@ -86,10 +89,10 @@ class Scheduler:
         request, size, count = run.request, len(run.request.prompt), 0
 
         def finished(reason):
-            return Finished(reason, Timings(size, 10.0, count, 20.0 * max(count - 1, 0)))
+            return Finished(reason, Timings(size - self.reused, 10.0, count, 20.0 * max(count - 1, 0), self.reused))
 
-        emit(Progress(size // 2, size))
-        emit(Progress(size, size))
+        emit(Progress(size // 2, size, self.reused))
+        emit(Progress(size, size, self.reused))
         counting = (token % self.vocab_size for token in itertools.count(request.prompt[-1] + 1))
         for step in counting if self.script is None else [*self.script, END]:
             if count == request.max_tokens:
@@ -108,6 +111,13 @@ class Scheduler:
                 if step in request.end_tokens:
                     return finished("eos")
         return finished("limit")
+
+    def known(self):
+        return [np.array(tokens, np.int32) for tokens in self.cached]
+
+    def slots(self):
+        """One, which is busy from the first request until that is cancelled."""
+        return [SlotInfo(0, self.reused, bool(self.runs) and not self.runs[0].cancelled.is_set())]
 
     def close(self):
         self.closed = True

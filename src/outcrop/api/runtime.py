@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from outcrop.api.generation import Generation
+from outcrop.chat.realign import realign
 from outcrop.chat.template import Template
 from outcrop.chat.tokenizer import Tokenizer
+from outcrop.chat.turns import Turns
 from outcrop.config import Config
 from outcrop.engine.request import Request, Sampling
 from outcrop.errors import ModelError, OutcropError, RequestError
@@ -48,6 +50,11 @@ class AnswerOptions(TypedDict, total=False):
     repeat_last_n: int | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
+    cache_prompt: bool | None
+
+
+class TextIds(list[int]):
+    """Ids that stand for a text, so that other ids with the same bytes would do. A caller's own are never changed."""
 
 
 def _file_sampling(metadata: Mapping[str, Any]) -> Sampling:
@@ -84,6 +91,7 @@ class Runtime:
             source = file.metadata.get("tokenizer.chat_template")
             self.template = Template(source, self.tokenizer) if isinstance(source, str) and source else None
             self.name, self.sampling = file.path.name, _file_sampling(file.metadata)
+            self.config, self._turns = config, Turns(self.template, self.tokenizer)
             self._opened: ExitStack | None = opened.pop_all()
 
     def close(self) -> None:
@@ -95,8 +103,9 @@ class Runtime:
         self, prompt: str | Sequence[int | str], *, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
         """Text, token ids or a mixture. Only a prompt that starts with text gets the model's BOS token."""
-        ids: list[int] = []
-        for place, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
+        parts = [prompt] if isinstance(prompt, str) else list(prompt)
+        ids = TextIds() if all(isinstance(part, str) for part in parts) else list[int]()
+        for place, part in enumerate(parts):
             if isinstance(part, str):
                 ids += self.tokenizer.encode(part, add_special=add_special and place == 0, parse_special=parse_special)
             elif hasattr(part, "__index__"):
@@ -114,9 +123,11 @@ class Runtime:
             )
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise RequestError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
-        return self.template.encode(messages, variables)
+        return TextIds(self.template.encode(messages, variables))
 
-    def prepare(self, prompt: Sequence[int], n_probs: int = 0, /, **options: Unpack[AnswerOptions]) -> Generation:
+    def prepare(
+        self, prompt: Sequence[int], n_probs: int = 0, slot: int | None = None, /, **options: Unpack[AnswerOptions]
+    ) -> Generation:
         """A generation that has not started. The engine checks the ranges of its values when it does."""
         if not self._opened:
             raise OutcropError("This engine has been closed. Make a new one.")
@@ -132,5 +143,10 @@ class Runtime:
             raise RequestError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.")
         if given.pop("ignore_eos", False):
             given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(ends, -math.inf)}
-        request = Request(prompt, limit, replace(self.sampling, **given), ends, n_probs)
+        if (cached := given.pop("cache_prompt", True)) not in (True, False):
+            raise RequestError(f"cache_prompt must be True or False, not {cached!r}.")
+        if cached and isinstance(prompt, TextIds):
+            prompt = realign(prompt, self.scheduler.known(), self.tokenizer)
+        root, turns = self._turns.find(prompt) if cached else (0, [])
+        request = Request(prompt, limit, replace(self.sampling, **given), ends, n_probs, cached, slot, root, turns)
         return Generation(request, stops, self.tokenizer, self.scheduler.submit)

@@ -121,6 +121,18 @@ class Tokenizer:
             return ""
         return " " if run and self._leading_space else ""
 
+    def spell(self, data: bytes) -> list[int]:
+        """Plain tokens for exactly these bytes, which may start or end inside a character; or none if it cannot."""
+        encoder, ids = self._encoder.result(), list[int]()
+        for stray, text in re.findall("([\udc80-\udcff])|([^\udc80-\udcff]+)", data.decode(errors="surrogateescape")):
+            if text:
+                ids += encoder.encode(text).ids
+            else:
+                byte = ord(stray) - 0xDC00
+                name = next(c for c, b in bpe.BYTE_OF.items() if b == byte) if self._byte_level else f"<0x{byte:02X}>"
+                ids += [token] if (token := encoder.token_to_id(name)) is not None else []
+        return ids if b"".join(map(self.piece, ids)) == data and not any(map(self.is_control, ids)) else []
+
     def piece(self, token: int) -> bytes:
         """A token's bytes, which need not be whole characters. Ids that only pad the output layer have none."""
         if token >= len(self) or self._kinds[token] == UNUSED:

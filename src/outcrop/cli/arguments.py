@@ -84,6 +84,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub.add_argument("--json", action="store_true", help="print one JSON object")
     for sub in (run, chat, serve, bench, plan):
         _add(sub.add_argument_group("engine"), Config.declared(), Config)
+    stored = "list or clear the conversations that the prompt cache keeps on disk"
+    cache = commands.add_parser("cache", help=stored, description=f"{stored.capitalize()}.", allow_abbrev=False)
+    cache.add_argument("action", choices=("list", "clear"))
+    _add(cache.add_argument_group("engine"), {"cache_dir": Config.declared()["cache_dir"]})
     return parser.parse_args(argv)
 
 

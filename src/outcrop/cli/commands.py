@@ -39,7 +39,8 @@ def _answer(runtime: Runtime, prompt: list[int], args: Namespace, said: list[str
         if event.processed < event.total:
             progress("Reading the prompt", event.processed, event.total)
 
-    with closing(runtime.prepare(prompt, **answer_options(args)).follow(reading)) as chunks:
+    chosen = answer_options(args) | {"cache_prompt": args.command == "chat"}  # `run` has no next turn
+    with closing(runtime.prepare(prompt, **chosen).follow(reading)) as chunks:
         with bars(in_bytes=False) as progress:
             chunk = next(chunks)
         while True:
@@ -53,7 +54,9 @@ def _answer(runtime: Runtime, prompt: list[int], args: Namespace, said: list[str
         say("warning: The answer was cut short because the context is full. Raise --max-context.")
     prefill, decode = speeds(timings)
     hits = "" if timings.expert_hit_rate is None else f", {timings.expert_hit_rate:.0%} of experts found in VRAM"
-    say(f"[prompt {timings.prompt_n} tokens at {prefill:.1f}/s, answer {timings.predicted_n} at {decode:.1f}/s{hits}]")
+    reused = f" after {timings.cache_n} reused" if timings.cache_n else ""
+    read = f"prompt {timings.prompt_n} tokens at {prefill:.1f}/s{reused}"
+    say(f"[{read}, answer {timings.predicted_n} at {decode:.1f}/s{hits}]")
 
 
 def _opening(args: Namespace) -> list[dict[str, str]]:
@@ -100,8 +103,9 @@ def chat(args: Namespace) -> None:
             except ContextOverflowError as error:
                 say(f"error: {error} /clear starts a new conversation.")
                 continue
-            # Templates take a past turn's answer without the reasoning that led to it.
-            history = [*asked, {"role": "assistant", "content": "".join(said).rpartition("</think>")[2].strip()}]
+            # Templates take a past answer without its reasoning. Any other stays as it was said, to be reused whole.
+            _, thought, answer = "".join(said).rpartition("</think>")
+            history = [*asked, {"role": "assistant", "content": answer.strip() if thought else answer}]
 
 
 def serve(args: Namespace) -> None:
@@ -136,6 +140,20 @@ def plan(args: Namespace) -> None:
         return
     for line in [as_table(planned)] * (not config.quiet) + [f"warning: {warning}" for warning in planned.warnings]:
         print(line)
+
+
+def cache(args: Namespace) -> None:
+    from outcrop.cache.disk.folder import Folder, files_of, location
+
+    def size(files: dict[str, int]) -> str:
+        return f"{sum(files.values()) / 2**20:,.1f} MiB"
+
+    folder = Folder(location(options(Config, args).cache_dir))
+    entries = folder.scan() if args.action == "list" else folder.clear()
+    for entry in entries if args.action == "list" else ():
+        print(plain(f"{len(entry.snapshot.tokens):>9,} tokens {size(entry.files):>14}  {entry.shape.model}"))
+    total = f"{len(entries)} conversation{'s' * (len(entries) != 1)}, {size(files_of(entries))}"
+    print(plain(f"{'Cleared ' * (args.action == 'clear')}{total}, in {folder.path.parent}"))
 
 
 def bench(args: Namespace) -> None:

@@ -15,7 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from outcrop.api.runtime import Runtime
 from outcrop.config import Serving
 from outcrop.errors import OutcropError
-from outcrop.server import errors, llamacpp
+from outcrop.server import errors, llamacpp, slots
 from outcrop.server.guard import Guard, origins
 from outcrop.server.relay import ready
 
@@ -34,6 +34,7 @@ def create_app(options: Serving) -> FastAPI:
     for path in ("/health", "/v1/health"):
         app.add_api_route(path, health, methods=["GET", "HEAD"])
     app.include_router(llamacpp.router)
+    app.include_router(slots.router)
     for kind in (OutcropError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, errors.handle)
     if options.allow_origin:

@@ -58,6 +58,8 @@ class Completion(Body):
         list[tuple[Id | str, Bias]] | dict[str, Bias],
         either("a list of [token id or text, number or false]"),
     ] = []
+    cache_prompt: bool = True
+    id_slot: Annotated[Int, Field(ge=-1)] = -1
     n_probs: Annotated[Int, Field(ge=0)] = 0
     return_tokens: bool = False
     return_progress: bool = False
@@ -66,6 +68,10 @@ class Completion(Body):
     grammar: object = None
     json_schema: object = None
     n_cmpl: Int = 1
+
+
+class SlotFile(Body):
+    filename: str = ""
 
 
 class Tokenize(Body):

@@ -61,14 +61,15 @@ def _prepare(runtime: Runtime, body: Completion) -> list[Generation]:
     }
     for name in ("temperature", "top_k"):  # clients send -1 for greedy, and for off
         options[name] = options[name] and max(options[name], 0)
-    return [runtime.prepare(runtime.encode(prompt), body.n_probs, **options) for prompt in prompts]
+    slot = None if body.id_slot < 0 else body.id_slot
+    return [runtime.prepare(runtime.encode(prompt), body.n_probs, slot, **options) for prompt in prompts]
 
 
 def _timings(timings: Timings) -> Json:
     rates: Json = {}
     for part, speed in zip(("prompt", "predicted"), speeds(timings), strict=True):
         rates |= {f"{part}_per_token_ms": speed and 1e3 / speed, f"{part}_per_second": speed}
-    return {"cache_n": 0, **vars(timings), **rates}
+    return vars(timings) | rates
 
 
 class Answer:
@@ -76,13 +77,15 @@ class Answer:
 
     def __init__(self, runtime: Runtime, body: Completion, generation: Generation, place: int) -> None:
         self.runtime, self.body, self.generation, self.place = runtime, body, generation, place
-        self.prompt_n = len(generation.request.prompt)
+        self.prompt_n, self.cached = len(generation.request.prompt), 0
         self.started, self.first = time.perf_counter(), 0.0
 
     def translate(self, event: Event) -> Json | None:
+        if isinstance(event, Progress):
+            self.cached = event.cached
         if isinstance(event, Progress) and self.body.return_progress:
             elapsed = round(1e3 * (time.perf_counter() - self.started))
-            progress = {"total": event.total, "cache": 0, "processed": event.processed, "time_ms": elapsed}
+            progress = {"total": event.total, "cache": event.cached, "processed": event.processed, "time_ms": elapsed}
             return self._part(Chunk()) | {"prompt_progress": progress}
         if not (chunk := self.generation.feed(event)):
             return None
@@ -97,7 +100,8 @@ class Answer:
             now = time.perf_counter()
             self.first = self.first or now
             prompt_ms, predicted_ms = 1e3 * (self.first - self.started), 1e3 * (now - self.first)
-            part["timings"] = _timings(Timings(self.prompt_n, prompt_ms, self.generation.count, predicted_ms))
+            read = self.prompt_n - self.cached
+            part["timings"] = _timings(Timings(read, prompt_ms, self.generation.count, predicted_ms, self.cached))
         return part
 
     def _part(self, chunk: Chunk) -> Json:
@@ -122,7 +126,7 @@ class Answer:
             "stop_type": STOP_TYPES[chunk.finish_reason],
             "stopping_word": self.generation.text.stopped_by or "",
             "truncated": chunk.finish_reason == "context",
-            "tokens_cached": 0,
+            "tokens_cached": chunk.timings.cache_n,
             "model": self.runtime.name,
             "generation_settings": vars(self.generation.request.sampling) | echoed | {"stop": self.generation.stops},
             "timings": _timings(chunk.timings),

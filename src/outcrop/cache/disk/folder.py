@@ -12,6 +12,7 @@ from typing import Self
 
 from filelock import BaseFileLock, FileLock
 
+from outcrop import system
 from outcrop.cache.disk import manifest, record
 from outcrop.cache.snapshot import CacheError, Key, Shape, Snapshot
 
@@ -19,6 +20,10 @@ OURS = re.compile(r"[0-9a-f]+-[0-9a-f]+\.(blob|manifest)|outcrop-\w+\.partial") 
 PATIENCE = 5  # seconds to wait for another process to finish writing
 
 log = logging.getLogger("outcrop")
+
+
+def location(cache_dir: str | None) -> Path:
+    return Path(cache_dir).expanduser() if cache_dir else system.home() / "conversations"
 
 
 def blob_name(shape: Shape, key: Key) -> str:

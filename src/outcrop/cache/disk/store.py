@@ -103,6 +103,18 @@ class Store:
         with suppress(OSError):
             os.utime(self._folder.path / manifest_name(self._shape, snapshot), ns=(now, now), follow_symlinks=False)
 
+    def forget(self, unwanted: Callable[[Snapshot], bool]) -> None:
+        """Deletes these snapshots, those that are still to be written too."""
+        self.hurry()
+        if not (gone := {manifest_name(self._shape, each) for each in self.snapshots() if unwanted(each)}):
+            return
+        try:
+            with self._folder.lock(), self._scanning:
+                self._folder.sweep(files_of(entry for entry in self._scan() if entry.name not in gone))
+                self._scan()
+        except OSError as error:
+            raise CacheError(f"Cannot delete from {self._folder.path}: {record.reason(error)}. Try again.") from error
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
