@@ -1,5 +1,6 @@
 """llama.cpp's routes for slots: listing them, and saving, restoring and erasing one."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -46,7 +47,8 @@ def act(
         raise RequestError("Slot actions are off. Start the server with --slot-save-path.")
     if action == "erase":
         return reply({"id_slot": id_slot, "n_erased": scheduler.erase_slot(id_slot)})
-    folder, name = Path(runtime.config.slot_save_path).expanduser(), body.filename if body else ""
+    folder = Path(os.path.expanduser(runtime.config.slot_save_path))  # noqa: PTH111 (it never raises)
+    name = body.filename if body else ""
     if BAD_NAME.search(name) or len(name.encode()) > 255:
         raise RequestError('filename must be a plain name of up to 255 bytes, without folders, like "chat.bin".')
     with suppress(OSError):  # using the file will say what is wrong

@@ -23,7 +23,8 @@ log = logging.getLogger("outcrop")
 
 
 def location(cache_dir: str | None) -> Path:
-    return Path(cache_dir).expanduser() if cache_dir else system.home() / "conversations"
+    # Unlike `Path`, this takes an unknown ~user for a plain name, as a shell does.
+    return Path(os.path.expanduser(cache_dir)) if cache_dir else system.home() / "conversations"  # noqa: PTH111
 
 
 def blob_name(shape: Shape, key: Key) -> str:
