@@ -97,6 +97,12 @@ def test_a_cancelled_prompt_resumes(name, window):
         assert talker.ask(prompt).cached == 239
 
 
+def test_an_answer_that_starts_a_page_after_a_window():
+    with Talker(HYBRID, parallel=1, prefill_window=256) as talker:
+        assert talker.ask(A[:128], cache_prompt=False).tokens == talker.ask(A[:128]).tokens
+        assert talker.ask(A[:128]).cached == 127  # which has no window
+
+
 def test_a_paused_window_gives_way_to_another_prompt():
     with Talker(HYBRID, parallel=2, prefill_window=64) as talker:
         talker.ask(A, until=lambda event: isinstance(event, Progress) and event.processed >= 80)

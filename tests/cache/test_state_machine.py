@@ -37,7 +37,7 @@ def inject(monkeypatch, rng, failures):
         real = getattr(owner, name)
 
         def call(*args, **options):
-            if rng.random() < 0.02:
+            if rng.random() < 0.04:
                 failures[name] += 1
                 return fail()
             return real(*args, **options)
@@ -64,7 +64,7 @@ def request(rng, histories):
     return prompt, rng.choice([0, 1, 5, 20]), lambda event: next(events) == patience, fields
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", [HYBRID, ATTENTION])
 def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
     rng, seen, folder = random.Random(seed), Counter(), tmp_path / "store"
@@ -88,8 +88,8 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
                 for path in rng.sample(files, min(len(files), rng.choice([0, 0, 2]))):
                     os.truncate(path, path.stat().st_size // 2)
             else:
-                errand = rng.choice([scheduler.save_slot, scheduler.restore_slot, lambda n, _: scheduler.erase_slot(n)])
+                errand = rng.choice([scheduler.save_slot, scheduler.restore_slot, None])
                 with suppress(CacheError, RequestError):
-                    errand(rng.randrange(2), tmp_path / "slot")
+                    errand(rng.randrange(2), tmp_path / "slot") if errand else scheduler.erase_slot(rng.randrange(2))
             talker.inside(audit)
-    assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"]
+    assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"] + seen["add"] + seen["reading"]

@@ -24,7 +24,7 @@ def test_granite_gives_the_same_answer_within_a_budget():
     path = locate("ibm-granite/granite-3.1-1b-a400m-instruct")
 
     def run(**options):
-        command = [sys.executable, "-c", PROGRAM, path, json.dumps(options)]
+        command = [sys.executable, "-c", PROGRAM, path, json.dumps(options | {"prompt_cache": 0})]
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
     whole, short = run(), run(resident_budget_gib=0.4)

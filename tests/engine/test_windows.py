@@ -50,7 +50,7 @@ def test_windows_give_the_same_tokens_and_steady_progress(window):
 
 
 def test_another_stream_decodes_between_layers():
-    with serving(MODEL, prefill_window=256) as scheduler:
+    with serving(MODEL, prefill_window=256, prompt_cache=0) as scheduler:
         talker = Answer(scheduler, greedy(TOKENS[:5], 30), Token)
         reader = Answer(scheduler, greedy(LONG))
         counts, emit = [], scheduler._waiting[0].emit
@@ -80,7 +80,7 @@ def test_closing_ends_an_open_window():
 def test_a_window_that_gives_way_is_read_again(caplog):
     """The pool has three pages, and the older sequence needs its second while the window holds two."""
     older = greedy(TOKENS[:61], 10)
-    with serving(MODEL, prefill=64, prefill_window=128, max_context=128, parallel=2) as scheduler:
+    with serving(MODEL, prefill=64, prefill_window=128, max_context=128, parallel=2, prompt_cache=0) as scheduler:
         first = Answer(scheduler, older, Token)
         second = Answer(scheduler, greedy(LONG))
         first.resume.set()
@@ -142,7 +142,7 @@ def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
 
 
 def test_vram_that_differs_from_the_plan_is_one_warning(lending, caplog):
-    with serving(MODEL, **lending) as scheduler:
+    with serving(MODEL, prompt_cache=0, **lending) as scheduler:
         assert "in use" not in caplog.text
         scheduler.runner.gpu.first_free += GIB  # as if another program had taken that much
         for length in (41, 50):

@@ -63,7 +63,11 @@ class Talker:
         """Its tokens and probabilities must be those of an engine without a cache, bit for bit."""
         count = len(reply.wait().tokens)
         if count:
-            assert reply.tokens == Reply(self._cold, replace(reply.request, max_tokens=count, slot=None)).wait().tokens
+            cold = Reply(self._cold, replace(reply.request, max_tokens=count, slot=None)).wait()
+            wrong = [
+                (i, *pair) for i, pair in enumerate(zip(reply.tokens, cold.tokens, strict=True)) if len({*pair}) > 1
+            ]
+            assert not wrong, (wrong[0], reply.timings, reply.request)
         return reply
 
     def ask(self, *args, **fields):

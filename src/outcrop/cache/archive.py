@@ -132,8 +132,13 @@ class Archive:
     def load(self, snapshot: Snapshot, read: Callable[[Blobs], None], needed: int) -> Entry:
         """Brings a stored snapshot to RAM, with the checkpoint at `needed` and as many others as there is room for."""
         self.settle()
-        room = max(self.arena.states_beside(len(snapshot.pages)), 1)
-        chosen = sorted(snapshot.checkpoints, key=lambda at: (at != needed, at != snapshot.root, -at))[:room]
+        arena = self.arena
+        # A failed read must not spoil a checkpoint that a running prompt is writing.
+        free = [at for at, key in snapshot.checkpoints.items() if key in arena.whole or key not in arena]
+        if snapshot.checkpoints and needed not in free:
+            raise CacheError("A running request is reading the same tokens. Try again when it has ended.")
+        room = max(arena.states_beside(len(snapshot.pages)), 1)
+        chosen = sorted(free, key=lambda at: (at != needed, at != snapshot.root, -at))[:room]
         snapshot = replace(snapshot, checkpoints={at: snapshot.checkpoints[at] for at in chosen})
         if not (entry := self.add(snapshot, read, next(self.clock), False)):
             raise CacheError(f"RAM has no room for its {len(snapshot.tokens):,} tokens. Raise --cache-ram.")

@@ -124,6 +124,7 @@ class Scheduler:
                 self._admit()
                 if not self._paused and (self._window or self._open_window()):
                     self._advance_window()
+                    self._grow()  # the token that it drew may start a page
                 if parts := self._schedule():
                     self._step(parts)
                 elif self._may_refill and not self._running:
@@ -187,12 +188,7 @@ class Scheduler:
             stale = time.monotonic() - self._paused > PAUSE_SECONDS
             if stale or any(sequence.unread > 1 for sequence in self._running):
                 self._drop_paused()
-        # When the KV pool runs out, the newest sequence gives way, and resumes later from the prompt cache.
-        while not all(self._slots.grow(each.slot, len(each.tokens)) for each in self._running):
-            if not self._drop_paused():
-                self._release(newest := self._running.pop())
-                self._waiting.appendleft(newest)
-                log.warning("The context is full, so a request waits for others to end. Raise --max-context.")
+        self._grow()
         for sequence in [*self._waiting]:
             if any(each.slot.id == sequence.request.slot for each in self._running):
                 continue  # it waits for its own slot, and holds up nobody
@@ -200,6 +196,14 @@ class Scheduler:
                 break
             self._running.append(sequence)
             self._waiting.remove(sequence)
+
+    def _grow(self) -> None:
+        """When the KV pool runs out, the newest sequence gives way, and resumes later from the prompt cache."""
+        while not all(self._slots.grow(each.slot, len(each.tokens)) for each in self._running):
+            if not self._drop_paused():
+                self._release(newest := self._running.pop())
+                self._waiting.appendleft(newest)
+                log.warning("The context is full, so a request waits for others to end. Raise --max-context.")
 
     def _seat(self, sequence: Sequence) -> bool:
         request, began = sequence.request, time.perf_counter()
