@@ -28,7 +28,8 @@ class Mover:
         self.direct = not gpu or not len(self.ram) or gpu.pin(self.ram)  # kernels can reach that RAM
         if not self.direct:
             log.warning("The prompt cache's RAM cannot be pinned, so it is slower. A lower --cache-ram may help.")
-        self._bases, self._sizes = np.array([(at.address, n) for at, n in layout.paged], np.int64).reshape(-1, 2).T
+        self._bases = np.array([cache.address for cache, _ in layout.paged], np.int64)
+        self._sizes = np.array([nbytes for _, nbytes in layout.paged], np.int64)
         shared = device.allocate_shared(16 + BATCH * record("Copy").itemsize)
         self._count, self._copies = shared[:4].view(np.int32), shared[16:].view(np.int64).reshape(BATCH, 3)
         args = struct("Move", size=shared.ctypes.data, copies=self._copies.ctypes.data)
@@ -40,11 +41,11 @@ class Mover:
 
     def pages(self, pages: Sequence[int]) -> Addresses:
         """Where each layer's part of each page is on the device."""
-        return np.asarray(self._bases + np.array(pages, np.int64)[:, None] * self._sizes)
+        return self._bases + np.array(pages, np.int64)[:, None] * self._sizes
 
     def blobs(self, addresses: Sequence[int]) -> Addresses:
         """The same in RAM, where a page's parts are adjacent."""
-        return np.array(addresses, np.int64)[:, None] + (self._sizes.cumsum() - self._sizes)
+        return np.array(addresses, np.int64)[:, None] + (np.cumsum(self._sizes) - self._sizes)
 
     def copy_pages(self, sources: Addresses, targets: Addresses) -> None:
         self._run(np.stack(np.broadcast_arrays(sources, targets, self._sizes), -1).reshape(-1, 3))

@@ -15,11 +15,11 @@ from outcrop.cache.policy import Tokens
 from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config
 from outcrop.engine.exchange import Part
-from outcrop.engine.keeper import NOTHING
 from outcrop.engine.request import Event, Failed, Finished, Progress, Request, SlotInfo, Token
+from outcrop.engine.roster import Roster
 from outcrop.engine.runner import Runner
 from outcrop.engine.sampling import Sampler, with_probabilities
-from outcrop.engine.sequence import Reason, Sequence, log_line, no_slot
+from outcrop.engine.sequence import Reason, Sequence, log_line
 from outcrop.engine.slots import Slots
 from outcrop.engine.window import Window
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
@@ -29,7 +29,6 @@ log, requests = logging.getLogger("outcrop"), logging.getLogger("outcrop.request
 MOST_PROBS = 1000
 WINDOW_USES = 64  # rows per expert, on average
 PROFILE_SECONDS = 60  # between saves of the expert profile
-PAUSE_SECONDS = 30  # that a cancelled prompt's window may slow other sequences, in the hope of a retry
 SETTLE_SECONDS = 0.05  # left to copies that are under way, before an idle engine waits for them
 
 T = TypeVar("T")
@@ -51,9 +50,8 @@ class Scheduler:
             self._slots = Slots(runner)
             opened.pop_all()
         self._errands = deque[tuple[Callable[[], Any], Future[Any]]]()
-        self._waiting, self._running = deque[Sequence](), list[Sequence]()
-        self._window: tuple[Sequence, Window] | None = None
-        self._paused: float | None = None  # since when the window's request has been cancelled
+        self._roster = Roster(self._slots)
+        self._waiting, self._running = self._roster.waiting, self._roster.running
         self._outbox: list[tuple[Sequence, Callable[[], Event] | Event]] = []
         self._changed, self._closing = threading.Condition(), False
         self._profile_saved = time.monotonic()
@@ -122,9 +120,9 @@ class Scheduler:
             while self._has_work():
                 self._run_errands()
                 self._admit()
-                if not self._paused and (self._window or self._open_window()):
+                if not self._roster.paused and (self._roster.window or self._open_window()):
                     self._advance_window()
-                    self._grow()  # the token that it drew may start a page
+                    self._roster.grow()  # the token that it drew may start a page
                 if parts := self._schedule():
                     self._step(parts)
                 elif self._may_refill and not self._running:
@@ -145,12 +143,12 @@ class Scheduler:
             for _, result in self._errands:
                 result.set_exception(self.failure or OutcropError("The engine is closed. Start another."))
             self._errands.clear()
-        self._drop_paused()
+        self._roster.drop_paused()
         self._deliver()
 
     @property
     def _may_refill(self) -> bool:
-        return self.runner.owes and not self._window
+        return self.runner.owes and not self._roster.window
 
     def _has_work(self) -> bool:
         def due() -> object:
@@ -172,7 +170,7 @@ class Scheduler:
 
     def _run_errands(self) -> None:
         while self._errands:
-            self._drop_paused()
+            self._roster.drop_paused()
             work, result = self._errands[0]  # it stays there for `_end_all` if the engine fails
             try:
                 result.set_result(work())
@@ -184,50 +182,7 @@ class Scheduler:
         with self._changed:
             for sequence in [each for each in (*self._running, *self._waiting) if each.cancelled]:
                 self._end(sequence, "cancelled")
-        if self._paused and self._running:
-            stale = time.monotonic() - self._paused > PAUSE_SECONDS
-            if stale or any(sequence.unread > 1 for sequence in self._running):
-                self._drop_paused()
-        self._grow()
-        for sequence in [*self._waiting]:
-            if any(each.slot.id == sequence.request.slot for each in self._running):
-                continue  # it waits for its own slot, and holds up nobody
-            if not self._seat(sequence):
-                break
-            self._running.append(sequence)
-            self._waiting.remove(sequence)
-
-    def _grow(self) -> None:
-        """When the KV pool runs out, the newest sequence gives way, and resumes later from the prompt cache."""
-        while not all(self._slots.grow(each.slot, len(each.tokens)) for each in self._running):
-            if not self._drop_paused():
-                self._release(newest := self._running.pop())
-                self._waiting.appendleft(newest)
-                log.warning("The context is full, so a request waits for others to end. Raise --max-context.")
-
-    def _seat(self, sequence: Sequence) -> bool:
-        request, began = sequence.request, time.perf_counter()
-        if self._paused and self._window:
-            cancelled, window = self._window
-            if (
-                request.cache_prompt
-                and request.slot in (None, cancelled.slot.id)
-                and sequence.tokens == cancelled.tokens
-            ):
-                sequence.admit(cancelled.slot, window.progress, began)
-                window.part = sequence.part(window.part.count, window.part.marks)
-                self._window, self._paused = (sequence, window), None
-                return True
-            self._drop_paused()
-        if slot := self._slots.open(request, sequence.tokens):
-            sequence.admit(slot, slot.holding.length, began)
-        return bool(slot)
-
-    def _drop_paused(self) -> bool:
-        paused, self._paused = self._paused, None
-        if paused and self._window:
-            self._release(self._window[0])
-        return bool(paused)
+        self._roster.admit()
 
     def _part(self, sequence: Sequence, count: int) -> Part:
         return sequence.part(count, self._slots.keeper.mark(sequence.slot, count))
@@ -236,7 +191,7 @@ class Scheduler:
         """Answers go first. Prompts wait while a window is open, or is due."""
         parts, room = {}, self.runner.plan.buckets[-1].rows
         for sequence in sorted(self._running, key=lambda each: each.unread > 1):
-            if sequence.unread > 1 and (self._window or self._wants_window(sequence)):
+            if sequence.unread > 1 and (self._roster.window or self._wants_window(sequence)):
                 continue
             if count := min(sequence.unread, self.runner.plan.chunk, room):
                 parts[sequence], room = self._part(sequence, count), room - count
@@ -246,7 +201,9 @@ class Scheduler:
     def _step(self, parts: dict[Sequence, Part]) -> None:
         reading = any(sequence.unread > 1 for sequence in self._running)  # so more loans may follow
         with self._charging(parts):
-            self.runner.start(list(parts.values()), paused=bool(self._window), refill=self._may_refill and not reading)
+            self.runner.start(
+                list(parts.values()), paused=bool(self._roster.window), refill=self._may_refill and not reading
+            )
             self._deliver()  # the last step's events, while this one runs
             tokens = self.runner.finish()
         self._finish(parts, tokens)
@@ -264,18 +221,18 @@ class Scheduler:
             count = min(sequence.unread, window.tokens)
             self._hint(sequence, 0, count + window.tokens)
             with self._charging([sequence]):
-                self._window = sequence, Window(self.runner, self._part(sequence, count))
-        return bool(self._window)
+                self._roster.window = sequence, Window(self.runner, self._part(sequence, count))
+        return bool(self._roster.window)
 
     def _advance_window(self) -> None:
-        assert self._window
-        sequence, window = self._window
+        assert self._roster.window
+        sequence, window = self._roster.window
         self._deliver()
         with self._charging([sequence]):
             tokens = window.advance()
         if tokens is not None:
             window.close()
-            self._window = None
+            self._roster.window = None
             self._finish({sequence: window.part}, tokens)
         else:
             self._report(sequence, window.progress)
@@ -331,22 +288,9 @@ class Scheduler:
         self._outbox.append((sequence, event))
         return True
 
-    def _release(self, sequence: Sequence) -> None:
-        if self._window and self._window[0] is sequence:
-            self._window[1].close()
-            self._window = None
-        self._slots.close(sequence.slot, sequence.tokens)
-        sequence.slot = no_slot()
-
     def _end(self, sequence: Sequence, why: Reason | OutcropError) -> None:
         event = Failed(why) if isinstance(why, OutcropError) else sequence.finished(why, bool(self.runner.gpu))
-        (self._running if (running := sequence in self._running) else self._waiting).remove(sequence)
-        if isinstance(event, Failed):
-            sequence.slot.tokens = NOTHING  # its state is not to be trusted
-        if self._window and self._window[0] is sequence and len(sequence.slot.tokens):
-            self._paused = time.monotonic()
-        elif running:
-            self._release(sequence)
+        self._roster.remove(sequence, isinstance(event, Failed))
         self._outbox.append((sequence, event))
         if isinstance(event, Finished) and not self.runner.config.quiet:
             requests.info("%s", log_line(event))

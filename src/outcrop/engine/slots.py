@@ -139,10 +139,10 @@ class Slots:
         return True
 
     def close(self, slot: Slot, tokens: list[int]) -> None:
-        """Its sequence has left, and these were its tokens."""
+        """Its sequence has left, and these were its tokens: none, if its state is not to be trusted."""
         self.keeper.unmark(slot)
         slot.busy, slot.due, slot.used = False, [], next(self.archive.clock)
-        if len(slot.tokens) and slot.holding.length:
+        if tokens and len(slot.tokens) and slot.holding.length:
             slot.tokens = np.array(tokens[: slot.holding.length], np.int32)
             self.pools.trim(slot.holding, slot.holding.length)
             self.unkept.append(slot)

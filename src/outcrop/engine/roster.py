@@ -1,0 +1,82 @@
+"""Who runs and who waits, and whose window is open."""
+
+import logging
+import time
+from collections import deque
+
+from outcrop.engine.sequence import Sequence, no_slot
+from outcrop.engine.slots import Slots
+from outcrop.engine.window import Window
+
+log = logging.getLogger("outcrop")
+PAUSE_SECONDS = 30  # that a cancelled prompt's window may slow other sequences, in the hope of a retry
+
+
+class Roster:
+    """Other threads may only append to `waiting`."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self.waiting, self.running = deque[Sequence](), list[Sequence]()
+        self.window: tuple[Sequence, Window] | None = None
+        self.paused: float | None = None  # since when the window's request has been cancelled
+
+    def admit(self) -> None:
+        if self.paused and self.running:
+            stale = time.monotonic() - self.paused > PAUSE_SECONDS
+            if stale or any(sequence.unread > 1 for sequence in self.running):
+                self.drop_paused()
+        self.grow()
+        for sequence in [*self.waiting]:
+            if any(each.slot.id == sequence.request.slot for each in self.running):
+                continue  # it waits for its own slot, and holds up nobody
+            if not self._seat(sequence):
+                break
+            self.running.append(sequence)
+            self.waiting.remove(sequence)
+
+    def grow(self) -> None:
+        """When the KV pool runs out, the newest sequence gives way, and resumes later from the prompt cache."""
+        while not all(self._slots.grow(each.slot, len(each.tokens)) for each in self.running):
+            if not self.drop_paused():
+                self._release(newest := self.running.pop())
+                self.waiting.appendleft(newest)
+                log.warning("The context is full, so a request waits for others to end. Raise --max-context.")
+
+    def _seat(self, sequence: Sequence) -> bool:
+        request, began = sequence.request, time.perf_counter()
+        if self.paused and self.window:
+            cancelled, window = self.window
+            retry = request.cache_prompt and sequence.tokens == cancelled.tokens
+            if retry and request.slot in (None, cancelled.slot.id):
+                sequence.admit(cancelled.slot, window.progress, began)
+                window.part = sequence.part(window.part.count, window.part.marks)
+                self.window, self.paused = (sequence, window), None
+                return True
+            self.drop_paused()
+        if slot := self._slots.open(request, sequence.tokens):
+            sequence.admit(slot, slot.holding.length, began)
+        return bool(slot)
+
+    def remove(self, sequence: Sequence, failed: bool) -> None:
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        if self.window and self.window[0] is sequence and len(sequence.slot.tokens) and not failed:
+            self.paused = time.monotonic()
+        else:
+            self._release(sequence, failed)
+
+    def drop_paused(self) -> bool:
+        paused, self.paused = self.paused, None
+        if paused and self.window:
+            self._release(self.window[0])
+        return bool(paused)
+
+    def _release(self, sequence: Sequence, failed: bool = False) -> None:
+        if self.window and self.window[0] is sequence:
+            self.window[1].close()
+            self.window = None
+        self._slots.close(sequence.slot, [] if failed else sequence.tokens)
+        sequence.slot = no_slot()
