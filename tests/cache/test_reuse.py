@@ -155,12 +155,12 @@ def test_the_disk_serves_only_the_same_format_and_only_what_is_sound(name, tmp_p
 
 @both
 def test_slot_files(name, tmp_path):
-    with Talker(name, parallel=2) as talker:
+    with Talker(name, parallel=2, cache_spill_mib=64) as talker:
         first, path = talker.ask(A, slot=0), tmp_path / "a"
         saved = talker.scheduler.save_slot(0, path)
         assert saved == (153, path.stat().st_size) and talker.scheduler.erase_slot(0) == 153
         assert talker.ask(A).cached == 0
-        talker.restart()
+        talker.restart(cache_spill_mib=0)
         assert talker.scheduler.restore_slot(1, path) == saved
         assert talker.scheduler.slots() == [SlotInfo(0, 0, False), SlotInfo(1, 153, False)]
         path.write_bytes(path.read_bytes()[:100])

@@ -128,6 +128,9 @@ class Archive:
         for entry in self.entries:
             if unwanted(entry.snapshot):
                 self.drop(entry)
+        if self.store:
+            self.settle()
+            self.store.forget(unwanted)
 
     def load(self, snapshot: Snapshot, read: Callable[[Blobs], None], needed: int) -> Entry:
         """Brings a stored snapshot to RAM, with the checkpoint at `needed` and as many others as there is room for."""
