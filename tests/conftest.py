@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 from support.emulator import Emulator
 
@@ -10,6 +12,14 @@ def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OUTCROP_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def log_levels():
+    """The command sets them for its whole process."""
+    yield
+    for name in ("outcrop", "outcrop.requests"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,8 @@ def command(name, *args):
 
 @pytest.fixture
 def client():
-    with subprocess.Popen(command("serve", "--port", "0", "--kv", "f32"), stderr=subprocess.PIPE, text=True) as child:
+    serve = command("serve", "--port", "0", "--kv", "f32", "--quiet")
+    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as child:
         try:
             url = next(line for line in child.stderr if line.startswith("Listening")).split()[-1]
             with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as client:
