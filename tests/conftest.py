@@ -1,3 +1,4 @@
+import logging
 import shutil
 
 import pytest
@@ -18,6 +19,14 @@ def private_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_stored_conversations(private_home):
     shutil.rmtree(system.home() / "conversations", ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def log_levels():
+    """The command sets them for its whole process."""
+    yield
+    for name in ("outcrop", "outcrop.requests"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
