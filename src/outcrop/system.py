@@ -14,9 +14,14 @@ from numpy.typing import NDArray
 HUGE_PAGE = 2 << 20
 
 
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, it takes an unknown `~name` as text."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def home() -> Path:
     """The cache folder: converted models, compiled kernels and expert profiles."""
-    return Path(os.environ.get("OUTCROP_HOME") or platformdirs.user_cache_dir("outcrop")).expanduser()
+    return user_path(os.environ.get("OUTCROP_HOME") or platformdirs.user_cache_dir("outcrop"))
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop import system
 from outcrop.cache.archive import Archive
 from outcrop.cache.arena import Arena
-from outcrop.cache.disk import Store, open_file, write_file
+from outcrop.cache.disk import Store, location, open_file, write_file
 from outcrop.cache.keys import page_keys, shape_of, state_key
 from outcrop.cache.policy import Entry, Tokens, common
 from outcrop.cache.snapshot import Blobs, CacheError, Key, Snapshot
@@ -47,8 +46,7 @@ class Keeper:
         self._mover, self._limit, store = Mover(runner), config.prompt_cache, None
         self._arena = Arena(self._mover.ram, shape)
         if config.cache_spill_mib and self._arena.blocks:
-            folder = Path(config.cache_dir).expanduser() if config.cache_dir else system.home() / "conversations"
-            store = Store(folder, shape, config.cache_spill_mib << 20)
+            store = Store(location(config.cache_dir), shape, config.cache_spill_mib << 20)
         self.archive = Archive(self._arena, store, self._wait_for_copies)
         # A step that wrote a checkpoint over PCIe would wait for it, so the last ones stop over in VRAM.
         self._spares = [self._mover.state(slot) for slot in runner.layout.mark_slots if runner.gpu]

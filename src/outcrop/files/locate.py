@@ -22,7 +22,7 @@ def locate(model: str | Path, progress: Progress | None = None) -> Path:
     if not str(model).strip():
         raise ModelError("No model was given. Name a GGUF file, a folder or owner/repo[:quant].")
     try:
-        path = Path(model).expanduser()
+        path = system.user_path(model)
         if not path.exists():
             repo = _REPO.fullmatch(str(model))
             if not repo or repo[1].endswith((".gguf", ".safetensors")):

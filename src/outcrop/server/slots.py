@@ -1,14 +1,13 @@
 """llama.cpp's routes for slots: listing them, and saving, restoring and erasing one."""
 
-import os
 import re
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from outcrop import system
 from outcrop.cache.snapshot import CacheError
 from outcrop.errors import RequestError
 from outcrop.server.bodies import SlotFile
@@ -47,7 +46,7 @@ def act(
         raise RequestError("Slot actions are off. Start the server with --slot-save-path.")
     if action == "erase":
         return reply({"id_slot": id_slot, "n_erased": scheduler.erase_slot(id_slot)})
-    folder = Path(os.path.expanduser(runtime.config.slot_save_path))  # noqa: PTH111 (it never raises)
+    folder = system.user_path(runtime.config.slot_save_path)
     name = body.filename if body else ""
     if BAD_NAME.search(name) or len(name.encode()) > 255:
         raise RequestError('filename must be a plain name of up to 255 bytes, without folders, like "chat.bin".')

@@ -24,7 +24,7 @@ log = logging.getLogger("outcrop")
 
 def location(cache_dir: str | None) -> Path:
     # Unlike `Path`, this takes an unknown ~user for a plain name, as a shell does.
-    return Path(os.path.expanduser(cache_dir)) if cache_dir else system.home() / "conversations"  # noqa: PTH111
+    return system.user_path(cache_dir) if cache_dir else system.home() / "conversations"
 
 
 def blob_name(shape: Shape, key: Key) -> str:
