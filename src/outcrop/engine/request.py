@@ -47,7 +47,7 @@ class Timings:
     prompt_gpu_ms: float = 0.0
     prompt_cpu_ms: float = 0.0  # with a GPU, only what that had to wait for
     expert_pcie_bytes: int = 0  # these four are for the prompt
-    expert_refill_bytes: int = 0  # sent to the slots that it borrowed, by the time the answer ends
+    expert_refill_bytes: int = 0  # the size of the slots that it took out of service
     expert_disk_bytes: int = 0
     os_read_bytes: int = 0
     expert_hit_rate: float | None = None  # for the answer; PCIe pulls count as misses. None without a VRAM cache

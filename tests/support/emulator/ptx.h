@@ -21,11 +21,18 @@ using i64 = long long;
 #define UNROLL
 #define UNROLL_BY(n)
 #define __shared__ static
-#define CHECK(condition) if (!(condition)) fprintf(stderr, "emulator: %s\n", #condition), abort()
+#define CHECK(condition) \
+    if (!(condition)) fprintf(stderr, "emulator: %s\n", #condition), abort()
 
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
-static struct { u32 x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+static struct {
+    u32 x, y, z;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 static struct Fiber {
@@ -64,7 +71,8 @@ static bool run_warp(int first) {
     }
 }
 
-extern "C" __attribute__((visibility("default"))) void launch(void (*entry)(void*), void* args, u32 x, u32 y, u32 z, u32 threads, u32 shared) {
+extern "C" __attribute__((visibility("default"))) void launch(void (*entry)(void*), void* args, u32 x, u32 y, u32 z,
+                                                              u32 threads, u32 shared) {
     kernel = entry, arguments = args, gridDim = {x, y, z}, blockDim = {threads, 1, 1};
     for (u32 block = x * y * z; block--;) {
         blockIdx = {block % x, block / x % y, block / x / y};
@@ -135,19 +143,24 @@ FN u32 halves(float low, float high) {
 }
 
 FN u32 scale_halves(u32 x, u32 bias, u32 scale, u32 offset) {
-    auto one = [&](int at) { return (half_float(x >> at) - half_float(bias >> at)) * half_float(scale >> at) + half_float(offset >> at); };
+    auto one = [&](int at) {
+        return (half_float(x >> at) - half_float(bias >> at)) * half_float(scale >> at) + half_float(offset >> at);
+    };
     return halves(one(0), one(16));
 }
 
 FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    struct Parts { u32 a[4], b[2]; };
+    struct Parts {
+        u32 a[4], b[2];
+    };
     auto of = offer(Parts{{a0, a1, a2, a3}, {b0, b1}});
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int i = 0; i < 4; i++) {
         __m128 sum = {};
         for (int k = 0; k < 4; k++) {
             Parts row = of(4 * g + k), column = of(4 * (2 * t + i % 2) + k);
-            sum += _mm_cvtph_ps(_mm_setr_epi32(row.a[i / 2], row.a[i / 2 + 2], 0, 0)) * _mm_cvtph_ps(_mm_setr_epi32(column.b[0], column.b[1], 0, 0));
+            sum += _mm_cvtph_ps(_mm_setr_epi32(row.a[i / 2], row.a[i / 2 + 2], 0, 0)) *
+                   _mm_cvtph_ps(_mm_setr_epi32(column.b[0], column.b[1], 0, 0));
         }
         c[i] += sum[0] + sum[1] + sum[2] + sum[3];
     }

@@ -24,7 +24,7 @@ struct Batch {
     const Row* sequences;  // each one's first row; count is 0 for an absent one
     const int* pages;
     int page_stride;
-    FN i64 cell(int sequence, int at) const { return (i64)pages[sequence * page_stride + at / PAGE] * PAGE + at % PAGE; }
+    FN i64 cell(int seq, int at) const { return (i64)pages[seq * page_stride + at / PAGE] * PAGE + at % PAGE; }
 };
 
 struct Copy {

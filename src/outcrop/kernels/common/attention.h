@@ -11,7 +11,8 @@ FN void angles(const Angles& a, Team t) {
 
 // One head: the norm if it has a weight, the rotation, then a scale.
 template <class T>
-FN void rotate_head(T* out, const float* x, int dim, const float* weight, float eps, Rope rope, const float* angles, float scale) {
+FN void rotate_head(T* out, const float* x, int dim, const float* weight, float eps, Rope rope, const float* angles,
+                    float scale) {
     if (weight) scale *= inverse_rms(x, dim, eps);
     auto value = [&](int i) { return x[i] * scale * (weight ? weight[i] : 1.0f); };
     EACH(i, rope.pairs) {
@@ -26,7 +27,8 @@ FN void rotate_head(T* out, const float* x, int dim, const float* weight, float 
 template <class KV> FN void rotate(const Rotate& a, Team t) {
     if (t.y >= *a.batch.size) return;
     if (t.x < a.heads)
-        return rotate_head((F32*)a.out[t.y] + t.x * a.dim, a.q[t.y] + t.x * a.q_step, a.dim, a.q_norm, a.eps, a.rope, a.angles[t.y], a.scale);
+        return rotate_head((F32*)a.out[t.y] + t.x * a.dim, a.q[t.y] + t.x * a.q_step, a.dim, a.q_norm, a.eps, a.rope,
+                           a.angles[t.y], a.scale);
     Row row = a.batch.rows[t.y];
     int at = (t.x - a.heads) * a.dim, width = a.kv_heads * a.dim;
     KV* cell = (KV*)a.cache + a.batch.cell(row.sequence, row.position) * 2 * width + at;
@@ -43,7 +45,8 @@ template <class KV> FN void index_keys(const IndexKeys& a, Team t) {
     if (start < 0 || start % a.ratio) return;
     float *mean = (float*)t.shared, *angles = mean + a.dim;
     EACH(i, a.dim) mean[i] = 0;
-    for (int j = 0; j < a.ratio; j++) EACH(i, a.dim) mean[i] += history.at(index - j)[i] / a.ratio;
+    for (int j = 0; j < a.ratio; j++)
+        EACH(i, a.dim) mean[i] += history.at(index - j)[i] / a.ratio;
     EACH(i, a.rope.pairs) {
         float angle = start * a.rope.frequencies[i];
         angles[i] = cosf(angle) * a.rope.gain, angles[a.rope.pairs + i] = sinf(angle) * a.rope.gain;
@@ -63,7 +66,8 @@ template <class KV> FN void index_scores(const IndexScores& a, Team t) {
     int r = a.first_row + t.y, blocks = contested_blocks(a, r), share = ceil_div(blocks, t.width), first = t.x * share;
     float* key = (float*)t.shared + warp() * a.dim;
     WARPS(j, least(share, blocks - first)) {
-        widen(key, (const KV*)a.keys + a.batch.cell(a.batch.rows[r].sequence, (first + j) * a.ratio) / a.ratio * a.dim, a.dim);
+        widen(key, (const KV*)a.keys + a.batch.cell(a.batch.rows[r].sequence, (first + j) * a.ratio) / a.ratio * a.dim,
+              a.dim);
         float score = 0;
         for (int h = 0; h < a.heads; h++) {
             const float* q = a.q[r] + h * a.dim;
@@ -85,7 +89,8 @@ FN void index_picks(const IndexScores& a, Team t) {
     u64 before = team_scan(mine, total);
     int ties = before >> 32, room = a.budget - (u32)total, next = (u32)before + least(ties, room);
     for (int i = first; i < end; i++)
-        if (ordered(scores[i]) > cut || (ordered(scores[i]) == cut && ties++ < room)) a.picks[(i64)r * a.budget + next++] = i;
+        if (ordered(scores[i]) > cut || (ordered(scores[i]) == cut && ties++ < room))
+            a.picks[(i64)r * a.budget + next++] = i;
 }
 
 // The tokens that a row attends to, numbered from 0, and the range of them that one split takes.
@@ -113,9 +118,11 @@ constexpr int KEY_TILE = 16;
 // Team x takes one split of one KV head, with all its query heads.
 template <class KV> FN void attend(const Attend& a, Team t) {
     if (t.y >= *a.batch.size) return;
-    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim, width = a.kv_heads * dim;
+    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim,
+        width = a.kv_heads * dim;
     Visible visible(a, t.y, split);
-    float *keys = (float*)t.shared, *values = keys + KEY_TILE * dim, *weights = values + KEY_TILE * dim + warp() * KEY_TILE;
+    float *keys = (float*)t.shared, *values = keys + KEY_TILE * dim,
+          *weights = values + KEY_TILE * dim + warp() * KEY_TILE;
     auto slot = [&](int h) { return ((i64)t.y * a.heads + kv_head * group + h) * a.splits + split; };
     WARPS(h, group) {
         LANES(i, dim) a.partial[slot(h) * dim + i] = 0;
@@ -137,7 +144,8 @@ template <class KV> FN void attend(const Attend& a, Team t) {
                 top = most(top, score);
                 if (lane() == j % lanes()) weights[j] = score;
             }
-            float fade = fast_exp(old - top), sum = warp_sum(n, [&](int j) { return weights[j] = fast_exp(weights[j] - top); });
+            float fade = fast_exp(old - top),
+                  sum = warp_sum(n, [&](int j) { return weights[j] = fast_exp(weights[j] - top); });
             sync_warp();
             LANES(i, dim) out[i] *= fade;
             for (int j = 0; j < n; j++) {

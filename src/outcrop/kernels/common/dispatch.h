@@ -32,13 +32,14 @@ struct Dispatcher {
     int rows, n, live;
     bool frozen;
     int* counter;
-    u8** home;                           // per expert: where RAM has it now, if anywhere
+    u8** home;                               // per expert: where RAM has it now, if anywhere
     int *uses, *next, *on_cpu, *slot, *ram;  // per expert
     float *heat, *slot_heat;
     int *owner, *coldest;  // per slot of the tier that is choosing victims
     int *missed, *best;
 
-    FN Dispatcher(const Dispatch& args, u8* shared) : a(args), tiers(args.tiers), rows(*a.route.size), n(a.route.experts) {
+    FN Dispatcher(const Dispatch& args, u8* shared)
+        : a(args), tiers(args.tiers), rows(*a.route.size), n(a.route.experts) {
         Terms terms = *a.terms;
         frozen = terms.frozen, live = tiers.cached ? (terms.slots + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
         counter = (int*)shared, home = (u8**)(counter + COUNTERS);
@@ -53,9 +54,11 @@ struct Dispatcher {
 
     FN void enlist(int e, u8* weights, const u8* source = nullptr, bool cpu = false) {
         int tile = cpu ? uses[e] : a.tile, jobs = ceil_div(uses[e], tile);
-        int job = take(counter + (cpu ? CPU_JOBS : JOBS), jobs), first = take(counter + (cpu ? CPU_PAIRS : PAIRS), uses[e]);
+        int job = take(counter + (cpu ? CPU_JOBS : JOBS), jobs),
+            first = take(counter + (cpu ? CPU_PAIRS : PAIRS), uses[e]);
         UNROLL_BY(1) for (int j = 0; j < jobs; j++)
-            (cpu ? a.cpu : a.here).jobs[job + j] = Job{weights, source, first + j * tile, least(tile, uses[e] - j * tile)};
+            (cpu ? a.cpu : a.here).jobs[job + j] =
+                Job{weights, source, first + j * tile, least(tile, uses[e] - j * tile)};
         next[e] = first, on_cpu[e] = cpu;
     }
 
@@ -88,7 +91,8 @@ struct Dispatcher {
     template <class Heat> FN void rank_slots(int slots, int wanted, const int* place, Heat heat_of) {
         FEW(s, slots) owner[s] = -1, slot_heat[s] = -HUGE_FLOAT;
         sync();
-        FEW(e, n) if (place[e] >= 0 && slots) owner[place[e]] = e, slot_heat[place[e]] = heat_of(e);
+        FEW(e, n)
+            if (place[e] >= 0 && slots) owner[place[e]] = e, slot_heat[place[e]] = heat_of(e);
         sync();
         rank(coldest, slots, wanted, [&](int s) { return ranked(-slot_heat[s], s); });
         sync();
@@ -98,7 +102,9 @@ struct Dispatcher {
     FN void plan_reads() {
         int slots = a.thin && !frozen ? tiers.ram_slots : 0;
         // Copies of what VRAM holds go first, those of the slots that get lent last.
-        rank_slots(slots, counter[READS], ram, [&](int e) { return slot[e] >= 0 ? (float)(slot[e] - n) : uses[e] ? HUGE_FLOAT : heat[e]; });
+        rank_slots(slots, counter[READS], ram, [&](int e) {
+            return slot[e] >= 0 ? (float)(slot[e] - n) : uses[e] ? HUGE_FLOAT : heat[e];
+        });
         FEW(i, counter[READS]) {
             int e = best[i], r = i < slots && slot_heat[coldest[i]] < HUGE_FLOAT ? coldest[i] : -1;
             if (r >= 0) {
@@ -121,17 +127,21 @@ struct Dispatcher {
             pulls = (int)credit, credit -= pulls;
             return least(pulls, limit);
         }
-        auto worth_keeping = [&](int i) { return a.thin && !frozen && i < live && heat[miss(i)] > slot_heat[coldest[i]] + KEEP_LEAD; };
+        auto worth_keeping = [&](int i) {
+            return a.thin && !frozen && i < live && heat[miss(i)] > slot_heat[coldest[i]] + KEEP_LEAD;
+        };
         float cpu = 0;
         for (int i = 0; i < misses; i++) cpu += cost.cpu * cpu_work(miss(i));
-        while (pulls < limit && ((pulls + 1) * cost.pull < cpu || worth_keeping(pulls))) cpu -= cost.cpu * cpu_work(miss(pulls++));
+        while (pulls < limit && ((pulls + 1) * cost.pull < cpu || worth_keeping(pulls)))
+            cpu -= cost.cpu * cpu_work(miss(pulls++));
         return pulls;
     }
 
     // The i-th best miss meets the i-th coldest slot. In a short step it goes straight there; in a long one to the
     // stage, and on to the slot afterwards. With nowhere to go, it is read from RAM where it lies.
     FN void pull(int i) {
-        int e = miss(i), s = i < live && !frozen ? coldest[i] : -1, victim = s < 0 ? -1 : owner[s], jobs = ceil_div(uses[e], a.tile);
+        int e = miss(i), s = i < live && !frozen ? coldest[i] : -1, victim = s < 0 ? -1 : owner[s],
+            jobs = ceil_div(uses[e], a.tile);
         bool staged = i < tiers.stage_slots, swap = victim >= 0 && ram[victim] < 0 && ram[e] >= 0;
         bool keep = s >= 0 && (a.thin && ram[e] >= 0 ? slot_heat[s] < HUGE_FLOAT : heat[e] > slot_heat[s]);
         keep &= swap ? a.thin && jobs == 1 : a.thin || staged;
@@ -154,7 +164,8 @@ struct Dispatcher {
             FEW(i, misses) enlist(missed[i], home[missed[i]]);
             return;
         }
-        rank(best, misses, misses, [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), i); });
+        rank(best, misses, misses,
+             [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), i); });
         rank_slots(frozen ? 0 : live, misses, slot, [&](int e) { return uses[e] && a.thin ? HUGE_FLOAT : heat[e]; });
         if (member() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
         sync();
@@ -172,7 +183,8 @@ struct Dispatcher {
         totals.miss_bytes += left * tiers.bytes, totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = left + EXTRA_ROW * (counter[CPU_PAIRS] - left);
         totals.pulled = a.thin ? pulled : 0;  // a long step's time says little about the link
-        totals.reading = counter[READS], totals.posted = a.mailbox && (left || counter[READS]), totals.ticket += totals.posted;
+        totals.reading = counter[READS], totals.posted = a.mailbox && (left || counter[READS]),
+        totals.ticket += totals.posted;
         totals.failed |= most(counter[IN_TRANSIT], least(counter[READS], 1)) > tiers.transit_slots;  // against the plan
         totals.started = now();
         *a.lanes = totals;
@@ -192,8 +204,10 @@ struct Dispatcher {
             }
             sync();
             int chunks = ceil_div(a.cols, 4);
-            EACH(i, count * chunks) if (missed[i / chunks])
-                ((Chunk*)a.cpu_x[first + i / chunks])[i % chunks] = ((const Chunk*)a.x[first + i / chunks])[i % chunks];
+            EACH(i, count * chunks)
+                if (missed[i / chunks])
+                    ((Chunk*)a.cpu_x[first + i / chunks])[i % chunks] =
+                        ((const Chunk*)a.x[first + i / chunks])[i % chunks];
             sync();
         }
         if (member()) return;
@@ -209,7 +223,8 @@ FN void dispatch(const Dispatch& a, Team t) {
     Lanes totals = *a.lanes;
     Cost cost = *a.cost;
     d.load_tables();
-    if (a.thin) WARPS(r, d.rows) choose(a.route, r, a.route.logits[r]);
+    if (a.thin)
+        WARPS(r, d.rows) choose(a.route, r, a.route.logits[r]);
     sync();
     EACH(p, pairs) take(d.uses + a.route.ids[p], 1);
     sync();
@@ -217,7 +232,8 @@ FN void dispatch(const Dispatch& a, Team t) {
     sync();
     if (d.counter[d.READS]) d.plan_reads();
     if (d.counter[d.MISSES]) d.share_misses(cost, totals.credit);
-    FEW(e, d.n) if (d.uses[e] && d.slot[e] >= 0) take(d.counter + d.HITS, 1), d.enlist(e, d.slot_address(d.slot[e]));
+    FEW(e, d.n)
+        if (d.uses[e] && d.slot[e] >= 0) take(d.counter + d.HITS, 1), d.enlist(e, d.slot_address(d.slot[e]));
     sync();
     FEW(p, pairs) {
         int e = a.route.ids[p];

@@ -7,7 +7,8 @@ FN void choose(const Route& a, int row, const float* logits) {
     float top = 0, sum = 0;
     u64 last = ~0ull;
     for (int k = 0; k < a.top_k; k++) {
-        last = warp_max(a.experts, (u64)0, [&](int e) { return ranked(logits[e], e) < last ? ranked(logits[e], e) : 0; });
+        last =
+            warp_max(a.experts, (u64)0, [&](int e) { return ranked(logits[e], e) < last ? ranked(logits[e], e) : 0; });
         if (k == 0) top = value_of(last);
         float weight = fast_exp(value_of(last) - top);
         sum += weight;
@@ -64,11 +65,13 @@ FN void combine(const Combine& a, Team t) {
     }
     int share = ceil_div(a.cols, t.width), at = t.x * share, n = least(share, a.cols - at);
     float *sum = (float*)t.shared, gate = a.shared.data ? sigmoid(a.shared_gate[t.y][0]) : 0;
-    EACH(i, n) sum[i] = (wait ? fresh(a.cpu_out[t.y] + at + i) : 0) + (a.shared.data ? gate * a.shared[t.y][at + i] : 0);
+    EACH(i, n)
+        sum[i] = (wait ? fresh(a.cpu_out[t.y] + at + i) : 0) + (a.shared.data ? gate * a.shared[t.y][at + i] : 0);
     UNROLL_BY(5) for (int k = 0; k < a.top_k; k++) {
         float weight = weights[k];
         const float* y = a.y[t.y * a.top_k + k] + at;
-        if (!(weight < 0)) EACH(i, n) sum[i] += weight * y[i];
+        if (!(weight < 0))
+            EACH(i, n) sum[i] += weight * y[i];
     }
     EACH(i, n) a.out[t.y][at + i] = sum[i];
 }

@@ -16,7 +16,8 @@ template <bool SWAP = false> FN void copy_bytes(u8* target, const u8* source, i6
     int end = least(chunks, (part + 1) * share);
     for (int i = part * share + member(); i < end; i += 4 * members()) {
         Chunk held[4];
-        UNROLL for (int j = 0; j < 4; j++) held[j] = ((const Chunk*)source)[i + j * members() < end ? i + j * members() : i];
+        UNROLL for (int j = 0; j < 4; j++)
+            held[j] = ((const Chunk*)source)[i + j * members() < end ? i + j * members() : i];
         UNROLL for (int j = 0; j < 4; j++) {
             int at = i + j * members();
             if (SWAP && at < end) ((Chunk*)source)[at] = ((Chunk*)target)[at];
@@ -115,4 +116,6 @@ FN void gated_norm(const GatedNorm& a, Team t) {
 }
 
 // One value of a product's input.
-FN float activate(const Product& a, float x, float up) { return a.swiglu ? silu(x) * up : a.silu ? silu(x * a.silu) : x; }
+FN float activate(const Product& a, float x, float up) {
+    return a.swiglu ? silu(x) * up : a.silu ? silu(x * a.silu) : x;
+}

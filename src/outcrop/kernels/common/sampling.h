@@ -27,12 +27,14 @@ FN int draw(Sampler s, const float* logits, int n, const float* peaks, float top
     } else {
         cut = likely;
     }
-    WARPS(run, runs) if (ordered(peaks[run]) >= cut) LANES(j, least(LOGIT_RUN, n - run * LOGIT_RUN)) {
-        int i = run * LOGIT_RUN + j;
-        if (ordered(logits[i]) < cut) continue;
-        int at = take(found, 1);
-        values[at] = logits[i], ids[at] = i;
-    }
+    WARPS(run, runs)
+        if (ordered(peaks[run]) >= cut)
+            LANES(j, least(LOGIT_RUN, n - run * LOGIT_RUN)) {
+                int i = run * LOGIT_RUN + j;
+                if (ordered(logits[i]) < cut) continue;
+                int at = take(found, 1);
+                values[at] = logits[i], ids[at] = i;
+            }
     sync();
     int count = *found;
     if (top_k) {
@@ -68,9 +70,9 @@ FN void sample(const Sample& a, Team t) {
     u64 best = team_max(runs, (u64)0, [&](int run) { return ranked(peaks[run], run); });
     int first = index_of(best) * LOGIT_RUN, token = -1;
     if (fabsf(value_of(best)) < HUGE_FLOAT)
-        token = s.temperature > 0
-                    ? draw(s, logits, n, peaks, value_of(best), raw + n, (int*)raw + 2 * n, found)
-                    : index_of(team_max(least(LOGIT_RUN, n - first), (u64)0, [&](int j) { return ranked(logits[first + j], first + j); }));
+        token = s.temperature > 0 ? draw(s, logits, n, peaks, value_of(best), raw + n, (int*)raw + 2 * n, found)
+                                  : index_of(team_max(least(LOGIT_RUN, n - first), (u64)0,
+                                                      [&](int j) { return ranked(logits[first + j], first + j); }));
     EACH(i, s.adjusted) logits[adjustments[i].token] = raw[i];
     if (member() == 0) a.tokens[t.y] = token;
 }

@@ -13,10 +13,18 @@ template <class Make> FN Codes make_codes(Make make) {
     return c;
 }
 
-FN Codes operator|(Codes a, Codes b) { return make_codes([&](int i) { return a.w[i] | b.w[i]; }); }
-FN Codes operator<<(Codes a, int n) { return make_codes([&](int i) { return a.w[i] << n; }); }
-FN Codes flip_top(Codes a) { return make_codes([&](int i) { return a.w[i] ^ 0x80 * ONES; }); }
-FN Codes field(Codes a, int shift, u32 mask) { return make_codes([&](int i) { return a.w[i] >> shift & mask * ONES; }); }
+FN Codes operator|(Codes a, Codes b) {
+    return make_codes([&](int i) { return a.w[i] | b.w[i]; });
+}
+FN Codes operator<<(Codes a, int n) {
+    return make_codes([&](int i) { return a.w[i] << n; });
+}
+FN Codes flip_top(Codes a) {
+    return make_codes([&](int i) { return a.w[i] ^ 0x80 * ONES; });
+}
+FN Codes field(Codes a, int shift, u32 mask) {
+    return make_codes([&](int i) { return a.w[i] >> shift & mask * ONES; });
+}
 
 template <int ALIGN> FN Codes load(const u8* p) {
     Codes c;
@@ -32,7 +40,9 @@ template <int ALIGN> FN Codes nibbles(const u8* p) {
 }
 
 // Code j is bit j.
-FN Codes bits(u32 mask) { return make_codes([&](int i) { return (mask >> 4 * i & 15) * 0x204081 & ONES; }); }
+FN Codes bits(u32 mask) {
+    return make_codes([&](int i) { return (mask >> 4 * i & 15) * 0x204081 & ONES; });
+}
 
 // Code j is bits 2j and 2j + 1 of 8 bytes.
 FN Codes crumbs(const u8* p) {
@@ -53,7 +63,8 @@ template <int ALIGN> FN Codes lookup(const u8* p, const u8* table) {
     UNROLL for (int i = 0; i < 4; i++) {
         u32 low = w[i] & 0x77777777, high = 0x32103210 | (w[i] & 0x88888888) >> 1, found[2];
         UNROLL for (int j = 0; j < 2; j++)
-            found[j] = pick_bytes(pick_bytes(t[0], t[1], low >> 16 * j), pick_bytes(t[2], t[3], low >> 16 * j), high >> 16 * j);
+            found[j] = pick_bytes(pick_bytes(t[0], t[1], low >> 16 * j), pick_bytes(t[2], t[3], low >> 16 * j),
+                                  high >> 16 * j);
         c.w[i] = pick_bytes(found[0], found[1], 0x6420);
         c.w[i + 4] = pick_bytes(found[0], found[1], 0x7531);
     }

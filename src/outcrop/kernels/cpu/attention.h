@@ -19,7 +19,8 @@ constexpr int KEY_RUN = 64;
 // Like attend(), whose teams and results it shares.
 template <class KV> FN void attend_vectors(const Attend& a, Team t) {
     if (t.y >= *a.batch.size) return;
-    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim, width = a.kv_heads * dim;
+    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim,
+        width = a.kv_heads * dim;
     Visible visible(a, t.y, split);
     auto slot = [&](int h) { return ((i64)t.y * a.heads + kv_head * group + h) * a.splits + split; };
     EACH(h, group) {
@@ -30,8 +31,10 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
         int n = least(KEY_RUN, visible.end - first);
         const KV* cells[KEY_RUN];
         EACH(j, KEY_RUN) {
-            cells[j] = j < n ? (const KV*)a.cache + visible.cell(a.batch, first + j) * 2 * width + kv_head * dim : cells[0];
-            for (int c = 0; c < dim; c += 64 / sizeof(KV)) __builtin_prefetch(cells[j] + c), __builtin_prefetch(cells[j] + width + c, 0, 2);
+            cells[j] =
+                j < n ? (const KV*)a.cache + visible.cell(a.batch, first + j) * 2 * width + kv_head * dim : cells[0];
+            for (int c = 0; c < dim; c += 64 / sizeof(KV))
+                __builtin_prefetch(cells[j] + c), __builtin_prefetch(cells[j] + width + c, 0, 2);
         }
         in_runs<2>(group, [&](auto heads, int head) {
             constexpr int H = decltype(heads)::value;
@@ -41,11 +44,14 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
                 Floats dots[H][WIDTH];
                 UNROLL for (int k = 0; k < WIDTH; k += 4) {
                     Floats sum[H][4] = {};
-                    for (int c = 0; c < dim; c += WIDTH) UNROLL for (int i = 0; i < 4; i++) {
-                        Floats key = load_floats(cells[j + k + i] + c);
-                        UNROLL for (int h = 0; h < H; h++) sum[h][i] = fused(key, load_floats(q + h * dim + c), sum[h][i]);
-                    }
-                    UNROLL for (int h = 0; h < H; h++) UNROLL for (int i = 0; i < 4; i++) dots[h][k + i] = sum[h][i];
+                    for (int c = 0; c < dim; c += WIDTH)
+                        UNROLL for (int i = 0; i < 4; i++) {
+                            Floats key = load_floats(cells[j + k + i] + c);
+                            UNROLL for (int h = 0; h < H; h++)
+                                sum[h][i] = fused(key, load_floats(q + h * dim + c), sum[h][i]);
+                        }
+                    UNROLL for (int h = 0; h < H; h++)
+                        UNROLL for (int i = 0; i < 4; i++) dots[h][k + i] = sum[h][i];
                 }
                 UNROLL for (int h = 0; h < H; h++) *(Floats*)(weights[h] + j) = totals(dots[h]);
             }
@@ -61,12 +67,16 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
             for (int c = 0; c < dim; c += 4 * WIDTH) {
                 auto out = [&](int h) { return (Floats*)(a.partial + slot(head + h) * dim + c); };
                 Floats sum[H][4];
-                UNROLL for (int h = 0; h < H; h++) UNROLL for (int i = 0; i < 4; i++) sum[h][i] = out(h)[i] * fade[h];
-                for (int j = 0; j < n; j++) UNROLL for (int i = 0; i < 4; i++) {
-                    Floats value = load_floats(cells[j] + width + c + i * WIDTH);
-                    UNROLL for (int h = 0; h < H; h++) sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
-                }
-                UNROLL for (int h = 0; h < H; h++) UNROLL for (int i = 0; i < 4; i++) out(h)[i] = sum[h][i];
+                UNROLL for (int h = 0; h < H; h++)
+                    UNROLL for (int i = 0; i < 4; i++) sum[h][i] = out(h)[i] * fade[h];
+                for (int j = 0; j < n; j++)
+                    UNROLL for (int i = 0; i < 4; i++) {
+                        Floats value = load_floats(cells[j] + width + c + i * WIDTH);
+                        UNROLL for (int h = 0; h < H; h++)
+                            sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
+                    }
+                UNROLL for (int h = 0; h < H; h++)
+                    UNROLL for (int i = 0; i < 4; i++) out(h)[i] = sum[h][i];
             }
         });
     }

@@ -52,7 +52,8 @@ FN void read_experts(const ReadExperts& a, Team t) {
             while (a.ahead && urgent_reads) usleep(100);
             u8* out = read.target + source.at + done;
             i64 offset = source.offset + read.expert * source.bytes + done, bytes = least(PIECE, source.bytes - done);
-            if (!(a.keep ? read_fully(source.file, out, offset, bytes, bytes) : read_around_cache(source, out, offset, bytes, t.shared)))
+            if (!(a.keep ? read_fully(source.file, out, offset, bytes, bytes)
+                         : read_around_cache(source, out, offset, bytes, t.shared)))
                 *a.failed = 1;
         }
     }

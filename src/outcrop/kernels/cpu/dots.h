@@ -54,7 +54,8 @@ template <class F> struct Unpacked {
         const Ints g = {0, 1, 2, 3, 0, 1, 2, 3}, h = {0, 0, 0, 0, 1, 1, 1, 1};
         F::scales(p, g + first, h, scale, shift);
         if constexpr (F::BIAS && !SIGNED<F>) shift = scale * -(float)F::BIAS;
-        if (groups < 4) scale = _mm256_and_ps(scale, (__m256)(g < groups)), shift = _mm256_and_ps(shift, (__m256)(g < groups));
+        if (groups < 4)
+            scale = _mm256_and_ps(scale, (__m256)(g < groups)), shift = _mm256_and_ps(shift, (__m256)(g < groups));
     }
 };
 
@@ -91,7 +92,9 @@ template <class F, int T> void dot_rows(const Tile& t, int token) {
                 }
                 // Adds neighbours, by packing to 16 bits while sums of `terms` products fit there.
                 auto fold = [](__m256i a, __m256i b, int terms) {
-                    return F::TOP * 127 * terms < 32768 ? _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1)) : _mm256_hadd_epi32(a, b);
+                    return F::TOP * 127 * terms < 32768
+                               ? _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1))
+                               : _mm256_hadd_epi32(a, b);
                 };
                 __m256 halves = _mm256_cvtepi32_ps(fold(fold(d[0], d[1], 4), fold(d[2], d[3], 4), 8));
                 sum[j] = _mm256_fmadd_ps(halves, w.scale * _mm256_loadu_ps(unit.scale), sum[j]);
@@ -111,7 +114,8 @@ struct Panel {
 // Word j of vector i goes to out[j][i].
 template <class Get> FN void transpose(void* out, Get get) {
     __m256 a[8], b[8];
-    UNROLL for (int i = 0; i < 8; i += 2) a[i] = _mm256_unpacklo_ps(get(i), get(i + 1)), a[i + 1] = _mm256_unpackhi_ps(get(i), get(i + 1));
+    UNROLL for (int i = 0; i < 8; i += 2)
+        a[i] = _mm256_unpacklo_ps(get(i), get(i + 1)), a[i + 1] = _mm256_unpackhi_ps(get(i), get(i + 1));
     UNROLL for (int i = 0; i < 8; i += 2) {
         int from = i / 4 * 4 + i / 2 % 2;
         b[i] = _mm256_shuffle_ps(a[from], a[from + 2], 0x44), b[i + 1] = _mm256_shuffle_ps(a[from], a[from + 2], 0xee);
@@ -149,17 +153,24 @@ template <class F, int T> void dot_panels(const Tile& t, int row, int token) {
         _Pragma("GCC unroll 1") for (int g = 0; g < 4; g++) UNROLL for (int h = 0; h < 8 / STEPS; h++) {
             Words dot[T] = {};
 #ifdef __AVX512VNNI__
-            UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k++) UNROLL for (int j = 0; j < T; j++)
-                dot[j] = (Words)_mm512_dpbusd_epi32((__m512i)dot[j], _mm512_load_si512(panel.codes[g][k]), _mm512_set1_epi32(((const int*)unit(j)->q[g])[k]));
+            UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k++)
+                UNROLL for (int j = 0; j < T; j++)
+                    dot[j] = (Words)_mm512_dpbusd_epi32((__m512i)dot[j], _mm512_load_si512(panel.codes[g][k]),
+                                                        _mm512_set1_epi32(((const int*)unit(j)->q[g])[k]));
 #else
-            constexpr int RUN = F::TOP <= 16 ? STEPS : F::TOP <= 32 ? 4 : F::TOP <= 64 ? 2 : 1;  // words that fit in 16 bits
+            constexpr int RUN = F::TOP <= 16   ? STEPS
+                                : F::TOP <= 32 ? 4
+                                : F::TOP <= 64 ? 2
+                                               : 1;  // words that fit in 16 bits
             UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k += RUN) {
                 __m256i run[T] = {};
-                UNROLL for (int i = k; i < k + RUN; i++) UNROLL for (int j = 0; j < T; j++) {
-                    __m256i x = _mm256_set1_epi32(((const int*)unit(j)->q[g])[i]);
-                    run[j] = _mm256_add_epi16(run[j], pairs<F>(_mm256_load_si256((const __m256i*)panel.codes[g][i]), x));
-                    asm("" : "+x"(run[j]));  // or the compiler regroups the sums, and spills them
-                }
+                UNROLL for (int i = k; i < k + RUN; i++)
+                    UNROLL for (int j = 0; j < T; j++) {
+                        __m256i x = _mm256_set1_epi32(((const int*)unit(j)->q[g])[i]);
+                        run[j] =
+                            _mm256_add_epi16(run[j], pairs<F>(_mm256_load_si256((const __m256i*)panel.codes[g][i]), x));
+                        asm("" : "+x"(run[j]));  // or the compiler regroups the sums, and spills them
+                    }
                 UNROLL for (int j = 0; j < T; j++) {
                     dot[j] += (Words)_mm256_madd_epi16(run[j], _mm256_set1_epi16(1));
                     asm("" : "+x"(dot[j]));
@@ -169,7 +180,8 @@ template <class F, int T> void dot_panels(const Tile& t, int row, int token) {
             Floats scale = *(const Floats*)panel.scale[4 * h + g], shift = *(const Floats*)panel.shift[4 * h + g];
             UNROLL for (int j = 0; j < T; j++) {
                 sum[j] = fused(__builtin_convertvector(dot[j], Floats), scale * unit(j)->scale[g], sum[j]);
-                if constexpr (SHIFTED<F>) sum[j] += shift * (F::HALVES ? unit(j)->half_sum[4 * h + g] : unit(j)->group_sum[g]);
+                if constexpr (SHIFTED<F>)
+                    sum[j] += shift * (F::HALVES ? unit(j)->half_sum[4 * h + g] : unit(j)->group_sum[g]);
             }
         }
     }
@@ -192,7 +204,8 @@ template <class F> void quant_tile(const Tile& t) {
 
 FN void quantize(Unit& unit, const float* x) {
     for (int g = 0; g < 4; g++, x += 32) {
-        float scale = unit.scale[g] = bits_float(warp_max(32, float_bits(1e-30f), [&](int i) { return float_bits(fabsf(x[i])); })) / 127;
+        float scale = unit.scale[g] =
+            bits_float(warp_max(32, float_bits(1e-30f), [&](int i) { return float_bits(fabsf(x[i])); })) / 127;
         EACH(i, 32) unit.q[g][i] = (int8_t)lrintf(x[i] * (1 / scale));
         EACH(h, 2) unit.half_sum[4 * h + g] = scale * warp_sum(16, [&](int i) { return unit.q[g][16 * h + i]; });
     }
@@ -203,11 +216,14 @@ template <class F> void quant_tile(const Tile& t) {
         EACH(j, t.tokens) t.y[j][row] = 0;
         for (int g = 0; g < t.cols / 32; g++) {
             Group<F> w(t.weights + row * t.row_bytes, g, t.book + F::BOOK);
-            EACH(j, t.tokens) EACH(h, 2) {
-                const Unit& unit = ((const Unit*)(t.x + j * t.x_bytes))[g / 4];
-                int dot = warp_sum(16, [&](int i) { return (((const u8*)&w.codes)[16 * h + i] - F::BIAS) * unit.q[g % 4][16 * h + i]; });
-                t.y[j][row] += w.scale[h] * unit.scale[g % 4] * dot + w.offset[h] * unit.half_sum[4 * h + g % 4];
-            }
+            EACH(j, t.tokens)
+                EACH(h, 2) {
+                    const Unit& unit = ((const Unit*)(t.x + j * t.x_bytes))[g / 4];
+                    int dot = warp_sum(16, [&](int i) {
+                        return (((const u8*)&w.codes)[16 * h + i] - F::BIAS) * unit.q[g % 4][16 * h + i];
+                    });
+                    t.y[j][row] += w.scale[h] * unit.scale[g % 4] * dot + w.offset[h] * unit.half_sum[4 * h + g % 4];
+                }
         }
     }
 }

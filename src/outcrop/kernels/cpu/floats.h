@@ -17,11 +17,15 @@ FN Floats load_floats(const F32* p) { return *(const Floats*)p; }
 #if defined(__AVX512F__)
 FN Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 FN Floats load_floats(const F16* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
-FN Floats load_floats(const BF16* p) { return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)), 16); }
+FN Floats load_floats(const BF16* p) {
+    return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)), 16);
+}
 #elif defined(__AVX2__)
 FN Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 FN Floats load_floats(const F16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
-FN Floats load_floats(const BF16* p) { return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)), 16); }
+FN Floats load_floats(const BF16* p) {
+    return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)), 16);
+}
 #else
 FN Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 template <class T> FN Floats load_floats(const T* p) { return Floats{p[0].get(), p[1].get(), p[2].get(), p[3].get()}; }
@@ -31,7 +35,8 @@ template <class Vector> FN float total(Vector v) {
     constexpr int N = sizeof v / 4;
     float part[N];
     std::memcpy(part, &v, sizeof v);
-    UNROLL for (int half = N / 2; half; half /= 2) UNROLL for (int i = 0; i < half; i++) part[i] += part[i + half];
+    UNROLL for (int half = N / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) part[i] += part[i + half];
     return part[0];
 }
 
@@ -64,12 +69,14 @@ template <class F> void float_tile(const Tile& t) {
             auto x = [&](int j) { return (const F32*)(t.x + (token + j) * t.x_bytes); };
             Floats sum[R][T] = {};
             int whole = t.cols / WIDTH * WIDTH;
-            for (int c = 0; c < whole; c += WIDTH) UNROLL for (int r = 0; r < R; r++) {
-                __builtin_prefetch(w + (i64)(r + R) * t.cols + c, 0, 2);
-                Floats weights = load_floats(w + (i64)r * t.cols + c);
-                UNROLL for (int j = 0; j < T; j++) sum[r][j] = fused(weights, load_floats(x(j) + c), sum[r][j]);
-            }
-            UNROLL for (int r = 0; r < R; r++) UNROLL for (int j = 0; j < T; j++) t.y[token + j][row + r] = total(sum[r][j]);
+            for (int c = 0; c < whole; c += WIDTH)
+                UNROLL for (int r = 0; r < R; r++) {
+                    __builtin_prefetch(w + (i64)(r + R) * t.cols + c, 0, 2);
+                    Floats weights = load_floats(w + (i64)r * t.cols + c);
+                    UNROLL for (int j = 0; j < T; j++) sum[r][j] = fused(weights, load_floats(x(j) + c), sum[r][j]);
+                }
+            UNROLL for (int r = 0; r < R; r++)
+                UNROLL for (int j = 0; j < T; j++) t.y[token + j][row + r] = total(sum[r][j]);
             for (int c = whole; c < t.cols; c++)
                 for (int r = 0; r < R; r++)
                     for (int j = 0; j < T; j++) t.y[token + j][row + r] += w[(i64)r * t.cols + c].get() * x(j)[c].raw;

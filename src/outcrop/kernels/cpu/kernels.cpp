@@ -14,7 +14,7 @@
 #include "types.h"
 
 namespace {
-// clang-format off: the order matters
+// The order matters.
 #include "team.h"
 #include "../common/scalar.h"
 #ifdef __AVX2__
@@ -35,7 +35,6 @@ namespace {
 #include "dots.h"
 #include "product.h"
 #include "disk.h"
-// clang-format on
 
 // The arguments are copied, so that the compiler knows that no store changes them.
 template <class Args> FN Args arguments(void (*)(const Args&, Team), const void* args) { return *(const Args*)args; }
@@ -44,7 +43,8 @@ template <auto kernel> void call(const void* args, Team team) { kernel(arguments
 
 #define ENTRY(kernel) {#kernel, call<kernel>},
 #define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(product<F>)
-#define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
+#define PER_CACHE(KV) \
+    ENTRY(rotate<KV>) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
 
 extern const Entry TABLE[] = {
     FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32)

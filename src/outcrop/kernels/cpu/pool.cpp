@@ -43,7 +43,8 @@ u8* scratch(i64 bytes) {
 
 void execute(const Op& op, int first, int count) {
     u8* shared = scratch(op.shared);
-    for (int i = first; i < first + count; i++) op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared});
+    for (int i = first; i < first + count; i++)
+        op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared});
 }
 
 // Gives way now and then, in case another thread needs this core.
@@ -154,7 +155,8 @@ class Pool {
 // 0: portable, 1: AVX2, 2: AVX-512 with VNNI.
 EXPORT int best_instructions() {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return 0;
-    bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+    bool wide =
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
     return wide && __builtin_cpu_supports("avx512vnni") ? 2 : 1;
 }
 
@@ -169,4 +171,6 @@ EXPORT Pool* pool_start(int threads) { return new Pool(threads); }
 EXPORT void pool_stop(Pool* pool) { delete pool; }
 EXPORT void pool_set_busy(Pool* pool, int busy) { pool->set_busy(busy); }
 EXPORT void pool_run(Pool* pool, const Program* program) { pool->run(*program); }
-EXPORT void pool_serve(Pool* pool, Mailbox* box, const Program* programs, int count) { pool->serve(box, {programs, programs + count}); }
+EXPORT void pool_serve(Pool* pool, Mailbox* box, const Program* programs, int count) {
+    pool->serve(box, {programs, programs + count});
+}

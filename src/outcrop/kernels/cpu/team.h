@@ -59,7 +59,8 @@ FN float half_float(u16 h) { return _cvtsh_ss(h); }
 FN u16 float_half(float x) { return _cvtss_sh(x, 0); }
 #else
 FN float half_float(u16 h) {
-    float size = (h & 0x7c00) == 0x7c00 ? bits_float(0x7f800000 | (h & 0x3ff) << 13) : bits_float((h & 0x7fff) << 13) * 0x1p112f;
+    float size =
+        (h & 0x7c00) == 0x7c00 ? bits_float(0x7f800000 | (h & 0x3ff) << 13) : bits_float((h & 0x7fff) << 13) * 0x1p112f;
     return h >> 15 ? -size : size;
 }
 FN u16 float_half(float x) {  // of a value within range, or NaN

@@ -26,7 +26,8 @@ template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
         token[i] = (16 * tile + g + 8 * i) / a.tile_step, head[i] = (16 * tile + g + 8 * i) % a.tile_step;
         if (token[i] > last || head[i] >= group) token[i] = -1;
         head[i] += kv_head * group;
-        UNROLL for (int c = 0; c < DIM / 32; c++) q[i][c] = eight_halves(token[i] < 0 ? nullptr : a.q[token[i]] + head[i] * DIM + 32 * c + 8 * t);
+        UNROLL for (int c = 0; c < DIM / 32; c++)
+            q[i][c] = eight_halves(token[i] < 0 ? nullptr : a.q[token[i]] + head[i] * DIM + 32 * c + 8 * t);
     }
     float out[DIM / 8][4] = {}, top[2] = {-HUGE_FLOAT, -HUGE_FLOAT}, total[2] = {};
     for (int run_end; first <= last; first = run_end + 1) {  // each run of tokens from one sequence
@@ -35,20 +36,25 @@ template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
         if (visible.first >= visible.end) continue;
         int limit[2];
         UNROLL for (int i = 0; i < 2; i++)
-            limit[i] = token[i] < first || token[i] > run_end ? 0 : least(visible.end, visible.count - (run_end - token[i]));
+            limit[i] =
+                token[i] < first || token[i] > run_end ? 0 : least(visible.end, visible.count - (run_end - token[i]));
         auto cell_at = [&](int key) { return (int)visible.cell(a.batch, least(key + lane() % 16, visible.end - 1)); };
         for (int key = visible.first, cell = cell_at(key); key < visible.end; key += 16) {
-            auto entry = [&](int j) { return (const uint4*)((const F16*)a.cache + (i64)__shfl_sync(~0u, cell, j) * 2 * width + kv_head * DIM); };
+            auto entry = [&](int j) {
+                return (const uint4*)((const F16*)a.cache + (i64)__shfl_sync(~0u, cell, j) * 2 * width + kv_head * DIM);
+            };
             const uint4 *keys[2] = {entry(g), entry(g + 8)}, *values[4];
             UNROLL for (int j = 0; j < 4; j++) values[j] = entry(2 * t + j % 2 + j / 2 * 8) + width / 8 + g;
             cell = cell_at(key + 16);
             float s[2][4] = {};
-            UNROLL for (int c = 0; c < DIM / 32; c++) UNROLL for (int n = 0; n < 2; n++) mma32(s[n], q[0][c], q[1][c], keys[n][4 * c + t]);
+            UNROLL for (int c = 0; c < DIM / 32; c++)
+                UNROLL for (int n = 0; n < 2; n++) mma32(s[n], q[0][c], q[1][c], keys[n][4 * c + t]);
             u32 p[2][2];
             UNROLL for (int i = 0; i < 2; i++) {
                 float best = top[i], weight[4];
                 auto seen = [&](int j) { return key + 2 * t + j % 2 + j / 2 * 8 < limit[i]; };
-                UNROLL for (int j = 0; j < 4; j++) if (seen(j)) best = most(best, s[j / 2][2 * i + j % 2]);
+                UNROLL for (int j = 0; j < 4; j++)
+                    if (seen(j)) best = most(best, s[j / 2][2 * i + j % 2]);
                 best = across_lanes<4>(best, Max{});
                 UNROLL for (int j = 0; j < 4; j++) weight[j] = seen(j) ? fast_exp(s[j / 2][2 * i + j % 2] - best) : 0;
                 if (best > top[i]) {
@@ -65,7 +71,8 @@ template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
                 UNROLL for (int j = 0; j < 4; j++) load_words<4, 16>(v[j], (const u8*)(values[j] + 8 * c));
                 UNROLL for (int n = 0; n < 8; n++) {
                     u32 which = n % 2 ? 0x7632 : 0x5410;
-                    mma(out[8 * c + n], p[0][0], p[1][0], p[0][1], p[1][1], pick_bytes(v[0][n / 2], v[1][n / 2], which), pick_bytes(v[2][n / 2], v[3][n / 2], which));
+                    mma(out[8 * c + n], p[0][0], p[1][0], p[0][1], p[1][1], pick_bytes(v[0][n / 2], v[1][n / 2], which),
+                        pick_bytes(v[2][n / 2], v[3][n / 2], which));
                 }
             }
         }
@@ -75,9 +82,10 @@ template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
         if (token[i] < 0) continue;
         i64 slot = ((i64)token[i] * a.heads + head[i]) * a.splits + split;
         if (t == 0) a.stats[2 * slot] = top[i], a.stats[2 * slot + 1] = total[i];
-        UNROLL for (int n = 0; n < DIM / 8; n += 4) UNROLL for (int j = 0; j < 2; j++)
-            *(float4*)(a.partial + slot * DIM + n / 8 * 64 + 16 * t + 8 * j + n % 8) =
-                float4{out[n][2 * i + j], out[n + 1][2 * i + j], out[n + 2][2 * i + j], out[n + 3][2 * i + j]};
+        UNROLL for (int n = 0; n < DIM / 8; n += 4)
+            UNROLL for (int j = 0; j < 2; j++)
+                *(float4*)(a.partial + slot * DIM + n / 8 * 64 + 16 * t + 8 * j + n % 8) =
+                    float4{out[n][2 * i + j], out[n + 1][2 * i + j], out[n + 2][2 * i + j], out[n + 3][2 * i + j]};
     }
 }
 
@@ -89,14 +97,20 @@ template <int DIM> FN void index_tiles(const IndexScores& a, Team team) {
     int sequence = a.batch.rows[r].sequence;
     for (int head = 0; head < a.heads; head += 8) {
         uint4 q[DIM / 32];
-        UNROLL for (int c = 0; c < DIM / 32; c++) q[c] = eight_halves(head + g < a.heads ? a.q[r] + (head + g) * DIM + 32 * c + 8 * t : nullptr);
+        UNROLL for (int c = 0; c < DIM / 32; c++)
+            q[c] = eight_halves(head + g < a.heads ? a.q[r] + (head + g) * DIM + 32 * c + 8 * t : nullptr);
         for (int block = first + g; block - g < blocks; block += 16 * team.width * warps()) {
-            auto key = [&](int b) { return (const uint4*)((const F16*)a.keys + (u32)a.batch.cell(sequence, least(b, blocks - 1) * a.ratio) / a.ratio * (i64)DIM) + t; };
+            auto key = [&](int b) {
+                return (const uint4*)((const F16*)a.keys + (u32)a.batch.cell(sequence, least(b, blocks - 1) * a.ratio) /
+                                                               a.ratio * (i64)DIM) +
+                       t;
+            };
             const uint4 *top = key(block), *bottom = key(block + 8);
             float s[4] = {};
             UNROLL for (int c = 0; c < DIM / 32; c++) mma32(s, top[4 * c], bottom[4 * c], q[c]);
             UNROLL for (int i = 0; i < 2; i++) {
-                float score = across_lanes<4>(most(s[2 * i], 0.0f) + most(s[2 * i + 1], 0.0f), Add{}), *out = a.scores[team.y] + block + 8 * i;
+                float score = across_lanes<4>(most(s[2 * i], 0.0f) + most(s[2 * i + 1], 0.0f), Add{}),
+                      *out = a.scores[team.y] + block + 8 * i;
                 if (t == 0 && block + 8 * i < blocks) *out = head ? *out + score : score;
             }
         }

@@ -20,22 +20,33 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
         for (int j = 0; j < n; j++) {
             const float* x = a.qkv[seq.first + first + j];
             Token& token = tokens[first / RUN & 1][j];
-            EACH(i, KEYS / 2) copy_async(token.q + i, x + (head % a.key_heads + i / (KEYS / 4) * a.key_heads) * KEYS + i % (KEYS / 4) * 4);
+            EACH(i, KEYS / 2)
+                copy_async(token.q + i,
+                           x + (head % a.key_heads + i / (KEYS / 4) * a.key_heads) * KEYS + i % (KEYS / 4) * 4);
             if (member() < 4) copy_async(token.v + 4 * member(), x + 2 * a.key_heads * KEYS + 16 * t.x + 4 * member());
         }
         int r = seq.first + first + member();
         if (member() < n) beta = a.beta[r][head], alpha = a.alpha[r][head], mark = a.batch.rows[r].mark;
     };
     fetch(0);
-    auto state = [&](float* slot, int c, int i) { return (float4*)(slot + (16 * t.x + col + c) * KEYS) + 8 * i + part; };
+    auto state = [&](float* slot, int c, int i) {
+        return (float4*)(slot + (16 * t.x + col + c) * KEYS) + 8 * i + part;
+    };
     auto dot = [](float4 x, float4 y) { return x.x * y.x + x.y * y.y + (x.z * y.z + x.w * y.w); };
     float4 s[2][N];
-    UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) s[c][i] = seq.state_in < 0 ? float4{0, 0, 0, 0} : *state(a.state[seq.state_in], c, i);
-    auto store = [&](float* slot) { UNROLL for (int c = 0; c < 2; c++) UNROLL for (int i = 0; i < N; i++) *state(slot, c, i) = s[c][i]; };
+    UNROLL for (int c = 0; c < 2; c++)
+        UNROLL for (int i = 0; i < N; i++)
+            s[c][i] = seq.state_in < 0 ? float4{0, 0, 0, 0} : *state(a.state[seq.state_in], c, i);
+    auto store = [&](float* slot) {
+        UNROLL for (int c = 0; c < 2; c++)
+            UNROLL for (int i = 0; i < N; i++) *state(slot, c, i) = s[c][i];
+    };
     for (int first = 0; first < seq.count; first += RUN) {
         Token* run = tokens[first / RUN & 1];
         int n = least(RUN, seq.count - first);
-        if (member() < n) run[member()].beta = sigmoid(beta), run[member()].decay = decay_of(a, head, alpha), run[member()].mark = mark;
+        if (member() < n)
+            run[member()].beta = sigmoid(beta), run[member()].decay = decay_of(a, head, alpha),
+            run[member()].mark = mark;
         finish_copies();
         sync();
         fetch(first + RUN);
@@ -50,7 +61,8 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
                 float change = token.beta * (token.v[col + c] - decay * across_lanes<8>(known, Add{}));
                 UNROLL for (int i = 0; i < N; i++) {
                     float4 old = s[c][i];
-                    s[c][i] = {old.x * decay + change * k[i].x, old.y * decay + change * k[i].y, old.z * decay + change * k[i].z, old.w * decay + change * k[i].w};
+                    s[c][i] = {old.x * decay + change * k[i].x, old.y * decay + change * k[i].y,
+                               old.z * decay + change * k[i].z, old.w * decay + change * k[i].w};
                     out[c] += dot(s[c][i], q[i]);
                 }
                 out[c] = across_lanes<8>(out[c], Add{});

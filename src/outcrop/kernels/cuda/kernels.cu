@@ -1,5 +1,5 @@
 // Every GPU kernel, as device functions. compiler.py adds one entry point and compiles, for each that a model uses.
-// clang-format off: the order matters
+// The order matters.
 #include <ptx.h>
 #include "team.h"
 #include "../common/args.h"

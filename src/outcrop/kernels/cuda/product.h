@@ -11,7 +11,8 @@ template <class F> FN void decode(u32 (&out)[16], const u8* row, int g, const u8
         UNROLL for (int i = 0; i < 16; i++) {
             float scale = group.scale[i / 8], offset = group.offset[i / 8];
             u32 codes = pick_bytes(group.codes.w[i / 2], 0x64646464, i % 2 ? 0x4342 : 0x4140);  // halves of 1024 + code
-            out[i] = scale_halves(codes, (0x6400 + F::BIAS) * 0x10001, halves(scale, scale), F::OFFSET ? halves(offset, offset) : 0);
+            out[i] = scale_halves(codes, (0x6400 + F::BIAS) * 0x10001, halves(scale, scale),
+                                  F::OFFSET ? halves(offset, offset) : 0);
         }
     } else {
         u32 raw[8 * F::SIZE];
@@ -30,12 +31,15 @@ template <class F> struct Staged {
     u8* shared;
     int row_bytes, rows, pitch;
 
-    FN const u8* start(int r, int col) const { return weights + (i64)least(r, rows - 1) * row_bytes + (u32)col / F::BLOCK * F::SIZE; }
+    FN const u8* start(int r, int col) const {
+        return weights + (i64)least(r, rows - 1) * row_bytes + (u32)col / F::BLOCK * F::SIZE;
+    }
 
     FN void fetch(int r, int col, int cols, int first_chunk, int chunk_step) const {
         const u8* from = start(r, col);
         int skip = (u32)(u64)from & 15, bytes = skip + (u32)cols / F::BLOCK * F::SIZE;
-        for (int at = 16 * first_chunk; at < bytes; at += 16 * chunk_step) copy_async(shared + r * pitch + at, from - skip + at);
+        for (int at = 16 * first_chunk; at < bytes; at += 16 * chunk_step)
+            copy_async(shared + r * pitch + at, from - skip + at);
     }
 
     // This lane's share of the step that is `step` on from column `col`; zeros past `cols` more columns.
@@ -44,7 +48,8 @@ template <class F> struct Staged {
         UNROLL for (int half = 0; half < 2; half++) {
             int r = lane() / 4 + 8 * half;
             if (32 * g < cols) decode<F>(out[half], shared + r * pitch + ((u32)(u64)start(r, col) & 15), g, book);
-            else UNROLL for (int i = 0; i < 16; i++) out[half][i] = 0;
+            else
+                UNROLL for (int i = 0; i < 16; i++) out[half][i] = 0;
         }
     }
 };
@@ -69,7 +74,9 @@ FN Job job_of(const Product& a, int y, int tile) {
     return {(u8*)weights + a.weights, source ? (const u8*)source + a.weights : nullptr, (int)range, (int)(range >> 32)};
 }
 
-FN int output_row(const Product& a, const Job& job, int i) { return a.routes.jobs ? __ldcg(a.routes.order + job.first + i) : job.first + i; }
+FN int output_row(const Product& a, const Job& job, int i) {
+    return a.routes.jobs ? __ldcg(a.routes.order + job.first + i) : job.first + i;
+}
 
 // Eight inputs from column c. Loading is apart from the rest, so that several loads can be in flight.
 struct Inputs {
@@ -84,7 +91,9 @@ struct Inputs {
 
     FN uint4 activated(const Product& a) {
         float *v = (float*)x, gain = a.swiglu ? 1 : a.silu;
-        if (gain) UNROLL for (int i = 0; i < 8; i++) v[i] = __fdividef(gain * v[i], 1 + fast_exp(-gain * v[i])) * ((float*)up)[i];
+        if (gain)
+            UNROLL for (int i = 0; i < 8; i++)
+                v[i] = __fdividef(gain * v[i], 1 + fast_exp(-gain * v[i])) * ((float*)up)[i];
         return {halves(v[0], v[1]), halves(v[2], v[3]), halves(v[4], v[5]), halves(v[6], v[7])};
     }
 };
@@ -113,12 +122,14 @@ FN void join_splits(const Product& a, const Job& job, int row, int rows) {
     if (arrived < (int)gridDim.z - 1) return;
     __threadfence();
     if (member() == 0) *arrivals = 0;
-    FEW(i, 16 * job.count) if (i % 16 < rows) {
-        int token = job.first + i / 16;
-        float sum = 0;
-        UNROLL_BY(5) for (int z = 0; z < gridDim.z; z++) sum += __ldcg(a.partial + ((i64)token * gridDim.z + z) * a.rows + row + i % 16);
-        a.y[token][row + i % 16] = sum;
-    }
+    FEW(i, 16 * job.count)
+        if (i % 16 < rows) {
+            int token = job.first + i / 16;
+            float sum = 0;
+            UNROLL_BY(5) for (int z = 0; z < gridDim.z; z++)
+                sum += __ldcg(a.partial + ((i64)token * gridDim.z + z) * a.rows + row + i % 16);
+            a.y[token][row + i % 16] = sum;
+        }
 }
 
 // Up to 8 tokens. The block takes 16 rows, and its warps share the columns.
@@ -130,7 +141,7 @@ template <class F> FN void product_thin(const Product& a, Team t) {
     if (job.count > 0) {
         int row = 16 * t.x, rows = least(16, a.rows - row), row_bytes = bytes_of<F>(a.cols), token = lane() / 4;
         Staged<F> staged{job.weights + (i64)row * row_bytes, t.shared + F::BOOK_BYTES, row_bytes, rows, a.pitch};
-        float(*sums)[8][16] = (float(*)[8][16])(staged.shared + 16 * a.pitch), sum[4] = {};
+        float (*sums)[8][16] = (float (*)[8][16])(staged.shared + 16 * a.pitch), sum[4] = {};
         uint4* x = (uint4*)(sums + warps());
         int first_row = output_row(a, job, 0);
         fetch_book<F>(a, t.shared);
@@ -143,9 +154,11 @@ template <class F> FN void product_thin(const Product& a, Team t) {
                 const float* from = a.x[(i ? output_row(a, job, i) : first_row) / a.pairs_per_row];
                 UNROLL_BY(1) for (int c = member(); c < 16 * steps; c += 2 * members()) {
                     Inputs in[2];
-                    UNROLL for (int j = 0; j < 2; j++) in[j].load(a, from, c + j * members() < 16 * steps ? col + 8 * (c + j * members()) : a.cols);
                     UNROLL for (int j = 0; j < 2; j++)
-                        if (c + j * members() < 16 * steps) x[i * a.span / 8 + swizzled(c + j * members(), i)] = in[j].activated(a);
+                        in[j].load(a, from, c + j * members() < 16 * steps ? col + 8 * (c + j * members()) : a.cols);
+                    UNROLL for (int j = 0; j < 2; j++)
+                        if (c + j * members() < 16 * steps)
+                            x[i * a.span / 8 + swizzled(c + j * members(), i)] = in[j].activated(a);
                 }
             }
             finish_copies();
@@ -158,12 +171,14 @@ template <class F> FN void product_thin(const Product& a, Team t) {
             UNROLL for (int i = 0; i < 4; i++) sums[warp()][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sum[i];
             sync();
         }
-        FEW(i, 16 * job.count) if (i % 16 < rows) {
-            float total = 0;
-            for (int w = 0; w < warps(); w++) total += sums[w][i / 16][i % 16];
-            int out = i < 16 ? first_row : output_row(a, job, i / 16);
-            (gridDim.z > 1 ? a.partial + ((i64)out * gridDim.z + blockIdx.z) * a.rows : a.y[out])[row + i % 16] = total;
-        }
+        FEW(i, 16 * job.count)
+            if (i % 16 < rows) {
+                float total = 0;
+                for (int w = 0; w < warps(); w++) total += sums[w][i / 16][i % 16];
+                int out = i < 16 ? first_row : output_row(a, job, i / 16);
+                (gridDim.z > 1 ? a.partial + ((i64)out * gridDim.z + blockIdx.z) * a.rows : a.y[out])[row + i % 16] =
+                    total;
+            }
         if (gridDim.z > 1) join_splits(a, job, row, rows);
     }
     // A kernel must not end before the one it follows, or the next would not wait for that one.
@@ -180,7 +195,8 @@ template <class F> FN void product_exact(const Product& a, Team t) {
         int r = row + item % rows, out = output_row(a, job, item / rows);
         const F* w = (const F*)job.weights + (i64)r * a.cols;
         const float* x = a.x[out / a.pairs_per_row];
-        float sum = warp_sum(a.cols, [&](int c) { return w[c].get() * activate(a, x[c], a.swiglu ? x[a.cols + c] : 0); });
+        float sum =
+            warp_sum(a.cols, [&](int c) { return w[c].get() * activate(a, x[c], a.swiglu ? x[a.cols + c] : 0); });
         if (lane() == 0) a.y[out][r] = sum;
     }
 }
@@ -206,14 +222,19 @@ template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
     int row = 16 * (t.x * warps() + warp()), rows = least(16, a.rows - row), row_bytes = bytes_of<F>(a.cols);
     int steps = ceil_div(a.cols, 128), tokens = ceil_div(job.count, 8) * 8;
     uint4(*x)[TOKENS][16] = (uint4(*)[TOKENS][16])(t.shared + F::BOOK_BYTES);
-    Staged<F> staged{job.weights + (i64)row * row_bytes, (u8*)(x + 2) + 16 * warp() * a.pitch, row_bytes, rows, a.pitch};
+    Staged<F> staged{job.weights + (i64)row * row_bytes, (u8*)(x + 2) + 16 * warp() * a.pitch, row_bytes, rows,
+                     a.pitch};
     FEW(i, tokens) outputs[i] = output_row(a, job, least(i, job.count - 1)), sources[i] = outputs[i] / a.pairs_per_row;
     sync();
     auto fetch_inputs = [&](int step) {
-        EACH(i, 16 * tokens) copy_async(x[step & 1][i / 16] + swizzled(i % 16, i / 16), (uint4*)a.packed + ((i64)sources[i / 16] * steps + step) * 16 + i % 16);
+        EACH(i, 16 * tokens)
+            copy_async(x[step & 1][i / 16] + swizzled(i % 16, i / 16),
+                       (uint4*)a.packed + ((i64)sources[i / 16] * steps + step) * 16 + i % 16);
     };
     auto fetch_weights = [&](int col) {
-        if (rows > 0) UNROLL for (int r = 0; r < 16; r += 8) staged.fetch(r + lane() / 4, col, least(SPAN, a.cols - col), lane() % 4, 4);
+        if (rows > 0)
+            UNROLL for (int r = 0; r < 16; r += 8)
+                staged.fetch(r + lane() / 4, col, least(SPAN, a.cols - col), lane() % 4, 4);
     };
     fetch_book<F>(a, t.shared), fetch_weights(0), fetch_inputs(0);
     float sum[TOKENS / 8][4] = {};
@@ -228,11 +249,14 @@ template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
         sync_warp();
         if (step + 1 < steps && 128 * (step + 1) % SPAN == 0) fetch_weights(col + SPAN);
         // Two token tiles under one test, so that their chains of mma overlap.
-        UNROLL for (int n = 0; n < TOKENS / 8; n += 2) if (8 * n < tokens) UNROLL for (int i = n; i < n + 2; i++)
-            multiply(sum[i], w, x[step & 1][8 * i + lane() / 4], lane() / 4, true);
+        UNROLL for (int n = 0; n < TOKENS / 8; n += 2)
+            if (8 * n < tokens)
+                UNROLL for (int i = n; i < n + 2; i++)
+                    multiply(sum[i], w, x[step & 1][8 * i + lane() / 4], lane() / 4, true);
     }
-    UNROLL for (int n = 0; n < TOKENS / 8; n++) UNROLL for (int i = 0; i < 4; i++) {
-        int token = 8 * n + lane() % 4 * 2 + i % 2, r = lane() / 4 + i / 2 * 8;
-        if (token < job.count && r < rows) a.y[outputs[token]][row + r] = sum[n][i];
-    }
+    UNROLL for (int n = 0; n < TOKENS / 8; n++)
+        UNROLL for (int i = 0; i < 4; i++) {
+            int token = 8 * n + lane() % 4 * 2 + i % 2, r = lane() / 4 + i / 2 * 8;
+            if (token < job.count && r < rows) a.y[outputs[token]][row + r] = sum[n][i];
+        }
 }
