@@ -15,10 +15,10 @@ TRACKS = ("steps", "PCIe", "disk")
 
 
 class Trace:
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, path: Path | None) -> None:
         self._lock = threading.Lock()
         try:
-            self._file: TextIO | None = Path(path).open("w", buffering=1) if path else None  # noqa: SIM115
+            self._file: TextIO | None = path.open("w", buffering=1) if path else None
         except OSError as error:
             raise OutcropError(f"Cannot write the trace to {path}: {error.strerror}. Give another --trace.") from error
         self._write('[{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "outcrop"}}')

@@ -42,6 +42,11 @@ def test_chat_leaves_bos_to_the_template(engine, stand_in):
     assert stand_in.latest.runs[0].request.prompt == [START, *b"user\n", HI, END, 10, START, *b"assistant\n", THINK]
 
 
+def test_messages_may_come_from_an_iterator(engine, stand_in):
+    list(engine.chat(iter([{"role": "user", "content": "hi"}]), max_tokens=0))
+    assert HI in stand_in.latest.runs[0].request.prompt
+
+
 def test_a_stop_string_cancels_and_hides_what_the_engine_ran_ahead_to(engine, stand_in):
     stand_in.script = [*b"ok HALT and more", WAIT]
     chunks = list(engine.generate("hi", stop="HALT"))
@@ -80,6 +85,12 @@ def test_the_request_beats_the_file_which_beats_the_defaults(stand_in, tmp_path)
         (lambda engine: engine.generate("x", temp=1), "no option 'temp'.*temperature"),
         (lambda engine: engine.generate("x", max_tokens=-1), "max_tokens"),
         (lambda engine: engine.generate("x", stop=[1]), "stop takes"),
+        (lambda engine: engine.generate("x", stop=5), "stop takes"),
+        (lambda engine: engine.generate("x", max_tokens=2.5), "max_tokens"),
+        (lambda engine: engine.generate(b"x"), "not bytes"),
+        (lambda engine: engine.generate(None), "not NoneType"),
+        (lambda engine: engine.generate(np.array([[7, 96]])), "not ndarray"),
+        (lambda engine: engine.chat([{"role": "user"}], chat_template_kwargs="x"), "must be a mapping"),
         (lambda engine: engine.chat("hello"), "list like"),
         (lambda engine: engine.chat([]), "list like"),
     ],

@@ -6,7 +6,7 @@ import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
 
 from outcrop.cache.snapshot import CacheError
-from outcrop.engine.request import Progress, SlotInfo, Token
+from outcrop.engine.request import Progress, Request, SlotInfo, Token
 from outcrop.errors import RequestError
 
 A, B, SYSTEM = text(1, 150), text(2, 130), text(3, 70)
@@ -167,6 +167,22 @@ def test_slot_files(name, tmp_path):
         with pytest.raises(CacheError):
             talker.scheduler.restore_slot(1, path)
         assert (talker.ask(first.history, slot=1).cached, talker.ask(A).cached) == (153, 149)
+
+
+def test_a_restore_without_room_leaves_the_slot_alone(tmp_path):
+    def restore_beside_a_running_request(slots):
+        running = slots.open(Request(text(4, 300), cache_prompt=False), text(4, 300))
+        with pytest.raises(RequestError, match="no room"):
+            slots.restore_file(0, tmp_path / "a")
+        slots.close(running, [])
+
+    with Talker(HYBRID, parallel=2, max_context=384) as talker:
+        talker.ask(A, slot=0)
+        talker.scheduler.save_slot(0, tmp_path / "a")
+        talker.ask(B[:20], slot=0)
+        before = talker.scheduler.slots()
+        talker.inside(restore_beside_a_running_request)
+        assert talker.scheduler.slots() == before
 
 
 def test_bad_slots_are_refused(tmp_path):

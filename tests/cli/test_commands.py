@@ -1,5 +1,6 @@
 import io
 import json
+import logging
 import re
 import signal
 import socket
@@ -16,6 +17,7 @@ from support import scripted
 from support.scripted import PATIENCE
 
 from outcrop.cli import arguments, main
+from outcrop.cli.terminal import Log
 from outcrop.config import Config, Serving
 
 TESTS = Path(__file__).parents[1]
@@ -89,6 +91,16 @@ def test_run_prints_the_answer_alone_on_stdout(stand_in, model, capsys):
     assert prompts(stand_in) == ["|system\nS|\n|user\nWhere?|\n|assistant\n"]
     request = stand_in.latest.runs[0].request
     assert (request.max_tokens, request.sampling.temperature, request.sampling.logit_bias) == (50, 0, {5: -1.5})
+
+
+def test_a_full_disk_is_an_error_for_the_answer_but_not_for_the_log(stand_in, model, capsys, monkeypatch):
+    with monkeypatch.context() as patch, Path("/dev/full").open("wb", buffering=0) as full:
+        patch.setattr(sys, "stderr", io.TextIOWrapper(full))
+        Log().emit(logging.makeLogRecord({"msg": "lost", "levelno": logging.INFO, "levelname": "INFO"}))
+    with monkeypatch.context() as patch, Path("/dev/full").open("w") as full:
+        patch.setattr(sys, "stdout", full)
+        assert main(["run", "-m", model, "-n", "2", "x"]) == 1
+    assert "Cannot write the output: No space left" in capsys.readouterr().err
 
 
 def test_a_terminal_is_not_driven_by_the_model_or_by_labels(stand_in, model, capsys, monkeypatch):

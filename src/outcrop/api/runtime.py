@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
@@ -103,12 +103,14 @@ class Runtime:
         self, prompt: str | Sequence[int | str], *, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
         """Text, token ids or a mixture. Only a prompt that starts with text gets the model's BOS token."""
+        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
+            raise RequestError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
         parts = [prompt] if isinstance(prompt, str) else list(prompt)
         ids = TextIds() if all(isinstance(part, str) for part in parts) else list[int]()
         for place, part in enumerate(parts):
             if isinstance(part, str):
                 ids += self.tokenizer.encode(part, add_special=add_special and place == 0, parse_special=parse_special)
-            elif hasattr(part, "__index__"):
+            elif hasattr(part, "__index__") and not getattr(part, "ndim", 0):
                 ids.append(index(part))
             else:
                 raise RequestError(f"A prompt is text or token ids, not {type(part).__name__}. Messages go to chat().")
@@ -121,8 +123,11 @@ class Runtime:
             raise RequestError(
                 f"{self.name} has no chat template, so it can only continue text. Use an instruct model."
             )
+        messages = list(messages) if isinstance(messages, Iterable) else []  # checking would use up an iterator
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise RequestError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
+        if not isinstance(variables, Mapping | None):
+            raise RequestError('chat_template_kwargs must be a mapping like {"enable_thinking": False}.')
         return TextIds(self.template.encode(messages, variables))
 
     def prepare(
@@ -136,12 +141,12 @@ class Runtime:
             raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         limit, stop, ends = given.pop("max_tokens", None), given.pop("stop", ()), self.tokenizer.end_tokens
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        if limit is not None and index(limit) < 0:
-            raise RequestError(f"max_tokens must be 0 or more, not {limit}. Leave it out for no limit.")
+        stops = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
+        if limit is not None and (not hasattr(limit, "__index__") or limit < 0):
+            raise RequestError(f"max_tokens must be a whole number of at least 0, or left out, not {limit!r}.")
         if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
             raise RequestError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.")
-        if given.pop("ignore_eos", False):
+        if given.pop("ignore_eos", False) and isinstance(given.get("logit_bias", {}), Mapping):
             given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(ends, -math.inf)}
         if (cached := given.pop("cache_prompt", True)) not in (True, False):
             raise RequestError(f"cache_prompt must be True or False, not {cached!r}.")

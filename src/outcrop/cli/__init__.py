@@ -1,5 +1,6 @@
 """The `outcrop` command: it picks the command, and turns errors into plain words."""
 
+import errno
 import io
 import logging
 import os
@@ -31,7 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("")
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # the reader has gone, as `head` does
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
-        return 128 + signal.SIGPIPE
+        if error.errno == errno.EPIPE:  # the reader has gone, as `head` does
+            return 128 + signal.SIGPIPE
+        say(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
+        return 1
     return 0

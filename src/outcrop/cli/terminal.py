@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
@@ -27,7 +27,8 @@ class Log(logging.Handler):
     """Looks up stderr each time, because a progress bar replaces it in order to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"{record.levelname.lower()}: " * (record.levelno > logging.INFO) + self.format(record))
+        with suppress(OSError):  # a closed pipe or a full disk must not stop the thread that logs
+            say(f"{record.levelname.lower()}: " * (record.levelno > logging.INFO) + self.format(record))
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from outcrop.plan.needs import Hardware
 from outcrop.plan.plan import Bucket
 from outcrop.plan.planner import make_plan
 from outcrop.plan.report import as_table
+from outcrop.system import user_path
 from outcrop.trace import Trace
 
 log = logging.getLogger("outcrop")
@@ -54,7 +55,7 @@ class Runner:
         self.totals = Counter[str]()  # of METERED since loading; a window adds what it brings itself
         self._kernel_totals = dict.fromkeys(METERED, 0)
         with ExitStack() as opened:
-            self.trace = Trace(config.trace)
+            self.trace = Trace(user_path(config.trace) if config.trace else None)
             opened.callback(self.trace.close)
             self.gpu = open_gpu(config)
             if self.gpu:

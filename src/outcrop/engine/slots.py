@@ -66,11 +66,15 @@ class Slots:
         ranked.sort(key=lambda s: (-s.reuse, s.on_disk, not s.live, s.live is not slot, len(s.snapshot.tokens)))
         return [*ranked, AFRESH]
 
+    def _pages_left(self, length: int) -> int:
+        """Of those that no running sequence holds, after `length` tokens."""
+        idle = sum(len(slot.holding.pages) for slot in self.all if not slot.busy)
+        return len(self.pools.free_pages) + idle - ceil_div(length, PAGE)
+
     def open(self, request: Request, tokens: list[int]) -> Slot | None:
         """Changes nothing unless a slot and enough KV pages can be had."""
-        idle, pages = [slot for slot in self.all if not slot.busy], ceil_div(len(tokens), PAGE)
-        allowed = [slot for slot in idle if request.slot in (None, slot.id)]
-        if not allowed or (spare := len(self.pools.free_pages) + sum(len(s.holding.pages) for s in idle) - pages) < 0:
+        allowed = [slot for slot in self.all if not slot.busy and request.slot in (None, slot.id)]
+        if not allowed or (spare := self._pages_left(len(tokens))) < 0:
             return None
         self.tidy()
         prompt = np.array(tokens, np.int32) if request.cache_prompt and self._config.prompt_cache else NOTHING
@@ -172,11 +176,12 @@ class Slots:
     def restore_file(self, number: int, path: Path) -> tuple[int, int]:
         slot = self._idle(number)
         snapshot, nbytes = self.keeper.read_file(path)
+        if self._pages_left(length := len(snapshot.tokens)) < 0:
+            raise RequestError(f"Running requests leave no room for {length:,} tokens. Try again when they end.")
         with self.archive.protecting(snapshot):
             self._save(slot)
             self._clear(slot)
-            if not self.grow(slot, length := len(snapshot.tokens)):
-                raise RequestError(f"Running requests leave no room for {length:,} tokens. Try again when they end.")
+            self.grow(slot, length)
             self.keeper.restore(slot, snapshot, length)
         slot.checkpoints, slot.root = dict(snapshot.checkpoints), snapshot.root
         slot.used, slot.minor = next(self.archive.clock), False

@@ -80,5 +80,8 @@ class Server:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        http_log = logging.getLogger("uvicorn.error")
+        http_log.disabled = True  # it would print a traceback for each stalled client that is cut off
         self._server.should_exit = True
         self._thread.join()
+        http_log.disabled = False

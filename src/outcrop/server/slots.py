@@ -46,6 +46,8 @@ def act(
         raise RequestError("Slot actions are off. Start the server with --slot-save-path.")
     if action == "erase":
         return reply({"id_slot": id_slot, "n_erased": scheduler.erase_slot(id_slot)})
+    if not runtime.config.prompt_cache:
+        raise RequestError("Saving and restoring need the prompt cache. Start the server without --prompt-cache 0.")
     folder = system.user_path(runtime.config.slot_save_path)
     name = body.filename if body else ""
     if BAD_NAME.search(name) or len(name.encode()) > 255:
