@@ -206,3 +206,12 @@ def test_on_a_gpu(gpu, monkeypatch, caplog, pinned, window):
         prompts = B[:3], first.history, A[:12], A[:10], A[:3] + B[:2]
         assert [talker.ask(prompt, 1).cached for prompt in prompts] == [0, 13, 11, 9, 3 * pinned]
     assert ("cannot be pinned" in caplog.text) != pinned
+
+
+@pytest.mark.parametrize("window", [0, 96])
+@pytest.mark.parametrize("name", [HYBRID, ATTENTION])
+def test_requests_that_start_together_read_their_shared_prefix_once(name, window):
+    with Talker(name, max_context=1024, prefill_window=window) as talker:
+        with talker.scheduler._changed:  # the engine sees all three at once
+            replies = [talker.send([*text(1, 200), 300 + i, *text(i, 20)]) for i in range(3)]
+        assert [talker.check(reply).cached for reply in replies] == [0, 200, 200]

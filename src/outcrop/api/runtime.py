@@ -77,6 +77,8 @@ class Runtime:
     def __init__(
         self, model: str | os.PathLike[str], config: Config, progress: Callable[[str, int, int], None] | None = None
     ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ModelError(f"The model must be a path or owner/repo[:quant], not {type(model).__name__}.")
         with ExitStack() as opened:
             file = ModelFile(locate(os.fspath(model), progress))
             opened.callback(file.close)

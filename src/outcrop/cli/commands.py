@@ -64,7 +64,7 @@ def _opening(args: Namespace) -> list[dict[str, str]]:
 
 
 def run(args: Namespace) -> None:
-    text = sys.stdin.read() if args.prompt == "-" else args.prompt
+    text = (sys.stdin and sys.stdin.read()) if args.prompt == "-" else args.prompt
     if not text:
         raise RequestError("The prompt is empty. Give a question, or - to read one from standard input.")
     with _load(args) as runtime:
@@ -81,10 +81,19 @@ def _questions() -> Iterator[str]:
         with suppress(ImportError):
             import readline  # noqa: F401  (importing it gives `input` editing and history)
         say("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.")
-    with suppress(EOFError):
-        while (line := input("\n> " * interactive).strip()) != "/exit":
-            if line:
-                yield line
+    while True:
+        try:
+            line = input("\n> " * interactive).strip()
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            continue  # it drops the line, not the conversation
+        if line == "/exit":
+            return
+        if line:
+            yield line
 
 
 def chat(args: Namespace) -> None:

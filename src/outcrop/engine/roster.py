@@ -4,11 +4,15 @@ import logging
 import time
 from collections import deque
 
+import numpy as np
+
+from outcrop.cache.policy import common
 from outcrop.engine.sequence import Sequence, no_slot
 from outcrop.engine.slots import Slots
 from outcrop.engine.window import Window
 
 log = logging.getLogger("outcrop")
+SHARED_TOKENS = 128  # that another prompt reads anew, for a request to wait for them
 PAUSE_SECONDS = 30  # that a cancelled prompt's window may slow other sequences, in the hope of a retry
 
 
@@ -30,10 +34,25 @@ class Roster:
         for sequence in [*self.waiting]:
             if any(each.slot.id == sequence.request.slot for each in self.running):
                 continue  # it waits for its own slot, and holds up nobody
+            if any(self._follows(sequence, each) for each in self.running):
+                continue
             if not self._seat(sequence):
                 break
             self.running.append(sequence)
             self.waiting.remove(sequence)
+
+    def _follows(self, sequence: Sequence, leader: Sequence) -> bool:
+        """Whether it should wait for another to read a prefix that they share, as sub-agents started together do."""
+        read = leader.holding.length
+        if not sequence.request.cache_prompt or len(leader.slot.tokens) <= read:
+            return False
+        shared = common(np.array(sequence.tokens[:-1], np.int32), leader.slot.tokens)
+        if shared <= read or shared - leader.cached < SHARED_TOKENS:
+            return False
+        under_way = self.window[1].part.count if self.window and self.window[0] is leader else 0
+        if shared > read + under_way:
+            self._slots.branch(leader.slot, shared)
+        return True
 
     def grow(self) -> None:
         """When the KV pool runs out, the newest sequence gives way, and resumes later from the prompt cache."""

@@ -41,7 +41,7 @@ def _check(options: Sampling, vocabulary: int) -> None:
     if not isinstance(options.logit_bias, Mapping):
         raise RequestError("logit_bias must map token ids to numbers, like {15: -2.5}.")
     for token, bias in options.logit_bias.items():
-        if not (isinstance(token, Integral) and 0 <= token < vocabulary and isinstance(bias, Real)) or math.isnan(bias):
+        if not (isinstance(token, Integral) and 0 <= token < vocabulary and isinstance(bias, Real)) or bias != bias:
             raise RequestError(f"logit_bias must map ids below {vocabulary} to numbers, not {token!r} to {bias!r}.")
 
 

@@ -115,6 +115,11 @@ class Slots:
         if source.continued and (entry := self.archive.find(source.snapshot.tokens)):
             entry.used, entry.minor = slot.used, False
 
+    def branch(self, slot: Slot, at: int) -> None:
+        """Asks for a checkpoint further on in a running prompt, if it may have another."""
+        if len(slot.due) + len(slot.checkpoints) < self.keeper.limit(len(slot.tokens)):
+            slot.due = sorted({*slot.due, at})
+
     def _in_ram(self, slot: Slot) -> bool:
         return bool(self.archive.find(slot.tokens))
 
