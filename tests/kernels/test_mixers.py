@@ -46,7 +46,7 @@ def test_attention(bench, step, heads, kv_heads, dim, budget):
     inputs = {name: bench.rows(x.reshape(len(rows), -1)) for name, x in (("q", q), ("gate", gate))}
     out = ops.attend(
         QUANTS["F16"],
-        cache=bench.put(cache),
+        cache=bench.put(cache.reshape(8, PAGE, 2, kv_heads, dim).transpose(0, 3, 1, 2, 4)),
         heads=heads,
         kv_heads=kv_heads,
         dim=dim,

@@ -117,7 +117,7 @@ struct Rotate {
     Rope rope;
     View angles, q, k, v, out;
     const float *q_norm, *k_norm;
-    void* cache;  // [cell, key or value, head, dim]
+    void* cache;  // [page, head, token, key or value, dim]
     int heads, kv_heads, dim, q_step;
     float scale, eps;
 };

@@ -9,6 +9,11 @@ FN void angles(const Angles& a, Team t) {
     }
 }
 
+// A token's key, with its values after it. Within a page one head's tokens are adjacent, so reading them is sequential.
+template <class KV> FN KV* entry_of(const void* cache, u32 cell, int head, int kv_heads, int dim) {
+    return (KV*)cache + (((i64)(cell / PAGE) * kv_heads + head) * PAGE + cell % PAGE) * 2 * dim;
+}
+
 // One head: the norm if it has a weight, the rotation, then a scale.
 template <class T>
 FN void rotate_head(T* out, const float* x, int dim, const float* weight, float eps, Rope rope, const float* angles,
@@ -30,10 +35,10 @@ template <class KV> FN void rotate(const Rotate& a, Team t) {
         return rotate_head((F32*)a.out[t.y] + t.x * a.dim, a.q[t.y] + t.x * a.q_step, a.dim, a.q_norm, a.eps, a.rope,
                            a.angles[t.y], a.scale);
     Row row = a.batch.rows[t.y];
-    int at = (t.x - a.heads) * a.dim, width = a.kv_heads * a.dim;
-    KV* cell = (KV*)a.cache + a.batch.cell(row.sequence, row.position) * 2 * width + at;
+    int at = (t.x - a.heads) * a.dim;
+    KV* cell = entry_of<KV>(a.cache, a.batch.cell(row.sequence, row.position), t.x - a.heads, a.kv_heads, a.dim);
     rotate_head(cell, a.k[t.y] + at, a.dim, a.k_norm, a.eps, a.rope, a.angles[t.y], 1.0f);
-    EACH(i, a.dim) cell[width + i].set(a.v[t.y][at + i]);
+    EACH(i, a.dim) cell[a.dim + i].set(a.v[t.y][at + i]);
 }
 
 // A row that completes a block stores the block's key.
@@ -118,8 +123,7 @@ constexpr int KEY_TILE = 16;
 // Team x takes one split of one KV head, with all its query heads.
 template <class KV> FN void attend(const Attend& a, Team t) {
     if (t.y >= *a.batch.size) return;
-    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim,
-        width = a.kv_heads * dim;
+    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim;
     Visible visible(a, t.y, split);
     float *keys = (float*)t.shared, *values = keys + KEY_TILE * dim,
           *weights = values + KEY_TILE * dim + warp() * KEY_TILE;
@@ -132,8 +136,8 @@ template <class KV> FN void attend(const Attend& a, Team t) {
         int n = least(KEY_TILE, visible.end - first);
         sync();
         WARPS(j, n) {
-            const KV* cell = (const KV*)a.cache + visible.cell(a.batch, first + j) * 2 * width + kv_head * dim;
-            widen(keys + j * dim, cell, dim), widen(values + j * dim, cell + width, dim);
+            const KV* cell = entry_of<KV>(a.cache, visible.cell(a.batch, first + j), kv_head, a.kv_heads, dim);
+            widen(keys + j * dim, cell, dim), widen(values + j * dim, cell + dim, dim);
         }
         sync();
         WARPS(h, group) {

@@ -19,8 +19,7 @@ constexpr int KEY_RUN = 64;
 // Like attend(), whose teams and results it shares.
 template <class KV> FN void attend_vectors(const Attend& a, Team t) {
     if (t.y >= *a.batch.size) return;
-    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim,
-        width = a.kv_heads * dim;
+    int split = t.x % a.splits, kv_head = t.x / a.splits, group = a.heads / a.kv_heads, dim = a.dim;
     Visible visible(a, t.y, split);
     auto slot = [&](int h) { return ((i64)t.y * a.heads + kv_head * group + h) * a.splits + split; };
     EACH(h, group) {
@@ -31,10 +30,8 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
         int n = least(KEY_RUN, visible.end - first);
         const KV* cells[KEY_RUN];
         EACH(j, KEY_RUN) {
-            cells[j] =
-                j < n ? (const KV*)a.cache + visible.cell(a.batch, first + j) * 2 * width + kv_head * dim : cells[0];
-            for (int c = 0; c < dim; c += 64 / sizeof(KV))
-                __builtin_prefetch(cells[j] + c), __builtin_prefetch(cells[j] + width + c, 0, 2);
+            cells[j] = entry_of<KV>(a.cache, visible.cell(a.batch, first + least(j, n - 1)), kv_head, a.kv_heads, dim);
+            for (int c = 0; c < 2 * dim; c += 64 / sizeof(KV)) __builtin_prefetch(cells[j] + c, 0, 2);
         }
         in_runs<2>(group, [&](auto heads, int head) {
             constexpr int H = decltype(heads)::value;
@@ -71,7 +68,7 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
                     UNROLL for (int i = 0; i < 4; i++) sum[h][i] = out(h)[i] * fade[h];
                 for (int j = 0; j < n; j++)
                     UNROLL for (int i = 0; i < 4; i++) {
-                        Floats value = load_floats(cells[j] + width + c + i * WIDTH);
+                        Floats value = load_floats(cells[j] + dim + c + i * WIDTH);
                         UNROLL for (int h = 0; h < H; h++)
                             sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
                     }

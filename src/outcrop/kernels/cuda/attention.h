@@ -16,7 +16,7 @@ FN void mma32(float (&sum)[4], uint4 top, uint4 bottom, uint4 other) {
 // A warp takes 16 (token, query head) pairs of one KV head, and one split of their keys. Tokens share a tile only
 // where attention is dense, so that they also share their keys.
 template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
-    int g = lane() / 4, t = lane() % 4, group = a.heads / a.kv_heads, width = a.kv_heads * DIM;
+    int g = lane() / 4, t = lane() % 4, group = a.heads / a.kv_heads;
     int tile = team.x * warps() + warp(), split = team.y % a.splits, kv_head = team.y / a.splits;
     int first = 16 * tile / a.tile_step, last = least((16 * tile + 15) / a.tile_step, *a.batch.size - 1);
     if (first > last) return;
@@ -41,10 +41,10 @@ template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
         auto cell_at = [&](int key) { return (int)visible.cell(a.batch, least(key + lane() % 16, visible.end - 1)); };
         for (int key = visible.first, cell = cell_at(key); key < visible.end; key += 16) {
             auto entry = [&](int j) {
-                return (const uint4*)((const F16*)a.cache + (i64)__shfl_sync(~0u, cell, j) * 2 * width + kv_head * DIM);
+                return (const uint4*)entry_of<F16>(a.cache, __shfl_sync(~0u, cell, j), kv_head, a.kv_heads, DIM);
             };
             const uint4 *keys[2] = {entry(g), entry(g + 8)}, *values[4];
-            UNROLL for (int j = 0; j < 4; j++) values[j] = entry(2 * t + j % 2 + j / 2 * 8) + width / 8 + g;
+            UNROLL for (int j = 0; j < 4; j++) values[j] = entry(2 * t + j % 2 + j / 2 * 8) + DIM / 8 + g;
             cell = cell_at(key + 16);
             float s[2][4] = {};
             UNROLL for (int c = 0; c < DIM / 32; c++)
