@@ -7,7 +7,7 @@ from typing import Literal
 
 from outcrop.chat.stream import TextStream
 from outcrop.chat.tokenizer import Tokenizer
-from outcrop.engine.request import Event, Failed, Progress, Request, Timings, Token
+from outcrop.engine.request import Event, Failed, Progress, Request, Scored, Timings, Token
 from outcrop.errors import OutcropError
 
 Emit = Callable[[Event], None]
@@ -57,7 +57,7 @@ class Generation:
             if self.text.stopped_by:
                 self.cancel()
             return Chunk(text=text, token=event.id)
-        if isinstance(event, Progress):
+        if isinstance(event, Progress | Scored):
             return None
         self._cancel = None
         if isinstance(event, Failed):

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
 
@@ -23,6 +26,18 @@ class Sampling:
     seed: int | None = None
 
 
+class Guide(Protocol):
+    """Limits the tokens of one answer. It runs on the engine's thread; an `OutcropError` from it ends that answer."""
+
+    def allowed(self, ahead: Sequence[int] = ()) -> NDArray[np.uint32] | None:
+        """What may follow the accepted tokens and then `ahead`, a draft of allowed ones, which is not remembered.
+
+        Token t is bit t % 32 of word t // 32, and missing words are 0. None allows every token.
+        """
+
+    def accept(self, token: int) -> None: ...
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
@@ -34,6 +49,8 @@ class Request:
     slot: int | None = None  # None: the engine chooses
     root: int = 0  # where the system prompt and tools end, or 0
     turns: Sequence[int] = ()  # where each assistant turn starts, the one to be generated too
+    guide: Guide | None = None
+    score_prompt: bool = False  # reads the whole prompt anew, and emits `Scored` before the first token
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,8 @@ class Timings:
     expert_disk_bytes: int = 0
     os_read_bytes: int = 0
     expert_hit_rate: float | None = None  # for the answer; PCIe pulls count as misses. None without a VRAM cache
+    draft_n: int = 0
+    draft_n_accepted: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,6 +98,13 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Scored:
+    """Each token of the prompt but the first, with its log-probability and the `n_probs` best."""
+
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
 class Finished:
     reason: Literal["eos", "limit", "context", "cancelled"]
     timings: Timings
@@ -89,4 +115,4 @@ class Failed:
     error: OutcropError
 
 
-Event = Progress | Token | Finished | Failed  # every request ends with exactly one Finished or Failed
+Event = Progress | Scored | Token | Finished | Failed  # every request ends with exactly one Finished or Failed
