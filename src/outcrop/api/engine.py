@@ -1,4 +1,4 @@
-"""Outcrop from Python. Everything here is promised to stay; docs/api.md describes it."""
+"""Outcrop from Python. Everything here is promised to stay; docs/python.md describes it."""
 
 import atexit
 import os

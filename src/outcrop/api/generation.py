@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Literal
 
+from outcrop.chat.conversation import CallDelta
 from outcrop.chat.stream import TextStream
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.engine.request import Event, Failed, Progress, Request, Scored, Timings, Token
@@ -15,16 +16,25 @@ Emit = Callable[[Event], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """One step of an answer. The last has no token, and is the only one with a finish reason and timings."""
+    """One step of an answer. The last has no token, and is the only one with a finish reason and timings.
+
+    Within a chunk, reasoning comes before text, and text before tool calls. The last can hold any of them too.
+    """
 
     text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[CallDelta, ...] = ()
     token: int | None = None
-    finish_reason: Literal["eos", "stop", "limit", "context"] | None = None
+    finish_reason: Literal["eos", "tool_calls", "stop", "limit", "context"] | None = None
     timings: Timings | None = None
 
 
 class Generation:
-    """`start` it, then `feed` it each event that the engine emits, until a chunk has a finish reason."""
+    """`start` it, then `feed` it each event that the engine emits, until a chunk has a finish reason.
+
+    `count` is the tokens so far, `reasoning_tokens` those of them that were reasoning, `text.stopped_by` the stop
+    string that ended it, and `len(request.prompt)` the prompt's tokens. `Progress` and `Scored` give no chunk.
+    """
 
     def __init__(
         self,
@@ -34,7 +44,7 @@ class Generation:
         submit: Callable[[Request, Emit], Callable[[], None]],
     ) -> None:
         self.request, self.stops, self.count = request, stops, 0
-        self.text = TextStream(stops)
+        self.text, self.reasoning_tokens = TextStream(stops), 0
         self._tokenizer, self._submit = tokenizer, submit
         self._cancel: Callable[[], None] | None = None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from outcrop.api.generation import Generation
+from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.chat.realign import realign
 from outcrop.chat.template import Template
 from outcrop.chat.tokenizer import Tokenizer
@@ -132,8 +133,39 @@ class Runtime:
             raise RequestError('chat_template_kwargs must be a mapping like {"enable_thinking": False}.')
         return TextIds(self.template.encode(messages, variables))
 
+    def render(self, conversation: Conversation) -> str:
+        """The prompt for the assistant's next turn."""
+        assert self.template
+        return self.template.render(conversation.messages, conversation.variables).text
+
+    def count(self, conversation: Conversation) -> int:
+        """The tokens in that prompt."""
+        return len(self.encode_chat(conversation.messages, conversation.variables))
+
+    def encode_infill(
+        self, prefix: str, suffix: str, middle: str = "", extra: Sequence[tuple[str, str]] = ()
+    ) -> list[int]:
+        """A prompt to `prepare` that fills a gap, which begins with `middle`. `extra` is other files' names and texts."""
+        raise RequestError(f"{self.name} has no fill-in-the-middle tokens. Use a model that was trained for it.")
+
+    def prepare_chat(
+        self, conversation: Conversation, n_probs: int = 0, slot: int | None = None, /, **options: Unpack[AnswerOptions]
+    ) -> Generation:
+        """Like `prepare`, with reasoning and tool calls parsed. It may compile a grammar, so call it on a worker thread.
+
+        For several answers, call it for each: the repeats are cheap.
+        """
+        return self.prepare(self.encode_chat(conversation.messages, conversation.variables), n_probs, slot, **options)
+
     def prepare(
-        self, prompt: Sequence[int], n_probs: int = 0, slot: int | None = None, /, **options: Unpack[AnswerOptions]
+        self,
+        prompt: Sequence[int],
+        n_probs: int = 0,
+        slot: int | None = None,
+        constraint: Constraint | None = None,
+        score_prompt: bool = False,
+        /,
+        **options: Unpack[AnswerOptions],
     ) -> Generation:
         """A generation that has not started. The engine checks the ranges of its values when it does."""
         if not self._opened:
@@ -156,4 +188,4 @@ class Runtime:
             prompt = realign(prompt, self.scheduler.known(), self.tokenizer)
         root, turns = self._turns.find(prompt) if cached else (0, [])
         request = Request(prompt, limit, replace(self.sampling, **given), ends, n_probs, cached, slot, root, turns)
-        return Generation(request, stops, self.tokenizer, self.scheduler.submit)
+        return Generation(replace(request, score_prompt=score_prompt), stops, self.tokenizer, self.scheduler.submit)
