@@ -11,6 +11,7 @@ import numpy as np
 
 from outcrop.cache.arena import Arena
 from outcrop.cache.disk import Store
+from outcrop.cache.misses import Losses
 from outcrop.cache.policy import Entry, Tokens, eviction_order, starts_with
 from outcrop.cache.snapshot import Blobs, CacheError, Key, Snapshot
 from outcrop.kernels.args import PAGE
@@ -26,6 +27,7 @@ def keys_of(snapshot: Snapshot) -> list[Key]:
 class Archive:
     def __init__(self, arena: Arena, store: Store | None, wait_for_copies: Callable[[], None]) -> None:
         self.arena, self.store, self.shape, self.clock = arena, store, arena.shape, count(1)
+        self.losses = store.losses if store else Losses()
         self.entries: list[Entry] = []  # replaced, never changed, so other threads may read it
         self.arriving: list[Key] = []  # held, and counted as whole: nothing reads a blob before `settle`
         self.unsaved: list[Snapshot] = []  # held, like those that the disk is saving
@@ -49,19 +51,20 @@ class Archive:
             self._protected = outer
             self.arena.release(held)
 
-    def take(self, key: Key, size: int) -> bool:
-        """A reference to a blob. Room for a new one is made first."""
+    def take(self, key: Key, size: int, tokens: int) -> bool:
+        """A reference to a blob, for a conversation of that many tokens. Room for a new one is made first."""
         while not self.arena.take(key, size):
-            if not self._make_room():
+            if not self._make_room(tokens):
                 return False
         return True
 
-    def _make_room(self) -> bool:
+    def _make_room(self, tokens: int) -> bool:
         if self._collect():
             return True
         victim = next((e for e in eviction_order(self.entries) if e.snapshot.tokens is not self._protected), None)
         busy = [*self._saving, *self.unsaved]
         if victim:
+            self.losses.add(victim.snapshot, "ram", tokens)
             self.drop(victim)
         elif not (busy or self.arriving):
             return False
@@ -81,7 +84,7 @@ class Archive:
         arena.hold(taken := [key for key in sizes if key in arena])  # before anything is evicted
         try:
             for key in [key for key in sizes if key not in arena]:
-                if not self.take(key, sizes[key]):
+                if not self.take(key, sizes[key], len(snapshot.tokens)):
                     return None
                 taken.append(key)
             fill({key: arena[key] for key in sizes if key not in arena.whole})
@@ -101,6 +104,7 @@ class Archive:
                 if old.snapshot.checkpoints.keys() <= snapshot.checkpoints.keys():
                     self.drop(old)
         for old in eviction_order(self.entries)[: max(len(self.entries) + 1 - MOST_ENTRIES, 0)]:
+            self.losses.add(old.snapshot, "entries", len(snapshot.tokens))
             self.drop(old)
         self.entries = [*self.entries, entry]
         return entry
@@ -127,6 +131,7 @@ class Archive:
     def forget(self, unwanted: Callable[[Snapshot], bool]) -> None:
         for entry in self.entries:
             if unwanted(entry.snapshot):
+                self.losses.add(entry.snapshot, "erased")
                 self.drop(entry)
         if self.store:
             self.settle()

@@ -10,6 +10,7 @@ from outcrop.cache.archive import Archive
 from outcrop.cache.arena import Arena
 from outcrop.cache.disk import Store, location, open_file, write_file
 from outcrop.cache.keys import page_keys, shape_of, state_key
+from outcrop.cache.misses import Why
 from outcrop.cache.policy import Entry, Tokens, common
 from outcrop.cache.snapshot import Blobs, CacheError, Key, Snapshot
 from outcrop.engine.mover import Mover
@@ -37,6 +38,7 @@ class Slot:
     due: list[int] = field(default_factory=list)  # checkpoints still to be taken
     marks: dict[int, int] = field(default_factory=dict)  # those under way, and the address of each
     bare: Entry | None = None  # keeps its checkpoints if RAM had no room for its pages
+    why: Why | None = None  # its latest prompt reused what it did
 
 
 class Keeper:
@@ -74,7 +76,7 @@ class Keeper:
         while slot.due and slot.due[0] <= slot.holding.length + count:
             key = state_key(self.shape, slot.tokens[: (at := slot.due.pop(0))])
             new = key not in self._arena
-            if not self.archive.take(key, self.shape.state_bytes):
+            if not self.archive.take(key, self.shape.state_bytes, len(slot.tokens)):
                 continue
             slot.checkpoints[at] = key
             slot.held.append(key)

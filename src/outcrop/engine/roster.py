@@ -6,6 +6,7 @@ from collections import deque
 
 import numpy as np
 
+from outcrop.cache.misses import RESUMED
 from outcrop.cache.policy import common
 from outcrop.engine.sequence import Sequence, no_slot
 from outcrop.engine.slots import Slots
@@ -68,6 +69,7 @@ class Roster:
             cancelled, window = self.window
             retry = request.cache_prompt and sequence.tokens == cancelled.tokens
             if retry and request.slot in (None, cancelled.slot.id):
+                cancelled.slot.why = RESUMED
                 sequence.admit(cancelled.slot, window.progress, began)
                 window.part = sequence.part(window.part.count, window.part.marks)
                 self.window, self.paused = (sequence, window), None

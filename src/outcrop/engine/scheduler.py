@@ -15,6 +15,7 @@ from outcrop.cache.policy import Tokens
 from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config
 from outcrop.engine.exchange import Part
+from outcrop.engine.monitor import Monitor
 from outcrop.engine.request import Event, Failed, Finished, Progress, Request, SlotInfo, Token
 from outcrop.engine.roster import Roster
 from outcrop.engine.runner import Runner
@@ -51,6 +52,7 @@ class Scheduler:
             opened.pop_all()
         self._errands = deque[tuple[Callable[[], Any], Future[Any]]]()
         self._roster = Roster(self._slots)
+        self.monitor = Monitor(runner, self._roster, self._wake)
         self._waiting, self._running = self._roster.waiting, self._roster.running
         self._outbox: list[tuple[Sequence, Callable[[], Event] | Event]] = []
         self._changed, self._closing = threading.Condition(), False
@@ -107,6 +109,10 @@ class Scheduler:
             queue.append(item)
             self._changed.notify()
 
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
+
     def close(self) -> None:
         with self._changed:
             self._closing = True
@@ -127,6 +133,7 @@ class Scheduler:
                     self._step(parts)
                 elif self._may_refill and not self._running:
                     self.runner.refill()
+                self.monitor.tick()
             self._end_all()
             self._slots.tidy()
             self._slots.archive.settle()
@@ -152,7 +159,8 @@ class Scheduler:
 
     def _has_work(self) -> bool:
         def due() -> object:
-            return self._running or self._waiting or self._errands or self._closing or self._may_refill
+            asked = self._errands or self._closing or self.monitor.wanted
+            return self._running or self._waiting or asked or self._may_refill
 
         if self._slots.unkept or not self._running:
             self._deliver()
@@ -291,9 +299,10 @@ class Scheduler:
     def _end(self, sequence: Sequence, why: Reason | OutcropError) -> None:
         event = Failed(why) if isinstance(why, OutcropError) else sequence.finished(why, bool(self.runner.gpu))
         self._roster.remove(sequence, isinstance(event, Failed))
+        self.monitor.ended(sequence, event.reason if isinstance(event, Finished) else "failed")
         self._outbox.append((sequence, event))
         if isinstance(event, Finished) and not self.runner.config.quiet:
-            requests.info("%s", log_line(event))
+            requests.info("%s", log_line(event, sequence.why))
 
     def _deliver(self) -> None:
         events, self._outbox = self._outbox, []

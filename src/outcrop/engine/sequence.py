@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from outcrop import system
+from outcrop.cache.misses import Why
 from outcrop.engine.exchange import Part
 from outcrop.engine.keeper import Slot
 from outcrop.engine.request import Event, Finished, Request, Timings
@@ -29,6 +30,7 @@ class Sequence:
     cancelled: bool = False
     slot: Slot = field(default_factory=no_slot)
     cached: int = 0  # tokens of the prompt that it did not have to read
+    why: Why | None = None  # that many, and no more
     hinted: int = 0  # tokens whose table rows have been asked for
     reported: int = 0  # the prompt's progress, which stays put while it is read again
     admitted: float | None = None
@@ -53,6 +55,7 @@ class Sequence:
         self.slot = slot
         if not self.admitted:
             self.admitted, self.cached, self.os_read = began, cached, (system.bytes_read(), 0)
+            self.why = slot.why
 
     def end_prompt(self) -> None:
         if not self.prompt_read:
@@ -93,12 +96,12 @@ class Sequence:
         return Finished(reason, timings)
 
 
-def log_line(event: Finished) -> str:
-    t = event.timings
+def log_line(event: Finished, why: Why | None) -> str:
+    t, because = event.timings, f" ({why})" if why else ""
     hits = "" if t.expert_hit_rate is None else f", hits {t.expert_hit_rate:.1%}"
     return (
         f"prompt {t.prompt_n} tokens in {t.prompt_ms:.0f} ms (transfer {t.prompt_transfer_ms:.0f}, GPU "
-        f"{t.prompt_gpu_ms:.0f}, CPU {t.prompt_cpu_ms:.0f}), {t.cache_n} reused; "
+        f"{t.prompt_gpu_ms:.0f}, CPU {t.prompt_cpu_ms:.0f}), {t.cache_n} reused{because}; "
         f"experts {t.expert_pcie_bytes / 1e6:.0f} MB over PCIe, "
         f"{t.expert_refill_bytes / 1e6:.0f} refilled, {t.expert_disk_bytes / 1e6:.0f} from disk, the OS read "
         f"{t.os_read_bytes / 1e6:.0f}; answer {t.predicted_n} tokens in {t.predicted_ms:.0f} ms{hits}; {event.reason}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from outcrop.cache.misses import OFF, OPTED_OUT, explain
 from outcrop.cache.policy import Tokens, common, place, reusable, starts_with
 from outcrop.cache.snapshot import CacheError, Snapshot
 from outcrop.engine.keeper import NOTHING, Keeper, Slot
@@ -78,7 +79,8 @@ class Slots:
             return None
         self.tidy()
         prompt = np.array(tokens, np.int32) if request.cache_prompt and self._config.prompt_cache else NOTHING
-        shared = max((common(prompt, each.snapshot.tokens) for each in self._known()), default=0)
+        known = [each.snapshot for each in self._known()]
+        shared = max((common(prompt, each.tokens) for each in known), default=0)
         slot, best = min(allowed, key=self._worth), self._rank(prompt, None)[0]
         if (live := best.live) and live in allowed:
             crowded, cheap = spare < len(live.holding.pages), self._in_ram(live) or len(slot.tokens)
@@ -90,6 +92,10 @@ class Slots:
             self.grow(slot, len(tokens), live)
             source = self._restore(slot, prompt)
             self._begin(slot, request, prompt, source, shared)
+        slot.why = OPTED_OUT if self._config.prompt_cache else OFF
+        if len(prompt):
+            recurrent = bool(self.keeper.shape.state_bytes)
+            slot.why = explain(prompt, source.reuse, known, self.archive.losses.latest, recurrent)
         self.pools.trim(slot.holding, len(tokens))
         return slot
 
@@ -99,6 +105,7 @@ class Slots:
             try:
                 self.keeper.read_stored(best.snapshot, best.reuse)
             except CacheError as error:
+                self.archive.losses.add(best.snapshot, "unreadable")
                 log.warning("A stored conversation cannot be used, so its tokens are read afresh. %s", error)
         source = next(each for each in self._rank(prompt, slot) if not each.on_disk)
         self.keeper.restore(slot, source.snapshot, source.reuse, source.live)
@@ -129,8 +136,11 @@ class Slots:
 
     def _save(self, slot: Slot, quiet: bool = False) -> None:
         """Before a slot's state is overwritten. RAM may have evicted its copy since its request ended."""
-        if len(slot.tokens) and not self._in_ram(slot) and not self.keeper.keep(slot) and not quiet:
-            log.warning("A conversation of %d tokens loses its slot, and does not fit --cache-ram.", len(slot.tokens))
+        if len(slot.tokens) and not self._in_ram(slot) and not self.keeper.keep(slot):
+            self.archive.losses.add(self.keeper.snapshot(slot), "slot")
+            if not quiet:
+                length = len(slot.tokens)
+                log.warning("A conversation of %d tokens loses its slot, and does not fit --cache-ram.", length)
 
     def _clear(self, slot: Slot) -> None:
         self.keeper.hold(slot, {})
@@ -195,6 +205,7 @@ class Slots:
     def erase(self, number: int) -> int:
         """Forgets the conversation and its earlier turns, or the next request would bring them straight back."""
         tokens = (slot := self._idle(number)).tokens
+        self.archive.losses.add(self.keeper.snapshot(slot), "erased")
         self._clear(slot)
         self.archive.forget(lambda snapshot: starts_with(tokens, snapshot.tokens))
         return len(tokens)

@@ -14,6 +14,7 @@ import numpy as np
 
 from outcrop.cache.disk import manifest, record
 from outcrop.cache.disk.folder import Entry, Folder, blob_name, files_of, manifest_name
+from outcrop.cache.misses import Losses
 from outcrop.cache.snapshot import Blobs, CacheError, Key, Shape, Snapshot
 
 IDLE = 1.5  # seconds before a conversation is written, so that a quick run of turns is written once
@@ -39,6 +40,7 @@ def _continues(longer: Snapshot, shorter: Snapshot) -> bool:
 class Store:
     def __init__(self, folder: Path, shape: Shape, limit_bytes: int) -> None:
         self._folder, self._shape, self._limit = Folder(folder), shape, limit_bytes
+        self.losses = Losses()
         self._snapshots: list[Snapshot] = []
         self._seen: int | None = None  # when the folder had last changed, as of the last scan
         self._written: list[tuple[float, int]] = []  # when, and how many bytes
@@ -185,6 +187,9 @@ class Store:
         self._spend(entry.files[entry.name] + sum(entry.files[blob_name(shape, key)] for key in missing))
         # Room is made first. The version that this one replaces stays, if it fits, until this one is whole.
         kept = _fitting(entry, entries, room)
+        for each in entries:
+            if each not in kept and each not in earlier and manifest.same_shape(each.shape, shape):
+                self.losses.add(each.snapshot, "disk", len(whole.tokens))
         try:
             with self._reading:
                 folder.sweep(files_of(kept))

@@ -1,0 +1,118 @@
+"""The reason that the engine gives for each prompt's reuse."""
+
+import logging
+
+import numpy as np
+import pytest
+from support.cached import ATTENTION, HYBRID, Talker, text
+
+from outcrop.cache import misses
+from outcrop.cache.snapshot import Snapshot
+from outcrop.engine.request import Progress
+
+A, B = text(1, 150), text(2, 130)
+both = pytest.mark.parametrize("name", [HYBRID, ATTENTION])
+
+
+def why(talker, prompt, **fields):
+    reply = talker.send(prompt, 2, **fields).wait()
+    row = talker.scheduler.monitor.requests()[0]
+    assert (row["prompt"], row["reused"], row["answer"]) == (len(prompt), reply.cached, 2)
+    return "{kind}: {detail}".format(**row["why"])
+
+
+@both
+def test_hits_and_requests_that_could_not_hit(name):
+    with Talker(name) as talker:
+        assert why(talker, A).startswith("new:") and why(talker, B).startswith("new:")
+        assert why(talker, A) == "hit: repeats a known conversation"
+        assert why(talker, talker.send(A).wait().history + B) == "hit: continues a known conversation"
+        assert why(talker, A, cache_prompt=False).startswith("opted out:")
+        talker.restart(prompt_cache=0)
+        assert why(talker, A).startswith("off:")
+
+
+def test_an_edit_is_located_and_logged(caplog):
+    caplog.set_level(logging.INFO, "outcrop.requests")
+    with Talker(ATTENTION, quiet=False) as talker:
+        why(talker, A)
+        assert why(talker, A[:100] + B) == "diverged: leaves the nearest conversation after token 100 of 151"
+    assert "100 reused (diverged: leaves the nearest conversation after token 100 of 151);" in caplog.text
+
+
+def test_recurrent_state_needs_a_checkpoint_where_it_diverges():
+    with Talker(HYBRID) as talker:
+        why(talker, A, turns=[60])
+        assert why(talker, A[:100] + B).endswith("token 100 of 151, and the last checkpoint before that is at 60")
+        assert why(talker, A[:100] + B[1:]).startswith("diverged:")  # the branch has got one
+        assert why(talker, A[:20] + B).endswith("no checkpoint stands before that")
+
+
+@both
+def test_a_new_conversation_leaves_the_others_at_their_root(name):
+    with Talker(name, prompt_cache_root=1) as talker:
+        why(talker, A, root=70)
+        assert why(talker, A[:70] + B, root=70).endswith("after token 70 of 151")
+
+
+@both
+def test_eviction_from_ram(name):
+    with Talker(name, parallel=1, cache_ram=1) as talker:
+        why(talker, A)
+        for seed in range(10, 200):
+            why(talker, text(seed, 99))
+            if not any(tokens[:150].tolist() == A for tokens in talker.scheduler.known()):
+                break
+        assert why(talker, A[:3] + B).startswith("new:")  # a chance likeness is not blamed on the eviction
+        said = why(talker, A)
+        assert said.startswith("evicted: a conversation that had 149 of its tokens was lost")
+        assert "s ago, --cache-ram was full when one of" in said
+
+
+def test_eviction_by_count_and_then_from_the_disk(monkeypatch, tmp_path):
+    monkeypatch.setattr("outcrop.cache.archive.MOST_ENTRIES", 1)
+    with Talker(ATTENTION, parallel=1) as talker:
+        assert "as many conversations as it may when one of 131" in [why(talker, each) for each in (A, B, A)][-1]
+        talker.restart(cache_spill_mib=1, cache_dir=tmp_path)
+        for prompt, kind in (A, "new:"), (B, "new:"), (A, "hit:"):  # the disk has it
+            assert why(talker, prompt).startswith(kind)
+            talker.inside(lambda slots: slots.archive.store.hurry())
+        for seed in range(10, 200):
+            why(talker, text(seed, 150))
+            talker.inside(lambda slots: slots.archive.store.hurry())
+            if not any(tokens[:150].tolist() == A for tokens in talker.scheduler.known()):
+                break
+        assert why(talker, A).endswith("--cache-spill-mib or the disk was full when one of 151 tokens needed room")
+
+
+@both
+def test_a_lost_slot_an_erased_one_and_a_damaged_file(name, tmp_path):
+    with Talker(name, parallel=1, cache_ram=0) as talker:
+        history = talker.send(A).wait().history
+        why(talker, B)
+        assert why(talker, history).endswith("it lost its slot and did not fit --cache-ram")
+        talker.restart(cache_ram=8, cache_spill_mib=64, cache_dir=tmp_path)
+        why(talker, history)
+        talker.scheduler.erase_slot(0)
+        assert why(talker, history).endswith("its slot was erased")
+        history = talker.send(B).wait().history
+        talker.restart(cache_ram=8, cache_spill_mib=64, cache_dir=tmp_path)
+        for path in set(tmp_path.glob("*/*")) - set(tmp_path.glob("*/*.manifest")):
+            path.write_bytes(bytes(path.stat().st_size))
+        assert why(talker, history).endswith("could not be loaded")
+
+
+def test_watching_keeps_a_paused_window():
+    with Talker(HYBRID, parallel=2, prefill_window=256) as talker:
+        prompt = text(7, 240)
+        talker.send(prompt, until=lambda event: isinstance(event, Progress)).wait()
+        assert talker.scheduler.monitor.experts() is not None
+        assert why(talker, prompt) == "hit: takes over a cancelled prompt"
+
+
+@pytest.mark.parametrize(("length", "kept"), [(10, misses.MOST_LOSSES), (misses.MOST_TOKENS // 4, 4)])
+def test_the_record_of_losses_is_bounded(length, kept):
+    losses, tokens = misses.Losses(), np.zeros(length, np.int32)
+    for number in range(300):
+        losses.add(Snapshot(tokens, (), {}), "ram", number)
+    assert [loss.by for loss in losses.latest] == list(range(299, 299 - kept, -1))
