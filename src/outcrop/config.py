@@ -1,5 +1,6 @@
 """Every option, declared once. Its keyword, its flag and its `OUTCROP_<NAME>` variable all come from here."""
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -44,6 +45,7 @@ _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 SWITCH = Kind("", "true or false", lambda value: _TRUTH[str(value).lower()])
 TEXT = Kind("NAME", "text", str.strip)
 NAMES = Kind("NAME", "names separated by commas", _names)
+KEYS = Kind("KEY", "keys separated by commas", _names)
 _TOKENS = number(1, auto=True)
 
 
@@ -56,6 +58,13 @@ CHUNK = Kind("auto[:N]|N", "auto, auto:N or a whole number N of at least 1", _ch
 PATH = Kind("FILE", "a path", lambda value: value if value is None else os.fspath(value))
 FOLDER = Kind("DIR", "a path", PATH.read)
 DRAFTS = Kind("auto|0", "auto or 0", lambda value: {None: None, "auto": None, "0": 0, 0: 0}[value])
+
+
+def _object(value: Any) -> dict[str, Any] | None:
+    return value if value is None else {**(json.loads(value) if isinstance(value, str) else value)}
+
+
+OBJECT = Kind("JSON", 'a JSON object like {"enable_thinking": false}', _object)
 
 
 @dataclass(frozen=True)
@@ -152,6 +161,15 @@ class Config(Options):
         None
     )
     slot_save_path: Annotated[str | None, Option(FOLDER, "where /slots may save and restore conversations")] = None
+    chat_template_file: Annotated[str | None, Option(PATH, "a Jinja chat template to use instead of the model's")] = (
+        None
+    )
+    chat_template_kwargs: Annotated[
+        dict[str, Any] | None, Option(OBJECT, "the chat template's variables, unless a request sets them")
+    ] = None
+    reasoning_budget: Annotated[
+        int, Option(number(-1), "most tokens of reasoning, unless a request says; 0 turns it off, -1 is no limit")
+    ] = -1
     trace: Annotated[str | None, Option(PATH, "write a timeline that Perfetto opens")] = None
     quiet: Annotated[bool, Option(SWITCH, "do not show the memory plan, nor a line for each request")] = False
 
@@ -168,3 +186,18 @@ class Serving(Options):
     allow_origin: Annotated[
         tuple[str, ...], Option(NAMES, "web origins that may call the server, like http://localhost:3000; * is any")
     ] = ()
+    api_key: Annotated[tuple[str, ...], Option(KEYS, "keys, one of which every client must send")] = ()
+    api_key_file: Annotated[str | None, Option(PATH, "more keys, one on each line")] = None
+    alias: Annotated[tuple[str, ...], Option(NAMES, "names to list the model under, instead of its file's")] = ()
+    max_tokens: Annotated[
+        int | None, Option(number(0, auto=True), "longest answer for requests that set no limit; auto is none", "-n")
+    ] = None
+    max_queue: Annotated[int, Option(number(0), "answers that may wait for a slot; further requests get a 429")] = 256
+    sse_ping_interval: Annotated[
+        float, Option(number(0, whole=False), "seconds of silence before a stream gets a keep-alive; 0 is never")
+    ] = 10
+    drain_seconds: Annotated[float, Option(number(0, whole=False), "time that answers get to end after SIGTERM")] = 20
+    idle_unload: Annotated[
+        float, Option(number(0, whole=False), "free the model's memory after this many idle seconds; 0 is never")
+    ] = 0
+    no_slots: Annotated[bool, Option(SWITCH, "do not list the slots at /slots")] = False

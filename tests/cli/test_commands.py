@@ -176,13 +176,14 @@ def test_a_busy_port_is_reported_before_loading(model):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_serve_stops_cleanly_in_the_middle_of_an_answer(model, ending):
-    with process("--stall", "serve", "-m", model, "--port", "0") as child:
+    with process("--stall", "serve", "-m", model, "--port", "0", "--drain-seconds", "0.1") as child:
         url = next(line for line in child.stderr if line.startswith("Listening")).split()[-1]
         assert url.startswith("http://127.0.0.1:")
         with httpx.stream("POST", f"{url}/completion", json={"prompt": "a", "stream": True}, trust_env=False) as reply:
             child.send_signal(ending)
             assert "closed before the answer was complete" in reply.read().decode()
-        assert (child.wait(PATIENCE), child.stderr.read()) == (0, "")
+        waiting = "Waiting up to 0.1 s for 1 answer to end.\n" * (ending == signal.SIGTERM)
+        assert (child.wait(PATIENCE), child.stderr.read()) == (0, waiting)
 
 
 @pytest.mark.parametrize(("args", "status"), [(["run", "x"], 130), (["chat"], 0)])

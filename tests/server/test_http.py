@@ -17,7 +17,7 @@ from outcrop.config import Config, Serving
 from outcrop.errors import OutcropError
 from outcrop.server import guard
 from outcrop.server.app import Server
-from outcrop.server.bodies import Completion
+from outcrop.server.llamacpp import Completion
 
 ALLOWED = "http://app.example:3000"
 
@@ -202,9 +202,9 @@ def test_tokenize_and_detokenize(client):
         (b'{"prompt": []}', "empty"),
         (b'{"prompt": [1.5]}', "prompt: Input should be text"),
         (b'{"prompt": "a", "temperature": NaN}', "temperature"),
-        (b'{"prompt": "a", "grammar": "root ::= x"}', "grammar is not supported"),
-        (b'{"prompt": "a", "json_schema": {}}', "json_schema is not supported"),
-        (b'{"prompt": "a", "n_cmpl": 2}', "n_cmpl"),
+        (b'{"prompt": "a", "grammar": "root ::= x"}', "grammar"),
+        (b'{"prompt": "a", "json_schema": {}, "grammar": "root ::= [a]"}', "cannot both"),
+        (b'{"prompt": "a", "n_cmpl": 0}', "n_cmpl"),
         (b'{"prompt": [' + b'"a",' * 256 + b'"a"]}', "256 prompts"),
         (b"[" * 100_000, "128 levels"),
     ],

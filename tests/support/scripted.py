@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 
 from outcrop.chat.bpe import BYTE_OF
-from outcrop.engine.request import Failed, Finished, Progress, SlotInfo, Timings, Token
+from outcrop.engine.request import Failed, Finished, Progress, Scored, SlotInfo, Timings, Token
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 
 # Token i below 256 is byte i, so a script can be written as bytes.
@@ -56,12 +56,16 @@ class Run:
 
 
 class Scheduler:
-    """Answers with `script`: token ids, WAIT, or an error to fail with. Without one it counts on from the prompt."""
+    """Answers with `script`: token ids, WAIT, an Event to wait for, or an error to fail with.
+
+    Without one it counts on from the prompt.
+    """
 
     script = None
     latest = None
     summary = "scripted"
     cached = ()  # token lists that it claims to know
+    _running = ()
     reused = 0  # what it claims of every prompt
 
     def __init__(self, file, config, progress=None):
@@ -80,6 +84,8 @@ class Scheduler:
             raise RequestError("A token is outside the vocabulary.")
         if len(request.prompt) >= self.context:
             raise ContextOverflowError(len(request.prompt), self.context)
+        if self.closed:
+            raise OutcropError("The engine is closed.")
         self.runs.append(run := Run(request))
         threading.Thread(target=lambda: emit(self._play(run, emit)), daemon=True).start()
         self.submitted.release()
@@ -93,6 +99,8 @@ class Scheduler:
 
         emit(Progress(size // 2, size, self.reused))
         emit(Progress(size, size, self.reused))
+        if request.score_prompt:
+            emit(Scored(tuple(Token(token, -1.5, ((0, -0.5),)) for token in request.prompt[1:])))
         counting = (token % self.vocab_size for token in itertools.count(request.prompt[-1] + 1))
         for step in counting if self.script is None else [*self.script, END]:
             if count == request.max_tokens:
@@ -101,6 +109,9 @@ class Scheduler:
                 return finished("context")
             if isinstance(step, OutcropError):
                 return Failed(step)
+            if isinstance(step, threading.Event):
+                step.wait()
+                continue
             if step == WAIT:
                 run.cancelled.wait()
                 return finished("cancelled")

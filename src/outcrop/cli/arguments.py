@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from outcrop.config import NAMES, SWITCH, Config, Option, Options, Serving, number
+from outcrop.cli import llama_flags
+from outcrop.config import KEYS, NAMES, SWITCH, Config, Option, Options, Serving, number
 
 T = TypeVar("T", bound=Options)
 
@@ -39,7 +41,7 @@ def _add(group: "argparse._ArgumentGroup", options: dict[str, Option], defaults:
         how: dict[str, Any] = {"metavar": option.kind.placeholder, "type": partial(option.read, source=flag)}
         if option.kind is SWITCH:
             how = {"action": "store_true"}
-        elif option.kind is NAMES:
+        elif option.kind in (NAMES, KEYS):
             how["action"] = "extend"
         default = getattr(defaults, name, None)
         text = f"{option.help} (default: {default})" if default and default != "auto" else option.help
@@ -78,6 +80,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         answers.add_argument("--logit-bias", action="append", type=_bias, default=[], metavar="ID=F", help=adjust)
     serve = command("serve", "serve the model over HTTP")
     _add(serve.add_argument_group("server"), Serving.declared(), Serving)
+    defaults = serve.add_argument_group("sampling", "For requests that do not say; otherwise from the model file.")
+    _add(defaults, {name: option for name, option in SAMPLING.items() if name not in Serving.declared()})
     bench = command("bench", "measure speed, beside this machine's ceilings")
     plan = command("plan", "show where every byte would go, without loading anything")
     for sub in (bench, plan):
@@ -88,7 +92,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     cache = commands.add_parser("cache", help=stored, description=f"{stored.capitalize()}.", allow_abbrev=False)
     cache.add_argument("action", choices=("list", "clear"))
     _add(cache.add_argument_group("engine"), {"cache_dir": Config.declared()["cache_dir"]})
-    return parser.parse_args(argv)
+    words, unneeded = list(sys.argv[1:] if argv is None else argv), list[str]()
+    if words[:1] == ["serve"]:
+        words[1:], unneeded = llama_flags.translate(words[1:], os.environ)
+    return parser.parse_args(words, argparse.Namespace(unneeded=unneeded))
 
 
 def options(kind: type[T], args: argparse.Namespace) -> T:

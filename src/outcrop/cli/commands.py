@@ -8,11 +8,11 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from outcrop.api.generation import speeds
 from outcrop.api.runtime import Runtime
-from outcrop.cli.arguments import answer_options, options
+from outcrop.cli.arguments import SAMPLING, answer_options, options
 from outcrop.cli.terminal import bars, plain, say, write
 from outcrop.config import Config, Serving
 from outcrop.engine.request import Progress
@@ -120,19 +120,32 @@ def chat(args: Namespace) -> None:
 def serve(args: Namespace) -> None:
     from outcrop.server.app import Server  # only this command pays for the web framework's import
 
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a second one does not wait for answers
+        server.service.draining = True
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), Server(options(Serving, args)) as server, _load(args) as runtime:
+    if args.unneeded:
+        say(f"Outcrop does not need these options of llama-server, and ignores them: {' '.join(args.unneeded)}")
+    with suppress(KeyboardInterrupt), Server(serving := options(Serving, args)) as server, _load(args) as runtime:
         # The engine's thread needs the GIL between steps of a few milliseconds. So it must not wait Python's usual
         # 5 ms for a handler to let go, nor for a collection that walks everything loaded so far.
         sys.setswitchinterval(0.0005)
         gc.freeze()
+        defaults = {name: value for name, value in vars(args).items() if name in SAMPLING and name != "max_tokens"}
+        runtime.sampling = replace(runtime.sampling, **defaults)
+        signal.signal(signal.SIGTERM, terminate)
         server.serve(runtime)
         say(f"Listening on {server.url}")
-        while not runtime.scheduler.failure:
-            time.sleep(1)
-        say(f"error: The engine has stopped, and the server needs a restart: {runtime.scheduler.failure}")
-        while True:  # stay, so that clients and /health can learn why
-            time.sleep(1)
+        failure = None
+        while not server.service.draining:
+            time.sleep(0.2)
+            if not failure and (failure := runtime.scheduler.failure):  # stay, so that clients and /health learn why
+                say(f"error: The engine has stopped, and the server needs a restart: {failure}")
+            if serving.idle_unload:
+                runtime.residence.unload_after(serving.idle_unload)
+        server.drain()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # closing saves the prompt cache
 
 
 def plan(args: Namespace) -> None:

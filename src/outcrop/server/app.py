@@ -4,42 +4,32 @@ import ipaddress
 import logging
 import socket
 import threading
+import time
 from typing import Self
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
 from outcrop.api.runtime import Runtime
 from outcrop.config import Serving
 from outcrop.errors import OutcropError
-from outcrop.server import errors, llamacpp, slots
-from outcrop.server.guard import Guard, origins
-from outcrop.server.relay import ready
+from outcrop.server import completions, errors, llamacpp, messages, responses, slots, status
+from outcrop.server.guard import Guard, api_keys
+from outcrop.server.service import Service
 
 log = logging.getLogger("outcrop")
 
 
-async def health(request: Request) -> Response:
-    ready(request)
-    return errors.reply({"status": "ok"})
-
-
-def create_app(options: Serving) -> FastAPI:
-    """It answers 503 until `state.runtime` is set."""
-    app = FastAPI(openapi_url=None)
-    app.state.runtime = None
-    for path in ("/health", "/v1/health"):
-        app.add_api_route(path, health, methods=["GET", "HEAD"])
-    app.include_router(llamacpp.router)
-    app.include_router(slots.router)
-    for kind in (OutcropError, HTTPException, RequestValidationError):
+def create_app(service: Service, keys: list[str]) -> FastAPI:
+    app = FastAPI(title="Outcrop", docs_url=None, redoc_url=None)  # those pages load scripts from the network
+    app.state.service = service
+    for routes in (completions, responses, messages, llamacpp, slots, status):
+        app.include_router(routes.router)
+    for kind in (OutcropError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.handle)
-    if options.allow_origin:
-        app.add_middleware(CORSMiddleware, allow_origins=origins(options), allow_methods=["*"], allow_headers=["*"])
-    app.add_middleware(Guard, options)  # added last, so it runs first
+    app.add_middleware(Guard, service.options, keys)
     return app
 
 
@@ -60,21 +50,31 @@ class Server:
     """Listens from the start, so that a busy port is reported, and /health answers, before a model has loaded."""
 
     def __init__(self, options: Serving) -> None:
+        keys, self.service = api_keys(options), Service(options)
         listener = _listen(options.host, options.port)
         address, port = listener.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        if not ipaddress.ip_address(address).is_loopback:
-            log.warning("There is no authentication: anyone who can reach %s can use the model.", self.url)
-        self._app = create_app(options)
+        if not ipaddress.ip_address(address).is_loopback and not keys:
+            log.warning("THERE IS NO API KEY: anyone who can reach %s can use the model. Set --api-key.", self.url)
+        app = create_app(self.service, keys)
         config = uvicorn.Config(
-            self._app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
+            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="outcrop-http", daemon=True)
         self._thread.start()
 
     def serve(self, runtime: Runtime) -> None:
-        self._app.state.runtime = runtime
+        self.service.runtime = runtime
+
+    def drain(self) -> None:
+        """Turns new requests away, and gives those that it has taken some time to end."""
+        self.service.draining, seconds = True, self.service.options.drain_seconds
+        if count := len(self.service.tasks):
+            log.info("Waiting up to %g s for %d answer%s to end.", seconds, count, "s" * (count > 1))
+        deadline = time.monotonic() + seconds
+        while self.service.tasks and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def __enter__(self) -> Self:
         return self

@@ -1,9 +1,33 @@
-"""The request bodies of llama.cpp's routes."""
+"""What the request bodies of every API have in common."""
 
-from typing import Annotated, Any, Literal
+import logging
+import math
+import re
+from functools import lru_cache
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
+
+from outcrop.api.runtime import AnswerOptions, Runtime
+from outcrop.chat.conversation import Constraint, Conversation
+from outcrop.errors import RequestError
+
+log = logging.getLogger("outcrop")
+MAX_ANSWERS, MAX_ITEMS = 256, 65536
+RANDOM_SEEDS = (-1, 2**32 - 1)
+T = TypeVar("T")
+Json = dict[str, Any]
 
 
 def either(wanted: str) -> WrapValidator:
@@ -18,9 +42,22 @@ def either(wanted: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+def or_text(parts: Any, **shape: str) -> BeforeValidator:
+    """For a list that may be given as a string: the string becomes its one entry, so errors can name the entry."""
+    key = shape.pop("key", "text")
+    return BeforeValidator(
+        lambda value: [{**shape, key: value}] if isinstance(value, str) else value, json_schema_input_type=str | parts
+    )
+
+
+Many = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS)]
 Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Id = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Mixed = Annotated[list[Id | str], Field(fail_fast=True)]
+Prompts = Annotated[
+    str | Mixed | Annotated[list[str | Mixed], Field(fail_fast=True)],
+    either("text, a list of token ids and text, or a list of such prompts"),
+]
 # False bans a token. Python holds 0 equal to False, so numbers are tried first.
 Bias = Annotated[Annotated[float, Field(strict=True)] | Literal[False], Field(union_mode="left_to_right")]
 
@@ -36,16 +73,19 @@ class Body(BaseModel):
         return {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
 
 
-class Completion(Body):
-    prompt: Annotated[
-        str | Mixed | Annotated[list[str | Mixed], Field(fail_fast=True)],
-        either("text, a list of token ids and text, or a list of such prompts"),
-    ]
-    n_predict: Int = -1
+class Sampled(Body):
+    """Every route that generates takes these, under any API's name for them."""
+
+    n_predict: Annotated[Int, Field(ge=-2)] = Field(
+        -1, validation_alias=AliasChoices("max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens")
+    )
+    stop: Annotated[str | list[str] | None, either("a list of strings")] = Field(
+        None, validation_alias=AliasChoices("stop", "stop_sequences")
+    )
+    n: int = Field(1, ge=1, le=MAX_ANSWERS, validation_alias=AliasChoices("n", "n_cmpl"))
     stream: bool = False
-    stop: Annotated[str | list[str] | None, either("a list of strings")] = None
     ignore_eos: bool = False
-    seed: int = Field(-1, ge=-1, lt=2**63)
+    seed: int = Field(-1, ge=-(2**63), lt=2**64)
     temperature: float | None = None
     top_k: Int | None = None
     top_p: float | None = None
@@ -58,28 +98,87 @@ class Completion(Body):
         list[tuple[Id | str, Bias]] | dict[str, Bias],
         either("a list of [token id or text, number or false]"),
     ] = []
+    grammar: str = ""
+    json_schema: Json | None = None
     cache_prompt: bool = True
     id_slot: Annotated[Int, Field(ge=-1)] = -1
     n_probs: Annotated[Int, Field(ge=0)] = 0
     return_tokens: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
-    # Ignoring these would give a client something other than what it relies on.
-    grammar: object = None
-    json_schema: object = None
-    n_cmpl: Int = 1
+
+    @property
+    def slot(self) -> int | None:
+        return None if self.id_slot < 0 else self.id_slot
+
+    def options(self, runtime: Runtime) -> list[AnswerOptions]:
+        """For each of the `n` answers to a prompt. Their seeds differ, or they would all be the same."""
+        options: Any = self.model_dump(include=set(AnswerOptions.__annotations__) - {"logit_bias"})
+        options |= {"max_tokens": self.n_predict if self.n_predict >= 0 else None, "logit_bias": self._biases(runtime)}
+        for name in ("temperature", "top_k"):  # clients send -1 for greedy, and for off
+            options[name] = options[name] and max(options[name], 0)
+        seed = runtime.sampling.seed if self.seed in RANDOM_SEEDS else self.seed
+        return [options | {"seed": None if seed is None else seed + place} for place in range(self.n)]
+
+    def _biases(self, runtime: Runtime) -> dict[int, float]:
+        """Text stands for each of its tokens. In OpenAI's form, an object, a key of digits is an id."""
+        pairs = self.logit_bias
+        if isinstance(pairs, dict):
+            pairs = [(int(key) if re.fullmatch("[0-9]{1,9}", key) else key, bias) for key, bias in pairs.items()]
+        return {
+            token: -math.inf if bias is False else bias
+            for key, bias in pairs
+            for token in runtime.encode([key], add_special=False, parse_special=False)
+        }
+
+    def constraint(self, own: Constraint | None = None) -> Constraint | None:
+        """`own` is what the API's own field asks for."""
+        asked = [own] if own else []
+        if self.grammar:
+            asked.append(Constraint("grammar", self.grammar, "grammar"))
+        if self.json_schema is not None:
+            asked.append(Constraint("json_schema", self.json_schema))
+        if len(asked) > 1:
+            raise RequestError(f"{asked[0].field} and {asked[1].field} cannot both shape the answer. Remove one.")
+        return asked[0] if asked else None
 
 
-class SlotFile(Body):
-    filename: str = ""
+class Format(Body):
+    """The shape of an answer. Chat nests the schema in `json_schema`, and the other APIs do not."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    wanted: Json | None = Field(
+        default=None, validation_alias=AliasChoices(AliasPath("json_schema", "schema"), "schema")
+    )
+
+    def constraint(self, field: str) -> Constraint | None:
+        if self.type == "json_schema" and self.wanted is None:
+            raise RequestError(f"{field} has the type json_schema, but no schema. Add one, or use json_object.")
+        schema = {"type": "object"} if self.wanted is None else self.wanted
+        return None if self.type == "text" else Constraint("json_schema", schema, field)
 
 
-class Tokenize(Body):
-    content: Annotated[str | Mixed, either("text, or a list of token ids and text")] = ""
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
+class Spoken(Sampled):
+    """A request whose prompt is a conversation."""
+
+    chat_template_kwargs: Json = {}
+    reasoning_budget: Annotated[Int, Field(ge=-1)] | None = Field(
+        None, validation_alias=AliasChoices("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
+    )
+
+    def conversation(self) -> Conversation:
+        raise NotImplementedError
 
 
-class Detokenize(Body):
-    tokens: Annotated[list[Id], Field(fail_fast=True)] = []
+def function(name: str, description: str, parameters: Json | None, strict: bool, deferred: bool) -> Json:
+    """A tool as a `Conversation` takes it. Templates print its keys, so defaults are left out."""
+    declared: Json = {"name": name, "description": description}
+    declared |= {"parameters": parameters or {"type": "object", "properties": {}}}
+    tool = {"type": "function", "function": declared | ({"strict": True} if strict else {})}
+    return tool | ({"defer_loading": True} if deferred else {})
+
+
+@lru_cache(64)
+def skip_tool(kind: str) -> None:
+    """Cached, so that it is said once and not on every turn."""
+    log.info("Tools of the type %.60r need their maker's servers, so the model is not shown them.", kind)
