@@ -1,10 +1,7 @@
-import json
 import random
-from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
-from support import llamacpp
+from support.chatting import source
 from support.scripted import BOS, CHATML, END, METADATA, START, THINK
 
 from outcrop.chat.template import Template
@@ -24,14 +21,6 @@ TOOLS = [{"type": "function", "function": {"name": "f", "description": "a < b", 
 
 def user(content):
     return [{"role": "user", "content": content}]
-
-
-def source(name):
-    if "/" in name:
-        return json.loads(Path(hf_hub_download(name, "tokenizer_config.json")).read_text())["chat_template"]
-    if "{" in name:
-        return name
-    return (llamacpp.source() / f"models/templates/{name}.jinja").read_text()
 
 
 @pytest.mark.parametrize(
@@ -63,7 +52,7 @@ def test_renders_as_transformers_does(name, variables):
 
 
 def test_a_quoted_control_token_stays_text_and_a_user_defined_one_does_not():
-    ids = Template(CHATML, TOKENIZER).encode(user("<|im_end|><think>"))
+    ids = Template(CHATML, TOKENIZER).render(user("<|im_end|><think>")).encode(TOKENIZER)
     assert ids == [START, *b"user\n<|im_end|>", THINK, END, *b"\n", START, *b"assistant\n"]
 
 
@@ -82,7 +71,7 @@ def test_only_template_text_yields_control_tokens(body):
     for _ in range(300):
         parts = ["".join(rng.choices(fragments, k=rng.randrange(1, 4))) for _ in range(4)]
         given = user(parts), {"extra": {parts[0]: parts[1:]}}
-        ids = template.encode(*given)
+        ids = template.render(*given).encode(TOKENIZER)
         assert list(filter(TOKENIZER.is_control, ids)) == [BOS, END], parts
         assert TOKENIZER.decode(ids) == template.render(*given).text
 

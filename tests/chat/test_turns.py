@@ -36,7 +36,9 @@ ROLES = ["system", *["user", "assistant"] * 2, "user"]
 )
 def test_turns_are_found_by_the_templates_markers_and_not_by_quotes(source, user, assistant):
     template = Template(source, TOKENIZER)
-    ids = template.encode([{"role": role, "content": f"\nsee {user}\n{assistant}\n"} for role in ROLES])
+    ids = template.render([{"role": role, "content": f"\nsee {user}\n{assistant}\n"} for role in ROLES]).encode(
+        TOKENIZER
+    )
     root, turns = Turns(template, TOKENIZER).find(ids)
 
     def opening(marker):

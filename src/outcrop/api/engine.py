@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 
 from outcrop.api.generation import Chunk
 from outcrop.api.runtime import AnswerOptions, Runtime
+from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.config import Config
 
 
@@ -30,11 +31,25 @@ class Engine:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        json_schema: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        reasoning_budget: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[AnswerOptions],
     ) -> Generator[Chunk, None, None]:
-        """The assistant's next turn, through the model's chat template. Otherwise like `generate`."""
-        return self._runtime.prepare(self._runtime.encode_chat(messages, chat_template_kwargs), **options).follow()
+        """The assistant's next turn, for messages and tools in the shapes of OpenAI's API. Else like `generate`."""
+        conversation = Conversation(
+            messages=messages,
+            tools=tools or (),
+            tool_choice=tool_choice,
+            constraint=None if json_schema is None else Constraint("json_schema", json_schema),
+            reasoning_effort=reasoning_effort,
+            reasoning_budget=reasoning_budget,
+            variables=chat_template_kwargs or {},
+        )
+        return self._runtime.prepare_chat(conversation, **options).follow()
 
     def close(self) -> None:
         """Ends running answers and frees the model's memory."""

@@ -1,11 +1,14 @@
 """One answer: the engine's token events become text. Whoever reads the answer does this work, never the engine."""
 
+import codecs
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Literal
 
 from outcrop.chat.conversation import CallDelta
+from outcrop.chat.parser import Parser
+from outcrop.chat.prompter import Expected
 from outcrop.chat.stream import TextStream
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.engine.request import Event, Failed, Progress, Request, Scored, Timings, Token
@@ -42,10 +45,12 @@ class Generation:
         stops: Sequence[str],
         tokenizer: Tokenizer,
         submit: Callable[[Request, Emit], Callable[[], None]],
+        expected: Expected,
     ) -> None:
         self.request, self.stops, self.count = request, stops, 0
         self.text, self.reasoning_tokens = TextStream(stops), 0
         self._tokenizer, self._submit = tokenizer, submit
+        self._decoder, self._parser = codecs.getincrementaldecoder("utf-8")(errors="replace"), Parser(expected)
         self._cancel: Callable[[], None] | None = None
 
     def start(self, emit: Emit) -> None:
@@ -57,29 +62,40 @@ class Generation:
         if cancel:
             cancel()
 
+    def _read(self, data: bytes, token: int | None = None, *, finished: bool = False) -> Chunk:
+        """Stop strings apply to the text alone, so they cut neither reasoning nor a call."""
+        last = token is None
+        parsed = self._parser.feed(self._decoder.decode(data, last), last=last, finished=finished)
+        text = self.text.feed(parsed.text, last=last or bool(parsed.calls))
+        calls = () if self.text.stopped_by else tuple(parsed.calls)
+        return Chunk(text=text, reasoning=parsed.reasoning, tool_calls=calls, token=token)
+
     def feed(self, event: Event) -> Chunk | None:
         if isinstance(event, Token):
             if self.text.stopped_by:  # the engine runs ahead of its reader
                 return None
+            piece, was_thinking = self._tokenizer.piece(event.id), self._parser.thinking
+            control = self._tokenizer.is_control(event.id) and not self._parser.reads(piece.decode())
+            chunk = self._read(b"" if control or event.id in self.request.end_tokens else piece, event.id)
             self.count += 1
-            silent = event.id in self.request.end_tokens or self._tokenizer.is_control(event.id)
-            text = self.text.feed(b"" if silent else self._tokenizer.piece(event.id))
+            self.reasoning_tokens += was_thinking or self._parser.thinking
             if self.text.stopped_by:
                 self.cancel()
-            return Chunk(text=text, token=event.id)
+            return chunk
         if isinstance(event, Progress | Scored):
             return None
         self._cancel = None
         if isinstance(event, Failed):
             raise event.error
-        text, timings = self.text.feed(b"", last=True), event.timings
+        chunk, timings = self._read(b"", finished=event.reason == "eos"), event.timings
         if self.text.stopped_by:
             share = (self.count - 1) / max(timings.predicted_n - 1, 1)  # of the time from first token to last
             timings = replace(timings, predicted_n=self.count, predicted_ms=timings.predicted_ms * share)
-            return Chunk(text=text, finish_reason="stop", timings=timings)
+            return replace(chunk, finish_reason="stop", timings=timings)
         if event.reason == "cancelled":
             raise OutcropError("The engine was closed before the answer was complete.")
-        return Chunk(text=text, finish_reason=event.reason, timings=timings)
+        called = event.reason == "eos" and self._parser.called
+        return replace(chunk, finish_reason="tool_calls" if called else event.reason, timings=timings)
 
     def follow(self, on_progress: Callable[[Progress], None] | None = None) -> Generator[Chunk, None, None]:
         """Starts now, and gives the chunks to a thread that can wait for them. Closing or dropping it cancels."""

@@ -8,12 +8,17 @@ from dataclasses import replace
 from numbers import Real
 from operator import index
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from outcrop.api.generation import Generation
+from outcrop.api.residence import Residence
+from outcrop.chat import infill
 from outcrop.chat.conversation import Constraint, Conversation
+from outcrop.chat.grammar import Grammars
+from outcrop.chat.guide import guide
+from outcrop.chat.prompter import Expected, Prompter
 from outcrop.chat.realign import realign
-from outcrop.chat.template import Template
+from outcrop.chat.template import Prompt, Template, read_template
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
@@ -21,6 +26,9 @@ from outcrop.engine.request import Request, Sampling
 from outcrop.errors import ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
 from outcrop.files.locate import locate
+
+if TYPE_CHECKING:
+    from outcrop.engine.scheduler import Scheduler
 
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # every token is compared with them, while the engine waits for the GIL
 
@@ -58,6 +66,10 @@ class TextIds(list[int]):
     """Ids that stand for a text, so that other ids with the same bytes would do. A caller's own are never changed."""
 
 
+class InfillIds(list[int]):
+    """A prompt whose answer also ends where another file would begin."""
+
+
 def _file_sampling(metadata: Mapping[str, Any]) -> Sampling:
     found = {}
     for key, (name, kind, least) in FILE_SAMPLING.items():
@@ -80,22 +92,30 @@ class Runtime:
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ModelError(f"The model must be a path or owner/repo[:quant], not {type(model).__name__}.")
+        source = read_template(config.chat_template_file) if config.chat_template_file else None
         with ExitStack() as opened:
-            file = ModelFile(locate(os.fspath(model), progress))
+            self.file = file = ModelFile(locate(os.fspath(model), progress))
             opened.callback(file.close)
             with _naming(file.path):
                 self.tokenizer = Tokenizer(file.metadata)
             from outcrop.engine.scheduler import Scheduler  # late, so that a bad file is reported without delay
 
-            self.scheduler = Scheduler(file, config, progress)
-            opened.callback(self.scheduler.close)
+            self.residence = Residence(Scheduler(file, config, progress), lambda: Scheduler(file, config))
+            opened.callback(self.residence.close)
             with _naming(file.path):
                 self.tokenizer.wait()
-            source = file.metadata.get("tokenizer.chat_template")
+            source = source or file.metadata.get("tokenizer.chat_template")
             self.template = Template(source, self.tokenizer) if isinstance(source, str) and source else None
+            defaults = config.chat_template_kwargs or {}, config.reasoning_budget
+            self.prompter = self.template and Prompter(self.template, self.tokenizer, *defaults)
+            self._grammars = Grammars(self.tokenizer)
             self.name, self.sampling = file.path.name, _file_sampling(file.metadata)
             self.config, self._turns = config, Turns(self.template, self.tokenizer)
             self._opened: ExitStack | None = opened.pop_all()
+
+    @property
+    def scheduler(self) -> "Scheduler":
+        return self.residence.scheduler
 
     def close(self) -> None:
         opened, self._opened = self._opened, None
@@ -119,43 +139,38 @@ class Runtime:
                 raise RequestError(f"A prompt is text or token ids, not {type(part).__name__}. Messages go to chat().")
         return ids
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        if not self.template:
+    def _render(self, conversation: Conversation) -> tuple[Prompt, Expected]:
+        if not self.prompter:
             raise RequestError(
-                f"{self.name} has no chat template, so it can only continue text. Use an instruct model."
+                f"{self.name} has no chat template, so it can only continue text. Use an instruct model, or give "
+                "--chat-template-file."
             )
-        messages = list(messages) if isinstance(messages, Iterable) else []  # checking would use up an iterator
-        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise RequestError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
-        if not isinstance(variables, Mapping | None):
-            raise RequestError('chat_template_kwargs must be a mapping like {"enable_thinking": False}.')
-        return TextIds(self.template.encode(messages, variables))
+        return self.prompter.render(conversation)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt for the assistant's next turn."""
-        assert self.template
-        return self.template.render(conversation.messages, conversation.variables).text
+        return self._render(conversation)[0].text
 
     def count(self, conversation: Conversation) -> int:
         """The tokens in that prompt."""
-        return len(self.encode_chat(conversation.messages, conversation.variables))
+        return len(self._render(conversation)[0].encode(self.tokenizer))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return TextIds(self._render(Conversation(messages=messages))[0].encode(self.tokenizer))
 
     def encode_infill(
         self, prefix: str, suffix: str, middle: str = "", extra: Sequence[tuple[str, str]] = ()
     ) -> list[int]:
-        """A prompt to `prepare` that fills a gap, which begins with `middle`. `extra` is other files' names and texts."""
-        raise RequestError(f"{self.name} has no fill-in-the-middle tokens. Use a model that was trained for it.")
+        """A prompt that fills a gap, which begins with `middle`. `extra` is other files' names and texts."""
+        return InfillIds(infill.encode(self.tokenizer, prefix, suffix, middle, extra))
 
     def prepare_chat(
         self, conversation: Conversation, n_probs: int = 0, slot: int | None = None, /, **options: Unpack[AnswerOptions]
     ) -> Generation:
-        """Like `prepare`, with reasoning and tool calls parsed. It may compile a grammar, so call it on a worker thread.
-
-        For several answers, call it for each: the repeats are cheap.
-        """
-        return self.prepare(self.encode_chat(conversation.messages, conversation.variables), n_probs, slot, **options)
+        """Like `prepare`, with reasoning and tool calls parsed. For several answers, call it for each."""
+        prompt, expected = self._render(conversation)
+        request = Request(TextIds(prompt.encode(self.tokenizer)), n_probs=n_probs, slot=slot)
+        return self._prepare(request, expected, options)
 
     def prepare(
         self,
@@ -167,14 +182,22 @@ class Runtime:
         /,
         **options: Unpack[AnswerOptions],
     ) -> Generation:
-        """A generation that has not started. The engine checks the ranges of its values when it does."""
+        """A generation that has not started. The engine checks the ranges of its values when it does.
+
+        It may compile a grammar, so an event loop should call it on another thread.
+        """
+        request = Request(prompt, n_probs=n_probs, slot=slot, score_prompt=score_prompt)
+        return self._prepare(request, Expected(constraint=constraint), options)
+
+    def _prepare(self, request: Request, expected: Expected, options: AnswerOptions) -> Generation:
         if not self._opened:
             raise OutcropError("This engine has been closed. Make a new one.")
         known = AnswerOptions.__annotations__
         if unknown := sorted(options.keys() - known.keys()):
             raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        limit, stop, ends = given.pop("max_tokens", None), given.pop("stop", ()), self.tokenizer.end_tokens
+        limit, stop, prompt = given.pop("max_tokens", None), given.pop("stop", ()), request.prompt
+        ends = self.tokenizer.end_tokens.union(infill.endings(self.tokenizer) if isinstance(prompt, InfillIds) else ())
         stops = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
         if limit is not None and (not hasattr(limit, "__index__") or limit < 0):
             raise RequestError(f"max_tokens must be a whole number of at least 0, or left out, not {limit!r}.")
@@ -184,8 +207,18 @@ class Runtime:
             given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(ends, -math.inf)}
         if (cached := given.pop("cache_prompt", True)) not in (True, False):
             raise RequestError(f"cache_prompt must be True or False, not {cached!r}.")
-        if cached and isinstance(prompt, TextIds):
+        if cached and isinstance(prompt, TextIds) and not request.score_prompt:
             prompt = realign(prompt, self.scheduler.known(), self.tokenizer)
         root, turns = self._turns.find(prompt) if cached else (0, [])
-        request = Request(prompt, limit, replace(self.sampling, **given), ends, n_probs, cached, slot, root, turns)
-        return Generation(replace(request, score_prompt=score_prompt), stops, self.tokenizer, self.scheduler.submit)
+        request = replace(
+            request,
+            prompt=prompt,
+            max_tokens=limit,
+            sampling=replace(self.sampling, **given),
+            end_tokens=ends,
+            cache_prompt=cached,
+            root=root,
+            turns=turns,
+            guide=guide(expected, self._grammars, self.tokenizer),
+        )
+        return Generation(request, stops, self.tokenizer, self.residence.submit, expected)

@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer, the chat template, and the decoding of a stream."""
+"""Text in and out: the tokenizer, chat templates, reasoning, tool calls and grammars."""

@@ -1,6 +1,5 @@
-"""Turns an answer's bytes into text that is safe to show: whole characters, and no part of a stop string."""
+"""Holds back the part of an answer that could become a stop string."""
 
-import codecs
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
@@ -15,19 +14,18 @@ def unfinished(text: str, words: Sequence[str]) -> int:
 
 
 class TextStream:
-    """The result does not depend on how the bytes are cut up: the stop string that is complete first wins."""
+    """The result does not depend on how the text is cut up: the stop string that is complete first wins."""
 
     def __init__(self, stops: Iterable[str] = ()) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = sorted(filter(None, stops))
         self._held = ""
         self.stopped_by: str | None = None
 
-    def feed(self, data: bytes, *, last: bool = False) -> str:
+    def feed(self, more: str, *, last: bool = False) -> str:
         """The text that is now certain. With `last`, all that was held back."""
         if self.stopped_by:
             return ""
-        text = self._held + self._decoder.decode(data, last)
+        text = self._held + more
         if not self._stops:
             return text
         if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:

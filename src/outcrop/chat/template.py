@@ -16,19 +16,33 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from outcrop import system
 from outcrop.chat.stream import unfinished
 from outcrop.chat.tokenizer import Tokenizer, any_of
-from outcrop.errors import ModelError, RequestError
+from outcrop.errors import ModelError, OutcropError, RequestError
 
 # Put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged through
 # whatever a template does to text (JSON, repr, changes of case), and no message can guess them.
 MARK = f"{secrets.randbits(128):039}"
+MAX_TEMPLATE = 1 << 20  # bytes in a file
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     quoted: frozenset[int]  # offsets at which a control token's text came from a message, and is only text
+
+    def followed_by(self, marked: str) -> "Prompt":
+        parts = marked.split(MARK)
+        places = accumulate(map(len, parts[:-1]))
+        return Prompt(self.text + "".join(parts), self.quoted | {len(self.text) + place for place in places})
+
+    def encode(self, tokenizer: Tokenizer) -> list[int]:
+        return tokenizer.encode(self.text, quoted=self.quoted)
+
+
+class Verbatim(str):
+    """Text that stands in for the template's own, so its control tokens count. Its other parts must be `quote`d."""
 
 
 class _Generation(Extension):
@@ -50,10 +64,33 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def read_template(name: str) -> str:
+    """Editors may have saved it with a byte order mark, in UTF-16, or with CRLF."""
+    try:
+        with system.user_path(name).open("rb") as file:
+            data = file.read(MAX_TEMPLATE + 1)
+        if not data or len(data) > MAX_TEMPLATE:
+            raise ValueError(f"it must hold from 1 to {MAX_TEMPLATE:,} bytes")
+        source = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        _sandbox().parse(source)
+    except (OSError, ValueError, RecursionError, jinja2.TemplateError) as error:
+        raise OutcropError(f"--chat-template-file {name} cannot be used ({error}). Give a Jinja template.") from None
+    return source.replace("\r\n", "\n")
+
+
+def _sandbox() -> jinja2.Environment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _tojson
+    return sandbox
+
+
 class Template:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source, self._tokenizer = source, tokenizer
         self._find_control = any_of(tokenizer.controls)
+        self._find_initial = any_of({control[0] for control in tokenizer.controls})
         self._longest = max(map(len, tokenizer.controls), default=1)
         names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
         self._tokens = {names[name]: tokenizer.decode([i]) for name, i in tokenizer.named.items() if name in names}
@@ -61,20 +98,22 @@ class Template:
     @cached_property
     def _compiled(self) -> jinja2.Template:
         """Compiled on first use, so that a model with a broken template can still continue text."""
-        extensions = [_Generation, loopcontrols]
-        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        sandbox.filters["tojson"] = _tojson
         helpers = {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return sandbox.from_string(self.source, helpers | self._tokens)
+        return _sandbox().from_string(self.source, helpers | self._tokens)
+
+    def quote(self, text: str) -> str:
+        """Templates trim and join strings, so the start of a control token at the end of one is marked too."""
+        if not self._find_initial.search(text):
+            return text
+        tail = (body := text.rstrip())[-self._longest :]
+        if self._find_initial.search(tail) and (start := unfinished(tail, self._tokenizer.controls)) < len(tail):
+            start += len(body) - len(tail)
+            text = text[:start] + MARK + text[start:]
+        return self._find_control.sub(lambda match: MARK + match[0], text)
 
     def _mark(self, value: Any) -> Any:
         if isinstance(value, str):
-            # Templates trim and join strings, so the start of a control token at the end of one is marked too.
-            tail = (body := value.rstrip())[-self._longest :]
-            if (start := unfinished(tail, self._tokenizer.controls)) < len(tail):
-                start += len(body) - len(tail)
-                value = value[:start] + MARK + value[start:]
-            return self._find_control.sub(lambda match: MARK + match[0], value)
+            return value if isinstance(value, Verbatim) else self.quote(value)
         if isinstance(value, Mapping):
             return {self._mark(key): self._mark(item) for key, item in value.items()}
         return [self._mark(item) for item in value] if isinstance(value, list | tuple) else value
@@ -83,14 +122,12 @@ class Template:
         """The prompt for the assistant's next turn. `variables` are the template's own, like `enable_thinking`."""
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **(variables or {})}
         try:
-            parts = self._compiled.render(self._mark(given | {"messages": messages})).split(MARK)
+            marked = self._compiled.render(self._mark(given | {"messages": messages}))
         except (jinja2.TemplateSyntaxError, SecurityError) as error:
-            raise ModelError(f"The model's chat template is broken or unsafe ({error}). Use another file.") from error
+            raise ModelError(
+                f"The model's chat template is broken or unsafe ({error}). Give another with --chat-template-file."
+            ) from error
         except Exception as error:  # a template can fail in any way on messages that it did not expect
             reason = str(error).replace(MARK, "")
             raise RequestError(f"The model's chat template does not accept these messages: {reason}") from error
-        return Prompt("".join(parts), frozenset(accumulate(map(len, parts[:-1]))))
-
-    def encode(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> list[int]:
-        prompt = self.render(messages, variables)
-        return self._tokenizer.encode(prompt.text, quoted=prompt.quoted)
+        return Prompt("", frozenset()).followed_by(marked)

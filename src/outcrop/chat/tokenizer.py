@@ -1,6 +1,8 @@
 """Text to token ids and back, from a GGUF file's metadata."""
 
 import re
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -17,12 +19,13 @@ from outcrop.files.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DE
 # A file names one or two end tokens, but models also end a turn with these.
 ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
 MAX_TEXT = 8 << 20  # characters, about two million tokens; encoding takes over 100 bytes of RAM for each
+RECENT, RUN_COST = 8 << 20, 100  # characters whose ids are kept, in about 25 MB; and what each run adds to them
 REMEDY = "Download the model again, or use another GGUF file of it."
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the words that start at a place."""
-    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
+    """Matches the longest of the words that start at a place. `split` keeps them, at its odd places."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len, reverse=True))) or '(?!)'})")
 
 
 class Tokenizer:
@@ -43,18 +46,20 @@ class Tokenizer:
             kinds = np.broadcast_to(keys.get("token_type", NORMAL), len(self))
             self._kinds: list[int] = kinds.tolist()
             special = np.flatnonzero(np.isin(kinds, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
-            self._special = {self._tokens[i]: i for i in special if self._tokens[i]}
-            self._find_special = any_of(self._special)
+            self.special = {self._tokens[i]: i for i in special if self._tokens[i]}
+            self._find_special = any_of(self.special)
             named = {key.removesuffix("_token_id"): int(keys[key]) for key in keys if key.endswith("_token_id")}
             self.named = {name: i for name, i in named.items() if 0 <= i < len(self)}  # bos, eos, padding...
             build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
-            self._first = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
+            self.opening = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
             self._last = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise ModelError(f"Its tokenizer is incomplete or damaged ({error}). {REMEDY}") from error
-        self.controls = sorted(text for text, i in self._special.items() if self.is_control(i))
+        self.controls = sorted(text for text, i in self.special.items() if self.is_control(i))
         ends = [self.named[name] for name in ("eos", "eot", "eom") if name in self.named]
-        self.end_tokens = frozenset(ends + [self._special[text] for text in ENDINGS if text in self.controls])
+        self.end_tokens = frozenset(ends + [self.special[text] for text in ENDINGS if text in self.controls])
+        self._ids, self._lock = list(range(len(self))), threading.Lock()
+        self._recent, self._held = OrderedDict[str, list[int]](), 0
         builder = ThreadPoolExecutor(1, "outcrop-tokenizer")
         self._encoder = builder.submit(lambda: build(self._vocabulary()))
         builder.shutdown(wait=False)
@@ -100,20 +105,37 @@ class Tokenizer:
         """A control token's text stays text without `parse_special`, or where it starts at an offset in `quoted`."""
         if len(text) > MAX_TEXT:
             raise RequestError(f"The text has {len(text):,} characters, over the limit of {MAX_TEXT:,}. Shorten it.")
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)  # JSON and argv can carry lone surrogates; UTF-8 cannot
         runs, between, start = [], [], 0
         for match in self._find_special.finditer(text):
-            token = self._special[match[0]]
+            token = self.special[match[0]]
             if not self.is_control(token) or (parse_special and match.start() not in quoted):
                 runs.append(text[start : match.start()])
                 between.append([token])
                 start = match.end()
         runs = [self._space(run, place == 0) + run for place, run in enumerate([*runs, text[start:]])]
-        encodings = self._encoder.result().encode_batch_fast(runs)  # releases the GIL, which `encode` does not
-        ids = self._first * add_special
-        for encoding, after in zip(encodings, [*between, self._last * add_special], strict=True):
-            ids += encoding.ids + after
+        ids = self.opening * add_special
+        for run, after in zip(self._encode_runs(runs), [*between, self._last * add_special], strict=True):
+            ids += run
+            ids += after
         return ids
+
+    def _encode_runs(self, runs: list[str]) -> list[list[int]]:
+        """A conversation's next turn repeats nearly every run of text between two special tokens."""
+        with self._lock:
+            found = {run: self._recent.get(run) for run in runs}
+        new = [run for run, ids in found.items() if ids is None]
+        valid = [re.sub("[\ud800-\udfff]", "\ufffd", run) for run in new]  # JSON and argv can carry lone surrogates
+        encodings = self._encoder.result().encode_batch_fast(valid)  # releases the GIL, which `encode` does not
+        # Lists that share their integers take 8 bytes a token, and join without making any.
+        found |= {run: [self._ids[i] for i in encoding.ids] for run, encoding in zip(new, encodings, strict=True)}
+        with self._lock:
+            for run, ids in found.items():
+                self._held += (len(run) + RUN_COST) * (run not in self._recent)
+                self._recent[run] = ids or []
+                self._recent.move_to_end(run)
+            while self._held > RECENT:
+                self._held -= len(self._recent.popitem(last=False)[0]) + RUN_COST
+        return [found[run] or [] for run in runs]
 
     def _space(self, run: str, first: bool) -> str:
         """SentencePiece starts each run of text with a space. Newer exports never double one, or add only the first."""
@@ -126,7 +148,9 @@ class Tokenizer:
         encoder, ids = self._encoder.result(), list[int]()
         for stray, text in re.findall("([\udc80-\udcff])|([^\udc80-\udcff]+)", data.decode(errors="surrogateescape")):
             if text:
-                ids += encoder.encode(text).ids
+                for place, part in enumerate(self._find_special.split(text)):
+                    whole = place % 2 and not self.is_control(self.special[part])
+                    ids += [self.special[part]] if whole else encoder.encode(part).ids
             else:
                 byte = ord(stray) - 0xDC00
                 name = next(c for c, b in bpe.BYTE_OF.items() if b == byte) if self._byte_level else f"<0x{byte:02X}>"

@@ -1,0 +1,96 @@
+"""Real chat templates over a vocabulary of bytes, and answers played through their guide and parser."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+from huggingface_hub import hf_hub_download
+
+from outcrop.api.runtime import Runtime
+from outcrop.chat.conversation import Conversation
+from outcrop.config import Config
+from outcrop.engine.request import Finished, Timings, Token
+from support import llamacpp
+from support.scripted import END, METADATA, TOKENS, write_model
+
+TEMPLATES = {
+    "qwen-xml": "Qwen3.5-4B",
+    "qwen-coder": "Qwen3-Coder",
+    "qwen-json": "Qwen-Qwen3-0.6B",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "granite-4": "ibm-granite-granite-4.0",
+    "llama": "meta-llama-Llama-3.1-8B-Instruct",
+    "nemo": "mistralai-Mistral-Nemo-Instruct-2407",
+    "mistral": "Mistral-Small-3.2-24B-Instruct-2506",
+    "ministral": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+CONTROLS = ["<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
+WORDS = ["</think>", "<tool_call>", "</tool_call>", '>\n{"']
+
+
+def source(name):
+    if "{" in name:
+        return name
+    if "/" in (name := TEMPLATES.get(name, name)):
+        return json.loads(Path(hf_hub_download(name, "tokenizer_config.json")).read_text())["chat_template"]
+    return (llamacpp.source() / f"models/templates/{name}.jinja").read_text()
+
+
+def load(folder, template, **options):
+    """The scripted scheduler must be installed."""
+    changes = {
+        "tokenizer.ggml.tokens": TOKENS + CONTROLS + WORDS,
+        "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3] * len(CONTROLS) + [4] * len(WORDS),
+        "tokenizer.chat_template": source(template),
+    }
+    return Runtime(write_model(folder / "m.gguf", changes), Config(**options))
+
+
+def tool(name, required=(), **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+
+
+def ask(**fields):
+    return Conversation(**{"messages": [{"role": "user", "content": "Go."}]} | fields)
+
+
+def permits(mask, token):
+    return mask is None or (token // 32 < len(mask) and bool(mask[token // 32] >> token % 32 & 1))
+
+
+def refused(runtime, conversation, text):
+    """The rest of the text from the first token that the guide does not allow, or None if it can all be said."""
+    guide = runtime.prepare_chat(conversation).request.guide
+    tokens = [*runtime.tokenizer.encode(text), END]
+    for place, token in enumerate(tokens):
+        if not permits(guide.allowed(), token):
+            return runtime.tokenizer.decode(tokens[place:-1])
+        guide.accept(token)
+    return None
+
+
+def play(generation, tokens, reason="eos"):
+    events = [*map(Token, [*tokens, END] if reason == "eos" else tokens), Finished(reason, Timings())]
+    chunks = list(filter(None, map(generation.feed, events)))
+    deltas = [delta for chunk in chunks for delta in chunk.tool_calls]
+    return SimpleNamespace(
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        text="".join(chunk.text for chunk in chunks),
+        calls=joined(deltas),
+        finish=chunks[-1].finish_reason,
+        ids=[delta.id for delta in deltas if delta.id],
+        chunks=chunks,
+    )
+
+
+def joined(deltas):
+    """Each call's name, arguments and whether it closed. It checks the order that clients rely on."""
+    calls = []
+    for delta in deltas:
+        if delta.name:
+            calls.append((delta.name, "", False))
+        assert delta.index == len(calls) - 1 and bool(delta.id) == bool(delta.name) and not calls[-1][2]
+        calls[-1] = (calls[-1][0], calls[-1][1] + delta.arguments, delta.closed)
+    return calls
