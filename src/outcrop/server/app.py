@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from outcrop.api.runtime import Runtime
 from outcrop.config import Serving
 from outcrop.errors import OutcropError
-from outcrop.server import completions, errors, llamacpp, messages, responses, slots, status
+from outcrop.server import completions, errors, llamacpp, messages, monitor, responses, slots, status
 from outcrop.server.guard import Guard, api_keys
 from outcrop.server.service import Service
 
@@ -25,7 +25,7 @@ log = logging.getLogger("outcrop")
 def create_app(service: Service, keys: list[str]) -> FastAPI:
     app = FastAPI(title="Outcrop", docs_url=None, redoc_url=None)  # those pages load scripts from the network
     app.state.service = service
-    for routes in (completions, responses, messages, llamacpp, slots, status):
+    for routes in (completions, responses, messages, llamacpp, slots, status, monitor):
         app.include_router(routes.router)
     for kind in (OutcropError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.handle)

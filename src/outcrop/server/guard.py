@@ -18,7 +18,7 @@ from outcrop.server.errors import refusal
 
 MAX_BODY = 32 << 20
 MAX_NESTING = 128
-KEYLESS = re.compile("/health|/v1/health")  # paths that anyone may read
+KEYLESS = re.compile("/health|/v1/health|/|/web/[^/]+")  # paths that anyone may read
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
