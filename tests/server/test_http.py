@@ -1,5 +1,6 @@
 """The real server on a loopback port, over the scripted engine."""
 
+import itertools
 import json
 import logging
 import math
@@ -260,10 +261,12 @@ def test_allowed_hosts(client, host):
         ({"Origin": "null"}, "--allow-origin"),
     ],
 )
-def test_other_hosts_and_origins_are_refused_before_any_work(client, engine, headers, remedy):
-    response = client.post("/completion", json={"prompt": "a"}, headers=headers)
-    assert remedy in error(response, 403)["message"]
-    assert ("access-control-allow-origin" in response.headers, engine.runs) == (False, [])
+def test_faults_38_39_other_origins_and_hosts_are_refused_before_any_work(client, engine, headers, remedy):
+    for path, stream in itertools.product(("/completion", "/v1/chat/completions", "/v1/messages"), (False, True)):
+        sent = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "stream": stream}
+        response = client.post(path, json=sent, headers=headers)
+        assert (response.status_code, remedy in response.json()["error"]["message"]) == (403, True)
+        assert ("access-control-allow-origin" in response.headers, engine.runs) == (False, [])
 
 
 def test_own_and_allowed_origins(client, running):

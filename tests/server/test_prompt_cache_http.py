@@ -96,6 +96,7 @@ def killed_afterwards(model, options):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:
             with Client(next(line for line in child.stderr if line.startswith("Listening")).split()[-1]) as client:
+                client.process = child
                 yield client
         finally:
             child.kill()
@@ -139,6 +140,16 @@ def test_a_conversation_outlives_kill_9_and_then_its_folder(serve, options, mode
     client = serve(model)
     shutil.rmtree(options["cache_dir"])
     assert client.reused(prompt) == 0
+
+
+def test_sigterm_lets_an_answer_end_and_saves_its_conversation(serve, options):
+    sent = GREEDY | {"prompt": ids(0, 200), "n_predict": 600, "stream": True}
+    with killed_afterwards(HYBRID, options) as client, client.stream("POST", "/completion", json=sent) as reply:
+        client.process.terminate()
+        events = [json.loads(line.removeprefix("data: ")) for line in reply.iter_lines() if line]
+        assert client.process.wait(PATIENCE) == 0
+    answer = [token for event in events for token in event["tokens"]]
+    assert (len(answer), serve().ask(sent["prompt"] + answer)["tokens_cached"]) == (600, 799)
 
 
 def test_damaged_or_foreign_state_is_read_afresh(serve, options, caplog):

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from outcrop.errors import ContextOverflowError, OutcropError, RequestError
+from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 
 TYPES = {
     401: "authentication_error",
@@ -33,8 +33,8 @@ def _explain(error: Exception) -> tuple[int, str]:
         return error.status_code, error.detail
     if isinstance(error, RequestValidationError):
         return 400, _invalid(error)
-    if isinstance(error, OutcropError):
-        return 400 if isinstance(error, RequestError) else 500, str(error)
+    if isinstance(error, OutcropError):  # clients repeat a request after a 5xx, which cannot mend a model's template
+        return 400 if isinstance(error, RequestError | ModelError) else 500, str(error)
     return 500, f"The server met an unexpected {type(error).__name__}. Its log has the details."
 
 

@@ -1,0 +1,103 @@
+"""What serving adds to the engine's time per token, and what an idle server costs.
+
+    python benchmarks/server_overhead.py -m MODEL
+
+Any small model with a chat template will do. The engine is the real one, on one CPU thread. Each of its steps is held
+until 1/300 s has passed, without the GIL, as when it waits for a graphics card. Answers alternate between a listener
+that does nothing and a client in another process, which reads each API's stream.
+"""
+
+import argparse
+import http.client
+import json
+import multiprocessing
+import statistics
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+
+from outcrop.api.runtime import Runtime
+from outcrop.chat.conversation import Conversation
+from outcrop.config import Config, Serving
+from outcrop.engine.request import Finished
+from outcrop.server.app import Server
+
+ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/completion")
+MESSAGES = [{"role": "user", "content": "Hello"}]
+
+
+def pace(runner, seconds):
+    start, finish, began = runner.start, runner.finish, [0.0]
+
+    def paced_start(*args, **kwargs):
+        began[0] = time.perf_counter()
+        return start(*args, **kwargs)
+
+    def paced_finish():
+        result = finish()
+        time.sleep(max(began[0] + seconds - time.perf_counter(), 0))
+        return result
+
+    runner.start, runner.finish = paced_start, paced_finish
+
+
+def direct(runtime, options):
+    """Milliseconds per token."""
+    ended, last = threading.Event(), []
+    generation = runtime.prepare_chat(Conversation(messages=MESSAGES), **options)
+    generation.start(lambda event: isinstance(event, Finished) and (last.append(event.timings), ended.set()))
+    ended.wait()
+    return last[0].predicted_ms / (last[0].predicted_n - 1)
+
+
+def served(url, route, options):
+    """Milliseconds per token, by the engine's clock and by the client's."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"))
+    body = {"messages": MESSAGES, "input": MESSAGES, "prompt": "Hello", "stream": True, **options}
+    began = time.perf_counter()
+    connection.request("POST", route, json.dumps(body))
+    events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
+    elapsed = 1e3 * (time.perf_counter() - began)
+    timings = next(found for e in reversed(events) if (found := e.get("response", e).get("timings")))
+    steps = timings["predicted_n"] - 1
+    return timings["predicted_ms"] / steps, (elapsed - timings["prompt_ms"]) / steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("-m", "--model", required=True)
+    parser.add_argument("--speed", type=float, default=300, help="tokens a second")
+    parser.add_argument("--tokens", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=9)
+    args = parser.parse_args()
+    sys.setswitchinterval(0.0005)  # as `outcrop serve` does
+    config = Config(device="cpu", threads=1, max_context=args.tokens + 512, cache_spill_mib=0, quiet=True)
+    with (
+        closing(Runtime(args.model, config)) as runtime,
+        Server(Serving(port=0)) as server,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
+    ):
+        server.serve(runtime)
+        pace(runtime.scheduler.runner, 1 / args.speed)
+        (letter,) = runtime.encode("a", add_special=False)  # so that every token makes an event
+        options = {"max_tokens": args.tokens, "temperature": 0, "logit_bias": {letter: 1000}}
+        client.submit(served, server.url, ROUTES[0], options).result()
+        print(f"{'ms per token, medians':<24}{'alone':>8}{'served':>8}{'added':>8}{'at the client':>15}{'added':>8}")
+        for route in ROUTES:
+            rounds = [
+                (direct(runtime, options), *client.submit(served, server.url, route, options).result())
+                for _ in range(args.rounds)
+            ]
+            alone, engine, seen = map(statistics.median, zip(*rounds, strict=True))
+            added = [statistics.median(each[column] / each[0] - 1 for each in rounds) for column in (1, 2)]
+            print(f"{route:<24}{alone:8.3f}{engine:8.3f}{added[0]:8.1%}{seen:15.3f}{added[1]:8.1%}", flush=True)
+        time.sleep(1)
+        before = time.process_time()
+        time.sleep(10)
+        print(f"Idle: {(time.process_time() - before) / 10:.2%} of a core")
+
+
+if __name__ == "__main__":
+    main()
