@@ -12,11 +12,13 @@ from urllib.parse import unquote
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from support import mtp
 
 from outcrop.errors import ModelError
 from outcrop.files import download
 from outcrop.files.choose import choose, gguf_models
 from outcrop.files.gguf import ModelFile
+from outcrop.files.head import attach
 from outcrop.files.locate import locate
 
 REPO = "owner/repo"
@@ -135,6 +137,34 @@ def test_every_shard_comes_and_then_the_network_is_not_asked(hub):
     assert locate(f"{REPO}:Q4_K_XL") == locate(REPO) == locate(f"https://huggingface.co/{REPO}") == path
     assert hub.requests == before
     assert Path(huggingface_hub.hf_hub_download(REPO, shards[0], local_files_only=True)) == path
+
+
+def test_a_head_is_offered_then_fetched_when_asked_for_then_found(hub, tmp_path, caplog):
+    caplog.set_level("INFO", "outcrop")
+    main, head = mtp.split(mtp.head_file("qwen4exp"), tmp_path / "m.gguf", tmp_path / "h.gguf")
+    small = "MTP/mtp-m-shared-Q4_K_M.gguf"
+    hub.files = {"Q8_0/m-Q8_0.gguf": main.read_bytes(), "MTP/mtp-m-Q8_0.gguf": DATA, small: head.read_bytes()}
+    hub.files[small] += bytes(20_000_000)
+
+    def layers(choice):
+        with ModelFile(locate(REPO)) as file:
+            attach(file, choice)
+            return file.head_layers
+
+    assert layers(None) == layers(None) == 0 and len(hub.served) == 1
+    assert caplog.messages == [f"{REPO} has an MTP head for faster decoding (0.02 GB). --mtp {REPO} downloads it."]
+    with pytest.raises(ModelError, match=f"no Q2_0 MTP head.*{small}"):
+        layers(f"{REPO}:Q2_0")
+    hub.files["README.md"] = b"so that the head arrives under another commit"
+    assert layers(REPO) == 1 and hub.served[1:] == [(small, 0)]
+    before = hub.requests
+    assert layers(None) == layers(REPO) == 1 and hub.requests == before
+
+
+def test_a_model_with_a_head_is_offered_none(hub, caplog):
+    caplog.set_level("INFO", "outcrop")
+    hub.files = {"m.gguf": mtp.head_file("qwen35moe").read_bytes(), "mtp-m.gguf": DATA}
+    assert locate(REPO).name == "m.gguf" and not caplog.messages
 
 
 def test_a_lost_shard_alone_is_fetched_again(hub):

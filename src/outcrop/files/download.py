@@ -104,6 +104,11 @@ def download(repo: str, commit: str, names: list[str], cache: Path, progress: Pr
         (cache / "refs/main").write_text(commit)
 
 
+def size_of(repo: str, commit: str, names: list[str]) -> int:
+    with _explained(repo):
+        return sum(_describe(repo, commit, name, Path()).size for name in names)
+
+
 def _describe(repo: str, commit: str, name: str, cache: Path) -> _Remote:
     url = f"{constants.ENDPOINT}/{repo}/resolve/{commit}/{quote(name)}"
     found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)

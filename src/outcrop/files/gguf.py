@@ -97,6 +97,33 @@ class ModelFile:
             raise damaged(path, f"split.{key} is not a whole number")
         return value
 
+    def _layers(self, key: str) -> int:
+        """Zero for a count that is absent or absurd, which building the model reports."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) and 0 < value <= 4096 else 0
+
+    @property
+    def head_layers(self) -> int:
+        return self._layers("nextn_predict_layers")
+
+    @property
+    def depth(self) -> int:
+        """The number of layers before the MTP head."""
+        return max(self._layers("block_count") - self.head_layers, 0)
+
+    @property
+    def is_head(self) -> bool:
+        """Whether this is an MTP head without its model."""
+        names = self.tensors
+        return any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names)
+
+    def adopt(self, other: Self, tensors: list[Tensor]) -> None:
+        """Makes these tensors of another file its own. They stay readable when that file is closed."""
+        for tensor in tensors:
+            if tensor.path not in self._descriptors:
+                self._descriptors[tensor.path] = os.dup(other.fileno(tensor))
+            self.tensors[tensor.name] = tensor
+
     def fileno(self, tensor: Tensor) -> int:
         """An open descriptor of the tensor's shard, valid until `close`."""
         return self._descriptors[tensor.path]

@@ -1,19 +1,24 @@
 """Finds `owner/repo[:quant]` in Hugging Face's cache, or else fetches the files that it needs."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from outcrop.errors import ModelError
-from outcrop.files.choose import choose, gguf_models, matching
+from outcrop.files.choose import choose, gguf_heads, gguf_models, matching
 from outcrop.files.convert import checkpoint, settings
 from outcrop.files.disk import Progress
-from outcrop.files.gguf import shard_names
+from outcrop.files.gguf import ModelFile, shard_names
+
+log = logging.getLogger("outcrop")
 
 
 def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     """The first GGUF file of the model, or the folder of a safetensors one."""
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    cache = _cache(repo)
     if found := _cached(cache, quant):
         return found
 
@@ -26,6 +31,8 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
         if missing := [name for name in shard_names(first) if name not in names]:
             raise ModelError(f"{repo} lacks the shard {missing[0]}. Choose another quant, or wait for its upload.")
         download(repo, commit, shard_names(first), cache, progress)
+        if heads := gguf_heads(names):
+            _offer(repo, commit, heads[0], snapshot / first)
         return snapshot / first
 
     weights = checkpoint.weight_names(names)
@@ -47,16 +54,60 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     return snapshot
 
 
+def fetch_head(repo: str, quant: str | None, progress: Progress) -> Path:
+    """The first file of the repository's smallest MTP head, or of its smallest one of that quant."""
+
+    def best(names: list[str]) -> str | None:
+        heads = gguf_heads(names)
+        whole = [head for head in (matching(heads, quant) if quant else heads) if set(shard_names(head)) <= set(names)]
+        return whole[0] if whole else None
+
+    cache = _cache(repo)
+    for snapshot, names in _snapshots(cache):
+        if first := best(names):
+            return snapshot / first
+
+    from outcrop.files.download import download, list_files
+
+    commit, names = list_files(repo)
+    if not (first := best(names)):
+        heads = ", ".join(gguf_heads(names))
+        remedy = f"Write {repo}:CHOICE, with one of {heads}" if heads else "Give --mtp another repository, or a file"
+        raise ModelError(f"{repo} has no {quant or 'separate'} MTP head. {remedy}.")
+    download(repo, commit, shard_names(first), cache, progress)
+    return cache / "snapshots" / commit / first
+
+
+def _offer(repo: str, commit: str, head: str, model: Path) -> None:
+    from outcrop.files.download import size_of
+
+    if any(gguf_heads(names) for _, names in _snapshots(_cache(repo))):
+        return
+    with suppress(ModelError), ModelFile(model) as file:  # whoever opens the model next reports its faults
+        if not file.head_layers:
+            size = size_of(repo, commit, shard_names(head)) / 1e9
+            log.info("%s has an MTP head for faster decoding (%.2f GB). --mtp %s downloads it.", repo, size, repo)
+
+
+def _cache(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def _snapshots(cache: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each cached commit and its files, the newest first."""
+    main = cache / "refs/main"
+    newest = main.read_text().strip() if main.is_file() else None
+    for snapshot in sorted(cache.glob("snapshots/*/"), key=lambda path: (path.name != newest, -path.stat().st_mtime)):
+        yield snapshot, [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+
+
 def _converts_to(quant: str | None) -> bool:
     return quant is None or quant.upper() == "Q8_0"
 
 
 def _cached(cache: Path, quant: str | None) -> Path | None:
     """A complete copy, from the newest commit that has one. Without a quant, the only cached model will do."""
-    main = cache / "refs/main"
-    newest = main.read_text().strip() if main.is_file() else None
-    for snapshot in sorted(cache.glob("snapshots/*/"), key=lambda path: (path.name != newest, -path.stat().st_mtime)):
-        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+    for snapshot, names in _snapshots(cache):
         models = gguf_models(names)
         found = matching(models, quant)
         if len(found) == 1 and set(shard_names(found[0])) <= set(names):

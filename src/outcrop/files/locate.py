@@ -1,19 +1,17 @@
 """From what a user calls a model to a GGUF file on this machine."""
 
 import hashlib
-import re
 import shutil
 from pathlib import Path
 
 from outcrop import system
 from outcrop.errors import ModelError
 from outcrop.files import convert
-from outcrop.files.choose import gguf_models
+from outcrop.files.choose import REPO, gguf_models, may_be_head
 from outcrop.files.convert import checkpoint
 from outcrop.files.disk import Progress
 from outcrop.files.gguf import ModelFile, shard_names
-
-_REPO = re.compile(r"(?:(?:https://)?(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
+from outcrop.files.head import is_head, not_a_model
 
 
 def locate(model: str | Path, progress: Progress | None = None) -> Path:
@@ -24,15 +22,18 @@ def locate(model: str | Path, progress: Progress | None = None) -> Path:
     try:
         path = system.user_path(model)
         if not path.exists():
-            repo = _REPO.fullmatch(str(model))
+            repo = REPO.fullmatch(str(model))
             if not repo or repo[1].endswith((".gguf", ".safetensors")):
                 raise ModelError(f"{model} does not exist. Name a GGUF file, a folder or owner/repo[:quant].")
             from outcrop.files.hub import fetch  # local models never load the hub's library
 
             path = fetch(repo[1], repo[2], progress)
-            return _converted(path, progress) if path.is_dir() else path
+            if path.is_dir():
+                return _converted(path, progress)
         if path.is_dir():
             return _in_folder(path, progress)
+        if may_be_head(f"{path.parent.name}/{path.name}") and is_head(path):
+            raise not_a_model(path)
         return _converted(path.parent, progress) if path.suffix == ".safetensors" else path
     except (OSError, RuntimeError) as error:  # the second is an unknown ~user
         raise ModelError(f"Cannot open {model}: {error}. Check the path and its permissions.") from error
@@ -41,7 +42,8 @@ def locate(model: str | Path, progress: Progress | None = None) -> Path:
 def _in_folder(folder: Path, progress: Progress) -> Path:
     for pattern in ("*", "*/*"):  # publishers give each large quant a folder of its own
         names = [path.relative_to(folder).as_posix() for path in folder.glob(f"{pattern}.[gG][gG][uU][fF]")]
-        if len(models := gguf_models(names)) > 1:
+        models = [name for name in gguf_models(names) if not is_head(folder / name)]
+        if len(models) > 1:
             raise ModelError(f"{folder} holds several models. Name one of its files: {', '.join(models)}.")
         if models:  # any shard that is there, so that opening it lists the ones that are not
             return folder / next(name for name in shard_names(models[0]) if name in names)

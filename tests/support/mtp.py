@@ -1,0 +1,320 @@
+"""Tiny models with an MTP head, and two oracles for its drafts. The conventions are llama.cpp's.
+
+The head is block L, after a trunk of L layers. It has its own K/V and indexer cache, with one row per position.
+Row q takes token q and the state h[q-1], rotates by position q, and predicts token q+1. h[-1] is zeros, and row 0 is
+an ordinary row that later ones attend to. h[p] is the trunk's wherever the trunk has read position p; otherwise it is
+what the head's row p handed on. So after a verification, accepted rows are made again from the trunk's states.
+
+rms(x) = x / sqrt(mean(x^2) + eps) over the W values of one stream; GGUF norms already include their +1. Shapes are in
+numpy's order, names are under `blk.L.` and end in `.weight`, and e = rms(token_embd[token]) * nextn.enorm.
+
+qwen4exp, with S streams and rank K:
+    h        the trunk's residual [S, W] after its last layer, before the output_hc read
+    R[s]     = nextn.eh_proj @ concat(e, rms(h[s]) * nextn.hnorm[s])
+    R        = one ordinary layer: hc_attn read, QSA, write, hc_ffn read, MoE, write. No PLE
+    logits   = output @ read(R), with nextn.hc_head_{norm,down,up} in the place of output_hc_*
+    handed on: R, before that read
+    nextn.eh_proj [W, 2W]; nextn.enorm [W]; nextn.hnorm and nextn.hc_head_norm [S*W];
+    nextn.hc_head_down [K, S*W]; nextn.hc_head_up [S*W, K]; attention.compress_ratios[L] is the trunk's ratio
+
+qwen35moe:
+    h        the trunk's [W] after output_norm, which is what its output matrix reads
+    x        = nextn.eh_proj @ concat(e, rms(h) * nextn.hnorm)
+    x       += attention(rms(x) * attn_norm);  x += moe(rms(x) * post_attention_norm)
+    y        = rms(x) * nextn.shared_head_norm, or output_norm in a file without it
+    logits   = output @ y
+    handed on: y, after that norm
+    nextn.eh_proj [W, 2W]; nextn.enorm, nextn.hnorm and nextn.shared_head_norm [W]
+
+The other tensors of block L have the names and shapes of a trunk attention layer's. `block_count` is L + 1,
+`nextn_predict_layers` is 1 and `attention.recurrent_layers[L]` is false, whatever full_attention_interval says.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.files.convert import writer
+from outcrop.files.gguf import ModelFile
+from support import llamacpp
+
+NAMES = ("qwen4exp", "qwen35moe")
+RECIPE = b"1"  # raise it when `save` changes
+
+# llamacpp_convert leaves out the head of any class that says it can export one.
+CONVERT = """
+import sys, conversion.qwen, conversion.qwen4exp, llamacpp_convert
+conversion.qwen._QwenMtpMixin.supports_mtp_export = conversion.qwen4exp.Qwen4ExpTextModel.supports_mtp_export = False
+for folder in sys.argv[1:]:
+    llamacpp_convert.convert(folder, folder + ".gguf", "f32", False, False)
+"""
+
+
+def head_file(name):
+    """The tiny model of that name with a head in the same F32 file, from llama.cpp's converter."""
+    recipe = hashlib.sha256((llamacpp.HERE / "tiny.py").read_bytes() + RECIPE).hexdigest()[:12]
+    home = llamacpp.CACHE / f"tiny-mtp-{recipe}"
+    if not (home / f"{name}.gguf").exists():
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home) as scratch:
+            folders = [save(each, Path(scratch, each)) for each in NAMES]  # together: the converter is slow to start
+            paths = os.pathsep.join(map(str, (llamacpp.source(), llamacpp.source() / "gguf-py", llamacpp.HERE)))
+            subprocess.run(
+                [sys.executable, "-Pc", CONVERT, *folders], env=os.environ | {"PYTHONPATH": paths}, check=True
+            )
+            for made in Path(scratch).glob("*.gguf"):
+                made.rename(home / made.name)
+    return home / f"{name}.gguf"
+
+
+def save(name, folder):
+    """A tiny checkpoint with random `mtp.*` tensors, named as the published ones are."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    from support import tiny
+
+    tiny.save(name, folder)
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    width, streams = config["text_config"]["hidden_size"], config["text_config"].get("hc_count", 1)
+    shapes = {"pre_fc_norm_embedding.weight": (width,), "pre_fc_norm_hidden.weight": (streams * width,)}
+    if name == "qwen4exp":
+        shapes |= {"fc_embedding.weight": (width, width), "fc_hidden.weight": (width, width)}
+    else:
+        shapes["fc.weight"] = width, 2 * width
+    for key, tensor in tensors.items():
+        key = key.removeprefix("model.language_model.")
+        if key.startswith(("layers.3.", "hyper_connection_mixer.", "norm.")):
+            shapes[key.replace("layers.3.", "layers.0.")] = tensor.shape
+    generator = torch.Generator().manual_seed(1)
+    for key, shape in sorted(shapes.items()):
+        tensors[f"mtp.{key}"] = torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if shape[1:] else 0.2)
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def split(path, main, head, shared=True):
+    """Writes a file's trunk to `main` and its head to `head`, and returns both paths.
+
+    A shared head is as unsloth's: it has no embedding or output, and its compress ratio is 0.
+    """
+    with ModelFile(path) as file:
+        prefix, depth, keys = f"{file.architecture}.", file.depth, dict(file.metadata)
+        own = [name for name in file.tensors if name.startswith(f"blk.{depth}.")]
+        trunk = keys | {prefix + "block_count": depth}
+        del trunk[prefix + "nextn_predict_layers"]
+        for key in keys.keys() & {prefix + "attention.compress_ratios", prefix + "attention.recurrent_layers"}:
+            trunk[key] = keys[key][:depth]
+            if shared:
+                keys[key] = np.append(trunk[key], np.zeros(1, keys[key].dtype))
+        _write(main, file, trunk, [name for name in file.tensors if name not in own])
+        if shared:
+            _write(head, file, keys | {prefix + "nextn_shared_target_tensors": True}, own)
+        else:
+            _write(head, file, keys, ["token_embd.weight", "output.weight", *own])
+    return main, head
+
+
+def _raw(file, name):
+    file.read_into(file.tensors[name], 0, raw := np.empty(file.tensors[name].nbytes, np.uint8))
+    return raw
+
+
+def _write(path, file, metadata, names):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    parts = [writer.header(metadata, [(name, file.tensors[name].shape, file.tensors[name].quant) for name in names])]
+    parts += [_raw(file, name).tobytes() for name in names]
+    path.write_bytes(b"".join(part.ljust(writer.padded(len(part)), b"\0") for part in parts))
+
+
+def reference(name, tokens, depth):
+    """The logits [depth, vocabulary] of greedy drafts, when the trunk has read all of `tokens` but the last."""
+    model, tokens, drafts = Formulas(head_file(name)), list(tokens), []
+    states = model.trunk(tokens)
+    states = np.concatenate([np.zeros_like(states[:1]), states[:-1]])
+    for _ in range(depth):
+        logits, handed = model.head(tokens, states)
+        drafts.append(logits[-1])
+        tokens, states = [*tokens, int(logits[-1].argmax())], np.concatenate([states, handed[-1:]])
+    return np.array(drafts, np.float32)
+
+
+def llamacpp_drafts(path, tokens, depth):
+    """The same from llama.cpp, for a file that has its head inside."""
+    output = llamacpp._run(_driver(), path, depth, stdin=np.array(tokens, np.int32).tobytes())
+    return np.frombuffer(output, np.float32).reshape(depth, -1).copy()
+
+
+@functools.cache
+def _driver():
+    libraries, code = llamacpp._once("lib", llamacpp._build_libraries), llamacpp.HERE / "mtp_driver.cpp"
+
+    def build(scratch):
+        headers = [f"-I{llamacpp.source() / folder}" for folder in ("include", "ggml/include")]
+        links = [f"-L{libraries}", "-lllama", "-lggml-base", f"-Wl,--disable-new-dtags,-rpath,{libraries}"]
+        llamacpp._run("c++", "-std=c++17", code, *headers, *links, "-o", scratch / "driver")
+        return scratch / "driver"
+
+    return llamacpp._once(f"mtp-driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
+
+
+def _rms(x, eps):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def _silu(x):
+    return x * _sigmoid(x)
+
+
+def _softmax(x):
+    x = np.exp(x - x.max(-1, keepdims=True))
+    return x / x.sum(-1, keepdims=True)
+
+
+def _conv(x, kernel, dilation=1):
+    """Causal and per channel, with the oldest tap first."""
+    taps = kernel.shape[1]
+    padded = np.pad(x, (((taps - 1) * dilation, 0), (0, 0)))
+    return sum(padded[i * dilation :][: len(x)] * kernel[:, i] for i in range(taps))
+
+
+class Formulas:
+    """A whole F32 file in float64, with no cache. A residual is [positions, streams, width]."""
+
+    def __init__(self, path):
+        with ModelFile(path) as file:
+            self.depth = file.depth
+            self.keys = {key.removeprefix(f"{file.architecture}."): value for key, value in file.metadata.items()}
+            self.w = {
+                name.removesuffix(".weight"): _raw(file, name).view(np.float32).reshape(tensor.shape).astype(float)
+                for name, tensor in file.tensors.items()
+            }
+        self.streams = self.keys.get("hyper_connection.count", 1)
+        self.hyper, self.eps = self.streams > 1, self.keys["attention.layer_norm_rms_epsilon"]
+
+    def trunk(self, tokens):
+        """The state that each position hands to the head."""
+        r = np.repeat(self.w["token_embd"][tokens][:, None], self.streams, 1)
+        for i in range(self.depth):
+            if i in self.keys.get("ple.layers", ()):
+                r = r + self.ngrams(f"blk.{i}.ple_", tokens, r)
+            r = self.layer(i, r)
+        return r if self.hyper else self.norm("output_norm", r)
+
+    def head(self, tokens, states):
+        """The logits of every row, and the states that the rows hand on."""
+        b = f"blk.{self.depth}.nextn."
+        e = np.repeat(self.norm(b + "enorm", self.w["token_embd"][tokens])[:, None], self.streams, 1)
+        r = self.layer(self.depth, self.product(b + "eh_proj", np.concatenate([e, self.norm(b + "hnorm", states)], -1)))
+        if self.hyper:
+            return self.product("output", self.read(b + "hc_head", r)[0]), r
+        r = self.norm(b + "shared_head_norm", r)
+        return self.product("output", r[:, 0]), r
+
+    def product(self, name, x):
+        return x @ np.atleast_2d(self.w[name]).T
+
+    def norm(self, name, x):
+        return _rms(x, self.eps) * self.w[name].reshape(-1, x.shape[-1])
+
+    def read(self, name, r):
+        n = self.norm(name + "_norm", r).reshape(len(r), -1)
+        gate = _sigmoid(self.product(name + "_up", _silu(self.product(name + "_down", n) / self.streams)))
+        return (gate * n).reshape(r.shape).mean(1), n
+
+    def layer(self, i, r):
+        b = f"blk.{i}."
+        mixer = self.delta_net if b + "ssm_out" in self.w else self.attention
+        for block, connection, norm in ((mixer, "hc_attn", "attn_norm"), (self.moe, "hc_ffn", "post_attention_norm")):
+            if self.hyper:
+                x, n = self.read(b + connection, r)
+                gain = 2 * _sigmoid(self.product(f"{b}{connection}_inject", n) / self.streams)[..., None]
+            else:
+                x, gain = self.norm(b + norm, r[:, 0]), 1
+            r = r + gain * block(b, x)[:, None]
+        return r
+
+    def rope(self, x, positions):
+        half = self.keys["rope.dimension_count"] // 2
+        angle = positions[:, None, None] * self.keys["rope.freq_base"] ** (-np.arange(half) / half)
+        a, b, cos, sin = x[..., :half], x[..., half : 2 * half], np.cos(angle), np.sin(angle)
+        return np.concatenate([a * cos - b * sin, a * sin + b * cos, x[..., 2 * half :]], -1)
+
+    def visible(self, b, x):
+        at = np.arange(len(x))
+        seen = at[:, None] >= at
+        if not self.hyper:
+            return seen
+        ratio, size = int(self.keys["attention.compress_ratios"].max()), self.keys["attention.indexer.key_length"]
+        starts = at[: len(x) // ratio] * ratio
+        pooled = self.product(b + "indexer.k_proj", x)[starts[:, None] + np.arange(ratio)].mean(1, keepdims=True)
+        k = self.rope(self.norm(b + "indexer.k_norm", pooled), starts)[:, 0]
+        q = self.product(b + "indexer.q_proj", x).reshape(len(x), -1, size)
+        scores = np.maximum(self.rope(self.norm(b + "indexer.q_norm", q), at) @ k.T, 0).sum(1)
+        for t in at:
+            for block in np.argsort(-scores[t, : (t + 1) // ratio])[self.keys["attention.indexer.top_k"] // ratio :]:
+                seen[t, block * ratio : (block + 1) * ratio] = False
+        return seen
+
+    def attention(self, b, x):
+        at, size = np.arange(len(x)), self.keys["attention.key_length"]
+        q, k, v = (self.product(f"{b}attn_{part}", x).reshape(len(x), -1, size) for part in "qkv")
+        q, gate = self.rope(self.norm(b + "attn_q_norm", q[:, ::2]), at), q[:, 1::2]
+        k = self.rope(self.norm(b + "attn_k_norm", k), at)
+        k, v = (np.repeat(each, q.shape[1] // each.shape[1], 1) for each in (k, v))
+        weights = _softmax(np.where(self.visible(b, x), np.einsum("thd,shd->hts", q, k) / size**0.5, -np.inf))
+        out = np.einsum("hts,shd->thd", weights, v) * _sigmoid(gate)
+        return self.product(b + "attn_output", out.reshape(len(x), -1))
+
+    def delta_net(self, b, x):
+        size, keys, heads = (self.keys[f"ssm.{key}"] for key in ("state_size", "group_count", "time_step_rank"))
+        mixed = _silu(_conv(self.product(b + "attn_qkv", x), self.w[b + "ssm_conv1d"])).reshape(len(x), -1, size)
+        q, k, v = np.split(mixed, [keys, 2 * keys], 1)
+        q, k = ((y / np.sqrt((y * y).sum(-1, keepdims=True) + 1e-6))[:, np.arange(heads) % keys] for y in (q, k))
+        beta = _sigmoid(self.product(b + "ssm_beta", x))[..., None]
+        rate = np.logaddexp(0, self.product(b + "ssm_alpha", x) + self.w[b + "ssm_dt.bias"])
+        state, out = np.zeros((heads, size, size)), np.empty_like(v)
+        for t in range(len(x)):
+            state *= np.exp(self.w[b + "ssm_a"] * rate[t])[:, None, None]
+            state += k[t][..., None] * (beta[t] * (v[t] - np.einsum("hkv,hk->hv", state, k[t])))[:, None]
+            out[t] = np.einsum("hkv,hk->hv", state, q[t]) / size**0.5
+        gate = (_sigmoid if self.hyper else _silu)(self.product(b + "attn_gate", x))
+        return self.product(b + "ssm_out", self.norm(b + "ssm_norm", out).reshape(len(x), -1) * gate)
+
+    def moe(self, b, x):
+        def ffn(gate, up, down):
+            return (_silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+        p = _softmax(self.product(b + "ffn_gate_inp", x))
+        p *= p >= np.sort(p)[:, -self.keys["expert_used_count"], None]
+        p /= p.sum(1, keepdims=True)
+        shared, experts = ([self.w[f"{b}ffn_{m}_{kind}"] for m in ("gate", "up", "down")] for kind in ("shexp", "exps"))
+        out = _sigmoid(self.product(b + "ffn_gate_inp_shexp", x)) * ffn(*shared)
+        return out + sum(p[:, e, None] * ffn(*expert) for e, expert in enumerate(zip(*experts, strict=True)))
+
+    def ngrams(self, b, tokens, r):
+        end, rows = self.keys["ple.eos_token_id"], []
+        m, primes = self.keys["ple.layer_multipliers"].tolist(), self.keys["ple.head_vocab_sizes"].tolist()
+        for older, last, token in zip([end, end, *tokens], [end, *tokens], tokens, strict=False):
+            bigram = token * m[0] ^ last * m[1]
+            hashes = bigram, bigram ^ (end if last == end else older) * m[2]
+            rows.append([hashes[2 * h // len(primes)] % prime for h, prime in enumerate(primes)])
+        e = self.w["per_layer_token_embd"][rows + self.keys["ple.head_offsets"].astype(int)].reshape(len(r), -1)
+        key = self.norm(b + "norm_key", self.product(b + "key", e).reshape(r.shape))
+        s = (key * self.norm(b + "norm_query", r)).sum(-1, keepdims=True) / r.shape[-1] ** 0.5
+        u = _sigmoid(np.sign(s) * np.sqrt(np.maximum(abs(s), 1e-6))) * self.product(b + "value", e)[:, None]
+        normed = self.norm(b + "norm_conv", u).reshape(len(r), -1)
+        return u + _silu(_conv(normed, self.w[b + "conv1d"], self.keys["ple.ngram_size"])).reshape(r.shape)
