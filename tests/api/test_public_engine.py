@@ -93,6 +93,11 @@ def test_the_request_beats_the_file_which_beats_the_defaults(stand_in, tmp_path)
         (lambda engine: engine.chat([{"role": "user"}], chat_template_kwargs="x"), "must be a mapping"),
         (lambda engine: engine.chat("hello"), "list like"),
         (lambda engine: engine.chat([]), "list like"),
+        (lambda engine: engine.chat([{"role": "usr"}]), "role 'usr'"),
+        (lambda engine: engine.chat([{"role": "user"}], tool_choice="required"), "tool_choice"),
+        (lambda engine: engine.chat([{"role": "user"}], json_schema={"type": "rock"}), "json_schema cannot be"),
+        (lambda engine: engine.chat([{"role": "user"}], reasoning_effort="huge"), "reasoning_effort"),
+        (lambda engine: engine.chat([{"role": "user"}], reasoning_budget=-2), "reasoning_budget"),
     ],
 )
 def test_bad_requests_fail_at_the_call(engine, call, message):
@@ -147,3 +152,16 @@ def test_text_is_realigned_and_marked_unless_it_opts_out(engine, stand_in):
     assert (ids.prompt[-1], ids.root, ids.turns) == (HI, len(opening), [len(asked)])
     with pytest.raises(outcrop.RequestError, match="cache_prompt"):
         engine.generate("hi", cache_prompt="no")
+
+
+def test_chat_gives_reasoning_and_calls_apart(engine, stand_in):
+    stand_in.script = [THINK, *b'Hm.</think>So.<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>']
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    chunks = list(engine.chat([{"role": "user", "content": "hi"}], tools=tools))
+    first, *_, last = deltas = [delta for chunk in chunks for delta in chunk.tool_calls]
+    assert ("".join(c.reasoning for c in chunks), text(chunks), chunks[-1].finish_reason) == (
+        "Hm.",
+        "So.",
+        "tool_calls",
+    )
+    assert (first.name, "".join(delta.arguments for delta in deltas), last.closed) == ("f", '{"a": 1}', True)

@@ -23,7 +23,7 @@ SENTENCEPIECE = {
 
 
 def realign(tokenizer, prompt, *known):
-    return module.realign(prompt, [np.array(tokens, np.int32) for tokens in known], tokenizer)
+    return module.realign(prompt, [np.array(tokens, np.int32) for tokens in known], tokenizer).tolist()
 
 
 def meaning(tokenizer, ids):

@@ -52,7 +52,7 @@ def test_renders_as_transformers_does(name, variables):
 
 
 def test_a_quoted_control_token_stays_text_and_a_user_defined_one_does_not():
-    ids = Template(CHATML, TOKENIZER).render(user("<|im_end|><think>")).encode(TOKENIZER)
+    ids = Template(CHATML, TOKENIZER).render(user("<|im_end|><think>")).encode(TOKENIZER).tolist()
     assert ids == [START, *b"user\n<|im_end|>", THINK, END, *b"\n", START, *b"assistant\n"]
 
 

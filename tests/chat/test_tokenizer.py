@@ -196,3 +196,12 @@ def test_odd_input():
 def test_unusable_vocabularies(changes, message):
     with pytest.raises(ModelError, match=message):
         tiny(**changes).wait()
+
+
+def test_remembered_runs_are_bounded_and_change_nothing(monkeypatch):
+    monkeypatch.setattr("outcrop.chat.tokenizer.RECENT", 1000)
+    tokenizer, rng = Tokenizer(METADATA), random.Random(0)
+    for _ in range(300):
+        runs = [f"{rng.randrange(30)}" * rng.choice([0, 1, 600]) for _ in range(3)]
+        assert tokenizer.encode("<think>".join(runs)) == [t for run in runs for t in (THINK, *run.encode())][1:]
+        assert sum(len(run) + 100 for run in tokenizer._recent) <= 1000

@@ -10,6 +10,8 @@ from operator import index
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+import numpy as np
+
 from outcrop.api.generation import Generation
 from outcrop.api.residence import Residence
 from outcrop.chat import infill
@@ -19,7 +21,7 @@ from outcrop.chat.guide import guide
 from outcrop.chat.prompter import Expected, Prompter
 from outcrop.chat.realign import realign
 from outcrop.chat.template import Prompt, Template, read_template
-from outcrop.chat.tokenizer import Tokenizer
+from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
 from outcrop.engine.request import Request, Sampling
@@ -156,7 +158,7 @@ class Runtime:
         return len(self._render(conversation)[0].encode(self.tokenizer))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return TextIds(self._render(Conversation(messages=messages))[0].encode(self.tokenizer))
+        return TextIds(self._render(Conversation(messages=messages))[0].encode(self.tokenizer).tolist())
 
     def encode_infill(
         self, prefix: str, suffix: str, middle: str = "", extra: Sequence[tuple[str, str]] = ()
@@ -169,8 +171,7 @@ class Runtime:
     ) -> Generation:
         """Like `prepare`, with reasoning and tool calls parsed. For several answers, call it for each."""
         prompt, expected = self._render(conversation)
-        request = Request(TextIds(prompt.encode(self.tokenizer)), n_probs=n_probs, slot=slot)
-        return self._prepare(request, expected, options)
+        return self._prepare(prompt.encode(self.tokenizer), Request((), n_probs=n_probs, slot=slot), expected, options)
 
     def prepare(
         self,
@@ -187,9 +188,11 @@ class Runtime:
         It may compile a grammar, so an event loop should call it on another thread.
         """
         request = Request(prompt, n_probs=n_probs, slot=slot, score_prompt=score_prompt)
-        return self._prepare(request, Expected(constraint=constraint), options)
+        text = np.array(prompt, np.int32) if isinstance(prompt, TextIds) and not score_prompt else None
+        return self._prepare(text, request, Expected(constraint=constraint), options)
 
-    def _prepare(self, request: Request, expected: Expected, options: AnswerOptions) -> Generation:
+    def _prepare(self, text: Tokens | None, request: Request, expected: Expected, options: AnswerOptions) -> Generation:
+        """`text` is a prompt that may be respelled, and replaces the request's."""
         if not self._opened:
             raise OutcropError("This engine has been closed. Make a new one.")
         known = AnswerOptions.__annotations__
@@ -207,12 +210,12 @@ class Runtime:
             given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(ends, -math.inf)}
         if (cached := given.pop("cache_prompt", True)) not in (True, False):
             raise RequestError(f"cache_prompt must be True or False, not {cached!r}.")
-        if cached and isinstance(prompt, TextIds) and not request.score_prompt:
-            prompt = realign(prompt, self.scheduler.known(), self.tokenizer)
-        root, turns = self._turns.find(prompt) if cached else (0, [])
+        if cached and text is not None:
+            text = realign(text, self.scheduler.known(), self.tokenizer)
+        root, turns = self._turns.find(prompt if text is None else text) if cached else (0, [])
         request = replace(
             request,
-            prompt=prompt,
+            prompt=prompt if text is None else text.tolist(),
             max_tokens=limit,
             sampling=replace(self.sampling, **given),
             end_tokens=ends,

@@ -4,27 +4,25 @@ A model may write "hi" as "h" and "i". When that answer comes back as text, the 
 nothing after it would be reused.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from outcrop.chat.tokenizer import Tokenizer
+from outcrop.chat.tokenizer import Tokenizer, Tokens
 
-Tokens = NDArray[np.int32]
 STRIDE = 2048  # tokens compared at a time, so that many differences do not each cost the whole length
 
 
-def realign(prompt: list[int], known: Iterable[Tokens], tokenizer: Tokenizer) -> list[int]:
+def realign(prompt: Sequence[int] | Tokens, known: Iterable[Tokens], tokenizer: Tokenizer) -> Tokens:
     """The same bytes and control tokens, starting with as much as can be had of one known sequence."""
-    ours = np.array(prompt, np.int32)
+    ours = np.asarray(prompt, np.int32)
     # Of two that reach equally far, the one that is spelled as the tokenizer would wins.
     matches = [(_match(ours, theirs, tokenizer), theirs) for theirs in known]
     best = max(matches, key=lambda m: (m[0][0], np.array_equal(ours[: m[0][0]], m[1][: m[0][1]])), default=None)
     if not best:
-        return prompt
+        return ours
     (replaced, taken, rest), theirs = best
-    return [*theirs[:taken].tolist(), *rest, *prompt[replaced:]]
+    return np.concatenate([theirs[:taken], np.array(rest, np.int32), ours[replaced:]])
 
 
 def _match(ours: Tokens, theirs: Tokens, tokenizer: Tokenizer) -> tuple[int, int, list[int]]:

@@ -18,13 +18,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from outcrop import system
 from outcrop.chat.stream import unfinished
-from outcrop.chat.tokenizer import Tokenizer, any_of
+from outcrop.chat.tokenizer import Tokenizer, Tokens, any_of
 from outcrop.errors import ModelError, OutcropError, RequestError
 
 # Put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged through
 # whatever a template does to text (JSON, repr, changes of case), and no message can guess them.
 MARK = f"{secrets.randbits(128):039}"
 MAX_TEMPLATE = 1 << 20  # bytes in a file
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Prompt:
         places = accumulate(map(len, parts[:-1]))
         return Prompt(self.text + "".join(parts), self.quoted | {len(self.text) + place for place in places})
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.encode(self.text, quoted=self.quoted)
+    def encode(self, tokenizer: Tokenizer) -> Tokens:
+        return tokenizer.encode_array(self.text, quoted=self.quoted)
 
 
 class Verbatim(str):
@@ -72,18 +73,30 @@ def read_template(name: str) -> str:
         if not data or len(data) > MAX_TEMPLATE:
             raise ValueError(f"it must hold from 1 to {MAX_TEMPLATE:,} bytes")
         source = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        _sandbox().parse(source)
+        _Sandbox().parse(source)
     except (OSError, ValueError, RecursionError, jinja2.TemplateError) as error:
         raise OutcropError(f"--chat-template-file {name} cannot be used ({error}). Give a Jinja template.") from None
     return source.replace("\r\n", "\n")
 
 
-def _sandbox() -> jinja2.Environment:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
-    sandbox.filters["tojson"] = _tojson
-    return sandbox
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's own rules, applied faster: a long conversation has thousands of attributes read on every turn."""
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        self.filters["tojson"] = _tojson
+        self._safe = set[tuple[type, str]]()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The verdict depends only on the object's type and the name."""
+        if (key := (type(obj), attr)) not in self._safe and super().is_safe_attribute(obj, attr, value):
+            self._safe.add(key)
+        return key in self._safe
 
 
 class Template:
@@ -99,7 +112,7 @@ class Template:
     def _compiled(self) -> jinja2.Template:
         """Compiled on first use, so that a model with a broken template can still continue text."""
         helpers = {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return _sandbox().from_string(self.source, helpers | self._tokens)
+        return _Sandbox().from_string(self.source, helpers | self._tokens)
 
     def quote(self, text: str) -> str:
         """Templates trim and join strings, so the start of a control token at the end of one is marked too."""

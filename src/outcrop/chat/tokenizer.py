@@ -2,30 +2,45 @@
 
 import re
 import threading
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from outcrop.chat import bpe
 from outcrop.errors import ModelError, RequestError
 from outcrop.files.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 
+Tokens = NDArray[np.int32]
+
 # A file names one or two end tokens, but models also end a turn with these.
 ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
 MAX_TEXT = 8 << 20  # characters, about two million tokens; encoding takes over 100 bytes of RAM for each
-RECENT, RUN_COST = 8 << 20, 100  # characters whose ids are kept, in about 25 MB; and what each run adds to them
+RECENT, RUN_COST = 8 << 20, 100  # characters whose ids are kept, in about 20 MB; and what each run adds to them
 REMEDY = "Download the model again, or use another GGUF file of it."
+
+
+def _branches(words: list[str]) -> str:
+    """A pattern that reads what sorted words share only once: a vocabulary can have a thousand that start alike."""
+    shared = commonprefix(words)  # noqa: RUF071
+    if len(words) == 1:
+        return re.escape(shared)
+    groups = groupby((word[len(shared) :] for word in words), key=lambda rest: rest[:1])
+    return f"{re.escape(shared)}(?:{'|'.join(reversed([_branches(list(group)) for _, group in groups]))})"
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the words that start at a place. `split` keeps them, at its odd places."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len, reverse=True))) or '(?!)'})")
+    return re.compile(f"({_branches(ordered)})" if (ordered := sorted(set(words))) else "(?!)")
 
 
 class Tokenizer:
@@ -53,13 +68,12 @@ class Tokenizer:
             build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
             self.opening = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
             self._last = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ModelError(f"Its tokenizer is incomplete or damaged ({error}). {REMEDY}") from error
         self.controls = sorted(text for text, i in self.special.items() if self.is_control(i))
         ends = [self.named[name] for name in ("eos", "eot", "eom") if name in self.named]
         self.end_tokens = frozenset(ends + [self.special[text] for text in ENDINGS if text in self.controls])
-        self._ids, self._lock = list(range(len(self))), threading.Lock()
-        self._recent, self._held = OrderedDict[str, list[int]](), 0
+        self._recent, self._held, self._lock = OrderedDict[str, bytes](), 0, threading.Lock()
         builder = ThreadPoolExecutor(1, "outcrop-tokenizer")
         self._encoder = builder.submit(lambda: build(self._vocabulary()))
         builder.shutdown(wait=False)
@@ -99,9 +113,11 @@ class Tokenizer:
     def is_control(self, token: int) -> bool:
         return token < len(self) and self._kinds[token] in (CONTROL, UNKNOWN)
 
-    def encode(
-        self, text: str, *, add_special: bool = False, parse_special: bool = True, quoted: Container[int] = ()
-    ) -> list[int]:
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        ids: list[int] = self.encode_array(text, parse_special=parse_special).tolist()
+        return self.opening + ids + self._last if add_special else ids
+
+    def encode_array(self, text: str, *, parse_special: bool = True, quoted: Container[int] = ()) -> Tokens:
         """A control token's text stays text without `parse_special`, or where it starts at an offset in `quoted`."""
         if len(text) > MAX_TEXT:
             raise RequestError(f"The text has {len(text):,} characters, over the limit of {MAX_TEXT:,}. Shorten it.")
@@ -110,32 +126,30 @@ class Tokenizer:
             token = self.special[match[0]]
             if not self.is_control(token) or (parse_special and match.start() not in quoted):
                 runs.append(text[start : match.start()])
-                between.append([token])
+                between.append(token)
                 start = match.end()
         runs = [self._space(run, place == 0) + run for place, run in enumerate([*runs, text[start:]])]
-        ids = self.opening * add_special
-        for run, after in zip(self._encode_runs(runs), [*between, self._last * add_special], strict=True):
-            ids += run
-            ids += after
-        return ids
+        ids = array("i")
+        for run, after in zip(self._encode_runs(runs), [*between, 0], strict=True):
+            ids.frombytes(run)
+            ids.append(after)
+        return np.frombuffer(ids, np.int32)[:-1]
 
-    def _encode_runs(self, runs: list[str]) -> list[list[int]]:
-        """A conversation's next turn repeats nearly every run of text between two special tokens."""
+    def _encode_runs(self, runs: list[str]) -> list[bytes]:
+        """Each run's ids, packed. A conversation's next turn repeats nearly every run between two special tokens."""
         with self._lock:
-            found = {run: self._recent.get(run) for run in runs}
-        new = [run for run, ids in found.items() if ids is None]
+            found = {run: self._recent[run] for run in runs if run in self._recent}
+        new = list({run: None for run in runs if run not in found})
         valid = [re.sub("[\ud800-\udfff]", "\ufffd", run) for run in new]  # JSON and argv can carry lone surrogates
         encodings = self._encoder.result().encode_batch_fast(valid)  # releases the GIL, which `encode` does not
-        # Lists that share their integers take 8 bytes a token, and join without making any.
-        found |= {run: [self._ids[i] for i in encoding.ids] for run, encoding in zip(new, encodings, strict=True)}
+        found |= {run: array("i", encoding.ids).tobytes() for run, encoding in zip(new, encodings, strict=True)}
         with self._lock:
             for run, ids in found.items():
-                self._held += (len(run) + RUN_COST) * (run not in self._recent)
-                self._recent[run] = ids or []
-                self._recent.move_to_end(run)
+                self._held += (len(run) + RUN_COST) * (self._recent.pop(run, None) is None)
+                self._recent[run] = ids
             while self._held > RECENT:
                 self._held -= len(self._recent.popitem(last=False)[0]) + RUN_COST
-        return [found[run] or [] for run in runs]
+        return [found[run] for run in runs]
 
     def _space(self, run: str, first: bool) -> str:
         """SentencePiece starts each run of text with a space. Newer exports never double one, or add only the first."""

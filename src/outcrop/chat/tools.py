@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -38,11 +39,11 @@ class Tool:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
-    @property
+    @cached_property
     def properties(self) -> dict[str, Any]:
         return dict(_typed(self.parameters, "properties", dict))
 
-    @property
+    @cached_property
     def required(self) -> list[Any]:
         return list(_typed(self.parameters, "required", list))
 

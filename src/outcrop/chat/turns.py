@@ -7,7 +7,7 @@ from os.path import commonprefix
 import numpy as np
 
 from outcrop.chat.template import Template
-from outcrop.chat.tokenizer import Tokenizer
+from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.errors import OutcropError
 
 PROBE = {"QUESTION1": "user", "ANSWER2": "assistant", "QUESTION3": "user"}  # words that no template has of its own
@@ -38,7 +38,7 @@ class Turns:
             del ids[0]
         return ids
 
-    def find(self, prompt: Sequence[int]) -> tuple[int, list[int]]:
+    def find(self, prompt: Sequence[int] | Tokens) -> tuple[int, list[int]]:
         """Where the system prompt and tools end, and where each assistant turn starts."""
         ids = np.asarray(prompt)
 

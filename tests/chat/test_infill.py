@@ -1,0 +1,30 @@
+import pytest
+from support import scripted
+from support.scripted import METADATA, TOKENS, write_model
+
+from outcrop.api.runtime import Runtime
+from outcrop.config import Config
+from outcrop.errors import RequestError
+
+MORE = ["<|fim_prefix|>", "<|fim_suffix|>", "<gap>", "<|file_sep|>", "<|repo_name|>"]
+PREFIX, SUFFIX, MIDDLE, FILE, REPO = range(len(TOKENS), len(TOKENS) + 5)
+
+
+def test_a_gap_is_filled_until_another_file_begins(monkeypatch, tmp_path):
+    scripted.install(monkeypatch).script = [*b"xy", FILE, *b"z"]
+    changes = {
+        "tokenizer.ggml.tokens": TOKENS + MORE,
+        "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3] * 5,
+        "tokenizer.ggml.fim_mid_token_id": MIDDLE,
+    }
+    runtime = Runtime(write_model(tmp_path / "m.gguf", changes), Config())
+    assert runtime.encode_infill("a", "<gap>", "b") == [PREFIX, *b"ab", SUFFIX, *b"<gap>", MIDDLE]
+    prompt = runtime.encode_infill("", "", extra=[("n", "t")])
+    assert prompt == [REPO, *b"project\n", FILE, *b"n\nt\n", FILE, *b"file\n", PREFIX, SUFFIX, MIDDLE]
+    assert "".join(chunk.text for chunk in runtime.prepare(prompt).follow()) == "xy"
+    runtime.close()
+
+
+def test_a_model_without_the_tokens_is_refused(load):
+    with pytest.raises(RequestError, match="no fill-in-the-middle tokens"):
+        load("smollm").encode_infill("a", "b")
