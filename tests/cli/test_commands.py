@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import logging
 import re
@@ -65,6 +66,48 @@ def test_flags_become_options(monkeypatch):
     expected = Config(max_context=36864, threads=8, vram_budget_gib=16, spec=0, kv="f32", deterministic=True)
     assert (args.model, arguments.options(Config, args)) == ("m.gguf", expected)
     assert arguments.options(Serving, args) == Serving(port=9, allow_host=("a", "b", "c"))
+
+
+def test_a_script_for_llama_server_is_understood(monkeypatch):
+    for name, value in {
+        "LLAMA_ARG_PORT": "7",
+        "LLAMA_API_KEY": "k",
+        "LLAMA_ARG_ALIAS": "b",
+        "LLAMA_ARG_HOST": "h",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("OUTCROP_HOST", "::1")
+    script = "-hf a/b:Q4_K_M --jinja -ngl -1 -fa --ctx-size=8192 -np -1 -t 6 -ub 512 -ctk q8_0 --n-cpu-moe 30 -fa on"
+    script += " -ot .ffn_.*_exps.=CPU -a local --ctx-checkpoints 4 --cache-ram -1 --temp 0.6 --top_k -1 -n 99 --metrics"
+    script += ' --sleep-idle-seconds 60 --no-slots --reasoning off --chat-template-kwargs {"a":1} --no-mmap'
+    args = arguments.parse(["serve", *script.split()])
+    assert " ".join(args.unneeded) == "--jinja -ngl -fa -ub -ctk --n-cpu-moe -ot --metrics --no-mmap"
+    assert (args.model, args.temperature, args.top_k) == ("a/b:Q4_K_M", 0.6, 0)
+    chat = {"reasoning_budget": 0, "chat_template_kwargs": {"a": 1}}
+    assert arguments.options(Config, args) == Config(max_context=8192, threads=6, prompt_cache=4, **chat)
+    expected = Serving(host="::1", port=7, api_key="k", alias="local", max_tokens=99, idle_unload=60, no_slots=True)
+    assert arguments.options(Serving, args) == expected
+
+
+@pytest.mark.parametrize("flag", ["--lora", "--ssl-key-file", "--rope-scaling"])
+def test_llama_server_flags_that_would_matter_are_refused(flag, capsys):
+    with pytest.raises(SystemExit):
+        arguments.parse(["serve", "-m", "m.gguf", flag, "x"])
+    assert flag in capsys.readouterr().err
+
+
+def test_serve_applies_its_defaults_and_unloads_without_the_hub_or_grammars(model, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    flags = ["--port", "0", "-ngl", "99", "--jinja", "--temp", "0.25", "-n", "3", "--idle-unload", "0.01", "--no-slots"]
+    with process("serve", "-m", model, *flags) as child:
+        said = [*itertools.takewhile(lambda line: "is unloaded" not in line, child.stderr)]
+        assert not re.findall("huggingface_hub|llguidance", "".join(said))
+        assert [line.split(": ")[-1] for line in said if "llama-server" in line] == ["-ngl --jinja\n"]
+        url = next(line for line in said if line.startswith("Listening")).split()[-1]
+        with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as client:
+            reply = client.post("/completion", json={"prompt": "a"}).json()
+            assert (reply["content"], reply["generation_settings"]["temperature"]) == ("bcd", 0.25)
+            assert client.get("/slots").status_code == 404
 
 
 def test_every_option_is_in_the_manual():

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from numbers import Real
 from operator import index
 from pathlib import Path
@@ -16,7 +17,6 @@ from outcrop.api.generation import Generation
 from outcrop.api.residence import Residence
 from outcrop.chat import infill
 from outcrop.chat.conversation import Constraint, Conversation
-from outcrop.chat.grammar import Grammars
 from outcrop.chat.guide import guide
 from outcrop.chat.prompter import Expected, Prompter
 from outcrop.chat.realign import realign
@@ -30,6 +30,7 @@ from outcrop.files.gguf import ModelFile
 from outcrop.files.locate import locate
 
 if TYPE_CHECKING:
+    from outcrop.chat.grammar import Grammars
     from outcrop.engine.scheduler import Scheduler
 
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # every token is compared with them, while the engine waits for the GIL
@@ -110,7 +111,6 @@ class Runtime:
             self.template = Template(source, self.tokenizer) if isinstance(source, str) and source else None
             defaults = config.chat_template_kwargs or {}, config.reasoning_budget
             self.prompter = self.template and Prompter(self.template, self.tokenizer, *defaults)
-            self._grammars = Grammars(self.tokenizer)
             self.name, self.sampling = file.path.name, _file_sampling(file.metadata)
             self.config, self._turns = config, Turns(self.template, self.tokenizer)
             self._opened: ExitStack | None = opened.pop_all()
@@ -118,6 +118,12 @@ class Runtime:
     @property
     def scheduler(self) -> "Scheduler":
         return self.residence.scheduler
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from outcrop.chat.grammar import Grammars  # so that llguidance loads only when something is enforced
+
+        return Grammars(self.tokenizer)
 
     def close(self) -> None:
         opened, self._opened = self._opened, None
@@ -222,6 +228,6 @@ class Runtime:
             cache_prompt=cached,
             root=root,
             turns=turns,
-            guide=guide(expected, self._grammars, self.tokenizer),
+            guide=guide(expected, lambda: self._grammars, self.tokenizer),
         )
         return Generation(request, stops, self.tokenizer, self.residence.submit, expected)

@@ -1,18 +1,24 @@
 """Holds an answer to its grammar, its tools and its reasoning budget, and leaves the rest of it free."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from outcrop.chat.formats import NAME
-from outcrop.chat.grammar import Grammars
 from outcrop.chat.prompter import Expected
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from outcrop.chat.grammar import Grammars
 
 Mask = NDArray[np.uint32]
 TAIL = 512  # bytes in which a marker is looked for
@@ -40,7 +46,7 @@ class AnswerGuide:
 
     def __init__(self, expected: Expected, grammars: Grammars, tokenizer: Tokenizer) -> None:
         self._expected, self._grammars, self._tokenizer = expected, grammars, tokenizer
-        self._demanded = list[LLMatcher]()  # the answer must fit one of these from its start
+        self._demanded: list[LLMatcher] = []  # the answer must fit one of these from its start
         self._lazy: tuple[re.Pattern[bytes], LLMatcher] | None = None
         if expected.constraint:
             self._demanded.append(grammars.answer(expected.constraint))
@@ -82,7 +88,7 @@ class AnswerGuide:
         """A grammar can prove too costly midway. That only ends the answer if its form was promised."""
         self._matchers = []
         if self._demanded or any(tool.strict for tool in self._expected.tools):
-            reason = " ".join(next(filter(None, map(LLMatcher.get_error, failed)), "").split())[:200]
+            reason = " ".join(next(filter(None, (each.get_error() for each in failed)), "").split())[:200]
             raise RequestError(f"The answer's schema or grammar failed midway ({reason}). Simplify it.")
 
     def accept(self, token: int) -> None:
@@ -125,8 +131,8 @@ class AnswerGuide:
         return [matcher for matcher in copies if matcher.consume_tokens(tokens)]
 
 
-def guide(expected: Expected, grammars: Grammars, tokenizer: Tokenizer) -> AnswerGuide | None:
+def guide(expected: Expected, grammars: Callable[[], Grammars], tokenizer: Tokenizer) -> AnswerGuide | None:
     """None if there is nothing to enforce."""
     limited = expected.budget >= 0 and expected.reasoning != "over"
     needed = limited or expected.constraint or expected.tools or expected.choice == "none"
-    return AnswerGuide(expected, grammars, tokenizer) if needed else None
+    return AnswerGuide(expected, grammars(), tokenizer) if needed else None
