@@ -14,6 +14,7 @@ from outcrop.errors import RequestError
 SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
 SCHEMA = {"type": "object", "properties": {"n": SMALL}, "required": ["n"], "additionalProperties": False}
 JSON = Constraint("json_schema", SCHEMA, "response_format")
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(12000)}}
 TOOLS = [tool("f", ["n"], n=SMALL, mode={"enum": ["x", "y"]}), tool("g")]
 
 
@@ -133,6 +134,7 @@ def test_row_15_large_and_odd_tools_are_taken_unless_they_are_strict(load, famil
     odd = tool("odd", x={"type": "array", "items": {"type": "string", "pattern": "["}})
     wide = tool("wide", [f"k{i}" for i in range(70)], **{f"k{i}": SMALL for i in range(70)})
     runtime, tools = load(family), [*(tool(f"t{i}", ["x"], x=nested) for i in range(30)), odd, wide]
+    tools.append({"function": {"name": "deep", "parameters": CHAIN}})
 
     def call(name, value):
         if family == "smollm":
@@ -161,6 +163,8 @@ def test_row_15_large_and_odd_tools_are_taken_unless_they_are_strict(load, famil
         ("grammar", ""),
         pytest.param("grammar", "start: " + "(" * 50000 + '"a"' + ")" * 50000, id="deep Lark"),
         pytest.param("grammar", "root ::= " + "(" * 50000 + '"a"' + ")" * 50000, id="deep GBNF"),
+        pytest.param("grammar", "start: a0\n" + "".join(f'a{i}: "x" a{i + 1}\n' for i in range(40000)), id="rules"),
+        pytest.param("json_schema", CHAIN, id="references"),
         pytest.param("grammar", "#" * (2 << 20), id="long"),
     ],
 )

@@ -16,6 +16,7 @@ from outcrop.chat.tools import Tool, as_json, choices
 from outcrop.errors import RequestError
 
 MAX_GRAMMAR = 1 << 20  # characters
+MAX_DEPTH = 1000  # llguidance follows references by recursion, and a deep enough chain overflows the stack
 KEPT = 16  # compiled grammars
 LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors quote the answer
 # JSON is on one line, since a model that is offered free white space can write it for ever. Arguments are spaced as
@@ -33,6 +34,27 @@ other: {json.dumps(KEY)} /[^<>\\n]+/ ">\\n" text
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _depth(source: Json | str) -> int:
+    """No chain of references is deeper: it passes each only once. In a grammar, any rule, bracket or repeat may add."""
+    if isinstance(source, str):
+        return len(re.findall(r"::=|[:(\[{?*+]", source))
+    deepest, level, depth = dict[str, int](), list[object]([source]), 0
+    while level:
+        depth += 1
+        deepest |= {str(node["$ref"]): depth for node in level if isinstance(node, dict) and "$ref" in node}
+        parents = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list | tuple)
+        )
+        level = [child for children in parents for child in children]
+    return sum(deepest.values())
+
+
+def _too_large(source: Json | str, text: str) -> str:
+    if len(text) > MAX_GRAMMAR:
+        return f"it has {len(text):,} characters, over the limit of {MAX_GRAMMAR:,}"
+    return f"its rules or references could nest over {MAX_DEPTH:,} levels deep" * (_depth(source) > MAX_DEPTH)
 
 
 def _json(schema: Json, tool: Tool) -> str:
@@ -136,8 +158,8 @@ class Grammars:
         if not isinstance(source, dict if constraint.kind == "json_schema" else str):
             raise RequestError(f"{field} must be {'a JSON schema' if constraint.kind == 'json_schema' else 'text'}.")
         text = source if isinstance(source, str) else as_json({**source, "x-guidance": ANSWER}, field)
-        if len(text) > MAX_GRAMMAR:
-            raise RequestError(f"{field} has {len(text):,} characters, over the limit of {MAX_GRAMMAR:,}. Shorten it.")
+        if problem := _too_large(source, text):
+            raise _refusal(field, problem)
         try:
             matcher = self._compile(grammar_from(constraint.kind, text))
             problem = matcher.get_error()
@@ -174,6 +196,7 @@ class Grammars:
             return Tool(tool.name, "", {}) if problem else tool
 
         tools = [Tool(name, "", parameters, strict) for name, parameters, strict in json.loads(described)]
+        tools = [loosened(tool, _too_large(tool.parameters, json.dumps(tool.parameters))) for tool in tools]
         if (matcher := compiled(tools)).is_error():
             matcher = compiled(tools := [loosened(tool, compiled([tool]).get_error()) for tool in tools])
         if problem := matcher.get_error():  # too large together
