@@ -25,7 +25,7 @@ from outcrop.engine.request import Failed, Finished, Request, Sampling, Token
 from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
 
-SHORT, REPEATS, READERS, PIECE = 400, 30, 16, 8 << 20
+SHORT, REPEATS, READERS, PIECE = 400, 20, 16, 8 << 20
 
 
 def text(scheduler, seed, length):
@@ -45,7 +45,7 @@ def answer(scheduler, prompt, tokens=1):
 
 def short_ms(scheduler):
     """One after another, so that whatever a request leaves to be done falls on the next."""
-    return median([answer(scheduler, text(scheduler, seed, SHORT))[2] for seed in range(1, REPEATS + 6)][5:])
+    return np.array([answer(scheduler, text(scheduler, seed, SHORT))[2] for seed in range(1, REPEATS + 5)][4:])
 
 
 def resume(scheduler, history, source):
@@ -93,7 +93,7 @@ def main(model, length, *options):
 
         with engine(parallel=1) as scheduler:  # one slot, so that another prompt displaces the conversation
             history, _, result["cold_ms"] = answer(scheduler, text(scheduler, 0, int(length)), 8)
-            time.sleep(5)
+            time.sleep(4)
             answer(scheduler, text(scheduler, 1000, 8), 8)
             result |= resume(scheduler, history, "ram")
         files = [path for path in Path(folder).rglob("*") if path.is_file()]
@@ -105,9 +105,11 @@ def main(model, length, *options):
             shape = scheduler._slots.keeper.shape
         result["disk_bytes"] = -(-result["disk_cache_n"] // 64) * shape.page_bytes + shape.state_bytes
         result["disk_gbps"] = result["disk_bytes"] / result["disk_ms"] / 1e6
-        for name, changes in (("short_on_ms", {}), ("short_off_ms", {"prompt_cache": 0})):
-            with engine(**changes) as scheduler:
-                result[name] = short_ms(scheduler)
+        with engine() as scheduler:
+            on = short_ms(scheduler)
+        with engine(prompt_cache=0) as scheduler:
+            off = short_ms(scheduler)
+        result |= {"short_on_ms": median(on), "short_off_ms": median(off), "short_extra_ms": median(on - off)}
     print(json.dumps({key: round(value, 3) if isinstance(value, float) else value for key, value in result.items()}))
 
 
