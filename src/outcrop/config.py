@@ -57,7 +57,6 @@ def _chunk(value: Any) -> int | str | None:
 CHUNK = Kind("auto[:N]|N", "auto, auto:N or a whole number N of at least 1", _chunk)
 PATH = Kind("FILE", "a path", lambda value: value if value is None else os.fspath(value))
 FOLDER = Kind("DIR", "a path", PATH.read)
-DRAFTS = Kind("auto|0", "auto or 0", lambda value: {None: None, "auto": None, "0": 0, 0: 0}[value])
 
 
 def _object(value: Any) -> dict[str, Any] | None:
@@ -147,8 +146,19 @@ class Config(Options):
     prefill_window: Annotated[
         int | None, Option(number(0, auto=True), "prompt tokens taken through one layer at a time; 0 is off")
     ] = None
-    kv: Annotated[Literal["fp16", "f32"], Option(choice("fp16", "f32"), "format of the KV cache")] = "fp16"
-    spec: Annotated[int | None, Option(DRAFTS, "draft tokens per step; both values mean none")] = None
+    kv: Annotated[Literal["fp16", "int8", "f32"], Option(choice("fp16", "int8", "f32"), "format of the KV cache")] = (
+        "fp16"
+    )
+    kv_resident: Annotated[
+        int, Option(number(0), "tokens of sparse attention's KV kept in VRAM; a longer context lies in RAM")
+    ] = 65536
+    spec: Annotated[
+        int | None, Option(number(0, 31, auto=True), "draft tokens per step; auto follows measured speed, 0 is off")
+    ] = None
+    spec_min_p: Annotated[float, Option(number(0, 1, whole=False), "least confidence for a draft token")] = 0
+    mtp: Annotated[str | None, Option(PATH, "the draft head's file, if it is neither in the model nor beside it")] = (
+        None
+    )
     prompt_cache: Annotated[int, Option(number(0, 1024), "checkpoints kept per conversation; 0 turns reuse off")] = 8
     prompt_cache_root: Annotated[
         int, Option(number(1), "tokens from which a system prompt and tools get a checkpoint of their own")

@@ -80,7 +80,9 @@ def test_closing_ends_an_open_window():
 def test_a_window_that_gives_way_is_read_again(caplog):
     """The pool has three pages, and the older sequence needs its second while the window holds two."""
     older = greedy(TOKENS[:61], 10)
-    with serving(MODEL, prefill=64, prefill_window=128, max_context=128, parallel=2, prompt_cache=0) as scheduler:
+    with serving(
+        MODEL, prefill=64, prefill_window=128, max_context=128, parallel=2, prompt_cache=0, spec=0
+    ) as scheduler:
         first = Answer(scheduler, older, Token)
         second = Answer(scheduler, greedy(LONG))
         first.resume.set()

@@ -11,14 +11,14 @@ PAGES = np.int32([[5, 0, 3, 6], [2, 7, 1, 4]])
 each_step = pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 
 
-def ops_for(bench, step, marks=None):
+def ops_for(bench, step, marks=None, slot_floats=0):
     rows, firsts = [], []
     for sequence, (known, new) in enumerate(step):
         firsts.append(len(rows))
         rows += [(known + i, sequence, firsts[-1], new, sequence if known else -1, 2 + sequence, 0) for i in range(new)]
     ops, rows = bench.ops(len(rows)), np.array(rows, record("Row"))
     for row, mark in (marks or {}).items():
-        rows["mark"][row] = mark
+        rows["mark"][row] = (mark - rows["state_out"][row]) * slot_floats
     tables = {"rows": bench.put(rows), "sequences": bench.put(rows[firsts]), "pages": bench.put(PAGES)}
     ops.batch = struct("Batch", size=ops.size, page_stride=4, **tables)
     return ops, rows
@@ -81,7 +81,7 @@ def test_tied_blocks_go_to_the_earliest(bench):
 @pytest.mark.parametrize("dim", [128, 24])
 def test_delta_rule(bench, step, dim):
     rng, marked = np.random.default_rng(0), {1: 4, step[0][1] // 2: 5}  # rows, and the slots of their checkpoints
-    ops, rows = ops_for(bench, step, {row: slot * 4 * dim * dim for row, slot in marked.items()})
+    ops, rows = ops_for(bench, step, marked, 4 * dim * dim)
     qkv, states = rng.standard_normal((len(rows), 8, dim)) / dim**0.5, rng.standard_normal((6, 4, dim, dim))
     (beta, alpha), rate, bias = rng.standard_normal((2, len(rows), 4)), -rng.random(4), rng.standard_normal(4)
     inputs = {"qkv": qkv.reshape(len(rows), -1), "beta": beta, "alpha": alpha, "rate": rate, "bias": bias}

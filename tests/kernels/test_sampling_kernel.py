@@ -8,7 +8,7 @@ from outcrop.kernels.args import record
 
 def sample(bench, logits, rows, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0, adjustments=()):
     keys = np.random.default_rng(0).integers(0, 2**63, rows)
-    samplers = np.array([(k, temperature, top_p, min_p, top_k, len(adjustments)) for k in keys], record("Sampler"))
+    samplers = np.array([(k, temperature, top_p, min_p, top_k, len(adjustments), 0) for k in keys], record("Sampler"))
     changes = np.zeros((rows, len(logits)), record("Adjustment"))
     changes[:, : len(adjustments)] = np.array(list(adjustments), record("Adjustment"))
     ops, tokens, values = bench.ops(rows), bench.rows(np.zeros(rows)), bench.rows(np.tile(logits, (rows, 1)))

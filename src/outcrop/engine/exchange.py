@@ -11,7 +11,7 @@ from outcrop.engine.tables import TableReader
 from outcrop.kernels.args import record, struct
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
-from outcrop.kernels.memory import Array, Region
+from outcrop.kernels.memory import Array, Region, ceil_div
 from outcrop.kernels.ops import Ops
 from outcrop.layout.layout import Layout, Table
 from outcrop.layout.pools import Holding
@@ -19,10 +19,11 @@ from outcrop.layout.pools import Holding
 
 @dataclass(frozen=True)
 class Draw:
-    """How to pick one token: the fields of the `Sampler` struct, and `Adjustment` records."""
+    """How to pick one token: the fields of the `Sampler` struct, `Adjustment` records, and a guide's mask."""
 
     sampler: tuple[int, float, float, float, int] = (0, 0.0, 1.0, 0.0, 0)
     adjustments: NDArray[np.void] | None = None
+    mask: NDArray[np.uint32] | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Part:
     count: int
     draws: Sequence[Draw] = ()
     marks: Mapping[int, int] = field(default_factory=dict)  # the address for the state after that many tokens
+    drafts: Sequence[int] = ()  # they follow the tokens
+
+    def ids(self, back: int) -> list[int]:
+        """Its tokens and the `back` before them, which are -1 before the start."""
+        first, end, known = self.holding.length - back, self.holding.length + self.count, len(self.tokens)
+        drafted = self.drafts[max(first - known, 0) : max(end - known, 0)]
+        return [*[-1] * -first, *self.tokens[max(first, 0) : end], *drafted]
 
 
 class Exchange:
@@ -50,7 +58,9 @@ class Exchange:
             "rows": (row, (rows,)),
             # Kernels use the rest where it lies.
             "samplers": (record("Sampler"), (outputs,)),
-            "adjustments": (record("Adjustment"), (min(outputs, sequences), vocabulary)),
+            "adjustments": (record("Adjustment"), (outputs, vocabulary)),
+            "masks": (np.dtype(np.uint32), (outputs, ceil_div(vocabulary, 32))),
+            "chances": (np.dtype(np.float32), (outputs,)),
             "tokens": (integer, (outputs,)),
             "lanes": (record("Lanes"), (1,)),
             "given": (np.dtype(np.int64), (layout.experts[0].count if layout.experts else 1,)),
@@ -98,16 +108,23 @@ class Exchange:
                 self["rows"]["position"][first:end] = range(start, start + part.count)
             for length, address in part.marks.items():
                 if start < length <= start + part.count:
-                    self["rows"]["mark"][first + length - start - 1] = (address - self.layout.state.base) // 4
+                    offset = address - self.layout.state_address(holding.slots[1])
+                    self["rows"]["mark"][first + length - start - 1] = offset // 4
             self["pages"][i, : len(holding.pages)] = holding.pages
             for at, draw in enumerate(part.draws, end - len(part.draws)):
-                adjusted = 0 if draw.adjustments is None else len(draw.adjustments)
-                self["wanted"][outputs], self["samplers"][outputs] = at, (*draw.sampler, adjusted)
-                if adjusted:
-                    self["adjustments"][outputs, :adjusted] = draw.adjustments
+                self._write_draw(outputs, at, draw)
                 outputs += 1
             first = end
         self["sizes"][:] = first, outputs
         for table in tables:
-            self.readers[table].read([(part.tokens, part.holding.length, part.count) for part in parts])
+            self.readers[table].read([part.ids(table.lookback) for part in parts])
         return first, outputs
+
+    def _write_draw(self, output: int, row: int, draw: Draw) -> None:
+        adjusted = 0 if draw.adjustments is None else len(draw.adjustments)
+        self["wanted"][output], self["samplers"][output] = row, (*draw.sampler, adjusted, draw.mask is not None)
+        if adjusted:
+            self["adjustments"][output, :adjusted] = draw.adjustments
+        if draw.mask is not None:
+            words = self["masks"][output]
+            words[: len(draw.mask)], words[len(draw.mask) :] = draw.mask[: len(words)], 0

@@ -51,7 +51,7 @@ class Keeper:
             store = Store(location(config.cache_dir), shape, config.cache_spill_mib << 20)
         self.archive = Archive(self._arena, store, self._wait_for_copies)
         # A step that wrote a checkpoint over PCIe would wait for it, so the last ones stop over in VRAM.
-        self._spares = [self._mover.state(slot) for slot in runner.layout.mark_slots if runner.gpu]
+        self._spares = [self._layout.state_address(slot) for slot in runner.layout.mark_slots if runner.gpu]
         self._leaving: list[int] = []
 
     def _wait_for_copies(self) -> None:
@@ -131,7 +131,7 @@ class Keeper:
             new = {page: blobs[key].ctypes.data for page, key in zip(own, pages, strict=True) if key in blobs}
             self._mover.copy_pages(self._mover.pages([*new]), self._mover.blobs([*new.values()]))
             if end.get(length) in blobs:
-                self._fetch(self._mover.state(slot.holding.slots[0]), end[length])
+                self._fetch(self._layout.state_address(slot.holding.slots[0]), end[length])
 
         if length and room >= 0:
             fitting = sorted(checkpoints.keys() - {length}, key=lambda at: (at != now.root, -at))[:room]
@@ -156,7 +156,9 @@ class Keeper:
         first, end = same // PAGE, ceil_div(length, PAGE) if same < length else 0  # it may have some pages already
         state = source.checkpoints.get(length)
         if live and length == live.holding.length:
-            state_at = mover.state(live.holding.slots[0]) if state is not None and live is not slot else 0
+            state_at = (
+                self._layout.state_address(live.holding.slots[0]) if state is not None and live is not slot else 0
+            )
         else:
             state_at = self._arena.address(state) if state else 0
         if state_at:
@@ -168,7 +170,7 @@ class Keeper:
             origin = mover.blobs([self._arena.address(key) for key in source.pages[first:end]])
         mover.copy_pages(origin, mover.pages(holding.pages[first:end]))
         if state_at:
-            mover.copy_state(state_at, mover.state(holding.slots[0]))
+            mover.copy_state(state_at, self._layout.state_address(holding.slots[0]))
         slot.tokens, holding.length = source.tokens[:length], length
 
     def read_stored(self, stored: Snapshot, length: int) -> None:

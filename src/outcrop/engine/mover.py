@@ -36,9 +36,6 @@ class Mover:
         grid = (2, 2 * gpu.processors) if gpu else (1, 4 * runner.pool.threads)
         (self._program,) = device.prepare([[Launch("move", args, grid)]])
 
-    def state(self, slot: int) -> int:
-        return self._layout.state.base + slot * self._layout.state_bytes
-
     def pages(self, pages: Sequence[int]) -> Addresses:
         """Where each layer's part of each page is on the device."""
         return self._bases + np.array(pages, np.int64)[:, None] * self._sizes

@@ -18,6 +18,8 @@ from outcrop.layout.layout import Layout, Table
 from outcrop.models.step import Step
 from outcrop.plan.needs import Needs
 
+SCORED = 4  # further outputs, at least, for a prompt whose tokens are all scored
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -29,10 +31,11 @@ class Recording:
 
 class Recorder:
     def __init__(self, file: ModelFile, config: Config, outputs: int | None = None) -> None:
-        """A step draws up to `outputs` tokens: by default, one per sequence."""
+        """A step draws up to `outputs` tokens: by default, one per sequence and draft."""
         build = models.builder(file)
-        self.config, self.layout, self.outputs = config, Layout(file, config), outputs or config.parallel
+        self.config, self.layout = config, Layout(file, config)
         self.model = build(self.layout)
+        self.outputs = outputs or config.parallel + max(self.layout.depth, SCORED)
         self.residual_cols = self.model.width * self.model.final.streams
         self.threads, self.card = 1, dict[str, int]()  # the fields that `CudaOps` adds, or none for the CPU
 
@@ -95,7 +98,7 @@ class Recorder:
         else:
             head = replace(ops, rows=min(rows, exchange.outputs), size=near["outputs"])  # with the same launches
             logits = model.logits(head, head.gather(x, near["wanted"]))
-            head.sample(logits, **{name: exchange.at[name] for name in ("samplers", "adjustments", "tokens")})
+            head.sample(logits, **{name: exchange.at[name] for name in ("samplers", "adjustments", "masks", "tokens")})
         if homes:
             ops.copy(homes.tiers.lanes, exchange.at["lanes"], record("Lanes").itemsize)
         return Recording(ops.launches, step.tables, x, logits)

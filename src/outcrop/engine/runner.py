@@ -52,6 +52,7 @@ class Runner:
         self.config, self.layout, self.model = config, recorder.layout, recorder.model
         self.homes: Homes | None = None
         self.loans: Loans | None = None
+        self.head: Program | None = None  # one draft token for each sequence
         self.totals = Counter[str]()  # of METERED since loading; a window adds what it brings itself
         self._kernel_totals = dict.fromkeys(METERED, 0)
         with ExitStack() as opened:

@@ -49,7 +49,7 @@ class Sampler:
     def __init__(self, options: Sampling, vocabulary: int) -> None:
         _check(options, vocabulary)
         seed = None if options.seed is None else int(options.seed) % 2**64  # Random would drop the sign
-        self.options, self._random = options, random.Random(seed)
+        self.options, self._random, self._keys = options, random.Random(seed), list[int]()
         self._biases = {
             token: min(bias, MOST_BIAS) if bias > -MOST_BIAS else -math.inf
             for token, bias in options.logit_bias.items()
@@ -73,16 +73,19 @@ class Sampler:
             rows.append((token, self._biases.get(token, 0), options.repeat_penalty, penalty))
         return np.array(rows, record("Adjustment"))
 
-    def draw(self, tokens: Sequence[int]) -> Draw:
+    def draw(self, index: int, tokens: Sequence[int], ahead: Sequence[int], mask: NDArray[np.uint32] | None) -> Draw:
+        """For the answer's token of that index, which gets the same noise however often it is tried."""
         adjustments, last = self._fixed, self.options.repeat_last_n
         if self._penalises and last:
-            adjustments = self._adjustments(Counter(tokens if last < 0 else tokens[-last:]))
-        return Draw((self._random.getrandbits(64), *self._settings), adjustments)
+            seen = [*tokens, *ahead] if last < 0 else [*tokens[-last:], *ahead][-last:]
+            adjustments = self._adjustments(Counter(seen))
+        self._keys += [self._random.getrandbits(64) for _ in range(index + 1 - len(self._keys))]
+        return Draw((self._keys[index], *self._settings), adjustments, mask)
 
 
 def with_probabilities(token: int, logits: NDArray[np.float32], count: int) -> Token:
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum(dtype=np.float64))
-    best = np.flatnonzero(logprobs >= np.partition(logprobs, -count)[-count])
+    best = np.flatnonzero(logprobs >= np.partition(logprobs, -count or -1)[-count or -1])
     best = best[np.argsort(-logprobs[best], kind="stable")[:count]]
     return Token(token, float(logprobs[token]), tuple(zip(best.tolist(), logprobs[best].tolist(), strict=True)))

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,9 +15,10 @@ from typing import Any, TypeVar
 from outcrop.cache.policy import Tokens
 from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config
+from outcrop.engine.drafts import Drafter
 from outcrop.engine.exchange import Part
 from outcrop.engine.monitor import Monitor
-from outcrop.engine.request import Event, Failed, Finished, Progress, Request, SlotInfo, Token
+from outcrop.engine.request import Event, Failed, Finished, Progress, Request, Scored, SlotInfo, Token
 from outcrop.engine.roster import Roster
 from outcrop.engine.runner import Runner
 from outcrop.engine.sampling import Sampler, with_probabilities
@@ -25,10 +27,13 @@ from outcrop.engine.slots import Slots
 from outcrop.engine.window import Window
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.kernels.ops import THIN_ROWS
+from outcrop.layout.pools import Holding
 
 log, requests = logging.getLogger("outcrop"), logging.getLogger("outcrop.requests")
 MOST_PROBS = 1000
 WINDOW_USES = 64  # rows per expert, on average
+TURN_SECONDS = 0.6  # that a prompt may keep answers waiting
 PROFILE_SECONDS = 60  # between saves of the expert profile
 SETTLE_SECONDS = 0.05  # left to copies that are under way, before an idle engine waits for them
 
@@ -50,6 +55,8 @@ class Scheduler:
             opened.callback(runner.close)
             self._slots = Slots(runner)
             opened.pop_all()
+        self._drafter = Drafter(runner, self._slots)
+        self._turn_rows = 4 * THIN_ROWS  # of prompts in a step, while answers wait for it
         self._errands = deque[tuple[Callable[[], Any], Future[Any]]]()
         self._roster = Roster(self._slots)
         self.monitor = Monitor(runner, self._roster, self._wake)
@@ -75,6 +82,7 @@ class Scheduler:
             raise RequestError(f"max_tokens must be at least 0, not {request.max_tokens}.")
         if request.slot is not None:
             self._slots.checked(request.slot)
+        request = replace(request, cache_prompt=False) if request.score_prompt else request
         sequence = Sequence(request, emit, Sampler(request.sampling, self.vocab_size), prompt)
         self._enqueue(self._waiting, sequence)
         return partial(setattr, sequence, "cancelled", True)
@@ -129,9 +137,9 @@ class Scheduler:
                 if not self._roster.paused and (self._roster.window or self._open_window()):
                     self._advance_window()
                     self._roster.grow()  # the token that it drew may start a page
-                if parts := self._schedule():
-                    self._step(parts)
-                elif self._may_refill and not self._running:
+                if self._running:
+                    self._step()
+                elif self._may_refill:
                     self.runner.refill()
                 self.monitor.tick()
             self._end_all()
@@ -197,30 +205,42 @@ class Scheduler:
 
     def _schedule(self) -> dict[Sequence, Part]:
         """Answers go first. Prompts wait while a window is open, or is due."""
-        parts, room = {}, self.runner.plan.buckets[-1].rows
+        plan, parts, outputs = self.runner.plan, {}, self.runner.exchange.outputs - len(self._running)
+        room, shared = plan.buckets[-1].rows, any(each.answering for each in self._running)
+        room = min(room, len(self._running) + self._turn_rows) if shared else room
         for sequence in sorted(self._running, key=lambda each: each.unread > 1):
             if sequence.unread > 1 and (self._roster.window or self._wants_window(sequence)):
                 continue
-            if count := min(sequence.unread, self.runner.plan.chunk, room):
+            if count := min(sequence.unread, plan.chunk, room, 1 + outputs if sequence.scoring else room):
                 parts[sequence], room = self._part(sequence, count), room - count
-                self._hint(sequence, count, self.runner.plan.chunk)
+                outputs -= (count - 1) * sequence.scoring
+                self._hint(sequence, count, plan.chunk)
         return parts
 
-    def _step(self, parts: dict[Sequence, Part]) -> None:
-        reading = any(sequence.unread > 1 for sequence in self._running)  # so more loans may follow
+    def _step(self) -> None:
+        runner, reading = self.runner, any(sequence.unread > 1 for sequence in self._running)  # more loans may follow
+        drafting = bool(runner.layout.depth) and not self._roster.window and all(s.answering for s in self._running)
+        if not (parts := self._drafter.propose(self._running) if drafting else self._schedule()):
+            return
+        began, rows = time.perf_counter(), sum(part.count for part in parts.values())
         with self._charging(parts):
-            self.runner.start(
-                list(parts.values()), paused=bool(self._roster.window), refill=self._may_refill and not reading
-            )
+            runner.start(list(parts.values()), bool(self._roster.window), refill=self._may_refill and not reading)
             self._deliver()  # the last step's events, while this one runs
-            tokens = self.runner.finish()
-        self._finish(parts, tokens)
+            tokens = runner.finish()
+        seconds = time.perf_counter() - began
+        if drafting:
+            self._drafter.pace.time_step(rows, seconds)
+        else:
+            self._drafter.pace.interrupt()
+            if rows >= self._turn_rows or (seconds > TURN_SECONDS and reading):
+                self._turn_rows = max(int(rows * TURN_SECONDS / seconds), THIN_ROWS // 2)
+        self._finish(parts, tokens, drafting)
 
     def _wants_window(self, sequence: Sequence) -> bool:
         """Within one chunk, a window pays only if nearly every expert will be used anyway."""
         plan = self.runner.plan
         dense = sequence.unread > 1 and sequence.unread * plan.needs.top_k >= WINDOW_USES * plan.needs.experts
-        return bool(plan.window) and (dense or sequence.unread > plan.chunk)
+        return bool(plan.window) and not sequence.scoring and (dense or sequence.unread > plan.chunk)
 
     def _open_window(self) -> bool:
         """Only for the oldest prompt, so that none is passed over."""
@@ -237,7 +257,7 @@ class Scheduler:
         sequence, window = self._roster.window
         self._deliver()
         with self._charging([sequence]):
-            tokens = window.advance()
+            tokens = window.advance(TURN_SECONDS)
         if tokens is not None:
             window.close()
             self._roster.window = None
@@ -255,8 +275,9 @@ class Scheduler:
         start = max(sequence.hinted, sequence.holding.length + skip)
         if (end := min(sequence.holding.length + skip + count, len(sequence.tokens))) > start:
             sequence.hinted = end
-            for reader in self.runner.exchange.readers.values():
-                self.runner.disk.readers.submit(reader.read_ahead, sequence.tokens, start, end - start)
+            part = Part(sequence.tokens, Holding([], length=start), end - start)
+            for table, reader in self.runner.exchange.readers.items():
+                self.runner.disk.readers.submit(reader.read_ahead, part.ids(table.lookback))
 
     @contextmanager
     def _charging(self, sequences: Collection[Sequence]) -> Iterator[None]:
@@ -269,32 +290,41 @@ class Scheduler:
         for sequence in sequences:
             (sequence.answer_cost if sequence.prompt_read else sequence.prompt_cost).update(cost)
 
-    def _finish(self, parts: dict[Sequence, Part], tokens: list[int]) -> None:
-        drawn, prompts = enumerate(tokens), any(not sequence.prompt_read for sequence in parts)
+    def _finish(self, parts: dict[Sequence, Part], tokens: list[int], drafted: bool = False) -> None:
+        end, prompts = 0, any(not sequence.prompt_read for sequence in parts)
         self._slots.archive.settle()  # a state that is being copied out is safe for one step only
         for sequence, part in parts.items():
-            sequence.holding.commit(part.count)
-            self._slots.keeper.unmark(sequence.slot)
-            self._report(sequence, sequence.holding.length)
-            if sequence.unread:
-                continue
-            sequence.end_prompt()
-            if part.draws and not self._accept(sequence, *next(drawn)):
-                problem = "The model's output is not a number, so its file may be damaged. Download it again."
-                self._end(sequence, OutcropError(problem))
-            elif reason := sequence.reason_to_end(self.context):
-                self._end(sequence, reason)
+            outputs, start = range(end, end := end + len(part.draws)), sequence.holding.length
+            if drafted:
+                outputs = outputs[: self._drafter.settle(sequence, part, tokens[outputs.start : end])]
+            else:
+                sequence.holding.commit(part.count)
+                self._slots.keeper.unmark(sequence.slot)
+                self._report(sequence, sequence.holding.length)
+            if sequence.scoring:
+                known = sequence.tokens[start + 1 : start + 1 + part.count]
+                scores = [self._scored(sequence, *each)() for each in zip(outputs, known, strict=False)]
+                sequence.scores[start:], outputs = scores, outputs[len(known) :]
+            if sequence.unread <= 0:
+                self._answer(sequence, {output: tokens[output] for output in outputs})
         if prompts and self.runner.owes:  # a first token must not wait for the refill
             self._deliver()
 
-    def _accept(self, sequence: Sequence, output: int, token: int) -> bool:
-        if token < 0:
-            return False
-        sequence.tokens.append(token)
+    def _answer(self, sequence: Sequence, drawn: dict[int, int]) -> None:
+        if sequence.scoring:
+            self._outbox.append((sequence, Scored(tuple(sequence.scores))))
+        sequence.end_prompt()
+        for output, token in drawn.items():
+            if sequence.accept(token):
+                event = self._scored(sequence, output, token) if sequence.request.n_probs else Token(token)
+                self._outbox.append((sequence, event))
+        if why := sequence.error or sequence.reason_to_end(self.context):
+            self._end(sequence, why)
+
+    def _scored(self, sequence: Sequence, output: int, token: int) -> Callable[[], Token]:
+        """The logits are read now. The arithmetic can wait until the next step runs."""
         count = min(sequence.request.n_probs, self.vocab_size)
-        event = partial(with_probabilities, token, self.runner.logits(output), count) if count else Token(token)
-        self._outbox.append((sequence, event))
-        return True
+        return partial(with_probabilities, token, self.runner.logits(output), count)
 
     def _end(self, sequence: Sequence, why: Reason | OutcropError) -> None:
         event = Failed(why) if isinstance(why, OutcropError) else sequence.finished(why, bool(self.runner.gpu))

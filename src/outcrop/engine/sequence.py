@@ -8,10 +8,12 @@ from typing import Literal
 
 from outcrop import system
 from outcrop.cache.misses import Why
-from outcrop.engine.exchange import Part
+from outcrop.engine.exchange import Draw, Part
 from outcrop.engine.keeper import Slot
-from outcrop.engine.request import Event, Finished, Request, Timings
+from outcrop.engine.lookup import Lookup
+from outcrop.engine.request import Event, Finished, Request, Timings, Token
 from outcrop.engine.sampling import Sampler
+from outcrop.errors import OutcropError
 from outcrop.layout.pools import Holding
 
 Reason = Literal["eos", "limit", "context", "cancelled"]
@@ -38,6 +40,9 @@ class Sequence:
     os_read: tuple[int, int] = (0, 0)  # the process's count at those two moments
     prompt_cost: Counter[str] = field(default_factory=Counter)  # the runner's totals over the steps it was in
     answer_cost: Counter[str] = field(default_factory=Counter)
+    lookup: Lookup = field(default_factory=Lookup)
+    scores: list[Token] = field(default_factory=list)  # of the prompt's tokens so far, if they are wanted
+    error: OutcropError | None = None  # ends it after the step
 
     @property
     def holding(self) -> Holding:
@@ -51,6 +56,14 @@ class Sequence:
     def unread(self) -> int:
         return len(self.tokens) - self.holding.length
 
+    @property
+    def answering(self) -> bool:
+        return self.unread == 1 and bool(self.prompt_read) and not self.slot.due
+
+    @property
+    def scoring(self) -> bool:
+        return self.request.score_prompt and not self.prompt_read
+
     def admit(self, slot: Slot, cached: int, began: float) -> None:
         self.slot = slot
         if not self.admitted:
@@ -62,8 +75,47 @@ class Sequence:
             self.prompt_read, self.os_read = time.perf_counter(), (self.os_read[0], system.bytes_read())
 
     def part(self, count: int, marks: Mapping[int, int]) -> Part:
-        draws = count == self.unread and self.request.max_tokens != 0
-        return Part(self.tokens, self.holding, count, [self.sampler.draw(self.tokens)] if draws else [], marks)
+        last = count == self.unread
+        draws = [Draw()] * (count - last) * self.scoring + (
+            [self.draw([])] if last and self.request.max_tokens != 0 else []
+        )
+        return Part(self.tokens, self.holding, count, draws, marks)
+
+    def draw(self, ahead: list[int]) -> Draw:
+        """For the token after its own and a draft."""
+        mask = None
+        if (guide := self.request.guide) and not self.error:
+            try:
+                mask = guide.allowed(ahead)
+            except OutcropError as error:
+                self.error = error
+        return self.sampler.draw(self.generated + len(ahead), self.tokens, ahead, mask)
+
+    def draws(self, draft: list[int]) -> list[Draw]:
+        """One for its next token, and one after each of the draft's that the guide allows."""
+        draws = [self.draw([])]
+        for at, token in enumerate(draft):
+            if (mask := draws[-1].mask) is not None and not (
+                token < 32 * len(mask) and mask[token // 32] >> token % 32 & 1
+            ):
+                break
+            draws.append(self.draw(draft[: at + 1]))
+        return draws
+
+    def accept(self, token: int) -> bool:
+        """Otherwise it has an error."""
+        try:
+            if token < 0 and self.request.guide:
+                raise OutcropError("The grammar allows no token here. Check it, and logit_bias and ignore_eos.")
+            if token < 0:
+                raise OutcropError("The model's output is not a number, so its file may be damaged. Download it again.")
+            if self.request.guide and not self.error:
+                self.request.guide.accept(token)
+        except OutcropError as error:
+            self.error = self.error or error
+        if not self.error:
+            self.tokens.append(token)
+        return not self.error
 
     def reason_to_end(self, context: int) -> Reason | None:
         if self.generated and self.tokens[-1] in self.request.end_tokens:
@@ -92,6 +144,8 @@ class Sequence:
             expert_disk_bytes=prompt["disk_bytes"],
             os_read_bytes=(self.os_read[1] or system.bytes_read()) - self.os_read[0] if self.admitted else 0,
             expert_hit_rate=answer["hits"] / lookups if lookups and on_gpu else None,
+            draft_n=answer["drafted"],
+            draft_n_accepted=answer["accepted"],
         )
         return Finished(reason, timings)
 
@@ -99,6 +153,7 @@ class Sequence:
 def log_line(event: Finished, why: Why | None) -> str:
     t, because = event.timings, f" ({why})" if why else ""
     hits = "" if t.expert_hit_rate is None else f", hits {t.expert_hit_rate:.1%}"
+    hits += f", {t.draft_n_accepted} of {t.draft_n} drafts right" * bool(t.draft_n)
     return (
         f"prompt {t.prompt_n} tokens in {t.prompt_ms:.0f} ms (transfer {t.prompt_transfer_ms:.0f}, GPU "
         f"{t.prompt_gpu_ms:.0f}, CPU {t.prompt_cpu_ms:.0f}), {t.cache_n} reused{because}; "

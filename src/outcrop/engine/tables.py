@@ -30,21 +30,19 @@ class TableReader:
         )  # fmt: skip
         return Launch("read_rows", args, (teams,))
 
-    def _rows(self, tokens: Sequence[int], start: int, count: int) -> Ids:
-        back = self._table.lookback
-        ids = [-1] * max(back - start, 0) + list(tokens[max(start - back, 0) : start + count])
+    def _rows(self, ids: Sequence[int]) -> Ids:
         return self._table.rows_of(np.array(ids, np.int64)).ravel()
 
-    def read(self, runs: Sequence[tuple[Sequence[int], int, int]]) -> None:
-        """Each run is a sequence's tokens, and the start and length of its part."""
-        indices = np.concatenate([self._rows(*run) for run in runs])
+    def read(self, runs: Sequence[Sequence[int]]) -> None:
+        """Each run is one sequence's tokens in the step, after those that the table looks back on."""
+        indices = np.concatenate([self._rows(run) for run in runs])
         self._indices[: len(indices)], self._counts[:] = indices, (rows := len(indices) // self._table.per_token, 0)
         self._pool.start(self._programs[rows > THIN_ROWS])
         self._pool.wait()
         if self._counts[1]:
             raise ModelError(f"Cannot read {self._table.tensor.path} any more. Check that it is whole, and the disk.")
 
-    def read_ahead(self, tokens: Sequence[int], start: int, count: int) -> None:
+    def read_ahead(self, run: Sequence[int]) -> None:
         """Asks the system for the rows, all at once. Any thread may call it."""
-        indices, counts = self._rows(tokens, start, count), np.array([count, 0], np.int32)
+        indices, counts = self._rows(run), np.array([len(run) - self._table.lookback, 0], np.int32)
         self._pool.run_here(self._launch(indices, counts, None, 1))

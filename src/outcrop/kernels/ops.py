@@ -247,6 +247,6 @@ class Ops(ABC):
         self.emit("combine", args, (slices, self.rows), shared=4 * ceil_div(out.cols, slices))
 
     def sample(self, logits: Array, **fields: Any) -> None:
-        scratch = self.new(3 * logits.cols)
+        scratch = self.new(4 * logits.cols)
         args = struct("Sample", size=self.size, logits=logits, scratch=scratch, vocabulary=logits.cols, **fields)
         self.emit("sample", args, (1, self.rows), 1024, 4 * ceil_div(logits.cols, 256) + 4)

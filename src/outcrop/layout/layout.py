@@ -16,6 +16,8 @@ from outcrop.kernels.ops import Constants
 from outcrop.layout.settings import Settings
 
 DEFAULT_CONTEXT = 32768
+DEPTH, RECURRENT_DEPTH = 15, 4  # the longest drafts for --spec auto; with recurrent state each token needs a slot
+HEAD_ROWS = 4  # sequences that the draft head serves at once
 
 Ids = NDArray[np.int64]
 
@@ -56,6 +58,8 @@ class Layout:
         self.page_count = ceil_div(self.context, PAGE) + self.sequences - 1  # each may leave a page part empty
         self.state_slots = 2 * self.sequences + 1  # a step reads one and writes the other; a window needs a spare
         self.mark_slots = range(self.state_slots, self.state_slots + 2 * bool(config.prompt_cache))  # for checkpoints
+        self._spec, self.head_rows = config.spec, min(self.sequences, HEAD_ROWS)
+        self.draft_slots = range(self.mark_slots.stop, self.mark_slots.stop + self._draft_slots(self.sequences))
         self.state_bytes = 0  # of one slot, which holds every layer's state
         self.paged: list[tuple[Array, int]] = []  # each cache, and its bytes per page
         self.kv_type = QUANTS["F16" if config.kv == "fp16" else "F32"]
@@ -66,6 +70,21 @@ class Layout:
         self.tables: list[Table] = []
         self.experts: list[Experts] = []
         self._declared: set[str] = set()
+
+    @property
+    def depth(self) -> int:
+        """The most draft tokens in a step."""
+        return (RECURRENT_DEPTH if self.state_bytes else DEPTH) if self._spec is None else self._spec
+
+    def _draft_slots(self, sequences: int) -> int:
+        """Drafts also borrow the slot that each idle sequence would write."""
+        return 0 if self._spec == 0 else max((self._spec or RECURRENT_DEPTH) + 1 - sequences, 1)
+
+    def state_size(self, sequences: int) -> int:
+        return (2 * sequences + 1 + len(self.mark_slots) + self._draft_slots(sequences)) * self.state_bytes
+
+    def state_address(self, slot: int) -> int:
+        return self.state.base + slot * self.state_bytes
 
     def has(self, name: str) -> bool:
         return name in self.file.tensors
@@ -134,7 +153,7 @@ class Layout:
     def recurrent(self, values: int) -> Array:
         """That many floats in every state slot."""
         start, self.state_bytes = self.state_bytes, round_up(self.state_bytes + 4 * values, ALIGNMENT)
-        self.state.size, self.state.stride = self.mark_slots.stop * self.state_bytes, self.state_bytes // 4
+        self.state.size, self.state.stride = self.state_size(self.sequences), self.state_bytes // 4
         return Array(self.state, start, values)
 
     def finish(self, layers: int) -> None:

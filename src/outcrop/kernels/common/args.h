@@ -15,7 +15,7 @@ struct Row {
     int position, sequence;
     int first, count;         // its sequence's rows in this step
     int state_in, state_out;  // recurrent state slots; state_in is -1 at the start of a sequence
-    i64 mark;                 // unless 0, the state after this row is also stored this many floats from slot 0
+    i64 mark;                 // unless 0, the state after this row is also stored this many floats from state_out
 };
 
 struct Batch {
@@ -282,7 +282,7 @@ struct Combine {
 struct Sampler {
     u64 key;
     float temperature, top_p, min_p;
-    int top_k, adjusted;
+    int top_k, adjusted, masked;
 };
 
 struct Adjustment {
@@ -294,8 +294,10 @@ struct Sample {
     const int* size;
     const Sampler* samplers;
     const Adjustment* adjustments;  // [row, vocabulary]
-    View logits, scratch;           // scratch is 3 * vocabulary wide
+    const u32* masks;               // [row, token / 32]: a bit for each token that is allowed
+    View logits, scratch;           // scratch is 4 * vocabulary wide
     int* tokens;                    // -1 where the best logit is not a finite number
+    float* chances;                 // if set: each token's probability
     int vocabulary;
 };
 

@@ -22,7 +22,7 @@ struct History {
             }
         };
         if (index == row.count - 1) store(state[row.state_out]);
-        if (row.mark) store(state.data + row.mark);
+        if (row.mark) store(state[row.state_out] + row.mark);
     }
 };
 
@@ -63,7 +63,7 @@ FN void delta(const Delta& a, Team t) {
             float change = beta * (v[c] - decay * warp_sum(n, [&](int i) { return s[i] * k[i]; }));
             float out = warp_sum(n, [&](int i) { return (s[i] = s[i] * decay + change * k[i]) * q[i]; });
             if (lane() == 0) a.out[r][t.x * a.value_dim + c] = out * scale;
-            if (mark) LANES(i, n) a.state.data[mark + t.x * area + c * n + i] = s[i];
+            if (mark) LANES(i, n) s[mark + i] = s[i];
         }
     }
 }

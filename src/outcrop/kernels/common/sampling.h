@@ -48,6 +48,15 @@ FN int draw(Sampler s, const float* logits, int n, const float* peaks, float top
     }));
 }
 
+// Leaves out the runs that are too far below the top to matter.
+FN float probability(const float* logits, int n, const float* peaks, float top, int token) {
+    float mass = 0;
+    WARPS(run, ceil_div(n, LOGIT_RUN))
+        if (peaks[run] > top - 12)
+            LANES(j, least(LOGIT_RUN, n - run * LOGIT_RUN)) mass += fast_exp(logits[run * LOGIT_RUN + j] - top);
+    return fast_exp(logits[token] - top) / team_sum(members(), [&](int) { return mass; });
+}
+
 // The logits are adjusted in place and then put back.
 FN void sample(const Sample& a, Team t) {
     if (t.y >= *a.size) return;
@@ -55,6 +64,14 @@ FN void sample(const Sample& a, Team t) {
     Sampler s = a.samplers[t.y];
     const Adjustment* adjustments = a.adjustments + (i64)t.y * n;
     float *logits = a.logits[t.y], *raw = a.scratch[t.y], *peaks = (float*)t.shared + 1;
+    if (s.masked) {
+        u32* mask = (u32*)raw + n;  // nearer than RAM
+        EACH(i, ceil_div(n, 32)) mask[i] = a.masks[t.y * ceil_div(n, 32) + i];
+        sync();
+        EACH(i, n) raw[3 * n + i] = mask[i / 32] >> i % 32 & 1 ? logits[i] : bits_float(0xff800000);
+        logits = raw + 3 * n;
+        sync();
+    }
     EACH(i, s.adjusted) {
         Adjustment change = adjustments[i];
         float x = (raw[i] = logits[change.token]) + change.bias;
@@ -73,6 +90,9 @@ FN void sample(const Sample& a, Team t) {
         token = s.temperature > 0 ? draw(s, logits, n, peaks, value_of(best), raw + n, (int*)raw + 2 * n, found)
                                   : index_of(team_max(least(LOGIT_RUN, n - first), (u64)0,
                                                       [&](int j) { return ranked(logits[first + j], first + j); }));
+    float chance = a.chances && token >= 0 ? probability(logits, n, peaks, value_of(best), token) : 0;
+    sync();
     EACH(i, s.adjusted) logits[adjustments[i].token] = raw[i];
     if (member() == 0) a.tokens[t.y] = token;
+    if (member() == 0 && a.chances) a.chances[t.y] = chance;
 }

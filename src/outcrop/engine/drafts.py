@@ -1,0 +1,130 @@
+"""Guesses each answer's next few tokens, so that one step can verify them all.
+
+A step draws each position's token as it would have without drafts, and a draft stands as far as it names those tokens.
+So drafts change the speed, and nothing else.
+"""
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
+
+from outcrop.engine.exchange import Part
+from outcrop.engine.lookup import LONGEST
+from outcrop.engine.pace import PROBE_STEPS, Odds, Pace
+from outcrop.engine.runner import Runner
+from outcrop.engine.sequence import Sequence
+from outcrop.engine.slots import Slots
+from outcrop.kernels.ops import THIN_ROWS
+from outcrop.layout.pools import Holding
+
+
+@dataclass
+class Draft:
+    most: int
+    tokens: list[int] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)  # of each being right if those before it are
+    kinds: list[tuple[Hashable, ...]] = field(default_factory=list)  # the odds that each will teach
+    borrowed: list[tuple[list[int], int]] = field(default_factory=list)  # a list of state slots, and a place in it
+
+    @property
+    def chances(self) -> list[float]:
+        return list(accumulate(self.rates, mul))
+
+    def add(self, token: int, rate: float, *kinds: Hashable) -> None:
+        self.tokens.append(token)
+        self.rates.append(rate)
+        self.kinds.append(kinds)
+
+
+class Drafter:
+    def __init__(self, runner: Runner, slots: Slots) -> None:
+        self._runner, self._slots, self._config = runner, slots, runner.config
+        self._odds, self.pace, self._steps = Odds(), Pace(), 0
+        self._spare, self._drafts = list(runner.layout.draft_slots), dict[Sequence, Draft]()
+
+    def propose(self, sequences: list[Sequence]) -> dict[Sequence, Part]:
+        """The next step, for sequences that are all answering."""
+        runner, layout = self._runner, self._runner.layout
+        room = max(min(runner.plan.buckets[-1].rows, runner.exchange.outputs, THIN_ROWS) - len(sequences), 0)
+        # Recurrent state cannot be rewound, so each draft token needs a slot for the state before it.
+        free = [(self._spare, i) for i in range(len(self._spare))]
+        free += [(slot.holding.slots, 1) for slot in self._slots.all if not slot.busy]
+        room = min(room, len(free) if layout.state_bytes else room)
+        self._steps, self._drafts = self._steps + 1, {each: self._look_up(each, room) for each in sequences}
+        fixed, probing = self._config.spec is not None, self._steps % PROBE_STEPS == 0
+        heads = self._run_head([held[i] for held, i in free[:room]], fixed, probing) if runner.head else 0
+        chances = [draft.chances for draft in self._drafts.values()]
+        depths = self.pace.depths(chances, 0 if probing and self.pace.unsure and not fixed else room, heads, fixed)
+        parts = {}
+        for (sequence, draft), depth in zip(self._drafts.items(), depths, strict=True):
+            draws = sequence.draws(draft.tokens[:depth])
+            count, start = len(draws), sequence.holding.length
+            draft.borrowed = [free.pop() for _ in range(count - 1) if layout.state_bytes]
+            marks = {start + 1 + at: layout.state_address(held[i]) for at, (held, i) in enumerate(draft.borrowed)}
+            parts[sequence] = Part(sequence.tokens, sequence.holding, count, draws, marks, draft.tokens[: count - 1])
+        return parts
+
+    def _look_up(self, sequence: Sequence, room: int) -> Draft:
+        length, limit = len(sequence.tokens), sequence.request.max_tokens
+        most = min(room, self._runner.layout.depth, self._runner.layout.context - length - 1)
+        most = most if limit is None else min(most, limit - sequence.generated - 1)
+        draft = Draft(most if most > 0 and self._slots.grow(sequence.slot, length + most) else 0)
+        tokens, matched = sequence.lookup(sequence.tokens, draft.most) if draft.most else ([], 0)
+        for at, token in enumerate(tokens):
+            order = min(matched + at, LONGEST).bit_length()
+            rate = self._odds.of(kind := ("lookup", order), order / 5.5)
+            if token in sequence.request.end_tokens or rate < self._config.spec_min_p:
+                break
+            draft.add(token, rate, kind)
+        return draft
+
+    def _run_head(self, spares: list[int], fixed: bool, probing: bool) -> int:
+        """Replaces the lookups that the head is likely to beat. Returns how often it ran."""
+        runner, odds, count, room = self._runner, self._odds, len(self._drafts), len(spares)
+        assert runner.head
+        first = odds.of(("head", 0), 0.8)
+        going = [each for each, draft in self._drafts.items() if draft.most and first > max(draft.rates[:1], default=0)]
+        spare = dict(zip(going[: runner.layout.head_rows], spares, strict=False))
+        going, rows, tokens, chance, depth = list(spare), count, float(count), 1.0, 0
+        while going := going[: count + room - rows]:
+            likely = chance * odds.of(expected := ("head", min(depth, 2)), 0.8)
+            due = fixed or (probing and not depth)
+            if not due and not self.pace.pays(likely, rows, tokens, depth, 1 / len(going)):
+                break
+            if not depth:
+                self._drafts |= {each: Draft(self._drafts[each].most) for each in going}
+            began = time.perf_counter()
+            runner.launch(runner.head, [self._head_part(each, spare[each]) for each in going], False, "draft")
+            guesses = zip(going, runner.finish(), runner.exchange["chances"].tolist(), strict=False)
+            self.pace.time_head(time.perf_counter() - began)
+            going, depth, chance = [], depth + 1, 0.0
+            for sequence, token, confidence in guesses:
+                if token >= 0 and token not in sequence.request.end_tokens and confidence >= self._config.spec_min_p:
+                    rate = odds.of(kind := ("confidence", int(5 * confidence)), max(confidence, 0.5))
+                    (draft := self._drafts[sequence]).add(token, rate, kind, expected)
+                    rows, tokens, chance = rows + 1, tokens + draft.chances[-1], max(chance, draft.chances[-1])
+                    going += [sequence] * (depth < draft.most)
+        return depth
+
+    def _head_part(self, sequence: Sequence, spare: int) -> Part:
+        """The head's state goes back and forth between two slots that the step will overwrite anyway."""
+        (state, scratch), ahead = sequence.holding.slots, self._drafts[sequence].tokens
+        slots = [scratch, spare] if len(ahead) % 2 else [spare if ahead else state, scratch]
+        holding = Holding(slots, sequence.holding.pages, sequence.holding.length + len(ahead))
+        return Part(sequence.tokens, holding, 1, [sequence.draw(ahead)], drafts=ahead)
+
+    def settle(self, sequence: Sequence, part: Part, drawn: list[int]) -> int:
+        """Commits the state after the last right token of the draft. Returns how many of the drawn tokens stand."""
+        right = next((at for at, token in enumerate(part.drafts) if token != drawn[at]), len(part.drafts))
+        holding, draft = sequence.holding, self._drafts.pop(sequence)
+        holding.commit(right + 1)
+        if right < len(draft.borrowed):
+            held, i = draft.borrowed[right]
+            holding.slots[0], held[i] = held[i], holding.slots[0]
+        for guess, kinds, token in zip(draft.tokens, draft.kinds, drawn[: right + 1], strict=False):
+            for kind in kinds:  # the first guess that was not verified is checked too, for nothing
+                self._odds.learn(kind, guess == token)
+        sequence.answer_cost.update(drafted=len(part.drafts), accepted=right)
+        return right + 1

@@ -1,0 +1,72 @@
+"""What drafts cost and how often they are right, from measurements. Plain arithmetic, with no model in it."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+
+PRIOR_ROW = 0.3  # of a one-row step, for each further row
+MARGIN = 1.05  # by which a draft must beat its cost
+PROBE_STEPS = 32  # between steps that do what does not seem to pay, to learn whether it does
+
+
+class Odds:
+    """How often each kind of guess has been right of late."""
+
+    def __init__(self) -> None:
+        self._rates: dict[Hashable, tuple[float, int]] = {}
+
+    def of(self, kind: Hashable, prior: float) -> float:
+        return self._rates.setdefault(kind, (prior, 3))[0]
+
+    def learn(self, kind: Hashable, right: bool) -> None:
+        rate, seen = self._rates[kind]
+        self._rates[kind] = rate + (right - rate) / (seen + 1), min(seen + 1, 40)
+
+
+class Pace:
+    """A step's time is `cost(rows)` times a base. The base drifts, so only neighbouring steps are compared."""
+
+    def __init__(self) -> None:
+        self.row, self.head = PRIOR_ROW, 0.1  # the second is one run of the draft head
+        self._last: tuple[int, float] | None = None
+        self._lessons, self._alike = 1, 0
+
+    @property
+    def unsure(self) -> bool:
+        """Steps have had the same rows for so long that one without drafts is due."""
+        return self._alike >= PROBE_STEPS
+
+    def cost(self, rows: int) -> float:
+        return 1 + self.row * (rows - 1)
+
+    def interrupt(self) -> None:
+        self._last = None
+
+    def time_step(self, rows: int, seconds: float) -> None:
+        last, self._last = self._last, (rows, seconds)
+        self._alike = self._alike + 1 if last and last[0] == rows > 1 else 0
+        if not last or last[0] == rows:
+            self.row -= 0.001 * max(self.row - PRIOR_ROW, 0)  # or one bad spell would end drafts for good
+            return
+        error = math.log(seconds / last[1] * self.cost(last[0]) / self.cost(rows))
+        slope = (rows - 1) / self.cost(rows) - (last[0] - 1) / self.cost(last[0])
+        self._lessons = min(self._lessons + 1, 12)
+        change = min(max(error, -0.5), 0.5) * slope / (slope**2 + 0.25) / self._lessons
+        self.row = min(max(self.row + change, 0.01), 1.5)
+
+    def time_head(self, seconds: float) -> None:
+        if self._last:
+            self.head += 0.1 * (min(seconds * self.cost(self._last[0]) / self._last[1], 2 * self.head) - self.head)
+
+    def pays(self, chance: float, rows: int, tokens: float, heads: int = 0, more_heads: float = 0) -> bool:
+        """Whether one more row, which gives a token with this chance, raises the tokens per second of a step."""
+        return chance * (self.cost(rows) + heads * self.head) > MARGIN * tokens * (self.row + more_heads * self.head)
+
+    def depths(self, chances: Sequence[Iterable[float]], room: int, heads: int = 0, fixed: bool = False) -> list[int]:
+        """How much of each sequence's draft to verify, given the chance that it is right up to each token."""
+        depths, rows, tokens = [0] * len(chances), len(chances), float(len(chances))
+        ranked = sorted((-chance, at, i) for i, each in enumerate(chances) for at, chance in enumerate(each))
+        for against, _, i in ranked[:room]:
+            if not fixed and not self.pays(-against, rows, tokens, heads):
+                break
+            depths[i], rows, tokens = depths[i] + 1, rows + 1, tokens - against
+        return depths
