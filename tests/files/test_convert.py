@@ -12,7 +12,7 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import llamacpp, tiny
+from support import llamacpp, mtp, tiny
 from transformers.convert_slow_tokenizer import generate_merges
 
 from outcrop.errors import ModelError
@@ -84,6 +84,13 @@ def test_equals_llama_cpp(checkpoint, monkeypatch, name, quant, dtype):
     assert_same(ours(folder, quant), theirs(folder, quant))
 
 
+@pytest.mark.parametrize("name", mtp.NAMES)
+def test_an_mtp_head_is_kept_as_llama_cpp_keeps_it(tmp_path, name):
+    expected = read(mtp.head_file(name))
+    assert "blk.4.nextn.eh_proj.weight" in expected[1]
+    assert_same(ours(mtp.save(name, tmp_path)), expected)
+
+
 def test_rows_that_blocks_do_not_fit_stay_float(tmp_path):
     tiny.save("qwen4exp", tmp_path, **tiny.ODD)
     found = ours(tmp_path, "Q8_0")
@@ -137,7 +144,7 @@ def test_the_layout_that_transformers_holds_in_memory(checkpoint, name):
     assert_same(ours(folder / "plain"), expected)
 
 
-def test_a_hybrid_with_separate_experts_and_a_draft_head(checkpoint):
+def test_a_hybrid_with_separate_experts_and_a_stray_piece_of_a_head(checkpoint):
     folder = checkpoint("qwen35moe")
     expected = ours(folder)
 

@@ -50,7 +50,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests += 1
-        commit = hashlib.sha1(repr(hub.files).encode()).hexdigest()
+        commit = hashlib.sha1(repr({name: hash(data) for name, data in hub.files.items()}).encode()).hexdigest()
         if hub.refusal:
             return self.reply(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
         if self.path.startswith(f"/api/models/{REPO}"):

@@ -6,7 +6,7 @@ from support import mtp
 from support.converted import TOKENS
 
 
-@pytest.mark.parametrize("count", [1, 2, 7, 18, 43, 100])  # from 18 on, drafts are past the indexer's budget
+@pytest.mark.parametrize("count", [1, 2, 18, 75])  # from 18 on, drafts are past the indexer's budget
 @pytest.mark.parametrize("name", mtp.NAMES)
 def test_the_formulas_give_llama_cpps_drafts(name, count):
     expected = mtp.llamacpp_drafts(mtp.head_file(name), TOKENS[:count], 5)

@@ -167,6 +167,10 @@ def _driver():
     return llamacpp._once(f"mtp-driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
 
 
+def _times(matrix, x):
+    return np.einsum("oi,...i->...o", matrix, x)  # BLAS threads crawl on a busy machine
+
+
 def _rms(x, eps):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
 
@@ -225,7 +229,7 @@ class Formulas:
         return self.product("output", r[:, 0]), r
 
     def product(self, name, x):
-        return x @ np.atleast_2d(self.w[name]).T
+        return _times(np.atleast_2d(self.w[name]), x)
 
     def norm(self, name, x):
         return _rms(x, self.eps) * self.w[name].reshape(-1, x.shape[-1])
@@ -296,7 +300,7 @@ class Formulas:
 
     def moe(self, b, x):
         def ffn(gate, up, down):
-            return (_silu(x @ gate.T) * (x @ up.T)) @ down.T
+            return _times(down, _silu(_times(gate, x)) * _times(up, x))
 
         p = _softmax(self.product(b + "ffn_gate_inp", x))
         p *= p >= np.sort(p)[:, -self.keys["expert_used_count"], None]

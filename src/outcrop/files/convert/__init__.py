@@ -15,7 +15,7 @@ from outcrop.files.convert.weights import Floats, Weight
 from outcrop.files.disk import Progress, publish, require_space
 from outcrop.files.quants import QUANTS, Quant
 
-VERSION = 1  # raise it when the output changes, and cached conversions are made again
+VERSION = 2  # raise it when the output changes, and cached conversions are made again
 FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7}
 MAX_THREADS = 8
 
@@ -51,7 +51,10 @@ def convert(folder: Path, target: Path, quant: str = "Q8_0", progress: Progress 
 def _describe(folder: Path, quant: str) -> tuple[dict[str, Any], list[Weight]]:
     config = settings.read_config(folder / "config.json")
     keys = settings.model_keys(folder / "config.json", config)
-    planned, more_keys = weights.plan(folder, config, checkpoint.read_tensors(folder))
+    stored = checkpoint.read_tensors(folder)
+    planned, more_keys = weights.plan(folder, config, stored)
+    if weights.has_head(config, stored):
+        keys |= settings.head_keys(keys, config)
     metadata = {
         "general.architecture": config["architecture"],
         "general.type": "model",

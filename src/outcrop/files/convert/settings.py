@@ -183,6 +183,14 @@ def _hybrid_keys(config: Config) -> dict[str, Any]:
     return keys
 
 
+def head_keys(keys: dict[str, Any], config: Config) -> dict[str, Any]:
+    """What an MTP head, which is one more attention layer, changes in `keys`."""
+    changes: dict[str, Any] = {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+    ratio = config.get("indexer_compress_ratio", 0)
+    entries = {"attention.recurrent_layers": False, "attention.compress_ratios": ratio}
+    return changes | {key: np.insert(keys[key], len(keys[key]), entries[key]) for key in entries if key in keys}
+
+
 def sampling_keys(path: Path) -> dict[str, Any]:
     fields = _present(read_json(path))
     with parsing(path):

@@ -60,7 +60,13 @@ LAYER_NAMES = {
     **{f"ple.{part}_proj": f"ple_{part}" for part in ("key", "value")},
     **{f"ple.{part}": f"ple_{part}" for part in ("conv1d", "norm_key", "norm_query", "norm_conv")},
     "ple.ple_embedding.ngram_embedding": "per_layer_token_embd",
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
+    **{f"mtp.hyper_connection_mixer.{part}": f"nextn.hc_head_{name}" for part, name in _MIXER.items()},
 }
+_HALVES = {"mtp.fc_embedding": "mtp.fc.shard_0", "mtp.fc_hidden": "mtp.fc.shard_1"}  # joined side by side
 # Integers that floats would round, so GGUF keeps them as metadata.
 HASH_KEYS = {
     "layer_multipliers": "ple.layer_multipliers",
@@ -92,12 +98,19 @@ def _slices(
             yield partial(read, stored, rows[start : start + step])
 
 
+def has_head(config: Config, tensors: list[Stored]) -> bool:
+    return config["architecture"] in HYBRIDS and any("mtp.layers.0." in stored.name for stored in tensors)
+
+
 def plan(folder: Path, config: Config, tensors: list[Stored]) -> tuple[list[Weight], dict[str, Any]]:
     """The GGUF's tensors, and the architecture's keys that come from tensors. Reads no weights."""
     groups: dict[tuple[int, str], dict[int | None, Stored]] = defaultdict(dict)
     keys: dict[str, Any] = {}
+    depth, head = config["num_hidden_layers"], has_head(config, tensors)
     for stored in tensors:
         name = re.sub(r"^(model\.|language_model\.|text_model\.)+|\.weight$", "", stored.name)
+        if head and re.match(r"mtp\.(?!layers\.[1-9])", name):  # the head becomes one more layer
+            name = f"layers.{depth}.{_HALVES.get(name, name).removeprefix('mtp.layers.0.')}"
         if _NOT_TEXT.search(name):
             continue
         if key := HASH_KEYS.get(name.rpartition(".")[2]):
@@ -122,8 +135,8 @@ def plan(folder: Path, config: Config, tensors: list[Stored]) -> tuple[list[Weig
     layers = {layer for layer, _ in groups} - {-1}
     if missing := [name for name, place in needed.items() if place not in groups]:
         raise ModelError(f"{folder} lacks the tensor {missing[0]}. Download the whole model.")
-    if len(layers) != config["num_hidden_layers"]:
-        raise _mismatch(folder, f"it has {len(layers)} layers")
+    if len(layers) != depth + head:
+        raise _mismatch(folder, f"it has {len(layers) - head} layers")
     weights = [weight for place in sorted(groups) for weight in _weights(config, *place, groups[place])]
     if config["rope"]["rope_type"] == "llama3":
         weights.append(_llama3_factors(config))
@@ -147,7 +160,13 @@ def _weights(config: Config, layer: int, kind: str, parts: dict[int | None, Stor
     architecture, whole = config["architecture"], [(stored, range(stored.rows))]
     shape = (stored.rows, stored.width) if kind.endswith("conv1d") else stored.shape
 
-    if None not in parts:
+    if kind == "nextn.eh_proj" and None not in parts:
+        width, halves = config["hidden_size"], [part for _, part in sorted(parts.items())]
+        if [half.shape for half in halves] != [(width, width)] * 2:
+            raise _mismatch(stored.path, f"{stored.name} is not one of two square matrices")
+        joined = [lambda: np.hstack([half.read(range(width)) for half in halves], dtype=np.float32)]
+        yield Weight(name(kind), (width, 2 * width), joined)
+    elif None not in parts:
         count = config["num_experts" if kind.endswith("_exps") else "split_ngram_parts"]
         if len(parts) != count or set(parts) != set(range(count)):
             raise _mismatch(stored.path.parent, f"it has {len(parts)} of the {count} tensors like {stored.name}")
