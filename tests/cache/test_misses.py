@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
+from support.scripted import PATIENCE
 
 from outcrop.cache import misses
 from outcrop.cache.snapshot import Snapshot
@@ -102,7 +103,8 @@ def test_a_lost_slot_an_erased_one_and_a_damaged_file(name, tmp_path):
         assert why(talker, history).endswith("could not be loaded")
 
 
-def test_watching_keeps_a_paused_window():
+def test_watching_keeps_a_paused_window(monkeypatch):
+    monkeypatch.setattr("outcrop.engine.monitor.LOOK_SECONDS", PATIENCE)
     with Talker(HYBRID, parallel=2, prefill_window=256) as talker:
         prompt = text(7, 240)
         talker.send(prompt, until=lambda event: isinstance(event, Progress)).wait()

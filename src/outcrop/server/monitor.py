@@ -48,12 +48,12 @@ def figures(request: Request) -> Response:
     return reply(
         {
             "state": "unloaded" if unloaded else "ready",
-            "now": time.time(),
             "model": service.names()[0],
             "summary": scheduler.summary,
             "plan": as_json(monitor.plan),
             "experts": None if cells is None else {"layers": len(cells), "cells": b64encode(cells.tobytes()).decode()},
             "samples": monitor.samples(),
             "requests": monitor.requests(),
+            "now": time.time(),
         }
     )

@@ -14,7 +14,8 @@ const titleOf = ({ messages }) => messages[0]?.content.trim().split("\n")[0].sli
 function answerView(message) {
   const thought = h("div", { class: "prose" }), prose = h("div", { class: "prose" }), summary = h("summary");
   const reasoning = h("details", { toggle: () => update() }, summary, thought), error = h("p", { class: "error" });
-  const bar = h("progress", { "aria-label": "Prompt read" }), note = h("span"), copy = copyButton(() => message.content);
+  const bar = h("progress", { "aria-label": "Prompt read" }), note = h("span");
+  const copy = copyButton(() => message.content);
   const again = button("Try again", () => (chat.messages.pop(), answer()), { class: "quiet again" });
   const node = h("article", { class: "assistant" }, reasoning, prose, error, h("footer", {}, bar, note, copy, again));
   function update() {
@@ -85,7 +86,8 @@ async function answer() {
   const messages = chat.messages
     .filter(({ content }) => content)
     .map(({ role, content, reasoning }) => ({ role, content, ...(reasoning && { reasoning_content: reasoning }) }));
-  const message = { role: "assistant", content: "", reasoning: "", note: "Interrupted" }; // so it reads, if the page closes
+  // This note is what stays if the page closes before the end.
+  const message = { role: "assistant", content: "", reasoning: "", note: "Interrupted" };
   const run = (running = { chat, message, stop: new AbortController(), status: "Waiting for the model…" });
   chat.messages.push(message);
   store.save(chat);
@@ -165,7 +167,7 @@ export function startChat() {
   $("input").onkeydown = (event) => {
     if (event.key === "Enter" && !event.shiftKey && !event.isComposing) event.preventDefault(), send();
   };
-  $("chat").onkeydown = (event) => event.key === "Escape" && running?.stop.abort();
+  $("chat").addEventListener("keydown", (event) => event.key === "Escape" && running?.stop.abort());
   $("new").onclick = () => (show(store.create()), $("input").focus());
   $("open-history").onclick = () => (listConversations(), $("history").showModal());
   addEventListener("beforeunload", () => running && (running.leaving = true)); // the browser is about to cut it off

@@ -25,7 +25,8 @@ export const sum = (items, of = (item) => item) => items.reduce((total, item) =>
 export const count = (n) => Math.round(n).toLocaleString("en");
 export const speed = (n) => (n < 100 ? n.toFixed(1) : count(n));
 export const percent = (share) => `${(100 * share).toFixed(share > 0.9995 ? 0 : 1)}%`;
-export const size = (bytes) => (bytes < 2 ** 30 ? `${count(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+export const size = (bytes) =>
+  bytes < 2 ** 30 ? `${count(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 
 export function copyButton(text) {
   const node = button("Copy", async () => {

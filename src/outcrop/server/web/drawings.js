@@ -6,7 +6,7 @@ export const TIERS = ["vram", "lent", "ram", "ssd"];
 export const tierOf = (cell) => cell >> 6;
 export const levelOf = (cell) => (cell & 63) / 63;
 const BEDS = { vram: 9, lent: 3, ram: 11, ssd: 7 }; // each tier is drawn as this many, hottest on top
-const COLD = 0.04; // the thickness of an expert that is never used, where the hottest has 1
+const COLD = 0.02; // the thickness of an expert that is never used, where the hottest has 1
 
 /** A smooth line through the points, which never overshoots one. It starts with a line to the first. */
 function curve(points) {
@@ -27,7 +27,8 @@ function bedsOf(cells) {
     const each = levels.length / BEDS[tier];
     return Array.from({ length: BEDS[tier] }, (_, bed) => {
       const from = bed * each, to = from + each, first = Math.floor(from);
-      const shares = levels.slice(first, Math.ceil(to)).map((level, i) => level * (Math.min(first + i + 1, to) - Math.max(first + i, from)));
+      const inBed = (rank) => Math.min(rank + 1, to) - Math.max(rank, from);
+      const shares = levels.slice(first, Math.ceil(to)).map((level, i) => level * inBed(first + i));
       return { tier, experts: each, level: sum(shares), thickness: sum(shares) + COLD * each };
     });
   });
@@ -48,7 +49,7 @@ export function drawStrata(node, layers) {
     const first = columns[0].findIndex((bed) => bed.tier === tier), end = first + BEDS[tier];
     if (!experts(first)) continue;
     for (let i = first; i < end; i++) {
-      const heat = Math.sqrt(levels[i] / (Math.max(...levels) || 1));
+      const heat = (levels[i] / (Math.max(...levels) || 1)) ** 0.7;
       nodes.push(svg("path", { class: `bed ${tier}`, "--heat": heat, d: band(edge(i), edge(i + 1)) }));
     }
     nodes.push(svg("path", { fill: `url(#grain-${tier})`, d: band(edge(first), edge(end)) }));
@@ -66,13 +67,14 @@ export function drawMap(canvas, layers) {
   const wide = width / layers[0].length, tall = height / layers.length, gap = Math.round(devicePixelRatio);
   const [xGap, yGap] = [wide, tall].map((side) => (side >= 4 * gap ? gap : 0));
   const colours = TIERS.map((tier) => style.getPropertyValue(`--${tier}`));
-  const top = levelOf(layers.flat().map((cell) => cell & 63).sort((a, b) => b - a)[(layers.length * layers[0].length) >> 6] || 1);
+  const levels = Float32Array.from(layers.flat(), levelOf).sort();
+  const top = levels[Math.floor(0.985 * levels.length)] || 1; // a few very hot ones must not dim the rest
   layers.forEach((cells, row) => {
     const y = Math.round(row * tall);
     cells.forEach((cell, column) => {
       const x = Math.round(column * wide);
       pen.fillStyle = colours[tierOf(cell)];
-      pen.globalAlpha = 0.26 + 0.74 * Math.min(levelOf(cell) / top, 1) ** 1.5; // a few very hot ones must not dim the rest
+      pen.globalAlpha = 0.26 + 0.74 * Math.min(levelOf(cell) / top, 1) ** 1.5;
       pen.fillRect(x, y, Math.round((column + 1) * wide) - x - xGap, Math.round((row + 1) * tall) - y - yGap);
     });
   });

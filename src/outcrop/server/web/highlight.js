@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 
 const MOST_CHARACTERS = 50_000;
 const PLAIN = /^(|text|txt|plain|plaintext|markdown|md|diff|log|csv)$/;
-const HASH_COMMENTS = /^(py|python3?|sh|bash|zsh|shell|console|ruby|rb|perl|r|ya?ml|toml|ini|make|makefile|dockerfile)$/;
+const HASH_COMMENTS = /^(py|python3?|sh|bash|zsh|shell|console|ruby|rb|perl|r|ya?ml|toml|ini|(make|docker)file)$/;
 const KEYWORDS = `and as async await break case catch class const continue def default del do done elif else enum except
   export extends false False fi finally fn for from func function if impl import in interface is lambda let match mut
   new nil None not null or package pass private pub public raise return self static struct switch then this throw true
@@ -22,5 +22,6 @@ export function highlight(code, language) {
   };
   const pattern = new RegExp(Object.values(rules).map((rule) => `(${rule.source})`).join("|"));
   const kinds = [null, ...Object.keys(rules)]; // split gives plain text, then one entry for each group
-  return code.split(pattern).map((text, i) => (text && i % kinds.length ? h("span", { class: kinds[i % kinds.length] }, text) : text));
+  const node = (text, kind) => (text && kind ? h("span", { class: kind }, text) : text);
+  return code.split(pattern).map((text, i) => node(text, kinds[i % kinds.length]));
 }

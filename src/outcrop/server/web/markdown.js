@@ -30,7 +30,8 @@ function span({ 0: source, groups: found }, depth) {
   if (found.code) return h("code", {}, found.code);
   if (found.bare) return link(found.bare, found.bare);
   if (found.target) return link(found.target, inline(found.label || found.target, depth + 1), source);
-  const mark = found.mark ?? found.low ?? "*", inner = inline(found.marked ?? found.lowered ?? found.slanted, depth + 1);
+  const mark = found.mark ?? found.low ?? "*";
+  const inner = inline(found.marked ?? found.lowered ?? found.slanted, depth + 1);
   if (mark === "~~") return h("del", {}, inner);
   return mark.length === 1 ? h("em", {}, inner) : h("strong", {}, mark.length === 3 ? h("em", {}, inner) : inner);
 }
@@ -52,8 +53,8 @@ const cells = (line) =>
 
 function startsTable(head, rule = "") {
   if (!head.includes("|") || !rule.includes("-")) return false;
-  const marks = cells(rule);
-  return marks.length === cells(head).length && marks.length <= MOST_COLUMNS && marks.every((mark) => /^:?-+:?$/.test(mark));
+  const marks = cells(rule), columns = cells(head).length;
+  return marks.length === columns && columns <= MOST_COLUMNS && marks.every((mark) => /^:?-+:?$/.test(mark));
 }
 
 function table([head, rule, ...body]) {
@@ -104,11 +105,13 @@ function block(lines, at, depth) {
   }
   if (item) {
     const sibling = (each) => !RULE.test(each) && each.match(ITEM)?.[2].at(-1) === item[2].at(-1);
-    return [until((each) => each.trim() && indent(each) < item[1].length + 2 && !sibling(each)), (own) => list(own, depth)];
+    const outside = (each) => each.trim() && indent(each) < item[1].length + 2 && !sibling(each);
+    return [until(outside), (own) => list(own, depth)];
   }
   if (startsTable(line, lines[at + 1])) return [until((each) => !each.includes("|"), at + 2), table];
+  const starts = [FENCE, HEADING, RULE, QUOTE, ITEM];
   const interrupts = (each, i) =>
-    !each.trim() || [FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(each)) || startsTable(each, lines[i + 1]);
+    !each.trim() || starts.some((start) => start.test(each)) || startsTable(each, lines[i + 1]);
   return [until(interrupts), (own) => h("p", {}, inline(own.join("\n")))];
 }
 

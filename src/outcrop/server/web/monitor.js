@@ -9,13 +9,17 @@ const STATES = {
   loading: "The model is loading.",
   unloaded: "The model is unloaded while idle. The next request brings it back.",
 };
-const MODEL = { dense_bytes: "Dense weights", kv_bytes: "KV", recurrent_bytes: "State", draft_bytes: "Draft head", buffers_bytes: "Buffers" };
+const MODEL = {
+  dense_bytes: "Dense weights", kv_bytes: "KV", recurrent_bytes: "State", draft_bytes: "Draft head",
+  buffers_bytes: "Buffers",
+};
 const RECENT = 10; // samples behind the headline figures
 let latest = null, layers = [], pointed = null;
 
 function showFigures({ plan, samples, requests }) {
   const recent = (key) => samples.filter((sample) => sample[key]).slice(-RECENT);
-  const ratio = (rows, part, whole, format) => (sum(rows, whole) ? format(sum(rows, (row) => row[part]) / sum(rows, whole)) : "–");
+  const ratio = (rows, part, whole, format) =>
+    sum(rows, whole) ? format(sum(rows, (row) => row[part]) / sum(rows, whole)) : "–";
   const fastest = plan.device === "cpu" ? "ram" : "vram", seated = requests.filter((request) => request.why);
   const figures = [
     [ratio(recent("written"), "written", (s) => s.writing, speed), "tokens/s, writing"],
@@ -44,32 +48,39 @@ function showExperts({ experts, plan }) {
 
 function showCell() {
   if (!layers.length) return;
-  const [layer, expert] = pointed ? [Math.floor(pointed.y * layers.length), Math.floor(pointed.x * layers[0].length)] : [];
+  const layer = Math.floor(pointed?.y * layers.length), expert = Math.floor(pointed?.x * layers[0].length);
   const cell = layers[layer]?.[expert];
   write($("cell"), cell === undefined
     ? `${layers.length} layers down, ${layers[0].length} experts across`
-    : `Layer ${layer}, expert ${expert}: ${NAMES[TIERS[tierOf(cell)]]}, ${percent(levelOf(cell) ** 2)} as hot as the hottest`);
+    : `Layer ${layer}, expert ${expert}: ${NAMES[TIERS[tierOf(cell)]]}, ${percent(levelOf(cell) ** 2)} of the top heat`);
 }
 
 function showMemory({ plan }) {
-  function bar(tier, planned, room, parts) {
-    const shown = Object.entries(parts).filter(([key]) => plan[key] > planned / 2000);
+  function bar(tier, planned, note, parts, width = 1) {
+    const named = Object.entries(parts).map(([key, name]) => [plan[key] ?? 0, name]);
+    const other = [planned - sum(named, ([bytes]) => bytes), "Other"];
+    const shown = [...named, other].filter(([bytes]) => bytes > planned / 2000);
     const shade = (name, i) => ({ class: name === "Experts" ? tier : "stone", "--shade": i / shown.length });
-    const piece = ([key, name], i) => h("i", { ...shade(name, i), "--share": plan[key] / Math.max(room, planned), title: name });
+    const piece = ([bytes, name], i) => h("i", { ...shade(name, i), "--share": (width * bytes) / planned });
+    const entry = ([bytes, name], i) => h("li", shade(name, i), `${name} `, h("b", {}, size(bytes)));
     return h(
       "div",
       {},
-      h("p", {}, h("b", {}, NAMES[tier]), h("span", {}, size(planned) + (tier === "ssd" ? " of the model" : ` of ${size(room)} free`))),
+      h("p", {}, h("b", {}, NAMES[tier]), h("span", {}, `${size(planned)}, ${note}`)),
       h("div", { class: "core" }, shown.map(piece)),
-      h("ul", { class: "legend" }, shown.map(([key, name], i) => h("li", shade(name, i), `${name} `, h("b", {}, size(plan[key]))))),
+      h("ul", { class: "legend" }, shown.map(entry)),
     );
   }
-  const gpu = plan.device !== "cpu", all = plan.ssd_bytes + plan.ram_expert_bytes + plan.cache_bytes;
-  const inRam = { prompt_cache_bytes: "Prompt cache", transit_bytes: "In transit", process_bytes: "Process" };
+  const gpu = plan.device !== "cpu", onDisk = plan.ssd_slots / plan.experts;
+  const inVram = { cache_bytes: "Experts", ...MODEL, graphs_bytes: "Graphs", driver_bytes: "Driver" };
+  const inRam = {
+    ram_expert_bytes: "Experts", ...(gpu ? {} : MODEL), prompt_cache_bytes: "Prompt cache", transit_bytes: "In transit",
+    process_bytes: "Process",
+  };
   $("bars").replaceChildren(...[
-    gpu && bar("vram", plan.vram_bytes, plan.vram_free_bytes, { cache_bytes: "Experts", ...MODEL, graphs_bytes: "Graphs", driver_bytes: "Driver" }),
-    bar("ram", plan.ram_bytes, plan.ram_free_bytes, { ram_expert_bytes: "Experts", ...(gpu ? {} : MODEL), ...inRam }),
-    plan.ssd_bytes && bar("ssd", plan.ssd_bytes, all, { ssd_bytes: "Experts" }),
+    gpu && bar("vram", plan.vram_bytes, `of ${size(plan.vram_free_bytes)} free`, inVram),
+    bar("ram", plan.ram_bytes, `of ${size(plan.ram_free_bytes)} free`, inRam),
+    plan.ssd_bytes && bar("ssd", plan.ssd_bytes, `${percent(onDisk)} of the experts`, { ssd_bytes: "Experts" }, onDisk),
   ].filter(Boolean));
   write($("context"), `For a context of ${count(plan.context)} tokens`);
 }
@@ -77,7 +88,7 @@ function showMemory({ plan }) {
 function showCharts({ samples }) {
   const writing = samples.filter((sample) => sample.written), rates = writing.map((s) => s.written / s.writing);
   const most = Math.max(...rates, 1), step = 2 * 10 ** Math.max(Math.floor(Math.log10(most / 2)), 0);
-  drawChart($("speed"), { vram: rates }, Math.ceil(most / step) * step, "");
+  drawChart($("speed"), { answer: rates }, Math.ceil(most / step) * step, "");
   write($("span"), `Tokens a second, over ${count(sum(writing, (s) => s.writing))} s of writing`);
   const share = (tier) => writing.map((s) => (100 * Math.max(s[tier], 0)) / (s.vram + s.ram + s.ssd || 1));
   drawChart($("hits"), { ssd: share("ssd"), ram: share("ram"), vram: share("vram") }, 100, "%");
@@ -85,15 +96,16 @@ function showCharts({ samples }) {
 
 function showRequests({ requests, now }) {
   const longest = Math.max(...requests.map((request) => request.prompt + request.answer));
-  const ago = (age) => (age < 100 ? `${count(age)} s` : age < 6000 ? `${count(age / 60)} min` : `${count(age / 3600)} h`);
+  const ago = (age) =>
+    age < 100 ? `${count(age)} s` : age < 6000 ? `${count(age / 60)} min` : `${count(age / 3600)} h`;
   const row = (request) => {
-    const { state, why, prompt, reused, answer, answer_speed: rate } = request, done = /^(eos|limit)$/.test(state);
+    const { state, why, prompt, reused, answer, answer_speed: rate } = request, done = /^(eos|limit|context)$/.test(state);
     const pieces = ["reused", "read", "answer"].map((key) => h("i", { class: key, "--share": request[key] / longest }));
     const kind = why?.kind === "hit" ? "good" : /^(evicted|no checkpoint|diverged)$/.test(why?.kind) ? "bad" : "";
     return h(
       "li",
       {},
-      h("span", { class: "when" }, done ? `${ago(Math.max(now - request.started, 0))} ago` : state === "context" ? "context full" : state),
+      h("span", { class: "when" }, done ? `${ago(now - request.started)} ago` : state),
       h("div", { class: "core" }, pieces),
       h("span", {}, h("b", {}, count(reused)), ` of ${count(prompt)} reused`),
       h("span", {}, h("b", {}, count(answer)), rate ? ` at ${speed(rate)}/s` : " written"),

@@ -37,7 +37,8 @@ export function all() {
   const discard = () => confirm("Delete them for good?") && (bad.forEach((key) => localStorage.removeItem(key)), all());
   notify(
     "unreadable",
-    bad.length && `Stored conversations that are damaged or from a newer Outcrop: ${bad.length}. They are left as they are.`,
+    bad.length &&
+      `Stored conversations that are damaged or from a newer Outcrop: ${bad.length}. They are left as they are.`,
     button("Download", () => download("outcrop-unreadable.json", raw())),
     button("Delete", discard),
   );
@@ -56,7 +57,9 @@ function flush() {
   if (unsaved.size === before && before && document.getElementById("notice-unsaved")) return;
   notify(
     "unsaved",
-    unsaved.size && "The browser's storage is full or blocked, so your latest messages are not saved. Delete old conversations under History.",
+    unsaved.size &&
+      "The browser's storage is full or blocked, so your latest messages are not saved. " +
+      "Delete old conversations under History.",
     button("Download them", () => download("outcrop-unsaved.json", JSON.stringify([...unsaved.values()]))),
   );
 }
