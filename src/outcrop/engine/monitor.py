@@ -16,7 +16,7 @@ from outcrop.experts.tiers import Places
 
 TIERS = ("vram", "lent", "ram", "ssd")
 HEAT_LEVELS = 64
-SAMPLE_SECONDS, MOST_SAMPLES, MOST_REQUESTS = 0.5, 240, 50
+COUNT_SECONDS, SAMPLE_SECONDS, MOST_SAMPLES, MOST_REQUESTS = 0.1, 0.5, 240, 50
 LOOK_SECONDS = 0.25  # between reads of the expert tables, however many watch; and the longest wait for one
 
 
@@ -79,8 +79,17 @@ class Monitor:
         self._leaving.append(sequence)
 
     def tick(self) -> None:
-        """Between steps."""
-        now, gained = time.perf_counter(), dict[str, float]()
+        """Between steps, while the device waits. So steps that only write answers are counted many at a time."""
+        now = time.perf_counter()
+        reading = any((each.prompt_read or now) > self._ticked for each in self._roster.running)
+        if reading or self._leaving or now - self._ticked > COUNT_SECONDS:
+            self._count(now)
+        if self.wanted and (homes := self._runner.homes):
+            self.wanted, self._seen = False, (self._version, homes.tiers.places(self._version[1]))
+            self._fresh.set()
+
+    def _count(self, now: float) -> None:
+        gained = dict[str, float]()
         active = [each for each in (*self._roster.running, *self._leaving) if each.admitted]
         for sequence in active:
             before, self._counted[sequence] = self._counted.get(sequence, {}), (work := _work(sequence))
@@ -97,9 +106,6 @@ class Monitor:
             self._ticked = now
         while self._leaving:
             self._counted.pop(self._leaving.pop(), None)
-        if self.wanted and (homes := self._runner.homes):
-            self.wanted, self._seen = False, (self._version, homes.tiers.places(self._version[1]))
-            self._fresh.set()
 
     @property
     def _version(self) -> tuple[int, int]:

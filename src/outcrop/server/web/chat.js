@@ -59,7 +59,7 @@ function following(change) {
 function summarise(timings, reason) {
   const { predicted_n: written, predicted_per_second: rate, prompt_n: read, cache_n: reused } = timings;
   return [
-    `${count(written)} tokens` + (rate ? ` at ${speed(rate)} a second` : ""),
+    `${count(written)} token${written === 1 ? "" : "s"}` + (rate ? ` at ${speed(rate)} a second` : ""),
     `${count(reused)} of ${count(read + reused)} prompt tokens reused`,
     reason === "length" && "cut off at the token limit",
   ].filter(Boolean).join(" · ");
