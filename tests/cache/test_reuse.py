@@ -114,7 +114,7 @@ def test_a_sequence_that_gives_way_resumes(name, caplog):
     with Talker(name, parallel=2, max_context=192) as talker:
         runner, rows = talker.scheduler.runner, []
         start = runner.start
-        runner.start = lambda parts, **how: (rows.extend(part.count for part in parts), start(parts, **how))
+        runner.start = lambda parts, *a, **k: (rows.extend(part.count for part in parts), start(parts, *a, **k))
         for reply in talker.inside(lambda _: [talker.send(prompt[:100], 60) for prompt in (A, B)]):
             talker.check(reply)
         assert "context is full" in caplog.text and sum(rows) == 2 * 159
