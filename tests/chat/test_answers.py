@@ -118,6 +118,8 @@ def test_row_11_a_final_call_is_recovered_from_unclosed_reasoning(load):
     runtime, call = load("qwen-xml"), xml("stop")
     answer = read(runtime, f"Use <tool_call> now.\n{call}\n")
     assert (answer.reasoning, answer.calls, answer.finish) == ("Use <tool_call> now.", CALLS[1:], "tool_calls")
+    answer = read(runtime, "Say <tool_call><function=stop> or so.</think>Go on.")
+    assert (answer.text, answer.chunks[-3].text) == ("Go on.", ".")  # half a call holds nothing back
     answer = read(runtime, f"Like {call}\n</think>\n\nNo.")
     assert (answer.reasoning, answer.text, answer.calls, answer.finish) == (f"Like {call}", "No.", [], "eos")
     for text, reason in ((f"{call} or not", "eos"), (call, "limit"), (xml("undeclared"), "eos"), (call[:-20], "eos")):

@@ -212,9 +212,11 @@ class Parser:
             else:
                 self.called = (yield from reader.peek()) == "{" and (yield from reader.json(self._argue))
             if not self.called:
-                yield from reader.until((), len)  # what follows a broken call cannot be told from its arguments
+                if not self._tentative:  # what follows a broken call cannot be told from its arguments
+                    yield from reader.until((), len)
                 return True
             self._deltas.append(CallDelta(self._count - 1, closed=True))
+            reader.starved = False
             yield from reader.take(*form.tails)
             leads = [] if form.between is None else [form.between]
         if self._count > before:

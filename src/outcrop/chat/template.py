@@ -116,8 +116,6 @@ class Template:
 
     def quote(self, text: str) -> str:
         """Templates trim and join strings, so the start of a control token at the end of one is marked too."""
-        if not self._find_initial.search(text):
-            return text
         tail = (body := text.rstrip())[-self._longest :]
         if self._find_initial.search(tail) and (start := unfinished(tail, self._tokenizer.controls)) < len(tail):
             start += len(body) - len(tail)
@@ -126,10 +124,10 @@ class Template:
 
     def _mark(self, value: Any) -> Any:
         if isinstance(value, str):
-            return value if isinstance(value, Verbatim) else self.quote(value)
-        if isinstance(value, Mapping):
+            return self.quote(value) if self._find_initial.search(value) and type(value) is not Verbatim else value
+        if isinstance(value, (dict, Mapping)):  # the first is much quicker to test for
             return {self._mark(key): self._mark(item) for key, item in value.items()}
-        return [self._mark(item) for item in value] if isinstance(value, list | tuple) else value
+        return [self._mark(item) for item in value] if isinstance(value, (list, tuple)) else value
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> Prompt:
         """The prompt for the assistant's next turn. `variables` are the template's own, like `enable_thinking`."""

@@ -63,6 +63,9 @@ class Tokenizer:
             special = np.flatnonzero(np.isin(kinds, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
             self.special = {self._tokens[i]: i for i in special if self._tokens[i]}
             self._find_special = any_of(self.special)
+            # A pattern with one first character is found several times faster than one with a choice of them.
+            rests = {c: [w[1:] for w in words] for c, words in groupby(sorted(self.special), key=lambda w: w[0])}
+            self._find_starts = [re.compile(f"{re.escape(c)}(?={_branches(rest)})") for c, rest in rests.items()]
             named = {key.removesuffix("_token_id"): int(keys[key]) for key in keys if key.endswith("_token_id")}
             self.named = {name: i for name, i in named.items() if 0 <= i < len(self)}  # bos, eos, padding...
             build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
@@ -121,9 +124,11 @@ class Tokenizer:
         """A control token's text stays text without `parse_special`, or where it starts at an offset in `quoted`."""
         if len(text) > MAX_TEXT:
             raise RequestError(f"The text has {len(text):,} characters, over the limit of {MAX_TEXT:,}. Shorten it.")
-        runs, between, start = [], [], 0
-        for match in self._find_special.finditer(text):
-            token = self.special[match[0]]
+        runs, between, start, end = [], [], 0, 0
+        for place in sorted(found.start() for pattern in self._find_starts for found in pattern.finditer(text)):
+            if place < end or not (match := self._find_special.match(text, place)):
+                continue
+            token, end = self.special[match[0]], match.end()
             if not self.is_control(token) or (parse_special and match.start() not in quoted):
                 runs.append(text[start : match.start()])
                 between.append(token)
