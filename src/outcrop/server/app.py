@@ -20,6 +20,7 @@ from outcrop.server.guard import Guard, api_keys
 from outcrop.server.service import Service
 
 log = logging.getLogger("outcrop")
+KEEP_OPEN_SECONDS = 300  # longer than clients pool a connection, or one could close just as a request is sent on it
 
 
 def create_app(service: Service, keys: list[str]) -> FastAPI:
@@ -58,7 +59,13 @@ class Server:
             log.warning("THERE IS NO API KEY: anyone who can reach %s can use the model. Set --api-key.", self.url)
         app = create_app(self.service, keys)
         config = uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=2,
+            timeout_keep_alive=KEEP_OPEN_SECONDS,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="outcrop-http", daemon=True)
