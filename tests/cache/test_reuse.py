@@ -111,7 +111,7 @@ def test_a_paused_window_gives_way_to_another_prompt():
 
 @both
 def test_a_sequence_that_gives_way_resumes(name, caplog):
-    with Talker(name, parallel=2, max_context=192) as talker:
+    with Talker(name, parallel=2, max_context=192, spec=0) as talker:
         runner, rows = talker.scheduler.runner, []
         start = runner.start
         runner.start = lambda parts, *a, **k: (rows.extend(part.count for part in parts), start(parts, *a, **k))
