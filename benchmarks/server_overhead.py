@@ -2,9 +2,9 @@
 
     python benchmarks/server_overhead.py -m MODEL
 
-Any small model with a chat template will do. The engine is the real one, on one CPU thread. Each of its steps is held
-until 1/300 s has passed, without the GIL, as when it waits for a graphics card. Answers alternate between a listener
-that does nothing and a client in another process, which reads each API's stream.
+Any small model with a chat template will do. The engine is the real one, on one CPU thread. Each of its steps is held,
+without the GIL as when it waits for a graphics card, so that it makes 300 tokens a second. Answers alternate between a
+listener that does nothing and a client in another process, which reads each API's stream.
 """
 
 import argparse
@@ -28,7 +28,7 @@ ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/completion"
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
-def pace(runner, seconds):
+def pace(runner, hold):
     start, finish, began = runner.start, runner.finish, [0.0]
 
     def paced_start(*args, **kwargs):
@@ -37,7 +37,7 @@ def pace(runner, seconds):
 
     def paced_finish():
         result = finish()
-        time.sleep(max(began[0] + seconds - time.perf_counter(), 0))
+        time.sleep(max(began[0] + hold[0] - time.perf_counter(), 0))
         return result
 
     runner.start, runner.finish = paced_start, paced_finish
@@ -73,26 +73,30 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     sys.setswitchinterval(0.0005)  # as `outcrop serve` does
-    config = Config(device="cpu", threads=1, max_context=args.tokens + 512, cache_spill_mib=0, quiet=True)
+    config = Config(device="cpu", threads=1, spec=0, max_context=args.tokens + 512, cache_spill_mib=0, quiet=True)
     with (
         closing(Runtime(args.model, config)) as runtime,
         Server(Serving(port=0)) as server,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
     ):
         server.serve(runtime)
-        pace(runtime.scheduler.runner, 1 / args.speed)
+        pace(runtime.scheduler.runner, hold := [1 / args.speed])
         (letter,) = runtime.encode("a", add_special=False)  # so that every token makes an event
         options = {"max_tokens": args.tokens, "temperature": 0, "logit_bias": {letter: 1000}}
+        hold[0] -= statistics.median(direct(runtime, options) for _ in range(3)) / 1e3 - hold[0]  # Python's share
         client.submit(served, server.url, ROUTES[0], options).result()
-        print(f"{'ms per token, medians':<24}{'alone':>8}{'served':>8}{'added':>8}{'at the client':>15}{'added':>8}")
+        print("ms per token, medians      alone  served   added  at the client   added  HTTP's CPU")
+        clock = time.pthread_getcpuclockid(next(t.ident for t in threading.enumerate() if t.name == "outcrop-http"))
         for route in ROUTES:
+            before = time.clock_gettime(clock)
             rounds = [
                 (direct(runtime, options), *client.submit(served, server.url, route, options).result())
                 for _ in range(args.rounds)
             ]
+            cpu = 1e3 * (time.clock_gettime(clock) - before) / args.rounds / args.tokens
             alone, engine, seen = map(statistics.median, zip(*rounds, strict=True))
             added = [statistics.median(each[column] / each[0] - 1 for each in rounds) for column in (1, 2)]
-            print(f"{route:<24}{alone:8.3f}{engine:8.3f}{added[0]:8.1%}{seen:15.3f}{added[1]:8.1%}", flush=True)
+            print(f"{route:<24}{alone:8.3f}{engine:8.3f}{added[0]:8.1%}{seen:15.3f}{added[1]:8.1%}{cpu:12.3f}")
         time.sleep(1)
         before = time.process_time()
         time.sleep(10)

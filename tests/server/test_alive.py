@@ -4,6 +4,7 @@ import json
 import logging
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -192,9 +193,11 @@ def test_a_client_that_stops_reading_holds_up_nobody(client, engine):
 def test_an_unloaded_model_comes_back_with_its_conversations(client, real):
     residence, sent = client.runtime.residence, {"prompt": [*range(200)], "n_predict": 1, "return_tokens": True}
     sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
+    ram = weakref.ref(real._slots.archive.arena.ram)
     residence.unload_after(PATIENCE)
     assert not client.get("/props").json()["is_sleeping"]
     residence.unload_after(0)
+    assert ram() is None
     assert all(client.get(path).is_success for path in ("/health", "/slots", "/metrics", "/v1/models", "/monitor"))
     for bad in (body("chat", LONG * 3), body("chat", top_p=7)):
         assert client.post(APIS["chat"], json=bad | {"stream": True}).status_code == 400

@@ -8,6 +8,7 @@ import math
 import sys
 import threading
 import types
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -65,7 +66,7 @@ class Scheduler:
     latest = None
     summary = "scripted"
     cached = ()  # token lists that it claims to know
-    _running = ()
+    _running, _slots = (), mock.Mock()
     reused = 0  # what it claims of every prompt
 
     def __init__(self, file, config, progress=None):
