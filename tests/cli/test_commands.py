@@ -194,7 +194,7 @@ def test_bench(stand_in, model, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["run", "--spec", "3", "x"], "--spec must be auto or 0, not '3'"),
+        (["run", "--spec", "many", "x"], "--spec must be auto or "),
         (["run", "--top-p", "2", "x"], "--top-p must be a number from 0 to 1"),
         (["run", ""], "The prompt is empty"),
         (["run", "-c", "8", "x"], "raise --max-context"),

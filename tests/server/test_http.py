@@ -208,6 +208,8 @@ def test_tokenize_and_detokenize(client):
         (b'{"prompt": "a", "n_cmpl": 0}', "n_cmpl"),
         (b'{"prompt": [' + b'"a",' * 256 + b'"a"]}', "256 prompts"),
         (b"[" * 100_000, "128 levels"),
+        (b"[" + b"{}," * 250_000, "250,000 lists and objects"),
+        (json.dumps({"prompt": "a", "n": 256, "logit_bias": [[1, 1]] * 1025}).encode(), "logit_bias takes at most"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -234,8 +236,8 @@ def test_unknown_routes_and_methods(client):
 
 
 def test_nesting_ignores_what_is_inside_strings():
-    assert guard.nesting(json.dumps({"a": ['\\"[[[', "\\", [{}], "]]]]"]}).encode()) == 4
-    assert guard.nesting(b"") == 0
+    assert guard.structure(json.dumps({"a": ['\\"[[[', "\\", [{}], "]]]]"]}).encode()) == (4, 4)
+    assert guard.structure(b"") == (0, 0)
 
 
 def test_large_bodies_are_refused_declared_or_not(client, monkeypatch):

@@ -24,7 +24,7 @@ from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.errors import RequestError
 
 log = logging.getLogger("outcrop")
-MAX_ANSWERS, MAX_ITEMS = 256, 65536
+MAX_ANSWERS, MAX_BIASES = 256, 2**18
 RANDOM_SEEDS = (-1, 2**32 - 1)
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -50,7 +50,7 @@ def or_text(parts: Any, **shape: str) -> BeforeValidator:
     )
 
 
-Many = Annotated[list[T], Field(fail_fast=True, max_length=MAX_ITEMS)]
+Many = Annotated[list[T], Field(fail_fast=True)]
 Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Id = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Mixed = Annotated[list[Id | str], Field(fail_fast=True)]
@@ -122,7 +122,8 @@ class Sampled(Body):
 
     def _biases(self, runtime: Runtime) -> dict[int, float]:
         """Text stands for each of its tokens. In OpenAI's form, an object, a key of digits is an id."""
-        pairs = self.logit_bias
+        if len(pairs := self.logit_bias) * self.n > MAX_BIASES:
+            raise RequestError(f"logit_bias takes at most {MAX_BIASES:,} entries, divided by n. Use a grammar instead.")
         if isinstance(pairs, dict):
             pairs = [(int(key) if re.fullmatch("[0-9]{1,9}", key) else key, bias) for key, bias in pairs.items()]
         return {

@@ -17,18 +17,18 @@ from outcrop.errors import OutcropError
 from outcrop.server.errors import refusal
 
 MAX_BODY = 32 << 20
-MAX_NESTING = 128
+MAX_NESTING, MAX_CONTAINERS = 128, 250_000  # each container is checked on the event loop
 KEYLESS = re.compile("/health|/v1/health|/|/web/[^/]+")  # paths that anyone may read
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
-def nesting(body: bytes) -> int:
-    """How deep a JSON text goes, found without parsing it, since parsers recurse."""
+def structure(body: bytes) -> tuple[int, int]:
+    """How deep a JSON text goes, and how many lists and objects it has. It is not parsed, since parsers recurse."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), _NOT_STRUCTURE), np.uint8)
     steps = (marks == ord("[")).astype(np.int8) - (marks == ord("]"))
     steps[np.logical_xor.accumulate(marks == ord('"'))] = 0
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))
+    return int(steps.cumsum(dtype=np.int32).max(initial=0)), int((steps > 0).sum())
 
 
 def _name(host: str) -> str:
@@ -95,8 +95,11 @@ class Guard:
             received += part
             if len(received) > MAX_BODY:
                 raise too_large
-        if nesting(body := bytes(received)) > MAX_NESTING:
+        depth, containers = structure(body := bytes(received))
+        if depth > MAX_NESTING:
             raise HTTPException(400, f"The body is nested more than {MAX_NESTING} levels deep. Flatten it.")
+        if containers > MAX_CONTAINERS:
+            raise HTTPException(400, f"The body has over {MAX_CONTAINERS:,} lists and objects. Send less at a time.")
         return body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
