@@ -156,9 +156,9 @@ class Config(Options):
         int | None, Option(number(0, 31, auto=True), "draft tokens per step; auto follows measured speed, 0 is off")
     ] = None
     spec_min_p: Annotated[float, Option(number(0, 1, whole=False), "least confidence for a draft token")] = 0
-    mtp: Annotated[str | None, Option(PATH, "the draft head's file, if it is neither in the model nor beside it")] = (
-        None
-    )
+    mtp: Annotated[
+        str | None, Option(PATH, "a draft head's file or owner/repo, if the model has none in or beside it")
+    ] = None
     prompt_cache: Annotated[int, Option(number(0, 1024), "checkpoints kept per conversation; 0 turns reuse off")] = 8
     prompt_cache_root: Annotated[
         int, Option(number(1), "tokens from which a system prompt and tools get a checkpoint of their own")

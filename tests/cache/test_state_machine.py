@@ -19,7 +19,7 @@ RAM_MIB, DISK_MIB, CONTEXT = 2, 3, 320
 
 
 def audit(slots):
-    """No reference, byte or page is lost or shared."""
+    """No reference, byte or page is lost, and every holder is counted."""
     archive, arena = slots.archive, slots.archive.arena
     snapshots = [*(entry.snapshot for entry in archive.entries), *archive._saving]
     held = Counter(key for keys in (*map(keys_of, snapshots), *(slot.held for slot in slots.all)) for key in keys)
@@ -27,8 +27,9 @@ def audit(slots):
     spans = sorted((arena.address(key) - arena.ram.ctypes.data, len(arena[key])) for key in held)
     ends = [start for start, _ in spans[1:]] + [RAM_MIB << 20] * bool(spans)
     assert all(start + size <= end for (start, size), end in zip(spans, ends, strict=True))
-    pages = slots.pools.free_pages + [page for slot in slots.all for page in slot.holding.pages]
-    assert sorted(pages) == list(range(CONTEXT // 64 + len(slots.all) - 1))
+    holders = Counter(page for slot in slots.all for page in slot.holding.pages)
+    assert holders == +slots.pools.holders
+    assert sorted([*slots.pools.free_pages, *holders]) == list(range(CONTEXT // 64 + len(slots.all) - 1))
     assert all(len(slot.checkpoints) <= 5 for slot in slots.all)
 
 

@@ -16,7 +16,8 @@ ARCHITECTURES = (75, 86, 89, 90, 120)
 # Values for each template parameter. The first is compiled for every architecture, and the others take turns.
 VALUES = {
     "F": sorted(QUANTS, key=lambda name: name != "Q4_K"),
-    "KV": ["F16", "F32"],
+    "KV": ["F16", "F32", "Q8_0"],
+    "TILES": ["4", "1"],
     "DIM": ["256", "128", "64"],
     "KEYS": ["128", "32", "256"],
     "TOKENS": ["128", "64"],
@@ -36,6 +37,8 @@ def instances(parameters, name, args):
     first, *others = (VALUES[parameter.split()[1]] for parameter in parameters.split(","))
     if name == "product_exact":  # it reads single values
         first = [quant for quant in first if QUANTS[quant].block == 1]
+    if name.startswith(("index_", "attend_tiles")):  # the indexer is never int8, and tensor cores never take f32
+        first = [value for value in first if value != ("F32" if name == "attend_tiles" else "Q8_0")]
     return [
         Kernel(f"{name}<{', '.join(values)}>", args, 256) for values in zip(first, *map(cycle, others), strict=False)
     ]

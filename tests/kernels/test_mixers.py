@@ -20,7 +20,7 @@ def ops_for(bench, step, marks=None, slot_floats=0):
     for row, mark in (marks or {}).items():
         rows["mark"][row] = (mark - rows["state_out"][row]) * slot_floats
     tables = {"rows": bench.put(rows), "sequences": bench.put(rows[firsts]), "pages": bench.put(PAGES)}
-    ops.batch = struct("Batch", size=ops.size, page_stride=4, **tables)
+    ops.batch, ops.sequences = struct("Batch", size=ops.size, page_stride=4, **tables), len(step)
     return ops, rows
 
 
@@ -86,7 +86,7 @@ def test_delta_rule(bench, step, dim):
     (beta, alpha), rate, bias = rng.standard_normal((2, len(rows), 4)), -rng.random(4), rng.standard_normal(4)
     inputs = {"qkv": qkv.reshape(len(rows), -1), "beta": beta, "alpha": alpha, "rate": rate, "bias": bias}
     inputs = {name: bench.rows(x) for name, x in (inputs | {"state": states.reshape(6, -1)}).items()}
-    out = ops.delta(2, key_heads=2, value_heads=4, key_dim=dim, value_dim=dim, **inputs)
+    out = ops.delta(key_heads=2, value_heads=4, key_dim=dim, value_dim=dim, **inputs)
     bench.run(ops)
     states[2:4] = [states[i] * bool(known) for i, (known, _) in enumerate(step)]
     for r, (row, found) in enumerate(zip(rows, bench.get(out, len(rows)), strict=True)):

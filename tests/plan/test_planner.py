@@ -36,7 +36,7 @@ class Model:
 
     def needs(self, config):
         context, sequences = config.max_context or 32768, config.parallel
-        kv, state = self.kv_per_token * (context + 64 * (sequences - 1)), self.state_per_slot * (2 * sequences + 1)
+        kv, state = self.kv_per_token * (context + 64 * (sequences - 1)), lambda n: self.state_per_slot * (2 * n + 1)
         return Needs(
             self.weights, kv, state, context, sequences, self.expert_sizes, self.experts, self.top_k, self.residual,
             1074, self.buffers, self.host_buffers,

@@ -27,6 +27,7 @@ from outcrop.config import Config
 from outcrop.engine.request import Request, Sampling
 from outcrop.errors import ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.files.head import attach
 from outcrop.files.locate import locate
 
 if TYPE_CHECKING:
@@ -99,6 +100,8 @@ class Runtime:
         with ExitStack() as opened:
             self.file = file = ModelFile(locate(os.fspath(model), progress))
             opened.callback(file.close)
+            if config.spec != 0:
+                attach(file, config.mtp, progress)
             with _naming(file.path):
                 self.tokenizer = Tokenizer(file.metadata)
             from outcrop.engine.scheduler import Scheduler  # late, so that a bad file is reported without delay

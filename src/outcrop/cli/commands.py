@@ -150,12 +150,13 @@ def serve(args: Namespace) -> None:
 
 def plan(args: Namespace) -> None:
     from outcrop.engine.devices import plan_only
+    from outcrop.files.head import attach
     from outcrop.plan.report import as_json, as_table
 
     config = options(Config, args)
-    with bars(in_bytes=True) as progress:
-        path = locate(args.model, progress)
-    with ModelFile(path) as file:
+    with bars(in_bytes=True) as progress, ModelFile(locate(args.model, progress)) as file:
+        if config.spec != 0:
+            attach(file, config.mtp, progress)
         planned = plan_only(file, config)
     if args.json:
         print(json.dumps(as_json(planned)))

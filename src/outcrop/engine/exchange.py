@@ -1,6 +1,6 @@
 """The shared RAM through which Python describes a step and gets its tokens back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,9 +94,10 @@ class Exchange:
         ops.copy(self.at["sizes"], near, nbytes)
         fields = {name: near.at(self.at[name].offset) for name in ("rows", "sequences", "pages")}
         ops.size, ops.batch = near, struct("Batch", size=near, page_stride=self.layout.page_count, **fields)
+        ops.sequences = min(self.layout.sequences, ops.rows)
         return {"outputs": near.at(4)} | {name: near.at(self.at[name].offset) for name in ("terms", "wanted")}
 
-    def write(self, parts: Sequence[Part], tables: Sequence[Table]) -> tuple[int, int]:
+    def write(self, parts: Sequence[Part], tables: Collection[Table]) -> tuple[int, int]:
         """Returns the numbers of rows and outputs."""
         first = outputs = 0
         self["sequences"]["count"] = 0

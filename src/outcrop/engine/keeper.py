@@ -149,11 +149,17 @@ class Keeper:
         slot.bare = bare
         return entry
 
-    def restore(self, slot: Slot, source: Snapshot, length: int, live: Slot | None = None) -> None:
-        """Puts the first `length` tokens of a source into a slot that has the pages. `live` is where the source is."""
+    def restore(self, slot: Slot, source: Snapshot, length: int, live: Slot | None = None, shared: int = 0) -> None:
+        """Puts the first `length` tokens of a source into a slot that has the pages, and `shared` of them filled.
+
+        `live` is where the source is.
+        """
         mover, holding = self._mover, slot.holding
         same = common(slot.tokens[: holding.length], source.tokens)
-        first, end = same // PAGE, ceil_div(length, PAGE) if same < length else 0  # it may have some pages already
+        first, end = (
+            max(same // PAGE, shared),
+            ceil_div(length, PAGE) if same < length else 0,
+        )  # it may have some pages already
         state = source.checkpoints.get(length)
         if live and length == live.holding.length:
             state_at = (
@@ -169,6 +175,8 @@ class Keeper:
         else:
             origin = mover.blobs([self._arena.address(key) for key in source.pages[first:end]])
         mover.copy_pages(origin, mover.pages(holding.pages[first:end]))
+        if first < end:
+            mover.forget_hot()
         if state_at:
             mover.copy_state(state_at, self._layout.state_address(holding.slots[0]))
         slot.tokens, holding.length = source.tokens[:length], length

@@ -47,6 +47,11 @@ class Mover:
     def copy_pages(self, sources: Addresses, targets: Addresses) -> None:
         self._run(np.stack(np.broadcast_arrays(sources, targets, self._sizes), -1).reshape(-1, 3))
 
+    def forget_hot(self) -> None:
+        """After pages have been overwritten."""
+        if (tags := self._layout.hot_tags).base:
+            self._device.write(tags.base, np.zeros(tags.size, np.uint8))
+
     def copy_state(self, source: int, target: int) -> None:
         at = np.arange(0, size := self._layout.state_bytes, PIECE)
         self._run(np.stack([source + at, target + at, np.minimum(size - at, PIECE)], -1))

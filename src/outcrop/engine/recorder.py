@@ -18,13 +18,14 @@ from outcrop.layout.layout import Layout, Table
 from outcrop.models.step import Step
 from outcrop.plan.needs import Needs
 
+SAMPLING = "samplers", "adjustments", "masks", "tokens"
 SCORED = 4  # further outputs, at least, for a prompt whose tokens are all scored
 
 
 @dataclass(frozen=True)
 class Recording:
     launches: list[Launch]
-    tables: list[Table]  # whose rows it needs
+    tables: set[Table]  # whose rows it needs
     residual: Array
     logits: Array | None
 
@@ -52,6 +53,8 @@ class Recorder:
         @cache
         def buffers(rows: int) -> int:
             self.record(rows, region := Region(), exchange)
+            if self.model.head:
+                self.record_draft(region, exchange)
             return region.size
 
         @cache
@@ -59,13 +62,33 @@ class Recorder:
             lane = self.cpu_lane(rows)
             return self.exchange(rows).region.size + (lane.shared.size + lane.own.size if lane else 0)
 
+        hot = (layout.hot_kv.size + layout.hot_tags.size) * bool(self.card)
         return Needs(
-            weights=layout.weights.size, kv=layout.kv.size, state=layout.state.size, context=layout.context,
+            weights=layout.weights.size, kv=layout.kv.size + hot, state_size=layout.state_size, context=layout.context,
             sequences=layout.sequences, expert_sizes=tuple(layer.nbytes for layer in layers),
             experts=layers[0].count if layers else 0, top_k=layers[0].top_k if layers else 0,
             residual=4 * round_up(self.residual_cols, 64), launches=len(self.record(1, Region(), exchange).launches),
-            buffers=buffers, host_buffers=host_buffers,
+            buffers=buffers, host_buffers=host_buffers, far_kv=layout.far_kv.size, head=self.model.head_bytes,
         )  # fmt: skip
+
+    def _ops(self, rows: int, buffers: Region) -> Ops:
+        common = rows, Array(buffers, 0), buffers, self.layout.constants, self.config.deterministic
+        if self.card:
+            return CudaOps(*common, processors=self.card["processors"], shared_limit=self.card["shared_limit"])
+        return CpuOps(*common, threads=self.threads)
+
+    def record_draft(self, buffers: Region, exchange: Exchange, homes: Homes | None = None) -> Recording:
+        buffers.used = 0
+        ops = self._ops(self.layout.head_rows, buffers)
+        step = Step(ops, Lanes(ops, exchange.upload(ops)["terms"], homes), exchange.rows_of)
+        logits = self.model.draft(step)
+        ops.sample(logits, **{name: exchange.at[name] for name in (*SAMPLING, "chances")})
+        return self._recording(step, exchange, logits, logits)
+
+    def _recording(self, step: Step, exchange: Exchange, residual: Array, logits: Array | None) -> Recording:
+        if homes := step.experts.homes:
+            step.ops.copy(homes.tiers.lanes, exchange.at["lanes"], record("Lanes").itemsize)
+        return Recording(step.ops.launches, step.tables, residual, logits)
 
     def record(
         self,
@@ -77,10 +100,7 @@ class Recorder:
         layer: int | None = None,
     ) -> Recording:
         """A whole step, or with `layer` one of a window's, which fetches and parks its residuals."""
-        model, common = self.model, (rows, Array(buffers, 0), buffers, self.layout.constants, self.config.deterministic)
-        ops: Ops = CpuOps(*common, threads=self.threads)
-        if self.card:
-            ops = CudaOps(*common, processors=self.card["processors"], shared_limit=self.card["shared_limit"])
+        model, ops = self.model, self._ops(rows, buffers)
         layers, near = range(len(model.layers)), exchange.upload(ops)
         first, last, given = (0, layers[-1], None) if layer is None else (layer, layer, exchange.at["given"])
         step, logits = Step(ops, Lanes(ops, near["terms"], homes, stage_slots, given), exchange.rows_of), None
@@ -92,13 +112,12 @@ class Recorder:
         x = model.embed(step) if first == 0 else ops.new(self.residual_cols)
         if first > 0:
             park(0)
-        model.run(step, x, slice(first, last + 1))
+        model.run(step, x, model.layers[first : last + 1])
         if last < layers[-1]:
             park(1)
         else:
+            model.follow(step, x)
             head = replace(ops, rows=min(rows, exchange.outputs), size=near["outputs"])  # with the same launches
             logits = model.logits(head, head.gather(x, near["wanted"]))
-            head.sample(logits, **{name: exchange.at[name] for name in ("samplers", "adjustments", "masks", "tokens")})
-        if homes:
-            ops.copy(homes.tiers.lanes, exchange.at["lanes"], record("Lanes").itemsize)
-        return Recording(ops.launches, step.tables, x, logits)
+            head.sample(logits, **{name: exchange.at[name] for name in SAMPLING})
+        return self._recording(step, exchange, x, logits)

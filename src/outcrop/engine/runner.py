@@ -139,7 +139,11 @@ class Runner:
 
         recordings = [record(bucket, bucket.stage_slots) for bucket in plan.buckets]
         recordings += [record(plan.buckets[-1], 0, layer) for layer in range(len(self.model.layers)) if plan.window]
+        if self.model.head:
+            thin = Region(self.arena + plan.arena - plan.buckets[0].buffers)
+            recordings.append(recorder.record_draft(thin, self.exchange, self.homes))
         programs = list(zip(self.device.prepare([each.launches for each in recordings]), recordings, strict=True))
+        self.head = programs.pop() if self.model.head else None
         self.steps, self.layers = programs[: len(plan.buckets)], programs[len(plan.buckets) :]
         if self.homes and self.homes.cpu:
             self.pool.serve(self.homes.cpu.mailbox.address, self.homes.cpu.programs)

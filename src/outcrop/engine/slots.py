@@ -1,6 +1,7 @@
 """Gives each sequence a slot, with as much of its prompt already there as live state, RAM or the disk can supply."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,6 +42,7 @@ class Slots:
         layout, self._config, self.keeper = runner.layout, runner.config, Keeper(runner)
         self.archive, self.pools = self.keeper.archive, Pools(layout.page_count, layout.state_slots)
         self.all = [Slot(i, self.pools.open(0) or Holding([])) for i in range(layout.sequences)]
+        self._page_count = layout.page_count
         self.unkept: list[Slot] = []  # their requests have ended, and `tidy` is due
 
     def _known(self) -> list[Source]:
@@ -67,30 +69,40 @@ class Slots:
         ranked.sort(key=lambda s: (-s.reuse, s.on_disk, not s.live, s.live is not slot, len(s.snapshot.tokens)))
         return [*ranked, AFRESH]
 
-    def _pages_left(self, length: int) -> int:
-        """Of those that no running sequence holds, after `length` tokens."""
-        idle = sum(len(slot.holding.pages) for slot in self.all if not slot.busy)
-        return len(self.pools.free_pages) + idle - ceil_div(length, PAGE)
+    def _pages_left(self, length: int, shared: Sequence[int] = ()) -> int:
+        """Of those that no running sequence holds, after `length` tokens that start with these pages."""
+        held = {page for slot in self.all if slot.busy for page in slot.holding.pages}.union(shared)
+        return self._page_count - len(held) - ceil_div(length, PAGE) + len(shared)
+
+    def _live_pages(self, reused: Tokens) -> list[int]:
+        """The longest run of full pages that some slot has for these tokens."""
+        found = [s.holding.pages[: common(reused, s.tokens[: s.holding.length]) // PAGE] for s in self.all]
+        return max(zip(found, self.all, strict=True), key=lambda each: (len(each[0]), each[1].busy))[0]
 
     def open(self, request: Request, tokens: list[int]) -> Slot | None:
         """Changes nothing unless a slot and enough KV pages can be had."""
         allowed = [slot for slot in self.all if not slot.busy and request.slot in (None, slot.id)]
-        if not allowed or (spare := self._pages_left(len(tokens))) < 0:
+        if not allowed:
             return None
         self.tidy()
         prompt = np.array(tokens, np.int32) if request.cache_prompt and self._config.prompt_cache else NOTHING
+        slot, best = min(allowed, key=self._worth), self._rank(prompt, None)[0]
+        if (spare := self._pages_left(len(tokens), pages := self._live_pages(prompt[: best.reuse]))) < 0:
+            return None
         known = [each.snapshot for each in self._known()]
         shared = max((common(prompt, each.tokens) for each in known), default=0)
-        slot, best = min(allowed, key=self._worth), self._rank(prompt, None)[0]
         if (live := best.live) and live in allowed:
-            crowded, cheap = spare < len(live.holding.pages), self._in_ram(live) or len(slot.tokens)
+            crowded, cheap = spare < len(live.holding.pages) - len(pages), self._in_ram(live) or len(slot.tokens)
             slot = live if crowded or best.reuse == len(live.tokens) or (best.continued and cheap) else slot
         with self.archive.protecting(best.snapshot):
             if slot is not live or best.reuse < len(slot.tokens):
                 self._save(slot, quiet=slot is live and best.continued)
+            self.pools.share(slot.holding, pages)
+            if any(self.pools.holders[page] > 1 for page in slot.holding.pages[len(pages) :]):
+                self._clear(slot, len(pages))  # it is about to write there
             slot.busy = True
             self.grow(slot, len(tokens), live)
-            source = self._restore(slot, prompt)
+            source = self._restore(slot, prompt, len(pages))
             self._begin(slot, request, prompt, source, shared)
         slot.why = OPTED_OUT if self._config.prompt_cache else OFF
         if len(prompt):
@@ -99,7 +111,7 @@ class Slots:
         self.pools.trim(slot.holding, len(tokens))
         return slot
 
-    def _restore(self, slot: Slot, prompt: Tokens) -> Source:
+    def _restore(self, slot: Slot, prompt: Tokens, shared_pages: int) -> Source:
         """What is on the disk comes through RAM. Whether that works or not, what memory has then is ranked again."""
         if (best := self._rank(prompt, slot)[0]).on_disk:
             try:
@@ -108,7 +120,7 @@ class Slots:
                 self.archive.losses.add(best.snapshot, "unreadable")
                 log.warning("A stored conversation cannot be used, so its tokens are read afresh. %s", error)
         source = next(each for each in self._rank(prompt, slot) if not each.on_disk)
-        self.keeper.restore(slot, source.snapshot, source.reuse, source.live)
+        self.keeper.restore(slot, source.snapshot, source.reuse, source.live, shared_pages)
         return source
 
     def _begin(self, slot: Slot, request: Request, prompt: Tokens, source: Source, shared: int) -> None:
@@ -142,10 +154,10 @@ class Slots:
                 length = len(slot.tokens)
                 log.warning("A conversation of %d tokens loses its slot, and does not fit --cache-ram.", length)
 
-    def _clear(self, slot: Slot) -> None:
+    def _clear(self, slot: Slot, kept_pages: int = 0) -> None:
         self.keeper.hold(slot, {})
         slot.tokens, slot.holding.length = NOTHING, 0
-        self.pools.trim(slot.holding, 0)
+        self.pools.trim(slot.holding, kept_pages * PAGE)
 
     def grow(self, slot: Slot, length: int, last: Slot | None = None) -> bool:
         """Idle slots give up their pages if they must, and `last` only after the others."""

@@ -126,11 +126,11 @@ class Lanes:
     def _homes(self, layer: Experts, lists: Lists) -> dict[str, object]:
         if not (homes := self.homes):
             return {}
-        tiers, cpu, transit = homes.tiers, homes.cpu, homes.tiers.plan.transit
+        tiers, cpu, passing = homes.tiers, homes.cpu, homes.tiers.plan.transit_bytes // layer.nbytes
         stage = self.ops.buffers.base - self.stage_slots * tiers.plan.needs.largest
         readers, share = cpu.lists if cpu else lists, 1 if self.ops.deterministic else homes.pull_share
         fields = {
-            "tiers": tiers.struct(layer, transit.slots, stage=stage, stage_slots=self.stage_slots, given=self.given),
+            "tiers": tiers.struct(layer, passing, stage=stage, stage_slots=self.stage_slots, given=self.given),
             "cost": tiers.costs.at(layer.index * record("Cost").itemsize),
             "lanes": tiers.lanes,
             "reads": readers.reads,

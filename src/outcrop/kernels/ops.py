@@ -14,6 +14,11 @@ THIN_ROWS = 32  # steps up to this size are bound by reading weights; longer one
 SCORED_ROWS = 256  # rows whose indexer scores are held at once
 
 
+def cached_bytes(kv: Quant, dim: int) -> int:
+    """Of one head's key and values: see `Cached` in attention.h."""
+    return kv.nbytes(2 * dim) if kv.block == 1 else round_up(2 * dim + 2 * ceil_div(2 * dim, 32), 8)
+
+
 class Constants:
     """What kernels need besides their arguments."""
 
@@ -37,6 +42,17 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Hot:
+    """See `Hot` in args.h."""
+
+    cache: Array
+    tags: Array
+    wants: Array
+    cells: int
+    ratio: int
+
+
+@dataclass(frozen=True)
 class Routed:
     """Work lists that make a product run over experts."""
 
@@ -54,6 +70,7 @@ class Ops(ABC):
     constants: Constants
     deterministic: bool
     batch: Any = None
+    sequences: int = 1  # in the batch, at most
     launches: list[Launch] = field(default_factory=list)
 
     @property
@@ -185,14 +202,31 @@ class Ops(ABC):
         self.emit("conv", args, (ceil_div(x.cols, head), self.rows), head, 4 * head)
         return out
 
-    def delta(self, sequences: int, **fields: Any) -> Array:
+    def delta(self, **fields: Any) -> Array:
         """The gated delta rule; the fields are those of the `Delta` struct."""
         out = self.new(fields["value_heads"] * fields["value_dim"])
-        self.emit_delta(struct("Delta", batch=self.batch, out=out, **fields), min(sequences, self.rows))
+        self.emit_delta(struct("Delta", batch=self.batch, out=out, **fields))
         return out
 
-    def emit_delta(self, args: Any, sequences: int) -> None:
-        self.emit("delta", args, (args.value_heads, sequences))
+    def emit_delta(self, args: Any) -> None:
+        self.emit("delta", args, (args.value_heads, self.sequences))
+
+    def join(self, embedded: Array, x: Array | None, state: Array, norms: list[Array], eps: float) -> Array:
+        out = self.new(2 * state.cols)
+        args = struct(
+            "Join", batch=self.batch, embedded=embedded, x=x, state=state, out=out, embedding_norm=norms[0],
+            norm=norms[1], cols=embedded.cols, eps=eps,
+        )  # fmt: skip
+        self.emit("join", args, (state.cols // embedded.cols, self.rows), ceil_div(embedded.cols, 4))
+        return out
+
+    def remember(self, x: Array, state: Array) -> None:
+        """Makes each sequence's last row its state."""
+        self.emit(
+            "remember",
+            struct("Join", batch=self.batch, x=x, state=state, cols=x.cols),
+            (self.slices(x.cols), self.rows),
+        )
 
     def gated_norm(self, x: Array, gate: Array, weight: Array, eps: float, silu: bool) -> None:
         args = struct("GatedNorm", size=self.size, x=x, gate=gate, weight=weight, cols=weight.cols, silu=silu, eps=eps)
@@ -207,7 +241,7 @@ class Ops(ABC):
         """Norms and rotates queries, which it returns, and keys, which it caches. See the `Rotate` struct."""
         out = self.new(fields["heads"] * fields["dim"])
         args = struct("Rotate", batch=self.batch, rope=rope.struct(), out=out, **fields)
-        self.emit(f"rotate<{kv.name}>", args, (args.heads + args.kv_heads, self.rows), args.dim // 2)
+        self.emit(f"rotate<{kv.name}>", args, (args.heads + args.kv_heads, self.rows), args.dim // 2, 8 * args.dim)
         return out
 
     def index_keys(self, kv: Quant, rope: Rope, **fields: Any) -> None:
@@ -238,6 +272,10 @@ class Ops(ABC):
             self.emit_attend(kv, args)
             self.emit("attend_join", args, (heads, self.rows), dim, 4 * splits)
         return out
+
+    def hot(self, hot: Hot | None) -> Any:
+        """As an argument. The CPU has no use for copies."""
+        return None
 
     def emit_attend(self, kv: Quant, args: Any) -> None:
         self.emit(f"attend<{kv.name}>", args, (args.splits * args.kv_heads, self.rows), 256, 128 * args.dim + 512)

@@ -12,7 +12,7 @@ from outcrop.files.gguf import ModelFile, Tensor
 from outcrop.files.quants import QUANTS
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, ceil_div, round_up
-from outcrop.kernels.ops import Constants
+from outcrop.kernels.ops import Constants, Hot, cached_bytes
 from outcrop.layout.settings import Settings
 
 DEFAULT_CONTEXT = 32768
@@ -54,7 +54,11 @@ class Layout:
         self.file, self.settings = file, Settings(file)
         trained = self.settings.count("context_length", most=1 << 30)
         self.context = min(trained, DEFAULT_CONTEXT) if config.max_context is None else config.max_context or trained
-        self.sequences = config.parallel
+        self.sequences, blocks = config.parallel, self.settings.count("block_count", most=1024)
+        beyond = next((name for name in file.tensors if name.startswith(f"blk.{blocks}.")), None)
+        self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
+        self.layers = blocks - self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.has_head = self.layers < blocks and config.spec != 0
         self.page_count = ceil_div(self.context, PAGE) + self.sequences - 1  # each may leave a page part empty
         self.state_slots = 2 * self.sequences + 1  # a step reads one and writes the other; a window needs a spare
         self.mark_slots = range(self.state_slots, self.state_slots + 2 * bool(config.prompt_cache))  # for checkpoints
@@ -62,8 +66,12 @@ class Layout:
         self.draft_slots = range(self.mark_slots.stop, self.mark_slots.stop + self._draft_slots(self.sequences))
         self.state_bytes = 0  # of one slot, which holds every layer's state
         self.paged: list[tuple[Array, int]] = []  # each cache, and its bytes per page
-        self.kv_type = QUANTS["F16" if config.kv == "fp16" else "F32"]
+        self.kv_type = QUANTS[{"fp16": "F16", "int8": "Q8_0", "f32": "F32"}[config.kv]]
+        self.index_type = QUANTS["F32" if config.kv == "f32" else "F16"]
         self.weights, self.kv, self.state = Region(), Region(), Region()
+        # Sparse attention reads little of a long context. That lies in RAM, and a GPU has copies of its hot blocks.
+        self.far_kv, self.hot_kv, self.hot_tags = Region(), Region(), Region()
+        self.hot_pages = max(ceil_div(config.kv_resident, PAGE), 1) if config.kv_resident < self.context else 0
         self.constants = Constants(self.weights)
         self.copied: list[tuple[Tensor, Array]] = []
         self.computed: list[tuple[Callable[[], NDArray[np.float32]], Array]] = []
@@ -143,12 +151,23 @@ class Layout:
         self.experts.append(Experts(len(self.experts), count, top_k, first, second, nbytes, sources))
         return self.experts[-1]
 
-    def cache(self, values: int, tokens: int = 1) -> Array:
-        """Paged storage for that many values per that many tokens."""
-        nbytes = PAGE // tokens * self.kv_type.nbytes(values)
-        self.settings.require(nbytes % 16 == 0, "a layer's page of keys is not a multiple of 16 bytes")
-        self.paged.append((array := self.kv.take(self.page_count * nbytes), nbytes))
+    def _paged(self, region: Region, page_bytes: int) -> Array:
+        self.settings.require(page_bytes % 16 == 0, "a layer's page of keys is not a multiple of 16 bytes")
+        self.paged.append((array := region.take(self.page_count * page_bytes), page_bytes))
         return array
+
+    def index_keys(self, dim: int, ratio: int) -> Array:
+        """A key for every `ratio` tokens."""
+        return self._paged(self.kv, PAGE // ratio * self.index_type.nbytes(dim))
+
+    def cache(self, heads: int, dim: int, ratio: int = 0) -> tuple[Array, Hot | None]:
+        """Keys and values. With a `ratio`, they are read sparsely, in blocks of that many tokens."""
+        page_bytes, cells = PAGE * heads * cached_bytes(self.kv_type, dim), self.hot_pages * PAGE
+        if not (ratio and cells):
+            return self._paged(self.kv, page_bytes), None
+        tags, wants = (region.take(4 * cells // ratio) for region in (self.hot_tags, self.hot_kv))
+        hot = Hot(self.hot_kv.take(self.hot_pages * page_bytes), tags, wants, cells, ratio)
+        return self._paged(self.far_kv, page_bytes), hot
 
     def recurrent(self, values: int) -> Array:
         """That many floats in every state slot."""
@@ -156,11 +175,11 @@ class Layout:
         self.state.size, self.state.stride = self.state_size(self.sequences), self.state_bytes // 4
         return Array(self.state, start, values)
 
-    def finish(self, layers: int) -> None:
-        """An unknown tensor would silently change the model's results. Blocks past `layers` are the draft head."""
+    def finish(self) -> None:
+        """An unknown tensor would silently change the model's results, unless it is a draft head's."""
         for name in self.file.tensors.keys() - self._declared:
             kind, number, *_ = *name.split("."), ""
-            drafts = kind == "blk" and number.isdecimal() and int(number) >= layers
+            drafts = kind == "blk" and number.isdecimal() and int(number) >= self.layers
             self.settings.require(drafts, f"Outcrop has no use for its tensor {name!r:.80}")
 
 

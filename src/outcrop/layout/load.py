@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from outcrop.files.gguf import Tensor
-from outcrop.kernels.device import Device
+from outcrop.kernels.device import Device, Gpu
 from outcrop.kernels.memory import Array
 from outcrop.layout.layout import Layout
 
@@ -16,6 +16,10 @@ PIECE = 16 << 20
 def allocate(layout: Layout, device: Device) -> None:
     for region in (layout.weights, layout.kv, layout.state):
         region.base = device.allocate(region.size)
+    if layout.far_kv.size:
+        layout.far_kv.base = device.allocate_shared(layout.far_kv.size).ctypes.data
+        for region in (layout.hot_kv, layout.hot_tags) if isinstance(device, Gpu) else ():
+            region.base = device.allocate(region.size)
 
 
 def load(layout: Layout, device: Device, readers: ThreadPoolExecutor, advance: Callable[[int], None]) -> None:

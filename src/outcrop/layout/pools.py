@@ -1,5 +1,6 @@
 """Who holds which KV page and which recurrent state slot."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from outcrop.kernels.args import PAGE
@@ -20,10 +21,11 @@ class Holding:
 
 
 class Pools:
-    """Slots go out in pairs, which leaves the last of an odd number spare."""
+    """Slots go out in pairs, which leaves the last of an odd number spare. Full pages may have several holders."""
 
     def __init__(self, pages: int, state_slots: int) -> None:
         self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(state_slots // 2 * 2))[::-1]
+        self.holders = Counter[int]()
 
     def open(self, length: int) -> Holding | None:
         """A holding with room for `length` tokens, if there is one."""
@@ -37,10 +39,24 @@ class Pools:
         needed = ceil_div(length, PAGE) - len(holding.pages)
         if needed > len(self.free_pages):
             return False
-        holding.pages += [self.free_pages.pop() for _ in range(needed)]
+        for _ in range(needed):
+            holding.pages.append(page := self.free_pages.pop())
+            self.holders[page] = 1
         return True
+
+    def share(self, holding: Holding, pages: list[int]) -> None:
+        """Puts another's first pages in the place of its own."""
+        self.holders.update(pages)
+        own, holding.pages[: len(pages)] = holding.pages[: len(pages)], pages
+        for page in own:
+            self._release(page)
+
+    def _release(self, page: int) -> None:
+        self.holders[page] -= 1
+        if not self.holders[page]:
+            self.free_pages.append(page)
 
     def trim(self, holding: Holding, length: int) -> None:
         """Takes back the pages beyond `length` tokens."""
         while len(holding.pages) > ceil_div(length, PAGE):
-            self.free_pages.append(holding.pages.pop())
+            self._release(holding.pages.pop())

@@ -20,14 +20,16 @@ class Indexer:
         self.eps = settings.real("attention.layer_norm_rms_epsilon")
         self.projections = {f"{block}indexer.q_proj": self.heads * self.dim, f"{block}indexer.k_proj": self.dim}
         self.q_norm, self.k_norm = (layout.vector(f"{block}indexer.{name}_norm.weight", self.dim) for name in "qk")
-        self.keys, self.open_block = layout.cache(self.dim, ratio), layout.recurrent((ratio - 1) * self.dim)
+        self.keys, self.open_block = layout.index_keys(self.dim, ratio), layout.recurrent((ratio - 1) * self.dim)
 
-    def __call__(self, step: Step, q: Array, k: Array) -> Array:
-        ops, kv, heads, dim, ratio = step.ops, self.layout.kv_type, self.heads, self.dim, self.ratio
-        ops.index_keys(
-            kv, self.rope, x=k, state=self.open_block, norm=self.k_norm, keys=self.keys, dim=dim, ratio=ratio,
-            eps=self.eps,
+    def store(self, step: Step, k: Array) -> None:
+        step.ops.index_keys(
+            self.layout.index_type, self.rope, x=k, state=self.open_block, norm=self.k_norm, keys=self.keys,
+            dim=self.dim, ratio=self.ratio, eps=self.eps,
         )  # fmt: skip
+
+    def __call__(self, step: Step, q: Array) -> Array:
+        ops, kv, heads, dim, ratio = step.ops, self.layout.index_type, self.heads, self.dim, self.ratio
         q = ops.rotate(
             kv, self.rope, angles=step.angles, q=q, q_norm=self.q_norm, heads=heads, dim=dim, q_step=dim, scale=1.0,
             eps=self.eps,
@@ -65,16 +67,26 @@ class Attention:
         self.inputs = layout.linear(width, self.projections)
         self.output = layout.linear(self.heads * self.dim, {f"{block}attn_output": width})
         self.norms = {f"{n}_norm": layout.vector(f"{block}attn_{n}_norm.weight", self.dim) for n in "qk" if normed}
-        self.cache = layout.cache(2 * keys)
+        self.cache, self.hot = layout.cache(self.kv_heads, self.dim, indexer.ratio if indexer else 0)
+
+    def _shape(self, step: Step) -> dict[str, object]:
+        hot = step.ops.hot(self.hot)
+        return {"heads": self.heads, "kv_heads": self.kv_heads, "dim": self.dim, "cache": self.cache, "hot": hot}
+
+    def store(self, step: Step, x: Array) -> tuple[Array, Array | None, list[Array]]:
+        """Caches the keys and values. Returns the queries, their gates, and the indexer's queries if there is one."""
+        q, k, v, *index = step.ops.product(x, self.inputs).split(*self.projections.values())
+        gate = q.split(self.dim, self.dim)[1] if self.gated else None
+        q = step.ops.rotate(
+            self.kv, self.rope, angles=step.angles, q=q, k=k, v=v, q_step=self.q_step, scale=self.scale, eps=self.eps,
+            **self.norms, **self._shape(step),
+        )  # fmt: skip
+        if self.indexer:
+            self.indexer.store(step, index.pop())
+        return q, gate, index
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
-        ops, shape = step.ops, {"heads": self.heads, "kv_heads": self.kv_heads, "dim": self.dim, "cache": self.cache}
-        q, k, v, *index = ops.product(x, self.inputs).split(*self.projections.values())
-        gate = q.split(self.dim, self.dim)[1] if self.gated else None
-        q = ops.rotate(
-            self.kv, self.rope, angles=step.angles, q=q, k=k, v=v, q_step=self.q_step, scale=self.scale, eps=self.eps,
-            **self.norms, **shape,
-        )  # fmt: skip
+        (q, gate, index), shape = self.store(step, x), self._shape(step)
         if indexer := self.indexer:
             shape |= {"picks": indexer(step, *index), "ratio": indexer.ratio, "budget": indexer.budget}
-        ops.product(ops.attend(self.kv, q=q, gate=gate, gate_step=self.q_step, **shape), self.output, out)
+        step.ops.product(step.ops.attend(self.kv, q=q, gate=gate, gate_step=self.q_step, **shape), self.output, out)

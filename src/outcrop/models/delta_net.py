@@ -6,6 +6,8 @@ from outcrop.models.step import Step
 
 
 def is_recurrent(layout: Layout, layer: int) -> bool:
+    if layer >= layout.layers:  # a draft head
+        return False
     if "attention.recurrent_layers" in layout.settings:
         return bool(layout.settings.counts("attention.recurrent_layers", layer + 1)[layer])
     return (layer + 1) % layout.settings.count("full_attention_interval") != 0
@@ -13,7 +15,7 @@ def is_recurrent(layout: Layout, layer: int) -> bool:
 
 class DeltaNet:
     def __init__(self, layout: Layout, block: str, silu_gate: bool) -> None:
-        count, self.silu_gate, self.sequences = layout.settings.count, silu_gate, layout.sequences
+        count, self.silu_gate = layout.settings.count, silu_gate
         width, taps, heads = count("embedding_length"), count("ssm.conv_kernel"), count("ssm.time_step_rank")
         key_heads, key_dim, inner = (
             count("ssm.group_count"),
@@ -43,7 +45,7 @@ class DeltaNet:
         qkv, gate, beta, alpha = ops.product(x, self.inputs).split(*self.widths)
         qkv = ops.conv(qkv, self.taps, self.recent, head=self.shape["key_dim"], unit_cols=self.keys)
         read = ops.delta(
-            self.sequences, qkv=qkv, beta=beta, alpha=alpha, state=self.state, rate=self.rate, bias=self.bias,
+            qkv=qkv, beta=beta, alpha=alpha, state=self.state, rate=self.rate, bias=self.bias,
             **self.shape,
         )  # fmt: skip
         ops.gated_norm(read, gate, self.norm, self.eps, self.silu_gate)

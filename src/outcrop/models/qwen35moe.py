@@ -21,4 +21,8 @@ def build(layout: Layout) -> Decoder:
         before_mixer, before_experts = Norm(layout, f"{block}attn_norm"), Norm(layout, f"{block}post_attention_norm")
         return Layer(((before_mixer, mixer), (before_experts, Mixture(layout, block, shared=True))))
 
-    return Decoder(layout, rotary, layer, Norm(layout, "output_norm"))
+    def head_final(block: str) -> Norm:
+        own = f"{block}nextn.shared_head_norm"
+        return Norm(layout, own if layout.has(f"{own}.weight") else "output_norm")
+
+    return Decoder(layout, rotary, layer, Norm(layout, "output_norm"), head_final=head_final)

@@ -28,4 +28,7 @@ def build(layout: Layout) -> Decoder:
         second = HyperConnection(layout, f"{block}hc_ffn"), Mixture(layout, block, shared=True)
         return Layer((first, second), Ngrams(layout, block) if i in with_ngrams else None)
 
-    return Decoder(layout, rotary, layer, HyperConnection(layout, "output_hc", writes=False))
+    def final(name: str) -> HyperConnection:
+        return HyperConnection(layout, name, writes=False)
+
+    return Decoder(layout, rotary, layer, final("output_hc"), head_final=lambda block: final(f"{block}nextn.hc_head"))

@@ -16,10 +16,10 @@ class Step:
     experts: Lanes
     rows_of: Mapping[Table, Array]  # each table's rows for the step's tokens, still packed
     angles: Array = field(init=False)
-    tables: list[Table] = field(default_factory=list)  # those looked up so far
+    tables: set[Table] = field(default_factory=set)  # those looked up so far
 
     def lookup(self, table: Table, copies: int = 1, gain: float = 1.0) -> Array:
-        self.tables.append(table)
+        self.tables.add(table)
         return self.ops.unpack(self.rows_of[table], table.tensor.quant, table.cols, copies, gain)
 
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import product
 
 from outcrop.config import Config
-from outcrop.kernels.memory import SLACK, round_up
+from outcrop.kernels.memory import SLACK, ceil_div, round_up
 from outcrop.kernels.ops import THIN_ROWS
 from outcrop.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Transit, Window
 
 CPU_CHUNK, GPU_CHUNK = 512, 4096  # longer chunks are no faster
-LAUNCH_BYTES, CODE_BYTES = 8 << 10, 48 * MIB  # VRAM for a graph's node; for kernels and rounding
+LAUNCH_BYTES, CODE_BYTES = 8 << 10, 96 * MIB  # VRAM for a graph's node; for kernels and rounding (H200)
 PROMPT_CACHE = 8 * GIB  # at most, unless an option says so
 
 # A gaming PC, in bytes a second. Arithmetic is counted in the bytes of weights that a token meets.
@@ -148,11 +148,12 @@ def _fit_ram(plan: Plan, config: Config) -> Plan:
 
     def transit(unbacked: int) -> Transit:
         absent = needs.share(unbacked, 0) - kept // needs.layers  # of one layer, at most
+        drafts = min(absent, needs.sequences * needs.top_k) * ceil_div(needs.expert_sizes[-1], needs.largest)
         if not plan.window:
-            return Transit(min(absent, plan.buckets[-1].rows * needs.top_k))
+            return Transit(max(min(absent, plan.buckets[-1].rows * needs.top_k), drafts))
         areas = plan.window.stages if hardware.vram is None or plan.window.stage_bytes < absent * needs.largest else 1
         paused = min(absent, needs.sequences * needs.top_k)
-        return Transit(paused + areas * absent, paused, areas)
+        return Transit(max(paused + areas * absent, drafts), paused, areas)
 
     def fits(unbacked: int) -> bool:
         return everything - needs.slot_bytes(unbacked) + transit(unbacked).slots * needs.largest <= budget

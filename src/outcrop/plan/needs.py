@@ -16,7 +16,7 @@ class Needs:
 
     weights: int
     kv: int
-    state: int
+    state_size: Callable[[int], int]  # for that many sequences
     context: int
     sequences: int
     expert_sizes: tuple[int, ...]  # one per layer that has experts
@@ -26,6 +26,12 @@ class Needs:
     launches: int  # per step
     buffers: Callable[[int], int]  # on the device, for a step of that many rows
     host_buffers: Callable[[int], int]
+    far_kv: int = 0  # in RAM, whatever the device
+    head: int = 0  # of the weights, a draft head's. If there is one, the last experts are its own
+
+    @property
+    def state(self) -> int:
+        return self.state_size(self.sequences)
 
     @cached_property
     def _ends(self) -> tuple[int, ...]:
@@ -41,7 +47,8 @@ class Needs:
 
     @cached_property
     def largest(self) -> int:
-        return max(self.expert_sizes, default=0)
+        """Of the experts that a prompt uses."""
+        return max(self.expert_sizes[: self.layers - bool(self.head)], default=0)
 
     def share(self, slots: int, layer: int) -> int:
         """How many of the first `slots` are that layer's."""
@@ -61,9 +68,9 @@ class Needs:
 
     def resized(self, context: int, sequences: int) -> Self:
         """Near enough for advice: never less than the real needs of a smaller context or fewer sequences."""
-        kv = self.kv * (context + 64 * sequences) // (self.context + 64 * (self.sequences - 1))
-        state = self.state * (2 * sequences + 3) // (2 * self.sequences + 3)
-        return replace(self, context=context, sequences=sequences, kv=min(kv, self.kv), state=state)
+        share = (context + 64 * sequences) / (self.context + 64 * (self.sequences - 1))
+        kv, far = min(int((self.kv + self.far_kv) * share), self.kv), min(int(self.far_kv * share), self.far_kv)
+        return replace(self, context=context, sequences=sequences, kv=kv, far_kv=far)
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,8 @@ class Plan:
 
     @property
     def ram_besides_experts(self) -> int:
-        return self.host_buffers + self.prompt_cache + (self.on_device if self.hardware.vram is None else 0)
+        on_cpu = self.on_device if self.hardware.vram is None else 0
+        return self.host_buffers + self.prompt_cache + self.needs.far_kv + on_cpu
 
     @property
     def ram_for_experts(self) -> int:

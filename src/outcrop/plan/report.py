@@ -18,11 +18,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "vram_bytes": plan.vram,
         "driver_bytes": hardware.driver,
         "graphs_bytes": plan.graphs,
-        "dense_bytes": needs.weights,
+        "dense_bytes": needs.weights - needs.head,
         "context": needs.context,
         "kv_bytes": needs.kv,
+        "kv_ram_bytes": needs.far_kv,
         "recurrent_bytes": needs.state,
-        "draft_bytes": 0,
+        "draft_bytes": needs.head,
         "buffers_bytes": plan.arena - cache,
         "experts": needs.all_slots,
         "cache_slots": plan.cache_slots,
@@ -75,6 +76,8 @@ def as_table(plan: Plan) -> str:
     row("  Process", "process_bytes")
     if j["device"] == "cpu":
         model()
+    if j["kv_ram_bytes"]:
+        row("  Sparse KV cache", "kv_ram_bytes", "beyond --kv-resident")
     row("  Experts", "ram_expert_bytes", f"{j['ram_slots']:,} of {j['experts']:,}")
     row("  Experts in transit", "transit_bytes")
     row("  Prompt cache", "prompt_cache_bytes")

@@ -98,7 +98,23 @@ struct Delta {
     int key_heads, value_heads, key_dim, value_dim;
 };
 
+struct Join {  // for a draft head: out = [rms(embedded) | rms(the row before in x)] per stream, each with its weights
+    Batch batch;
+    View embedded, x, state, out;
+    const float *embedding_norm, *norm;
+    int cols;
+    float eps;
+};
+
 // ---- Attention
+
+struct Hot {  // copies in VRAM of some blocks of a KV cache that lies in RAM
+    void* cache;
+    int *tags, *wants;  // per place: the number of the block that is there, plus 1; the cell that a step has asked for
+    int cells, ratio;
+    FN int place(int cell) const { return (u32)cell % cells / ratio; }
+    FN bool has(int cell) const { return tags && tags[place(cell)] == (u32)cell / ratio + 1; }
+};
 
 struct Rope {
     const float* frequencies;
@@ -117,7 +133,8 @@ struct Rotate {
     Rope rope;
     View angles, q, k, v, out;
     const float *q_norm, *k_norm;
-    void* cache;  // [page, head, token, key or value, dim]
+    void* cache;  // [page, head, token] of Cached
+    Hot hot;
     int heads, kv_heads, dim, q_step;
     float scale, eps;
 };
@@ -144,6 +161,7 @@ struct Attend {
     Batch batch;
     View q, gate, out;
     const void* cache;
+    Hot hot;
     const int* picks;
     float* partial;  // [row, head, split, dim], not yet divided
     float* stats;    // [row, head, split]: the highest score and the sum of weights

@@ -10,9 +10,43 @@ FN void angles(const Angles& a, Team t) {
 }
 
 // A token's key, with its values after it. Within a page one head's tokens are adjacent, so reading them is sequential.
-template <class KV> FN KV* entry_of(const void* cache, u32 cell, int head, int kv_heads, int dim) {
-    return (KV*)cache + (((i64)(cell / PAGE) * kv_heads + head) * PAGE + cell % PAGE) * 2 * dim;
-}
+// As Q8_0 they are signed bytes, and then a half for each 32 of them as their scale.
+template <class KV> struct Cached {
+    static constexpr bool BYTES = same<KV, Q8_0>;
+    u8* at;
+    const F16* scales;
+
+    static FN int bytes(int dim) { return BYTES ? (2 * dim + 2 * ceil_div(2 * dim, 32) + 7) & ~7 : 2 * dim * KV::SIZE; }
+
+    Cached() = default;
+    FN Cached(const void* cache, u32 cell, int head, int kv_heads, int dim)
+        : at((u8*)cache + (((i64)(cell / PAGE) * kv_heads + head) * PAGE + cell % PAGE) * bytes(dim)),
+          scales((const F16*)(at + 2 * dim)) {}
+
+    // `cell` is from Visible::find.
+    FN Cached(const Attend& a, int cell, int head)
+        : Cached(cell < 0 ? a.hot.cache : a.cache, cell < 0 ? ~cell : cell, head, a.kv_heads, a.dim) {}
+
+    FN float operator[](int i) const {
+        if constexpr (BYTES) return (signed char)at[i] * scales[i / 32].get();
+        else return ((const KV*)at)[i].get();
+    }
+
+    FN void store(const float* x, int n) {
+        if constexpr (BYTES) {
+            WARPS(run, ceil_div(n, 32)) {
+                int first = 32 * run, count = least(32, n - first);
+                F16 scale;
+                scale.set(bits_float(warp_max(count, 0u, [&](int i) { return float_bits(x[first + i]) << 1; }) >> 1) / 127);
+                float inverse = scale.get() > 0 ? 1 / scale.get() : 0;
+                LANES(i, count) at[first + i] = (int)rintf(most(least(x[first + i] * inverse, 127.0f), -127.0f));
+                if (lane() == 0) ((F16*)scales)[run] = scale;
+            }
+        } else {
+            EACH(i, n) ((KV*)at)[i].set(x[i]);
+        }
+    }
+};
 
 // One head: the norm if it has a weight, the rotation, then a scale.
 template <class T>
@@ -35,10 +69,13 @@ template <class KV> FN void rotate(const Rotate& a, Team t) {
         return rotate_head((F32*)a.out[t.y] + t.x * a.dim, a.q[t.y] + t.x * a.q_step, a.dim, a.q_norm, a.eps, a.rope,
                            a.angles[t.y], a.scale);
     Row row = a.batch.rows[t.y];
-    int at = (t.x - a.heads) * a.dim;
-    KV* cell = entry_of<KV>(a.cache, a.batch.cell(row.sequence, row.position), t.x - a.heads, a.kv_heads, a.dim);
-    rotate_head(cell, a.k[t.y] + at, a.dim, a.k_norm, a.eps, a.rope, a.angles[t.y], 1.0f);
-    EACH(i, a.dim) cell[a.dim + i].set(a.v[t.y][at + i]);
+    int head = t.x - a.heads, cell = a.batch.cell(row.sequence, row.position);
+    float* both = (float*)t.shared;
+    EACH(i, a.dim) both[a.dim + i] = a.v[t.y][head * a.dim + i];
+    rotate_head((F32*)both, a.k[t.y] + head * a.dim, a.dim, a.k_norm, a.eps, a.rope, a.angles[t.y], 1.0f);
+    sync();
+    Cached<KV>(a.cache, cell, head, a.kv_heads, a.dim).store(both, 2 * a.dim);
+    if (a.hot.tags && member() == 0) a.hot.tags[a.hot.place(cell)] = 0;
 }
 
 // A row that completes a block stores the block's key.
@@ -116,6 +153,12 @@ struct Visible {
     FN i64 cell(const Batch& batch, int i) const {
         return batch.cell(sequence, !picks ? i : i < picked ? picks[i / ratio] * ratio + i % ratio : tail + i - picked);
     }
+
+    // The same, or the complement of its cell among the hot blocks.
+    FN int find(const Attend& a, int i) const {
+        int found = cell(a.batch, i);
+        return a.hot.has(found) ? ~(found % a.hot.cells) : found;
+    }
 };
 
 constexpr int KEY_TILE = 16;
@@ -136,8 +179,8 @@ template <class KV> FN void attend(const Attend& a, Team t) {
         int n = least(KEY_TILE, visible.end - first);
         sync();
         WARPS(j, n) {
-            const KV* cell = entry_of<KV>(a.cache, visible.cell(a.batch, first + j), kv_head, a.kv_heads, dim);
-            widen(keys + j * dim, cell, dim), widen(values + j * dim, cell + dim, dim);
+            Cached<KV> cached(a, visible.find(a, first + j), kv_head);
+            LANES(i, dim) keys[j * dim + i] = cached[i], values[j * dim + i] = cached[dim + i];
         }
         sync();
         WARPS(h, group) {

@@ -42,6 +42,25 @@ FN void conv(const Conv& a, Team t) {
     history.save(index, at, n);
 }
 
+// Team x takes one stream.
+FN void join(const Join& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    History history{a.x, a.state, a.batch.rows[t.y], 1, t.width * a.cols};
+    const float *embedded = a.embedded[t.y], *before = history.at(t.y - history.row.first - 1);
+    int at = t.x * a.cols;
+    float *out = a.out[t.y] + 2 * at, scale = inverse_rms(embedded, a.cols, a.eps);
+    EACH(i, a.cols) out[i] = embedded[i] * scale * a.embedding_norm[i];
+    if (before) scale = inverse_rms(before + at, a.cols, a.eps);
+    EACH(i, a.cols) out[a.cols + i] = before ? before[at + i] * scale * a.norm[at + i] : 0;
+}
+
+FN void remember(const Join& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    History history{a.x, a.state, a.batch.rows[t.y], 1, a.cols};
+    int share = ceil_div(a.cols, t.width);
+    history.save(t.y - history.row.first, t.x * share, least(share, a.cols - t.x * share));
+}
+
 FN float decay_of(const Delta& a, int head, float alpha) { return expf(a.rate[head] * softplus(alpha + a.bias[head])); }
 
 // The gated delta rule for value head x of sequence y. cuda/delta.h has a faster one for the usual sizes.

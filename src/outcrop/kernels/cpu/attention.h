@@ -14,6 +14,11 @@ template <int N = WIDTH> FN Floats totals(Floats* v) {
     }
 }
 
+template <class KV> FN Floats load_floats(Cached<KV> cached, int i) {
+    if constexpr (Cached<KV>::BYTES) return load_floats((const signed char*)cached.at + i) * cached.scales[i / 32].get();
+    else return load_floats((const KV*)cached.at + i);
+}
+
 constexpr int KEY_RUN = 64;
 
 // Like attend(), whose teams and results it shares.
@@ -28,10 +33,10 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
     }
     for (int first = visible.first; first < visible.end; first += KEY_RUN) {
         int n = least(KEY_RUN, visible.end - first);
-        const KV* cells[KEY_RUN];
+        Cached<KV> cells[KEY_RUN];
         EACH(j, KEY_RUN) {
-            cells[j] = entry_of<KV>(a.cache, visible.cell(a.batch, first + least(j, n - 1)), kv_head, a.kv_heads, dim);
-            for (int c = 0; c < 2 * dim; c += 64 / sizeof(KV)) __builtin_prefetch(cells[j] + c, 0, 2);
+            cells[j] = Cached<KV>(a.cache, visible.cell(a.batch, first + least(j, n - 1)), kv_head, a.kv_heads, dim);
+            for (int c = 0; c < Cached<KV>::bytes(dim); c += 64) __builtin_prefetch(cells[j].at + c, 0, 2);
         }
         in_runs<2>(group, [&](auto heads, int head) {
             constexpr int H = decltype(heads)::value;
@@ -43,7 +48,7 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
                     Floats sum[H][4] = {};
                     for (int c = 0; c < dim; c += WIDTH)
                         UNROLL for (int i = 0; i < 4; i++) {
-                            Floats key = load_floats(cells[j + k + i] + c);
+                            Floats key = load_floats(cells[j + k + i], c);
                             UNROLL for (int h = 0; h < H; h++)
                                 sum[h][i] = fused(key, load_floats(q + h * dim + c), sum[h][i]);
                         }
@@ -68,7 +73,7 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
                     UNROLL for (int i = 0; i < 4; i++) sum[h][i] = out(h)[i] * fade[h];
                 for (int j = 0; j < n; j++)
                     UNROLL for (int i = 0; i < 4; i++) {
-                        Floats value = load_floats(cells[j] + dim + c + i * WIDTH);
+                        Floats value = load_floats(cells[j], dim + c + i * WIDTH);
                         UNROLL for (int h = 0; h < H; h++)
                             sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
                     }

@@ -43,14 +43,14 @@ template <auto kernel> void call(const void* args, Team team) { kernel(arguments
 
 #define ENTRY(kernel) {#kernel, call<kernel>},
 #define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(product<F>)
-#define PER_CACHE(KV) \
-    ENTRY(rotate<KV>) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
+#define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
+#define PER_INDEX(KV) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>)
 
 extern const Entry TABLE[] = {
-    FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32)
+    FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) PER_INDEX(F16) PER_INDEX(F32)
     ENTRY(pack<true>) ENTRY(pack<false>) ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
     ENTRY(ngram_gate) ENTRY(gated_norm) ENTRY(conv) ENTRY(delta) ENTRY(angles) ENTRY(index_picks) ENTRY(attend_join)
     ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe) ENTRY(move)
-    ENTRY(arrive) ENTRY(read_experts) ENTRY(announce)
+    ENTRY(arrive) ENTRY(read_experts) ENTRY(announce) ENTRY(join) ENTRY(remember)
     {nullptr, nullptr},
 };

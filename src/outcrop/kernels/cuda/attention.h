@@ -1,10 +1,23 @@
-// Attention and the indexer's scores on tensor cores, for an fp16 cache. Warps work alone, straight from the cache.
+// Attention and the indexer's scores on tensor cores, for an fp16 or int8 cache. Warps work alone, straight from the cache.
 #pragma once
 
 FN uint4 eight_halves(const float* x) {
     if (!x) return {0, 0, 0, 0};
     float4 a = ((const float4*)x)[0], b = ((const float4*)x)[1];
     return {halves(a.x, a.y), halves(a.z, a.w), halves(b.x, b.y), halves(b.z, b.w)};
+}
+
+// From value i on, which is a multiple of 8.
+template <class KV> FN uint4 eight_halves(Cached<KV> cached, int i) {
+    if constexpr (Cached<KV>::BYTES) {
+        u64 raw = *(const u64*)(cached.at + i) ^ 0x8080808080808080ull;
+        u32 scale = cached.scales[i / 32].raw * 0x10001u, out[4];
+        UNROLL for (int j = 0; j < 4; j++)
+            out[j] = scale_halves(pick_bytes(raw >> j / 2 * 32, 0x64646464, j % 2 ? 0x4342 : 0x4140), 0x64806480, scale, 0);
+        return {out[0], out[1], out[2], out[3]};
+    } else {
+        return *(const uint4*)(cached.at + 2 * i);
+    }
 }
 
 // sum += top . other and bottom . other, for rows g and g + 8, over 32 values that the four lanes of g hold.
@@ -15,7 +28,7 @@ FN void mma32(float (&sum)[4], uint4 top, uint4 bottom, uint4 other) {
 
 // A warp takes 16 (token, query head) pairs of one KV head, and one split of their keys. Tokens share a tile only
 // where attention is dense, so that they also share their keys.
-template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
+template <class KV, int DIM> FN void attend_tiles(const Attend& a, Team team) {
     int g = lane() / 4, t = lane() % 4, group = a.heads / a.kv_heads;
     int tile = team.x * warps() + warp(), split = team.y % a.splits, kv_head = team.y / a.splits;
     int first = 16 * tile / a.tile_step, last = least((16 * tile + 15) / a.tile_step, *a.batch.size - 1);
@@ -38,17 +51,15 @@ template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
         UNROLL for (int i = 0; i < 2; i++)
             limit[i] =
                 token[i] < first || token[i] > run_end ? 0 : least(visible.end, visible.count - (run_end - token[i]));
-        auto cell_at = [&](int key) { return (int)visible.cell(a.batch, least(key + lane() % 16, visible.end - 1)); };
+        auto cell_at = [&](int key) { return visible.find(a, least(key + lane() % 16, visible.end - 1)); };
         for (int key = visible.first, cell = cell_at(key); key < visible.end; key += 16) {
-            auto entry = [&](int j) {
-                return (const uint4*)entry_of<F16>(a.cache, __shfl_sync(~0u, cell, j), kv_head, a.kv_heads, DIM);
-            };
-            const uint4 *keys[2] = {entry(g), entry(g + 8)}, *values[4];
-            UNROLL for (int j = 0; j < 4; j++) values[j] = entry(2 * t + j % 2 + j / 2 * 8) + DIM / 8 + g;
+            auto entry = [&](int j) { return Cached<KV>(a, __shfl_sync(~0u, cell, j), kv_head); };
+            Cached<KV> keys[2] = {entry(g), entry(g + 8)}, values[4];
+            UNROLL for (int j = 0; j < 4; j++) values[j] = entry(2 * t + j % 2 + j / 2 * 8);
             cell = cell_at(key + 16);
             float s[2][4] = {};
             UNROLL for (int c = 0; c < DIM / 32; c++)
-                UNROLL for (int n = 0; n < 2; n++) mma32(s[n], q[0][c], q[1][c], keys[n][4 * c + t]);
+                UNROLL for (int n = 0; n < 2; n++) mma32(s[n], q[0][c], q[1][c], eight_halves(keys[n], 32 * c + 8 * t));
             u32 p[2][2];
             UNROLL for (int i = 0; i < 2; i++) {
                 float best = top[i], weight[4];
@@ -68,7 +79,10 @@ template <int DIM> FN void attend_tiles(const Attend& a, Team team) {
             // Lane g loads 8 adjacent values of each key, which become column g of 8 tiles.
             UNROLL for (int c = 0; c < DIM / 64; c++) {
                 u32 v[4][4];
-                UNROLL for (int j = 0; j < 4; j++) load_words<4, 16>(v[j], (const u8*)(values[j] + 8 * c));
+                UNROLL for (int j = 0; j < 4; j++) {
+                    uint4 eight = eight_halves(values[j], DIM + 64 * c + 8 * g);
+                    v[j][0] = eight.x, v[j][1] = eight.y, v[j][2] = eight.z, v[j][3] = eight.w;
+                }
                 UNROLL for (int n = 0; n < 8; n++) {
                     u32 which = n % 2 ? 0x7632 : 0x5410;
                     mma(out[8 * c + n], p[0][0], p[1][0], p[0][1], p[1][1], pick_bytes(v[0][n / 2], v[1][n / 2], which),

@@ -15,4 +15,5 @@
 #include "../common/sampling.h"
 #include "product.h"
 #include "attention.h"
+#include "hot.h"
 #include "delta.h"

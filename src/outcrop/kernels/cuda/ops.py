@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from outcrop.files.quants import Quant
+from outcrop.kernels.args import PAGE, struct
 from outcrop.kernels.codebooks import codebook_bytes
 from outcrop.kernels.memory import Matrix, ceil_div, round_up
-from outcrop.kernels.ops import Ops, Routed
+from outcrop.kernels.ops import Hot, Ops, Routed, cached_bytes
 
 STAGED_BYTES = 36 << 10  # of weights per block, so that several blocks share a processor
 STATIC_BYTES = 2048  # at most, of a kernel's own shared variables
@@ -96,10 +97,10 @@ class CudaOps(Ops):
                 break
         self.emit(f"product_wide<{matrix.quant.name}, {tokens}>", args, blocks, 32 * warps, shared)
 
-    def emit_delta(self, args: Any, sequences: int) -> None:
+    def emit_delta(self, args: Any) -> None:
         if args.key_dim % 32 or args.key_dim > 256 or args.value_dim % 16:
-            return super().emit_delta(args, sequences)
-        grid = args.value_heads * args.value_dim // 16, sequences
+            return super().emit_delta(args)
+        grid = args.value_heads * args.value_dim // 16, self.sequences
         return self.emit(f"delta_columns<{args.key_dim}>", args, grid, 64)
 
     def emit_scores(self, kv: Quant, args: Any, rows: int) -> None:
@@ -107,11 +108,25 @@ class CudaOps(Ops):
             return super().emit_scores(kv, args, rows)
         return self.emit(f"index_tiles<{args.dim}>", args, (ceil_div(8 * self.processors, max(rows, 4)), rows), 128)
 
+    def hot(self, hot: Hot | None) -> Any:
+        return hot and struct("Hot", **vars(hot))
+
+    def _fetch_hot(self, kv: Quant, args: Any) -> None:
+        if self.thin:
+            self.emit("want_blocks", args, (1, self.rows), args.budget + 1)
+            return self.emit(f"fetch_blocks<{kv.name}>", args, (args.budget + 1, self.rows), 512)
+        fetching, page = type(args).from_buffer_copy(args), PAGE * args.kv_heads * cached_bytes(kv, args.dim)
+        args.cache = fetching.hot.cache = self.buffers.take(self.batch.page_stride * page).address
+        args.hot.tags = 0
+        return self.emit(f"fetch_pages<{kv.name}>", fetching, (32, self.sequences), 512)
+
     def emit_attend(self, kv: Quant, args: Any) -> None:
-        if kv.name != "F16" or args.dim % 64 or args.dim > 256:
+        if args.hot.cells:
+            self._fetch_hot(kv, args)
+        if kv.name == "F32" or args.dim % 64 or args.dim > 256:
             return super().emit_attend(kv, args)
         group = args.heads // args.kv_heads
         args.tile_step = round_up(group, 16) if args.picks or self.thin else group
         warps = 1 if self.thin else 4
         grid = ceil_div(self.rows * args.tile_step, 16 * warps), args.splits * args.kv_heads
-        return self.emit(f"attend_tiles<{args.dim}>", args, grid, 32 * warps)
+        return self.emit(f"attend_tiles<{kv.name}, {args.dim}>", args, grid, 32 * warps)

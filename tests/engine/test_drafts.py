@@ -1,0 +1,181 @@
+"""Drafts change the speed and nothing else: from lookups and from a head, with neighbours, guides and the cache."""
+
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import mtp
+from support.cached import ATTENTION, HYBRID, OPTIONS, Reply, text
+from support.converted import TOKENS, tiny_file
+from support.steps import Talk, logits, running
+
+from outcrop.config import Config
+from outcrop.engine.exchange import Draw, Part
+from outcrop.engine.request import Failed, Request, Sampling, Scored
+from outcrop.engine.scheduler import Scheduler
+from outcrop.errors import OutcropError
+from outcrop.files.gguf import ModelFile
+from outcrop.layout.pools import Holding
+
+
+@contextmanager
+def serving(path, **options):
+    with ModelFile(path) as file:
+        scheduler = Scheduler(file, Config(**OPTIONS | {"cache_spill_mib": 0} | options))
+        try:
+            yield scheduler
+        finally:
+            scheduler.close()
+    assert scheduler.failure is None
+
+
+def among(tokens, prompt, count=40, temperature=0, seed=None, guide=None, **sampling):
+    """A random model that may choose among few tokens soon repeats itself, and is often guessed."""
+    options = Sampling(temperature, 0, 1, 0, seed=seed, logit_bias=dict.fromkeys(tokens, 100), **sampling)
+    return Request(prompt, count, options, n_probs=2, guide=guide)
+
+
+def answers(scheduler, requests):
+    return [reply.wait() for reply in [Reply(scheduler, request) for request in requests]]
+
+
+def path_of(name):
+    return mtp.head_file(name.removesuffix("+head")) if name.endswith("+head") else tiny_file(name)
+
+
+@pytest.mark.parametrize("spec", [None, 3])
+@pytest.mark.parametrize("name", [HYBRID, ATTENTION, "qwen4exp+head", "qwen35moe+head"])
+def test_answers_are_those_without_drafts(name, spec):
+    requests = [
+        among([5, 6], text(0, 30)),
+        among([5, 6, 7], text(1, 70), temperature=1, seed=1, presence_penalty=0.3, repeat_last_n=3),
+        among([8, 9], text(2, 9), temperature=0.7, seed=2),
+    ]
+    with serving(path_of(name), spec=0, parallel=1, prompt_cache=0) as plain:
+        expected = answers(plain, requests)
+        follow = among([5, 6], [*expected[0].history, 1, 2])
+        (later,) = answers(plain, [follow])
+    with serving(path_of(name), spec=spec) as drafting:
+        found = [*answers(drafting, requests[:1]), *answers(drafting, requests), *answers(drafting, [follow])]
+    assert [reply.tokens for reply in found] == [reply.tokens for reply in (expected[0], *expected, later)]
+    assert found[-1].cached == len(expected[0].history) - 1
+    drafted, right = (sum(getattr(each.timings, key) for each in found) for key in ("draft_n", "draft_n_accepted"))
+    assert 0 < right <= drafted and (right < drafted or not spec)
+    assert not any(reply.timings.draft_n for reply in expected)
+
+
+@pytest.mark.parametrize("name", [HYBRID, "qwen4exp+head"])
+def test_drafts_on_the_gpu(gpu, name):
+    request = among([5, 6], text(0, 20), 14, temperature=0.5, seed=0)
+    with serving(path_of(name), spec=0) as cpu, serving(path_of(name), spec=3, device="cuda", expert_cache=10) as card:
+        (expected,), (found,) = answers(cpu, [request]), answers(card, [request])
+    assert found.history == expected.history and 0 < found.timings.draft_n_accepted < found.timings.draft_n
+
+
+def test_sampled_answers_keep_their_distribution():
+    """The first four tokens of 600 answers, against the probabilities that single steps give."""
+    prompt, runs = [5, 6, 5, 5, 6, 6, 5, 6] * 3, 600
+    paths = [[5 + (n >> bit & 1) for bit in range(4)] for n in range(16)]
+    with running(tiny_file(HYBRID)) as runner:
+        scores = [logits(runner, [prompt + path], [28])[0][-5:-1, 5:7] for path in paths]
+    chances = [
+        np.prod((np.exp(s) / np.exp(s).sum(1, keepdims=True))[range(4), np.array(p) - 5])
+        for s, p in zip(scores, paths, strict=True)
+    ]
+    with serving(tiny_file(HYBRID), spec=3, parallel=1) as scheduler:
+        found = answers(scheduler, [among([5, 6], prompt, 4, 1, seed) for seed in range(runs)])
+    counts, expected = Counter(tuple(reply.history[-4:]) for reply in found), runs * np.array(chances)
+    assert (
+        sum((counts[tuple(path)] - mean) ** 2 / mean for path, mean in zip(paths, expected, strict=True)) < 37.7
+    )  # p = 0.001
+    assert runs / 10 < sum(r.timings.draft_n_accepted for r in found) < 0.9 * sum(r.timings.draft_n for r in found)
+
+
+@pytest.mark.parametrize("window", [0, 64])
+@pytest.mark.parametrize("name", mtp.NAMES)
+def test_the_head_against_its_formulas(name, window):
+    tokens, drafts, found = TOKENS[:50], [], []
+    with running(mtp.head_file(name), prefill=16, prefill_window=window) as runner:
+        talk = Talk(runner, tokens)
+        talk.window(45) if window else [talk.step(15) for _ in range(3)]
+        talk.step(1), talk.step(3)
+        slots = [talk.holding.slots[0], *runner.layout.draft_slots]
+        for depth in range(3):
+            holding = Holding(slots[depth : depth + 2], talk.holding.pages, 49 + depth)
+            runner.launch(runner.head, [Part(tokens, holding, 1, [Draw()], drafts=drafts)], False, "draft")
+            drafts += runner.finish()
+            found.append(runner.logits(0))
+            assert runner.exchange["chances"][0] == pytest.approx(1 / np.exp(found[-1] - found[-1].max()).sum(), 1e-3)
+    np.testing.assert_allclose(found, mtp.reference(name, tokens, 3), atol=1e-3)
+
+
+def test_confidence_gates_drafts():
+    request, counts = among([5, 6, 7, 8], text(0, 30), temperature=1, seed=0), []
+    for least in (0, 0.45, 1):
+        with serving(path_of("qwen4exp+head"), spec=3, spec_min_p=least) as scheduler:
+            counts.append(answers(scheduler, [request])[0].timings.draft_n)
+    assert counts[0] > counts[1] > counts[2] == 0
+
+
+def test_state_without_the_heads_is_not_reused(tmp_path):
+    request, reused = among([5], text(0, 70), 2), []
+    for spec in (0, None, None):
+        with serving(path_of("qwen35moe+head"), spec=spec, cache_spill_mib=64, cache_dir=tmp_path) as scheduler:
+            reused.append(
+                answers(scheduler, [replace(request, prompt=[*request.prompt, *[5] * 3 * len(reused)])])[0].cached
+            )
+    assert reused[:2] == [0, 0] and reused[2] > 70
+
+
+class Cycle:
+    """Allows only 5, 6, 7, 5, 6 and so on, with every seventh token free."""
+
+    def __init__(self, fails_at=None):
+        self.count, self.fails_at = 0, fails_at
+
+    def allowed(self, ahead=()):
+        if (at := self.count + len(ahead)) == self.fails_at:
+            raise OutcropError("no way on")
+        return None if at % 7 == 6 else np.uint32([1 << 5 + at % 3])
+
+    def accept(self, token):
+        self.count += 1
+
+
+@pytest.mark.parametrize("name", [HYBRID, "qwen4exp+head"])
+def test_a_guide_binds_drafts_too(name):
+    found = []
+    for spec in (0, 4):
+        with serving(path_of(name), spec=spec) as scheduler:
+            found += answers(scheduler, [among([9], text(0, 30), 50, guide=(guide := Cycle()))])
+        assert found[-1].history[30:] == [9 if at % 7 == 6 else 5 + at % 3 for at in range(50)] and guide.count == 50
+    assert found[0].tokens == found[1].tokens and found[1].timings.draft_n_accepted > 10
+
+
+@pytest.mark.parametrize(("guide", "banned", "message"), [(Cycle(3), [], "no way on"), (Cycle(), [6], "no token")])
+def test_a_guide_that_fails_ends_only_its_answer(guide, banned, message):
+    with serving(tiny_file(HYBRID)) as scheduler:
+        request = Request([1, 2], 9, Sampling(logit_bias=dict.fromkeys(banned, -np.inf)), guide=guide)
+        failing, other = Reply(scheduler, request), Reply(scheduler, among([5], [1, 2], 20))
+        with pytest.raises(AssertionError, match=f"{Failed.__name__}.*{message}"):
+            failing.wait()
+        assert len(other.wait().tokens) == 20
+
+
+@pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.parametrize("length", [1, 9, 45])
+def test_a_prompt_is_scored(length, count):
+    prompt = TOKENS[:length]
+    with running(tiny_file(HYBRID)) as runner:
+        rows = logits(runner, [prompt], [length])[0][:-1]
+    expected = (rows - np.log(np.exp(rows).sum(1, keepdims=True)))[range(length - 1), prompt[1:]]
+    with serving(tiny_file(HYBRID), kv="f32", prefill_window=64) as scheduler:
+        plain, *scoring = answers(
+            scheduler, [replace(among([5, 6], prompt, count), score_prompt=n > 0) for n in range(3)]
+        )
+    for reply in scoring:
+        (scored,) = [event.tokens for event in reply.events if isinstance(event, Scored)]
+        assert [token.id for token in scored] == prompt[1:] and reply.tokens == plain.tokens
+        np.testing.assert_allclose([token.logprob for token in scored], expected, atol=1e-4)
