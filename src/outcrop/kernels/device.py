@@ -24,6 +24,7 @@ class Launch:
     grid: tuple[int, ...]  # teams
     threads: int = 256  # per team, on a GPU
     shared: int = 0  # bytes per team
+    overlaps: bool = False  # on a GPU, it may start while the launch before it is ending
 
 
 class Device(ABC):

@@ -95,7 +95,7 @@ class Ops(ABC):
         """Records products that share an input, given their `Product` structs."""
 
     def emit(self, kernel: str, args: Any, grid: tuple[int, ...], threads: int = 256, shared: int = 0) -> None:
-        self.launches.append(Launch(kernel, args, grid, min(round_up(threads, 32), 1024), shared))
+        self.launches.append(Launch(kernel, args, grid, min(round_up(threads, 32), 1024), shared, self.thin))
 
     def new(self, cols: int, per_row: int = 1) -> Array:
         return self.buffers.rows(self.rows * per_row, cols)
@@ -132,10 +132,11 @@ class Ops(ABC):
         silu: float = 0.0,
         beside: bool = False,
         routed: Routed | None = None,
+        mix: Array | None = None,
     ) -> Array:
         """activation(x) times the transposed weights. `swiglu` takes x as [gate | up], and `silu` scales x first.
 
-        With `beside` it may overlap the previous launch, so x must be older than that.
+        With `beside` it may overlap the previous launch, so x must be older than that. `mix` is for `hyper_mix`.
         """
         widths = [matrix.rows for matrix in weights]
         out = out or self.new(sum(widths), routed.top_k if routed else 1)
@@ -143,7 +144,7 @@ class Ops(ABC):
         for matrix, y in zip(weights, out.split(*widths), strict=True):
             args = struct(
                 "Product", size=self.size, weights=matrix.data, book=self.constants.book, x=x, y=y, rows=matrix.rows,
-                cols=matrix.cols, swiglu=swiglu, silu=silu, beside=beside or bool(parts), routes=routes,
+                cols=matrix.cols, swiglu=swiglu, silu=silu, beside=beside or bool(parts), routes=routes, mix=mix,
                 pairs_per_row=routed.top_k if routed and routed.per_token else 1,
             )  # fmt: skip
             parts.append((matrix, args))
@@ -166,10 +167,15 @@ class Ops(ABC):
             "Norm", size=self.size, x=x, delta=delta, inject=inject, out=out, weight=weight, cols=cols, streams=streams,
             gain=gain, eps=eps,
         )  # fmt: skip
-        self.emit("norm", args, (streams, self.rows), ceil_div(cols, 4))
+        self.emit_norm(args)
         return out
 
-    def hyper_mix(self, normed: Array, gate: Array, out: Array) -> None:
+    def emit_norm(self, args: Any) -> None:
+        self.emit("norm", args, (args.streams, self.rows), ceil_div(args.cols, 4))
+
+    def hyper_mix(self, normed: Array, low: Array, up: Linear, out: Array) -> None:
+        """The mean of the streams, each gated by the sigmoid of a product."""
+        gate = self.product(low, up, silu=out.cols / normed.cols)
         streams, slices = normed.cols // out.cols, self.slices(out.cols)
         args = struct("HyperMix", size=self.size, normed=normed, gate=gate, out=out, cols=out.cols, streams=streams)
         self.emit("hyper_mix", args, (slices, self.rows), shared=4 * ceil_div(out.cols, slices))
@@ -199,8 +205,11 @@ class Ops(ABC):
             "Conv", batch=self.batch, x=x, out=out, state=state, taps=taps, cols=x.cols, width=taps.cols // x.cols,
             dilation=dilation, accumulate=bool(add_to), head=head, unit_cols=unit_cols,
         )  # fmt: skip
-        self.emit("conv", args, (ceil_div(x.cols, head), self.rows), head, 4 * head)
+        self.emit_conv(args)
         return out
+
+    def emit_conv(self, args: Any) -> None:
+        self.emit("conv", args, (ceil_div(args.cols, args.head), self.rows), args.head, 4 * args.head)
 
     def delta(self, **fields: Any) -> Array:
         """The gated delta rule; the fields are those of the `Delta` struct."""
@@ -230,7 +239,10 @@ class Ops(ABC):
 
     def gated_norm(self, x: Array, gate: Array, weight: Array, eps: float, silu: bool) -> None:
         args = struct("GatedNorm", size=self.size, x=x, gate=gate, weight=weight, cols=weight.cols, silu=silu, eps=eps)
-        self.emit("gated_norm", args, (x.cols // weight.cols, self.rows), weight.cols)
+        self.emit_gated_norm(args, x.cols // weight.cols)
+
+    def emit_gated_norm(self, args: Any, heads: int) -> None:
+        self.emit("gated_norm", args, (heads, self.rows), args.cols)
 
     def angles(self, rope: Rope) -> Array:
         out = self.new(2 * rope.frequencies.cols)
@@ -256,7 +268,7 @@ class Ops(ABC):
             for first in range(0, self.rows, rows):
                 args = struct("IndexScores", batch=self.batch, scores=scores, picks=picks, first_row=first, **fields)
                 self.emit_scores(kv, args, rows)
-                self.emit("index_picks", args, (1, rows), 1024 if self.thin else 256)
+                self.emit("index_picks", args, (1, rows), 1024 if self.thin else 256, 4112)
         return picks
 
     def emit_scores(self, kv: Quant, args: Any, rows: int) -> None:
@@ -281,8 +293,11 @@ class Ops(ABC):
         self.emit(f"attend<{kv.name}>", args, (args.splits * args.kv_heads, self.rows), 256, 128 * args.dim + 512)
 
     def combine(self, out: Array, **fields: Any) -> None:
-        args, slices = struct("Combine", size=self.size, out=out, cols=out.cols, **fields), self.slices(out.cols)
-        self.emit("combine", args, (slices, self.rows), shared=4 * ceil_div(out.cols, slices))
+        self.emit_combine(struct("Combine", size=self.size, out=out, cols=out.cols, **fields))
+
+    def emit_combine(self, args: Any) -> None:
+        slices = self.slices(args.cols)
+        self.emit("combine", args, (slices, self.rows), shared=4 * ceil_div(args.cols, slices))
 
     def sample(self, logits: Array, **fields: Any) -> None:
         scratch = self.new(4 * logits.cols)

@@ -59,5 +59,5 @@ class HyperConnection:
         with ops.buffers.scope():
             normed = residual.read(ops, self.weight)
             ops.product(normed, self.down, residual.low)
-            ops.hyper_mix(normed, ops.product(residual.low, self.up, silu=1 / self.streams), mixed)
+            ops.hyper_mix(normed, residual.low, self.up, mixed)
         return mixed

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 from outcrop.kernels.cpu.pool import Pool
@@ -12,7 +13,7 @@ from outcrop.kernels.device import Gpu, OutOfMemoryError
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -std=c++17 -shared -fPIC -mf16c -w -fno-strict-aliasing -fvisibility=hidden -fsanitize=alignment"
-_entries = {}
+_entries, _running = {}, threading.Lock()  # all emulators share one set of fibers
 
 
 def build(kernels):
@@ -74,7 +75,8 @@ class Emulator(Gpu):
         for launch in launches:
             assert launch.shared <= self.shared_limit and launch.threads % 32 == 0 and all(launch.grid)
             run, entry = _entries[compiler.Kernel.of(launch).symbol]
-            run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)
+            with _running:
+                run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)
 
     def send(self, target, source, size):
         """It lands as late as it may, and until then its target is rubbish."""

@@ -41,6 +41,7 @@ static struct Fiber {
     int turn;
     u32 offered[2][6];
     std::vector<std::pair<void*, const void*>> copies;
+    size_t grouped, older;  // how many of the copies are in groups, and in all groups but the last
     alignas(16) u8 stack[1 << 15];
 } fibers[1024];
 static void *scheduler, *arguments;
@@ -81,6 +82,7 @@ extern "C" __attribute__((visibility("default"))) void launch(void (*entry)(void
             void** top = (void**)(fibers[t].stack + sizeof fibers[t].stack) - 2;
             *top = (void*)fiber_main;
             fibers[t].stack_pointer = top - 6, fibers[t].state = READY, fibers[t].turn = 0, fibers[t].copies.clear();
+            fibers[t].grouped = fibers[t].older = 0;
         }
         for (int pass = block, waiting = 1; waiting; pass++) {
             waiting = 0;
@@ -105,6 +107,15 @@ FN void __threadfence_system() { __threadfence(); }
 template <class T> T __shfl_sync(u32, T x, int lane) { return offer(x)(lane); }
 template <class T> T __shfl_xor_sync(u32, T x, int mask) { return offer(x)(threadIdx.x % 32 ^ mask); }
 template <class T> T __ldcg(const T* p) { return *p; }
+#define __ldcs __ldcg
+#define __ldcv __ldcg
+template <class T> void __stcs(T* p, T x) { *p = x; }
+FN void prefetch(const void*) {}
+FN u32 highest_of_lanes(u32 x) {
+    auto of = offer(x);
+    for (int i = 0; i < 32; i++) x = of(i) > x ? of(i) : x;
+    return x;
+}
 FN int atomicAdd(int* p, int n) { return (*p += n) - n; }
 FN u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 FN float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
@@ -120,20 +131,30 @@ FN u32 __byte_perm(u32 low, u32 high, u32 which) {
 }
 
 FN u8* dynamic_shared() { return shared_memory; }
+FN u8* opaque(u8* shared) { return shared; }
 FN void await_previous() {}
 FN void release_next() {}
 FN u64 now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-FN void copy_async(void* shared, const void* global) {
+template <bool ONCE = false> FN void copy_async(void* shared, const void* global) {
     CHECK(((u64)shared | (u64)global) % 16 == 0);
     memset(shared, 0xff, 16);
     fibers[threadIdx.x].copies.emplace_back(shared, global);
 }
 
-FN void finish_copies() {
-    for (auto [to, from] : fibers[threadIdx.x].copies) memcpy(to, from, 16);
-    fibers[threadIdx.x].copies.clear();
+FN void group_copies() {
+    Fiber& self = fibers[threadIdx.x];
+    self.older = std::exchange(self.grouped, self.copies.size());
 }
+
+FN void finish_older_copies() {
+    Fiber& self = fibers[threadIdx.x];
+    for (size_t i = 0; i < self.older; i++) memcpy(self.copies[i].first, self.copies[i].second, 16);
+    self.copies.erase(self.copies.begin(), self.copies.begin() + self.older);
+    self.grouped -= std::exchange(self.older, 0);
+}
+
+FN void finish_copies() { group_copies(), group_copies(), finish_older_copies(); }
 
 FN float half_float(u16 h) { return _cvtsh_ss(h); }
 FN u16 float_half(float x) { return _cvtss_sh(x, 0); }

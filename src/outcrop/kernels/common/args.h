@@ -190,6 +190,7 @@ struct Product {  // y = activation(x) . weights^T
     i64 weights;
     const u8* book;
     View x, y;
+    View mix;  // if set, y is the mean over 4 streams of this times the sigmoid of the product
     void* packed;  // x after the activation, in the form that the kernel multiplies
     float* partial;
     int* arrivals;
@@ -197,7 +198,9 @@ struct Product {  // y = activation(x) . weights^T
     int pairs_per_row;  // of x
     int swiglu;         // x is [gate | up]
     float silu;         // if not 0: the activation is silu(x * this)
-    int span, pitch;    // columns staged at once, and bytes between staged rows
+    int share, span;    // columns for one block, and of inputs staged at once
+    int pitch, stages;  // bytes between staged rows; chunks of them per warp
+    int way_bits;       // the logarithm of the number of warps that share a tile
     int early, beside;  // the weights are known, or x too, before the previous kernel ends
     int panels;         // may sum in another order when that is faster
 };

@@ -124,7 +124,7 @@ FN void index_picks(const IndexScores& a, Team t) {
     int r = a.first_row + t.y, blocks = contested_blocks(a, r);
     if (!blocks) return;
     const float* scores = a.scores[t.y];
-    u32 cut = top_threshold(scores, blocks, a.budget);
+    u32 cut = binned_threshold(scores, blocks, a.budget, (int*)t.shared);
     int share = ceil_div(blocks, members()), first = member() * share, end = least(first + share, blocks);
     u64 mine = 0, total;  // two counts: above the cut in the low half, at it in the high half
     for (int i = first; i < end; i++) mine += ordered(scores[i]) > cut ? 1 : ordered(scores[i]) == cut ? 1ull << 32 : 0;

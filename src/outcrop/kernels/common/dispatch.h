@@ -220,9 +220,10 @@ struct Dispatcher {
 FN void dispatch(const Dispatch& a, Team t) {
     Dispatcher d(a, t.shared);
     int pairs = d.rows * a.route.top_k;
-    Lanes totals = *a.lanes;
     Cost cost = *a.cost;
     d.load_tables();
+    begin();
+    Lanes totals = *a.lanes;
     if (a.thin)
         WARPS(r, d.rows) choose(a.route, r, a.route.logits[r]);
     sync();

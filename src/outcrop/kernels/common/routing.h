@@ -1,23 +1,6 @@
 // The two ends of a mixture of experts: choosing a token's experts, and summing their outputs.
 #pragma once
 
-// One warp takes the top k of a row, and the softmax over them.
-FN void choose(const Route& a, int row, const float* logits) {
-    float* weights = a.weights + row * a.top_k;
-    float top = 0, sum = 0;
-    u64 last = ~0ull;
-    for (int k = 0; k < a.top_k; k++) {
-        last =
-            warp_max(a.experts, (u64)0, [&](int e) { return ranked(logits[e], e) < last ? ranked(logits[e], e) : 0; });
-        if (k == 0) top = value_of(last);
-        float weight = fast_exp(value_of(last) - top);
-        sum += weight;
-        if (lane() == 0) a.ids[row * a.top_k + k] = index_of(last), weights[k] = weight;
-    }
-    sync_warp();
-    LANES(k, a.top_k) weights[k] = most(1e-30f, weights[k] / sum);  // never 0, since the sign will mark the device
-}
-
 FN void route(const Route& a, Team t) {
     if (t.y < *a.size) choose(a, t.y, a.logits[t.y]);
 }

@@ -15,3 +15,34 @@ template <class Weigh> FN u32 threshold(const float* values, int n, u64 target, 
 }
 
 FN u32 top_threshold(const float* values, int n, int k) { return threshold(values, n, k, [](float) { return 1; }); }
+
+constexpr int BINS = 1024;
+
+// The same for many values that are not negative. A histogram finds the few near the cut. `room` holds BINS + 4 ints.
+FN u32 binned_threshold(const float* values, int n, int k, int* room) {
+    int *bins = room + 4, &edge = room[0], &above = room[1], &listed = room[2];
+    float scale = (BINS - 1) / team_max(n, 1e-30f, [&](int i) { return values[i]; });
+    auto bin = [&](float x) { return x * scale < BINS ? BINS - 1 - (int)(x * scale) : 0; };  // the highest come first
+    EACH(i, BINS + 4) room[i] = 0;
+    sync();
+    EACH(i, n) take(bins + bin(values[i]), 1);
+    sync();
+    int share = ceil_div(BINS, members()), first = member() * share, end = least(first + share, BINS);
+    u64 mine = 0, total;
+    for (int i = first; i < end; i++) mine += bins[i];
+    for (int i = first, before = team_scan(mine, total); i < end; before += bins[i++])
+        if (before < k && before + bins[i] >= k) edge = i, above = before;
+    sync();
+    int count = bins[edge];
+    if (count > 256) return top_threshold(values, n, k);
+    sync();
+    u32* near = (u32*)bins;
+    EACH(i, n)
+        if (bin(values[i]) == edge) near[take(&listed, 1)] = ordered(values[i]);
+    sync();
+    return team_max(count, 0u, [&](int i) {
+        int kept = above;
+        for (int j = 0; j < count; j++) kept += near[j] >= near[i];
+        return kept >= k ? near[i] : 0;
+    });
+}

@@ -5,6 +5,7 @@ constexpr u32 ONES = 0x01010101;
 
 struct Codes {
     u32 w[8];
+    u32 sizes[8], signs[4];  // from with_signs: the same before its signs, and those of each 8 codes in a low byte
 };
 
 template <class Make> FN Codes make_codes(Make make) {
@@ -82,21 +83,29 @@ FN Codes grid8(const u8* book, u32 a, u32 b, u32 c, u32 d) {
 FN Codes grid4(const u8* book, const u8* index, u32 high) {
     u32 w[2];
     load_words<2, 2>(w, index);
-    return make_codes([&](int i) { return ((const u32*)book)[(w[i / 4] >> i % 4 * 8 & 255) | (high >> i & 1) << 8]; });
+    Codes ninth = bits(high);
+    return make_codes([&](int i) {
+        u32 two = pick_bytes(w[i / 4], ninth.w[i / 4], i % 4 < 2 ? 0x5140 : 0x7362) * 4;
+        return *(const u32*)(book + (i % 2 ? two >> 16 : two & 0xffff));
+    });
 }
 
 // 64 plus each magnitude, or minus it where its bit is set.
 FN Codes with_signs(Codes size, u32 signs) {
     Codes minus = bits(signs);
-    return make_codes([&](int i) { return ((size.w[i] | 64 * ONES) ^ minus.w[i] * 127) + minus.w[i]; });
+    Codes c = make_codes([&](int i) { return ((size.w[i] | 64 * ONES) ^ minus.w[i] * 127) + minus.w[i]; });
+    UNROLL for (int i = 0; i < 8; i++) c.sizes[i] = size.w[i], c.signs[i / 2] = pick_bytes(signs, 0, 0x4440 + i / 2);
+    return c;
 }
 
 // Likewise, from four runs of 7 bits. Each eighth sign makes its run's count even.
 template <int FIRST, int STEP> FN Codes with_even_signs(Codes size, u64 packed) {
-    u32 signs = 0;
+    u32 signs = 0, runs[4];
     UNROLL for (int i = 0; i < 4; i++) {
         u32 run = packed >> (FIRST + i * STEP) & 127;
-        signs |= (run | (count_bits(run) & 1) << 7) << 8 * i;
+        runs[i] = run + 128 * count_bits(run), signs |= (runs[i] & 255) << 8 * i;
     }
-    return with_signs(size, signs);
+    Codes c = with_signs(size, signs);
+    UNROLL for (int i = 0; i < 4; i++) c.signs[i] = runs[i];
+    return c;
 }

@@ -28,6 +28,7 @@ namespace {
 #include "../common/recurrent.h"
 #include "../common/select.h"
 #include "../common/attention.h"
+#include "choose.h"
 #include "../common/routing.h"
 #include "../common/dispatch.h"
 #include "../common/sampling.h"

@@ -13,6 +13,7 @@ FN int members() { return 1; }
 FN int warp() { return 0; }
 FN int lane() { return 0; }
 FN int lanes() { return 1; }
+FN void begin() {}
 FN void sync() {}
 FN void sync_warp() {}
 FN int take(int* counter, int n) { return (*counter += n) - n; }

@@ -52,11 +52,17 @@ template <class KV, int DIM> FN void attend_tiles(const Attend& a, Team team) {
             limit[i] =
                 token[i] < first || token[i] > run_end ? 0 : least(visible.end, visible.count - (run_end - token[i]));
         auto cell_at = [&](int key) { return visible.find(a, least(key + lane() % 16, visible.end - 1)); };
+        auto prefetch_cell = [&](int cell) {  // a lone warp has nothing else to hide the wait behind
+            const u8* at = Cached<KV>(a, cell, kv_head).at;
+            UNROLL for (int i = 0; i < Cached<KV>::bytes(DIM); i += 256) prefetch(at + least(i + lane() / 16 * 128, Cached<KV>::bytes(DIM) - 1));
+        };
         for (int key = visible.first, cell = cell_at(key); key < visible.end; key += 16) {
             auto entry = [&](int j) { return Cached<KV>(a, __shfl_sync(~0u, cell, j), kv_head); };
             Cached<KV> keys[2] = {entry(g), entry(g + 8)}, values[4];
             UNROLL for (int j = 0; j < 4; j++) values[j] = entry(2 * t + j % 2 + j / 2 * 8);
+            if (warps() == 1) prefetch_cell(cell);
             cell = cell_at(key + 16);
+            if (warps() == 1 && key + 16 < visible.end) prefetch_cell(cell);
             float s[2][4] = {};
             UNROLL for (int c = 0; c < DIM / 32; c++)
                 UNROLL for (int n = 0; n < 2; n++) mma32(s[n], q[0][c], q[1][c], eight_halves(keys[n], 32 * c + 8 * t));
@@ -103,29 +109,37 @@ template <class KV, int DIM> FN void attend_tiles(const Attend& a, Team team) {
     }
 }
 
-// 16 blocks at a time against 8 heads.
-template <int DIM> FN void index_tiles(const IndexScores& a, Team team) {
-    int r = a.first_row + team.y, blocks = contested_blocks(a, r), g = lane() / 4, t = lane() % 4;
-    int first = 16 * (team.x * warps() + warp());
-    if (first >= blocks) return;
-    int sequence = a.batch.rows[r].sequence;
-    for (int head = 0; head < a.heads; head += 8) {
-        uint4 q[DIM / 32];
-        UNROLL for (int c = 0; c < DIM / 32; c++)
-            q[c] = eight_halves(head + g < a.heads ? a.q[r] + (head + g) * DIM + 32 * c + 8 * t : nullptr);
-        for (int block = first + g; block - g < blocks; block += 16 * team.width * warps()) {
-            auto key = [&](int b) {
-                return (const uint4*)((const F16*)a.keys + (u32)a.batch.cell(sequence, least(b, blocks - 1) * a.ratio) /
-                                                               a.ratio * (i64)DIM) +
-                       t;
-            };
-            const uint4 *top = key(block), *bottom = key(block + 8);
-            float s[4] = {};
-            UNROLL for (int c = 0; c < DIM / 32; c++) mma32(s, top[4 * c], bottom[4 * c], q[c]);
-            UNROLL for (int i = 0; i < 2; i++) {
-                float score = across_lanes<4>(most(s[2 * i], 0.0f) + most(s[2 * i + 1], 0.0f), Add{}),
-                      *out = a.scores[team.y] + block + 8 * i;
-                if (t == 0 && block + 8 * i < blocks) *out = head ? *out + score : score;
+// 16 blocks at a time against TILES tiles of 8 heads. With up to 4 heads, a tile holds two rows.
+template <int DIM, int TILES> FN void index_tiles(const IndexScores& a, Team team) {
+    int g = lane() / 4, t = lane() % 4, paired = a.heads <= 4, start = 16 * (team.x * warps() + warp());
+    int base = a.first_row + (team.y * TILES << paired), last = least(base + (TILES << paired), *a.batch.size) - 1;
+    for (int first = base, run_end; first <= last; first = run_end + 1) {  // each run of rows from one sequence
+        Row row = a.batch.rows[first];
+        int blocks = contested_blocks(a, run_end = least(last, row.first + row.count - 1));
+        for (int head = 0; head < a.heads && start < blocks; head += 8) {
+            uint4 q[TILES][DIM / 32];
+            UNROLL for (int n = 0; n < TILES; n++) {
+                int r = base + (n << paired) + paired * (g / 4), h = paired ? g % 4 : head + g;
+                UNROLL for (int c = 0; c < DIM / 32; c++)
+                    q[n][c] = eight_halves(h < a.heads && r <= run_end ? a.q[r] + h * DIM + 32 * c + 8 * t : nullptr);
+            }
+            for (int block = start + g; block - g < blocks; block += 16 * team.width * warps()) {
+                uint4 keys[2][DIM / 32];
+                UNROLL for (int i = 0; i < 2; i++) {
+                    u32 cell = a.batch.cell(row.sequence, least(block + 8 * i, blocks - 1) * a.ratio);
+                    UNROLL for (int c = 0; c < DIM / 32; c++) keys[i][c] = ((const uint4*)((const F16*)a.keys + cell / a.ratio * (i64)DIM))[4 * c + t];
+                }
+                UNROLL for (int n = 0; n < TILES; n++) {
+                    float s[4] = {};
+                    UNROLL for (int c = 0; c < DIM / 32; c++) mma32(s, keys[0][c], keys[1][c], q[n][c]);
+                    // Even lanes sum the first block's heads, and odd lanes the second's.
+                    float even = most(s[0], 0.0f) + most(s[1], 0.0f), odd = most(s[2], 0.0f) + most(s[3], 0.0f);
+                    float score = (t % 2 ? odd : even) + __shfl_xor_sync(~0u, t % 2 ? even : odd, 1);
+                    if (!paired) score += __shfl_xor_sync(~0u, score, 2);
+                    int r = base + (n << paired) + paired * (t / 2), mine = block + t % 2 * 8;
+                    float* out = a.scores[r - a.first_row] + mine;
+                    if ((paired || t < 2) && r >= first && r <= run_end && mine < blocks) *out = head ? *out + score : score;
+                }
             }
         }
     }

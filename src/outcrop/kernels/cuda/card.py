@@ -135,7 +135,7 @@ class Card(Gpu):
         for i, launch in enumerate(launches):
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
             config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared
-            config.numAttrs = int(i > 0 and self.architecture >= 90)
+            config.numAttrs = int(i > 0 and launch.overlaps and self.architecture >= 90)
             parameters = ctypes.c_void_p(ctypes.addressof(launch.args))
             function = self._functions[compiler.Kernel.of(launch)]
             self.call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,12 @@ from outcrop.errors import OutcropError
 from outcrop.kernels.device import Launch
 
 SOURCES = Path(__file__).parent
+EARLY = re.compile(r"product_thin|dispatch|delta_columns|\w+_fours")  # these fetch before they wait for their inputs
+RESIDENT = {
+    "product_thin": 3,
+    "product_wide.*1>": 2,
+    "product_exact": 2,
+}  # blocks per processor, which limits registers
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,12 @@ class Kernel:
 
     @property
     def body(self) -> str:
-        begin = "" if self.function.startswith("product_thin") else "begin(); "  # that one fetches before it waits
+        begin = "" if EARLY.match(self.function) else "begin(); "
         return f"{{ {begin}{self.function}(args, this_team()); }}"
 
     @property
     def source(self) -> str:
-        bounds = f"{self.threads}, {2 if self.function.startswith('product') else 1}"
+        bounds = f"{self.threads}, {next((n for name, n in RESIDENT.items() if re.match(name, self.function)), 1)}"
         head = f"__launch_bounds__({bounds}) {self.symbol}(const __grid_constant__ {self.args} args)"
         return f'#include "kernels.cu"\nextern "C" __global__ void {head} {self.body}\n'
 

@@ -11,24 +11,24 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
     };
     __shared__ Token tokens[2][RUN];
     Row seq = a.batch.sequences[t.y];
-    if (!seq.count) return;
+    if (!seq.count) return begin();
     int head = 16 * t.x / a.value_dim, part = lane() % 8, col = member() / 8 * 2;
     float beta, alpha;
     i64 mark;
     auto fetch = [&](int first) {
         int n = least(RUN, seq.count - first);
+        int key_head = head % a.key_heads;
         for (int j = 0; j < n; j++) {
             const float* x = a.qkv[seq.first + first + j];
             Token& token = tokens[first / RUN & 1][j];
             EACH(i, KEYS / 2)
                 copy_async(token.q + i,
-                           x + (head % a.key_heads + i / (KEYS / 4) * a.key_heads) * KEYS + i % (KEYS / 4) * 4);
+                           x + (key_head + i / (KEYS / 4) * a.key_heads) * KEYS + i % (KEYS / 4) * 4);
             if (member() < 4) copy_async(token.v + 4 * member(), x + 2 * a.key_heads * KEYS + 16 * t.x + 4 * member());
         }
         int r = seq.first + first + member();
         if (member() < n) beta = a.beta[r][head], alpha = a.alpha[r][head], mark = a.batch.rows[r].mark;
     };
-    fetch(0);
     auto state = [&](float* slot, int c, int i) {
         return (float4*)(slot + (16 * t.x + col + c) * KEYS) + 8 * i + part;
     };
@@ -36,10 +36,12 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
     float4 s[2][N];
     UNROLL for (int c = 0; c < 2; c++)
         UNROLL for (int i = 0; i < N; i++)
-            s[c][i] = seq.state_in < 0 ? float4{0, 0, 0, 0} : *state(a.state[seq.state_in], c, i);
+            s[c][i] = seq.state_in < 0 ? float4{0, 0, 0, 0} : __ldcs(state(a.state[seq.state_in], c, i));
+    begin();
+    fetch(0);
     auto store = [&](float* slot) {
         UNROLL for (int c = 0; c < 2; c++)
-            UNROLL for (int i = 0; i < N; i++) *state(slot, c, i) = s[c][i];
+            UNROLL for (int i = 0; i < N; i++) __stcs(state(slot, c, i), s[c][i]);
     };
     for (int first = 0; first < seq.count; first += RUN) {
         Token* run = tokens[first / RUN & 1];
@@ -67,7 +69,7 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
                 }
                 out[c] = across_lanes<8>(out[c], Add{});
             }
-            if (part < 2) a.out[seq.first + first + j][16 * t.x + col + part] = (part ? out[1] : out[0]) / sqrtf(KEYS);
+            if (part < 2) a.out[seq.first + first + j][16 * t.x + col + part] = (part ? out[1] : out[0]) * (1 / sqrtf(KEYS));
             if (token.mark) store(a.state[seq.state_out] + token.mark);
         }
     }

@@ -7,16 +7,22 @@ from typing import Any
 from outcrop.files.quants import Quant
 from outcrop.kernels.args import PAGE, struct
 from outcrop.kernels.codebooks import codebook_bytes
-from outcrop.kernels.memory import Matrix, ceil_div, round_up
+from outcrop.kernels.memory import Array, Linear, Matrix, ceil_div, round_up
 from outcrop.kernels.ops import Hot, Ops, Routed, cached_bytes
 
-STAGED_BYTES = 36 << 10  # of weights per block, so that several blocks share a processor
+THIN_WARPS = 24  # per processor, up to which a thin product splits its rows (H100)
+INPUT_BYTES = 20 << 10  # that a thin product stages at once, so that several blocks share a processor
+WIDE_SHAPES = (128, 2, 4), (128, 1, 8), (64, 1, 8), (64, 1, 4), (64, 1, 2)  # tokens, tiles a warp, warps; best first
 STATIC_BYTES = 2048  # at most, of a kernel's own shared variables
 
 
 def _pitch(quant: Quant, cols: int) -> int:
     """Room for a staged row at any alignment. An odd multiple of 16 bytes spreads rows over the banks."""
     return 16 * (ceil_div(quant.nbytes(cols) + 19, 16) | 1)
+
+
+def _in_fours(cols: int, *views: Any) -> bool:
+    return cols % 4 == 0 and all(view.data % 16 == view.stride % 4 == 0 for view in views)
 
 
 @dataclass
@@ -32,7 +38,7 @@ class CudaOps(Ops):
         return ceil_div(cols, 256 if self.thin else 1024)
 
     def splits(self, kv_heads: int) -> int:
-        return max(1, min(64, 8 * self.processors // (self.rows * kv_heads)))
+        return max(1, min(72, 8 * self.processors // (self.rows * kv_heads)))
 
     def multiply(self, parts: list[tuple[Matrix, Any]], routed: Routed | None) -> None:
         packed = None
@@ -63,39 +69,67 @@ class CudaOps(Ops):
         return min(pairs, routed.experts + pairs // tokens)
 
     def _thin(self, matrix: Matrix, args: Any, routed: Routed | None) -> None:
-        quant, tiles = matrix.quant, ceil_div(matrix.rows, 16)
-
-        def shared(span: int, tokens: int, warps: int) -> int:
-            return codebook_bytes(quant.name) + 16 * _pitch(quant, span) + 512 * warps + 2 * tokens * span
-
-        # Nothing that orders the sum may depend on the number of rows.
-        widest = max(
-            span
-            for span in range(256, 2561, 256)
-            if 16 * _pitch(quant, span) <= STAGED_BYTES and shared(span, 8, 8) + STATIC_BYTES <= self.shared_limit
-        )
-        args.span = round_up(ceil_div(matrix.cols, ceil_div(matrix.cols, widest)), max(quant.block, 128))
-        args.pitch, args.early = _pitch(quant, args.span), not (routed and routed.per_token)
-        steps = args.span // 128
-        warps = ceil_div(steps, ceil_div(steps, 5 if routed else 8))
-        enough = routed or tiles * ceil_div(self.rows, 8) > 512  # blocks, without splitting the columns
-        splits = 1 if enough or self.deterministic else ceil_div(matrix.cols, args.span)
+        """To be deterministic, nothing that orders a sum may depend on the number of rows."""
+        quant, tiles, jobs = matrix.quant, ceil_div(matrix.rows, 16), self._jobs(routed, 8)
+        chunk = 256 if quant.nbytes(256) <= 224 else 128
+        chunks, tokens, args.pitch = ceil_div(matrix.cols, chunk), min(self.rows, 8), _pitch(quant, chunk)
+        room = self.shared_limit - STATIC_BYTES - codebook_bytes(quant.name)
+        warps = next(n for n in (8, 4, 2, 1) if 32 * n * args.pitch + 16 * chunk <= room)
+        work = tiles * (jobs if not self.deterministic else routed.top_k if routed else 1)
+        args.way_bits = max(min(THIN_WARPS * self.processors // work, 2 * chunks - 1, warps), 1).bit_length() - 1
+        ways = 1 << args.way_bits
+        blocks, turns = ceil_div(tiles * ways, warps), ceil_div(chunks, ways)
+        few = blocks * jobs < min(self.processors, 512) and not (routed or self.deterministic or args.mix.data)
+        splits = turns if few and turns > 3 else 1
+        args.share, args.stages = ceil_div(turns, splits) * ways * chunk, min(ceil_div(turns, splits), 2)
+        staged = 16 * args.pitch * args.stages * warps
+        args.span = min(args.share, chunks * chunk, min(INPUT_BYTES, room - staged) // (2 * tokens * chunk) * chunk)
+        args.early = not (routed and routed.per_token)
         if splits > 1:
             arrivals = self.constants.arrivals
             args.partial = self.new(splits * matrix.rows).address
             args.arrivals = arrivals.at(len(self.launches) % 8 * 4 * arrivals.stride).address
-        grid = tiles, self._jobs(routed, 8), splits
-        self.emit(f"product_thin<{quant.name}>", args, grid, 32 * warps, shared(args.span, min(self.rows, 8), warps))
+        shared = codebook_bytes(quant.name) + staged + 2 * tokens * args.span
+        self.emit(f"product_thin<{quant.name}>", args, (blocks, jobs, splits), 32 * warps, shared)
 
     def _wide(self, matrix: Matrix, args: Any, routed: Routed | None) -> None:
         args.pitch = _pitch(matrix.quant, max(matrix.quant.block, 128))
-        for tokens, warps in ((128, 8), (64, 8), (64, 4), (64, 2)):
-            shared = codebook_bytes(matrix.quant.name) + 512 * tokens + 16 * warps * args.pitch
-            blocks = ceil_div(matrix.rows, 16 * warps), self._jobs(routed, tokens)
+        for tokens, tiles, warps in WIDE_SHAPES:
+            shared = codebook_bytes(matrix.quant.name) + 512 * tokens + 16 * tiles * warps * args.pitch
+            blocks = ceil_div(matrix.rows, 16 * tiles * warps), self._jobs(routed, tokens)
             too_few = tokens > 64 and (routed or blocks[0] * blocks[1] < 2 * self.processors)
             if not too_few and shared + STATIC_BYTES <= self.shared_limit:
                 break
-        self.emit(f"product_wide<{matrix.quant.name}, {tokens}>", args, blocks, 32 * warps, shared)
+        self.emit(f"product_wide<{matrix.quant.name}, {tokens}, {tiles}>", args, blocks, 32 * warps, shared)
+
+    def hyper_mix(self, normed: Array, low: Array, up: Linear, out: Array) -> None:
+        (matrix,) = up
+        if normed.cols != 4 * out.cols or out.cols % 4 or matrix.cols % 32 or matrix.quant.name == "F32":
+            return super().hyper_mix(normed, low, up, out)
+        self.product(low, up, out, silu=1 / 4, mix=normed)
+        return None
+
+    def emit_norm(self, args: Any) -> None:
+        if args.cols > 4096 or not _in_fours(args.cols, args.x, args.delta, args.out):
+            return super().emit_norm(args)
+        return self.emit("norm_fours", args, (args.streams, self.rows), args.cols // 4)
+
+    def emit_gated_norm(self, args: Any, heads: int) -> None:
+        if args.cols != 128 or heads % 4 or not _in_fours(args.cols, args.x, args.gate):
+            return super().emit_gated_norm(args, heads)
+        return self.emit("gated_norm_fours", args, (heads // 4, self.rows), 128)
+
+    def emit_conv(self, args: Any) -> None:
+        usual = (args.width, args.dilation, args.head, args.accumulate, args.cols % 512) == (4, 1, 128, 0, 0)
+        if not usual or not _in_fours(args.cols, args.x, args.out):
+            return super().emit_conv(args)
+        run = 1 if self.thin else 8
+        return self.emit(f"conv_fours<{run}>", args, (args.cols // 512, ceil_div(self.rows, run)), 128)
+
+    def emit_combine(self, args: Any) -> None:
+        if not _in_fours(args.cols, args.y, args.shared, args.out):
+            return super().emit_combine(args)
+        return self.emit("combine_fours", args, (ceil_div(args.cols, 512) + 1, self.rows), 128)
 
     def emit_delta(self, args: Any) -> None:
         if args.key_dim % 32 or args.key_dim > 256 or args.value_dim % 16:
@@ -106,7 +140,10 @@ class CudaOps(Ops):
     def emit_scores(self, kv: Quant, args: Any, rows: int) -> None:
         if kv.name != "F16" or args.dim % 32:
             return super().emit_scores(kv, args, rows)
-        return self.emit(f"index_tiles<{args.dim}>", args, (ceil_div(8 * self.processors, max(rows, 4)), rows), 128)
+        tiles = 1 if self.thin or args.dim > 128 else 4
+        groups = ceil_div(rows, tiles * (1 + (args.heads <= 4)))
+        grid = ceil_div(8 * self.processors, max(groups, 4)), groups
+        return self.emit(f"index_tiles<{args.dim}, {tiles}>", args, grid, 128)
 
     def hot(self, hot: Hot | None) -> Any:
         return hot and struct("Hot", **vars(hot))

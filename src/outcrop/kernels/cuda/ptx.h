@@ -17,6 +17,11 @@ FN u8* dynamic_shared() {
     return memory;
 }
 
+// The same address in shared memory. ptxas 13.0 encodes a copy with a cache hint wrongly if it sees a uniform base.
+FN u8* opaque(u8* shared) {
+    return (u8*)__cvta_shared_to_generic(__shfl_sync(~0u, (u32)__cvta_generic_to_shared(shared), threadIdx.x % 32));
+}
+
 // From sm_90 on, a kernel may start while the one before it still runs, and fetch weights meanwhile.
 FN void await_previous() {
 #if __CUDA_ARCH__ >= 900
@@ -37,10 +42,16 @@ FN u64 now() {
 }
 
 // 16 bytes from global to shared memory, complete after finish_copies().
-FN void copy_async(void* shared, const void* global) {
+template <bool ONCE = false> FN void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global)
-                 : "memory");
+    u32 near = __cvta_generic_to_shared(shared);
+    if constexpr (ONCE) {
+        u64 policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(near), "l"(global), "l"(policy) : "memory");
+    } else {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(near), "l"(global) : "memory");
+    }
 #else
     *(uint4*)shared = __ldcg((const uint4*)global);
 #endif
@@ -49,6 +60,30 @@ FN void copy_async(void* shared, const void* global) {
 FN void finish_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Ends a group of copies. finish_older_copies() waits for all groups but the last.
+FN void group_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+FN void finish_older_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+#endif
+}
+
+FN void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+FN u32 highest_of_lanes(u32 x) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, x);
+#else
+    for (int step = 16; step; step /= 2) x = max(x, __shfl_xor_sync(~0u, x, step));
+    return x;
 #endif
 }
 

@@ -1,0 +1,110 @@
+// The commonest kernels of common/ again, for the usual sizes. A thread holds four columns and has all its loads in
+// flight at once. What is older than the previous kernel is loaded before waiting for that.
+#pragma once
+
+struct alignas(16) Four {
+    float v[4];
+
+    static FN Four at(const float* p) { return *(const Four*)p; }
+    FN void put(float* p) const { *(Four*)p = *this; }
+    FN float squares() const { return v[0] * v[0] + v[1] * v[1] + (v[2] * v[2] + v[3] * v[3]); }
+};
+
+#define FOUR(i) UNROLL for (int i = 0; i < 4; i++)
+
+FN void norm_fours(const Norm& a, Team t) {
+    int col = 4 * member(), at = t.x * a.cols + col, size = *a.size;
+    bool mine = col < a.cols;
+    Four weight = mine && a.weight ? Four::at(a.weight + at) : Four{}, x{};
+    begin();
+    if (t.y >= size) return;
+    if (mine) x = Four::at(a.x[t.y] + at);
+    if (mine && a.delta.data) {
+        Four delta = Four::at(a.delta[t.y] + col);
+        float gain = a.inject.data ? 2 * sigmoid(a.inject[t.y][t.x] / a.streams) : a.gain;
+        FOUR(i) x.v[i] += gain * delta.v[i];
+        x.put(a.x[t.y] + at);
+    }
+    if (!a.weight) return;
+    float scale = 1.0f / sqrtf(across_team(x.squares(), 0.0f, Add{}) / a.cols + a.eps);
+    FOUR(i) x.v[i] *= scale * weight.v[i];
+    if (mine) x.put(a.out[t.y] + at);
+}
+
+// A warp takes a head of 128.
+FN void gated_norm_fours(const GatedNorm& a, Team t) {
+    int at = 4 * (t.x * members() + member()), size = *a.size;
+    Four weight = Four::at(a.weight + 4 * lane());
+    begin();
+    if (t.y >= size) return;
+    Four x = Four::at(a.x[t.y] + at), gate = Four::at(a.gate[t.y] + at);
+    float scale = 1.0f / sqrtf(across_lanes(x.squares(), Add{}) / 128 + a.eps);
+    FOUR(i) x.v[i] *= scale * weight.v[i] * sigmoid(gate.v[i]) * (a.silu ? gate.v[i] : 1.0f);
+    x.put(a.x[t.y] + at);
+}
+
+// Four adjacent taps. A warp takes a head of 128 through RUN rows.
+template <int RUN> FN void conv_fours(const Conv& a, Team t) {
+    int at = 4 * (t.x * members() + member()), first = RUN * t.y, end = least(first + RUN, *a.batch.size);
+    Four taps[4], x[4];
+    FOUR(i) taps[i] = Four::at(a.taps + 4 * (at + i));
+    Row row = a.batch.rows[first];
+    if (first < end && row.state_in >= 0)
+        FOUR(j) prefetch(a.state[row.state_in] + least(j, 2) * a.cols + at);
+    begin();
+    for (int r = first; r < end; r++) {
+        if (r > first) row = a.batch.rows[r];
+        History history{a.x, a.state, row, 3, a.cols};
+        FOUR(j) {
+            const float* from = history.at(r - row.first + j - 3);
+            x[j] = j < 3 && r > most(first, row.first) ? x[least(j + 1, 3)] : from ? Four::at(from + at) : Four{};
+        }
+        Four sum{};
+        FOUR(i) {
+            FOUR(j) sum.v[i] = fmaf(x[j].v[i], taps[i].v[j], sum.v[i]);
+            sum.v[i] = silu(sum.v[i]);
+        }
+        float scale = at < a.unit_cols ? 1.0f / sqrtf(across_lanes(sum.squares(), Add{}) + 1e-6f) : 1.0f;
+        FOUR(i) sum.v[i] *= scale;
+        sum.put(a.out[r] + at);
+        UNROLL for (int j = 0; j < 3; j++) {
+            float* state = a.state[row.state_out] + j * a.cols + at;
+            if (r == row.first + row.count - 1) x[j + 1].put(state);
+            if (row.mark) x[j + 1].put(state + row.mark);
+        }
+    }
+}
+
+// The last team of row 0 only keeps the lanes' time.
+FN void combine_fours(const Combine& a, Team t) {
+    int at = 4 * (t.x * members() + member()), size = *a.size;
+    begin();
+    if (t.x == t.width - 1 && t.y == 0 && member() == 0 && a.mailbox) time_lanes(a);
+    if (t.y >= size || t.x == t.width - 1) return;
+    bool mine = at < a.cols, wait = false;
+    at = mine ? at : 0;
+    Four sum = a.shared.data ? Four::at(a.shared[t.y] + at) : Four{};
+    float gate = a.shared.data ? a.shared_gate[t.y][0] : 0;
+    for (int first = 0; first < a.top_k; first += 10) {
+        Four y[10];
+        float weights[10];
+        UNROLL for (int k = 0; k < 10; k++) {
+            int pair = t.y * a.top_k + least(first + k, a.top_k - 1);
+            y[k] = Four::at(a.y[pair] + at), weights[k] = a.weights[pair];
+        }
+        if (!first)
+            FOUR(i) sum.v[i] *= sigmoid(gate);
+        UNROLL for (int k = 0; k < 10; k++) {
+            wait |= weights[k] < 0;
+            if (first + k < a.top_k && !(weights[k] < 0))
+                FOUR(i) sum.v[i] = fmaf(weights[k], y[k].v[i], sum.v[i]);
+        }
+    }
+    if (wait) {
+        if (member() == 0) await_cpu(&a.mailbox->reply, *a.lanes, a.patience);
+        sync();
+        float4 rest = __ldcv((const float4*)(a.cpu_out[t.y] + at));
+        FOUR(i) sum.v[i] += ((float*)&rest)[i];
+    }
+    if (mine) sum.put(a.out[t.y] + at);
+}

@@ -1,0 +1,135 @@
+// Products for up to 8 tokens at a time, which are bound by reading the weights.
+#pragma once
+
+// A pulled expert crosses PCIe inside the kernel that uses it, so hits and pulls overlap with no second stream.
+FN void pull_rows(const Job& job, i64 first_byte, i64 bytes) {
+    if (!job.source) return;
+    if ((u64)job.source & 1) copy_bytes<true>(job.weights + first_byte, job.source - 1 + first_byte, bytes, 0, 1);
+    else copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
+    __threadfence();
+    sync();
+}
+
+// Adds up the parts of a sum that several blocks shared, in a fixed order, in the block that ends last.
+FN void join_splits(const Product& a, const Job& job, int row, int rows) {
+    __shared__ int arrived;
+    int* arrivals = a.arrivals + blockIdx.y * gridDim.x + blockIdx.x;
+    sync();
+    if (member() == 0) __threadfence(), arrived = take(arrivals, 1), __threadfence();
+    sync();
+    if (arrived < (int)gridDim.z - 1) return;
+    if (member() == 0) *arrivals = 0;
+    FEW(i, rows * job.count) {
+        int token = job.first + i / rows;
+        const float* partial = a.partial + (i64)token * gridDim.z * a.rows + row + i % rows;
+        float sum = 0;
+        for (int first = 0; first < gridDim.z; first += 12) {
+            float part[12];
+            UNROLL for (int z = 0; z < 12; z++) part[z] = first + z < gridDim.z ? __ldcg(partial + (first + z) * a.rows) : 0;
+            UNROLL for (int z = 0; z < 12; z++) sum += part[z];
+        }
+        a.y[token][row + i % rows] = sum;
+    }
+}
+
+// Rows of halves, a.span apart, and zero up to a whole step. Lane i holds the input row of token i.
+template <int AT_ONCE> FN void stage_inputs(const Product& a, uint4* x, int tokens, int source, int col, int cols) {
+    int chunks = ceil_div(cols, 128) * 16, items = tokens * ceil_div(chunks, 32);
+    UNROLL_BY(1) for (int first = warp(); first < items; first += AT_ONCE * warps()) {
+        Inputs in[AT_ONCE];
+        int at[AT_ONCE];
+        UNROLL for (int j = 0; j < AT_ONCE; j++) {
+            int item = first + j * warps(), piece = (int)__fdividef(item + 0.5f, tokens), token = item - piece * tokens;
+            int c = 32 * piece + lane(), from = __shfl_sync(~0u, source, token);
+            at[j] = c < chunks ? token * (a.span / 8) + swizzled(c, token) : -1;
+            in[j].template load<AT_ONCE == 1>(a, a.x[from], c < chunks ? col + 8 * c : a.cols);
+        }
+        UNROLL for (int j = 0; j < AT_ONCE; j++)
+            if (at[j] >= 0) x[at[j]] = in[j].template activated<AT_ONCE == 1>(a);
+    }
+}
+
+// Each `ways` warps share the columns of one tile, a chunk at a time. A warp has two chunks on their way at once.
+template <class F> FN void product_thin(const Product& a, Team t) {
+    constexpr int CHUNK = 256 / F::BLOCK * F::SIZE <= 224 ? 256 : 128;
+    __shared__ int outputs[8];
+    if (a.beside) release_next();
+    else if (!a.early) begin();
+    bool waiting = a.early && !a.beside;
+    Job job = job_of(a, t.y, 8);
+    if (job.count > 0) {
+        int ways = 1 << a.way_bits, tiles = warps() >> a.way_bits, row = 16 * tiles * t.x, rows = least(16 * tiles, a.rows - row);
+        int first = blockIdx.z * a.share, end = least(first + a.share, a.cols), token = lane() / 4;
+        int col = 16 * (warp() >> a.way_bits) < rows ? first + (warp() & ways - 1) * CHUNK : end;
+        int out = output_row(a, job, least(lane(), job.count - 1)), stage_bytes = 16 * a.pitch;
+        u8 *rings = t.shared + F::BOOK_BYTES, *ring = rings + warp() * a.stages * stage_bytes;
+        uint4* x = (uint4*)(rings + warps() * a.stages * stage_bytes);
+        Tile<F> tile(a, job, tiles * t.x + (warp() >> a.way_bits));
+        u8* target = opaque(ring);
+        auto fetch = [&](int stage, int at) {
+            if (at < end) tile.template fetch<CHUNK, true>(target + stage * stage_bytes, at, end - at);
+            group_copies();
+        };
+        fetch_book<F>(a, t.shared);
+        pull_rows(job, row * bytes_of<F>(a.cols), rows * bytes_of<F>(a.cols));
+        UNROLL_BY(1) for (int stage = 0; stage < 2; stage++) fetch(stage, col + stage * ways * CHUNK);
+        if (member() < 8) outputs[member()] = out;
+        int source = out / a.pairs_per_row;
+        if (waiting) begin(), waiting = false;
+        float sum[4] = {};
+        for (int at = first, stage = 0; at < end; at += a.span) {
+            if (at > first) sync();
+            if (a.swiglu || a.silu) stage_inputs<1>(a, x, job.count, source, at, least(a.span, end - at));
+            else stage_inputs<3>(a, x, job.count, source, at, least(a.span, end - at));
+            finish_older_copies();
+            sync();
+            UNROLL_BY(1) for (; col < least(at + a.span, end); col += ways * CHUNK, stage ^= 1) {
+                finish_older_copies();
+                sync_warp();
+                UNROLL_BY(1) for (int step = 0; step < CHUNK / 128 && 128 * step < end - col; step++) {
+                    u32 w[2][16];
+                    tile.unpack(w, ring + stage * stage_bytes, col, step, end - col, t.shared);
+                    int mine = least(token, job.count - 1);  // the other columns of the result are not used
+                    const uint4* inputs = x + (mine * a.span + col - at) / 8 + 16 * step;
+                    UNROLL for (int j = 0; j < 4; j++) multiply(sum, w, j, inputs[swizzled(lane() % 4 * 4 + j, mine)]);
+                }
+                sync_warp();
+                fetch(stage, col + 2 * ways * CHUNK);
+            }
+        }
+        UNROLL for (int i = 0; i < 4; i++) ((float*)ring)[(lane() % 4 * 2 + i % 2) * 16 + token + i / 2 * 8] = sum[i];
+        sync();
+        UNROLL_BY(1) for (int two = 2 * (warp() & ways - 1); two < job.count; two += 2 * ways) {
+            int own = warp() >> a.way_bits, i = two + lane() / 16, r = lane() % 16, y = row_of(a, tiles * t.x + own, r);
+            bool used = i < job.count && 16 * own + r < rows;
+            float total = 0, mixed = used && a.mix.data ? a.mix[outputs[i]][y] : 0;
+            UNROLL for (int way = 0; way < 8; way++)
+                if (way < ways) total += ((float*)(rings + (own * ways + way) * a.stages * stage_bytes))[16 * i + r];
+            if (a.mix.data) {
+                total = mixed * sigmoid(total) / 4, used &= r < 4;
+                UNROLL for (int step = 4; step < 16; step *= 2) total += __shfl_xor_sync(~0u, total, step);
+            }
+            if (used) (gridDim.z > 1 ? a.partial + ((i64)outputs[i] * gridDim.z + blockIdx.z) * a.rows : a.y[outputs[i]])[y] = total;
+        }
+        if (gridDim.z > 1) join_splits(a, job, row, rows);
+    }
+    // A kernel must not end before the one it follows, or the next would not wait for that one.
+    if (waiting || (a.beside && t.x + t.y + blockIdx.z == 0)) await_previous();
+}
+
+// The same for float weights in full precision, at any row length. A warp takes a row.
+template <class F> FN void product_exact(const Product& a, Team t) {
+    Job job = job_of(a, t.y, 8);  // an expert's job may be longer
+    int row = 8 * t.x, rows = least(8, a.rows - row);
+    if (job.count <= 0) return;
+    pull_rows(job, (i64)row * a.cols * F::SIZE, (i64)rows * a.cols * F::SIZE);
+    WARPS(item, rows * job.count) {
+        int r = row + item % rows, out = output_row(a, job, item / rows);
+        const F* w = (const F*)job.weights + (i64)r * a.cols;
+        const float* x = a.x[out / a.pairs_per_row];
+        float sum =
+            warp_sum(a.cols, [&](int c) { return w[c].get() * activate(a, x[c], a.swiglu ? x[a.cols + c] : 0); });
+        if (lane() == 0) a.y[out][r] = sum;
+    }
+}
+

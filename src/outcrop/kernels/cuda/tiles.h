@@ -1,0 +1,119 @@
+// What the products on tensor cores have in common. They work straight from the quantised bytes.
+//
+// A warp takes 16 rows of weights and 128 columns at a step. The raw bytes are staged in shared memory, where blocks
+// of any size can be read cheaply. Lane (g, t) decodes group t of rows g and g + 8 into halves, in registers. A sum's
+// terms may come in any order, so those need no shuffle to be an mma's operands, given the same group of the inputs.
+#pragma once
+
+// `high` is the high byte of 1024, which makes a half of 1024 + code.
+template <class F> FN void decode(u32 (&out)[16], const u8* row, int g, const u8* book, u32 high) {
+    if constexpr (F::BLOCK > 1) {
+        Group<F> group(row, g, book);
+        UNROLL for (int i = 0; i < 16; i++) {
+            u32 scale = halves(group.scale[i / 8], group.scale[i / 8]), which = i % 2 ? 0x4342 : 0x4140;
+            if constexpr (F::BIAS == 64) {  // magnitudes and signs. One product moves two signs to bits 15 and 31
+                u32 size = scale_halves(pick_bytes(group.codes.sizes[i / 2], high, which), 0x64006400, scale, 0);
+                out[i] = size ^ (group.codes.signs[i / 4] * (0x8001u << (15 - i % 4 * 2)) & 0x80008000);
+            } else {
+                out[i] = scale_halves(pick_bytes(group.codes.w[i / 2], high, which), (0x6400 + F::BIAS) * 0x10001, scale,
+                                      F::OFFSET ? halves(group.offset[i / 8], group.offset[i / 8]) : 0);
+            }
+        }
+    } else {
+        u32 raw[8 * F::SIZE];
+        load_words<8 * F::SIZE, 16>(raw, row + 32 * F::SIZE * g);
+        UNROLL for (int i = 0; i < 16; i++) {
+            if constexpr (F::SIZE == 4) out[i] = halves(bits_float(raw[2 * i]), bits_float(raw[2 * i + 1]));
+            else if constexpr (same<F, F16>) out[i] = raw[i];
+            else out[i] = halves(bits_float(raw[i] << 16), bits_float(raw[i] & 0xffff0000));
+        }
+    }
+}
+
+// The matrix row behind row r of a tile. For a mix, a tile has the same 4 rows of each of 4 streams.
+FN int row_of(const Product& a, int tile, int r) {
+    return a.mix.data ? r / 4 * (a.rows / 4) + 4 * tile + r % 4 : 16 * tile + r;
+}
+
+// A lane's two rows of a warp's tile. Staged, they are `pitch` bytes apart and keep their offsets from a multiple of 16.
+template <class F> struct Tile {
+    const u8* rows[2];
+    int pitch;
+    u32 high;  // not a constant, which would be loaded anew for every use
+
+    FN Tile(const Product& a, const Job& job, int tile) : pitch(a.pitch), high(0x64 + a.pitch % 16) {
+        UNROLL for (int half = 0; half < 2; half++)
+            rows[half] = job.weights + least(row_of(a, tile, lane() / 4 + 8 * half), a.rows - 1) * bytes_of<F>(a.cols);
+    }
+
+    FN const u8* start(int half, int col) const { return rows[half] + (u32)col / F::BLOCK * F::SIZE; }
+    FN u8* place(u8* stage, int half) const { return stage + (lane() / 4 + 8 * half) * pitch; }
+
+    // Up to COLS columns. With ONCE they are the first to leave the L2 cache, which keeps code and activations there.
+    template <int COLS, bool ONCE> FN void fetch(u8* stage, int col, int cols) const {
+        UNROLL for (int half = 0; half < 2; half++) {
+            int skip = (u32)(u64)start(half, col) & 15, first = 16 * (lane() % 4);
+            int bytes = skip - first + (u32)least(cols, COLS) / F::BLOCK * F::SIZE;
+            const u8* from = (const u8*)((u64)start(half, col) & ~15ull) + first;
+            UNROLL for (int at = 0; at < 15 + COLS / F::BLOCK * F::SIZE; at += 64)
+                if (at < bytes) copy_async<ONCE>(place(stage, half) + first + at, from + at);
+        }
+    }
+
+    // This lane's share of the step that is `step` on from column `col`; zeros past `cols` more columns.
+    FN void unpack(u32 (&out)[2][16], u8* stage, int col, int step, int cols, const u8* book) const {
+        int g = 4 * step + lane() % 4;
+        UNROLL for (int half = 0; half < 2; half++) {
+            if (F::BLOCK > 128 || 32 * g < cols) decode<F>(out[half], place(stage, half) + ((u32)(u64)start(half, col) & 15), g, book, high);
+            else
+                UNROLL for (int i = 0; i < 16; i++) out[half][i] = 0;
+        }
+    }
+};
+
+// Where the c-th run of 8 inputs lies in a token's staged row, such that a warp's reads meet no bank twice.
+FN int swizzled(int c, int token) { return (c & ~15) | ((c & 3) << 2 | (c >> 2 & 3)) ^ (token & 1) << 2; }
+
+// By the j-th 8 inputs of a lane's group.
+FN void multiply(float (&sum)[4], const u32 (&w)[2][16], int j, uint4 b) {
+    mma(sum, w[0][4 * j], w[1][4 * j], w[0][4 * j + 1], w[1][4 * j + 1], b.x, b.y);
+    mma(sum, w[0][4 * j + 2], w[1][4 * j + 2], w[0][4 * j + 3], w[1][4 * j + 3], b.z, b.w);
+}
+
+// Loads that can come before await_previous() go to L2: L1 may still hold an earlier layer's values.
+FN Job job_of(const Product& a, int y, int tile) {
+    if (!a.routes.jobs) return {(u8*)a.weights, nullptr, y * tile, least(tile, __ldcg(a.size) - y * tile)};
+    const u64* words = (const u64*)(a.routes.jobs + y);
+    u64 weights = __ldcg(words), source = __ldcg(words + 1), range = __ldcg(words + 2);
+    if (y >= __ldcg(a.routes.sizes)) return {};
+    return {(u8*)weights + a.weights, source ? (const u8*)source + a.weights : nullptr, (int)range, (int)(range >> 32)};
+}
+
+FN int output_row(const Product& a, const Job& job, int i) {
+    return a.routes.jobs ? __ldcg(a.routes.order + job.first + i) : job.first + i;
+}
+
+// Eight inputs from column c. Loading is apart from the rest, so that several loads can be in flight.
+struct Inputs {
+    float4 x[2], up[2];
+
+    template <bool ACTIVE> FN void load(const Product& a, const float* row, int c) {
+        UNROLL for (int i = 0; i < 2; i++) {
+            x[i] = c < a.cols ? __ldcg((const float4*)(row + c) + i) : float4{0, 0, 0, 0};
+            up[i] = ACTIVE && c < a.cols && a.swiglu ? __ldcg((const float4*)(row + a.cols + c) + i) : float4{1, 1, 1, 1};
+        }
+    }
+
+    template <bool ACTIVE> FN uint4 activated(const Product& a) {
+        float *v = (float*)x, gain = a.swiglu ? 1 : a.silu;
+        if (ACTIVE && gain)
+            UNROLL for (int i = 0; i < 8; i++)
+                v[i] = __fdividef(gain * v[i], 1 + fast_exp(-gain * v[i])) * ((float*)up)[i];
+        return {halves(v[0], v[1]), halves(v[2], v[3]), halves(v[4], v[5]), halves(v[6], v[7])};
+    }
+};
+
+template <class F> FN void fetch_book(const Product& a, u8* shared) {
+    FEW(i, F::BOOK_BYTES / 16) copy_async(shared + 16 * i, a.book + F::BOOK + 16 * i);
+}
+
