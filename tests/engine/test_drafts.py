@@ -68,7 +68,7 @@ def test_answers_are_those_without_drafts(name, spec):
 
 @pytest.mark.parametrize("name", [HYBRID, "qwen4exp+head"])
 def test_drafts_on_the_gpu(gpu, name):
-    request = among([5, 6], text(0, 20), 14, temperature=0.5, seed=0)
+    request = among([5, 6, 7], text(0, 20), 16, temperature=0.3, seed=0)
     with serving(path_of(name), spec=0) as cpu, serving(path_of(name), spec=3, device="cuda", expert_cache=10) as card:
         (expected,), (found,) = answers(cpu, [request]), answers(card, [request])
     assert found.history == expected.history and 0 < found.timings.draft_n_accepted < found.timings.draft_n

@@ -45,7 +45,8 @@ class Pace:
         last, self._last = self._last, (rows, seconds)
         self._alike = self._alike + 1 if last and last[0] == rows > 1 else 0
         if not last or last[0] == rows:
-            self.row -= 0.001 * max(self.row - PRIOR_ROW, 0)  # or one bad spell would end drafts for good
+            if rows == 1:  # or one bad spell would end drafts for good
+                self.row -= 0.0005 * max(self.row - PRIOR_ROW, 0)
             return
         error = math.log(seconds / last[1] * self.cost(last[0]) / self.cost(rows))
         slope = (rows - 1) / self.cost(rows) - (last[0] - 1) / self.cost(last[0])

@@ -304,7 +304,7 @@ class Scheduler:
             if sequence.scoring:
                 known = sequence.tokens[start + 1 : start + 1 + part.count]
                 scores = [self._scored(sequence, *each)() for each in zip(outputs, known, strict=False)]
-                sequence.scores[start:], outputs = scores, outputs[len(known) :]
+                sequence.scores[start:], outputs = scores, outputs[len(known) :][: sequence.request.max_tokens]
             if sequence.unread <= 0:
                 self._answer(sequence, {output: tokens[output] for output in outputs})
         if prompts and self.runner.owes:  # a first token must not wait for the refill

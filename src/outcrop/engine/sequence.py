@@ -75,10 +75,8 @@ class Sequence:
             self.prompt_read, self.os_read = time.perf_counter(), (self.os_read[0], system.bytes_read())
 
     def part(self, count: int, marks: Mapping[int, int]) -> Part:
-        last = count == self.unread
-        draws = [Draw()] * (count - last) * self.scoring + (
-            [self.draw([])] if last and self.request.max_tokens != 0 else []
-        )
+        draws = [self.draw([])] if count == self.unread and self.request.max_tokens != 0 else []
+        draws = [Draw()] * (count - len(draws)) * self.scoring + draws
         return Part(self.tokens, self.holding, count, draws, marks)
 
     def draw(self, ahead: list[int]) -> Draw:
