@@ -5,53 +5,35 @@ python benchmarks/prompt_cache.py MODEL TOKENS [option=value ...]      options a
 The store is a temporary folder inside `cache_dir`, or else inside the cache folder.
 """
 
-import json
 import mmap
 import os
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
-from queue import SimpleQueue
-from statistics import median
 
 import numpy as np
+from common import answer, engine, ids, parse, show
 
 from outcrop import system
-from outcrop.config import Config
-from outcrop.engine.request import Failed, Finished, Request, Sampling, Token
-from outcrop.engine.scheduler import Scheduler
-from outcrop.files.gguf import ModelFile
 
-SHORT, REPEATS, READERS, PIECE = 400, 20, 16, 8 << 20
-
-
-def text(scheduler, seed, length):
-    return np.random.default_rng(seed).integers(0, scheduler.vocab_size, length).tolist()
-
-
-def answer(scheduler, prompt, tokens=1):
-    """The history, the timings, and milliseconds from submission to the end."""
-    events, history, began = SimpleQueue(), list(prompt), time.perf_counter()
-    scheduler.submit(Request(prompt, tokens, Sampling(temperature=0)), events.put)
-    while not isinstance(event := events.get(), Finished):
-        if isinstance(event, Failed):
-            raise event.error
-        history += [event.id] if isinstance(event, Token) else []
-    return history, event.timings, 1e3 * (time.perf_counter() - began)
+SHORT, REPEATS, READERS, PIECE = 400, 12, 16, 8 << 20
 
 
 def short_ms(scheduler):
-    """One after another, so that whatever a request leaves to be done falls on the next."""
-    return np.array([answer(scheduler, text(scheduler, seed, SHORT))[2] for seed in range(1, REPEATS + 5)][4:])
+    """Each one's time, and the part of that outside its step. What a request leaves to be done falls on the next."""
+    found = [answer(scheduler, ids(scheduler, 100000 + 2560 * n, SHORT), 1) for n in range(REPEATS + 2)][2:]
+    steps = [
+        each.timings.prompt_transfer_ms + each.timings.prompt_gpu_ms + each.timings.prompt_cpu_ms for each in found
+    ]
+    return np.array([(each.ms, each.ms - step) for each, step in zip(found, steps, strict=True)])
 
 
 def resume(scheduler, history, source):
     """The time includes the step that gives the first token."""
-    _, timings, ms = answer(scheduler, history)
-    return {f"{source}_ms": ms, f"{source}_cache_n": timings.cache_n}
+    found = answer(scheduler, history, 1)
+    return {f"{source}_ms": found.ms, f"{source}_cache_n": found.timings.cache_n}
 
 
 def uncache(files):
@@ -82,35 +64,30 @@ def read_speed(files):
 
 
 def main(model, length, *options):
-    given, file = dict(option.split("=") for option in options), ModelFile(Path(model))
+    given = {"max_context": int(length) + 1024, "quiet": True, "spec": 0} | parse(options)
     (parent := Path(given.pop("cache_dir", system.home()))).mkdir(parents=True, exist_ok=True)
-    result = {"options": " ".join(options)}
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-
-        def engine(**changes):
-            defaults = {"max_context": int(length) + 1024, "quiet": True, "cache_dir": folder}
-            return closing(Scheduler(file, Config(**defaults | given | changes)))
-
-        with engine(parallel=1) as scheduler:  # one slot, so that another prompt displaces the conversation
-            history, _, result["cold_ms"] = answer(scheduler, text(scheduler, 0, int(length)), 8)
-            time.sleep(4)
-            answer(scheduler, text(scheduler, 1000, 8), 8)
-            result |= resume(scheduler, history, "ram")
+        # One slot, so that another prompt displaces the conversation.
+        with engine(model, **given | {"parallel": 1}, cache_dir=folder) as scheduler:
+            cold = answer(scheduler, history := ids(scheduler, 1000, int(length)), 8)
+            history += [token.id for token in cold.tokens]
+            time.sleep(3)
+            answer(scheduler, ids(scheduler, 500, 8), 8)
+            show({"options": " ".join(options), "cold_ms": cold.ms} | resume(scheduler, history, "ram"))
         files = [path for path in Path(folder).rglob("*") if path.is_file()]
-        result["disk_ceiling_gbps"] = read_speed(files) / 1e9
-        with engine(parallel=1) as scheduler:
-            answer(scheduler, text(scheduler, 1001, 8), 8)
+        result = {"disk_ceiling_gbps": read_speed(files) / 1e9}
+        with engine(model, **given, cache_dir=folder) as scheduler:
+            answer(scheduler, ids(scheduler, 600, 8), 8)
             uncache(files)
             result |= resume(scheduler, [*history, 0], "disk")
             shape = scheduler._slots.keeper.shape
-        result["disk_bytes"] = -(-result["disk_cache_n"] // 64) * shape.page_bytes + shape.state_bytes
-        result["disk_gbps"] = result["disk_bytes"] / result["disk_ms"] / 1e6
-        with engine() as scheduler:
+            result["disk_bytes"] = -(-result["disk_cache_n"] // 64) * shape.page_bytes + shape.state_bytes
+            show(result | {"disk_gbps": result["disk_bytes"] / result["disk_ms"] / 1e6})
             on = short_ms(scheduler)
-        with engine(prompt_cache=0) as scheduler:
+        with engine(model, **given, prompt_cache=0) as scheduler:
             off = short_ms(scheduler)
-        result |= {"short_on_ms": median(on), "short_off_ms": median(off), "short_extra_ms": median(on - off)}
-    print(json.dumps({key: round(value, 3) if isinstance(value, float) else value for key, value in result.items()}))
+    (extra, outside), medians = np.median(on - off, 0), np.median([on[:, 0], off[:, 0]], 1).round(1).tolist()
+    show({"short_on_off_ms": medians, "short_extra_ms": extra, "of_that_outside_steps_ms": outside})
 
 
 if __name__ == "__main__":

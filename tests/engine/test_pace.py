@@ -18,7 +18,7 @@ def speed(row_cost, rate, depth=None):
         for n in range(min(right, chosen) + 1):
             odds.learn("guess", n < right)
         cost = 1 + row_cost * chosen
-        pace.time_step(1 + chosen, cost * rng.uniform(0.8, 1.2) * (1 + step // 500 % 2))
+        pace.time_step(1 + chosen, chosen > 0, cost * rng.uniform(0.8, 1.2) * (1 + step // 500 % 2))
         tokens, spent = tokens + 1 + min(right, chosen), spent + cost
     return tokens / spent
 

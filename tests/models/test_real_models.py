@@ -49,6 +49,17 @@ def test_quantised_granite_is_as_near_its_original_as_in_llamacpp(granite, step)
     assert ours <= 1.1 * theirs < 0.2
 
 
+def test_int8_kv_is_far_nearer_fp16_than_the_weights_are_to_their_original(granite):
+    path, tokens, original, theirs = granite
+    found = {}
+    for kv in ("fp16", "int8"):
+        with running(path, prefill=512, kv=kv, max_context=LENGTH) as runner:
+            found[kv] = logits(runner, [tokens], [512])[0]
+    apart, ours = distance(found["fp16"], found["int8"]), distance(original, found["int8"])
+    print(f"Mean KL of int8 KV: {apart:.5f} from fp16, {ours:.5f} from the original")
+    assert 0 < apart < theirs / 4 and ours <= 1.1 * theirs
+
+
 def test_smollm_holds_a_conversation():
     messages = []
     with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu") as engine:

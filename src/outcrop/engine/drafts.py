@@ -54,9 +54,10 @@ class Drafter:
         room = min(room, len(free) if layout.state_bytes else room)
         self._steps, self._drafts = self._steps + 1, {each: self._look_up(each, room) for each in sequences}
         fixed, probing = self._config.spec is not None, self._steps % PROBE_STEPS == 0
-        heads = self._run_head([held[i] for held, i in free[:room]], fixed, probing) if runner.head else 0
+        room = 0 if self.pace.unsure and not fixed else room
+        heads = self._run_head([held[i] for held, i in free[:room]], fixed, probing) if runner.head and room else 0
         chances = [draft.chances for draft in self._drafts.values()]
-        depths = self.pace.depths(chances, 0 if probing and self.pace.unsure and not fixed else room, heads, fixed)
+        depths = self.pace.depths(chances, room, heads, fixed)
         parts = {}
         for (sequence, draft), depth in zip(self._drafts.items(), depths, strict=True):
             draws = sequence.draws(draft.tokens[:depth])

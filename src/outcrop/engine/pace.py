@@ -4,7 +4,8 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 
 PRIOR_ROW = 0.3  # of a one-row step, for each further row
-MARGIN = 1.05  # by which a draft must beat its cost
+MARGIN = 1.1  # by which a draft must beat its cost
+MOST_EVIDENCE = 16  # so that old measurements fade
 PROBE_STEPS = 32  # between steps that do what does not seem to pay, to learn whether it does
 
 
@@ -19,7 +20,7 @@ class Odds:
 
     def learn(self, kind: Hashable, right: bool) -> None:
         rate, seen = self._rates[kind]
-        self._rates[kind] = rate + (right - rate) / (seen + 1), min(seen + 1, 40)
+        self._rates[kind] = rate + (right - rate) / (seen + 1), min(seen + 1, 64)
 
 
 class Pace:
@@ -28,12 +29,12 @@ class Pace:
     def __init__(self) -> None:
         self.row, self.head = PRIOR_ROW, 0.1  # the second is one run of the draft head
         self._last: tuple[int, float] | None = None
-        self._lessons, self._alike = 1, 0
+        self._evidence, self._drafting = 1.0, 0  # for `row`; steps since one without drafts
 
     @property
     def unsure(self) -> bool:
-        """Steps have had the same rows for so long that one without drafts is due."""
-        return self._alike >= PROBE_STEPS
+        """A step without drafts is due, to compare the others with."""
+        return self._drafting >= PROBE_STEPS * self._evidence / MOST_EVIDENCE
 
     def cost(self, rows: int) -> float:
         return 1 + self.row * (rows - 1)
@@ -41,18 +42,16 @@ class Pace:
     def interrupt(self) -> None:
         self._last = None
 
-    def time_step(self, rows: int, seconds: float) -> None:
-        last, self._last = self._last, (rows, seconds)
-        self._alike = self._alike + 1 if last and last[0] == rows > 1 else 0
-        if not last or last[0] == rows:
-            if rows == 1:  # or one bad spell would end drafts for good
-                self.row -= 0.0005 * max(self.row - PRIOR_ROW, 0)
-            return
-        error = math.log(seconds / last[1] * self.cost(last[0]) / self.cost(rows))
-        slope = (rows - 1) / self.cost(rows) - (last[0] - 1) / self.cost(last[0])
-        self._lessons = min(self._lessons + 1, 12)
-        change = min(max(error, -0.5), 0.5) * slope / (slope**2 + 0.25) / self._lessons
-        self.row = min(max(self.row + change, 0.01), 1.5)
+    def time_step(self, rows: int, drafted: bool, seconds: float) -> None:
+        last, self._last, self._drafting = self._last, (rows, seconds), (self._drafting + 1) * drafted
+        if not drafted:  # or one bad spell would end drafts for good
+            self.row -= 0.0005 * max(self.row - PRIOR_ROW, 0)
+        if last and last[0] != rows:  # recursive least squares, on logarithms
+            error = math.log(seconds / last[1] * self.cost(last[0]) / self.cost(rows))
+            slope = (rows - 1) / self.cost(rows) - (last[0] - 1) / self.cost(last[0])
+            self._evidence = min(self._evidence + min(slope**2, 2), MOST_EVIDENCE)
+            change = min(max(error, -0.7), 0.7) * slope / max(slope**2 / 2, 1) / self._evidence
+            self.row = min(max(self.row + change, 0.01), 1.5)
 
     def time_head(self, seconds: float) -> None:
         if self._last:

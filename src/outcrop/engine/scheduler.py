@@ -229,7 +229,7 @@ class Scheduler:
             tokens = runner.finish()
         seconds = time.perf_counter() - began
         if drafting:
-            self._drafter.pace.time_step(rows, seconds)
+            self._drafter.pace.time_step(rows, rows > len(parts), seconds)
         else:
             self._drafter.pace.interrupt()
             if rows >= self._turn_rows or (seconds > TURN_SECONDS and reading):

@@ -90,6 +90,8 @@ class CudaOps(Ops):
             args.partial = self.new(splits * matrix.rows).address
             args.arrivals = arrivals.at(len(self.launches) % 8 * 4 * arrivals.stride).address
         shared = codebook_bytes(quant.name) + staged + 2 * tokens * args.span
+        if self.processors < blocks * jobs <= 2 * self.processors and not (routed and args.early):
+            shared = max(shared, self.shared_limit // 3)  # or the first processors to fall idle would take three each
         self.emit(f"product_thin<{quant.name}>", args, (blocks, jobs, splits), 32 * warps, shared)
 
     def _wide(self, matrix: Matrix, args: Any, routed: Routed | None) -> None:
@@ -98,7 +100,8 @@ class CudaOps(Ops):
             shared = codebook_bytes(matrix.quant.name) + 512 * tokens + 16 * tiles * warps * args.pitch
             blocks = ceil_div(matrix.rows, 16 * tiles * warps), self._jobs(routed, tokens)
             too_few = tokens > 64 and (routed or blocks[0] * blocks[1] < 2 * self.processors)
-            if not too_few and shared + STATIC_BYTES <= self.shared_limit:
+            too_short = tiles > 1 and matrix.cols < 1024  # then it is bound by its outputs, and needs more warps
+            if not too_few and not too_short and shared + STATIC_BYTES <= self.shared_limit:
                 break
         self.emit(f"product_wide<{matrix.quant.name}, {tokens}, {tiles}>", args, blocks, 32 * warps, shared)
 

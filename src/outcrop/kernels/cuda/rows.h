@@ -10,13 +10,16 @@ struct alignas(16) Four {
     FN float squares() const { return v[0] * v[0] + v[1] * v[1] + (v[2] * v[2] + v[3] * v[3]); }
 };
 
+// These are so short that the next kernel may as well start to fetch its weights with them.
+FN void begin_together() { release_next(), await_previous(); }
+
 #define FOUR(i) UNROLL for (int i = 0; i < 4; i++)
 
 FN void norm_fours(const Norm& a, Team t) {
     int col = 4 * member(), at = t.x * a.cols + col, size = *a.size;
     bool mine = col < a.cols;
     Four weight = mine && a.weight ? Four::at(a.weight + at) : Four{}, x{};
-    begin();
+    begin_together();
     if (t.y >= size) return;
     if (mine) x = Four::at(a.x[t.y] + at);
     if (mine && a.delta.data) {
@@ -35,7 +38,7 @@ FN void norm_fours(const Norm& a, Team t) {
 FN void gated_norm_fours(const GatedNorm& a, Team t) {
     int at = 4 * (t.x * members() + member()), size = *a.size;
     Four weight = Four::at(a.weight + 4 * lane());
-    begin();
+    begin_together();
     if (t.y >= size) return;
     Four x = Four::at(a.x[t.y] + at), gate = Four::at(a.gate[t.y] + at);
     float scale = 1.0f / sqrtf(across_lanes(x.squares(), Add{}) / 128 + a.eps);
@@ -51,7 +54,7 @@ template <int RUN> FN void conv_fours(const Conv& a, Team t) {
     Row row = a.batch.rows[first];
     if (first < end && row.state_in >= 0)
         FOUR(j) prefetch(a.state[row.state_in] + least(j, 2) * a.cols + at);
-    begin();
+    begin_together();
     for (int r = first; r < end; r++) {
         if (r > first) row = a.batch.rows[r];
         History history{a.x, a.state, row, 3, a.cols};
@@ -78,7 +81,7 @@ template <int RUN> FN void conv_fours(const Conv& a, Team t) {
 // The last team of row 0 only keeps the lanes' time.
 FN void combine_fours(const Combine& a, Team t) {
     int at = 4 * (t.x * members() + member()), size = *a.size;
-    begin();
+    begin_together();
     if (t.x == t.width - 1 && t.y == 0 && member() == 0 && a.mailbox) time_lanes(a);
     if (t.y >= size || t.x == t.width - 1) return;
     bool mine = at < a.cols, wait = false;

@@ -65,9 +65,8 @@ template <class F> FN void product_thin(const Product& a, Team t) {
         u8 *rings = t.shared + F::BOOK_BYTES, *ring = rings + warp() * a.stages * stage_bytes;
         uint4* x = (uint4*)(rings + warps() * a.stages * stage_bytes);
         Tile<F> tile(a, job, tiles * t.x + (warp() >> a.way_bits));
-        u8* target = opaque(ring);
         auto fetch = [&](int stage, int at) {
-            if (at < end) tile.template fetch<CHUNK, true>(target + stage * stage_bytes, at, end - at);
+            if (at < end) tile.template fetch<CHUNK, true>(ring + stage * stage_bytes, at, end - at);
             group_copies();
         };
         fetch_book<F>(a, t.shared);

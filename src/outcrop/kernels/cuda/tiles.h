@@ -55,8 +55,9 @@ template <class F> struct Tile {
             int skip = (u32)(u64)start(half, col) & 15, first = 16 * (lane() % 4);
             int bytes = skip - first + (u32)least(cols, COLS) / F::BLOCK * F::SIZE;
             const u8* from = (const u8*)((u64)start(half, col) & ~15ull) + first;
+            u8* to = ONCE ? opaque(place(stage, half) + first) : place(stage, half) + first;
             UNROLL for (int at = 0; at < 15 + COLS / F::BLOCK * F::SIZE; at += 64)
-                if (at < bytes) copy_async<ONCE>(place(stage, half) + first + at, from + at);
+                if (at < bytes) copy_async<ONCE>(to + at, from + at);
         }
     }
 

@@ -37,6 +37,8 @@ template <class F, int TOKENS, int TILES> FN void product_wide(const Product& a,
             UNROLL for (int m = 0; m < TILES; m++) tiles[m].template fetch<SPAN, false>(stage(m), col, a.cols - col);
     };
     fetch_book<F>(a, t.shared), fetch_weights(0), fetch_inputs(0);
+    if (a.mix.data)
+        FEW(i, 4 * job.count) prefetch(a.mix[job.first + i / 4] + row_of(a, TILES * t.x * warps(), i % 4 * 4));
     float sum[TILES][TOKENS / 8][4] = {};
     for (int step = 0; step < steps; step++) {
         finish_copies();

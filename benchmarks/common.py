@@ -1,0 +1,80 @@
+"""What the benchmarks that drive the engine directly have in common."""
+
+import json
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+
+import race
+
+from outcrop.config import Config
+from outcrop.engine.request import Failed, Finished, Request, Sampling, Timings, Token
+from outcrop.engine.scheduler import Scheduler
+from outcrop.files.gguf import ModelFile
+from outcrop.files.head import attach
+
+
+@dataclass
+class Answer:
+    tokens: list[Token]
+    timings: Timings
+    ms: float  # from submission to the end
+
+    @property
+    def tps(self):
+        return 1e3 * (self.timings.predicted_n - 1) / self.timings.predicted_ms
+
+
+def parse(options):
+    return dict(option.split("=", 1) for option in options)
+
+
+def engine(model, **options):
+    file, config = ModelFile(Path(model)), Config(**options)
+    if config.spec != 0:
+        attach(file, config.mtp)
+    return closing(Scheduler(file, config))
+
+
+def ids(scheduler, first, length):
+    return [(first + i) % scheduler.vocab_size for i in range(length)]
+
+
+def start(scheduler, prompt, count, **fields):
+    """Returns a function that waits for the answer."""
+    events, tokens, began = SimpleQueue(), [], time.perf_counter()
+    scheduler.submit(Request(prompt, count, Sampling(temperature=0), **fields), events.put)
+
+    def wait():
+        while not isinstance(event := events.get(), Finished):
+            if isinstance(event, Failed):
+                raise event.error
+            tokens.extend([event] * isinstance(event, Token))
+        return Answer(tokens, event.timings, 1e3 * (time.perf_counter() - began))
+
+    return wait
+
+
+def answer(scheduler, prompt, count, **fields):
+    return start(scheduler, prompt, count, **fields)()
+
+
+def drift(scheduler, neighbours=0):
+    """As race.py measures it, while that many other answers are being written. None for a model without a reference."""
+    reference = Path(__file__).with_name(f"reference-{scheduler.runner.layout.layers}.json")
+    if scheduler.runner.layout.file.metadata.get("general.name") != "yardstick" or not reference.exists():
+        return None
+    steps = []
+    for first, length in ((240000, 40), (244000, 600)):
+        others = [start(scheduler, ids(scheduler, 9000 * (n + 1), 8), 80) for n in range(neighbours)]
+        found = answer(scheduler, ids(scheduler, first, length), 24, n_probs=20, cache_prompt=False)
+        steps += [{str(token): logprob for token, logprob in step.top[1:]} for step in found.tokens]
+        for wait in others:
+            wait()
+    return race.drift(steps, json.loads(reference.read_text()))
+
+
+def show(result):
+    print(json.dumps({key: round(value, 3) if isinstance(value, float) else value for key, value in result.items()}))
