@@ -16,7 +16,7 @@ from outcrop.kernels.ops import Constants, Hot, cached_bytes
 from outcrop.layout.settings import Settings
 
 DEFAULT_CONTEXT = 32768
-DEPTH, RECURRENT_DEPTH = 15, 4  # the longest drafts for --spec auto; with recurrent state each token needs a slot
+DEPTH, RECURRENT_DEPTH = 28, 4  # the longest drafts for --spec auto; with recurrent state each token needs a slot
 HEAD_ROWS = 4  # sequences that the draft head serves at once
 
 Ids = NDArray[np.int64]
