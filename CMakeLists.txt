@@ -1,5 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
-project(outcrop LANGUAGES CXX)
+project(outcrop LANGUAGES NONE)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  message(FATAL_ERROR "Outcrop runs only on Linux on x86-64, and this is ${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}.")
+endif()
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "Outcrop needs a C++ compiler to build its CPU kernels, and found none that works. "
+                      "Install one, or name yours in CXX, and then install Outcrop again:\n"
+                      "  Debian, Ubuntu:  sudo apt install g++\n"
+                      "  Fedora, RHEL:    sudo dnf install gcc-c++\n"
+                      "  Arch:            sudo pacman -S gcc\n")
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
