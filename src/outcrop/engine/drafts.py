@@ -11,7 +11,6 @@ from itertools import accumulate
 from operator import mul
 
 from outcrop.engine.exchange import Part
-from outcrop.engine.lookup import LONGEST
 from outcrop.engine.pace import PROBE_STEPS, Odds, Pace
 from outcrop.engine.runner import Runner
 from outcrop.engine.sequence import Sequence
@@ -41,7 +40,8 @@ class Draft:
 class Drafter:
     def __init__(self, runner: Runner, slots: Slots) -> None:
         self._runner, self._slots, self._config = runner, slots, runner.config
-        self._odds, self.pace, self._steps = Odds(), Pace(), 0
+        needs = runner.plan.needs
+        self._odds, self.pace, self._steps = Odds(), Pace(needs.top_k / (needs.experts or 1)), 0
         self._spare, self._drafts = list(runner.layout.draft_slots), dict[Sequence, Draft]()
 
     def propose(self, sequences: list[Sequence]) -> dict[Sequence, Part]:
@@ -74,8 +74,8 @@ class Drafter:
         draft = Draft(most if most > 0 and self._slots.grow(sequence.slot, length + most) else 0)
         tokens, matched = sequence.lookup(sequence.tokens, draft.most) if draft.most else ([], 0)
         for at, token in enumerate(tokens):
-            order = min(matched + at, LONGEST).bit_length()
-            rate = self._odds.of(kind := ("lookup", order), order / 5.5)
+            order = min(matched + at, 128).bit_length()  # a copy that has lasted long tends to go on
+            rate = self._odds.of(kind := ("lookup", order), 1 / (1 + 6 / 2**order))
             if token in sequence.request.end_tokens or rate < self._config.spec_min_p:
                 break
             draft.add(token, rate, kind)

@@ -26,7 +26,9 @@ class Odds:
 class Pace:
     """A step's time is `cost(rows)` times a base. The base drifts, so only neighbouring steps are compared."""
 
-    def __init__(self) -> None:
+    def __init__(self, overlap: float = 0.0) -> None:
+        """`overlap` is the share of a layer's experts that one row uses."""
+        self._apart = 1 - overlap
         self.row, self.head = PRIOR_ROW, 0.1  # the second is one run of the draft head
         self._last: tuple[int, float] | None = None
         self._evidence, self._drafting = 1.0, 0  # for `row`; steps since one without drafts
@@ -36,8 +38,13 @@ class Pace:
         """A step without drafts is due, to compare the others with."""
         return self._drafting >= PROBE_STEPS * self._evidence / MOST_EVIDENCE
 
+    def _extra(self, rows: int) -> float:
+        """Half of a row's cost is for reading its experts, which the rows before it may have read."""
+        apart = self._apart
+        return (rows - 1 + (rows - 1 if apart == 1 else (apart - apart**rows) / (1 - apart))) / 2
+
     def cost(self, rows: int) -> float:
-        return 1 + self.row * (rows - 1)
+        return 1 + self.row * self._extra(rows)
 
     def interrupt(self) -> None:
         self._last = None
@@ -48,7 +55,7 @@ class Pace:
             self.row -= 0.0005 * max(self.row - PRIOR_ROW, 0)
         if last and last[0] != rows:  # recursive least squares, on logarithms
             error = math.log(seconds / last[1] * self.cost(last[0]) / self.cost(rows))
-            slope = (rows - 1) / self.cost(rows) - (last[0] - 1) / self.cost(last[0])
+            slope = self._extra(rows) / self.cost(rows) - self._extra(last[0]) / self.cost(last[0])
             self._evidence = min(self._evidence + min(slope**2, 2), MOST_EVIDENCE)
             change = min(max(error, -0.7), 0.7) * slope / max(slope**2 / 2, 1) / self._evidence
             self.row = min(max(self.row + change, 0.01), 1.5)
@@ -59,7 +66,8 @@ class Pace:
 
     def pays(self, chance: float, rows: int, tokens: float, heads: int = 0, more_heads: float = 0) -> bool:
         """Whether one more row, which gives a token with this chance, raises the tokens per second of a step."""
-        return chance * (self.cost(rows) + heads * self.head) > MARGIN * tokens * (self.row + more_heads * self.head)
+        more = self.row * (1 + self._apart**rows) / 2 + more_heads * self.head
+        return chance * (self.cost(rows) + heads * self.head) > MARGIN * tokens * more
 
     def depths(self, chances: Sequence[Iterable[float]], room: int, heads: int = 0, fixed: bool = False) -> list[int]:
         """How much of each sequence's draft to verify, given the chance that it is right up to each token."""
