@@ -1,0 +1,72 @@
+"""Times single steps of several sizes. On a card with PyTorch's profiler, it also lists their costliest kernels.
+
+python benchmarks/steps.py MODEL [option=value ...]      options as for outcrop.Engine
+"""
+
+import sys
+import time
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+
+from common import parse
+
+from outcrop.config import Config
+from outcrop.engine.exchange import Draw, Part
+from outcrop.engine.runner import Runner
+from outcrop.files.gguf import ModelFile
+from outcrop.layout.pools import Pools
+
+CASES = {"1 row": ([1], 100), "4 rows": ([4], 30), "4 sequences": ([1] * 4, 60), "400": ([400], 3), "4096": ([4096], 2)}
+
+
+def kernels(runner, step):
+    """Kernels overlap, so each is charged the time from the end of the one before to its own."""
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        step(), step()
+    events, launches = profiler.profiler.kineto_results.events(), runner._recording.launches
+    spans = sorted((each.start_ns(), each.duration_ns()) for each in events if each.name().startswith("run_"))
+    spent, counts, end = Counter(), Counter(), spans[-len(launches)][0]
+    for (start, duration), launch in zip(spans[-len(launches) :], launches, strict=True):
+        name = f"{launch.kernel} {launch.grid} x {launch.threads}"
+        spent[name], counts[name] = spent[name] + max(start + duration - end, 0), counts[name] + 1
+        end = max(end, start + duration)
+    for name, nanoseconds in spent.most_common(20):
+        print(f"  {nanoseconds / 1e6:8.3f} ms = {counts[name]:3} x {nanoseconds / counts[name] / 1e3:7.1f} us  {name}")
+
+
+def main(model, *options):
+    config = Config(**{"max_context": 36864, "quiet": True, "spec": 0} | parse(options))
+    runner = Runner(ModelFile(Path(model)), config)
+    pools = Pools(runner.layout.page_count, runner.layout.state_slots)
+    holdings = [pools.open(length) for length in (22000, 1000, 1000, 1000)]
+    texts = [[(1000 + 40000 * n + i) % runner.model.vocabulary for i in range(22000)] for n in range(4)]
+
+    def step(counts):
+        began = time.perf_counter()
+        parts = [Part(*each, [Draw()]) for each in zip(texts, holdings, counts, strict=False)]
+        runner.start(parts)
+        runner.finish()
+        for part in parts:
+            part.holding.commit(part.count)
+        return 1e3 * (time.perf_counter() - began)
+
+    step([min(64, runner.plan.chunk // 4)] * 4)
+    for name, (counts, repeats) in CASES.items():
+        if sum(counts) > runner.plan.chunk:
+            continue
+        while runner.owes:
+            runner.refill()
+        before, ms = runner.totals.copy(), median(step(counts) for _ in range(repeats))
+        lanes = {key: round((runner.totals - before)[key] / repeats) for key in ("hits", "pulls", "misses")}
+        print(f"{name}: {ms:.2f} ms, {lanes}")
+        if runner.gpu and find_spec("torch"):
+            kernels(runner, lambda counts=counts: step(counts))
+    runner.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
