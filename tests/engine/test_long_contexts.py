@@ -59,7 +59,7 @@ def test_running_sequences_share_the_pages_of_a_prefix(name, caplog):
 @pytest.mark.parametrize("window", [0, 512])
 def test_a_slow_prompt_leaves_an_answer_its_turn(monkeypatch, window):
     """Every step overruns, so the prompt moves by the least that it can between two tokens."""
-    monkeypatch.setattr("outcrop.engine.scheduler.TURN_SECONDS", 1e-6)
+    monkeypatch.setattr("outcrop.engine.steps.TURN_SECONDS", 1e-6)
     with Talker(HYBRID, prefill=64, prefill_window=window, max_context=1024, spec=0) as talker:
         order, prompt = [], []
 

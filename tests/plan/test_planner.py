@@ -36,10 +36,12 @@ class Model:
 
     def needs(self, config):
         context, sequences = config.max_context or 32768, config.parallel
-        kv, state = self.kv_per_token * (context + 64 * (sequences - 1)), lambda n: self.state_per_slot * (2 * n + 1)
+        kv = self.kv_per_token * (context + 64 * (sequences - 1)) // (2 if config.kv == "int8" else 1)
+        far = kv * max(context - config.kv_resident, 0) // context
+        state = self.state_per_slot * (2 * sequences + (config.spec != 0))
         return Needs(
-            self.weights, kv, state, context, sequences, self.expert_sizes, self.experts, self.top_k, self.residual,
-            1074, self.buffers, self.host_buffers,
+            self.weights, kv - far, state, context, sequences, self.expert_sizes, self.experts, self.top_k,
+            self.residual, 1074, self.buffers, self.host_buffers, self.needs, far,
         )  # fmt: skip
 
 
@@ -103,7 +105,7 @@ def test_the_parts_add_up():
     for seed in SEEDS:
         j = as_json(plan := case(seed)[3])
         model = j["dense_bytes"] + j["kv_bytes"] + j["recurrent_bytes"] + j["draft_bytes"] + j["buffers_bytes"]
-        ram = j["process_bytes"] + j["ram_expert_bytes"] + j["transit_bytes"] + j["prompt_cache_bytes"]
+        ram = sum(j[f"{part}_bytes"] for part in ("process", "kv_ram", "ram_expert", "transit", "prompt_cache"))
         vram = j["driver_bytes"] + j["graphs_bytes"] + j["cache_bytes"]
         assert (j["vram_bytes"], j["ram_bytes"]) == ((vram + model, ram) if j["device"] == "cuda" else (0, ram + model))
         assert 0 <= j["lend_slots_in_ram"] <= j["lend_slots"] <= j["cache_slots"] <= j["experts"], seed
@@ -182,7 +184,7 @@ def test_each_piece_of_advice_helps():
                 assert after.get(warning.kind, 0) < before[warning.kind], (seed, change)
                 assert "vram" in before or not (after.keys() - before.keys()) & {"vram", "ram"}, (seed, change)
                 options |= change.keys()
-    assert len(options) == 9
+    assert len(options) == 12
 
 
 def test_a_warning_blames_a_budget_only_if_it_is_the_limit():

@@ -107,6 +107,8 @@ class Drafter:
                     (draft := self._drafts[sequence]).add(token, rate, kind, expected)
                     rows, tokens, chance = rows + 1, tokens + draft.chances[-1], max(chance, draft.chances[-1])
                     going += [sequence] * (depth < draft.most)
+                else:  # or a head that never gives a draft would be run for ever
+                    odds.learn(expected, False)
         return depth
 
     def _head_part(self, sequence: Sequence, spare: int) -> Part:

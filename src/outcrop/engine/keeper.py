@@ -59,6 +59,10 @@ class Keeper:
         self._spares += self._leaving
         self._leaving = []
 
+    def free(self) -> None:
+        """Gives the RAM back now, not on collection. The device, which may have pinned it, must be closed."""
+        self._arena.ram = self._mover.ram = np.zeros(0, np.uint8)
+
     def limit(self, length: int) -> int:
         """Checkpoints for a prompt, so that they fit in RAM with its pages and its end, or else without them."""
         room = self._arena.states_beside(ceil_div(length, PAGE) + 1) - 1

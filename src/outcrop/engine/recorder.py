@@ -1,11 +1,13 @@
 """Records a model's steps as launches. Before anything is allocated, the same recording tells the planner its needs."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cache
 
 from outcrop import models
 from outcrop.config import Config
 from outcrop.engine.exchange import Exchange
+from outcrop.errors import ModelError
 from outcrop.experts.lanes import CpuLane, Homes, Lanes
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.args import record, struct
@@ -18,6 +20,7 @@ from outcrop.layout.layout import Layout, Table
 from outcrop.models.step import Step
 from outcrop.plan.needs import Needs
 
+log = logging.getLogger("outcrop")
 SAMPLING = "samplers", "adjustments", "masks", "tokens"
 SCORED = 4  # further outputs, at least, for a prompt whose tokens are all scored
 
@@ -33,9 +36,16 @@ class Recording:
 class Recorder:
     def __init__(self, file: ModelFile, config: Config, outputs: int | None = None) -> None:
         """A step draws up to `outputs` tokens: by default, one per sequence and draft."""
-        build = models.builder(file)
+        self._build = models.builder(file)
         self.config, self.layout = config, Layout(file, config)
-        self.model = build(self.layout)
+        try:
+            self.model = self._build(self.layout)
+        except ModelError as error:
+            if not self.layout.has_head or config.mtp:
+                raise
+            self.layout = Layout(file, config, head=False)
+            self.model = self._build(self.layout)  # raises again, unless the fault was the head's
+            log.warning("Drafts do without the MTP head, since with it %s", error)
         self.outputs = outputs or config.parallel + max(self.layout.depth, SCORED)
         self.residual_cols = self.model.width * self.model.final.streams
         self.threads, self.card = 1, dict[str, int]()  # the fields that `CudaOps` adds, or none for the CPU
@@ -48,7 +58,7 @@ class Recorder:
         return CpuLane(layers, rows, self.threads, self.config.deterministic) if self.card and layers else None
 
     def needs(self) -> Needs:
-        layout, layers, exchange = self.layout, self.layout.experts, self.exchange(1)
+        exchange = self.exchange(1)
 
         @cache
         def buffers(rows: int) -> int:
@@ -62,14 +72,22 @@ class Recorder:
             lane = self.cpu_lane(rows)
             return self.exchange(rows).region.size + (lane.shared.size + lane.own.size if lane else 0)
 
-        hot = (layout.hot_kv.size + layout.hot_tags.size) * bool(self.card)
-        return Needs(
-            weights=layout.weights.size, kv=layout.kv.size + hot, state_size=layout.state_size, context=layout.context,
-            sequences=layout.sequences, expert_sizes=tuple(layer.nbytes for layer in layers),
-            experts=layers[0].count if layers else 0, top_k=layers[0].top_k if layers else 0,
-            residual=4 * round_up(self.residual_cols, 64), launches=len(self.record(1, Region(), exchange).launches),
-            buffers=buffers, host_buffers=host_buffers, far_kv=layout.far_kv.size, head=self.model.head_bytes,
-        )  # fmt: skip
+        def under(config: Config) -> Needs:
+            layout = Layout(self.layout.file, config, self.layout.has_head)
+            return sized(layout, self._build(layout).head_bytes)
+
+        def sized(layout: Layout, head: int) -> Needs:
+            hot, layers = (layout.hot_kv.size + layout.hot_tags.size) * bool(self.card), layout.experts
+            return Needs(
+                weights=layout.weights.size, kv=layout.kv.size + hot, state=layout.state.size, context=layout.context,
+                sequences=layout.sequences, expert_sizes=tuple(layer.nbytes for layer in layers),
+                experts=layers[0].count if layers else 0, top_k=layers[0].top_k if layers else 0,
+                residual=4 * round_up(self.residual_cols, 64), launches=launches, buffers=buffers,
+                host_buffers=host_buffers, under=under, far_kv=layout.far_kv.size, head=head,
+            )  # fmt: skip
+
+        launches = len(self.record(1, Region(), exchange).launches)
+        return sized(self.layout, self.model.head_bytes)
 
     def _ops(self, rows: int, buffers: Region) -> Ops:
         common = rows, Array(buffers, 0), buffers, self.layout.constants, self.config.deterministic

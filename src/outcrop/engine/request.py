@@ -77,6 +77,7 @@ class SlotInfo:
     id: int
     tokens: int  # of the conversation that it holds
     busy: bool
+    request: Request | None = None  # the one that it runs, as it was submitted
 
 
 @dataclass(frozen=True)

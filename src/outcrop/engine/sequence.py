@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from outcrop import system
 from outcrop.cache.misses import Why
 from outcrop.engine.exchange import Draw, Part
@@ -17,6 +19,7 @@ from outcrop.errors import OutcropError
 from outcrop.layout.pools import Holding
 
 Reason = Literal["eos", "limit", "context", "cancelled"]
+NO_TOKEN = np.zeros(0, np.uint32)  # a mask
 
 
 def no_slot() -> Slot:
@@ -80,24 +83,24 @@ class Sequence:
         return Part(self.tokens, self.holding, count, draws, marks)
 
     def draw(self, ahead: list[int]) -> Draw:
-        """For the token after its own and a draft."""
+        """For the token after its own and a draft. A guide that fails after a draft has only cut it short."""
         mask = None
         if (guide := self.request.guide) and not self.error:
             try:
                 mask = guide.allowed(ahead)
             except OutcropError as error:
-                self.error = error
+                self.error, mask = None if ahead else error, NO_TOKEN
         return self.sampler.draw(self.generated + len(ahead), self.tokens, ahead, mask)
 
     def draws(self, draft: list[int]) -> list[Draw]:
         """One for its next token, and one after each of the draft's that the guide allows."""
         draws = [self.draw([])]
         for at, token in enumerate(draft):
-            if (mask := draws[-1].mask) is not None and not (
-                token < 32 * len(mask) and mask[token // 32] >> token % 32 & 1
-            ):
+            mask = draws[-1].mask
+            allowed = mask is None or (token < 32 * len(mask) and mask[token // 32] >> token % 32 & 1)
+            if not allowed or (draw := self.draw(draft[: at + 1])).mask is NO_TOKEN:
                 break
-            draws.append(self.draw(draft[: at + 1]))
+            draws.append(draw)
         return draws
 
     def accept(self, token: int) -> bool:

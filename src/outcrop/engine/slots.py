@@ -42,7 +42,7 @@ class Slots:
         layout, self._config, self.keeper = runner.layout, runner.config, Keeper(runner)
         self.archive, self.pools = self.keeper.archive, Pools(layout.page_count, layout.state_slots)
         self.all = [Slot(i, self.pools.open(0) or Holding([])) for i in range(layout.sequences)]
-        self._page_count = layout.page_count
+        self._page_count, self._warned = layout.page_count, False
         self.unkept: list[Slot] = []  # their requests have ended, and `tidy` is due
 
     def _known(self) -> list[Source]:
@@ -150,8 +150,8 @@ class Slots:
         """Before a slot's state is overwritten. RAM may have evicted its copy since its request ended."""
         if len(slot.tokens) and not self._in_ram(slot) and not self.keeper.keep(slot):
             self.archive.losses.add(self.keeper.snapshot(slot), "slot")
-            if not quiet:
-                length = len(slot.tokens)
+            if not quiet and not self._warned:
+                length, self._warned = len(slot.tokens), self._config.cache_ram == 0  # then it was the user's choice
                 log.warning("A conversation of %d tokens loses its slot, and does not fit --cache-ram.", length)
 
     def _clear(self, slot: Slot, kept_pages: int = 0) -> None:

@@ -50,7 +50,7 @@ class Experts:
 
 
 class Layout:
-    def __init__(self, file: ModelFile, config: Config) -> None:
+    def __init__(self, file: ModelFile, config: Config, head: bool = True) -> None:
         self.file, self.settings = file, Settings(file)
         trained = self.settings.count("context_length", most=1 << 30)
         self.context = min(trained, DEFAULT_CONTEXT) if config.max_context is None else config.max_context or trained
@@ -58,12 +58,14 @@ class Layout:
         beyond = next((name for name in file.tensors if name.startswith(f"blk.{blocks}.")), None)
         self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
         self.layers = blocks - self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        self.has_head = self.layers < blocks and config.spec != 0
+        self.has_head = head and self.layers < blocks and config.spec != 0
         self.page_count = ceil_div(self.context, PAGE) + self.sequences - 1  # each may leave a page part empty
         self.state_slots = 2 * self.sequences + 1  # a step reads one and writes the other; a window needs a spare
         self.mark_slots = range(self.state_slots, self.state_slots + 2 * bool(config.prompt_cache))  # for checkpoints
         self._spec, self.head_rows = config.spec, min(self.sequences, HEAD_ROWS)
-        self.draft_slots = range(self.mark_slots.stop, self.mark_slots.stop + self._draft_slots(self.sequences))
+        # Drafts also borrow the slot that each idle sequence would write.
+        drafts = 0 if config.spec == 0 else max((config.spec or RECURRENT_DEPTH) + 1 - self.sequences, 1)
+        self.draft_slots = range(self.mark_slots.stop, self.mark_slots.stop + drafts)
         self.state_bytes = 0  # of one slot, which holds every layer's state
         self.paged: list[tuple[Array, int]] = []  # each cache, and its bytes per page
         self.kv_type = QUANTS[{"fp16": "F16", "int8": "Q8_0", "f32": "F32"}[config.kv]]
@@ -83,13 +85,6 @@ class Layout:
     def depth(self) -> int:
         """The most draft tokens in a step."""
         return (RECURRENT_DEPTH if self.state_bytes else DEPTH) if self._spec is None else self._spec
-
-    def _draft_slots(self, sequences: int) -> int:
-        """Drafts also borrow the slot that each idle sequence would write."""
-        return 0 if self._spec == 0 else max((self._spec or RECURRENT_DEPTH) + 1 - sequences, 1)
-
-    def state_size(self, sequences: int) -> int:
-        return (2 * sequences + 1 + len(self.mark_slots) + self._draft_slots(sequences)) * self.state_bytes
 
     def state_address(self, slot: int) -> int:
         return self.state.base + slot * self.state_bytes
@@ -172,7 +167,7 @@ class Layout:
     def recurrent(self, values: int) -> Array:
         """That many floats in every state slot."""
         start, self.state_bytes = self.state_bytes, round_up(self.state_bytes + 4 * values, ALIGNMENT)
-        self.state.size, self.state.stride = self.state_size(self.sequences), self.state_bytes // 4
+        self.state.size, self.state.stride = self.draft_slots.stop * self.state_bytes, self.state_bytes // 4
         return Array(self.state, start, values)
 
     def finish(self) -> None:

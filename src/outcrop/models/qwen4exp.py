@@ -19,7 +19,8 @@ def build(layout: Layout) -> Decoder:
     def mixer(i: int, block: str) -> Block:
         if is_recurrent(layout, i):
             return DeltaNet(layout, block, silu_gate=False)
-        ratio = settings.counts("attention.compress_ratios", i + 1)[i]
+        ratios = settings.counts("attention.compress_ratios", min(i + 1, layout.layers))
+        ratio = ratios[i] if i < layout.layers else max(ratios[i : i + 1], default=0) or max(ratios[:i])
         settings.require(ratio, f"its converter left sparse attention off in layer {i} (attention.compress_ratios)")
         return Attention(layout, block, rotary, normed=True, gated=True, indexer=Indexer(layout, block, rotary, ratio))
 

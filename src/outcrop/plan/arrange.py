@@ -129,8 +129,8 @@ def with_prompt_cache(plan: Plan, config: Config) -> Plan:
     """It takes what the experts leave. If that is nothing, prompts are at their slowest, so it takes some headroom."""
     if config.cache_ram is not None or not config.prompt_cache:
         return plan
-    left, headroom = plan.hardware.ram - plan.ram_to_take, _headroom(plan.hardware.ram, config)
-    useful = min(max(32 * (plan.needs.kv + plan.needs.state), GIB // 4), PROMPT_CACHE)  # pinning takes time
+    needs, left, headroom = plan.needs, plan.hardware.ram - plan.ram_to_take, _headroom(plan.hardware.ram, config)
+    useful = min(max(32 * (needs.kv + needs.far_kv + needs.state), GIB // 4), PROMPT_CACHE)  # pinning takes time
     return replace(plan, prompt_cache=min(max(left - headroom, min(left, headroom) // 2, 0), useful) // MIB * MIB)
 
 

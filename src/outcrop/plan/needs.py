@@ -2,10 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Self
+
+from outcrop.config import Config
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -16,7 +17,7 @@ class Needs:
 
     weights: int
     kv: int
-    state_size: Callable[[int], int]  # for that many sequences
+    state: int
     context: int
     sequences: int
     expert_sizes: tuple[int, ...]  # one per layer that has experts
@@ -26,12 +27,9 @@ class Needs:
     launches: int  # per step
     buffers: Callable[[int], int]  # on the device, for a step of that many rows
     host_buffers: Callable[[int], int]
+    under: Callable[[Config], "Needs"]  # other options, for advice. The buffers stay as large as they are
     far_kv: int = 0  # in RAM, whatever the device
     head: int = 0  # of the weights, a draft head's. If there is one, the last experts are its own
-
-    @property
-    def state(self) -> int:
-        return self.state_size(self.sequences)
 
     @cached_property
     def _ends(self) -> tuple[int, ...]:
@@ -65,12 +63,6 @@ class Needs:
     def slots_within(self, nbytes: int) -> int:
         ranks, rest = divmod(max(nbytes, 0), self._ends[-1] or 1)
         return min(ranks * self.layers + bisect_right(self._ends, rest) - 1, self.all_slots)
-
-    def resized(self, context: int, sequences: int) -> Self:
-        """Near enough for advice: never less than the real needs of a smaller context or fewer sequences."""
-        share = (context + 64 * sequences) / (self.context + 64 * (self.sequences - 1))
-        kv, far = min(int((self.kv + self.far_kv) * share), self.kv), min(int(self.far_kv * share), self.far_kv)
-        return replace(self, context=context, sequences=sequences, kv=kv, far_kv=far)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,13 @@ from outcrop.plan.plan import Caution, Plan
 # The values that advice takes, in GiB, to two digits.
 BUDGETS = [*(n / 10**places for places in (4, 3, 2, 1) for n in range(10, 100)), *range(10, 100), *range(100, 4000, 10)]
 WORTH_SAYING = 0.9  # advice that is no cure leaves at most this share of a shortfall
+SACRIFICES = (
+    "max_context",
+    "parallel",
+    "kv",
+    "kv_resident",
+    "spec",
+)  # they shrink the needs, at a cost to the user
 
 MORE_VRAM = "Freeing VRAM, a larger card or a smaller quant would help."
 MORE_RAM = "Freeing RAM, or a smaller quant, would help."
@@ -151,6 +158,10 @@ def _choices(kind: str, plan: Plan, config: Config) -> Iterator[tuple[str, Seque
     asked = {"chunk": config.prefill, "window": config.prefill_window}.get(kind)  # a shorter context would cut it too
     yield "max_context", halves(needs.context, max(512, int(asked or 0)))
     yield "parallel", halves(needs.sequences, 1)
+    yield "kv", ["int8"] * (config.kv != "int8")
+    if hardware.vram is not None:
+        yield "kv_resident", halves(min(config.kv_resident, needs.context), 1024)
+    yield "spec", [0] * (config.spec != 0)
     if kind == "vram":
         yield "device", ["cpu"]
 
@@ -163,9 +174,7 @@ def _nearest(kind: str, plan: Plan, config: Config, option: str, values: Sequenc
     def left(value: Any) -> float:
         """The share of the shortfall that remains: all of it, if a graver one appears."""
         changed = replace(config, **{option: value})
-        needs, hardware = plan.needs, plan.hardware
-        if option in ("max_context", "parallel"):
-            needs = needs.resized(value if option == "max_context" else needs.context, changed.parallel)
+        needs, hardware = plan.needs.under(changed) if option in SACRIFICES else plan.needs, plan.hardware
         tried = arrange(needs, replace(hardware, vram=None) if option == "device" else hardware, changed)
         after = _shortfalls(tried, changed)
         if any(before[each] <= 0 for each in graver if each in after) or (option == "device" and "ram" in after):
@@ -174,7 +183,7 @@ def _nearest(kind: str, plan: Plan, config: Config, option: str, values: Sequenc
             return 0.001
         return after.get(kind, 0) / before[kind]
 
-    enough = 0 if option in ("max_context", "parallel") else WORTH_SAYING  # these cost the user something
+    enough = 0 if option in SACRIFICES else WORTH_SAYING
     if not values or (best := left(values[-1])) > enough:
         return {}
     return {option: values[bisect_left(values, True, hi=len(values) - 1, key=lambda value: left(value) <= best)]}
