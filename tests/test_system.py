@@ -76,3 +76,16 @@ FILE_PAGES = f"anon {GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}"
 )
 def test_available_ram(tmp_path, cgroup, files, gib):
     assert system.available_ram(machine(tmp_path, cgroup, files)) == gib * GIB
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "limit"),
+    [
+        (V2, v2_memory("box/job", "max", GIB), None),
+        (V2, v2_memory("box/job", 8 * GIB, GIB) | v2_memory("box", 6 * GIB, GIB), 6 * GIB),
+        (V1, v1_memory("box/job", (1 << 63) - 4096, GIB), None),
+        (V1, v1_memory("box/job", 8 * GIB, GIB), 8 * GIB),
+    ],
+)
+def test_ram_limit(tmp_path, cgroup, files, limit):
+    assert system.ram_limit(machine(tmp_path, cgroup, files)) == limit

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -75,6 +76,22 @@ def available_ram(root: Path = Path("/")) -> int:
                 files = stat.get("active_file", 0) + stat.get("inactive_file", 0)
                 free = min(free, int(_read(group / limit)) - int(_read(group / used) or 0) + files)
     return free
+
+
+def ram_limit(root: Path = Path("/")) -> int | None:
+    """The tightest that a control group sets. Version 1 writes "none" as a huge number."""
+    names = "memory.max", "memory.limit_in_bytes"
+    limits = [_read(group / name) for group in _control_groups(root, "memory") for name in names]
+    return min((int(limit) for limit in limits if limit.isdigit() and int(limit) < 1 << 62), default=None)
+
+
+def has_huge_pages() -> bool:
+    return bool(re.search(r"\[(always|madvise)]", _read(Path("/sys/kernel/mm/transparent_hugepage/enabled"))))
+
+
+def nvidia_driver(root: Path = Path("/")) -> str:
+    """Its version, or nothing, as under WSL."""
+    return _read(root / "sys/module/nvidia/version")
 
 
 def _status(name: str, key: str) -> int:

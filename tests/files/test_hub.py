@@ -13,9 +13,12 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from support import mtp
+from support.converted import tiny_file
+from support.edited import Copy
 
+from outcrop.cli import main
 from outcrop.errors import ModelError
-from outcrop.files import download
+from outcrop.files import download, outline
 from outcrop.files.choose import choose, gguf_models
 from outcrop.files.gguf import ModelFile
 from outcrop.files.head import attach
@@ -293,3 +296,55 @@ def test_an_unknown_architecture_is_refused_before_its_weights(hub):
     with pytest.raises(ModelError, match="'bert' model"):
         locate(REPO)
     assert ("model.safetensors", 0) not in hub.served
+
+
+@pytest.fixture
+def large(hub, tmp_path, monkeypatch):
+    """Publishes a tiny model in shards, and makes it count as large. Returns its local copy."""
+
+    def publish(**metadata):
+        (copy := Copy(tiny_file("qwen3moe"))).metadata.update(metadata)
+        (folder := tmp_path / "upload").mkdir()
+        copy.write(folder / "m.gguf", split_max_tensors=20)
+        hub.files = {f"Q8_0/{path.name}": path.read_bytes() for path in folder.iterdir()}
+        assert len(hub.files) > 1
+        with ModelFile(min(folder.iterdir())) as file:
+            monkeypatch.setattr(outline, "USUAL_HEADER", next(iter(file.tensors.values())).offset)
+        return folder
+
+    monkeypatch.setattr(outline, "LARGE", 1000)
+    return publish
+
+
+@pytest.mark.parametrize("case", ["usual", "long header", "no ranges"])
+def test_a_large_model_is_planned_without_its_download(hub, large, case, tmp_path, monkeypatch, capsys):
+    def planned(model):
+        budgets = "--device", "cuda", "--vram-budget-gib", "8", "--resident-budget-gib", "1", "--cache-ram", "64"
+        assert main(["plan", "-m", str(model), "--json", *budgets]) == 0
+        plan = json.loads(capsys.readouterr().out)
+        return [plan[key] for key in ("dense_bytes", "cache_bytes", "kv_bytes", "experts", "warnings")]
+
+    local, hub.ranges = large(), case != "no ranges"
+    if case == "long header":
+        monkeypatch.setattr(outline, "USUAL_HEADER", 100)
+    assert planned(REPO) == planned(local)
+    assert len(hub.served) == len(hub.files) * (2 if case == "long header" else 1)
+    assert not (tmp_path / "cache").exists()
+
+
+def test_the_plan_comes_before_a_large_download_and_only_then(hub, large, capsys, caplog):
+    large()
+    command = ["run", "-m", REPO, "--device", "cpu", "-n", "1", "Hello"]
+    assert main(command) == 0
+    err = capsys.readouterr().err
+    assert err.index("SSD remainder") < err.index(f"Downloading {REPO}") and "is a download of" in err + caplog.text
+    requests = hub.requests
+    assert main(command) == 0
+    assert hub.requests == requests
+
+
+def test_a_large_model_that_cannot_run_is_not_downloaded(large, tmp_path, capsys):
+    large(**{"qwen3moe.expert_count": 3})
+    assert main(["run", "-m", REPO, "Hello"]) == 1
+    assert f"error: {REPO}/Q8_0/m-00001" in capsys.readouterr().err
+    assert not (tmp_path / "cache").exists()

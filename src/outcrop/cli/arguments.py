@@ -92,6 +92,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     cache = commands.add_parser("cache", help=stored, description=f"{stored.capitalize()}.", allow_abbrev=False)
     cache.add_argument("action", choices=("list", "clear"))
     _add(cache.add_argument_group("engine"), {"cache_dir": Config.declared()["cache_dir"]})
+    checks = "check this machine, and say which Flash-Next file suits it"
+    commands.add_parser("doctor", help=checks, description=f"C{checks[1:]}.")
     words, unneeded = list(sys.argv[1:] if argv is None else argv), list[str]()
     if words[:1] == ["serve"]:
         words[1:], unneeded = llama_flags.translate(words[1:], os.environ)

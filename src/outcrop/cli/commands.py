@@ -18,15 +18,25 @@ from outcrop.config import Config, Serving
 from outcrop.engine.request import Progress
 from outcrop.errors import ContextOverflowError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.files.head import attach
 from outcrop.files.locate import locate
+from outcrop.files.outline import outline
+from outcrop.plan.plan import Plan
+from outcrop.plan.report import as_json, as_table
 
 BENCH_PROMPT, BENCH_ANSWER = 2048, 128
 
 
 @contextmanager
 def _load(args: Namespace) -> Iterator[Runtime]:
+    config = options(Config, args)
+    with outline(args.model) as file:
+        if file:
+            for line in _shown(_planned(file, config), config):
+                say(line)
+            say("Ctrl-C stops the download, and the next run carries on from there.")
     with bars(in_bytes=True) as progress:
-        runtime = Runtime(args.model, options(Config, args), progress)
+        runtime = Runtime(args.model, config, progress)
     with closing(runtime):
         say(f"{runtime.name}: {runtime.scheduler.summary}")
         yield runtime
@@ -148,21 +158,35 @@ def serve(args: Namespace) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # closing saves the prompt cache
 
 
-def plan(args: Namespace) -> None:
+def _planned(file: ModelFile, config: Config) -> Plan:
     from outcrop.engine.devices import plan_only
-    from outcrop.files.head import attach
-    from outcrop.plan.report import as_json, as_table
 
-    config = options(Config, args)
-    with bars(in_bytes=True) as progress, ModelFile(locate(args.model, progress)) as file:
-        if config.spec != 0:
+    if config.spec != 0:
+        with bars(in_bytes=True) as progress:
             attach(file, config.mtp, progress)
-        planned = plan_only(file, config)
-    if args.json:
-        print(json.dumps(as_json(planned)))
-        return
-    for line in [as_table(planned)] * (not config.quiet) + [f"warning: {warning}" for warning in planned.warnings]:
+    return plan_only(file, config)
+
+
+def _shown(planned: Plan, config: Config) -> list[str]:
+    return [as_table(planned)] * (not config.quiet) + [f"warning: {each}" for each in planned.warnings]
+
+
+def plan(args: Namespace) -> None:
+    config = options(Config, args)
+    with outline(args.model) as file:
+        if not file:
+            with bars(in_bytes=True) as progress:
+                file = ModelFile(locate(args.model, progress))
+        with file:
+            planned = _planned(file, config)
+    for line in [json.dumps(as_json(planned))] if args.json else _shown(planned, config):
         print(line)
+
+
+def doctor(_: Namespace) -> None:
+    from outcrop.cli.doctor import examine
+
+    examine()
 
 
 def cache(args: Namespace) -> None:

@@ -11,6 +11,11 @@ from outcrop.errors import ModelError
 Progress = Callable[[str, int, int], None]  # a label, bytes done, bytes in all
 
 
+def nearest(folder: Path) -> Path:
+    """The folder, or where it would be made."""
+    return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
+
+
 def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise ModelError(

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -26,7 +26,7 @@ PAUSES = (0, 1, 2, 4, 8)  # seconds before each further try that follows one wit
 
 
 @dataclass(frozen=True)
-class _Remote:
+class Remote:
     name: str
     url: str
     size: int
@@ -104,20 +104,43 @@ def download(repo: str, commit: str, names: list[str], cache: Path, progress: Pr
         (cache / "refs/main").write_text(commit)
 
 
-def size_of(repo: str, commit: str, names: list[str]) -> int:
+def describe(repo: str, commit: str, names: list[str], cache: Path) -> list[Remote]:
     with _explained(repo):
-        return sum(_describe(repo, commit, name, Path()).size for name in names)
+        return [_describe(repo, commit, name, cache) for name in names]
 
 
-def _describe(repo: str, commit: str, name: str, cache: Path) -> _Remote:
+def hollow_copy(repo: str, remote: Remote, length: int, path: Path) -> None:
+    """Writes the file's first `length` bytes, and then a hole up to its full size."""
+    with _explained(repo):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            with _ranged(remote, 0, min(length, remote.size)) as response:
+                for data in response.iter_bytes():
+                    file.write(data)
+                    if file.tell() > length:  # a mirror that ignores ranges
+                        break
+            file.truncate(remote.size)
+
+
+@contextmanager
+def _ranged(remote: Remote, start: int, end: int) -> Iterator[Any]:
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    with get_session().stream(
+        "GET", remote.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+    ) as response:
+        hf_raise_for_status(response)
+        yield response
+
+
+def _describe(repo: str, commit: str, name: str, cache: Path) -> Remote:
     url = f"{constants.ENDPOINT}/{repo}/resolve/{commit}/{quote(name)}"
     found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     if found.size is None:
         raise ValueError(f"the server gives no size for {name}")
-    return _Remote(name, url, found.size, cache / "blobs" / _checksum(found.etag))
+    return Remote(name, url, found.size, cache / "blobs" / _checksum(found.etag))
 
 
-def _link(remote: _Remote, link: Path) -> None:
+def _link(remote: Remote, link: Path) -> None:
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
     try:
@@ -126,7 +149,7 @@ def _link(remote: _Remote, link: Path) -> None:
         remote.blob.replace(link)
 
 
-def _fetch(remote: _Remote, report: Callable[[int], None]) -> None:
+def _fetch(remote: Remote, report: Callable[[int], None]) -> None:
     with remote.partial.open("a+b") as file:
         transfer = _Transfer(remote, file, report)
         furthest, pauses = 0, iter(PAUSES)
@@ -151,7 +174,7 @@ def _fetch(remote: _Remote, report: Callable[[int], None]) -> None:
 class _Transfer:
     """Appends to a partial file, and keeps the checksum of all that it holds."""
 
-    def __init__(self, remote: _Remote, file: IO[bytes], report: Callable[[int], None]) -> None:
+    def __init__(self, remote: Remote, file: IO[bytes], report: Callable[[int], None]) -> None:
         self.remote, self.file, self.report, self.sha = remote, file, report, hashlib.sha256()
         file.seek(0)
         while data := file.read(1 << 20):
@@ -161,10 +184,7 @@ class _Transfer:
     def request(self) -> None:
         start = self.file.tell()
         end = min(start + MAX_RANGE, self.remote.size)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with get_session().stream("GET", self.remote.url, headers=headers, timeout=timeout) as response:
-            hf_raise_for_status(response)
+        with _ranged(self.remote, start, end) as response:
             if response.status_code != 206:  # a mirror that ignores ranges sends the whole file
                 self.file.truncate(self.file.seek(0))
                 self.sha = hashlib.sha256()

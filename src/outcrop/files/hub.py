@@ -18,22 +18,19 @@ log = logging.getLogger("outcrop")
 
 def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     """The first GGUF file of the model, or the folder of a safetensors one."""
-    cache = _cache(repo)
-    if found := _cached(cache, quant):
+    cache = cache_of(repo)
+    if found := cached(cache, quant):
         return found
 
     from outcrop.files.download import download, list_files  # slow to import
 
     commit, names = list_files(repo)
     snapshot = cache / "snapshots" / commit
-    if models := gguf_models(names):
-        first = choose(repo, models, quant)
-        if missing := [name for name in shard_names(first) if name not in names]:
-            raise ModelError(f"{repo} lacks the shard {missing[0]}. Choose another quant, or wait for its upload.")
-        download(repo, commit, shard_names(first), cache, progress)
+    if gguf_models(names):
+        download(repo, commit, shards := chosen_shards(repo, names, quant), cache, progress)
         if heads := gguf_heads(names):
-            _offer(repo, commit, heads[0], snapshot / first)
-        return snapshot / first
+            _offer(repo, commit, heads[0], snapshot / shards[0])
+        return snapshot / shards[0]
 
     weights = checkpoint.weight_names(names)
     if not weights or not set(checkpoint.REQUIRED) <= set(names):
@@ -54,6 +51,13 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     return snapshot
 
 
+def chosen_shards(repo: str, names: list[str], quant: str | None) -> list[str]:
+    shards = shard_names(choose(repo, gguf_models(names), quant))
+    if missing := [name for name in shards if name not in names]:
+        raise ModelError(f"{repo} lacks the shard {missing[0]}. Choose another quant, or wait for its upload.")
+    return shards
+
+
 def fetch_head(repo: str, quant: str | None, progress: Progress) -> Path:
     """The first file of the repository's smallest MTP head, or of its smallest one of that quant."""
 
@@ -62,7 +66,7 @@ def fetch_head(repo: str, quant: str | None, progress: Progress) -> Path:
         whole = [head for head in (matching(heads, quant) if quant else heads) if set(shard_names(head)) <= set(names)]
         return whole[0] if whole else None
 
-    cache = _cache(repo)
+    cache = cache_of(repo)
     for snapshot, names in _snapshots(cache):
         if first := best(names):
             return snapshot / first
@@ -79,17 +83,17 @@ def fetch_head(repo: str, quant: str | None, progress: Progress) -> Path:
 
 
 def _offer(repo: str, commit: str, head: str, model: Path) -> None:
-    from outcrop.files.download import size_of
+    from outcrop.files.download import describe
 
-    if any(gguf_heads(names) for _, names in _snapshots(_cache(repo))):
+    if any(gguf_heads(names) for _, names in _snapshots(cache_of(repo))):
         return
     with suppress(ModelError), ModelFile(model) as file:  # whoever opens the model next reports its faults
         if not file.head_layers:
-            size = size_of(repo, commit, shard_names(head)) / 1e9
+            size = sum(shard.size for shard in describe(repo, commit, shard_names(head), Path())) / 1e9
             log.info("%s has an MTP head for faster decoding (%.2f GB). --mtp %s downloads it.", repo, size, repo)
 
 
-def _cache(repo: str) -> Path:
+def cache_of(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
@@ -105,7 +109,7 @@ def _converts_to(quant: str | None) -> bool:
     return quant is None or quant.upper() == "Q8_0"
 
 
-def _cached(cache: Path, quant: str | None) -> Path | None:
+def cached(cache: Path, quant: str | None) -> Path | None:
     """A complete copy, from the newest commit that has one. Without a quant, the only cached model will do."""
     for snapshot, names in _snapshots(cache):
         models = gguf_models(names)

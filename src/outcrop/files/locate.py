@@ -1,6 +1,7 @@
 """From what a user calls a model to a GGUF file on this machine."""
 
 import hashlib
+import os
 import shutil
 from pathlib import Path
 
@@ -22,12 +23,11 @@ def locate(model: str | Path, progress: Progress | None = None) -> Path:
     try:
         path = system.user_path(model)
         if not path.exists():
-            repo = REPO.fullmatch(str(model))
-            if not repo or repo[1].endswith((".gguf", ".safetensors")):
+            if not (repo := repository(model)):
                 raise ModelError(f"{model} does not exist. Name a GGUF file, a folder or owner/repo[:quant].")
             from outcrop.files.hub import fetch  # local models never load the hub's library
 
-            path = fetch(repo[1], repo[2], progress)
+            path = fetch(*repo, progress)
             if path.is_dir():
                 return _converted(path, progress)
         if path.is_dir():
@@ -37,6 +37,14 @@ def locate(model: str | Path, progress: Progress | None = None) -> Path:
         return _converted(path.parent, progress) if path.suffix == ".safetensors" else path
     except (OSError, RuntimeError) as error:  # the second is an unknown ~user
         raise ModelError(f"Cannot open {model}: {error}. Check the path and its permissions.") from error
+
+
+def repository(model: str | Path) -> tuple[str, str | None] | None:
+    """The repository and the quant, if that is what the name means."""
+    repo = REPO.fullmatch(str(model))
+    if not repo or repo[1].endswith((".gguf", ".safetensors")) or os.path.exists(model):  # noqa: PTH110
+        return None
+    return repo[1], repo[2]
 
 
 def _in_folder(folder: Path, progress: Progress) -> Path:

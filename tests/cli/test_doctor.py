@@ -1,0 +1,98 @@
+"""`outcrop doctor`, with no card, with the test GPU, and with broken ones."""
+
+import errno
+import re
+
+import pytest
+from huggingface_hub import constants
+from support.emulator import Emulator
+
+from outcrop.cli import doctor, main
+from outcrop.errors import OutcropError
+from outcrop.kernels.cuda import card
+from outcrop.plan.needs import GIB
+
+
+@pytest.fixture
+def examine(capsys, monkeypatch, tmp_path):
+    """Given what opens the card: the status, the findings by label, and stderr."""
+    monkeypatch.setattr(doctor, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(doctor, "DISK_PROBE_MIB", 2)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "not yet/hub"))
+
+    def run(make):
+        monkeypatch.setattr(card, "Card", make)
+        status = main(["doctor"])
+        out, err = capsys.readouterr()
+        assert not any(tmp_path.iterdir())
+        return status, dict(re.findall(r"^(\S.*?)  +(.*)", out, re.MULTILINE)), err
+
+    return run
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+NO_CARD = raising(card.NoCardError("There is no card."))
+
+
+def test_no_gpu_is_a_finding(examine):
+    status, found, _ = examine(NO_CARD)
+    assert (status, [*found]) == (0, ["CPU", "RAM", "Disk", "GPU", "NVRTC", "CPU self-test", "Flash-Next"])
+    assert found["GPU"] == "There is no card. Models will run on the CPU."
+    assert found["CPU self-test"].startswith("Passed") and "compiles for sm_75" in found["NVRTC"]
+
+
+def test_a_sound_gpu_passes(examine, make_gpu):
+    status, found, _ = examine(make_gpu)
+    assert status == 0 and found["GPU self-test"].startswith("Passed") and found["PCIe"].startswith("Pinned")
+
+
+@pytest.mark.parametrize("factor", [1.02, float("nan")])
+def test_a_gpu_that_miscounts_fails(examine, factor):
+    class Faulty(Emulator):
+        def read(self, address, out):
+            super().read(address, out)
+            out[:, -128:] *= factor
+
+    status, found, err = examine(lambda: Faulty(pinnable=0))
+    assert (status, err) == (1, "error: These checks found a problem: GPU self-test.\n")
+    assert "--device cpu" in found["GPU self-test"] and "will not pin" in found["PCIe"]
+
+
+def test_every_check_runs_after_a_problem(examine, monkeypatch):
+    monkeypatch.setattr(doctor, "_disk_speed", raising(OSError(errno.EROFS, "Read-only file system")))
+    status, found, err = examine(raising(OutcropError("The driver is too old.")))
+    assert (status, err) == (1, "error: These checks found a problem: Disk, GPU.\n")
+    assert "HF_HOME" in found["Disk"] and found["GPU"] == "PROBLEM: The driver is too old." and "Flash-Next" in found
+
+
+def test_missing_nvrtc_is_a_problem_only_for_a_gpu(examine, monkeypatch):
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", raising(RuntimeError("no such library")))
+    assert examine(NO_CARD)[0] == 0
+    status, found, _ = examine(Emulator)
+    assert status == 1 and "pip install" in found["NVRTC"] and "GPU self-test" not in found
+
+
+@pytest.mark.parametrize(
+    ("ram", "vram", "quant", "fits"),
+    [
+        (14, 12, "Q2_0", False),
+        (30, 16, "Q2_0", True),
+        (46, 12, "IQ3_XXS", True),
+        (60, 12, "IQ3_S", True),
+        (60, 0, "IQ3_XXS", True),
+        (120, 16, "UD-Q4_K_XL", True),
+    ],
+)
+def test_the_suggested_file(ram, vram, quant, fits):
+    said = doctor.suggest(ram * GIB, vram * GIB, 10**12)
+    assert (said.split()[0].partition(":")[2], "on the disk" not in said, "lacks" in said) == (quant, fits, False)
+
+
+def test_a_small_disk_is_pointed_out():
+    assert "lacks 11.3 GB" in doctor.suggest(120 * GIB, 0, 100 * 10**9)
