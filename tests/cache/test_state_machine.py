@@ -1,4 +1,4 @@
-"""Random requests, branches, cancels, restarts and failures. Every answer equals a cold one, within every budget."""
+"""Random requests, branches, drafts, cancels, restarts and failures. Each answer equals a cold one, in budget."""
 
 import errno
 import os
@@ -6,6 +6,8 @@ import pkgutil
 import random
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import product
 
 import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
@@ -18,8 +20,8 @@ from outcrop.errors import RequestError
 RAM_MIB, DISK_MIB, CONTEXT = 2, 3, 320
 
 
-def audit(slots):
-    """No reference, byte or page is lost, and every holder is counted."""
+def audit(slots, spare_states):
+    """No reference, byte, page or state slot is lost, and every holder is counted."""
     archive, arena = slots.archive, slots.archive.arena
     snapshots = [*(entry.snapshot for entry in archive.entries), *archive._saving]
     held = Counter(key for keys in (*map(keys_of, snapshots), *(slot.held for slot in slots.all)) for key in keys)
@@ -30,6 +32,8 @@ def audit(slots):
     holders = Counter(page for slot in slots.all for page in slot.holding.pages)
     assert holders == +slots.pools.holders
     assert sorted([*slots.pools.free_pages, *holders]) == list(range(CONTEXT // 64 + len(slots.all) - 1))
+    states = [*spare_states, *(each for slot in slots.all for each in slot.holding.slots)]
+    assert len(set(states)) == len(states) and not {*states} & {2 * len(slots.all) + n for n in range(3)}
     assert all(len(slot.checkpoints) <= 5 for slot in slots.all)
 
 
@@ -61,19 +65,19 @@ def request(rng, histories):
     prompt = history[: cut if cut < 230 else 70] + text(rng.getrandbits(30), rng.choice([0, 1, 9, 70])) or [1]
     turns = [at for at in turns if at < min(cut, len(prompt))] + [max(len(prompt) - 3, 0)]
     fields = {"root": 70, "turns": turns, "cache_prompt": rng.random() < 0.9, "slot": rng.choice([None, None, 0, 1])}
+    fields["among"] = rng.choice([(), (5, 6), (5, 6, 7)])  # answers that repeat themselves are drafted
     events, patience = iter(range(1000)), rng.choice([0, 1, 3, 5, *[None] * 8])
     return prompt, rng.choice([0, 1, 5, 20]), lambda event: next(events) == patience, fields
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", [HYBRID, ATTENTION])
+@pytest.mark.parametrize(("name", "seed"), [*product([HYBRID, ATTENTION], range(3)), ("qwen4exp+head", 1)])
 def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
     rng, seen, folder = random.Random(seed), Counter(), tmp_path / "store"
     histories = [(text(n, 70), []) for n in range(2)]
     inject(monkeypatch, random.Random(seed), seen)
     options = {"cache_ram": RAM_MIB, "cache_spill_mib": DISK_MIB, "cache_dir": folder, "max_context": CONTEXT}
     options |= {"parallel": 2 + seed % 2, "prefill_window": (0, 48, 256)[seed % 3], "prompt_cache": 4}
-    with Talker(name, prompt_cache_root=64, **options) as talker:
+    with Talker(name, prompt_cache_root=64, spec=2 + seed, **options) as talker:
         for _ in range(50):
             action, scheduler = rng.random(), talker.scheduler
             if action < 0.8:
@@ -82,6 +86,7 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
                     histories.append((talker.check(reply).history, reply.request.turns))
                     assert reply.request.cache_prompt or not reply.cached
                     seen.update(reused=reply.cached, read=reply.timings.prompt_n, cancelled=reply.reason == "cancelled")
+                    seen.update(drafted=reply.timings.draft_n, right=reply.timings.draft_n_accepted)
             elif action < 0.88:
                 talker.restart()
                 files = sorted(folder.glob("*/*"))
@@ -92,5 +97,6 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
                 errand = rng.choice([scheduler.save_slot, scheduler.restore_slot, None])
                 with suppress(CacheError, RequestError):
                     errand(rng.randrange(2), tmp_path / "slot") if errand else scheduler.erase_slot(rng.randrange(2))
-            talker.inside(audit)
+            talker.inside(partial(audit, spare_states=talker.scheduler._drafter._spare))
     assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"] + seen["add"] + seen["reading"]
+    assert 0 < seen["right"] < seen["drafted"]

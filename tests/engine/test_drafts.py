@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import mtp
-from support.cached import ATTENTION, HYBRID, OPTIONS, Reply, text
+from support.cached import ATTENTION, HYBRID, OPTIONS, Reply, path_of, text
 from support.converted import TOKENS, tiny_file
+from support.edited import Copy
 from support.steps import Talk, logits, running
 
 from outcrop.config import Config
 from outcrop.engine.exchange import Draw, Part
 from outcrop.engine.request import Failed, Request, Sampling, Scored
 from outcrop.engine.scheduler import Scheduler
-from outcrop.errors import OutcropError
+from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.layout.pools import Holding
 
@@ -39,10 +40,6 @@ def among(tokens, prompt, count=40, temperature=0, seed=None, guide=None, **samp
 
 def answers(scheduler, requests):
     return [reply.wait() for reply in [Reply(scheduler, request) for request in requests]]
-
-
-def path_of(name):
-    return mtp.head_file(name.removesuffix("+head")) if name.endswith("+head") else tiny_file(name)
 
 
 @pytest.mark.parametrize("spec", [None, 3])
@@ -119,6 +116,67 @@ def test_confidence_gates_drafts():
     assert counts[0] > counts[1] > counts[2] == 0
 
 
+def drafted(path, **options):
+    """Checks an answer against the same without drafts."""
+    request = among([5, 6, 7], text(0, 40), 60, temperature=1, seed=0)
+    with serving(path, **options | {"spec": 0}) as plain, serving(path, **{"spec": 3} | options) as scheduler:
+        (expected,), (found,) = answers(plain, [request]), answers(scheduler, [request])
+    assert found.tokens == expected.tokens
+    return found, scheduler
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_context": 64, "parallel": 1},
+        {"max_context": 65, "parallel": 256},
+        {"prefill": 2, "parallel": 1, "spec": 31},
+        {"spec": 31, "kv": "int8", "kv_resident": 0},
+    ],
+    ids=str,
+)
+def test_drafts_at_the_limits(options):
+    found, _ = drafted(path_of("qwen4exp+head"), **options)
+    assert found.timings.draft_n_accepted and len(found.history) == options.get("max_context", 100)
+
+
+@pytest.mark.parametrize("window", [0, 64])
+def test_a_head_with_larger_experts_than_the_models_on_the_disk(tmp_path, window):
+    copy = Copy(path_of("qwen4exp+head"))
+    for name in [name for name in copy.tensors if "_exps" in name and not name.startswith("blk.4.")]:
+        copy.quantize(name, "Q8_0")
+    path, options = copy.write(tmp_path / "m.gguf"), {"prefill": 8, "prefill_window": window, "parallel": 1}
+    found, scheduler = drafted(path, resident_budget_gib=0.0012, **options)
+    plan = scheduler.runner.plan
+    assert plan.ssd_slots > 40 and plan.window_tokens == window and plan.needs.expert_sizes[-1] > 3 * plan.needs.largest
+    assert 0 < found.timings.draft_n_accepted == drafted(path, **options)[0].timings.draft_n_accepted
+
+
+@pytest.mark.parametrize("ratios", [[0], []])
+def test_a_head_without_a_compress_ratio_takes_the_models(tmp_path, ratios):
+    copy = Copy(whole := path_of("qwen4exp+head"))
+    copy.set("attention.compress_ratios", np.int32([0, 0, 0, 4, *ratios]))
+    (expected, _), (found, scheduler) = drafted(whole), drafted(copy.write(tmp_path / "m.gguf"))
+    assert scheduler.runner.head and found.timings.draft_n_accepted == expected.timings.draft_n_accepted
+
+
+def test_a_head_that_lacks_a_tensor_is_left_out_unless_it_was_asked_for(tmp_path, caplog):
+    copy = Copy(path_of("qwen4exp+head"))
+    del copy.tensors["blk.4.attn_q.weight"]
+    _, scheduler = drafted(path := copy.write(tmp_path / "m.gguf"))
+    assert not scheduler.runner.head
+    assert caplog.text.count("without the MTP head") == 1 and "blk.4.attn_q" in caplog.text
+    with pytest.raises(ModelError, match="attn_q"):
+        drafted(path, mtp="m.gguf")
+
+
+def test_a_head_that_gives_no_numbers_harms_no_answer_and_is_soon_left_alone(tmp_path):
+    copy = Copy(path_of("qwen4exp+head"))
+    copy.tensors["blk.4.nextn.eh_proj.weight"][:] = np.nan
+    _, scheduler = drafted(copy.write(tmp_path / "m.gguf"))
+    assert scheduler._drafter._odds.of(("head", 0), 0.8) < 0.5
+
+
 def test_state_without_the_heads_is_not_reused(tmp_path):
     request, reused = among([5], text(0, 70), 2), []
     for spec in (0, None, None):
@@ -152,6 +210,18 @@ def test_a_guide_binds_drafts_too(name):
             found += answers(scheduler, [among([9], text(0, 30), 50, guide=(guide := Cycle()))])
         assert found[-1].history[30:] == [9 if at % 7 == 6 else 5 + at % 3 for at in range(50)] and guide.count == 50
     assert found[0].tokens == found[1].tokens and found[1].timings.draft_n_accepted > 10
+
+
+def test_a_guide_that_fails_only_after_a_draft_fails_no_answer():
+    class Wary(Cycle):
+        def allowed(self, ahead=()):
+            if len(ahead) > 1:
+                raise OutcropError("too far")
+            return super().allowed(ahead)
+
+    with serving(path_of("qwen4exp+head"), spec=4) as scheduler:
+        (found,) = answers(scheduler, [among([9], text(0, 30), 20, guide=Wary())])
+    assert len(found.tokens) == 20 and found.timings.draft_n_accepted
 
 
 @pytest.mark.parametrize(("guide", "banned", "message"), [(Cycle(3), [], "no way on"), (Cycle(), [6], "no token")])

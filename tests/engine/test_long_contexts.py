@@ -2,11 +2,16 @@
 
 import numpy as np
 import pytest
-from support.cached import ATTENTION, HYBRID, Talker, text
+from support.cached import ATTENTION, HYBRID, Talker, path_of, text
 from support.converted import TOKENS, tiny_file
 from support.steps import logits, running
 
+from outcrop.config import Config
+from outcrop.engine.devices import survey
+from outcrop.engine.recorder import Recorder
 from outcrop.engine.request import Progress, Token
+from outcrop.files.gguf import ModelFile
+from outcrop.plan.planner import make_plan
 
 STEPS = [(40, 3), (1, 1), (3, 1), (1, 1)]
 
@@ -72,3 +77,39 @@ def test_a_slow_prompt_leaves_an_answer_its_turn(monkeypatch, window):
         talker.check(prompt[0])
     done = [event.processed for event in order if event != "token"]
     assert max(np.diff(done[2:])) <= 18 and order[: order.index(Progress(400, 400))].count("token") >= len(done) - 1
+
+
+@pytest.mark.parametrize("window", [0, 32])
+def test_long_and_short_prompts_take_turns(window):
+    """The long one comes first. It ends after the first short one, and long before the last."""
+    with Talker(HYBRID, prefill=16, prefill_window=window, parallel=2) as talker:
+        ended = []
+
+        def send(seed, length):
+            return talker.send(text(seed, length), 1, lambda event: ended.extend([seed] * isinstance(event, Token)))
+
+        with talker.scheduler._changed:  # the engine sees them all at once
+            replies = [send(0, 200), *(send(seed, 32) for seed in range(1, 13))]
+        for reply in replies:
+            talker.check(reply)
+    assert 3 < ended.index(0) < 9
+
+
+def test_no_room_for_conversations_is_said_once_if_it_was_chosen(caplog):
+    with Talker(HYBRID, parallel=1, cache_ram=0) as talker:
+        for seed in range(4):
+            talker.ask(text(seed, 20))
+    assert caplog.text.count("loses its slot") == 1
+
+
+@pytest.mark.parametrize("change", [{"kv": "int8"}, {"kv_resident": 1024}, {"spec": 0}], ids=str)
+def test_a_plan_that_just_overflows_advises_a_smaller_cache_or_no_drafts(change):
+    def plan(gib, **options):
+        recorder = Recorder(file, config := Config(max_context=4096, vram_budget_gib=gib, prefill=1, **options))
+        hardware = survey(recorder, None, imagine=True)
+        return make_plan(recorder.needs(), hardware, config)
+
+    with ModelFile(path_of("qwen4exp+head")) as file:
+        budget = (plan(0.001, **change).vram * 3 + plan(0.001).vram) / 4 / 2**30
+        (warning,) = (each for each in plan(budget).warnings if each.kind == "vram")
+        assert change in warning.advice and all(each.kind != "vram" for each in plan(budget, **change).warnings)

@@ -10,6 +10,7 @@ from outcrop.config import Config
 from outcrop.engine.request import Failed, Finished, Request, Sampling, Token
 from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
+from support import mtp
 from support.converted import tiny_file
 from support.scripted import PATIENCE
 
@@ -19,6 +20,10 @@ OPTIONS = {"device": "cpu", "threads": 1, "deterministic": True, "prefill": 32, 
 
 def text(seed, length):
     return np.random.default_rng(seed).integers(0, 300, length).tolist()
+
+
+def path_of(name):
+    return mtp.head_file(name.removesuffix("+head")) if name.endswith("+head") else tiny_file(name)
 
 
 class Reply:
@@ -47,8 +52,8 @@ class Reply:
 
 class Talker:
     def __init__(self, name, **options):
-        self._file, self.options = ModelFile(tiny_file(name)), OPTIONS | {"cache_spill_mib": 0} | options
-        self._cold = Scheduler(self._file, Config(**self.options | {"prompt_cache": 0, "parallel": 1}))
+        self._file, self.options = ModelFile(path_of(name)), OPTIONS | {"cache_spill_mib": 0} | options
+        self._cold = Scheduler(self._file, Config(**self.options | {"prompt_cache": 0, "parallel": 1, "spec": 0}))
         self.scheduler = Scheduler(self._file, Config(**self.options))
 
     def restart(self, **options):
@@ -56,11 +61,12 @@ class Talker:
         assert self.scheduler.failure is None
         self.scheduler = Scheduler(self._file, Config(**self.options | options))
 
-    def send(self, prompt, count=4, until=lambda event: False, **fields):
-        return Reply(self.scheduler, Request(prompt, count, Sampling(temperature=0), n_probs=3, **fields), until)
+    def send(self, prompt, count=4, until=lambda event: False, among=(), **fields):
+        sampling = Sampling(temperature=0, logit_bias=dict.fromkeys(among, 100))
+        return Reply(self.scheduler, Request(prompt, count, sampling, n_probs=3, **fields), until)
 
     def check(self, reply):
-        """Its tokens and probabilities must be those of an engine without a cache, bit for bit."""
+        """Its tokens and probabilities must be those of an engine without a cache or drafts, bit for bit."""
         count = len(reply.wait().tokens)
         if count:
             cold = Reply(self._cold, replace(reply.request, max_tokens=count, slot=None)).wait()

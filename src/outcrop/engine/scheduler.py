@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -140,6 +140,8 @@ class Scheduler:
             log.error("The engine stopped: %s", error, exc_info=not isinstance(error, OutcropError))
             self.failure = error if isinstance(error, OutcropError) else OutcropError(f"The engine stopped: {error!r}.")
             self._end_all()
+            with suppress(OutcropError):  # the device may be what failed
+                self._slots.archive.settle()
 
     def _end_all(self) -> None:
         with self._changed:
