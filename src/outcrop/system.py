@@ -6,18 +6,32 @@ import mmap
 import os
 import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
-HUGE_PAGE = 2 << 20
+HUGE_PAGE, MAX_TEXT_FILE = 2 << 20, 1 << 20
 
 
 def user_path(text: str | Path) -> Path:
     """With `~` expanded. Unlike `Path.expanduser`, it takes an unknown `~name` as text."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def read_text(name: str | Path) -> str:
+    """A small file that an editor may have saved with a byte order mark, in UTF-16, or with CRLF."""
+    with user_path(name).open("rb") as file:
+        data = file.read(MAX_TEXT_FILE + 1)
+    if len(data) > MAX_TEXT_FILE:
+        raise ValueError(f"it has over {MAX_TEXT_FILE:,} bytes")
+    with suppress(UnicodeError):
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        if "\0" not in text:
+            return re.sub("\r\n?", "\n", text)
+    raise ValueError("it is not UTF-8 text")
 
 
 def home() -> Path:

@@ -157,7 +157,7 @@ def test_a_request_overrides_the_options(load):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_file_as_editors_save_it(load, tmp_path, encoding):
     (path := tmp_path / "my té.jinja").write_text("é" + CHATML, encoding, newline="\r\n")
-    ids = load("granite", chat_template_file=path).encode_chat([QUESTION])
+    ids = load("granite", chat_template_file=path).prepare_chat(ask()).request.prompt
     assert ids == [*"é".encode(), START, *b"user\nGo.", END, 10, START, *b"assistant\n"]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support import scripted
+from support import llamacpp, scripted
 from support.scripted import PATIENCE
 
 from outcrop.cli import arguments, main
@@ -81,12 +81,27 @@ def test_a_script_for_llama_server_is_understood(monkeypatch):
     script += " -ot .ffn_.*_exps.=CPU -a local --ctx-checkpoints 4 --cache-ram -1 --temp 0.6 --top_k -1 -n 99 --metrics"
     script += ' --sleep-idle-seconds 60 --no-slots --reasoning off --chat-template-kwargs {"a":1} --no-mmap'
     args = arguments.parse(["serve", *script.split()])
-    assert " ".join(args.unneeded) == "--jinja -ngl -fa -ub -ctk --n-cpu-moe -ot --metrics --no-mmap"
+    assert " ".join(args.unneeded) == "--jinja -ngl -fa -ub --n-cpu-moe -ot --metrics --no-mmap"
     assert (args.model, args.temperature, args.top_k) == ("a/b:Q4_K_M", 0.6, 0)
     chat = {"reasoning_budget": 0, "chat_template_kwargs": {"a": 1}}
-    assert arguments.options(Config, args) == Config(max_context=8192, threads=6, prompt_cache=4, **chat)
+    assert arguments.options(Config, args) == Config(max_context=8192, threads=6, kv="int8", prompt_cache=4, **chat)
     expected = Serving(host="::1", port=7, api_key="k", alias="local", max_tokens=99, idle_unload=60, no_slots=True)
     assert arguments.options(Serving, args) == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "kv"), [("-ctk f16 -ctv bf16", "fp16"), ("--cache-type-k q4_0 -ctv f16", "int8"), ("-ctv f32", "f32")]
+)
+def test_llama_servers_cache_types_choose_the_nearest_format(script, kv):
+    assert arguments.options(Config, arguments.parse(["serve", "-m", "m", *script.split()])).kv == kv
+
+
+def test_no_draft_flag_of_llama_server_stops_a_script():
+    declared = re.findall(r'common_arg\(\s*\{(".*?")\}(, ")?', (llamacpp.source() / "common/arg.cpp").read_text())
+    drafts = [each for each in declared if re.search('draft|"--spec-', each[0])]
+    words = [[flag, "1"][: 1 + bool(value)] for flags, value in drafts for flag in re.findall('"(-.*?)"', flags)]
+    args = arguments.parse(["serve", "-m", "m", *itertools.chain(*words), "--spec-min-p", "0.5"])
+    assert (len(args.unneeded) > 60, args.spec_min_p) == (True, 0.5)
 
 
 @pytest.mark.parametrize("flag", ["--lora", "--ssl-key-file", "--rope-scaling"])
@@ -165,8 +180,15 @@ def test_run_continues_standard_input_where_there_is_no_template(stand_in, tmp_p
     assert (out, "no chat template" in err, "context is full" in err) == ("bcd\n", True, True)
 
 
+def test_run_keeps_reasoning_off_stdout_and_within_its_budget(stand_in, model, capsys):
+    stand_in.script = b"<think>hm</think> A"
+    assert main(["run", "-m", model, "--reasoning-budget", "5", "1"]) == 0
+    out, err = capsys.readouterr()
+    assert (out, "hm\n\n" in err, stand_in.latest.runs[0].request.guide is None) == ("A\n", True, False)
+
+
 def test_chat_keeps_a_history_without_reasoning_or_refused_turns(stand_in, model, capsys, monkeypatch):
-    stand_in.script = b"hm</think> A"
+    stand_in.script = b"<think>hm</think> A"
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"1\n\n{'x' * 600}\n2\n/clear\n3\n/exit\n4\n"))
     assert main(["chat", "-m", model]) == 0
     turn = "|user\n{}|\n|assistant\n".format

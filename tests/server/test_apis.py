@@ -203,7 +203,7 @@ def test_fault_16_only_leading_developer_messages_are_merged(client, engine, str
 
 @streamed_or_not
 def test_faults_17_19_codex_tools_of_every_kind(client, engine, stream, caplog):
-    bodies.skip_tool.cache_clear()
+    bodies._skipped.clear()
     caplog.set_level(logging.INFO, "outcrop")
     patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "RULES"}}
     space = {"type": "namespace", "name": "mcp__files__", "tools": [apis.declare("responses", "write", TEXT)]}

@@ -6,6 +6,8 @@ import logging
 import math
 import random
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
@@ -16,7 +18,7 @@ from support.scripted import BOS, END, HI, PATIENCE, START, WAIT
 from outcrop.api.runtime import Runtime
 from outcrop.config import Config, Serving
 from outcrop.errors import OutcropError
-from outcrop.server import guard
+from outcrop.server import guard, intake
 from outcrop.server.app import Server
 from outcrop.server.llamacpp import Completion
 
@@ -198,7 +200,11 @@ def test_tokenize_and_detokenize(client):
         (b"", "JSON object"),
         (b"[]", "JSON object"),
         (b'{"prompt": ', "not valid JSON"),
-        (b'{"prompt": "\xff"}', "body"),
+        (b'{"prompt": "\xff"}', "not UTF-8"),
+        (b'{"prompt": ' + b"1" * 5000 + b"}", "number"),
+        (b"[" + b'"",' * 500_001, "500,000 strings"),
+        (b"[" + b"1," * 1_200_001, "1,200,000 values"),
+        (("[" * 200).encode("utf-16"), "128 levels"),
         (b"{}", "prompt"),
         (b'{"prompt": []}', "empty"),
         (b'{"prompt": [1.5]}', "prompt: Input should be text"),
@@ -235,9 +241,23 @@ def test_unknown_routes_and_methods(client):
     assert error(client.get("/completion"), 405)["type"] == "invalid_request_error"
 
 
-def test_nesting_ignores_what_is_inside_strings():
-    assert guard.structure(json.dumps({"a": ['\\"[[[', "\\", [{}], "]]]]"]}).encode()) == (4, 4)
-    assert guard.structure(b"") == (0, 0)
+@pytest.mark.parametrize("piece", [1, 2, 3, 7, intake.PIECE])
+def test_limits_ignore_what_is_inside_strings(monkeypatch, piece):
+    monkeypatch.setattr(intake, "PIECE", piece)
+    assert intake.structure(json.dumps({"a": ['\\"[,[[', "\\", [{}], "]]]]"]}).encode()) == (4, 4, 4, 3)
+    assert intake.structure(b"") == (0, 0, 0, 0)
+
+
+def test_others_are_served_while_a_body_is_parsed(client, engine, monkeypatch):
+    engine.script, reached, released = b"ok", threading.Event(), threading.Event()
+    monkeypatch.setattr(intake, "structure", lambda _: reached.set() or (released.wait(), 0, 0, 0))
+    with ThreadPoolExecutor(1) as other:
+        slow = other.submit(client.post, "/completion", content='{"prompt": "é"}'.encode("utf-16"))
+        try:
+            assert reached.wait(PATIENCE) and client.get("/health").is_success
+        finally:
+            released.set()
+    assert (slow.result().json()["content"], engine.runs[0].request.prompt) == ("ok", [BOS, *"é".encode()])
 
 
 def test_large_bodies_are_refused_declared_or_not(client, monkeypatch):

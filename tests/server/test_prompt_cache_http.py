@@ -1,16 +1,18 @@
 """The prompt cache as a client sees it: the real server and engine, on tiny models."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
+from support.apis import eventually
 from support.converted import tiny_file
 from support.scripted import PATIENCE
 
@@ -30,13 +32,6 @@ def ids(seed, count):
 
 def turn(role, text=None):
     return f"<|im_start|>{role}\n" + ("" if text is None else f"{text}<|im_end|>\n")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Client(httpx.Client):
@@ -92,7 +87,7 @@ def serve(options):
 @contextmanager
 def killed_afterwards(model, options):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command = [sys.executable, "-m", "outcrop", "serve", "-m", tiny_file(model), "--port=0", "--deterministic", *flags]
+    command = [sys.executable, "-m", "outcrop", "serve", "-m", model, "--port=0", "--deterministic", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:
             with Client(next(line for line in child.stderr if line.startswith("Listening")).split()[-1]) as client:
@@ -133,7 +128,7 @@ def test_one_shots_keep_nothing_and_lose_nothing(serve, options):
 
 @both
 def test_a_conversation_outlives_kill_9_and_then_its_folder(serve, options, model):
-    with killed_afterwards(model, options) as client:
+    with killed_afterwards(tiny_file(model), options) as client:
         prompt, read = client.extend(ids(0, 200))
         eventually(Folder(options["cache_dir"]).scan)
     assert serve(model).reused(prompt) == read
@@ -143,8 +138,8 @@ def test_a_conversation_outlives_kill_9_and_then_its_folder(serve, options, mode
 
 
 def test_sigterm_lets_an_answer_end_and_saves_its_conversation(serve, options):
-    sent = GREEDY | {"prompt": ids(0, 200), "n_predict": 600, "stream": True}
-    with killed_afterwards(HYBRID, options) as client, client.stream("POST", "/completion", json=sent) as reply:
+    model, sent = tiny_file(HYBRID), GREEDY | {"prompt": ids(0, 200), "n_predict": 600, "stream": True}
+    with killed_afterwards(model, options) as client, client.stream("POST", "/completion", json=sent) as reply:
         client.process.terminate()
         events = [json.loads(line.removeprefix("data: ")) for line in reply.iter_lines() if line]
         assert client.process.wait(PATIENCE) == 0
@@ -210,6 +205,39 @@ def test_a_conversation_larger_than_the_cache_still_continues_in_its_slot(serve,
     assert client.ask(prompt)["tokens_cached"] == read
     serve(cache_spill_mib=0)
     assert Folder(options["cache_dir"]).scan() == []
+
+
+def test_fault_32_the_cache_never_takes_more_ram_than_it_was_given(options):
+    """A token is 45 KiB here, so the long prompt is 20 MiB, and the short ones fill the cache and go to the disk."""
+    options |= {"cache_ram": 8, "kv": "f32", "max_context": 512}
+    with killed_afterwards("HuggingFaceTB/SmolLM2-135M-Instruct", options) as client:
+        process = Path(f"/proc/{client.process.pid}")
+
+        def mib(field):
+            return int(re.search(rf"{field}:\s*(\d+)", (process / "status").read_text())[1]) / 1024
+
+        client.timeout = 4 * PATIENCE
+        client.ask(ids(0, 455), n_predict=1, cache_prompt=False)  # touches all but the cache
+        (process / "clear_refs").write_text("5")  # forgets the peak so far
+        before = mib("VmRSS")
+        for seed, length in enumerate((455, 100, 100, 100, 1), 1):
+            client.ask(ids(seed, length), n_predict=1)
+        eventually(lambda: len(Folder(options["cache_dir"]).scan()) >= 3)
+        assert 4 < mib("VmHWM") - before < 8 + 4
+
+
+@both
+def test_fault_21_echo_scores_what_was_generated_alike_cold_and_warm(serve, model):
+    client, asked = serve(model, prefill=16), {"echo": True, "logprobs": 1, "max_tokens": 1}
+    said = client.ask(ids(0, 40), cache_prompt=False)
+    for _ in ("cold", "warm"):
+        reply = client.post("/v1/completions", json=asked | {"prompt": (prompt := ids(0, 40) + said["tokens"])}).json()
+        scores = reply["choices"][0]["logprobs"]["token_logprobs"]
+        assert (len(scores), scores[0], scores.count(None)) == (47, None, 1)
+        assert scores[40:46] == pytest.approx([each["logprob"] for each in said["completion_probabilities"]], abs=1e-4)
+        client.ask(prompt)
+    refused = client.post("/v1/completions", json=asked | {"prompt": ids(0, 300), "logprobs": 1000})
+    assert "Lower logprobs" in refused.json()["error"]["message"]
 
 
 @both

@@ -44,7 +44,7 @@ def load(folder, template, **options):
         "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3] * len(CONTROLS) + [4] * len(WORDS),
         "tokenizer.chat_template": source(template),
     }
-    return Runtime(write_model(folder / "m.gguf", changes), Config(**options))
+    return Runtime(write_model(folder / "m.gguf", changes), Config(**{"max_context": 2**20} | options))
 
 
 def tool(name, required=(), **properties):

@@ -8,7 +8,6 @@ import math
 import sys
 import threading
 import types
-from unittest import mock
 
 import gguf
 import numpy as np
@@ -66,7 +65,6 @@ class Scheduler:
     latest = None
     summary = "scripted"
     cached = ()  # token lists that it claims to know
-    _running, _slots = (), mock.Mock()
     reused = 0  # what it claims of every prompt
 
     def __init__(self, file, config, progress=None):

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from outcrop import system
 from outcrop.engine.request import Event, Failed, Finished, Request, Timings
 from outcrop.errors import OutcropError, RequestError
 
@@ -32,14 +31,9 @@ class Residence:
         with self._lock:
             if self._users or self.unloaded or self.scheduler.failure or time.monotonic() - self._used < seconds:
                 return
-            self.unloaded, closed = True, self._porter.submit(self._unload)
+            self.unloaded, closed = True, self._porter.submit(self.scheduler.close)
         closed.result()
         log.info("The model is unloaded until the next request.")
-
-    def _unload(self) -> None:
-        self.scheduler.close()
-        keeper = self.scheduler._slots.keeper  # it would hold the prompt cache's RAM for as long as it is kept
-        keeper.archive.arena.ram = keeper._mover.ram = system.allocate(0)
 
     def _use(self, change: int) -> None:
         with self._lock:

@@ -25,7 +25,7 @@ from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
 from outcrop.engine.request import Request, Sampling
-from outcrop.errors import ModelError, OutcropError, RequestError
+from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
 from outcrop.files.head import attach
 from outcrop.files.locate import locate
@@ -166,9 +166,6 @@ class Runtime:
         """The tokens in that prompt."""
         return len(self._render(conversation)[0].encode(self.tokenizer))
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return TextIds(self._render(Conversation(messages=messages))[0].encode(self.tokenizer).tolist())
-
     def encode_infill(
         self, prefix: str, suffix: str, middle: str = "", extra: Sequence[tuple[str, str]] = ()
     ) -> list[int]:
@@ -197,7 +194,7 @@ class Runtime:
         It may compile a grammar, so an event loop should call it on another thread.
         """
         request = Request(prompt, n_probs=n_probs, slot=slot, score_prompt=score_prompt)
-        text = np.array(prompt, np.int32) if isinstance(prompt, TextIds) and not score_prompt else None
+        text = np.array(prompt, np.int32) if isinstance(prompt, TextIds) else None
         return self._prepare(text, request, Expected(constraint=constraint), options)
 
     def _prepare(self, text: Tokens | None, request: Request, expected: Expected, options: AnswerOptions) -> Generation:
@@ -219,8 +216,11 @@ class Runtime:
             given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(ends, -math.inf)}
         if (cached := given.pop("cache_prompt", True)) not in (True, False):
             raise RequestError(f"cache_prompt must be True or False, not {cached!r}.")
+        cached = cached and not request.score_prompt
         if cached and text is not None:
             text = realign(text, self.scheduler.known(), self.tokenizer)
+        if (length := len(prompt if text is None else text)) >= self.scheduler.context:  # before a grammar is compiled
+            raise ContextOverflowError(length, self.scheduler.context)
         root, turns = self._turns.find(prompt if text is None else text) if cached else (0, [])
         request = replace(
             request,

@@ -12,6 +12,8 @@ from outcrop.chat.tools import Tool, as_json
 from outcrop.errors import RequestError
 
 Message = dict[str, Any]
+MAPPING = (dict, Mapping)  # the first is much quicker to test for
+MAX_ARGUMENTS = 1 << 20  # characters that are parsed, which holds the GIL
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -22,7 +24,7 @@ def _text(content: object, role: str, tools: Mapping[str, Tool], field: str) -> 
         raise RequestError(f"{field}.content must be text or a list of parts.")
     texts = []
     for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
+        kind = part.get("type") if isinstance(part, MAPPING) else None
         if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
             raise RequestError(f'{field}.content has a part that is not like {{"type": "text", "text": "Hello"}}.')
         if kind == "text":
@@ -40,16 +42,16 @@ def _text(content: object, role: str, tools: Mapping[str, Tool], field: str) -> 
 
 
 def _call(call: object, number: int, tools: Mapping[str, Tool], field: str) -> Message:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+    function = call.get("function") if isinstance(call, MAPPING) else None
+    if not isinstance(function, MAPPING) or not isinstance(name := function.get("name"), str):
         raise RequestError(f'{field}.tool_calls must each be like {{"function": {{"name": ..., "arguments": ...}}}}.')
     arguments = given = function.get("arguments") or {}
     if isinstance(given, str):
         try:
-            arguments = json.loads(given)
+            arguments = json.loads(given) if len(given) <= MAX_ARGUMENTS else None
         except (ValueError, RecursionError):
             arguments = None
-    if not isinstance(arguments, Mapping):  # a call that was cut short must not spoil the rest of its conversation
+    if not isinstance(arguments, MAPPING):  # a call that was cut short must not spoil the rest of its conversation
         arguments = {"incomplete_arguments": given}
     arguments = tools[name].tidy(arguments) if name in tools else arguments
     # Clients' ids vary, and Mistral's templates take only nine letters and digits.
@@ -59,7 +61,7 @@ def _call(call: object, number: int, tools: Mapping[str, Tool], field: str) -> M
 def tidy(messages: Iterable[Json], tools: Mapping[str, Tool], template: str) -> list[Message]:
     """Content as text, calls with parsed arguments, results in their calls' order, and one leading system message."""
     messages = list(messages) if isinstance(messages, Iterable) else []
-    if not messages or not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
+    if not messages or not all(isinstance(m, MAPPING) and isinstance(m.get("role"), str) for m in messages):
         raise RequestError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
     result, ids, count = list[Message](), dict[str, str](), 0
     for place, given in enumerate(messages):
@@ -78,8 +80,8 @@ def tidy(messages: Iterable[Json], tools: Mapping[str, Tool], template: str) -> 
         at = len(result)
         if role == "tool":  # most templates show no ids, which leaves the model only the order
             own = message["tool_call_id"] = ids.get(str(given.get("tool_call_id")), "call99999")
-            while at > max(len(result) - 256, 0) and result[at - 1]["role"] == role:
-                if result[at - 1]["tool_call_id"] <= own:
+            while at and result[at - 1]["role"] == role:
+                if result[at - 1]["tool_call_id"] <= own or len(result) - at == 256:
                     break
                 at -= 1
         result.insert(at, message)

@@ -10,7 +10,7 @@ import numpy as np
 
 from outcrop.chat.tokenizer import Tokenizer, Tokens
 
-STRIDE = 2048  # tokens compared at a time, so that many differences do not each cost the whole length
+STRIDE = 16384  # tokens compared at a time, so that many differences do not each cost the whole length
 
 
 def realign(prompt: Sequence[int] | Tokens, known: Iterable[Tokens], tokenizer: Tokenizer) -> Tokens:
@@ -36,7 +36,7 @@ def _match(ours: Tokens, theirs: Tokens, tokenizer: Tokenizer) -> tuple[int, int
     i = j = 0
     while count := min(len(ours) - i, len(theirs) - j, STRIDE):
         differ = ours[i : i + count] != theirs[j : j + count]
-        same = int(differ.argmax()) if differ.any() else count
+        same = first if differ[first := int(differ.argmax())] else count
         i, j = i + same, j + same
         if same == count:
             continue

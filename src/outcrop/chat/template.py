@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -14,7 +14,9 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from outcrop import system
 from outcrop.chat.stream import unfinished
@@ -24,7 +26,6 @@ from outcrop.errors import ModelError, OutcropError, RequestError
 # Put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged through
 # whatever a template does to text (JSON, repr, changes of case), and no message can guess them.
 MARK = f"{secrets.randbits(128):039}"
-MAX_TEMPLATE = 1 << 20  # bytes in a file
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -66,44 +67,42 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def read_template(name: str) -> str:
-    """Editors may have saved it with a byte order mark, in UTF-16, or with CRLF."""
     try:
-        with system.user_path(name).open("rb") as file:
-            data = file.read(MAX_TEMPLATE + 1)
-        if not data or len(data) > MAX_TEMPLATE:
-            raise ValueError(f"it must hold from 1 to {MAX_TEMPLATE:,} bytes")
-        source = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        if not (source := system.read_text(name)).strip():
+            raise ValueError("it is empty")
         _Sandbox().parse(source)
     except (OSError, ValueError, RecursionError, jinja2.TemplateError) as error:
         raise OutcropError(f"--chat-template-file {name} cannot be used ({error}). Give a Jinja template.") from None
-    return source.replace("\r\n", "\n")
+    return source
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's own rules, applied faster: a long conversation has thousands of attributes read on every turn."""
+    """Jinja's own rules, with short cuts for what they always allow: a long conversation takes thousands a turn."""
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.filters["tojson"] = _tojson
-        self._safe = set[tuple[type, str]]()
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
-            return obj[attribute]
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) in (LoopContext, Namespace) and attribute[0] != "_":
+            found = getattr(obj, attribute, self)
+            if found is not self:
+                return found
         return super().getattr(obj, attribute)
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """The verdict depends only on the object's type and the name."""
-        if (key := (type(obj), attr)) not in self._safe and super().is_safe_attribute(obj, attr, value):
-            self._safe.add(key)
-        return key in self._safe
+    def call(self, context: Context, function: Any, /, *args: Any, _loop_vars: Any = None, **kwargs: Any) -> Any:
+        if type(function) is Macro and not kwargs:
+            return function(context.eval_ctx, *args)
+        return super().call(context, function, *args, _loop_vars=_loop_vars, **kwargs)
 
 
 class Template:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source, self._tokenizer = source, tokenizer
         self._find_control = any_of(tokenizer.controls)
-        self._find_initial = any_of({control[0] for control in tokenizer.controls})
+        self._initials = {control[0] for control in tokenizer.controls}
         self._longest = max(map(len, tokenizer.controls), default=1)
         names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
         self._tokens = {names[name]: tokenizer.decode([i]) for name, i in tokenizer.named.items() if name in names}
@@ -116,18 +115,30 @@ class Template:
 
     def quote(self, text: str) -> str:
         """Templates trim and join strings, so the start of a control token at the end of one is marked too."""
+        for initial in self._initials:  # most text has none, and nothing finds that out faster
+            if initial in text:
+                break
+        else:
+            return text
         tail = (body := text.rstrip())[-self._longest :]
-        if self._find_initial.search(tail) and (start := unfinished(tail, self._tokenizer.controls)) < len(tail):
+        if not self._initials.isdisjoint(tail) and (start := unfinished(tail, self._tokenizer.controls)) < len(tail):
             start += len(body) - len(tail)
             text = text[:start] + MARK + text[start:]
         return self._find_control.sub(lambda match: MARK + match[0], text)
 
-    def _mark(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.quote(value) if self._find_initial.search(value) and type(value) is not Verbatim else value
-        if isinstance(value, (dict, Mapping)):  # the first is much quicker to test for
-            return {self._mark(key): self._mark(item) for key, item in value.items()}
-        return [self._mark(item) for item in value] if isinstance(value, (list, tuple)) else value
+    def _mark(self, whole: Any) -> Any:
+        """A copy with every string quoted."""
+        quote = self.quote
+
+        def mark(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return [mark(item) for item in value]
+            if isinstance(value, (dict, Mapping)):  # the first is much quicker to test for
+                return {mark_key(key): quote(item) if type(item) is str else mark(item) for key, item in value.items()}
+            return quote(value) if isinstance(value, str) and type(value) is not Verbatim else value
+
+        mark_key = cache(lambda key: quote(key) if isinstance(key, str) else key)
+        return mark(whole)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> Prompt:
         """The prompt for the assistant's next turn. `variables` are the template's own, like `enable_thinking`."""

@@ -114,7 +114,7 @@ class Tokenizer:
             raise ModelError(f"Its tokenizer is damaged ({error}). {REMEDY}") from error
 
     def is_control(self, token: int) -> bool:
-        return token < len(self) and self._kinds[token] in (CONTROL, UNKNOWN)
+        return token < len(self._kinds) and self._kinds[token] in (CONTROL, UNKNOWN)
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
         ids: list[int] = self.encode_array(text, parse_special=parse_special).tolist()
@@ -129,11 +129,13 @@ class Tokenizer:
             if place < end or not (match := self._find_special.match(text, place)):
                 continue
             token, end = self.special[match[0]], match.end()
-            if not self.is_control(token) or (parse_special and match.start() not in quoted):
-                runs.append(text[start : match.start()])
+            if (parse_special and place not in quoted) or not self.is_control(token):
+                runs.append(text[start:place])
                 between.append(token)
-                start = match.end()
-        runs = [self._space(run, place == 0) + run for place, run in enumerate([*runs, text[start:]])]
+                start = end
+        runs.append(text[start:])
+        if self._leading_space:
+            runs = [self._space(run, place == 0) + run for place, run in enumerate(runs)]
         ids = array("i")
         for run, after in zip(self._encode_runs(runs), [*between, 0], strict=True):
             ids.frombytes(run)
@@ -160,7 +162,7 @@ class Tokenizer:
         """SentencePiece starts each run of text with a space. Newer exports never double one, or add only the first."""
         if self._scheme != "legacy" and (run.startswith((" ", bpe.SPACE)) or (self._scheme == "first" and not first)):
             return ""
-        return " " if run and self._leading_space else ""
+        return " " if run else ""
 
     def spell(self, data: bytes) -> list[int]:
         """Plain tokens for exactly these bytes, which may start or end inside a character; or none if it cannot."""

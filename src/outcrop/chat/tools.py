@@ -47,6 +47,14 @@ class Tool:
     def required(self) -> list[Any]:
         return list(_typed(self.parameters, "required", list))
 
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        """For each argument, the value that leaving it out stands for, or `...`."""
+        return {
+            key: schema.get("default", ...) if isinstance(schema, dict) and key not in self.required else ...
+            for key, schema in self.properties.items()
+        }
+
     def variants(self, key: str) -> list[Json]:
         """The schemas of which an argument fits one, without unions or references. Each has at most one `type`."""
         budget = iter(range(MAX_VARIANTS))  # references can form cycles
@@ -88,15 +96,13 @@ class Tool:
 
     def tidy(self, arguments: Json) -> Json:
         """A past call's arguments in the schema's order and without defaults, however the client rewrote them."""
-        properties, required = self.properties, self.required
-
-        def needed(key: str) -> bool:
-            schema, value = properties[key], arguments[key]
-            default = schema.get("default", ...) if isinstance(schema, dict) else ...
-            return key in required or type(value) is not type(default) or value != default
-
-        known = [key for key in properties if key in arguments and needed(key)]
-        return {key: arguments[key] for key in [*known, *sorted(arguments.keys() - properties.keys(), key=str)]}
+        tidied = {}
+        for key, default in self._defaults.items():
+            if key in arguments and (type(value := arguments[key]) is not type(default) or value != default):
+                tidied[key] = value
+        for key in sorted(arguments.keys() - self._defaults.keys(), key=str):
+            tidied[key] = arguments[key]
+        return tidied
 
 
 def choices(schema: Json) -> list[Any]:

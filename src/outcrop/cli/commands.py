@@ -9,9 +9,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
+from itertools import chain
 
 from outcrop.api.generation import speeds
 from outcrop.api.runtime import Runtime
+from outcrop.chat.conversation import Conversation
 from outcrop.cli.arguments import SAMPLING, answer_options, options
 from outcrop.cli.terminal import bars, plain, say, write
 from outcrop.config import Config, Serving
@@ -42,23 +44,29 @@ def _load(args: Namespace) -> Iterator[Runtime]:
         yield runtime
 
 
-def _answer(runtime: Runtime, prompt: list[int], args: Namespace, said: list[str]) -> None:
-    """Prints an answer as it comes. `said` collects its text, so that an interrupted answer is not lost."""
+def _answer(runtime: Runtime, asked: str | Conversation, args: Namespace, said: dict[str, str]) -> None:
+    """Prints an answer as it comes. The message `said` collects it, so that an interrupted one is not lost."""
 
     def reading(event: Progress) -> None:
         if event.processed < event.total:
             progress("Reading the prompt", event.processed, event.total)
 
     chosen = answer_options(args) | {"cache_prompt": args.command == "chat"}  # `run` has no next turn
-    with closing(runtime.prepare(prompt, **chosen).follow(reading)) as chunks:
+    if isinstance(asked, str):
+        generation = runtime.prepare(runtime.encode(asked), **chosen)
+    else:
+        generation = runtime.prepare_chat(asked, **chosen)
+    with closing(generation.follow(reading)) as chunks:
         with bars(in_bytes=False) as progress:
-            chunk = next(chunks)
-        while True:
-            said.append(chunk.text)
+            first = next(chunks)
+        for chunk in chain([first], chunks):
+            said["reasoning_content"] += chunk.reasoning
+            ends_thought = said["reasoning_content"] and not said["content"] and (chunk.text or chunk.timings)
+            said["content"] += chunk.text
+            say(chunk.reasoning, end="\n\n" if ends_thought else "")
             write(chunk.text)
-            if timings := chunk.timings:
-                break
-            chunk = next(chunks)
+    timings = chunk.timings
+    assert timings
     write("\n")
     if chunk.finish_reason == "context":
         say("warning: The answer was cut short because the context is full. Raise --max-context.")
@@ -67,6 +75,10 @@ def _answer(runtime: Runtime, prompt: list[int], args: Namespace, said: list[str
     reused = f" after {timings.cache_n} reused" if timings.cache_n else ""
     read = f"prompt {timings.prompt_n} tokens at {prefill:.1f}/s{reused}"
     say(f"[{read}, answer {timings.predicted_n} at {decode:.1f}/s{hits}]")
+
+
+def _blank() -> dict[str, str]:
+    return {"role": "assistant", "content": "", "reasoning_content": ""}
 
 
 def _opening(args: Namespace) -> list[dict[str, str]]:
@@ -78,12 +90,12 @@ def run(args: Namespace) -> None:
     if not text:
         raise RequestError("The prompt is empty. Give a question, or - to read one from standard input.")
     with _load(args) as runtime:
+        asked: str | Conversation = text
         if runtime.template or args.system is not None:
-            prompt = runtime.encode_chat([*_opening(args), {"role": "user", "content": text}])
+            asked = Conversation(messages=[*_opening(args), {"role": "user", "content": text}])
         else:
             say("warning: The model has no chat template, so it continues the prompt instead of answering it.")
-            prompt = runtime.encode(text)
-        _answer(runtime, prompt, args, [])
+        _answer(runtime, asked, args, _blank())
 
 
 def _questions() -> Iterator[str]:
@@ -109,22 +121,20 @@ def _questions() -> Iterator[str]:
 def chat(args: Namespace) -> None:
     with _load(args) as runtime:
         history = _opening(args)
-        runtime.encode_chat([*history, {"role": "user", "content": "Hello"}])  # fails now if the model cannot chat
+        runtime.render(Conversation(messages=[*history, {"role": "user", "content": "Hi"}]))  # fails now if it cannot
         for line in _questions():
             if line == "/clear":
                 history = _opening(args)
                 continue
-            asked, said = [*history, {"role": "user", "content": line}], list[str]()
+            asked, said = [*history, {"role": "user", "content": line}], _blank()
             try:
-                _answer(runtime, runtime.encode_chat(asked), args, said)
+                _answer(runtime, Conversation(messages=asked), args, said)
             except KeyboardInterrupt:
                 write("\n")
             except ContextOverflowError as error:
                 say(f"error: {error} /clear starts a new conversation.")
                 continue
-            # Templates take a past answer without its reasoning. Any other stays as it was said, to be reused whole.
-            _, thought, answer = "".join(said).rpartition("</think>")
-            history = [*asked, {"role": "assistant", "content": answer.strip() if thought else answer}]
+            history = [*asked, said]
 
 
 def serve(args: Namespace) -> None:

@@ -14,8 +14,8 @@ def plain(text: str) -> str:
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
-def say(message: str) -> None:
-    print(plain(message), file=sys.stderr, flush=True)
+def say(message: str, end: str = "\n") -> None:
+    print(plain(message), end=end, file=sys.stderr, flush=True)
 
 
 def write(text: str) -> None:

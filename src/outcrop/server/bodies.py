@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -27,6 +26,7 @@ log = logging.getLogger("outcrop")
 MAX_ANSWERS, MAX_BIASES = 256, 2**18
 RANDOM_SEEDS = (-1, 2**32 - 1)
 T = TypeVar("T")
+_skipped = set[str]()
 Json = dict[str, Any]
 
 
@@ -62,6 +62,13 @@ Prompts = Annotated[
 Bias = Annotated[Annotated[float, Field(strict=True)] | Literal[False], Field(union_mode="left_to_right")]
 
 
+def _pairs(biases: object) -> object:
+    """In OpenAI's form, an object, a key of digits is an id."""
+    if not isinstance(biases, dict):
+        return biases
+    return [(int(key) if re.fullmatch("[0-9]{1,9}", key) else key, bias) for key, bias in biases.items()]
+
+
 class Body(BaseModel):
     """Unknown fields are ignored, and null means the default."""
 
@@ -79,7 +86,7 @@ class Sampled(Body):
     n_predict: Annotated[Int, Field(ge=-2)] = Field(
         -1, validation_alias=AliasChoices("max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens")
     )
-    stop: Annotated[str | list[str] | None, either("a list of strings")] = Field(
+    stop: Annotated[str | Many[str] | None, either("a list of strings")] = Field(
         None, validation_alias=AliasChoices("stop", "stop_sequences")
     )
     n: int = Field(1, ge=1, le=MAX_ANSWERS, validation_alias=AliasChoices("n", "n_cmpl"))
@@ -95,7 +102,8 @@ class Sampled(Body):
     frequency_penalty: float | None = None
     repeat_last_n: Int | None = None
     logit_bias: Annotated[
-        list[tuple[Id | str, Bias]] | dict[str, Bias],
+        Many[tuple[Id | str, Bias]],
+        BeforeValidator(_pairs, json_schema_input_type=list[tuple[Id | str, Bias]] | dict[str, Bias]),
         either("a list of [token id or text, number or false]"),
     ] = []
     grammar: str = ""
@@ -121,14 +129,12 @@ class Sampled(Body):
         return [options | {"seed": None if seed is None else seed + place} for place in range(self.n)]
 
     def _biases(self, runtime: Runtime) -> dict[int, float]:
-        """Text stands for each of its tokens. In OpenAI's form, an object, a key of digits is an id."""
-        if len(pairs := self.logit_bias) * self.n > MAX_BIASES:
+        """Text stands for each of its tokens."""
+        if len(self.logit_bias) * self.n > MAX_BIASES:
             raise RequestError(f"logit_bias takes at most {MAX_BIASES:,} entries, divided by n. Use a grammar instead.")
-        if isinstance(pairs, dict):
-            pairs = [(int(key) if re.fullmatch("[0-9]{1,9}", key) else key, bias) for key, bias in pairs.items()]
         return {
             token: -math.inf if bias is False else bias
-            for key, bias in pairs
+            for key, bias in self.logit_bias
             for token in runtime.encode([key], add_special=False, parse_special=False)
         }
 
@@ -179,7 +185,8 @@ def function(name: str, description: str, parameters: Json | None, strict: bool,
     return tool | ({"defer_loading": True} if deferred else {})
 
 
-@lru_cache(64)
 def skip_tool(kind: str) -> None:
-    """Cached, so that it is said once and not on every turn."""
-    log.info("Tools of the type %.60r need their maker's servers, so the model is not shown them.", kind)
+    """Says so once, not on every turn, and for no more kinds than real clients have."""
+    if len(_skipped) < 64 and (kind := kind[:60]) not in _skipped:
+        _skipped.add(kind)
+        log.info("Tools of the type %r need their maker's servers, so the model is not shown them.", kind)

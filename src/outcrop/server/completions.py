@@ -14,11 +14,13 @@ from outcrop.engine.request import Event, Scored, Token
 from outcrop.errors import RequestError
 from outcrop.server.answer import Answer, Parts, Track, finite, new_id, prompts_of
 from outcrop.server.bodies import Body, Format, Int, Json, Many, Prompts, Sampled, Spoken, either
+from outcrop.server.intake import Intake
 from outcrop.server.relay import respond
 
 REASONS = {"eos": "stop", "stop": "stop", "tool_calls": "tool_calls", "limit": "length", "context": "length"}
+MAX_SCORES = 2**18  # they come in one event, which is worded on the event loop
 
-router = APIRouter()
+router = APIRouter(route_class=Intake)
 
 
 class StreamOptions(Body):
@@ -181,9 +183,9 @@ class TextAnswer(ChoiceAnswer):
         encoded = [
             runtime.encode_infill(each, body.suffix) if body.suffix else runtime.encode(each) for each in prompts
         ]
-        if body.echo and scored:
-            encoded = [[*ids] for ids in encoded]  # plain ids, which the prompt cache may not spell otherwise
         self._best, choices = body.logprobs or body.n_probs, body.options(runtime)
+        if body.echo and scored and max(map(len, encoded)) * self._best > MAX_SCORES:
+            raise RequestError(f"With echo, logprobs times a prompt's tokens may be {MAX_SCORES:,}. Lower logprobs.")
         constraint = body.constraint(body.response_format.constraint("response_format"))
         how = max(self._best, int(scored)), body.slot, constraint, body.echo and scored
         generations = [runtime.prepare(ids, *how, **options) for ids in encoded for options in choices]

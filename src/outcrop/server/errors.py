@@ -1,6 +1,7 @@
 """Errors, each in the shape of the API that was called."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import Request, Response
@@ -21,30 +22,31 @@ ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_
 OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 500: "server_error"}
 
 # ASCII only, because a request can hold lone surrogates, and some of it is sent back.
-dump = json.JSONEncoder(separators=(",", ":")).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+dump = _ENCODER.encode
 
 
 def reply(body: object, status: int = 200) -> Response:
     return Response(dump(body), status, media_type="application/json")
 
 
+def long_reply(body: object) -> Response:
+    """For a worker thread. It is slower than `reply`, but does not hold the GIL from start to end."""
+    return Response("".join(_ENCODER.iterencode(body)), media_type="application/json")
+
+
 def _explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, RequestValidationError):
-        return 400, _invalid(error)
+        return 400, invalid((first := error.errors()[0])["loc"][1:], first["msg"])
     if isinstance(error, OutcropError):  # clients repeat a request after a 5xx, which cannot mend a model's template
         return 400 if isinstance(error, RequestError | ModelError) else 500, str(error)
     return 500, f"The server met an unexpected {type(error).__name__}. Its log has the details."
 
 
-def _invalid(error: RequestValidationError) -> str:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        return f"The body is not valid JSON: {first['ctx']['error']}, at character {first['loc'][1]}."
-    if len(first["loc"]) < 2:
-        return "The body must be a JSON object."
-    return f"{'.'.join(map(str, first['loc'][1:]))}: {first['msg']}."
+def invalid(place: Sequence[int | str], problem: str) -> str:
+    return f"{'.'.join(map(str, place))}: {problem}." if place else "The body must be a JSON object."
 
 
 def describe(error: Exception, path: str) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import hmac
 import ipaddress
 import re
 
-import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -17,18 +16,7 @@ from outcrop.errors import OutcropError
 from outcrop.server.errors import refusal
 
 MAX_BODY = 32 << 20
-MAX_NESTING, MAX_CONTAINERS = 128, 250_000  # each container is checked on the event loop
 KEYLESS = re.compile("/health|/v1/health|/|/web/[^/]+")  # paths that anyone may read
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-
-
-def structure(body: bytes) -> tuple[int, int]:
-    """How deep a JSON text goes, and how many lists and objects it has. It is not parsed, since parsers recurse."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), _NOT_STRUCTURE), np.uint8)
-    steps = (marks == ord("[")).astype(np.int8) - (marks == ord("]"))
-    steps[np.logical_xor.accumulate(marks == ord('"'))] = 0
-    return int(steps.cumsum(dtype=np.int32).max(initial=0)), int((steps > 0).sum())
 
 
 def _name(host: str) -> str:
@@ -47,9 +35,9 @@ def api_keys(options: Serving) -> list[str]:
     if not options.api_key_file:
         return [*options.api_key]
     try:
-        lines = [line.strip() for line in system.user_path(options.api_key_file).read_text("utf-8-sig").splitlines()]
+        lines = [line.strip() for line in system.read_text(options.api_key_file).splitlines()]
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", "it is not UTF-8")
+        reason = getattr(error, "strerror", error)
         raise OutcropError(f"Cannot read {options.api_key_file}: {reason}. Check --api-key-file.") from None
     if not (keys := [line for line in lines if line and not line.startswith("#")]):
         raise OutcropError(f"{options.api_key_file} holds no key. Write one on each line, or drop --api-key-file.")
@@ -95,12 +83,7 @@ class Guard:
             received += part
             if len(received) > MAX_BODY:
                 raise too_large
-        depth, containers = structure(body := bytes(received))
-        if depth > MAX_NESTING:
-            raise HTTPException(400, f"The body is nested more than {MAX_NESTING} levels deep. Flatten it.")
-        if containers > MAX_CONTAINERS:
-            raise HTTPException(400, f"The body has over {MAX_CONTAINERS:,} lists and objects. Send less at a time.")
-        return body
+        return bytes(received)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

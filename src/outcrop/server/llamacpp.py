@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
 
 from outcrop.api.generation import Chunk
 from outcrop.api.runtime import Runtime
@@ -13,13 +12,14 @@ from outcrop.errors import RequestError
 from outcrop.server.answer import Answer, Parts, Track, prompts_of
 from outcrop.server.bodies import Body, Id, Json, Many, Mixed, Prompts, Sampled, either
 from outcrop.server.completions import Chat
-from outcrop.server.errors import reply
+from outcrop.server.errors import long_reply, reply
+from outcrop.server.intake import Intake
 from outcrop.server.relay import respond
 from outcrop.server.service import ready
 
 STOP_TYPES = {"eos": "eos", "stop": "word", "limit": "limit", "context": "limit"}
 
-router = APIRouter()
+router = APIRouter(route_class=Intake)
 
 
 class Completion(Sampled):
@@ -53,7 +53,7 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    tokens: Annotated[list[Id], Field(fail_fast=True)] = []
+    tokens: Many[Id] = []
 
 
 class NativeAnswer(Answer):
@@ -139,7 +139,8 @@ def tokenize(body: Tokenize, request: Request) -> Response:
     runtime = ready(request)
     ids = _known(runtime, runtime.encode(body.content, add_special=body.add_special, parse_special=body.parse_special))
     if body.with_pieces:
-        return reply({"tokens": [{"id": token, "piece": _piece(runtime.tokenizer.piece(token))} for token in ids]})
+        pieces = {token: {"id": token, "piece": _piece(runtime.tokenizer.piece(token))} for token in set(ids)}
+        return long_reply({"tokens": [pieces[token] for token in ids]})
     return reply({"tokens": ids})
 
 

@@ -15,6 +15,7 @@ from outcrop.chat.conversation import Conversation
 from outcrop.server.answer import Block, BlockAnswer, Parts, new_id
 from outcrop.server.bodies import Body, Format, Int, Json, Many, Spoken, function, or_text, skip_tool
 from outcrop.server.errors import reply
+from outcrop.server.intake import Intake
 from outcrop.server.relay import respond
 from outcrop.server.service import ready
 
@@ -29,7 +30,7 @@ DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 
-router = APIRouter()
+router = APIRouter(route_class=Intake)
 
 
 class Piece(Body):

@@ -15,7 +15,7 @@ from outcrop.engine.request import Event, Failed, Finished
 from outcrop.errors import OutcropError
 from outcrop.server.answer import Answer, Parts, Track
 from outcrop.server.bodies import Sampled
-from outcrop.server.errors import describe, reply
+from outcrop.server.errors import describe, long_reply
 from outcrop.server.service import service_of
 
 log = logging.getLogger("outcrop")
@@ -119,4 +119,4 @@ class Relay:
         await self._changed.wait()
         if self._error:
             raise self._error
-        return reply(self._answer.whole())
+        return await asyncio.to_thread(lambda: long_reply(self._answer.whole()))

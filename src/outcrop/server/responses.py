@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from outcrop.api.runtime import Runtime
 from outcrop.server.answer import Block, BlockAnswer, Parts, new_id
 from outcrop.server.bodies import Json
+from outcrop.server.intake import Intake
 from outcrop.server.items import Responses, seal
 from outcrop.server.relay import respond
 
@@ -24,7 +25,7 @@ KINDS = {
 }
 CALLS = {"custom": "custom_tool_call", "tool_search": "tool_search_call"}
 
-router = APIRouter()
+router = APIRouter(route_class=Intake)
 
 
 def _free_text(arguments: str) -> str:

@@ -13,13 +13,14 @@ from outcrop.cache.snapshot import CacheError
 from outcrop.errors import RequestError
 from outcrop.server.bodies import Body, Json
 from outcrop.server.errors import reply
+from outcrop.server.intake import Intake
 from outcrop.server.service import ready, service_of
 
 # Whatever some system takes for a path or cannot store, and control characters.
 BAD_NAME = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f-\x9f\ud800-\udfff]|\.\.|^ |[ .]$|^$')
 FIELDS = {"save": ("n_saved", "n_written"), "restore": ("n_restored", "n_read")}
 
-router = APIRouter()
+router = APIRouter(route_class=Intake)
 
 
 class SlotFile(Body):
@@ -47,9 +48,8 @@ async def list_slots(request: Request, fail_on_no_slot: bool = False) -> Respons
     if fail_on_no_slot and all(slot.busy for slot in slots):
         raise HTTPException(503, "No slot is free. Try again later, or raise --parallel.")
     tasks = {id(generation.request): generation for generation in service.tasks}
-    seated = {sequence.slot.id: tasks.get(id(sequence.request)) for sequence in [*scheduler._running]}
     for slot in slots:
-        task = seated.get(slot.id)
+        task = tasks.get(id(slot.request))
         state = {"id": slot.id, "id_task": service.tasks[task] if task else -1, "is_processing": slot.busy}
         listed.append(state | {"n_ctx": scheduler.context, "n_tokens": slot.tokens} | _task(task))
     return reply(listed)

@@ -74,8 +74,8 @@ function showMemory({ plan }) {
   const gpu = plan.device !== "cpu", onDisk = plan.ssd_slots / plan.experts;
   const inVram = { cache_bytes: "Experts", ...MODEL, graphs_bytes: "Graphs", driver_bytes: "Driver" };
   const inRam = {
-    ram_expert_bytes: "Experts", ...(gpu ? {} : MODEL), prompt_cache_bytes: "Prompt cache", transit_bytes: "In transit",
-    process_bytes: "Process",
+    ram_expert_bytes: "Experts", ...(gpu ? {} : MODEL), kv_ram_bytes: "Sparse KV", prompt_cache_bytes: "Prompt cache",
+    transit_bytes: "In transit", process_bytes: "Process",
   };
   $("bars").replaceChildren(...[
     gpu && bar("vram", plan.vram_bytes, `of ${size(plan.vram_free_bytes)} free`, inVram),
