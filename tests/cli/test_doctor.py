@@ -82,9 +82,9 @@ def test_missing_nvrtc_is_a_problem_only_for_a_gpu(examine, monkeypatch):
     ("ram", "vram", "quant", "fits"),
     [
         (14, 12, "Q2_0", False),
-        (30, 16, "Q2_0", True),
+        (30, 16, "IQ2_XS", True),
         (46, 12, "IQ3_XXS", True),
-        (60, 12, "IQ3_S", True),
+        (54, 12, "IQ3_S", True),
         (60, 0, "IQ3_XXS", True),
         (120, 16, "UD-Q4_K_XL", True),
     ],

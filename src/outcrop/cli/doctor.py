@@ -39,7 +39,7 @@ FLASH_NEXT = {
     f"{UNSLOTH}:UD-Q4_K_XL": 111.3e9,
 }
 TABLE = 28.8e9  # of each, the n-gram table, which stays on the disk
-WORKING = 6 * GIB  # about what a plan gives to the KV cache, recurrent state, buffers and the driver
+WORKING = 4 * GIB  # for the KV cache, state and buffers; the planner then agrees within 3 GiB at the default context
 
 
 def suggest(ram: int, vram: int, disk: int) -> str:
