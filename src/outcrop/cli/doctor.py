@@ -16,7 +16,7 @@ from outcrop import system
 from outcrop.cli import selftest
 from outcrop.cli.terminal import plain
 from outcrop.config import Config
-from outcrop.engine.bench import PROBE_BYTES, _read_speed
+from outcrop.engine.bench import PROBE_BYTES, read_speed
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import READERS
 from outcrop.files.disk import nearest
@@ -100,7 +100,7 @@ class Doctor:
         return f"{self.pool.threads} usable cores, {self.pool.instructions} kernels{slow}"
 
     def memory(self) -> str:
-        speed = _read_speed(self.pool, self.probe.ctypes.data, self.probe.size, 16 * self.pool.threads)
+        speed = read_speed(self.pool, self.probe.ctypes.data, self.probe.size, 16 * self.pool.threads)
         limit = system.ram_limit()
         limited = f", under a control group's limit of {limit / GIB:.1f} GiB" if limit else ""
         pages = "\nTransparent huge pages are off. Set them to madvise." * (not system.has_huge_pages())
@@ -132,7 +132,7 @@ class Doctor:
             if not self.gpu:
                 return "It does not load, but only a GPU needs it."
             raise OutcropError(
-                "It does not load. Run `pip install --force-reinstall 'nvidia-cuda-nvrtc<14'`."
+                "It does not load. Run `pip install --force-reinstall 'nvidia-cuda-nvrtc<13.1'`."
             ) from None
         compiler.build(compiler.Kernel("probe", "Copy", 256), architecture)
         return f"{major}.{minor}, and it compiles for sm_{architecture}"
@@ -140,7 +140,7 @@ class Doctor:
     def pcie(self, gpu: Gpu) -> str:
         if not gpu.pin(self.probe):
             return "The system will not pin RAM, so the CPU will compute every expert that VRAM lacks."
-        speed = _read_speed(gpu, self.probe.ctypes.data, self.probe.size, 8 * gpu.processors)
+        speed = read_speed(gpu, self.probe.ctypes.data, self.probe.size, 8 * gpu.processors)
         return f"Pinned {self.probe.size / GIB:.1f} GiB of RAM, which the card reads at {speed:.1f} GB/s"
 
     def agrees(self, device: Device) -> str:

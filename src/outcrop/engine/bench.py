@@ -82,16 +82,16 @@ def _ceilings(runner: Runner) -> dict[str, float]:
     size = min(PROBE_BYTES, system.available_ram() // 4)
     ram = runner.gpu.allocate_shared(size) if runner.gpu else runner.pool.allocate_shared(size)
     ram[:] = 7
-    found = {"RAM": _read_speed(runner.pool, ram.ctypes.data, size, 16 * runner.pool.threads)}
+    found = {"RAM": read_speed(runner.pool, ram.ctypes.data, size, 16 * runner.pool.threads)}
     if runner.gpu:
         teams, weights = 8 * runner.gpu.processors, runner.layout.weights
         size_there, address = max((weights.size, weights.base), (runner.plan.arena, runner.arena))
-        found["VRAM"] = _read_speed(runner.gpu, address, min(size_there, 4 * PROBE_BYTES), teams)
-        found["PCIe"] = _read_speed(runner.gpu, ram.ctypes.data, size, teams)
+        found["VRAM"] = read_speed(runner.gpu, address, min(size_there, 4 * PROBE_BYTES), teams)
+        found["PCIe"] = read_speed(runner.gpu, ram.ctypes.data, size, teams)
     return found
 
 
-def _read_speed(device: Device, address: int, size: int, teams: int) -> float:
+def read_speed(device: Device, address: int, size: int, teams: int) -> float:
     args = struct("Copy", source=address, target=device.allocate(1), bytes=size)
     (program,), times = device.prepare([[Launch("probe", args, (teams,))]]), []
     for _ in range(4):
