@@ -112,6 +112,9 @@ def test_the_page_draws_it_all(serve, visit):
     page.locator("#map").hover(position={"x": 2, "y": 2})
     expect(page.locator("#cell")).to_contain_text("Layer 0, expert 0: ")
     assert "NaN" not in page.locator("#monitor").inner_html()
+    (figures := get(server, "/monitor").json())["plan"]["kv_ram_bytes"] = plan["ram_bytes"] // 10
+    page.route("**/monitor", lambda route: route.fulfill(json=figures))
+    expect(page.locator("#bars")).to_contain_text("Sparse KV")
 
 
 def test_a_model_without_experts_and_one_that_is_loading(serve, visit):
