@@ -45,12 +45,12 @@ class Model:
         )  # fmt: skip
 
 
-def planned(model, hardware, config):
+def planned(model, hardware, config, planner=make_plan):
     if config.device == "cpu":
         hardware = Hardware(hardware.ram, hardware.threads)
     elif hardware.imagined:
         hardware = replace(hardware, vram=int(config.vram_budget_gib * GIB))
-    return make_plan(model.needs(config), hardware, config)
+    return planner(model.needs(config), hardware, config)
 
 
 @cache
@@ -180,7 +180,7 @@ def test_each_piece_of_advice_helps():
             assert " Try --" in str(warning) or str(warning).endswith("would help."), seed
             for change in warning.advice:
                 changed = replace(config, **change)
-                after = faults(planned(model, hardware, changed), changed)
+                after = faults(planned(model, hardware, changed, arrange), changed)
                 assert after.get(warning.kind, 0) < before[warning.kind], (seed, change)
                 assert "vram" in before or not (after.keys() - before.keys()) & {"vram", "ram"}, (seed, change)
                 options |= change.keys()
@@ -200,7 +200,7 @@ def test_a_warning_blames_a_budget_only_if_it_is_the_limit():
                 "free RAM": (hardware, replace(config, resident_budget_gib=config.resident_budget_gib and 999)),
             }
             (limit,) = (name for name in lifts if name in warning.cause)
-            other = planned(model, *lifts[limit])
+            other = planned(model, *lifts[limit], arrange)
             assert faults(other, config).get(warning.kind) == faults(plan, config)[warning.kind], (seed, limit)
             blamed.add(limit)
     assert len(blamed) == 4
