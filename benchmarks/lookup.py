@@ -6,33 +6,37 @@ python benchmarks/lookup.py MODEL [option=value ...]      options as for outcrop
 import sys
 from pathlib import Path
 
+import numpy as np
 from common import parse, show
 
 import outcrop
 
 CODE = Path(outcrop.__file__).with_name("errors.py").read_text()
+# A prompt, its answer's length, and how often. Many short pairs see a small difference through a machine's noise.
 TASKS = {
-    "edit": f"```python\n{CODE}```\nRename ModelError to FileError. Reply with the whole file, and nothing else.",
-    "story": "Write a long story about a lighthouse keeper.",
+    "edit": (
+        f"```python\n{CODE}```\nRename ModelError to FileError. Reply with the whole file, and nothing else.",
+        256,
+        5,
+    ),
+    "story": ("Write a long story about a lighthouse keeper.", 32, 50),
 }
 
 
+def speed(engine, prompt, length):
+    *_, last = engine.chat([{"role": "user", "content": prompt}], temperature=0, max_tokens=length)
+    return 1e3 * (last.timings.predicted_n - 1) / last.timings.predicted_ms
+
+
 def main(model, *options):
-    result, texts = {}, {}
     with (
         outcrop.Engine(model, quiet=True, spec=0, **parse(options)) as plain,
         outcrop.Engine(model, quiet=True, **parse(options)) as drafting,
     ):
-        for _ in range(5):  # in turns, and the best of each
-            for task, prompt in TASKS.items():
-                for name, engine in (("plain", plain), ("drafts", drafting)):
-                    chunks = list(engine.chat([{"role": "user", "content": prompt}], temperature=0, max_tokens=256))
-                    timings, texts[task, name] = chunks[-1].timings, "".join(chunk.text for chunk in chunks)
-                    speed = 1e3 * (timings.predicted_n - 1) / timings.predicted_ms
-                    result[f"{task}_{name}_tps"] = max(result.get(f"{task}_{name}_tps", 0), speed)
-                result[f"{task}_right"] = timings.draft_n_accepted, timings.draft_n, timings.predicted_n
-                result[f"{task}_same_text"] = texts[task, "plain"] == texts[task, "drafts"]
-    show(result)
+        for task, (prompt, length, rounds) in TASKS.items():
+            pairs = np.array([[speed(engine, prompt, length) for engine in (plain, drafting)] for _ in range(rounds)])
+            (without, with_drafts), ratio = np.median(pairs, 0), np.median(pairs[:, 1] / pairs[:, 0])
+            show({"task": task, "plain_tps": without, "drafts_tps": with_drafts, "median_ratio": ratio})
 
 
 if __name__ == "__main__":
