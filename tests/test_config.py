@@ -36,7 +36,7 @@ def test_given_beats_environment_beats_default(monkeypatch):
         ("device", "tpu"),
         ("device", []),
         ("deterministic", "maybe"),
-        ("spec", 3),
+        ("spec", 32),
     ],
 )
 def test_bad_values_are_named(name, value):

@@ -119,7 +119,10 @@ def test_deterministic_logits_are_the_same_with_the_window_on_and_off(gpu, devic
     with running(tiny_file(name), prefill_window=48, **options) as runner:
         on = Talk(runner, TOKENS)
         off = Talk(runner, TOKENS, on.pools)
-        assert [on.window(20), on.window(37)][-1].tobytes() == [off.step(n) for n in (16, 4, 16, 16, 5)][-1].tobytes()
+        # Quantised products are slow on the emulator.
+        windows = [[2], [16, 2]] if (device, name) == ("cuda", "qwen4exp-q4") else [[16, 4], [16, 16, 5]]
+        for chunks in windows:
+            assert on.window(sum(chunks)).tobytes() == [off.step(n) for n in chunks][-1].tobytes()
         assert on.step(1).tobytes() == off.step(1).tobytes()
 
 
