@@ -76,13 +76,16 @@ class Scheduler:
         for done in (0, 100) if progress else ():
             progress("Loading [bold]weights", done, 100)
 
-    def submit(self, request, emit):
+    def check(self, request):
         if not request.prompt:
             raise RequestError("The prompt is empty.")
         if not all(0 <= token < self.vocab_size for token in [*request.prompt, *request.sampling.logit_bias]):
             raise RequestError("A token is outside the vocabulary.")
         if len(request.prompt) >= self.context:
             raise ContextOverflowError(len(request.prompt), self.context)
+
+    def submit(self, request, emit):
+        self.check(request)
         if self.closed:
             raise OutcropError("The engine is closed.")
         self.runs.append(run := Run(request))

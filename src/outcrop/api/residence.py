@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from outcrop.engine.request import Event, Failed, Finished, Request, Timings
-from outcrop.errors import OutcropError, RequestError
+from outcrop.errors import OutcropError
 
 if TYPE_CHECKING:
     from outcrop.engine.scheduler import Scheduler
@@ -72,11 +71,7 @@ class Residence:
             raise
 
     def _defer(self, request: Request, emit: Callable[[Event], None]) -> Callable[[], None]:
-        try:  # a closed scheduler checks a request before it turns it away; one that is not yet closed gets a dud
-            self.scheduler.submit(replace(request, guide=None, cache_prompt=False), lambda _: None)()
-        except OutcropError as error:
-            if isinstance(error, RequestError):
-                raise
+        self.scheduler.check(request)
         cancelled, cancels = threading.Event(), list[Callable[[], None]]()
 
         def cancel() -> None:

@@ -66,7 +66,7 @@ class Pace:
 
     def pays(self, chance: float, rows: int, tokens: float, heads: int = 0, more_heads: float = 0) -> bool:
         """Whether one more row, which gives a token with this chance, raises the tokens per second of a step."""
-        more = self.row * (1 + self._apart**rows) / 2 + more_heads * self.head
+        more = self.cost(rows + 1) - self.cost(rows) + more_heads * self.head
         return chance * (self.cost(rows) + heads * self.head) > MARGIN * tokens * more
 
     def depths(self, chances: Sequence[Iterable[float]], room: int, heads: int = 0, fixed: bool = False) -> list[int]:

@@ -58,14 +58,14 @@ class Recorder:
         return CpuLane(layers, rows, self.threads, self.config.deterministic) if self.card and layers else None
 
     def needs(self) -> Needs:
-        exchange = self.exchange(1)
+        exchange, drafting = self.exchange(1), Region()
+        if self.model.head:
+            self.record_draft(drafting, exchange)
 
         @cache
         def buffers(rows: int) -> int:
             self.record(rows, region := Region(), exchange)
-            if self.model.head:
-                self.record_draft(region, exchange)
-            return region.size
+            return max(region.size, drafting.size)
 
         @cache
         def host_buffers(rows: int) -> int:
@@ -96,7 +96,6 @@ class Recorder:
         return CpuOps(*common, threads=self.threads)
 
     def record_draft(self, buffers: Region, exchange: Exchange, homes: Homes | None = None) -> Recording:
-        buffers.used = 0
         ops = self._ops(self.layout.head_rows, buffers)
         step = Step(ops, Lanes(ops, exchange.upload(ops)["terms"], homes), exchange.rows_of)
         logits = self.model.draft(step)

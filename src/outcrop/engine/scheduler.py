@@ -61,10 +61,10 @@ class Scheduler:
         self._thread = threading.Thread(target=self._serve, name="outcrop-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request, emit: Callable[[Event], None]) -> Callable[[], None]:
-        """Returns a function that cancels. `emit` is called on the engine's thread, and must only enqueue."""
-        prompt = list(request.prompt)
-        if not prompt:
+    def check(self, request: Request) -> Sampler:
+        """Raises if the request is invalid. It works on a closed engine too."""
+        prompt = request.prompt
+        if not len(prompt):
             raise RequestError("The prompt is empty. Give at least one token.")
         if len(prompt) >= self.context:
             raise ContextOverflowError(len(prompt), self.context)
@@ -76,9 +76,13 @@ class Scheduler:
             raise RequestError(f"max_tokens must be at least 0, not {request.max_tokens}.")
         if request.slot is not None:
             self._slots.checked(request.slot)
+        return Sampler(request.sampling, self.vocab_size)
+
+    def submit(self, request: Request, emit: Callable[[Event], None]) -> Callable[[], None]:
+        """Returns a function that cancels. `emit` is called on the engine's thread, and must only enqueue."""
         if request.score_prompt and request.cache_prompt:
             request = replace(request, cache_prompt=False)
-        sequence = Sequence(request, emit, Sampler(request.sampling, self.vocab_size), prompt)
+        sequence = Sequence(request, emit, self.check(request), list(request.prompt))
         self._enqueue(self._waiting, sequence)
         return partial(setattr, sequence, "cancelled", True)
 

@@ -7,15 +7,13 @@ from outcrop.layout.layout import Layout
 
 class HeadInput:
     def __init__(self, layout: Layout, block: str, streams: int) -> None:
-        self.width, self.streams = width, _ = layout.settings.count("embedding_length"), streams
-        self.norms = [
-            layout.vector(f"{block}nextn.{name}.weight", n * width) for name, n in (("enorm", 1), ("hnorm", streams))
-        ]
+        width = layout.settings.count("embedding_length")
+        self.width, self.streams = width, streams
+        self.eps = layout.settings.real("attention.layer_norm_rms_epsilon")
+        sizes = {"enorm": width, "hnorm": streams * width}
+        self.norms = [layout.vector(f"{block}nextn.{name}.weight", size) for name, size in sizes.items()]
         self.projection = layout.linear(2 * width, {f"{block}nextn.eh_proj": width})
-        self.last, self.eps = (
-            layout.recurrent(streams * width),
-            layout.settings.real("attention.layer_norm_rms_epsilon"),
-        )
+        self.last = layout.recurrent(streams * width)
 
     def __call__(self, ops: Ops, embedded: Array, states: Array | None = None) -> Array:
         """Each sequence's first row follows the remembered state, and the others follow `states`."""

@@ -99,6 +99,10 @@ class ChoiceAnswer(Answer):
         self._with_usage = body.stream_options.include_usage
         self.choices: list[Json] = [{} for _ in self.tracks]
 
+    def blank(self) -> Json:
+        """What every choice has, even when nothing is new."""
+        return {"text": ""}
+
     def choice(self, track: Track, event: Event, chunk: Chunk) -> Json:
         """What is new, or nothing."""
         raise NotImplementedError
@@ -117,8 +121,7 @@ class ChoiceAnswer(Answer):
             choice["tokens"] = [chunk.token]
         if chunk.finish_reason:
             choice["finish_reason"], extras = REASONS[chunk.finish_reason], {"timings": track.timings()}
-        blank: Json = {"text": ""} if isinstance(self, TextAnswer) else {"delta": {}}
-        return [self.part(track, blank | choice, **extras)] if choice or extras else ()
+        return [self.part(track, self.blank() | choice, **extras)] if choice or extras else ()
 
     def _totals(self) -> Json:
         firsts = self.tracks[:: self.asked.n]  # a prompt counts once, however many answers it has
@@ -153,6 +156,9 @@ class ChatAnswer(ChoiceAnswer):
         how = max(self._best, int(body.logprobs)), body.slot
         generations = [runtime.prepare_chat(conversation, *how, **options) for options in body.options(runtime)]
         super().__init__(runtime, body, model, generations)
+
+    def blank(self) -> Json:
+        return {"delta": {}}
 
     def begin(self) -> Parts:
         return [self.part(track, {"delta": {"role": "assistant", "content": ""}}) for track in self.tracks]

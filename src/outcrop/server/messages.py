@@ -205,14 +205,15 @@ class MessageAnswer(BlockAnswer):
             return super().ping()
         return self.write(self.current.kind if self.current else "reasoning", "")
 
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), "timings": self.track.timings()}
+
     def end(self) -> Parts:
-        totals = {"usage": self._usage(), "timings": self.track.timings()}
-        return [{"type": "message_delta", "delta": self._ending(), **totals}, {"type": "message_stop"}]
+        return [{"type": "message_delta", "delta": self._ending(), **self._totals()}, {"type": "message_stop"}]
 
     def whole(self) -> object:
         content = [_content(block, whole=True) for block in self.blocks]
-        totals = {"usage": self._usage(), "timings": self.track.timings()}
-        return self._head | {"content": content, **self._ending(), **totals}
+        return self._head | {"content": content, **self._ending(), **self._totals()}
 
 
 @router.post("/v1/messages")
