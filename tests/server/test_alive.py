@@ -12,6 +12,7 @@ import pytest
 from support import apis, scripted
 from support.apis import APIS, body, eventually, every_api, streamed_or_not
 from support.converted import tiny_file
+from support.emulator import Emulator
 from support.scripted import PATIENCE, WAIT
 
 from outcrop.errors import OutcropError
@@ -213,6 +214,27 @@ def test_unloading_frees_the_card(client, gpu, monkeypatch):
     client.runtime.residence.unload_after(0)
     assert len(closed) == 1
     assert client.post("/completion", json={"prompt": [1], "n_predict": 1}).json()["tokens_predicted"] == 1
+
+
+@pytest.mark.parametrize("left", [0, 100_000], ids=["no room for a context", "no room for the weights"])
+def test_a_card_that_is_taken_while_unloaded_gives_errors_until_it_is_free(client, monkeypatch, left):
+    def open_card():
+        if not free:
+            raise OutOfMemoryError("The emulated GPU ran out of memory.")
+        return Emulator(free)
+
+    free, sent = 1 << 30, {"prompt": [*range(10)], "n_predict": 1, "return_tokens": True}
+    monkeypatch.setattr("outcrop.kernels.cuda.card.Card", open_card)
+    client.load(tiny_file("qwen4exp-odd"), threads=1, max_context=64, prefill=4, vram_reserve_mib=0)
+    sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
+    client.runtime.residence.unload_after(0)
+    free = left
+    refused = client.post("/completion", json=sent)
+    assert (refused.status_code, "ran out of memory" in refused.text) == (500, True)
+    assert client.get("/health").is_success
+    free = 1 << 30
+    assert client.post("/completion", json=sent).json()["tokens_cached"] == 10
+    assert client.runtime.scheduler.on_gpu
 
 
 def test_loading_again_keeps_streams_alive_and_can_be_retried(client, engine, monkeypatch, caplog):

@@ -63,7 +63,7 @@ class Scheduler:
 
     script = None
     latest = None
-    summary = "scripted"
+    summary, on_gpu = "scripted", False
     cached = ()  # token lists that it claims to know
     reused = 0  # what it claims of every prompt
 

@@ -106,7 +106,10 @@ class Runtime:
                 self.tokenizer = Tokenizer(file.metadata)
             from outcrop.engine.scheduler import Scheduler  # late, so that a bad file is reported without delay
 
-            self.residence = Residence(Scheduler(file, config, progress), lambda: Scheduler(file, config))
+            scheduler = Scheduler(file, config, progress)
+            # After unloading, `auto` would take a full card for none, and leave a busy server on the CPU for good.
+            again = replace(config, device="cuda") if scheduler.on_gpu else config
+            self.residence = Residence(scheduler, lambda: Scheduler(file, again))
             opened.callback(self.residence.close)
             with _naming(file.path):
                 self.tokenizer.wait()

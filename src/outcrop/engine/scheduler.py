@@ -41,7 +41,8 @@ class Scheduler:
     ) -> None:
         self.runner = runner = Runner(file, config, progress)
         self.context, self.vocab_size = runner.layout.context, runner.model.vocabulary
-        self.threads = runner.pool.threads + bool(runner.gpu)
+        self.on_gpu = bool(runner.gpu)
+        self.threads = runner.pool.threads + self.on_gpu
         self.summary = f"{runner.device.name}, {self.threads} threads, context {self.context:,}"
         if runner.loans:
             self.summary += f", {runner.plan.cache_slots:,} of {runner.plan.needs.all_slots:,} experts in VRAM"
