@@ -1,9 +1,11 @@
 """Soaks a server on loopback with mixed requests and disconnects, and checks each reply against a cold twin's.
 
-    python benchmarks/soak.py MODEL [--minutes 30] [--requests 2000] [--clients 8] [--seed 0] [serve's flags]
+    python benchmarks/soak.py MODEL [--minutes 30] [--requests 2000] [--clients 8] [--seed 0] [--alone] [serve's flags]
 
-It fails on a hang, an error, a reply that differs, or growth in memory, threads or file handles. The budgets are too
-small for the conversations, so that these keep losing their slots, their RAM and their files. Use a tiny model.
+It fails on a hang, an error, a reply that differs, or growth in RAM, VRAM, threads or file handles. The budgets are too
+small for the conversations, so that these keep losing their slots, their RAM and their files. They suit a tiny model:
+raise --cache-ram and --cache-spill-mib for a larger one. Comparing needs --deterministic, under which a card leaves no
+expert to the CPU. --alone has no twin, and so soaks the default mode.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import json
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,7 +21,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import httpx
@@ -26,18 +29,23 @@ import httpx
 PATIENCE = 120  # seconds of silence that count as a hang
 WARM = ["--max-context=1536", "--parallel=3", "--cache-ram=8", "--cache-spill-mib=24", "--prompt-cache-root=64"]
 WARM += ["--prefill=32", "--prefill-window=128", "--spec=3"]
-COLD = ["--max-context=1536", "--parallel=1", "--prompt-cache=0", "--spec=0"]
-GROWTH = {"rss_mib": 16, "threads": 2, "handles": 4}  # allowed, between the second quarter's median and the last's
+COLD = ["--max-context=1536", "--parallel=1", "--prompt-cache=0", "--spec=0", "--deterministic"]
+GROWTH = {"rss_mib": 16, "vram_mib": 4, "threads": 2, "handles": 4}  # from the second quarter's median to the last's
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+CHATML += "<|im_start|>assistant\n"  # for every model, since the synthetic one has no template
 ROUTES = "/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions", "/completion"
 TEXT_FIELDS = {"content", "text", "delta", "reasoning_content", "thinking", "tokens", "token_logprobs", "logprob"}
+SUMMED = "prompt_n", "cache_n", "draft_n", "draft_n_accepted", "expert_pcie_bytes", "expert_refill_bytes"
 WORDS = ["Hello", "world", "the", "and", "of", "experts", "with", "for", "rock", "é", "\n"]
 
 
 @contextmanager
 def serving(model, flags, folder):
     folder.mkdir()
-    command = [sys.executable, "-m", "outcrop", "serve", "-m", model, "--port=0", "--deterministic", "--threads=1"]
-    command += ["--quiet", "--sse-ping-interval=0", f"--cache-dir={folder}/cache", f"--slot-save-path={folder}", *flags]
+    (template := folder / "template").write_text(CHATML)
+    command = [sys.executable, "-m", "outcrop", "serve", "-m", model, "--port=0", "--threads=1", "--quiet"]
+    command += ["--sse-ping-interval=0", f"--chat-template-file={template}"]
+    command += [f"--cache-dir={folder}/cache", f"--slot-save-path={folder}", *flags]
     with (log := folder / "log").open("w") as errors, subprocess.Popen(command, stderr=errors) as child:
         try:
             while not (found := re.search(r"Listening.* (http\S+)", log.read_text())):
@@ -53,11 +61,19 @@ def serving(model, flags, folder):
             child.kill()
 
 
+def vram_mib():
+    """In use on the whole card, since a container does not say by whom."""
+    query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    used = subprocess.run(query, capture_output=True, text=True).stdout.strip() if shutil.which(query[0]) else ""
+    return int(used) if used.isdigit() else 0
+
+
 def usage(pid):
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
     return {
         "rss_mib": int(status["VmRSS"].split()[0]) / 1024,
+        "vram_mib": vram_mib(),
         "threads": int(status["Threads"]),
         "handles": len(list(Path(f"/proc/{pid}/fd").iterdir())),
         "cpu_s": ticks / os.sysconf("SC_CLK_TCK"),
@@ -136,11 +152,13 @@ def converse(seed, warm, cold, args, seen, stop):
             status = warm.post(f"/slots/{slot}?action={action}", json={"filename": "slot"}).status_code
             assert status in (200, 400) and warm.get("/metrics").is_success and warm.get("/slots").is_success
             seen["slot_actions"] += status == 200
-        events, twin = ask(warm, route, body), ask(cold, route, body | {"id_slot": -1})
-        said, expected = found_in(events, TEXT_FIELDS), found_in(twin, TEXT_FIELDS)
-        assert said and "".join(map(str, said)) == "".join(map(str, expected)), (route, body, said, expected)
-        seen.update({name: found_in(events, {name})[-1] for name in ("prompt_n", "cache_n")}, compared=1)
-        seen.update({name: sum(found_in(events, {name})[-1:]) for name in ("draft_n", "draft_n_accepted")})
+        events = ask(warm, route, body)
+        said = found_in(events, TEXT_FIELDS)
+        assert said, (route, body)
+        if cold:
+            expected = found_in(ask(cold, route, body | {"id_slot": -1}), TEXT_FIELDS)
+            assert "".join(map(str, said)) == "".join(map(str, expected)), (route, body, said, expected)
+        seen.update({name: found_in(events, {name})[-1] for name in SUMMED}, answers=1, compared=int(bool(cold)))
         digits = "".join(each for each in found_in(events, {"content", "text"}) if str(each).isdigit())
         chat.append({"role": "assistant", "content": digits[:60] or "1"})
 
@@ -150,16 +168,18 @@ def main():
     parser.add_argument("model")
     for name, default in (("minutes", 30.0), ("requests", 2000), ("clients", 8), ("seed", 0)):
         parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument("--alone", action="store_true")
     args, flags = parser.parse_known_args()
+    warm_flags = [*WARM, *flags] if args.alone else [*WARM, *flags, "--deterministic"]
     counts, stop, samples = [Counter() for _ in range(args.clients)], threading.Event(), []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        serving(args.model, [*WARM, *flags], Path(scratch, "warm")) as (warm, pid),
-        serving(args.model, [*flags, *COLD], Path(scratch, "cold")) as (cold, _),
+        serving(args.model, warm_flags, Path(scratch, "warm")) as (warm, pid),
+        nullcontext((None, 0)) if args.alone else serving(args.model, [*flags, *COLD], Path(scratch, "cold")) as twin,
         ThreadPoolExecutor(args.clients) as pool,
     ):
         began, seeds = time.monotonic(), range(args.seed * args.clients, (args.seed + 1) * args.clients)
-        clients = [pool.submit(converse, n, warm, cold, args, counts[n % args.clients], stop) for n in seeds]
+        clients = [pool.submit(converse, n, warm, twin[0], args, counts[n % args.clients], stop) for n in seeds]
         try:
             while not all(each.done() and not each.result() for each in sorted(clients, key=lambda c: not c.done())):
                 samples.append(usage(pid))
