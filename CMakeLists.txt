@@ -28,8 +28,8 @@ target_link_libraries(outcrop_cpu PRIVATE Threads::Threads)
 
 # The kernels, once per instruction set. The pool picks one at run time.
 set(AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi2 -mtune=haswell)
-set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mtune=icelake-server
-                 -mprefer-vector-width=512)
+set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mavx512vbmi -mavx512vbmi2
+                 -mtune=icelake-server -mprefer-vector-width=512)
 foreach(TABLE AVX512 AVX2 PORTABLE)
   add_library(${TABLE} OBJECT ${CPU}/kernels.cpp)
   target_compile_definitions(${TABLE} PRIVATE TABLE=${TABLE})

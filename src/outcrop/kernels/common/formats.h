@@ -2,7 +2,7 @@
 //
 // A group is 32 values: scale * (code - BIAS) + offset, with codes from 0 to TOP. `codes` and `scales` take the start
 // of a block and a group's number from there, which may run on into later blocks if blocks are smaller than 256.
-// `scales` is per half group (h), and is written for any integer type, so that the CPU gets eight in one vector.
+// `scales` is per half group (h). `p` is a pointer, or on the CPU one place in many rows, where a read gives a vector.
 #pragma once
 
 // Where the codebooks lie in the blob that kernels/codebooks.py makes.
@@ -10,10 +10,10 @@ constexpr int IQ4_BOOK = 0, MXFP4_BOOK = 16, IQ2_XXS_BOOK = 32, IQ2_XS_BOOK = IQ
               IQ2_S_BOOK = IQ2_XS_BOOK + 4096, IQ3_XXS_BOOK = IQ2_S_BOOK + 8192, IQ3_S_BOOK = IQ3_XXS_BOOK + 1024,
               IQ1_BOOK = IQ3_S_BOOK + 2048;
 
-FN int byte_near(const u8* p, int i) { return p[i]; }  // i < 16
+template <class P> FN auto byte_near(P p, int i) { return +p[i]; }
 template <class T> FN int read_far(const u8* p, int offset) { return *(const T*)(p + offset); }
 FN float real(int x) { return (float)x; }
-FN float half_at(const u8* p) { return half_float(*(const u16*)p); }
+template <class P> FN auto half_at(P p) { return half_float(read_far<u16>(p, 0)); }
 
 template <int ALIGN = 2> FN u32 word_at(const u8* p) {
     u32 w[1];
@@ -21,13 +21,24 @@ template <int ALIGN = 2> FN u32 word_at(const u8* p) {
     return w[0];
 }
 
+FN u64 joined(u32 low, u32 high) { return low | (u64)high << 32; }
+
+// Four codebook entries. The indices are bytes, each with two more bits in `high`, or the low 9 of each 16 bits.
+FN Codes grid8(const u8* book, const u8* low, u32 high) {
+    auto index = [&](int i) { return low[i] | (high << (8 - 2 * i) & 0x300); };
+    return grid8(book, index(0), index(1), index(2), index(3));
+}
+FN Codes grid8(const u8* book, const u32* w) {
+    return grid8(book, w[0] & 511, w[0] >> 16 & 511, w[1] & 511, w[1] >> 16 & 511);
+}
+
 template <int BLOCK_, int SIZE_, int BIAS_, int TOP_, int BOOK_ = 0, int BOOK_BYTES_ = 0> struct Format {
     static constexpr int BLOCK = BLOCK_, SIZE = SIZE_, BIAS = BIAS_, TOP = TOP_, BOOK = BOOK_, BOOK_BYTES = BOOK_BYTES_;
     static constexpr bool HALVES = false, OFFSET = false;  // scales differ between halves; there is an offset
 };
 
-#define CODES static FN Codes codes(const u8* p, int g, const u8* book)
-#define SCALES template <class I, class R> static FN void scales(const u8* p, I g, I h, R& scale, R& offset)
+#define CODES template <class P> static FN auto codes(P p, int g, const u8* book)
+#define SCALES template <class P, class R> static FN void scales(P p, int g, int h, R& scale, R& offset)
 
 struct Q2_0 : Format<64, 18, 1, 3> {
     CODES { return crumbs(p + 18 * (g >> 1) + 2 + 8 * (g & 1)); }
@@ -65,7 +76,7 @@ struct Q2_K : Format<256, 84, 0, 3> {
     static constexpr bool HALVES = true, OFFSET = true;
     CODES { return field(load<4>(p + 16 + 32 * (g >> 2)), 2 * (g & 3), 3); }
     SCALES {
-        I both = byte_near(p, 2 * g + h);
+        auto both = byte_near(p, 2 * g + h);
         scale = real(both & 15) * half_at(p + 80), offset = real(both >> 4) * -half_at(p + 82);
     }
 };
@@ -74,8 +85,9 @@ struct Q3_K : Format<256, 110, 4, 7> {
     static constexpr bool HALVES = true;
     CODES { return field(load<2>(p + 32 + 32 * (g >> 2)), 2 * (g & 3), 3) | field(load<2>(p), g, 1) << 2; }
     SCALES {
-        I j = 2 * g + h, low = byte_near(p + 96, j & 7) >> 4 * (j >> 3) & 15;
-        I high = byte_near(p + 96, 8 + (j & 3)) >> 2 * (j >> 2) & 3;
+        int j = 2 * g + h;
+        auto low = byte_near(p + 96, j & 7) >> 4 * (j >> 3) & 15;
+        auto high = byte_near(p + 96, 8 + (j & 3)) >> 2 * (j >> 2) & 3;
         scale = real((low | high << 4) - 32) * half_at(p + 108);
     }
 };
@@ -84,7 +96,7 @@ struct Q4_K : Format<256, 144, 0, 15> {
     static constexpr bool OFFSET = true;
     CODES { return field(load<16>(p + 16 + 32 * (g >> 1)), 4 * (g & 1), 15); }
     SCALES {
-        I a = byte_near(p, 4 + (g & 3)), b = byte_near(p, 8 + (g & 3)), c = byte_near(p, 12 + (g & 3));
+        auto a = byte_near(p, 4 + (g & 3)), b = byte_near(p, 8 + (g & 3)), c = byte_near(p, 12 + (g & 3));
         scale = real(g < 4 ? a & 63 : (c & 15) | (a >> 6) << 4) * half_at(p);
         offset = real(g < 4 ? b & 63 : c >> 4 | (b >> 6) << 4) * -half_at(p + 2);
     }
@@ -99,7 +111,7 @@ struct Q5_K : Format<256, 176, 0, 31> {
 struct Q6_K : Format<256, 210, 32, 63> {
     static constexpr bool HALVES = true;
     CODES {
-        Codes low = field(load<2>(p + 64 * (g >> 2) + 32 * (g & 1)), 2 * (g & 2), 15);
+        auto low = field(load<2>(p + 64 * (g >> 2) + 32 * (g & 1)), 2 * (g & 2), 15);
         return low | field(load<2>(p + 128 + 32 * (g >> 2)), 2 * (g & 3), 3) << 4;
     }
     SCALES { scale = real((byte_near(p + 192, 2 * g + h) ^ 128) - 128) * half_at(p + 208); }
@@ -108,22 +120,22 @@ struct Q6_K : Format<256, 210, 32, 63> {
 struct IQ1_M : Format<256, 56, 9, 18, IQ1_BOOK, 16384> {  // in eighths, so that the shift of 1/8 is part of the code
     static constexpr bool HALVES = true;
     CODES {
-        u32 low = word_at<4>(p + 4 * g), high = *(const u16*)(p + 32 + 2 * g), raised = 0;
+        decltype(word_at(p)) low = word_at<4>(p + 4 * g), high = read_far<u16>(p, 32 + 2 * g), raised = {};
         auto index = [&](int i) { return (low >> 8 * i & 255) | (high >> 4 * i & 7) << 8; };
-        UNROLL for (int i = 0; i < 4; i++) raised |= high >> 4 * i & 8 ? 0 : 255u << 8 * i;
+        UNROLL for (int i = 0; i < 4; i++) raised |= high >> 4 * i & 8 ? 0 : (int)(255u << 8 * i);
         return grid8(book, index(0), index(1), index(2), index(3)) | bits(raised) << 1;
     }
     SCALES {
-        const u16* s = (const u16*)(p + 48);
-        float d = half_float((u16)(s[0] >> 12 | (s[1] >> 8 & 0xf0) | (s[2] >> 4 & 0xf00) | (s[3] & 0xf000)));
+        auto s = [&](int i) { return read_far<u16>(p, 48 + 2 * i); };
+        auto d = half_float(s(0) >> 12 | (s(1) >> 8 & 0xf0) | (s(2) >> 4 & 0xf00) | (s(3) & 0xf000));
         scale = real(2 * (read_far<u16>(p, 48 + (g & 6)) >> (6 * (g & 1) + 3 * h) & 7) + 1) * (d / 8);
     }
 };
 
 struct IQ2_XXS : Format<256, 66, 64, 107, IQ2_XXS_BOOK, 2048> {
     CODES {
-        const u8* q = p + 2 + 8 * g;
-        return with_even_signs<0, 7>(grid8(book, q[0], q[1], q[2], q[3]), word_at(q + 4));
+        P q = p + 2 + 8 * g;
+        return with_even_signs<0, 7>(grid8(book, q, 0), word_at(q + 4));
     }
     SCALES { scale = real(2 * (read_far<u8>(p, 9 + 8 * g) >> 4) + 1) * (half_at(p) / 8); }
 };
@@ -131,21 +143,16 @@ struct IQ2_XXS : Format<256, 66, 64, 107, IQ2_XXS_BOOK, 2048> {
 struct IQ2_XS : Format<256, 74, 64, 107, IQ2_XS_BOOK, 4096> {
     static constexpr bool HALVES = true;
     CODES {
-        u32 w[2];
+        decltype(word_at(p)) w[2];
         load_words<2, 2>(w, p + 2 + 8 * g);
-        Codes size = grid8(book, w[0] & 511, w[0] >> 16 & 511, w[1] & 511, w[1] >> 16 & 511);
-        return with_even_signs<9, 16>(size, w[0] | (u64)w[1] << 32);
+        return with_even_signs<9, 16>(grid8(book, w), joined(w[0], w[1]));
     }
     SCALES { scale = real(2 * (byte_near(p + 66, g) >> 4 * h & 15) + 1) * (half_at(p) / 8); }
 };
 
 struct IQ2_S : Format<256, 82, 64, 107, IQ2_S_BOOK, 8192> {
     static constexpr bool HALVES = true;
-    CODES {
-        u32 high = p[66 + g];
-        auto index = [&](int i) { return p[2 + 4 * g + i] | (high << (8 - 2 * i) & 0x300); };
-        return with_signs(grid8(book, index(0), index(1), index(2), index(3)), word_at(p + 34 + 4 * g));
-    }
+    CODES { return with_signs(grid8(book, p + 2 + 4 * g, p[66 + g]), word_at(p + 34 + 4 * g)); }
     SCALES { scale = real(2 * (byte_near(p + 74, g) >> 4 * h & 15) + 1) * (half_at(p) / 8); }
 };
 
@@ -167,7 +174,7 @@ struct IQ4_NL : Format<32, 18, 128, 255, IQ4_BOOK, 16> {
 struct IQ4_XS : Format<256, 136, 128, 255, IQ4_BOOK, 16> {
     CODES { return lookup<4>(p + 8 + 16 * g, book); }
     SCALES {
-        I low = byte_near(p, 4 + (g >> 1)) >> 4 * (g & 1) & 15, high = byte_near(p, 2 + (g >> 2)) >> 2 * (g & 3) & 3;
+        auto low = byte_near(p, 4 + (g >> 1)) >> 4 * (g & 1) & 15, high = byte_near(p, 2 + (g >> 2)) >> 2 * (g & 3) & 3;
         scale = real((low | high << 4) - 32) * half_at(p);
     }
 };
@@ -175,7 +182,7 @@ struct IQ4_XS : Format<256, 136, 128, 255, IQ4_BOOK, 16> {
 struct MXFP4 : Format<32, 17, 12, 24, MXFP4_BOOK, 16> {  // the codebook is doubled, and the scale halved
     CODES { return lookup<1>(p + 17 * g + 1, book); }
     SCALES {
-        I e = read_far<u8>(p, 17 * g);
+        auto e = read_far<u8>(p, 17 * g);
         scale = bits_float(e < 2 ? (e + 1) << 21 : (e - 1) << 23);
     }
 };

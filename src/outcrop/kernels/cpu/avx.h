@@ -1,107 +1,128 @@
-// The operations of common/words.h on one AVX2 register, and the lanes in which formats.h computes eight scales.
+// The operations of common/words.h on WIDTH rows at once, a row to each lane, so that no sum ever crosses lanes.
 #pragma once
 
-struct Codes {
-    __m256i v;
+#ifdef __AVX512F__
+#define WIDE(name) _mm512_##name
+using Register = __m512i;
+FN Register each_quarter(const u8* p) { return _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)p)); }
+FN Floats half_float(Words x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((Register)x)); }
+#else
+#define WIDE(name) _mm256_##name
+using Register = __m256i;
+FN Register each_quarter(const u8* p) { return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p)); }
+FN Floats half_float(Words x) {
+    return _mm256_cvtph_ps(
+        _mm_packus_epi32(_mm256_castsi256_si128((Register)x), _mm256_extracti128_si256((Register)x, 1)));
+}
+#endif
+
+using Unsigned = u32 __attribute__((vector_size(4 * WIDTH)));
+
+FN Words down(Words x, int n) { return (Words)((Unsigned)x >> n); }
+FN Floats real(Words x) { return __builtin_convertvector(x, Floats); }
+FN Floats bits_float(Words x) { return (Floats)x; }
+
+// The bits of `mask` from a, and the others from b.
+FN Words merge(int mask, Words a, Words b) {
+#ifdef __AVX512F__
+    return (Words)_mm512_ternarylogic_epi32((Register)a, (Register)b, _mm512_set1_epi32(mask), 0xe4);
+#else
+    return (a & mask) | (b & ~mask);
+#endif
+}
+
+// Byte i of each word becomes the one that byte i of `which` names, or 0 for 0x80.
+FN Words pick(Words x, u32 which) {
+    Words at;
+    UNROLL for (int i = 0; i < WIDTH; i++) at[i] = which + i % 4 * 4 * ONES;
+    return (Words)WIDE(shuffle_epi8)((Register)x, (Register)at);
+}
+
+// The low half of each byte, looked up in a table of 16.
+FN Words look_up(const u8* table, Words x) {
+#ifdef __AVX512F__
+    return (Words)_mm512_permutexvar_epi8((Register)x, each_quarter(table));
+#else
+    return (Words)_mm256_shuffle_epi8(each_quarter(table), (Register)(x & 0x0f0f0f0f));
+#endif
+}
+
+// Transposes the first BYTES of WIDTH rows: out[j] is word j of each.
+template <int BYTES> FN void interleave(Words* out, const u8* p, i64 row_bytes) {
+    const u8* rows[WIDTH / 4];
+    i64 skips[4] = {0, row_bytes, 2 * row_bytes, 3 * row_bytes};
+    UNROLL for (int i = 0; i < WIDTH / 4; i++) rows[i] = p + 4 * i * row_bytes;
+    UNROLL for (int at = 0; at < BYTES; at += 16) {
+        Register r[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            auto row = [&](int quarter) {
+                asm volatile("" : "+r"(rows[quarter]));  // or the compiler keeps every address, on the stack
+                return _mm_loadu_si128((const __m128i*)(rows[quarter] + skips[i] + at));
+            };
+#ifdef __AVX512F__
+            r[i] = _mm512_castsi256_si512(_mm256_set_m128i(row(1), row(0)));
+            r[i] = _mm512_inserti32x4(_mm512_inserti32x4(r[i], row(2), 2), row(3), 3);
+#else
+            r[i] = _mm256_set_m128i(row(1), row(0));
+#endif
+        }
+        Register a = WIDE(unpacklo_epi32)(r[0], r[1]), b = WIDE(unpacklo_epi32)(r[2], r[3]);
+        Register c = WIDE(unpackhi_epi32)(r[0], r[1]), d = WIDE(unpackhi_epi32)(r[2], r[3]);
+        out[at / 4] = (Words)WIDE(unpacklo_epi64)(a, b), out[at / 4 + 1] = (Words)WIDE(unpackhi_epi64)(a, b);
+        out[at / 4 + 2] = (Words)WIDE(unpacklo_epi64)(c, d), out[at / 4 + 3] = (Words)WIDE(unpackhi_epi64)(c, d);
+    }
+}
+
+// What formats.h takes for a pointer: the same byte of each interleaved row. `at` must fold to a constant.
+struct Place {
+    const Words* words;
+    int at;
+    FN Place operator+(int n) const { return {words, at + n}; }
+    FN Words operator[](int i) const { return down(words[(at + i) / 4], (at + i) % 4 * 8) & 255; }
 };
 
-FN __m256i every_byte(int x) { return _mm256_set1_epi8((char)x); }
-FN __m256i both_halves(const u8* p) { return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p)); }
-
-FN Codes operator|(Codes a, Codes b) { return {a.v | b.v}; }
-FN Codes operator<<(Codes a, int n) { return {_mm256_slli_epi16(a.v, n)}; }
-FN Codes flip_top(Codes a) { return {a.v ^ every_byte(0x80)}; }
-FN Codes field(Codes a, int shift, u32 mask) {
-    return {(shift ? _mm256_srli_epi16(a.v, shift) : a.v) & every_byte(mask)};
-}
-template <int ALIGN> FN Codes load(const u8* p) { return {_mm256_loadu_si256((const __m256i*)p)}; }
-
-template <int ALIGN> FN Codes nibbles(const u8* p) {
-    return {_mm256_srlv_epi32(both_halves(p), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)) & every_byte(15)};
-}
-
-template <int ALIGN> FN Codes lookup(const u8* p, const u8* table) {
-    return {_mm256_shuffle_epi8(both_halves(table), nibbles<1>(p).v)};
-}
-
-// Byte j is all ones if bit j % 8 of it was set.
-FN __m256i own_bit(__m256i v) {
-    __m256i bit = _mm256_set1_epi64x(0x8040201008040201);
-    return _mm256_cmpeq_epi8(v & bit, bit);
-}
-
-constexpr i64 EVERY = 0x0101010101010101;
-
-FN __m256i spread(u32 mask) {
-#ifdef __AVX512BW__
-    return _mm256_movm_epi8(mask);
-#else
-    return own_bit(_mm256_shuffle_epi8(_mm256_set1_epi32(mask), _mm256_setr_epi64x(0, EVERY, 2 * EVERY, 3 * EVERY)));
+template <int ALIGN = 2> FN Words word_at(Place p) {
+    Words low = p.words[p.at / 4];
+    if (p.at % 4 == 0) return low;
+#ifdef __AVX512F__
+    if (p.at % 4 == 2) return (Words)_mm512_shrdi_epi32((Register)low, (Register)p.words[p.at / 4 + 1], 16);
 #endif
+    return down(low, p.at % 4 * 8) | p.words[p.at / 4 + 1] << (32 - p.at % 4 * 8);
 }
 
-FN Codes bits(u32 mask) { return {spread(mask) & every_byte(1)}; }
-
-FN Codes crumbs(const u8* p) {
-    __m256i bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)p)),
-            pairs = bytes | _mm256_slli_epi32(bytes, 12);
-    return {(pairs | _mm256_slli_epi32(pairs, 6)) & every_byte(3)};
+template <class T> FN Words read_far(Place p, int offset) {
+    return sizeof(T) == 1 ? p[offset] : down(p.words[(p.at + offset) / 4], (p.at + offset) % 4 * 8) & 0xffff;
 }
 
-FN Codes grid8(const u8* book, u32 a, u32 b, u32 c, u32 d) {
-    auto entry = [&](u32 i) { return _mm256_castpd_si256(_mm256_broadcast_sd((const double*)book + i)); };
-    return {_mm256_blend_epi32(_mm256_blend_epi32(entry(a), entry(b), 0x0c),
-                               _mm256_blend_epi32(entry(c), entry(d), 0xc0), 0xf0)};
+template <int N, int ALIGN> FN void load_words(Words* out, Place p) {
+    UNROLL for (int i = 0; i < N; i++) out[i] = word_at(p + 4 * i);
 }
 
-FN Codes grid4(const u8* book, const u8* index, u32 high) {
-    __m256i at = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)index));
-    if (!__builtin_constant_p(high) || high)
-        at |= _mm256_sllv_epi32(_mm256_set1_epi32(high), _mm256_setr_epi32(8, 7, 6, 5, 4, 3, 2, 1)) &
-              _mm256_set1_epi32(256);
-    return {_mm256_i32gather_epi32((const int*)book, at, 4)};
+// A group's codes in each row. If STRIDED, word j of a half has its codes j, j + 4, j + 8 and j + 12.
+template <bool STRIDED_> struct Columns {
+    static constexpr bool STRIDED = STRIDED_;
+    Words w[8];
+};
+using Plain = Columns<false>;
+
+#define COLUMNS(STRIDED, word)                          \
+    Columns<STRIDED> made;                              \
+    UNROLL for (int i = 0; i < 8; i++) made.w[i] = word; \
+    return made
+
+FN Plain operator|(Plain a, Plain b) { COLUMNS(false, a.w[i] | b.w[i]); }
+FN Plain operator<<(Plain a, int n) { COLUMNS(false, a.w[i] << n); }
+FN Plain flip_top(Plain a) { COLUMNS(false, a.w[i] ^ (int)(0x80 * ONES)); }
+FN Plain field(Plain a, int shift, u32 mask) { COLUMNS(false, down(a.w[i], shift) & (int)(mask * ONES)); }
+template <int ALIGN> FN Plain load(Place p) { COLUMNS(false, word_at(p + 4 * i)); }
+template <int ALIGN> FN Plain nibbles(Place p) { COLUMNS(false, down(word_at(p + i % 4 * 4), i / 4 * 4) & 0x0f0f0f0f); }
+FN Columns<true> crumbs(Place p) { COLUMNS(true, down(word_at(p + i / 4 * 4), i % 4 * 2) & 0x03030303); }
+
+template <int ALIGN> FN Plain lookup(Place p, const u8* table) {
+    COLUMNS(false, look_up(table, down(word_at(p + i % 4 * 4), i / 4 * 4)));
 }
 
-FN Codes signed_by(Codes size, __m256i minus) {
-    return {_mm256_sub_epi8((size.v | every_byte(64)) ^ (minus & every_byte(127)), minus)};
-}
-
-FN Codes with_signs(Codes size, u32 signs) {
-#ifdef __AVX512BW__
-    return {_mm256_mask_sub_epi8(size.v | every_byte(64), signs, every_byte(64), size.v)};
-#else
-    return signed_by(size, spread(signs));
-#endif
-}
-
-template <int FIRST, int STEP> FN Codes with_even_signs(Codes size, u64 packed) {
-    __m256i runs = _mm256_srlv_epi64(_mm256_set1_epi64x(packed),
-                                     _mm256_setr_epi64x(FIRST, FIRST + STEP, FIRST + 2 * STEP, FIRST + 3 * STEP));
-    // The eighth bit is a stray one. Flipping it where the byte's count is odd makes the count even, whatever it was.
-    __m256i odd = _mm256_setr_epi64x(0x8000008000808000, 0x0080800080000080, 0x8000008000808000, 0x0080800080000080);
-    runs ^= _mm256_shuffle_epi8(odd, (runs ^ _mm256_srli_epi16(runs, 4)) & every_byte(15));
-    return signed_by(size, own_bit(_mm256_shuffle_epi8(runs, _mm256_setr_epi64x(0, 8 * EVERY, 0, 8 * EVERY))));
-}
-
-// Lane 4h + g is half h of group g, for four groups.
-using Ints = int __attribute__((vector_size(32)));
-
-FN __m256 real(Ints x) { return _mm256_cvtepi32_ps((__m256i)x); }
-FN __m256 bits_float(Ints x) { return (__m256)x; }
-FN Ints byte_near(const u8* p, Ints i) {
-    return (Ints)_mm256_shuffle_epi8(both_halves(p), (__m256i)(i | (int)0x80808000));
-}
-
-template <class T> FN Ints read_far(const u8* p, Ints offset) {
-    auto at = [&](int lane) {
-        T x;
-        std::memcpy(&x, p + offset[lane], sizeof x);
-        return (u64)x << 16 * lane;
-    };
-    return (Ints)_mm256_cvtepu16_epi32(_mm_set1_epi64x(at(0) | at(1) | at(2) | at(3)));
-}
-
-FN __m256 half_float(Ints x) {
-    __m128i low = _mm256_castsi256_si128((__m256i)x);  // both halves of a group share what read_far found
-    return _mm256_cvtph_ps(_mm_packus_epi32(low, low));
+FN Plain bits(Words mask) {
+    auto own_bit = [&](int i) { return (Register)(pick(mask, i / 2 * ONES) & (int)(0x08040201u << i % 2 * 4)); };
+    COLUMNS(false, (Words)WIDE(min_epu8)(own_bit(i), WIDE(set1_epi8)(1)));
 }

@@ -1,228 +1,199 @@
-// Integer dot products of quantised weights with inputs quantised to int8 in groups of 32.
+// Integer dot products of quantised weights with inputs quantised to int8 in groups of 32. Each output is summed in one
+// order, whatever the number of tokens.
 #pragma once
 
-struct Unit {  // 128 inputs. The floats are indexed 4h + g, like Ints
-    int8_t q[4][32];
-    float scale[8], half_sum[8], group_sum[8];
+struct Input {  // a group, in the form that one format's codes meet
+    int8_t q[32];
+    float scale;
+    union {            // per run of codes under one scale
+        int start[2];  // takes the codes' bias out of the dot product
+        float sum[2];  // for formats with an offset
+    };
 };
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+template <class F> constexpr bool SIGNED = F::TOP > 128;  // a pair of unsigned products would overflow 16 bits
+#else
+template <class F> constexpr bool SIGNED = false;
+#endif
+template <class F> constexpr int RUNS = 1 + F::HALVES;
+
+template <class F> FN void set_scale(Input& in, float scale, int low, int high) {
+    int sums[2] = {F::HALVES ? low : low + high, high};
+    in.scale = scale;
+    EACH(h, RUNS<F>) {
+        if (F::OFFSET) in.sum[h] = scale * sums[h];
+        else in.start[h] = -F::BIAS * sums[h];
+    }
+}
 
 #ifdef __AVX2__
 
-FN void quantize(Unit& unit, const float* x) {
-    UNROLL for (int g = 0; g < 4; g++) {
-        __m256 v[4];
-        __m256i top = {};  // as integers, so that a NaN wins and reaches the result
-        UNROLL for (int i = 0; i < 4; i++) {
-            v[i] = _mm256_loadu_ps(x + 32 * g + 8 * i);
-            top = _mm256_max_epi32(top, (__m256i)v[i] & _mm256_set1_epi32(0x7fffffff));
-        }
-        top = _mm256_max_epi32(top, _mm256_permute2x128_si256(top, top, 1));
-        top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0x4e));
-        top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0xb1));
-        float scale = most(1e-30f, ((__m256)top)[0]) / 127;
-        __m256i q[4];
-        UNROLL for (int i = 0; i < 4; i++) q[i] = _mm256_cvtps_epi32(v[i] * (1 / scale));
-        __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
-        packed = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-        _mm256_storeu_si256((__m256i*)unit.q[g], packed);
-        __m256i sums = _mm256_sad_epu8(packed ^ every_byte(0x80), _mm256_setzero_si256());
-        int low = sums[0] + sums[1] - 2048, high = sums[2] + sums[3] - 2048;
-        unit.scale[g] = unit.scale[4 + g] = scale, unit.group_sum[g] = scale * (low + high);
-        unit.half_sum[g] = scale * low, unit.half_sum[4 + g] = scale * high;
-    }
-}
+template <class F> constexpr bool STRIDED = decltype(F::codes(Place{}, 0, nullptr))::STRIDED;
 
-#ifdef __AVX512VNNI__
-template <class F> constexpr bool SIGNED = false;
-#else
-template <class F> constexpr bool SIGNED = F::TOP > 128;  // a pair of unsigned products would overflow 16 bits
-#endif
-template <class F> constexpr bool SHIFTED = F::OFFSET || (F::BIAS && !SIGNED<F>);
-
-// Sums of adjacent pairs of products, in 16 bits.
-template <class F> FN __m256i pairs(__m256i w, __m256i x) {
-    return SIGNED<F> ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x);
-}
-
-// Four groups of one row: value = scale * code + shift.
-template <class F> struct Unpacked {
-    __m256i codes[4];
-    __m256 scale, shift = {};
-
-    FN Unpacked(const u8* p, int first, const u8* book, int groups) {
-        UNROLL for (int g = 0; g < 4; g++) codes[g] = F::codes(p, first + g, book).v ^ every_byte(SIGNED<F> ? 0x80 : 0);
-        const Ints g = {0, 1, 2, 3, 0, 1, 2, 3}, h = {0, 0, 0, 0, 1, 1, 1, 1};
-        F::scales(p, g + first, h, scale, shift);
-        if constexpr (F::BIAS && !SIGNED<F>) shift = scale * -(float)F::BIAS;
-        if (groups < 4)
-            scale = _mm256_and_ps(scale, (__m256)(g < groups)), shift = _mm256_and_ps(shift, (__m256)(g < groups));
-    }
-};
-
-// Calls use(unit, at, first, groups) along a row. `first` is a constant, so that the decoders' offsets fold.
-template <class F, class Use> FN void each_unit(int cols, Use use) {
-    if constexpr (F::BLOCK == 256) {
-        for (int b = 0; b < cols / 256; b++) use(2 * b, b * F::SIZE, 0, 4), use(2 * b + 1, b * F::SIZE, 4, 4);
-    } else {
-        for (int u = 0; u < cols / 128; u++) use(u, u * bytes_of<F>(128), 0, 4);
-        if (cols % 128) use(cols / 128, cols / 128 * bytes_of<F>(128), 0, cols % 128 / 32);
-    }
-}
-
-// Few tokens: each unit of weights is unpacked in registers and meets them all.
-template <class F, int T> void dot_rows(const Tile& t, int token) {
-    const u8 *book = t.book + F::BOOK, *x = t.x + token * t.x_bytes;
-    for (int row = 0; row < t.rows; row++) {
-        const u8* p = t.weights + row * t.row_bytes;
-        __m256 sum[T] = {}, shift[T] = {};
-        each_unit<F>(t.cols, [&](int u, i64 at, int first, int groups) __attribute__((always_inline)) {
-            UNROLL for (int line = 0; line < F::SIZE * 128 / F::BLOCK; line += 64)
-                __builtin_prefetch(p + at + first * F::SIZE / 8 + line + 2048, 0, 2);
-            Unpacked<F> w(p + at, first, book, groups);
-            UNROLL for (int j = 0; j < T; j++) {
-                const Unit& unit = ((const Unit*)(x + j * t.x_bytes))[u];
-                __m256i d[4];
-                UNROLL for (int g = 0; g < 4; g++) {
-                    __m256i q = _mm256_loadu_si256((const __m256i*)unit.q[g]);
-#ifdef __AVX512VNNI__
-                    d[g] = _mm256_dpbusd_epi32(_mm256_setzero_si256(), w.codes[g], q);
-#else
-                    d[g] = _mm256_madd_epi16(pairs<F>(w.codes[g], q), _mm256_set1_epi16(1));
-#endif
-                }
-                // Adds neighbours, by packing to 16 bits while sums of `terms` products fit there.
-                auto fold = [](__m256i a, __m256i b, int terms) {
-                    return F::TOP * 127 * terms < 32768
-                               ? _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1))
-                               : _mm256_hadd_epi32(a, b);
-                };
-                __m256 halves = _mm256_cvtepi32_ps(fold(fold(d[0], d[1], 4), fold(d[2], d[3], 4), 8));
-                sum[j] = _mm256_fmadd_ps(halves, w.scale * _mm256_loadu_ps(unit.scale), sum[j]);
-                if constexpr (SHIFTED<F>) shift[j] = _mm256_fmadd_ps(w.shift, _mm256_loadu_ps(unit.half_sum), shift[j]);
-            }
-        });
-        UNROLL for (int j = 0; j < T; j++) t.y[token + j][row] = total(sum[j] + shift[j]);
-    }
-}
-
-// Many tokens: WIDTH rows are unpacked once into a panel, a row to each lane, so that no sum crosses lanes.
-struct Panel {
-    int codes[4][8][WIDTH];
-    float scale[8][WIDTH], shift[8][WIDTH];
-};
-
-// Word j of vector i goes to out[j][i].
-template <class Get> FN void transpose(void* out, Get get) {
-    __m256 a[8], b[8];
-    UNROLL for (int i = 0; i < 8; i += 2)
-        a[i] = _mm256_unpacklo_ps(get(i), get(i + 1)), a[i + 1] = _mm256_unpackhi_ps(get(i), get(i + 1));
-    UNROLL for (int i = 0; i < 8; i += 2) {
-        int from = i / 4 * 4 + i / 2 % 2;
-        b[i] = _mm256_shuffle_ps(a[from], a[from + 2], 0x44), b[i + 1] = _mm256_shuffle_ps(a[from], a[from + 2], 0xee);
-    }
+template <class F> FN void quantize(Input& in, const float* x) {
+    __m256 v[4];
+    __m256i top = {}, q[4];  // as integers, so that a NaN wins and reaches the result
     UNROLL for (int i = 0; i < 4; i++) {
-        _mm256_storeu_ps((float*)out + i * WIDTH, _mm256_permute2f128_ps(b[i], b[i + 4], 0x20));
-        _mm256_storeu_ps((float*)out + (i + 4) * WIDTH, _mm256_permute2f128_ps(b[i], b[i + 4], 0x31));
+        v[i] = _mm256_loadu_ps(x + 8 * i);
+        top = _mm256_max_epi32(top, (__m256i)v[i] & _mm256_set1_epi32(0x7fffffff));
     }
+    top = _mm256_max_epi32(top, _mm256_permute2x128_si256(top, top, 1));
+    top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0x4e));
+    top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0xb1));
+    float scale = most(1e-30f, ((__m256)top)[0]) / 127;
+    UNROLL for (int i = 0; i < 4; i++) q[i] = _mm256_cvtps_epi32(v[i] * (1 / scale));
+    __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
+    packed = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    __m128i strides = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    if (STRIDED<F>) packed = _mm256_shuffle_epi8(packed, _mm256_set_m128i(strides, strides));
+    _mm256_storeu_si256((__m256i*)in.q, packed);
+    __m256i sums = _mm256_sad_epu8(packed ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
+    set_scale<F>(in, scale, sums[0] + sums[1] - 2048, sums[2] + sums[3] - 2048);
 }
 
-template <class F> void fill_panels(const Tile& t, int row) {
-    for (int lane = 0; lane < WIDTH; lane += 8)
-        each_unit<F>(t.cols, [&](int u, i64 at, int first, int groups) __attribute__((always_inline)) {
-            __m256 held[8][6];
-            for (int i = 0; i < 8; i++) {
-                const u8* p = t.weights + least(row + lane + i, t.rows - 1) * t.row_bytes + at;
-                __builtin_prefetch(p + first * F::SIZE / 8 + WIDTH * t.row_bytes, 0, 2);
-                Unpacked<F> w(p, first, t.book + F::BOOK, groups);
-                UNROLL for (int g = 0; g < 4; g++) held[i][g] = (__m256)w.codes[g];
-                held[i][4] = w.scale, held[i][5] = w.shift;
-            }
-            Panel& panel = ((Panel*)t.scratch)[u];
-            for (int g = 0; g < 4; g++) transpose(panel.codes[g][0] + lane, [&](int i) { return held[i][g]; });
-            transpose(panel.scale[0] + lane, [&](int i) { return held[i][4]; });
-            if constexpr (SHIFTED<F>) transpose(panel.shift[0] + lane, [&](int i) { return held[i][5]; });
-        });
-}
+// A group of WIDTH rows.
+struct Decoded {
+    Words codes[8];
+    Floats scale[2], offset[2];
+};
 
-template <class F, int T> void dot_panels(const Tile& t, int row, int token) {
-    constexpr int STEPS = F::HALVES ? 4 : 8;  // words under one scale
-    Floats sum[T] = {};
-    for (int u = 0; u < ceil_div(t.cols, 128); u++) {
-        const Panel& panel = ((const Panel*)t.scratch)[u];
-        auto unit = [&](int j) { return (const Unit*)(t.x + (token + j) * t.x_bytes) + u; };
-        _Pragma("GCC unroll 1") for (int g = 0; g < 4; g++) UNROLL for (int h = 0; h < 8 / STEPS; h++) {
-            Words dot[T] = {};
-#ifdef __AVX512VNNI__
-            UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k++)
-                UNROLL for (int j = 0; j < T; j++)
-                    dot[j] = (Words)_mm512_dpbusd_epi32((__m512i)dot[j], _mm512_load_si512(panel.codes[g][k]),
-                                                        _mm512_set1_epi32(((const int*)unit(j)->q[g])[k]));
+// Adds a group's products with T tokens to their sums.
+template <class F, int T> FN void multiply(const Decoded& w, const u8* const* x, int group, Floats* sum) {
+    constexpr int STEPS = 8 / RUNS<F>;
+    auto in = [&](int j) { return (const Input*)x[j] + group; };
+    auto four = [&](int j, int k) -> const int& { return ((const int*)in(j)->q)[k]; };
+    UNROLL for (int h = 0; h <= F::HALVES; h++) {
+        Register dot[T];
+        UNROLL for (int j = 0; j < T; j++) dot[j] = WIDE(set1_epi32)(F::BIAS && !SIGNED<F> ? in(j)->start[h] : 0);
+#ifdef __AVX512F__
+        UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k++)
+            UNROLL for (int j = 0; j < T; j++)  // the compiler would load the inputs in an instruction of their own
+                asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot[j]) : "v"(w.codes[k]), "m"(four(j, k)));
 #else
-            constexpr int RUN = F::TOP <= 16   ? STEPS
-                                : F::TOP <= 32 ? 4
-                                : F::TOP <= 64 ? 2
-                                               : 1;  // words that fit in 16 bits
-            UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k += RUN) {
-                __m256i run[T] = {};
-                UNROLL for (int i = k; i < k + RUN; i++)
-                    UNROLL for (int j = 0; j < T; j++) {
-                        __m256i x = _mm256_set1_epi32(((const int*)unit(j)->q[g])[i]);
-                        run[j] =
-                            _mm256_add_epi16(run[j], pairs<F>(_mm256_load_si256((const __m256i*)panel.codes[g][i]), x));
-                        asm("" : "+x"(run[j]));  // or the compiler regroups the sums, and spills them
-                    }
+        constexpr int FIT = F::TOP <= 16 ? STEPS : F::TOP <= 32 ? 4 : F::TOP <= 64 ? 2 : 1;  // words, in 16 bits
+        UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k += FIT) {
+            Register run[T] = {};
+            UNROLL for (int i = k; i < k + FIT; i++)
                 UNROLL for (int j = 0; j < T; j++) {
-                    dot[j] += (Words)_mm256_madd_epi16(run[j], _mm256_set1_epi16(1));
-                    asm("" : "+x"(dot[j]));
+                    Register codes = (Register)w.codes[i], q = _mm256_set1_epi32(four(j, i));
+                    Register pairs = SIGNED<F>
+                                         ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(q, codes))
+                                         : _mm256_maddubs_epi16(codes, q);
+                    run[j] = i == k ? pairs : _mm256_add_epi16(run[j], pairs);
+                    asm("" : "+x"(run[j]));  // or the compiler regroups the sums, and spills them
                 }
-            }
-#endif
-            Floats scale = *(const Floats*)panel.scale[4 * h + g], shift = *(const Floats*)panel.shift[4 * h + g];
             UNROLL for (int j = 0; j < T; j++) {
-                sum[j] = fused(__builtin_convertvector(dot[j], Floats), scale * unit(j)->scale[g], sum[j]);
-                if constexpr (SHIFTED<F>)
-                    sum[j] += shift * (F::HALVES ? unit(j)->half_sum[4 * h + g] : unit(j)->group_sum[g]);
+                dot[j] = _mm256_add_epi32(dot[j], _mm256_madd_epi16(run[j], _mm256_set1_epi16(1)));
+                asm("" : "+x"(dot[j]));
             }
         }
-    }
-    UNROLL for (int j = 0; j < T; j++) {
-        Floats out = sum[j];
-        if (row + WIDTH <= t.rows) *(Floats*)(t.y[token + j] + row) = out;
-        else std::memcpy(t.y[token + j] + row, &out, 4 * (t.rows - row));
+#endif
+        UNROLL for (int j = 0; j < T; j++) {
+            sum[j] = fused(real((Words)dot[j]), w.scale[h] * in(j)->scale, sum[j]);
+            if (F::OFFSET) sum[j] = fused(w.offset[h], in(j)->sum[h] - Floats{}, sum[j]);
+        }
     }
 }
 
-template <class F> void quant_tile(const Tile& t) {
-    if (!t.scratch || t.tokens < 6) return in_runs<4>(t.tokens, [&](auto T, int token) { dot_rows<F, T>(t, token); });
-    for (int row = 0; row < t.rows; row += WIDTH) {
-        fill_panels<F>(t, row);
-        in_runs<WIDTH / 2>(t.tokens, [&](auto T, int token) { dot_panels<F, T>(t, row, token); });
+template <class F> constexpr int SPAN = F::BLOCK == 256 ? 8 : 4;  // groups that are interleaved at once
+
+// Calls use(g, decoded) for up to SPAN groups from `first` on, and fetches as many bytes of the next tile.
+template <class F, class Use> FN void decode(const Tile& t, int first, Use use) {
+    constexpr int BYTES = SPAN<F> * 32 / F::BLOCK * F::SIZE, LINES = (BYTES * WIDTH / SPAN<F> + 63) / 64;
+    Words words[(BYTES + 15) / 16 * 4];
+    i64 at = first / SPAN<F> * BYTES;
+    interleave<BYTES>(words, t.weights + at, t.row_bytes);
+    UNROLL for (int g = 0; g < SPAN<F>; g++) {
+        if (F::BLOCK < 256 && first + g == t.cols / 32) break;
+        UNROLL for (int i = 0; i < LINES; i++)
+            __builtin_prefetch(t.next + at * WIDTH + g * BYTES * WIDTH / SPAN<F> + 64 * i, 0, 2);
+        Decoded w;
+        auto codes = F::codes(Place{words, 0}, g, t.book);
+        UNROLL for (int k = 0; k < 8; k++) w.codes[k] = codes.w[k] ^ (int)(SIGNED<F> ? 0x80 * ONES : 0);
+        UNROLL for (int h = 0; h <= F::HALVES; h++) F::scales(Place{words, 0}, g, h, w.scale[h], w.offset[h]);
+        use(g, w);
+    }
+}
+
+// One token meets the codes in registers.
+template <class F> __attribute__((noinline)) void one_token(Tile t, Floats* out) {
+    Floats sum = {};
+    const u8* x = t.x[0];
+    for (int first = 0; first < t.cols / 32; first += SPAN<F>)
+        decode<F>(t, first, [&](int g, const Decoded& w) __attribute__((always_inline)) {
+            multiply<F, 1>(w, &x, first + g, &sum);
+        });
+    *out = sum;
+}
+
+// Several share a panel of decoded groups.
+template <class F> __attribute__((noinline)) void many_tokens(Tile t, Floats* out) {
+    constexpr int PANEL = 16;
+    Decoded panel[PANEL];
+    EACH(j, t.tokens) out[j] = Floats{};
+    for (int first = 0; first < t.cols / 32; first += PANEL) {
+        int groups = least(PANEL, t.cols / 32 - first);
+        for (int at = 0; at < groups; at += SPAN<F>)
+            decode<F>(t, first + at, [&](int g, const Decoded& w) __attribute__((always_inline)) {
+                Decoded& kept = panel[at + g];
+                UNROLL for (int k = 0; k < 8; k++) kept.codes[k] = w.codes[k];
+                UNROLL for (int h = 0; h <= F::HALVES; h++) {
+                    kept.scale[h] = w.scale[h];
+                    if (F::OFFSET) kept.offset[h] = w.offset[h];
+                }
+            });
+        in_runs<WIDTH / 2>(t.tokens, [&](auto run, int token) {
+            constexpr int T = decltype(run)::value;
+            Floats sum[T];
+            UNROLL for (int j = 0; j < T; j++) sum[j] = out[token + j];
+            _Pragma("GCC unroll 1") for (int g = 0; g < groups; g++)
+                multiply<F, T>(panel[g], t.x + token, first + g, sum);
+            UNROLL for (int j = 0; j < T; j++) out[token + j] = sum[j];
+        });
+    }
+}
+
+template <class F> void quant_tile(Tile t) {
+    t.book += F::BOOK;
+    if constexpr (F::BOOK_BYTES > 16) {
+        static const Grid grid(t.book, F::BOOK_BYTES, same<F, IQ3_XXS> || same<F, IQ3_S> ? 4 : 8);
+        t.book = (const u8*)&grid;
+    }
+    // Lanes past the last row must have something to read.
+    if (t.rows % WIDTH) t.weights = (const u8*)std::memcpy(t.scratch, t.weights, t.rows * t.row_bytes);
+    for (int row = 0; row < t.rows; row += WIDTH, t.weights += WIDTH * t.row_bytes, t.next += WIDTH * t.row_bytes) {
+        Floats out[TILE_TOKENS];
+        t.tokens == 1 ? one_token<F>(t, out) : many_tokens<F>(t, out);
+        EACH(j, t.tokens) {
+            if (row + WIDTH <= t.rows) *(Floats*)(t.y[j] + row) = out[j];
+            else std::memcpy(t.y[j] + row, out + j, 4 * (t.rows - row));
+        }
     }
 }
 
 #else
 
-FN void quantize(Unit& unit, const float* x) {
-    for (int g = 0; g < 4; g++, x += 32) {
-        float scale = unit.scale[g] =
-            bits_float(warp_max(32, float_bits(1e-30f), [&](int i) { return float_bits(fabsf(x[i])); })) / 127;
-        EACH(i, 32) unit.q[g][i] = (int8_t)lrintf(x[i] * (1 / scale));
-        EACH(h, 2) unit.half_sum[4 * h + g] = scale * warp_sum(16, [&](int i) { return unit.q[g][16 * h + i]; });
-    }
+template <class F> FN void quantize(Input& in, const float* x) {
+    float scale = bits_float(warp_max(32, float_bits(1e-30f), [&](int i) { return float_bits(fabsf(x[i])); })) / 127;
+    EACH(i, 32) in.q[i] = (int8_t)lrintf(x[i] * (1 / scale));
+    auto half = [&](int h) { return warp_sum(16, [&](int i) { return in.q[16 * h + i]; }); };
+    set_scale<F>(in, scale, half(0), half(1));
 }
 
 template <class F> void quant_tile(const Tile& t) {
+    constexpr int RUN = 32 / RUNS<F>;
     for (int row = 0; row < t.rows; row++) {
         EACH(j, t.tokens) t.y[j][row] = 0;
         for (int g = 0; g < t.cols / 32; g++) {
             Group<F> w(t.weights + row * t.row_bytes, g, t.book + F::BOOK);
             EACH(j, t.tokens)
-                EACH(h, 2) {
-                    const Unit& unit = ((const Unit*)(t.x + j * t.x_bytes))[g / 4];
-                    int dot = warp_sum(16, [&](int i) {
-                        return (((const u8*)&w.codes)[16 * h + i] - F::BIAS) * unit.q[g % 4][16 * h + i];
-                    });
-                    t.y[j][row] += w.scale[h] * unit.scale[g % 4] * dot + w.offset[h] * unit.half_sum[4 * h + g % 4];
+                EACH(h, RUNS<F>) {
+                    const Input& in = ((const Input*)t.x[j])[g];
+                    int dot =
+                        warp_sum(RUN, [&](int i) { return ((const u8*)&w.codes)[RUN * h + i] * in.q[RUN * h + i]; });
+                    t.y[j][row] += F::OFFSET ? w.scale[h] * in.scale * dot + w.offset[h] * in.sum[h]
+                                             : w.scale[h] * in.scale * (dot + in.start[h]);
                 }
         }
     }

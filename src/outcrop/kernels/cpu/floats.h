@@ -55,13 +55,16 @@ template <int MOST, class Step> FN void in_runs(int count, Step step, int first 
     if constexpr (MOST > 1) in_runs<MOST / 2>(count, step, first);
 }
 
+constexpr int TILE_ROWS = 16, TILE_TOKENS = 128;  // that many packed inputs stay in a core's L2 cache
+
 // A few rows of one matrix against a run of packed inputs.
 struct Tile {
-    const u8 *weights, *x, *book;
-    i64 row_bytes, x_bytes;
+    const u8 *weights, *next, *book;  // `next` is the tile to fetch meanwhile
+    i64 row_bytes;
     int rows, cols, tokens;
-    float* const* y;  // per token
-    u8* scratch;      // null if each output must be summed in one fixed order
+    const u8* const* x;  // per token
+    float* const* y;
+    u8* scratch;  // room for a whole tile of weights
 };
 
 template <class F> void float_tile(const Tile& t) {
@@ -69,7 +72,7 @@ template <class F> void float_tile(const Tile& t) {
         in_runs<WIDTH == 16 ? 4 : 2>(t.tokens, [&](auto tokens, int token) {
             constexpr int R = decltype(rows)::value, T = decltype(tokens)::value;
             const F* w = (const F*)t.weights + (i64)row * t.cols;
-            auto x = [&](int j) { return (const F32*)(t.x + (token + j) * t.x_bytes); };
+            auto x = [&](int j) { return (const F32*)t.x[token + j]; };
             Floats sum[R][T] = {};
             int whole = t.cols / WIDTH * WIDTH;
             for (int c = 0; c < whole; c += WIDTH)

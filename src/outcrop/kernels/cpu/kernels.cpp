@@ -17,13 +17,13 @@ namespace {
 // The order matters.
 #include "team.h"
 #include "../common/scalar.h"
+#include "../common/words.h"
+#include "floats.h"
 #ifdef __AVX2__
 #include "avx.h"
-#else
-#include "../common/words.h"
+#include "grids.h"
 #endif
 #include "../common/formats.h"
-#include "floats.h"
 #include "../common/rows.h"
 #include "../common/recurrent.h"
 #include "../common/select.h"
@@ -43,13 +43,13 @@ template <auto kernel> void call(const void* args, Team team) { kernel(arguments
 }  // namespace
 
 #define ENTRY(kernel) {#kernel, call<kernel>},
-#define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(product<F>)
+#define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(pack<F>) ENTRY(product<F>)
 #define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
 #define PER_INDEX(KV) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>)
 
 extern const Entry TABLE[] = {
     FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) PER_INDEX(F16) PER_INDEX(F32)
-    ENTRY(pack<true>) ENTRY(pack<false>) ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
+    ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
     ENTRY(ngram_gate) ENTRY(gated_norm) ENTRY(conv) ENTRY(delta) ENTRY(angles) ENTRY(index_picks) ENTRY(attend_join)
     ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe) ENTRY(move)
     ENTRY(arrive) ENTRY(read_experts) ENTRY(announce) ENTRY(join) ENTRY(remember)

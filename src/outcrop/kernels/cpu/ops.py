@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from outcrop.files.quants import Quant
-from outcrop.kernels.memory import Matrix, ceil_div
+from outcrop.kernels.memory import SLACK, Matrix, ceil_div
 from outcrop.kernels.ops import Ops, Routed
 
-UNIT_BYTES, PANEL_BYTES = 224, 3072  # per 128 columns: `Unit` and the widest `Panel` of dots.h
+INPUT_BYTES, TILE_ROWS, TILE_TOKENS = 44, 16, 128  # as in dots.h and floats.h
 
 
 @dataclass
@@ -25,19 +25,18 @@ class CpuOps(Ops):
         return ceil_div(self.threads, self.rows * kv_heads)
 
     def multiply(self, parts: list[tuple[Matrix, Any]], routed: Routed | None) -> None:
-        inputs, units = self.rows * (routed.top_k if routed else 1), ceil_div(parts[0][0].cols, 128)
-        packed: dict[bool, int] = {}
+        pairs, groups = self.rows * (routed.top_k if routed else 1), ceil_div(parts[0][0].cols, 32)
+        inputs = self.rows if routed and routed.per_token else pairs
+        packed: dict[Quant | None, int] = {}
         with self.buffers.scope():
             for matrix, args in parts:
-                fresh = (quantized := matrix.quant.block > 1) not in packed
-                if fresh:
-                    packed[quantized] = self.buffers.take(inputs * units * (UNIT_BYTES if quantized else 512)).address
-                args.packed, args.panels = packed[quantized], not self.deterministic
-                if fresh:
-                    teams = min(ceil_div(inputs, 2), 4 * self.threads)
-                    self.emit(f"pack<{str(quantized).lower()}>", args, (teams,), shared=512 * units)
-                teams = min(ceil_div(matrix.rows, 16) * ceil_div(inputs, 1 if routed else 128), 16 * self.threads)
-                self.emit(f"product<{matrix.quant.name}>", args, (teams,), shared=PANEL_BYTES * units)
+                quant, tiles = matrix.quant, ceil_div(matrix.rows, TILE_ROWS)
+                if (form := quant if quant.block > 1 else None) not in packed:
+                    packed[form] = self.buffers.take(inputs * groups * (INPUT_BYTES if form else 128)).address
+                    self.emit(f"pack<{quant.name}>", args, (min(inputs, 4 * self.threads),), shared=128 * groups)
+                args.packed = packed[form]
+                teams = min(tiles * (pairs if routed else ceil_div(pairs, TILE_TOKENS)), 32 * self.threads)
+                self.emit(f"product<{quant.name}>", args, (teams,), shared=TILE_ROWS * quant.nbytes(args.cols) + SLACK)
 
     def emit_attend(self, kv: Quant, args: Any) -> None:
         if args.dim % 64:

@@ -41,10 +41,11 @@ u8* scratch(i64 bytes) {
     return (u8*)lines.data();
 }
 
-void execute(const Op& op, int first, int count) {
+// Runs teams from `first` up to `end`. `more` says that this thread expects to go on from there.
+void execute(const Op& op, int first, int end, bool more = false) {
     u8* shared = scratch(op.shared);
-    for (int i = first; i < first + count; i++)
-        op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared});
+    for (int i = first; i < end; i++)
+        op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared, !more && i + 1 == end});
 }
 
 // Gives way now and then, in case another thread needs this core.
@@ -53,12 +54,19 @@ void relax(int& spins) {
     else std::this_thread::yield();
 }
 
-// The thread that runs a program hands out one op at a time and works too. An op ends when its teams are done, so a
-// worker that is asleep or descheduled holds nobody up.
+// The thread that runs a program hands out one op at a time and works too. Each thread gets adjacent teams, so that it
+// reads one stream of weights, and then takes what others have left. A worker that is asleep or descheduled before it
+// has begun therefore holds nobody up.
 class Pool {
+    struct Range {
+        int first, end;
+    };
+    struct alignas(128) Share {
+        std::atomic<Range> unclaimed{};
+        std::atomic<const Op*> op{};
+    };
     int threads;
-    const Op* op = nullptr;
-    alignas(64) std::atomic<u64> ticket{0};  // the op's serial number, then how many of its teams are unclaimed
+    std::vector<Share> shares;
     alignas(64) std::atomic<int> done{0};
     alignas(64) std::atomic<int> sleepers{0};
     std::atomic<bool> busy{false}, stopping{false};
@@ -66,16 +74,26 @@ class Pool {
     std::condition_variable alarm;
     std::vector<std::thread> workers;
 
-    bool help() {
-        u64 seen = ticket.load(std::memory_order_relaxed);
-        int left = (u32)seen, share = 1 + left / (4 * threads);
-        if (!left) return false;
-        if (ticket.compare_exchange_weak(seen, seen - share, std::memory_order_acquire)) {
-            execute(*op, op->width * op->height - left, share);
-            done.fetch_add(share, std::memory_order_release);
+    // Runs a share's teams until none is unclaimed: its owner from the front, and others from the back.
+    bool drain(Share& share, bool own) {
+        int count = 0;
+        for (Range r = share.unclaimed.load(std::memory_order_relaxed); r.first < r.end;) {
+            int n = 1 + (r.end - r.first) / 4, first = own ? r.first : r.end - n;
+            Range rest = own ? Range{first + n, r.end} : Range{r.first, first};
+            if (!share.unclaimed.compare_exchange_weak(r, rest, std::memory_order_acquire)) continue;
+            execute(*share.op.load(std::memory_order_relaxed), first, first + n, own && rest.first < rest.end);
+            count += n, r = rest;
         }
-        return true;
+        if (count) done.fetch_add(count, std::memory_order_release);
+        return count;
     }
+
+    void help_others(int me) {
+        for (int i = 1; i < threads; i++) __builtin_prefetch(&shares[(me + i) % threads]);
+        for (int i = 1; i < threads; i++) drain(shares[(me + i) % threads], false);
+    }
+
+    bool work(int me) { return drain(shares[me], true) && (help_others(me), true); }
 
     // Calls poll() until the pool stops. It sleeps once there has been no step in progress for a while.
     template <class Poll> void spin(Poll poll) {
@@ -100,8 +118,8 @@ class Pool {
     }
 
   public:
-    explicit Pool(int threads) : threads(threads) {
-        for (int i = 1; i < threads; i++) workers.emplace_back([this] { spin([this] { return help(); }); });
+    explicit Pool(int threads) : threads(threads), shares(threads) {
+        for (int i = 1; i < threads; i++) workers.emplace_back([this, i] { spin([this, i] { return work(i); }); });
     }
 
     ~Pool() {
@@ -125,10 +143,13 @@ class Pool {
                 execute(*next, 0, teams);
                 continue;
             }
-            op = next;
             done.store(0, std::memory_order_relaxed);
-            ticket.store(((ticket.load() >> 32) + 1) << 32 | teams, std::memory_order_release);
-            while (help()) {}
+            auto start = [&](i64 i) { return (int)((i * teams + threads - 1) / threads); };
+            for (int i = 0; i < threads; i++) {
+                shares[i].op.store(next, std::memory_order_relaxed);
+                shares[i].unclaimed.store({start(i), start(i + 1)}, std::memory_order_release);
+            }
+            drain(shares[0], true), help_others(0);
             for (int spins = 0; done.load(std::memory_order_acquire) < teams;) relax(spins);
         }
     }
@@ -152,11 +173,10 @@ class Pool {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// 0: portable, 1: AVX2, 2: AVX-512 with VNNI.
+// 0: portable, 1: AVX2, 2: AVX-512 with VNNI and VBMI2, as from Ice Lake and Zen 4 on.
 EXPORT int best_instructions() {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return 0;
-    bool wide =
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+    bool wide = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2");
     return wide && __builtin_cpu_supports("avx512vnni") ? 2 : 1;
 }
 

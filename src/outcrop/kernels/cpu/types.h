@@ -14,6 +14,7 @@ using i64 = int64_t;
 struct Team {
     int x, y, width, height;
     u8* shared;
+    bool last;  // this thread does not expect to run the next team
 };
 
 using Kernel = void (*)(const void* args, Team team);
