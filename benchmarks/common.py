@@ -33,8 +33,7 @@ def parse(options):
 
 def engine(model, **options):
     file, config = ModelFile(Path(model)), Config(**options)
-    if config.spec != 0:
-        attach(file, config.mtp)
+    attach(file, config)
     return closing(Scheduler(file, config))
 
 

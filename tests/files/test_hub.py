@@ -17,6 +17,7 @@ from support.converted import tiny_file
 from support.edited import Copy
 
 from outcrop.cli import main
+from outcrop.config import Config
 from outcrop.errors import ModelError
 from outcrop.files import download, outline
 from outcrop.files.choose import choose, gguf_models
@@ -151,7 +152,7 @@ def test_a_head_is_offered_then_fetched_when_asked_for_then_found(hub, tmp_path,
 
     def layers(choice):
         with ModelFile(locate(REPO)) as file:
-            attach(file, choice)
+            attach(file, Config(mtp=choice))
             return file.head_layers
 
     assert layers(None) == layers(None) == 0 and len(hub.served) == 1

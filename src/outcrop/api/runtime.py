@@ -100,8 +100,7 @@ class Runtime:
         with ExitStack() as opened:
             self.file = file = ModelFile(locate(os.fspath(model), progress))
             opened.callback(file.close)
-            if config.spec != 0:
-                attach(file, config.mtp, progress)
+            attach(file, config, progress)
             with _naming(file.path):
                 self.tokenizer = Tokenizer(file.metadata)
             from outcrop.engine.scheduler import Scheduler  # late, so that a bad file is reported without delay

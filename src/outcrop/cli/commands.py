@@ -171,9 +171,8 @@ def serve(args: Namespace) -> None:
 def _planned(file: ModelFile, config: Config) -> Plan:
     from outcrop.engine.devices import plan_only
 
-    if config.spec != 0:
-        with bars(in_bytes=True) as progress:
-            attach(file, config.mtp, progress)
+    with bars(in_bytes=True) as progress:
+        attach(file, config, progress)
     return plan_only(file, config)
 
 

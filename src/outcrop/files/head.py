@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from outcrop import system
+from outcrop.config import Config
 from outcrop.errors import ModelError
 from outcrop.files.choose import REPO, gguf_heads
 from outcrop.files.disk import Progress
@@ -24,24 +25,27 @@ _SIZES = re.compile(r"\.(embedding_length|expert_|hyper_connection\.|attention\.
 _STACKED = {"_down_inject": ("_down", "_inject"), "_gate_up": ("_gate", "_up")}
 
 
-def attach(file: ModelFile, choice: str | None, progress: Progress | None = None) -> None:
-    """`choice` is a file or `owner/repo[:quant]`. Without it, a model that lacks a head takes one from beside it."""
+def attach(file: ModelFile, config: Config, progress: Progress | None = None) -> None:
+    """Joins the head that `config.mtp` names. Without that, a model that lacks a head takes one from beside it."""
+    if config.spec == 0:
+        return
     if file.is_head:
         raise not_a_model(file.path)
-    if choice is not None:
-        return _join(file, _chosen(choice, progress or (lambda *_: None)))
-    if file.head_layers or file.architecture not in _EXTRAS:
-        return None
+    if config.mtp is not None:
+        _join(file, _chosen(config.mtp, progress or (lambda *_: None)))
+    elif not file.head_layers and file.architecture in _EXTRAS:
+        _join_a_neighbour(file)
+
+
+def _join_a_neighbour(file: ModelFile) -> None:
     for path in _beside(file.path):
         try:
-            if not is_head(path, unreadable=True):
-                continue  # a whole model, such as Model-MTP-Q8_0.gguf
-            _join(file, path)
+            if is_head(path, unreadable=True):  # not a whole model, such as Model-MTP-Q8_0.gguf
+                _join(file, path)
+                log.info("Using the MTP head %s", path)
+                return
         except ModelError as error:
             log.warning("Skipping an MTP head. %s", error)
-        else:
-            return log.info("Using the MTP head %s", path)
-    return None
 
 
 def is_head(path: Path, unreadable: bool = False) -> bool:
