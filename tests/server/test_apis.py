@@ -6,6 +6,7 @@ Scripts are bytes, one token each, so every answer is cut at every boundary.
 import json
 import logging
 import threading
+from unittest.mock import Mock
 
 import pytest
 from support import apis, scripted
@@ -373,15 +374,16 @@ def test_thinking_can_be_turned_off(client, engine, api, fields):
 
 
 @streamed_or_not
-def test_several_answers_count_their_prompt_once(client, engine, stream):
+def test_several_answers_count_their_prompt_once(client, engine, stream, monkeypatch):
     says(engine, "ab", "")
+    monkeypatch.setattr(client.runtime.prompter, "render", render := Mock(wraps=client.runtime.prompter.render))
     raw = client.ask("chat", stream, n=3, seed=7, logprobs=True, top_logprobs=2).raw
     assert [(choice["index"], choice["message"]["content"]) for choice in raw["choices"]] == [
         (n, "ab") for n in range(3)
     ]
     last = raw["choices"][2]["logprobs"]["content"][-1]
     assert (last["token"], last["bytes"], [each["token"] for each in last["top_logprobs"]]) == ("b", [98], ["b", "c"])
-    assert [run.request.sampling.seed for run in engine.runs] == [7, 8, 9]
+    assert [run.request.sampling.seed for run in engine.runs] == [7, 8, 9] and render.call_count == 1
     counts = len(engine.runs[0].request.prompt), 3 * (len(engine.script) + 1)
     assert (raw["usage"]["prompt_tokens"], raw["usage"]["completion_tokens"]) == counts
     many = client.post("/v1/completions", json={"prompt": ["a", "x"], "n": 2, "max_tokens": 1, "echo": True}).json()

@@ -6,7 +6,8 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from outcrop.api.generation import Chunk
-from outcrop.api.runtime import AnswerOptions, Runtime
+from outcrop.api.options import AnswerOptions
+from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.config import Config
 

@@ -1,19 +1,18 @@
 """A loaded model with its tokenizer and template: what `Engine`, the server and the commands all stand on."""
 
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from numbers import Real
 from operator import index
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
 from outcrop.api.generation import Generation
+from outcrop.api.options import AnswerOptions, apply, file_sampling
 from outcrop.api.residence import Residence
 from outcrop.chat import infill
 from outcrop.chat.conversation import Constraint, Conversation
@@ -24,7 +23,7 @@ from outcrop.chat.template import Prompt, Template, read_template
 from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
-from outcrop.engine.request import Request, Sampling
+from outcrop.engine.request import Request
 from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
 from outcrop.files.head import attach
@@ -34,37 +33,6 @@ if TYPE_CHECKING:
     from outcrop.chat.grammar import Grammars
     from outcrop.engine.scheduler import Scheduler
 
-MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # every token is compared with them, while the engine waits for the GIL
-
-# Our name for each `general.sampling.*` key, its type, and the least value that has a meaning.
-FILE_SAMPLING = {
-    "temp": ("temperature", float, 0),
-    "top_k": ("top_k", int, 0),
-    "top_p": ("top_p", float, 0),
-    "min_p": ("min_p", float, 0),
-    "penalty_repeat": ("repeat_penalty", float, 0),
-    "penalty_last_n": ("repeat_last_n", int, -1),
-}
-
-
-class AnswerOptions(TypedDict, total=False):
-    """What a request can choose. None, like leaving an option out, takes the model file's value or the default."""
-
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repeat_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repeat_last_n: int | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    cache_prompt: bool | None
-
 
 class TextIds(list[int]):
     """Ids that stand for a text, so that other ids with the same bytes would do. A caller's own are never changed."""
@@ -72,14 +40,6 @@ class TextIds(list[int]):
 
 class InfillIds(list[int]):
     """A prompt whose answer also ends where another file would begin."""
-
-
-def _file_sampling(metadata: Mapping[str, Any]) -> Sampling:
-    found = {}
-    for key, (name, kind, least) in FILE_SAMPLING.items():
-        if isinstance(value := metadata.get(f"general.sampling.{key}"), Real) and math.isfinite(value):
-            found[name] = kind(max(round(float(value), 6), least))  # files hold 0.95 as 0.949999988
-    return Sampling(**found)
 
 
 @contextmanager
@@ -116,7 +76,7 @@ class Runtime:
             self.template = Template(source, self.tokenizer) if isinstance(source, str) and source else None
             defaults = config.chat_template_kwargs or {}, config.reasoning_budget
             self.prompter = self.template and Prompter(self.template, self.tokenizer, *defaults)
-            self.name, self.sampling = file.path.name, _file_sampling(file.metadata)
+            self.name, self.sampling = file.path.name, file_sampling(file.metadata)
             self.config, self._turns = config, Turns(self.template, self.tokenizer)
             self._opened: ExitStack | None = opened.pop_all()
 
@@ -177,9 +137,16 @@ class Runtime:
     def prepare_chat(
         self, conversation: Conversation, n_probs: int = 0, slot: int | None = None, /, **options: Unpack[AnswerOptions]
     ) -> Generation:
-        """Like `prepare`, with reasoning and tool calls parsed. For several answers, call it for each."""
+        """Like `prepare`, with reasoning and tool calls parsed."""
+        return self.prepare_chats(conversation, n_probs, slot, [options])[0]
+
+    def prepare_chats(
+        self, conversation: Conversation, n_probs: int, slot: int | None, choices: Sequence[AnswerOptions]
+    ) -> list[Generation]:
+        """An answer for each set of options. The template is rendered only once."""
         prompt, expected = self._render(conversation)
-        return self._prepare(prompt.encode(self.tokenizer), Request((), n_probs=n_probs, slot=slot), expected, options)
+        text, request = prompt.encode(self.tokenizer), Request((), n_probs=n_probs, slot=slot)
+        return [self._prepare(text, request, expected, options) for options in choices]
 
     def prepare(
         self,
@@ -193,7 +160,8 @@ class Runtime:
     ) -> Generation:
         """A generation that has not started. The engine checks the ranges of its values when it does.
 
-        It may compile a grammar, so an event loop should call it on another thread.
+        It may compile a grammar, so an event loop should call it on another thread. The arguments before `options`
+        are positional, so that the keywords of the public `Engine` cannot reach them.
         """
         request = Request(prompt, n_probs=n_probs, slot=slot, score_prompt=score_prompt)
         text = np.array(prompt, np.int32) if isinstance(prompt, TextIds) else None
@@ -203,34 +171,19 @@ class Runtime:
         """`text` is a prompt that may be respelled, and replaces the request's."""
         if not self._opened:
             raise OutcropError("This engine has been closed. Make a new one.")
-        known = AnswerOptions.__annotations__
-        if unknown := sorted(options.keys() - known.keys()):
-            raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
-        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        limit, stop, prompt = given.pop("max_tokens", None), given.pop("stop", ()), request.prompt
-        ends = self.tokenizer.end_tokens.union(infill.endings(self.tokenizer) if isinstance(prompt, InfillIds) else ())
-        stops = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
-        if limit is not None and (not hasattr(limit, "__index__") or limit < 0):
-            raise RequestError(f"max_tokens must be a whole number of at least 0, or left out, not {limit!r}.")
-        if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
-            raise RequestError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.")
-        if given.pop("ignore_eos", False) and isinstance(given.get("logit_bias", {}), Mapping):
-            given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(ends, -math.inf)}
-        if (cached := given.pop("cache_prompt", True)) not in (True, False):
-            raise RequestError(f"cache_prompt must be True or False, not {cached!r}.")
-        cached = cached and not request.score_prompt
-        if cached and text is not None:
+        ends = self.tokenizer.end_tokens
+        if isinstance(request.prompt, InfillIds):
+            ends |= infill.endings(self.tokenizer)
+        request, stops = apply(options, replace(request, end_tokens=ends), self.sampling)
+        if request.cache_prompt and text is not None:
             text = realign(text, self.scheduler.known(), self.tokenizer)
-        if (length := len(prompt if text is None else text)) >= self.scheduler.context:  # before a grammar is compiled
-            raise ContextOverflowError(length, self.scheduler.context)
-        root, turns = self._turns.find(prompt if text is None else text) if cached else (0, [])
+        ids = request.prompt if text is None else text
+        if len(ids) >= self.scheduler.context:  # before a grammar is compiled
+            raise ContextOverflowError(len(ids), self.scheduler.context)
+        root, turns = self._turns.find(ids) if request.cache_prompt else (0, [])
         request = replace(
             request,
-            prompt=prompt if text is None else text.tolist(),
-            max_tokens=limit,
-            sampling=replace(self.sampling, **given),
-            end_tokens=ends,
-            cache_prompt=cached,
+            prompt=request.prompt if text is None else text.tolist(),
             root=root,
             turns=turns,
             guide=guide(expected, lambda: self._grammars, self.tokenizer),

@@ -18,7 +18,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from outcrop.api.runtime import AnswerOptions, Runtime
+from outcrop.api.options import AnswerOptions
+from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.errors import RequestError
 

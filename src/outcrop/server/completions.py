@@ -153,8 +153,8 @@ class ChatAnswer(ChoiceAnswer):
 
     def __init__(self, runtime: Runtime, body: Chat, model: str) -> None:
         self._best, conversation = body.top_logprobs or body.n_probs, body.conversation()
-        how = max(self._best, int(body.logprobs)), body.slot
-        generations = [runtime.prepare_chat(conversation, *how, **options) for options in body.options(runtime)]
+        n_probs = max(self._best, int(body.logprobs))
+        generations = runtime.prepare_chats(conversation, n_probs, body.slot, body.options(runtime))
         super().__init__(runtime, body, model, generations)
 
     def blank(self) -> Json:
