@@ -212,6 +212,18 @@ def test_a_guide_binds_drafts_too(name):
     assert found[0].tokens == found[1].tokens and found[1].timings.draft_n_accepted > 10
 
 
+def test_the_head_and_the_step_share_each_mask():
+    class Counting(Cycle):
+        def allowed(self, ahead=()):
+            asked[self.count, tuple(ahead)] += 1
+            return super().allowed(ahead)
+
+    asked = Counter()
+    with serving(path_of("qwen4exp+head"), spec=4) as scheduler:
+        (found,) = answers(scheduler, [among([9], text(0, 30), 20, guide=Counting())])
+    assert found.timings.draft_n_accepted and set(asked.values()) == {1}
+
+
 def test_a_guide_that_fails_only_after_a_draft_fails_no_answer():
     class Wary(Cycle):
         def allowed(self, ahead=()):

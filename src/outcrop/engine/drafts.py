@@ -10,13 +10,15 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
 
-from outcrop.engine.exchange import Part
+from outcrop.engine.exchange import Draw, Part
 from outcrop.engine.pace import PROBE_STEPS, Odds, Pace
 from outcrop.engine.runner import Runner
 from outcrop.engine.sequence import Sequence
 from outcrop.engine.slots import Slots
 from outcrop.kernels.ops import THIN_ROWS
 from outcrop.layout.pools import Holding
+
+HEAD_PRIOR = 0.8  # how often a head is taken to be right, until that has been measured
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Draft:
     tokens: list[int] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)  # of each being right if those before it are
     kinds: list[tuple[Hashable, ...]] = field(default_factory=list)  # the odds that each will teach
+    draws: list[Draw] = field(default_factory=list)  # the head's, which the step uses again: masks are costly
     borrowed: list[tuple[list[int], int]] = field(default_factory=list)  # a list of state slots, and a place in it
 
     @property
@@ -60,7 +63,7 @@ class Drafter:
         depths = self.pace.depths(chances, room, heads, fixed)
         parts = {}
         for (sequence, draft), depth in zip(self._drafts.items(), depths, strict=True):
-            draws = sequence.draws(draft.tokens[:depth])
+            draws = sequence.draws(draft.tokens[:depth], draft.draws)
             count, start = len(draws), sequence.holding.length
             draft.borrowed = [free.pop() for _ in range(count - 1) if layout.state_bytes]
             marks = {start + 1 + at: layout.state_address(held[i]) for at, (held, i) in enumerate(draft.borrowed)}
@@ -82,15 +85,20 @@ class Drafter:
         return draft
 
     def _run_head(self, spares: list[int], fixed: bool, probing: bool) -> int:
-        """Replaces the lookups that the head is likely to beat. Returns how often it ran."""
+        """Replaces the lookups that the head is likely to beat. Returns how often it ran.
+
+        Each run adds a token to every draft that is still `going`. `rows` is the size of the step so far, `tokens` how
+        many it is expected to give, and `chance` that of the best draft being right to its end.
+        """
         runner, odds, count, room = self._runner, self._odds, len(self._drafts), len(spares)
         assert runner.head
-        first = odds.of(("head", 0), 0.8)
+        first = odds.of(("head", 0), HEAD_PRIOR)
         going = [each for each, draft in self._drafts.items() if draft.most and first > max(draft.rates[:1], default=0)]
         spare = dict(zip(going[: runner.layout.head_rows], spares, strict=False))
         going, rows, tokens, chance, depth = list(spare), count, float(count), 1.0, 0
         while going := going[: count + room - rows]:
-            likely = chance * odds.of(expected := ("head", min(depth, 2)), 0.8)
+            expected = "head", min(depth, 2)
+            likely = chance * odds.of(expected, HEAD_PRIOR)
             due = fixed or (probing and not depth)
             if not due and not self.pace.pays(likely, rows, tokens, depth, 1 / len(going)):
                 break
@@ -113,10 +121,11 @@ class Drafter:
 
     def _head_part(self, sequence: Sequence, spare: int) -> Part:
         """The head's state goes back and forth between two slots that the step will overwrite anyway."""
-        (state, scratch), ahead = sequence.holding.slots, self._drafts[sequence].tokens
+        (state, scratch), draft = sequence.holding.slots, self._drafts[sequence]
+        draft.draws.append(sequence.draw(ahead := draft.tokens))
         slots = [scratch, spare] if len(ahead) % 2 else [spare if ahead else state, scratch]
         holding = Holding(slots, sequence.holding.pages, sequence.holding.length + len(ahead))
-        return Part(sequence.tokens, holding, 1, [sequence.draw(ahead)], drafts=ahead)
+        return Part(sequence.tokens, holding, 1, draft.draws[-1:], drafts=ahead)
 
     def settle(self, sequence: Sequence, part: Part, drawn: list[int]) -> int:
         """Commits the state after the last right token of the draft. Returns how many of the drawn tokens stand."""

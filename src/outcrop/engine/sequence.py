@@ -79,7 +79,8 @@ class Sequence:
 
     def part(self, count: int, marks: Mapping[int, int]) -> Part:
         draws = [self.draw([])] if count == self.unread and self.request.max_tokens != 0 else []
-        draws = [Draw()] * (count - len(draws)) * self.scoring + draws
+        if self.scoring:  # only a row that draws gets logits
+            draws = [Draw()] * (count - len(draws)) + draws
         return Part(self.tokens, self.holding, count, draws, marks)
 
     def draw(self, ahead: list[int]) -> Draw:
@@ -92,13 +93,17 @@ class Sequence:
                 self.error, mask = None if ahead else error, NO_TOKEN
         return self.sampler.draw(self.generated + len(ahead), self.tokens, ahead, mask)
 
-    def draws(self, draft: list[int]) -> list[Draw]:
-        """One for its next token, and one after each of the draft's that the guide allows."""
-        draws = [self.draw([])]
-        for at, token in enumerate(draft):
+    def draws(self, draft: list[int], known: list[Draw]) -> list[Draw]:
+        """One for its next token, and one after each of the draft's that the guide allows. `known` are the first."""
+
+        def after(count: int) -> Draw:
+            return known[count] if count < len(known) else self.draw(draft[:count])
+
+        draws = [after(0)]
+        for count, token in enumerate(draft, 1):
             mask = draws[-1].mask
             allowed = mask is None or (token < 32 * len(mask) and mask[token // 32] >> token % 32 & 1)
-            if not allowed or (draw := self.draw(draft[: at + 1])).mask is NO_TOKEN:
+            if not allowed or (draw := after(count)).mask is NO_TOKEN:
                 break
             draws.append(draw)
         return draws
