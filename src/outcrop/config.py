@@ -139,16 +139,18 @@ class Config(Options):
         float | None,
         Option(number(0, whole=False, auto=True), "RAM for experts; the rest stay on disk; auto follows free memory"),
     ] = None
-    resident_experts: Annotated[bool, Option(SWITCH, "keep all the experts in RAM that fit, leaving little free")] = (
-        False
-    )
+    resident_experts: Annotated[
+        bool,
+        Option(SWITCH, "keep all the experts in RAM that fit, leaving little free"),
+    ] = False
     prefill: Annotated[int | str | None, Option(CHUNK, "prompt tokens per chunk; auto:N picks up to N")] = None
     prefill_window: Annotated[
         int | None, Option(number(0, auto=True), "prompt tokens taken through one layer at a time; 0 is off")
     ] = None
-    kv: Annotated[Literal["fp16", "int8", "f32"], Option(choice("fp16", "int8", "f32"), "format of the KV cache")] = (
-        "fp16"
-    )
+    kv: Annotated[
+        Literal["fp16", "int8", "f32"],
+        Option(choice("fp16", "int8", "f32"), "format of the KV cache"),
+    ] = "fp16"
     kv_resident: Annotated[
         int, Option(number(0), "tokens of sparse attention's KV kept in VRAM; a longer context lies in RAM")
     ] = 65536
@@ -167,13 +169,15 @@ class Config(Options):
         int | None, Option(number(0, auto=True), "MiB of RAM for conversations; auto is what is spare, up to 8,192")
     ] = None
     cache_spill_mib: Annotated[int, Option(number(0), "MiB of disk for conversations; 0 is off")] = 32768
-    cache_dir: Annotated[str | None, Option(FOLDER, "where conversations are stored, if not in the cache folder")] = (
-        None
-    )
+    cache_dir: Annotated[
+        str | None,
+        Option(FOLDER, "where conversations are stored, if not in the cache folder"),
+    ] = None
     slot_save_path: Annotated[str | None, Option(FOLDER, "where /slots may save and restore conversations")] = None
-    chat_template_file: Annotated[str | None, Option(PATH, "a Jinja chat template to use instead of the model's")] = (
-        None
-    )
+    chat_template_file: Annotated[
+        str | None,
+        Option(PATH, "a Jinja chat template to use instead of the model's"),
+    ] = None
     chat_template_kwargs: Annotated[
         dict[str, Any] | None, Option(OBJECT, "the chat template's variables, unless a request sets them")
     ] = None

@@ -81,13 +81,15 @@ class Residence:
 
         def start() -> None:
             if cancelled.is_set():
-                return emit(Finished("cancelled", Timings()))
+                emit(Finished("cancelled", Timings()))
+                return
             try:
                 cancels.append(self._load().submit(request, emit))
             except Exception as error:
                 log.error("The model cannot be loaded again: %s", error, exc_info=not isinstance(error, OutcropError))
                 emit(Failed(OutcropError(f"The model cannot be loaded again: {error}")))
-            return cancel() if cancelled.is_set() else None
+            if cancelled.is_set():  # while the model was loading
+                cancel()
 
         self._porter.submit(start)
         return cancel

@@ -3,9 +3,9 @@
 import json
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from, regex_to_lark
 
@@ -101,6 +101,20 @@ def _xml(tool: Tool, rule: str) -> list[str]:
     return [f"{rule}: {rule}_rest::0x0", f"{rule}_rest::_ : {' | '.join(options)}", *lines]
 
 
+@dataclass(frozen=True)
+class _Vocabulary:
+    """A tokenizer in the form that llguidance's `TokenizerWrapper` takes."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    spell: Callable[[bytes], list[int]]
+    bos_token_id: None = None
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self.spell(data)
+
+
 class Grammars:
     """The matchers that it gives are shared: use a copy."""
 
@@ -121,12 +135,8 @@ class Grammars:
                 ours, ids = self._tokenizer, range(len(self._tokenizer))
                 if not (ends := sorted(ours.end_tokens)):
                     raise RequestError("This model has no end token, so its answers cannot be constrained.")
-                described = type("Vocabulary", (SimpleNamespace,), {"__call__": staticmethod(self.spell)})(
-                    tokens=list(map(ours.piece, ids)),
-                    special_token_ids=[i for i in ids if ours.is_control(i) or i in ends],
-                    eos_token_id=ends[0],
-                    bos_token_id=None,
-                )
+                special = [i for i in ids if ours.is_control(i) or i in ends]
+                described = _Vocabulary(list(map(ours.piece, ids)), special, ends[0], self.spell)
                 self._built.append(LLTokenizer(TokenizerWrapper(described), eos_token=ends))
             return self._built[0]
 
@@ -181,11 +191,8 @@ class Grammars:
             lines = [f"start: {lead} call {more} {self._markup(form.after)}", XML * form.xml]
             lines.append(f"call: ({' | '.join(options)}) {self._markup(*form.tails)}")
             for n, tool in enumerate(tools):
-                closed = (
-                    {"additionalProperties": False}
-                    if tool.parameters.keys() <= PLAIN and "properties" in tool.parameters
-                    else {}
-                )
+                plain = tool.parameters.keys() <= PLAIN and "properties" in tool.parameters
+                closed = {"additionalProperties": False} if plain else {}
                 schema = {**closed, **tool.parameters, "type": "object"}
                 lines += _xml(tool, f"tool{n}") if form.xml else [f"tool{n}: {_json(schema, tool)}"]
             return self._compile_anew(re.sub("[\ud800-\udfff]", "\ufffd", "\n".join(lines)))

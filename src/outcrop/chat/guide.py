@@ -123,7 +123,8 @@ class AnswerGuide:
                 closer = self._grammars.spell(tags.closer.encode()) if special is None else [special]
                 self._forced = self._grammars.spell(tags.pad.encode()) + closer
         if self._phase == "over" and self._lazy and (found := self._lazy[0].search(self._tail)):
-            self._matchers, self._tail = self._started([self._lazy[1]], self._tail[found.end() :]), b"."
+            self._matchers = self._started([self._lazy[1]], self._tail[found.end() :])
+            self._tail = b"."  # any text, so that what follows is not taken for the answer's start
 
     def _started(self, shared: list[LLMatcher], begun: bytes) -> list[LLMatcher]:
         """A token that completes a marker may hold more. Only grammars that take those bytes are left."""

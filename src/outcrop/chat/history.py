@@ -14,6 +14,7 @@ from outcrop.errors import RequestError
 Message = dict[str, Any]
 MAPPING = (dict, Mapping)  # the first is much quicker to test for
 MAX_ARGUMENTS = 1 << 20  # characters that are parsed, which holds the GIL
+MAX_REORDERED = 256  # results that a later one may pass, so that sorting them takes linear time
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -81,7 +82,7 @@ def tidy(messages: Iterable[Json], tools: Mapping[str, Tool], template: str) -> 
         if role == "tool":  # most templates show no ids, which leaves the model only the order
             own = message["tool_call_id"] = ids.get(str(given.get("tool_call_id")), "call99999")
             while at and result[at - 1]["role"] == role:
-                if result[at - 1]["tool_call_id"] <= own or len(result) - at == 256:
+                if result[at - 1]["tool_call_id"] <= own or len(result) - at == MAX_REORDERED:
                     break
                 at -= 1
         result.insert(at, message)

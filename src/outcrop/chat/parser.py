@@ -31,6 +31,10 @@ class Parsed:
     calls: list[CallDelta] = field(default_factory=list)
 
 
+def _discard(text: str) -> None:
+    """A sink that keeps nothing."""
+
+
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
@@ -213,7 +217,7 @@ class Parser:
                 self.called = (yield from reader.peek()) == "{" and (yield from reader.json(self._argue))
             if not self.called:
                 if not self._tentative:  # what follows a broken call cannot be told from its arguments
-                    yield from reader.until((), len)
+                    yield from reader.until((), _discard)
                 return True
             self._deltas.append(CallDelta(self._count - 1, closed=True))
             reader.starved = False
@@ -254,7 +258,7 @@ class Parser:
             self._argue('"')
             end = yield from reader.until(ends, lambda text: self._argue(_quoted(text)[1:-1]))
             self._argue('"' if end else "")
-        elif end := (yield from reader.until(ends, len)):
+        elif end := (yield from reader.until(ends, _discard)):
             text = reader.text[start : reader.at]
             literal = PYTHON.get(text.strip(), text.strip())
             listed = any(text in choices(variant) for variant in tool.variants(key))

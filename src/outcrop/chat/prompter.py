@@ -38,6 +38,16 @@ class Expected:
     constraint: Constraint | None = None
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """What a template does by itself."""
+
+    tools: bool  # it lists them
+    calls: bool  # it shows past ones
+    notes: bool  # it shows a later system message in its place
+    repeats: bool  # it lets a role speak twice in a row
+
+
 def _choose(choice: str | Json, tools: dict[str, Tool]) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"]]:
     if choice == "auto" or (choice == "none" and not tools):
         return tuple(tools.values()), "auto"
@@ -67,19 +77,16 @@ class Prompter:
             return ""
 
     @cached_property
-    def abilities(self) -> dict[str, bool]:
-        """Whether the template shows tools, past calls and later system messages, and lets a role speak twice."""
+    def _able(self) -> Abilities:
         call = {"id": "call00000", "type": "function", "function": {"name": PROBE, "arguments": {}}}
         called = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return {
-            "tools": PROBE in self._probe(tools=[Tool(PROBE, "d", {"type": "object", "properties": {}}).shown]),
-            "calls": PROBE in self._probe(called, {"role": "tool", "content": "r", "tool_call_id": call["id"]}),
-            "notes": PROBE
-            in self._probe({"role": "assistant", "content": "ANSWER"}, {"role": "system", "content": PROBE}).partition(
-                "ANSWER"
-            )[2],
-            "repeats": PROBE in self._probe({"role": "user", "content": PROBE}),
-        }
+        noted = self._probe({"role": "assistant", "content": "ANSWER"}, {"role": "system", "content": PROBE})
+        return Abilities(
+            tools=PROBE in self._probe(tools=[Tool(PROBE, "d", {"type": "object", "properties": {}}).shown]),
+            calls=PROBE in self._probe(called, {"role": "tool", "content": "r", "tool_call_id": call["id"]}),
+            notes=PROBE in noted.partition("ANSWER")[2],
+            repeats=PROBE in self._probe({"role": "user", "content": PROBE}),
+        )
 
     @cached_property
     def _efforts(self) -> dict[str, str]:
@@ -94,22 +101,24 @@ class Prompter:
             raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.40}.")
         if budget is not None and (not isinstance(budget, int) or budget < -1):
             raise RequestError(f"reasoning_budget must be a number of tokens, or -1 for no limit, not {budget!r:.40}.")
-        if not isinstance(conversation.variables, Mapping) or not all(
-            isinstance(k, str) for k in conversation.variables
-        ):
+        own = conversation.variables
+        if not isinstance(own, Mapping) or not all(isinstance(name, str) for name in own):
             raise RequestError('chat_template_kwargs must be a mapping like {"enable_thinking": False}.')
-        budget = 0 if thinking is False or effort == "none" else self._budget if budget is None else budget
+        if thinking is False or effort == "none":
+            budget = 0
+        elif budget is None:
+            budget = self._budget
         variables = dict(self._variables)
         if not budget or thinking or effort:
             variables["enable_thinking"] = bool(budget)
         if budget and effort:
             variables["reasoning_effort"] = self._efforts[effort]
-        return variables | dict(conversation.variables), budget
+        return variables | dict(own), budget
 
     def _teach(self, messages: list[Message], tools: list[Json]) -> None:
         """Says how to call tools, where a template that writes no calls does not, or only in its own system message."""
-        has_system, lists = messages[0]["role"] == "system", self.abilities["tools"]
-        if lists and (self.abilities["calls"] or not has_system):
+        has_system, lists = messages[0]["role"] == "system", self._able.tools
+        if lists and (self._able.calls or not has_system):
             return
         listed = "\n".join(["These are your tools:", *(as_json(tool, "tools") for tool in tools), ""]) * (not lists)
         example = self.format.openers[0] + self.format.write([("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
@@ -119,17 +128,17 @@ class Prompter:
 
     def _fitted(self, messages: list[Message]) -> Iterator[tuple[Message, bool]]:
         """Each message in a form that the template shows, and whether it must join the one before, if that can be."""
-        able, previous = self.abilities, None
+        able, previous = self._able, None
         for place, message in enumerate(messages):
             role, calls, joins = message["role"], message.get("tool_calls", ()), False
-            if role == "system" and place and not able["notes"]:
+            if role == "system" and place and not able.notes:
                 # As a turn of its own it would count as a new question, and some templates drop reasoning before one.
                 role, joins = "tool" if previous == "tool" else "user", True
                 message = {**message, "role": role}
-            elif role == "tool" and not able["tools"]:
+            elif role == "tool" and not able.tools:
                 result = f"<tool_response>\n{message['content']}\n</tool_response>"
                 role, joins, message = "user", True, {"role": "user", "content": result}
-            elif calls and not able["calls"]:
+            elif calls and not able.calls:
                 named = [(c["function"]["name"], as_json(c["function"]["arguments"], "arguments")) for c in calls]
                 said, written = map(self._template.quote, (message["content"], self.format.write(named)))
                 message = {
@@ -139,7 +148,7 @@ class Prompter:
             elif calls and self.format.between is None:
                 yield from (({**message, "tool_calls": [call]}, False) for call in calls[:-1])
                 message = {**message, "tool_calls": calls[-1:]}
-            yield message, role == previous and (joins or (role == "user" and not able["repeats"]))
+            yield message, role == previous and (joins or (role == "user" and not able.repeats))
             previous = role
 
     def _fit(self, messages: list[Message]) -> list[Message]:
@@ -155,11 +164,8 @@ class Prompter:
         callable_tools, choice = _choose(conversation.tool_choice, tools)
         variables, budget = self._controls(conversation)
         messages = history.tidy(conversation.messages, tools, self._template.source)
-        begun = (
-            messages.pop()
-            if messages[1:] and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-            else {}
-        )
+        continues = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        begun = messages.pop() if continues else {}
         if begun.get("content") and conversation.constraint:
             raise RequestError(
                 f"{conversation.constraint.field} cannot apply to an answer that is already begun. Drop one of them."
@@ -182,7 +188,7 @@ class Prompter:
         if said.startswith(tags.opener):
             thought, _, said = said.removeprefix(tags.opener).partition(tags.closer)
             thought, said = thought.lstrip() or tags.pad, said.lstrip()
-        opened, more = ending.endswith(tags.opener), ""
+        opened = ending.endswith(tags.opener)
         if not self._thinks or ending.endswith(tags.closer) or (said and not thought and not opened):
             return prompt.followed_by(quote(said)), "over"
         if not opened and not thought:
@@ -190,6 +196,5 @@ class Prompter:
         more = (tags.opener + tags.pad) * (not opened)
         if budget and not said:
             return prompt.followed_by(more + quote(thought)), "open"
-        return prompt.followed_by(
-            more + quote(thought.strip()) + tags.pad + tags.closer + 2 * tags.pad + quote(said)
-        ), "over"
+        closing = tags.pad + tags.closer + 2 * tags.pad
+        return prompt.followed_by(more + quote(thought.strip()) + closing + quote(said)), "over"

@@ -12,7 +12,7 @@ from outcrop.config import KEYS, NAMES, SWITCH, Config, Option, Options, Serving
 
 T = TypeVar("T", bound=Options)
 
-# Flags of `run` and `chat`, each named after the request's option that it sets.
+# Flags of `run` and `chat`, and the defaults of `serve`. Each is named after the request's option that it sets.
 SAMPLING = {
     "max_tokens": Option(number(0), "longest answer; without it, until the model ends or the context is full", "-n"),
     "temperature": Option(number(0, whole=False), "0 always takes the likeliest token"),
@@ -48,6 +48,10 @@ def _add(group: "argparse._ArgumentGroup", options: dict[str, Option], defaults:
         group.add_argument(*filter(None, (option.short, flag)), default=argparse.SUPPRESS, help=text, **how)
 
 
+def _sentence(summary: str) -> str:
+    return f"{summary[0].upper()}{summary[1:]}."
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """Options that were not given are absent from the result."""
     about = "Runs mixture-of-experts models far larger than the graphics card."
@@ -58,7 +62,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub = commands.add_parser(
             name,
             help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
+            description=_sentence(summary),
             usage=f"outcrop {name} -m MODEL [options]{usage}",
             epilog="The model, and each engine or server option, also comes from OUTCROP_<NAME>, like OUTCROP_THREADS.",
             allow_abbrev=False,
@@ -89,11 +93,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for sub in (run, chat, serve, bench, plan):
         _add(sub.add_argument_group("engine"), Config.declared(), Config)
     stored = "list or clear the conversations that the prompt cache keeps on disk"
-    cache = commands.add_parser("cache", help=stored, description=f"{stored.capitalize()}.", allow_abbrev=False)
+    cache = commands.add_parser("cache", help=stored, description=_sentence(stored), allow_abbrev=False)
     cache.add_argument("action", choices=("list", "clear"))
     _add(cache.add_argument_group("engine"), {"cache_dir": Config.declared()["cache_dir"]})
     checks = "check this machine, and say which Flash-Next file suits it"
-    commands.add_parser("doctor", help=checks, description=f"C{checks[1:]}.")
+    commands.add_parser("doctor", help=checks, description=_sentence(checks))
     words, unneeded = list(sys.argv[1:] if argv is None else argv), list[str]()
     if words[:1] == ["serve"]:
         words[1:], unneeded = llama_flags.translate(words[1:], os.environ)

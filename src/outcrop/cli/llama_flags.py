@@ -33,9 +33,8 @@ SPELLINGS = {
 }
 OURS = {word: flag for flag, words in SPELLINGS.items() for word in (flag, *words.split())}
 # What its -1 means. None is our default.
-MINUS_ONE = dict.fromkeys(("--parallel", "--threads", "--cache-ram", "--max-tokens", "--seed"), None) | dict.fromkeys(
-    ("--idle-unload", "--sse-ping-interval", "--top-k"), "0"
-)
+MINUS_ONE: dict[str, str | None] = dict.fromkeys(("--parallel", "--threads", "--cache-ram", "--max-tokens", "--seed"))
+MINUS_ONE |= dict.fromkeys(("--idle-unload", "--sse-ping-interval", "--top-k"), "0")
 SWITCHES = {"--no-cache-prompt": ["--prompt-cache=0"]}
 
 # Placement, batching, drafts, logs and samplers that Outcrop lacks. A pattern for those with a value, and for the rest.

@@ -69,7 +69,7 @@ class Keeper:
         return min(self._limit, room if room > 0 else self._arena.states_beside(0)) * bool(self.shape.state_bytes)
 
     def snapshot(self, slot: Slot) -> Snapshot:
-        """Of what a slot holds now, without the keys of its pages. Its live state counts as a checkpoint."""
+        """Of what a slot holds now, without the keys of its pages. Its live state has the empty key."""
         tokens = slot.tokens[: slot.holding.length]
         found = {at: key for at, key in slot.checkpoints.items() if key in self._arena.whole and at <= len(tokens)}
         live = {len(tokens): b""} if self.shape.state_bytes and len(tokens) == slot.holding.length > 0 else {}
@@ -84,7 +84,7 @@ class Keeper:
                 continue
             slot.checkpoints[at] = key
             slot.held.append(key)
-            stops_over = new and sum(later <= slot.holding.length + count for later in slot.due) < 2
+            stops_over = new and sum(later <= slot.holding.length + count for later in slot.due) < 2  # the last two
             if stops_over and not self._spares:
                 self.archive.settle()
             if stops_over and self._spares:
@@ -160,17 +160,14 @@ class Keeper:
         """
         mover, holding = self._mover, slot.holding
         same = common(slot.tokens[: holding.length], source.tokens)
-        first, end = (
-            max(same // PAGE, shared),
-            ceil_div(length, PAGE) if same < length else 0,
-        )  # it may have some pages already
-        state = source.checkpoints.get(length)
+        # The pages to copy, without those that it has already.
+        first, end = max(same // PAGE, shared), ceil_div(length, PAGE) if same < length else 0
+        state, state_at = source.checkpoints.get(length), 0
         if live and length == live.holding.length:
-            state_at = (
-                self._layout.state_address(live.holding.slots[0]) if state is not None and live is not slot else 0
-            )
-        else:
-            state_at = self._arena.address(state) if state else 0
+            if state is not None and live is not slot:
+                state_at = self._layout.state_address(live.holding.slots[0])
+        elif state:
+            state_at = self._arena.address(state)
         if state_at:
             self.archive.settle()
         slot.tokens, holding.length = NOTHING, 0  # until it is whole

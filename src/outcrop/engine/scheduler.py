@@ -28,6 +28,7 @@ from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
 
 log = logging.getLogger("outcrop")
+CLOSED = "The engine is closed. Start another."
 MOST_PROBS = 1000
 PROFILE_SECONDS = 60  # between saves of the expert profile
 SETTLE_SECONDS = 0.05  # left to copies that are under way, before an idle engine waits for them
@@ -113,7 +114,7 @@ class Scheduler:
     def _enqueue(self, queue: deque[T], item: T) -> None:
         with self._changed:
             if self.failure or self._closing:
-                raise self.failure or OutcropError("The engine is closed. Start another.")
+                raise self.failure or OutcropError(CLOSED)
             queue.append(item)
             self._changed.notify()
 
@@ -153,7 +154,7 @@ class Scheduler:
             for sequence in [*self._running, *self._waiting]:
                 self._steps.end(sequence, self.failure or "cancelled")
             for _, result in self._errands:
-                result.set_exception(self.failure or OutcropError("The engine is closed. Start another."))
+                result.set_exception(self.failure or OutcropError(CLOSED))
             self._errands.clear()
         self._roster.drop_paused()
         self._steps.deliver()

@@ -16,6 +16,11 @@ def nearest(folder: Path) -> Path:
     return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
 
 
+def is_snapshots(folder: Path) -> bool:
+    """Whether it holds a model's commits in Hugging Face's cache."""
+    return folder.name == "snapshots" and folder.parent.name.startswith("models--")
+
+
 def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise ModelError(

@@ -10,7 +10,7 @@ from outcrop import system
 from outcrop.config import Config
 from outcrop.errors import ModelError
 from outcrop.files.choose import REPO, gguf_heads
-from outcrop.files.disk import Progress
+from outcrop.files.disk import Progress, is_snapshots
 from outcrop.files.gguf import ModelFile, Tensor
 
 log = logging.getLogger("outcrop")
@@ -81,7 +81,7 @@ def _beside(model: Path) -> list[Path]:
     places = [(here, gguf), (here.parent, f"[mM][tT][pP][-_.]{gguf}")]
     places += [(folder, f"[mM][tT][pP]/{gguf}") for folder in (here, here.parent)]
     # A head that was downloaded later than its model may lie under a newer commit.
-    places += [(folder, f"*/**/{gguf}") for folder in here.parents[:2] if _is_snapshots(folder)]
+    places += [(folder, f"*/**/{gguf}") for folder in here.parents[:2] if is_snapshots(folder)]
     found: dict[str, Path] = {}
     for folder, pattern in places:
         try:
@@ -92,10 +92,6 @@ def _beside(model: Path) -> list[Path]:
         except OSError:  # a folder that may not be listed offers nothing
             continue
     return [found[name] for name in gguf_heads(list(found), surely=False) if name in found]
-
-
-def _is_snapshots(folder: Path) -> bool:
-    return folder.name == "snapshots" and folder.parent.name.startswith("models--")
 
 
 def _layer(file: ModelFile, number: int) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ def locate(model: str | Path, progress: Progress | None = None) -> Path:
         if may_be_head(f"{path.parent.name}/{path.name}") and is_head(path):
             raise not_a_model(path)
         return _converted(path.parent, progress) if path.suffix == ".safetensors" else path
-    except (OSError, RuntimeError) as error:  # the second is an unknown ~user
+    except (OSError, RuntimeError) as error:  # the second is a loop of links
         raise ModelError(f"Cannot open {model}: {error}. Check the path and its permissions.") from error
 
 

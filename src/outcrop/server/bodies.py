@@ -59,6 +59,7 @@ Prompts = Annotated[
     str | Mixed | Annotated[list[str | Mixed], Field(fail_fast=True)],
     either("text, a list of token ids and text, or a list of such prompts"),
 ]
+OpenAiChoice = Annotated[Literal["auto", "none", "required"] | Json, either("auto, none, required or a tool")]
 # False bans a token. Python holds 0 equal to False, so numbers are tried first.
 Bias = Annotated[Annotated[float, Field(strict=True)] | Literal[False], Field(union_mode="left_to_right")]
 

@@ -13,7 +13,7 @@ from outcrop.chat.conversation import CallDelta, Conversation
 from outcrop.engine.request import Event, Scored, Token
 from outcrop.errors import RequestError
 from outcrop.server.answer import Answer, Parts, Track, finite, new_id, prompts_of
-from outcrop.server.bodies import Body, Format, Int, Json, Many, Prompts, Sampled, Spoken, either
+from outcrop.server.bodies import Body, Format, Int, Json, Many, OpenAiChoice, Prompts, Sampled, Spoken, either
 from outcrop.server.intake import Intake
 from outcrop.server.relay import respond
 
@@ -39,9 +39,7 @@ class Message(Body):
 class Chat(Spoken):
     messages: Annotated[Many[Message], Field(min_length=1)]
     tools: Many[Json] = []
-    tool_choice: Annotated[Literal["auto", "none", "required"] | Json, either("auto, none, required or a tool")] = (
-        "auto"
-    )
+    tool_choice: OpenAiChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: Format = Format()
     reasoning_effort: str | None = Field(
@@ -210,9 +208,7 @@ class TextAnswer(ChoiceAnswer):
                 choice: Json = {"text": echo}
                 if (request := track.generation.request).score_prompt:
                     choice["logprobs"] = self._scores(track, [Token(first := request.prompt[0])])
-                    if not echo.startswith(choice["logprobs"]["tokens"][0]) and self.runtime.tokenizer.is_control(
-                        first
-                    ):
+                    if self.runtime.tokenizer.is_control(first) and not echo.startswith(self._name(first)):
                         self._offsets[track.place] = 0  # a BOS token that the text does not hold
                 yield self.part(track, choice)
 

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, AliasPath, Field
 
 from outcrop.chat.conversation import Conversation
 from outcrop.errors import RequestError
-from outcrop.server.bodies import Body, Format, Json, Many, Spoken, either, function, or_text, skip_tool
+from outcrop.server.bodies import Body, Format, Json, Many, OpenAiChoice, Spoken, either, function, or_text, skip_tool
 
 SEAL = "outcrop1:"
 TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
@@ -131,9 +131,7 @@ class Responses(Spoken):
     instructions: str = ""
     tools: Many[Json] = []
     declared_tools: Many[Tool] = Field([], validation_alias="tools")
-    tool_choice: Annotated[Literal["auto", "none", "required"] | Json, either("auto, none, required or a tool")] = (
-        "auto"
-    )
+    tool_choice: OpenAiChoice = "auto"
     parallel_tool_calls: bool = True
     effort: str | None = Field(None, validation_alias=AliasPath("reasoning", "effort"))
     summary: str | None = Field(None, validation_alias=AliasPath("reasoning", "summary"))
@@ -144,7 +142,7 @@ class Responses(Spoken):
 
     def declared(self, found: bool = True) -> dict[str, Declared]:
         """`found` adds those that a tool search has brought up."""
-        kinds = ("additional_tools", "tool_search_output" * found)
+        kinds = ("additional_tools", "tool_search_output") if found else ("additional_tools",)
         later = [tool for item in self.input if item.type in kinds for tool in item.tools]
         return dict(_declared([*self.declared_tools, *later]))
 

@@ -58,13 +58,14 @@ class Detokenize(Body):
 
 class NativeAnswer(Answer):
     def __init__(self, runtime: Runtime, body: Completion | Infill, model: str) -> None:
-        how, choices = (body.n_probs, body.slot, body.constraint(), False), body.options(runtime)
+        how, choices = (body.n_probs, body.slot, body.constraint()), body.options(runtime)
         generations = [runtime.prepare(ids, *how, **options) for ids in body.encode(runtime) for options in choices]
         super().__init__(runtime, body, model, generations)
         self._kept: list[list[Json]] = [[] for _ in generations]
 
     def translate(self, track: Track, event: Event, chunk: Chunk | None) -> Parts:
-        if not ((extras := self.extras(track, event)) or chunk) or (isinstance(event, Token) and not chunk):
+        extras = self.extras(track, event)
+        if not chunk and (isinstance(event, Token) or not extras):  # such a token came after a stop string
             return ()
         chunk = chunk or Chunk()
         part: Json = {

@@ -23,7 +23,6 @@ log = logging.getLogger("outcrop")
 
 
 def location(cache_dir: str | None) -> Path:
-    # Unlike `Path`, this takes an unknown ~user for a plain name, as a shell does.
     return system.user_path(cache_dir) if cache_dir else system.home() / "conversations"
 
 
@@ -36,7 +35,9 @@ def manifest_name(shape: Shape, snapshot: Snapshot) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class Stored:
+    """A snapshot in the folder, under its manifest's name."""
+
     name: str
     shape: Shape
     snapshot: Snapshot
@@ -49,7 +50,7 @@ class Entry:
         return cls(name, shape, snapshot, blobs | {name: manifest_bytes})
 
 
-def files_of(entries: Iterable[Entry]) -> dict[str, int]:
+def files_of(entries: Iterable[Stored]) -> dict[str, int]:
     files: dict[str, int] = {}
     for entry in entries:
         files |= entry.files
@@ -62,7 +63,7 @@ class Folder:
     def __init__(self, parent: Path) -> None:
         self.path = parent / f"v{record.VERSION}"
         self.names: set[str] = set()
-        self._parsed: dict[str, tuple[int, Entry | None]] = {}  # with the inode, which a rewrite changes
+        self._parsed: dict[str, tuple[int, Stored | None]] = {}  # with the inode, which a rewrite changes
         self._newer: set[str] = set()
 
     def lock(self) -> BaseFileLock:
@@ -70,7 +71,7 @@ class Folder:
             path.mkdir(0o700, parents=True, exist_ok=True)
         return FileLock(self.path / "lock", PATIENCE, 0o600)
 
-    def scan(self) -> list[Entry]:
+    def scan(self) -> list[Stored]:
         """The snapshots whose files are all there, the latest used first. A manifest is parsed only once."""
         try:
             self.names = set(filter(OURS.fullmatch, os.listdir(self.path)))  # noqa: PTH208 (thousands of names)
@@ -88,10 +89,10 @@ class Folder:
                     found.append((status.st_mtime_ns, name, entry))
         return [entry for _, _, entry in sorted(found, reverse=True)]
 
-    def _parse(self, name: str) -> Entry | None:
+    def _parse(self, name: str) -> Stored | None:
         try:
             with record.reading(self.path / name) as descriptor:
-                return Entry.of(name, *manifest.read(descriptor))
+                return Stored.of(name, *manifest.read(descriptor))
         except (OSError, CacheError) as error:
             if isinstance(error, record.NewerError):
                 self._newer.add(name)
@@ -111,7 +112,7 @@ class Folder:
             (self.path / name).unlink(missing_ok=True)
             self.names.remove(name)
 
-    def clear(self) -> list[Entry]:
+    def clear(self) -> list[Stored]:
         """Returns what there was. Running servers notice, and go on."""
         if not self.path.is_dir():
             return []

@@ -45,8 +45,8 @@ class SlotFile:
 
     def read(self, into: Blobs) -> None:
         with _explaining("restore", self._path, "Save the slot again."):
-            for why in record.read_all(into, lambda key: nullcontext((self._descriptor, self._offsets[key]))).values():
-                raise CacheError(why)
+            if failures := record.read_all(into, lambda key: nullcontext((self._descriptor, self._offsets[key]))):
+                raise CacheError(next(iter(failures.values())))
 
 
 @contextmanager

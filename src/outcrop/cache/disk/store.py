@@ -10,11 +10,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from outcrop.cache.disk import manifest, record
-from outcrop.cache.disk.folder import Entry, Folder, blob_name, files_of, manifest_name
+from outcrop.cache.disk.folder import Folder, Stored, blob_name, files_of, manifest_name
 from outcrop.cache.misses import Losses
+from outcrop.cache.policy import starts_with
 from outcrop.cache.snapshot import Blobs, CacheError, Key, Shape, Snapshot
 
 IDLE = 1.5  # seconds before a conversation is written, so that a quick run of turns is written once
@@ -34,7 +33,7 @@ class _Save:
 
 
 def _continues(longer: Snapshot, shorter: Snapshot) -> bool:
-    return np.array_equal(longer.tokens[: len(shorter.tokens)], shorter.tokens)
+    return starts_with(longer.tokens, shorter.tokens)
 
 
 class Store:
@@ -128,7 +127,7 @@ class Store:
             return self._folder.path.stat().st_mtime_ns
         return None
 
-    def _scan(self) -> list[Entry]:
+    def _scan(self) -> list[Stored]:
         self._seen, entries = self._stamp(), self._folder.scan()
         self._snapshots = [entry.snapshot for entry in entries if manifest.same_shape(entry.shape, self._shape)]
         return entries
@@ -158,7 +157,7 @@ class Store:
             save.done()
             del save  # or its buffers would live until the next one
 
-    def _thinned(self, snapshot: Snapshot, earlier: list[Entry]) -> Snapshot:
+    def _thinned(self, snapshot: Snapshot, earlier: list[Stored]) -> Snapshot:
         """With the root, the newest checkpoint, and a few that are on disk already."""
         stored = {place: key for entry in earlier for place, key in entry.snapshot.checkpoints.items()}
         new = {snapshot.root, max(snapshot.checkpoints, default=0)} & snapshot.checkpoints.keys()
@@ -175,7 +174,7 @@ class Store:
         for inherited in (earlier, []):
             snapshot = self._thinned(whole, inherited)
             described = manifest.encode(shape, snapshot)
-            entry = Entry.of(manifest_name(shape, snapshot), shape, snapshot, record.stored_size(described.size))
+            entry = Stored.of(manifest_name(shape, snapshot), shape, snapshot, record.stored_size(described.size))
             if sum(entry.files.values()) <= room:
                 break
         else:
@@ -214,7 +213,7 @@ class Store:
         self._written.append((now, size))
 
 
-def _fitting(first: Entry, others: list[Entry], room: int) -> list[Entry]:
+def _fitting(first: Stored, others: list[Stored], room: int) -> list[Stored]:
     """As many as fit, in order, with shared files counted once."""
     kept, files = [], set[str]()
     for entry in (first, *others):

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import ModelError
+from outcrop.files.disk import is_snapshots
 from outcrop.files.header import MAX_HEADER, check_not_placeholder, damaged, incomplete
 
 INDEX = "model.safetensors.index.json"
@@ -95,8 +96,7 @@ def weight_names(names: list[str]) -> list[str]:
 
 def model_name(folder: Path) -> str:
     folder = folder.resolve()
-    cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return folder.parent.parent.name.split("--")[-1] if cached else folder.name
+    return folder.parent.parent.name.split("--")[-1] if is_snapshots(folder.parent) else folder.name
 
 
 def read_tensors(folder: Path) -> list[Stored]:
