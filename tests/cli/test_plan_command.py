@@ -9,6 +9,7 @@ from support.converted import tiny_file
 
 from outcrop.cli import main
 from outcrop.kernels.cuda import card
+from outcrop.kernels.device import OutOfMemoryError
 
 RUN = ("run", "--device", "cpu", "-n", "2", "Hello")
 
@@ -42,6 +43,22 @@ def test_a_plan_for_an_imagined_card(outcrop):
     assert [key for key in plan if f"`{key}`" not in manual] == []
     table = outcrop("plan", "--device", "cuda", "--vram-budget-gib", 8)[1]
     assert all(row in table for row in ("an imagined card", "64 slots", "Lend coverage", "Disk reads per prompt"))
+
+
+def test_a_budget_without_a_card_is_not_silently_dropped(outcrop):
+    status, out, err = outcrop("plan", "--vram-budget-gib", 8, "--json")
+    assert (status, json.loads(out)["device"], "Add --device cuda" in err) == (0, "cpu", True)
+
+
+def test_a_card_that_another_program_has_filled(outcrop, monkeypatch):
+    def full():
+        raise OutOfMemoryError("The card ran out of memory.")
+
+    monkeypatch.setattr(card, "Card", full)
+    status, _, err = outcrop("run", "-n", 1, "Hello")
+    assert (status, "Running on the CPU. The card ran out of memory." in err) == (0, True)
+    status, _, err = outcrop("run", "--device", "cuda", "Hello")
+    assert (status, err) == (1, "error: The card ran out of memory.\n")
 
 
 def test_no_card_and_no_budget(outcrop):
