@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--round", type=int, default=3000, help="characters in a tool round")
     args = parser.parse_args()
     known = []
-    engine = SimpleNamespace(known=lambda: known[-8:], context=2**30, submit=None, close=lambda: None)
+    engine = SimpleNamespace(known=lambda: known[-8:], context=2**30, on_gpu=False, submit=None, close=lambda: None)
     with patch("outcrop.engine.scheduler.Scheduler", return_value=engine):
         runtime = Runtime(args.model, Config(chat_template_file=args.chat_template_file))
     messages = [{"role": "system", "content": TEXT[:7000]}, {"role": "user", "content": "Tidy this up."}]
