@@ -24,11 +24,11 @@ template <int ALIGN = 2> FN u32 word_at(const u8* p) {
 FN u64 joined(u32 low, u32 high) { return low | (u64)high << 32; }
 
 // Four codebook entries. The indices are bytes, each with two more bits in `high`, or the low 9 of each 16 bits.
-FN Codes grid8(const u8* book, const u8* low, u32 high) {
+template <class P, class High> FN auto grid8(const u8* book, P low, High high) {
     auto index = [&](int i) { return low[i] | (high << (8 - 2 * i) & 0x300); };
     return grid8(book, index(0), index(1), index(2), index(3));
 }
-FN Codes grid8(const u8* book, const u32* w) {
+template <class W> FN auto grid8(const u8* book, const W* w) {
     return grid8(book, w[0] & 511, w[0] >> 16 & 511, w[1] & 511, w[1] >> 16 & 511);
 }
 

@@ -1,19 +1,6 @@
 // Attention with the sums in registers, for heads that are a multiple of 4 * WIDTH wide.
 #pragma once
 
-// The sum of each of WIDTH vectors, in a lane of its own. Each level halves the number of vectors.
-template <int N = WIDTH> FN Floats totals(Floats* v) {
-    if constexpr (N == 1) {
-        return v[0];
-    } else {
-        Words even, odd;
-        UNROLL for (int i = 0; i < WIDTH; i++) even[i] = i & N / 2 ? WIDTH + i - N / 2 : i, odd[i] = even[i] + N / 2;
-        UNROLL for (int i = 0; i < N / 2; i++)
-            v[i] = __builtin_shuffle(v[i], v[i + N / 2], even) + __builtin_shuffle(v[i], v[i + N / 2], odd);
-        return totals<N / 2>(v);
-    }
-}
-
 template <class KV> FN Floats load_floats(Cached<KV> cached, int i) {
     if constexpr (Cached<KV>::BYTES) return load_floats((const signed char*)cached.at + i) * cached.scales[i / 32].get();
     else return load_floats((const KV*)cached.at + i);

@@ -18,6 +18,11 @@ FN Floats half_float(Words x) {
 
 using Unsigned = u32 __attribute__((vector_size(4 * WIDTH)));
 
+struct Pair {
+    Words a, b;
+};
+
+FN Pair joined(Words low, Words high) { return {low, high}; }
 FN Words down(Words x, int n) { return (Words)((Unsigned)x >> n); }
 FN Floats real(Words x) { return __builtin_convertvector(x, Floats); }
 FN Floats bits_float(Words x) { return (Floats)x; }
@@ -78,7 +83,11 @@ struct Place {
     const Words* words;
     int at;
     FN Place operator+(int n) const { return {words, at + n}; }
-    FN Words operator[](int i) const { return down(words[(at + i) / 4], (at + i) % 4 * 8) & 255; }
+    FN Words operator[](int i) const {
+        Words word = words[(at + i) / 4];
+        int byte = (at + i) % 4;
+        return byte == 0 ? word & 255 : byte == 3 ? down(word, 24) : pick(word, 0x80808000 + byte);
+    }
 };
 
 template <int ALIGN = 2> FN Words word_at(Place p) {

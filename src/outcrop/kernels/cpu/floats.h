@@ -43,6 +43,19 @@ template <class Vector> FN float total(Vector v) {
     return part[0];
 }
 
+// The sum of each of WIDTH vectors, in a lane of its own. The order of each sum is that of total().
+template <int N = WIDTH> FN Floats totals(Floats* v) {
+    if constexpr (N == 1) {
+        return v[0];
+    } else {
+        Words even, odd;
+        UNROLL for (int i = 0; i < WIDTH; i++) even[i] = i & N / 2 ? WIDTH + i - N / 2 : i, odd[i] = even[i] + N / 2;
+        UNROLL for (int i = 0; i < N / 2; i++)
+            v[i] = __builtin_shuffle(v[i], v[i + N / 2], even) + __builtin_shuffle(v[i], v[i + N / 2], odd);
+        return totals<N / 2>(v);
+    }
+}
+
 template <class T> FN void widen(float* out, const T* in, int n) {
     int i = 0;
     for (; i + WIDTH <= n; i += WIDTH) *(Floats*)(out + i) = load_floats(in + i);
@@ -68,21 +81,26 @@ struct Tile {
 };
 
 template <class F> void float_tile(const Tile& t) {
-    in_runs<4>(t.rows, [&](auto rows, int row) {
-        in_runs<WIDTH == 16 ? 4 : 2>(t.tokens, [&](auto tokens, int token) {
+    in_runs<WIDTH == 16 ? 4 : 2>(t.tokens, [&](auto tokens, int token) {
+        in_runs<4>(t.rows, [&](auto rows, int row) {
             constexpr int R = decltype(rows)::value, T = decltype(tokens)::value;
             const F* w = (const F*)t.weights + (i64)row * t.cols;
             auto x = [&](int j) { return (const F32*)t.x[token + j]; };
-            Floats sum[R][T] = {};
+            Floats sum[T][R] = {};
             int whole = t.cols / WIDTH * WIDTH;
             for (int c = 0; c < whole; c += WIDTH)
                 UNROLL for (int r = 0; r < R; r++) {
-                    __builtin_prefetch(w + (i64)(r + R) * t.cols + c, 0, 2);
+                    __builtin_prefetch(w + (i64)r * t.cols + c + most(R * t.cols, 4096), 0, 2);
                     Floats weights = load_floats(w + (i64)r * t.cols + c);
-                    UNROLL for (int j = 0; j < T; j++) sum[r][j] = fused(weights, load_floats(x(j) + c), sum[r][j]);
+                    UNROLL for (int j = 0; j < T; j++) sum[j][r] = fused(weights, load_floats(x(j) + c), sum[j][r]);
                 }
-            UNROLL for (int r = 0; r < R; r++)
-                UNROLL for (int j = 0; j < T; j++) t.y[token + j][row + r] = total(sum[r][j]);
+            if constexpr (R * T == WIDTH) {
+                Floats all = totals(sum[0]);
+                UNROLL for (int j = 0; j < T; j++) std::memcpy(t.y[token + j] + row, (float*)&all + j * R, 4 * R);
+            } else {
+                UNROLL for (int r = 0; r < R; r++)
+                    UNROLL for (int j = 0; j < T; j++) t.y[token + j][row + r] = total(sum[j][r]);
+            }
             for (int c = whole; c < t.cols; c++)
                 for (int r = 0; r < R; r++)
                     for (int j = 0; j < T; j++) t.y[token + j][row + r] += w[(i64)r * t.cols + c].get() * x(j)[c].raw;

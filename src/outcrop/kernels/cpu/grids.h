@@ -1,136 +1,136 @@
-// The rest of avx.h: the codebooks of the IQ formats.
-//
-// An entry has so few distinct magnitudes that it packs into two bytes. AVX-512 then finds 64 entries at once by
-// permuting bytes, which is several times as fast as a gather. Each magnitude and its sign form a nibble, and one more
-// lookup turns that into the code.
+// The rest of avx.h: the codebooks of the IQ formats. They have so few distinct magnitudes that a magnitude's rank and
+// its sign fit in a nibble, and one lookup turns that into the code.
 #pragma once
 
-struct Pair {
-    Words a, b;
-};
-
-FN Pair joined(Words low, Words high) { return {low, high}; }
-
-// Swaps the odd bytes of a with the even ones of b.
-FN Pair crossed(Pair p) { return {merge(0x00ff00ff, p.a, p.b << 8), merge(0x00ff00ff, down(p.a, 8), p.b)}; }
-
-// Two nibbles share a byte as: a magnitude in 3 bits, its sign, the other's sign, and its magnitude.
+// A codebook as ranks. The decoders are given this for their `book`.
 struct alignas(64) Grid {
-    u8 codes[2][16], gap[32];
-    u8 entries[4096 + 2];  // for permutes, all first bytes and then all second ones; for gathers, in pairs
+    u32 entries[2048];  // for gathers: byte j has ranks j and 4 + j
+    u8 planes[2048];    // for permutes: two bytes for each entry, all first ones and then all second ones
+    u8 sizes[16], codes[16], plane_codes[2][16];
 
-    Grid(const u8* book, int bytes, int length) {
-        u8 rank[256] = {}, sizes[8] = {};
+    Grid(const u8* book, int bytes, int length) : entries{}, sizes{} {
+        u8 rank[256] = {};
         int count = bytes / length, levels = 0;
         EACH(i, bytes) rank[book[i]] = 1;
         EACH(size, 256)
             if (rank[size]) sizes[rank[size] = levels++] = size;
-        EACH(n, 16) {  // a magnitude of 2 bits has a stray third one on the side away from its sign
-            codes[0][n] = 64 + (n & 8 ? -1 : 1) * sizes[length == 4 ? n & 7 : n >> 1 & 3];
-            codes[1][n] = 64 + (n & 1 ? -1 : 1) * sizes[length == 4 ? n >> 1 : n >> 1 & 3];
-        }
-        EACH(i, 2 * count) {
+        EACH(i, bytes) entries[i / length] |= rank[book[i]] << (i % 4 * 8 + i % length / 4 * 4);
+        EACH(i, least(2 * count, 2048)) {
             auto at = [&](int j) { return rank[book[i * length / 2 + j]]; };
-            entries[WIDTH == 16 && count <= 1024 ? i % 2 * count + i / 2 : i] =
+            planes[i % 2 * least(count, 1024) + i / 2] =
                 length == 4 ? at(0) | at(1) << 5 : at(0) | at(2) << 2 | at(1) << 4 | at(3) << 6;
+        }
+        EACH(n, 16) {  // in a plane, a rank of 2 bits has a stray third one on the side away from its sign
+            auto code = [&](bool minus, int level) { return 64 + (minus ? -1 : 1) * sizes[level]; };
+            codes[n] = code(n & 8, n & 7);
+            plane_codes[0][n] = code(n & 8, length == 4 ? n & 7 : n >> 1 & 3);
+            plane_codes[1][n] = code(n & 1, length == 4 ? n >> 1 : n >> 1 & 3);
         }
     }
 };
 
+// ---- Gathers
+
+struct Entries {  // of 8 ranks each
+    const Grid* grid;
+    Words w[4];
+};
+
+FN Words gather_entries(const u8* book, Words index) {
 #ifdef __AVX512F__
-template <int N> FN Words find_bytes(const u8* table, Words low, Words high) {
+    return (Words)_mm512_i32gather_epi32((Register)index, ((const Grid*)book)->entries, 4);
+#else
+    return (Words)_mm256_i32gather_epi32((const int*)((const Grid*)book)->entries, (Register)index, 4);
+#endif
+}
+
+FN Entries grid8(const u8* book, Words a, Words b, Words c, Words d) {
+    auto find = [&](Words index) { return gather_entries(book, index); };
+    return {(const Grid*)book, {find(a), find(b), find(c), find(d)}};
+}
+
+FN Plain operator|(Entries a, Plain b) { COLUMNS(false, look_up(a.grid->sizes, down(a.w[i / 2], i % 2 * 4)) | b.w[i]); }
+
+#ifndef __AVX512F__
+
+template <class High> FN Entries grid4(const u8* book, Place low, High high) {
+    auto find = [&](int i) { return gather_entries(book, low[i] | (high << (8 - i) & 256)); };
+    Entries found{(const Grid*)book};
+    UNROLL for (int i = 0; i < 4; i++) found.w[i] = find(2 * i) | find(2 * i + 1) << 4;
+    return found;
+}
+
+FN Plain with_signs(Entries sizes, Words signs) {
+    // Each nibble keeps its own bit of the signs, and adding 7 carries that to its top.
+    auto minus = [&](int i) { return (pick(signs, i * ONES) & (int)0x88442211) + 0x77777777 & (int)0x88888888; };
+    COLUMNS(false, look_up(sizes.grid->codes, down(sizes.w[i / 2] | minus(i / 2), i % 2 * 4)));
+}
+
+// ---- Permutes, which find 64 entries at once and are several times as fast
+
+#else
+
+template <int N> FN Words find_bytes(const u8* plane, Words low, Words high) {
     if constexpr (N == 128) {
-        return (Words)_mm512_permutex2var_epi8(_mm512_load_si512(table), (Register)low, _mm512_load_si512(table + 64));
+        return (Words)_mm512_permutex2var_epi8(_mm512_load_si512(plane), (Register)low, _mm512_load_si512(plane + 64));
     } else {
         __mmask64 upper = _mm512_movepi8_mask((Register)(N == 256 ? low : high << (N == 512 ? 7 : 6)));
-        return (Words)_mm512_mask_blend_epi8(upper, (Register)find_bytes<N / 2>(table, low, high),
-                                             (Register)find_bytes<N / 2>(table + N / 2, low, high));
+        return (Words)_mm512_mask_blend_epi8(upper, (Register)find_bytes<N / 2>(plane, low, high),
+                                             (Register)find_bytes<N / 2>(plane + N / 2, low, high));
     }
 }
-#else
-FN Words gather_pairs(const u8* table, Words index) {
-    return (Words)_mm256_i32gather_epi32((const int*)table, (Register)index, 2);
-}
-#endif
 
-// Four of N entries per row, by the low and high bytes of their indices. The result has their first bytes and their
-// second ones, or if WHOLE, the first and third entry and the other two.
-template <int N, bool WHOLE> FN Pair find_entries(const u8* book, Words low, Words high) {
-    const u8* table = ((const Grid*)book)->entries;
-#ifdef __AVX512F__
-    Pair found{find_bytes<N>(table, low, high), find_bytes<N>(table + N, low, high)};
-    return WHOLE ? crossed(found) : found;
-#else
-    auto two = [&](Words index) {
-        return (Words)_mm256_blend_epi16((Register)gather_pairs(table, index & (N - 1)),
-                                         (Register)gather_pairs(table - 2, down(index, 16) & (N - 1)), 0xaa);
-    };
-    Pair index = crossed({low, high}), found{two(index.a), two(index.b)};
-    return WHOLE ? found : crossed(found);
-#endif
+// Both bytes of four of N entries in each row, by the low and high bytes of their indices.
+template <int N> FN Pair find_entries(const u8* book, Words low, Words high) {
+    const u8* planes = ((const Grid*)book)->planes;
+    return {find_bytes<N>(planes, low, high), find_bytes<N>(planes + N, low, high)};
 }
 
-// Per half: byte i of `a` has magnitudes 4i and 4i + 1, and that of `b` the next two.
-struct Sizes {
-    const u8* book;
+// Swaps the odd bytes of a with the even ones of b.
+FN Pair crossed(Pair p) { return {merge(0x00ff00ff, p.a, p.b << 8), merge(0x00ff00ff, down(p.a, 8), p.b)}; }
+
+// Per half, byte i of `a` has ranks 4i and 4i + 1 in its 3 lowest and 3 highest bits, and that of `b` the next two.
+struct Ranks {
+    const Grid* grid;
     Pair half[2];
 };
 
-template <int N> FN Sizes eights(const u8* book, Words low,
-                                 Words high) {  // of entries 0, 2, 1 and 3
-    Pair found = find_entries<N, true>(book, low, high);
-    return {book, {{found.a + found.a, down(found.a, 1)}, {found.b + found.b, down(found.b, 1)}}};
+template <int N> FN Ranks eights(const u8* book, Pair index) {  // of entries 0, 2, 1 and 3
+    auto [a, b] = crossed(find_entries<N>(book, index.a, index.b));
+    return {(const Grid*)book, {{a + a, down(a, 1)}, {b + b, down(b, 1)}}};
 }
 
-FN Sizes grid8(const u8* book, Place low, int) { return eights<256>(book, pick(word_at(low), 0x03010200), Words{}); }
-FN Sizes grid8(const u8* book, const Words* w) {
-    Pair index = crossed({w[0], w[1]});
-    return eights<512>(book, index.a, index.b);
-}
-FN Sizes grid8(const u8* book, Place low, Words high) {
+FN Ranks grid8(const u8* book, Place low, int) { return eights<256>(book, {pick(word_at(low), 0x03010200), Words{}}); }
+FN Ranks grid8(const u8* book, const Words* w) { return eights<512>(book, crossed({w[0], w[1]})); }
+FN Ranks grid8(const u8* book, Place low, Words high) {
     high |= high << 14;
-    return eights<1024>(book, pick(word_at(low), 0x03010200), merge(0x00ff00ff, high, high << 4));
+    return eights<1024>(book, {pick(word_at(low), 0x03010200), merge(0x00ff00ff, high, high << 4)});
 }
 
-template <int N> FN Sizes fours(const u8* book, Place low, Words high) {
-    return {book,
-            {find_entries<N, false>(book, word_at(low), high),
-             find_entries<N, false>(book, word_at(low + 4), down(high, 4))}};
+template <int N> FN Ranks fours(const u8* book, Place low, Words high) {
+    auto half = [&](int h) { return find_entries<N>(book, word_at(low + 4 * h), down(high, 4 * h)); };
+    return {(const Grid*)book, {half(0), half(1)}};
 }
 
-FN Sizes grid4(const u8* book, Place low, int) { return fours<256>(book, low, Words{}); }
-FN Sizes grid4(const u8* book, Place low, Words high) {
+FN Ranks grid4(const u8* book, Place low, int) { return fours<256>(book, low, Words{}); }
+FN Ranks grid4(const u8* book, Place low, Words high) {
     high |= high << 14;
     return fours<512>(book, low, high | high << 7);
 }
 
-// IQ1_M has no signs, and too many entries to permute.
-FN Plain grid8(const u8* book, Words a, Words b, Words c, Words d) {
-    auto find = [&](Words index) {
-#ifdef __AVX512F__
-        return (Words)_mm512_i32gather_epi32((Register)index, ((const Grid*)book)->entries, 2);
-#else
-        return gather_pairs(((const Grid*)book)->entries, index);
-#endif
-    };
-    auto spread = [](Words entry, int byte) {
-        Words both = pick(entry, 0x80008000 + byte * 0x10001);
-        both = merge(0xffff, both, down(both, 2));
-        return (both << 3 | both << 7) & 0x18181818;
-    };
-    Words found[4] = {find(a), find(b), find(c), find(d)};
-    COLUMNS(false, spread(found[i / 2], i % 2));
-}
-
-FN Columns<true> with_signs(Sizes sizes, Words signs) {
-    Words both[4];
+FN Columns<true> with_signs(Ranks ranks, Words signs) {
+    Words both[4];  // with two signs between each two ranks
     UNROLL for (int h = 0; h < 2; h++) {
         Words own = pick(signs, 0x80018000 + h * 0x20002), spread = own << 3 | own << 7;
-        both[2 * h] = merge(0x18181818, spread, sizes.half[h].a);
-        both[2 * h + 1] = merge(0x18181818, down(spread, 2), sizes.half[h].b);
+        both[2 * h] = merge(0x18181818, spread, ranks.half[h].a);
+        both[2 * h + 1] = merge(0x18181818, down(spread, 2), ranks.half[h].b);
     }
-    COLUMNS(true, look_up(((const Grid*)sizes.book)->codes[i % 2], down(both[i / 2], i % 2 * 4)));
+    COLUMNS(true, look_up(ranks.grid->plane_codes[i % 2], down(both[i / 2], i % 2 * 4)));
 }
+
+#endif
+
+// ---- Runs of 7 signs
 
 // The top bit of each byte is a stray one. Flipping it where the byte's count is odd makes the count even.
 FN Words made_even(Words runs) {
@@ -138,13 +138,13 @@ FN Words made_even(Words runs) {
     return runs ^ look_up(ODD, runs ^ down(runs, 4));
 }
 
-template <int FIRST, int STEP> FN Columns<true> with_even_signs(Sizes sizes, Words packed) {
+template <int FIRST, int STEP, class Sizes> FN auto with_even_signs(Sizes sizes, Words packed) {
     static_assert(FIRST == 0 && STEP == 7);
     packed = merge(0xffff, packed, packed << 2);
     return with_signs(sizes, made_even(merge(0x00ff00ff, packed, packed + packed)));
 }
 
-template <int FIRST, int STEP> FN Columns<true> with_even_signs(Sizes sizes, Pair packed) {
+template <int FIRST, int STEP, class Sizes> FN auto with_even_signs(Sizes sizes, Pair packed) {
     static_assert(FIRST == 9 && STEP == 16);
-    return with_signs(sizes, made_even(down(pick(crossed(packed).b, 0x03010200), 1)));
+    return with_signs(sizes, made_even(down(pick(packed.a, 0x80800301) | pick(packed.b, 0x03018080), 1)));
 }

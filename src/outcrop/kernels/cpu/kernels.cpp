@@ -33,6 +33,7 @@ namespace {
 #include "../common/dispatch.h"
 #include "../common/sampling.h"
 #include "attention.h"
+#include "delta.h"
 #include "dots.h"
 #include "product.h"
 #include "disk.h"
@@ -52,6 +53,6 @@ extern const Entry TABLE[] = {
     ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
     ENTRY(ngram_gate) ENTRY(gated_norm) ENTRY(conv) ENTRY(delta) ENTRY(angles) ENTRY(index_picks) ENTRY(attend_join)
     ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe) ENTRY(move)
-    ENTRY(arrive) ENTRY(read_experts) ENTRY(announce) ENTRY(join) ENTRY(remember)
+    ENTRY(arrive) ENTRY(read_experts) ENTRY(announce) ENTRY(delta_vectors) ENTRY(join) ENTRY(remember)
     {nullptr, nullptr},
 };

@@ -19,7 +19,7 @@ class CpuOps(Ops):
         return self.rows
 
     def slices(self, cols: int) -> int:
-        return 1
+        return 1 if self.deterministic else min(ceil_div(self.threads, self.rows), ceil_div(cols, 512))
 
     def splits(self, kv_heads: int) -> int:
         return ceil_div(self.threads, self.rows * kv_heads)
@@ -33,10 +33,16 @@ class CpuOps(Ops):
                 quant, tiles = matrix.quant, ceil_div(matrix.rows, TILE_ROWS)
                 if (form := quant if quant.block > 1 else None) not in packed:
                     packed[form] = self.buffers.take(inputs * groups * (INPUT_BYTES if form else 128)).address
-                    self.emit(f"pack<{quant.name}>", args, (min(inputs, 4 * self.threads),), shared=128 * groups)
+                    teams = min(ceil_div(inputs * groups, 32), 4 * self.threads)
+                    self.emit(f"pack<{quant.name}>", args, (teams,), shared=128 * groups)
                 args.packed = packed[form]
                 teams = min(tiles * (pairs if routed else ceil_div(pairs, TILE_TOKENS)), 32 * self.threads)
                 self.emit(f"product<{quant.name}>", args, (teams,), shared=TILE_ROWS * quant.nbytes(args.cols) + SLACK)
+
+    def emit_delta(self, args: Any) -> None:
+        if args.key_dim % 16 or args.value_dim % 16:
+            return super().emit_delta(args)
+        return self.emit("delta_vectors", args, (args.value_heads, self.sequences), shared=8 * self.rows)
 
     def emit_attend(self, kv: Quant, args: Any) -> None:
         if args.dim % 64:

@@ -9,17 +9,18 @@ template <class F> FN u8* packed_row(const Product& a, int row) {
 FN bool packed_by_route(const Product& a) { return a.routes.jobs && a.pairs_per_row == 1; }
 
 template <class F> FN void pack(const Product& a, Team t) {
-    int count = packed_by_route(a) ? a.routes.sizes[1] : *a.size;
-    for (int i = (i64)count * t.x / t.width; i < (i64)count * (t.x + 1) / t.width; i++) {
-        const float* x = a.x[packed_by_route(a) ? a.routes.order[i] : i];
-        float* __restrict values = (float*)(F::BLOCK > 1 ? t.shared : packed_row<F>(a, i));
-        if (a.swiglu)
-            EACH(c, a.cols) values[c] = silu(x[c]) * x[a.cols + c];
-        else if (a.silu)
-            EACH(c, a.cols) values[c] = silu(x[c] * a.silu);
-        else std::memcpy(values, x, 4 * a.cols);
+    int groups = ceil_div(a.cols, 32);
+    i64 work = (i64)(packed_by_route(a) ? a.routes.sizes[1] : *a.size) * groups, end = work * (t.x + 1) / t.width;
+    for (i64 item = work * t.x / t.width; item < end; item += groups - item % groups) {
+        int i = item / groups, first = item % groups, n = least<i64>(32 * (end - item), a.cols - 32 * first);
+        const float* x = a.x[packed_by_route(a) ? a.routes.order[i] : i] + 32 * first;
+        float* __restrict values = F::BLOCK > 1 ? (float*)t.shared : (float*)packed_row<F>(a, i) + 32 * first;
+        if (a.swiglu) EACH(c, n) values[c] = silu(x[c]) * x[a.cols + c];
+        else if (a.silu) EACH(c, n) values[c] = silu(x[c] * a.silu);
+        else if (F::BLOCK == 1) std::memcpy(values, x, 4 * n);
+        if (a.swiglu || a.silu) x = values;
         if constexpr (F::BLOCK > 1)
-            EACH(g, a.cols / 32) quantize<F>(((Input*)packed_row<F>(a, i))[g], values + 32 * g);
+            EACH(g, n / 32) quantize<F>(((Input*)packed_row<F>(a, i))[first + g], x + 32 * g);
     }
 }
 
