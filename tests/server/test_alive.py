@@ -15,6 +15,7 @@ from support.converted import tiny_file
 from support.emulator import Emulator
 from support.scripted import PATIENCE, WAIT
 
+from outcrop.engine import devices
 from outcrop.errors import OutcropError
 from outcrop.kernels.device import OutOfMemoryError
 from outcrop.server import messages
@@ -261,6 +262,22 @@ def test_loading_again_keeps_streams_alive_and_can_be_retried(client, engine, mo
     assert "@" in str([*events])
     eventually(lambda: not client.server.service.tasks)
     assert len(engine.latest.runs) == 1
+
+
+def test_closing_does_not_wait_for_the_model_to_load_again(client, real, monkeypatch):
+    def survey(*args):
+        reached.set()
+        eventually(lambda: residence._closing)
+        return devices.survey(*args)
+
+    residence, reached = client.runtime.residence, threading.Event()
+    residence.unload_after(0)
+    monkeypatch.setattr("outcrop.engine.runner.survey", survey)
+    with ThreadPoolExecutor(1) as other:
+        reply = other.submit(client.post, "/completion", json={"prompt": [1]})
+        assert reached.wait(PATIENCE)
+        client.runtime.close()
+    assert "The engine is closing" in reply.result().text and residence.scheduler is real
 
 
 def test_draining_lets_answers_end_and_turns_others_away(client, engine, monkeypatch):

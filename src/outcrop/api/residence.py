@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from outcrop.engine.request import Event, Failed, Finished, Request, Timings
 from outcrop.errors import OutcropError
+from outcrop.files.disk import Progress
 
 if TYPE_CHECKING:
     from outcrop.engine.scheduler import Scheduler
@@ -20,7 +21,7 @@ log = logging.getLogger("outcrop")
 class Residence:
     """While `unloaded`, `scheduler` is a closed one: it still knows its sizes and conversations, but has no memory."""
 
-    def __init__(self, scheduler: "Scheduler", reopen: Callable[[], "Scheduler"]) -> None:
+    def __init__(self, scheduler: "Scheduler", reopen: Callable[[Progress], "Scheduler"]) -> None:
         self.scheduler, self._reopen, self.unloaded, self._closing = scheduler, reopen, False, False
         self._lock, self._users, self._used = threading.Lock(), 0, time.monotonic()
         self._porter = ThreadPoolExecutor(1, "outcrop-loader")  # one thread, so closing and opening keep their order
@@ -38,11 +39,16 @@ class Residence:
         with self._lock:
             self._users, self._used = self._users + change, time.monotonic()
 
+    def _stop_if_closing(self, label: str, done: int, total: int) -> None:
+        """Follows the loading, which Ctrl-C would otherwise have to wait for."""
+        if self._closing:
+            raise OutcropError("The engine is closing.")
+
     def _load(self) -> "Scheduler":
         """If it fails, as when another program has taken the VRAM, the next request tries again."""
         if self.unloaded and not self._closing:
             log.info("Loading the model again.")
-            self.scheduler = self._reopen()
+            self.scheduler = self._reopen(self._stop_if_closing)
             self.unloaded = False
         return self.scheduler
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from operator import index
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -68,7 +68,7 @@ class Runtime:
             scheduler = Scheduler(file, config, progress)
             # After unloading, `auto` would take a full card for none, and leave a busy server on the CPU for good.
             again = replace(config, device="cuda") if scheduler.on_gpu else config
-            self.residence = Residence(scheduler, lambda: Scheduler(file, again))
+            self.residence = Residence(scheduler, partial(Scheduler, file, again))
             opened.callback(self.residence.close)
             with _naming(file.path):
                 self.tokenizer.wait()
