@@ -2,7 +2,8 @@
 #pragma once
 
 template <class KV> FN Floats load_floats(Cached<KV> cached, int i) {
-    if constexpr (Cached<KV>::BYTES) return load_floats((const signed char*)cached.at + i) * cached.scales[i / 32].get();
+    if constexpr (Cached<KV>::BYTES)
+        return load_floats((const signed char*)cached.at + i) * cached.scales[i / 32].get();
     else return load_floats((const KV*)cached.at + i);
 }
 
@@ -18,13 +19,22 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
         std::memset(a.partial + slot(h) * dim, 0, 4 * dim);
         a.stats[2 * slot(h)] = -HUGE_FLOAT, a.stats[2 * slot(h) + 1] = 0;
     }
-    for (int first = visible.first; first < visible.end; first += KEY_RUN) {
+    Cached<KV> runs[2][KEY_RUN], *cells = runs[0], *next = runs[1];
+    auto find = [&](Cached<KV>* run, int first) {
+        EACH(j, KEY_RUN)
+            run[j] =
+                Cached<KV>(a.cache, visible.cell(a.batch, least(first + j, visible.end - 1)), kv_head, a.kv_heads, dim);
+    };
+    auto fetch = [&](Cached<KV> cell) {
+        for (int c = 0; c < Cached<KV>::bytes(dim); c += 64) __builtin_prefetch(cell.at + c, 0, 2);
+    };
+    if (visible.first >= visible.end) return;
+    find(cells, visible.first);
+    EACH(j, KEY_RUN) fetch(cells[j]);
+    for (int first = visible.first; first < visible.end; first += KEY_RUN, std::swap(cells, next)) {
         int n = least(KEY_RUN, visible.end - first);
-        Cached<KV> cells[KEY_RUN];
-        EACH(j, KEY_RUN) {
-            cells[j] = Cached<KV>(a.cache, visible.cell(a.batch, first + least(j, n - 1)), kv_head, a.kv_heads, dim);
-            for (int c = 0; c < Cached<KV>::bytes(dim); c += 64) __builtin_prefetch(cells[j].at + c, 0, 2);
-        }
+        bool more = first + KEY_RUN < visible.end;
+        if (more) find(next, first + KEY_RUN);
         in_runs<2>(group, [&](auto heads, int head) {
             constexpr int H = decltype(heads)::value;
             const F32* q = (const F32*)a.q[t.y] + (kv_head * group + head) * dim;
@@ -32,6 +42,8 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
             for (int j = 0; j < n; j += WIDTH) {
                 Floats dots[H][WIDTH];
                 UNROLL for (int k = 0; k < WIDTH; k += 4) {
+                    if (more && !head)
+                        EACH(i, 4) fetch(next[j + k + i]);
                     Floats sum[H][4] = {};
                     for (int c = 0; c < dim; c += WIDTH)
                         UNROLL for (int i = 0; i < 4; i++) {
@@ -61,8 +73,7 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
                 for (int j = 0; j < n; j++)
                     UNROLL for (int i = 0; i < 4; i++) {
                         Floats value = load_floats(cells[j], dim + c + i * WIDTH);
-                        UNROLL for (int h = 0; h < H; h++)
-                            sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
+                        UNROLL for (int h = 0; h < H; h++) sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
                     }
                 UNROLL for (int h = 0; h < H; h++)
                     UNROLL for (int i = 0; i < 4; i++) out(h)[i] = sum[h][i];

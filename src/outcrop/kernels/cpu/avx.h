@@ -52,12 +52,13 @@ FN Words look_up(const u8* table, Words x) {
 #endif
 }
 
-// Transposes the first BYTES of WIDTH rows: out[j] is word j of each.
-template <int BYTES> FN void interleave(Words* out, const u8* p, i64 row_bytes) {
+// Transposes the first BYTES of WIDTH rows: out[j] is word j of each. Calls meanwhile(i) for each 16 bytes.
+template <int BYTES, class Meanwhile> FN void interleave(Words* out, const u8* p, i64 row_bytes, Meanwhile meanwhile) {
     const u8* rows[WIDTH / 4];
     i64 skips[4] = {0, row_bytes, 2 * row_bytes, 3 * row_bytes};
     UNROLL for (int i = 0; i < WIDTH / 4; i++) rows[i] = p + 4 * i * row_bytes;
     UNROLL for (int at = 0; at < BYTES; at += 16) {
+        meanwhile(at / 16);
         Register r[4];
         UNROLL for (int i = 0; i < 4; i++) {
             auto row = [&](int quarter) {

@@ -17,13 +17,16 @@ FN void delta_vectors(const Delta& a, Team t) {
             const float *q = a.qkv[r] + t.x % a.key_heads * n, *k = q + a.key_heads * n;
             const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim + c;
             float decay = decays[r - seq.first];
-            Floats known[WIDTH] = {}, out[WIDTH] = {};
+            if (r == seq.first)
+                for (int i = WIDTH * n; i < 2 * WIDTH * n; i += 16)
+                    __builtin_prefetch(old + i), __builtin_prefetch(state + i);
+            Floats known[WIDTH] = {};
             for (int i = 0; i < n; i += WIDTH)
                 UNROLL for (int j = 0; j < WIDTH; j++)
                     known[j] = fused(*(const Floats*)(old + j * n + i), *(const Floats*)(k + i), known[j]);
-            Floats change = betas[r - seq.first] * (*(const Floats*)v - decay * totals(known));
-            UNROLL for (int j = 0; j < WIDTH; j++)
-                for (int i = 0; i < n; i += WIDTH) {
+            Floats out[WIDTH] = {}, change = betas[r - seq.first] * (*(const Floats*)v - decay * totals(known));
+            for (int i = 0; i < n; i += WIDTH)
+                UNROLL for (int j = 0; j < WIDTH; j++) {
                     Floats kept = *(const Floats*)(old + j * n + i) * decay;
                     kept = *(Floats*)(state + j * n + i) = fused(change[j] - Floats{}, *(const Floats*)(k + i), kept);
                     out[j] = fused(kept, *(const Floats*)(q + i), out[j]);

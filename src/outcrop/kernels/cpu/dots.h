@@ -100,14 +100,19 @@ template <class F> constexpr int SPAN = F::BLOCK == 256 ? 8 : 4;  // groups that
 
 // Calls use(g, decoded) for up to SPAN groups from `first` on, and fetches as many bytes of the next tile.
 template <class F, class Use> FN void decode(const Tile& t, int first, Use use) {
-    constexpr int BYTES = SPAN<F> * 32 / F::BLOCK * F::SIZE, LINES = (BYTES * WIDTH / SPAN<F> + 63) / 64;
-    Words words[(BYTES + 15) / 16 * 4];
+    constexpr int BYTES = SPAN<F> * 32 / F::BLOCK * F::SIZE, PIECES = (BYTES + 15) / 16;
+    constexpr int LINES = (BYTES * WIDTH + 63) / 64, EARLY = LINES * 3 / 8;  // in step with the work
     i64 at = first / SPAN<F> * BYTES;
-    interleave<BYTES>(words, t.weights + at, t.row_bytes);
+    auto fetch = [&](int from, int lines, int step, int steps) __attribute__((always_inline)) {
+        UNROLL for (int i = lines * step / steps; i < lines * (step + 1) / steps; i++)
+            __builtin_prefetch(t.next + at * WIDTH + 64 * (from + i), 0, 2);
+    };
+    Words words[4 * PIECES];
+    interleave<BYTES>(words, t.weights + at, t.row_bytes,
+                      [&](int piece) __attribute__((always_inline)) { fetch(0, EARLY, piece, PIECES); });
     UNROLL for (int g = 0; g < SPAN<F>; g++) {
         if (F::BLOCK < 256 && first + g == t.cols / 32) break;
-        UNROLL for (int i = 0; i < LINES; i++)
-            __builtin_prefetch(t.next + at * WIDTH + g * BYTES * WIDTH / SPAN<F> + 64 * i, 0, 2);
+        fetch(EARLY, LINES - EARLY, g, SPAN<F>);
         Decoded w;
         auto codes = F::codes(Place{words, 0}, g, t.book);
         UNROLL for (int k = 0; k < 8; k++) w.codes[k] = codes.w[k] ^ (int)(SIGNED<F> ? 0x80 * ONES : 0);

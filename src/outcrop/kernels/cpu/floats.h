@@ -72,7 +72,7 @@ constexpr int TILE_ROWS = 16, TILE_TOKENS = 128;  // that many packed inputs sta
 
 // A few rows of one matrix against a run of packed inputs.
 struct Tile {
-    const u8 *weights, *next, *book;  // `next` is the tile to fetch meanwhile
+    const u8 *weights, *next, *book;  // as many bytes are fetched from `next` meanwhile
     i64 row_bytes;
     int rows, cols, tokens;
     const u8* const* x;  // per token

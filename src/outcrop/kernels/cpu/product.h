@@ -15,14 +15,20 @@ template <class F> FN void pack(const Product& a, Team t) {
         int i = item / groups, first = item % groups, n = least<i64>(32 * (end - item), a.cols - 32 * first);
         const float* x = a.x[packed_by_route(a) ? a.routes.order[i] : i] + 32 * first;
         float* __restrict values = F::BLOCK > 1 ? (float*)t.shared : (float*)packed_row<F>(a, i) + 32 * first;
-        if (a.swiglu) EACH(c, n) values[c] = silu(x[c]) * x[a.cols + c];
-        else if (a.silu) EACH(c, n) values[c] = silu(x[c] * a.silu);
+        if (a.swiglu)
+            EACH(c, n) values[c] = silu(x[c]) * x[a.cols + c];
+        else if (a.silu)
+            EACH(c, n) values[c] = silu(x[c] * a.silu);
         else if (F::BLOCK == 1) std::memcpy(values, x, 4 * n);
         if (a.swiglu || a.silu) x = values;
         if constexpr (F::BLOCK > 1)
             EACH(g, n / 32) quantize<F>(((Input*)packed_row<F>(a, i))[first + g], x + 32 * g);
     }
 }
+
+// A tile's last row is needed as soon as its first, so fetching must run further ahead than one tile. On Zen 4, 4 KiB
+// more is worth up to a quarter, and 8 KiB no more.
+constexpr int LEAD = 4096;
 
 template <class F> FN void product(const Product& a, Team t) {
     int jobs = a.routes.jobs ? a.routes.sizes[0] : ceil_div(*a.size, TILE_TOKENS), tiles = ceil_div(a.rows, TILE_ROWS);
@@ -36,7 +42,8 @@ template <class F> FN void product(const Product& a, Team t) {
         return (const u8*)((i64)job_of(item).weights + a.weights) + item % tiles * TILE_ROWS * row_bytes;
     };
     for (int item = work * t.x / t.width, end = work * (t.x + 1) / t.width; item < end; item++) {
-        int row = item % tiles * TILE_ROWS, next = least<int>(item + 1, (t.last ? end : work) - 1);
+        int row = item % tiles * TILE_ROWS;
+        const u8* ahead = item + 1 < (t.last ? end : work) ? weights_of(item + 1) + LEAD : weights_of(item);
         Job job = job_of(item);
         for (int first = job.first; first < job.first + job.count; first += TILE_TOKENS) {
             const u8* x[TILE_TOKENS];
@@ -48,7 +55,7 @@ template <class F> FN void product(const Product& a, Team t) {
                 y[i] = a.y[pair] + row;
             }
             int rows = least(TILE_ROWS, a.rows - row);
-            Tile tile{weights_of(item), weights_of(next), a.book, row_bytes, rows, a.cols, tokens, x, y, t.shared};
+            Tile tile{weights_of(item), ahead, a.book, row_bytes, rows, a.cols, tokens, x, y, t.shared};
             if constexpr (F::BLOCK > 1) quant_tile<F>(tile);
             else float_tile<F>(tile);
         }
