@@ -17,7 +17,7 @@ ARCHITECTURES = (75, 86, 89, 90, 120)
 VALUES = {
     "F": sorted(QUANTS, key=lambda name: name != "Q4_K"),
     "KV": ["F16", "F32", "Q8_0"],
-    "TILES": ["2", "1"],
+    "TILES": ["4", "1"],
     "RUN": ["8", "1"],
     "DIM": ["256", "128", "64"],
     "KEYS": ["128", "32", "256"],

@@ -77,7 +77,7 @@ def test_tied_blocks_go_to_the_earliest(bench):
     assert bench.get(picks, 1, np.int32).tolist() == [[0, 1, 2, 3, 30, 47]]
 
 
-@each_step
+@pytest.mark.parametrize("step", [*STEPS.values(), ((9, 85), (0, 16))], ids=[*STEPS, "long"])
 @pytest.mark.parametrize("dim", [128, 24])
 def test_delta_rule(bench, step, dim):
     rng, marked = np.random.default_rng(0), {1: 4, step[0][1] // 2: 5}  # rows, and the slots of their checkpoints
@@ -88,12 +88,13 @@ def test_delta_rule(bench, step, dim):
     inputs = {name: bench.rows(x) for name, x in (inputs | {"state": states.reshape(6, -1)}).items()}
     out = ops.delta(key_heads=2, value_heads=4, key_dim=dim, value_dim=dim, **inputs)
     bench.run(ops)
+    limit = 5e-3 if ops.launches[-1].kernel == "delta_chunks" else 1e-5  # tensor cores round to fp16
     states[2:4] = [states[i] * bool(known) for i, (known, _) in enumerate(step)]
     for r, (row, found) in enumerate(zip(rows, bench.get(out, len(rows)), strict=True)):
         s, q, k, v = states[row["state_out"]], qkv[r, [0, 1, 0, 1]], qkv[r, [2, 3, 2, 3]], qkv[r, 4:]
         s *= np.exp(rate * np.log1p(np.exp(alpha[r] + bias)))[:, None, None]
         s += np.einsum("hv,hk->hvk", (v - np.einsum("hvk,hk->hv", s, k)) / (1 + np.exp(-beta[r, :, None])), k)
-        np.testing.assert_allclose(found, np.einsum("hvk,hk->hv", s, q).ravel() / dim**0.5, atol=1e-5)
+        np.testing.assert_allclose(found, np.einsum("hvk,hk->hv", s, q).ravel() / dim**0.5, atol=limit / 20 + 1e-5)
         if r in marked:
             states[marked[r]] = s
-    np.testing.assert_allclose(bench.get(inputs["state"], 6), states.reshape(6, -1), atol=1e-5)  # those read are intact
+    np.testing.assert_allclose(bench.get(inputs["state"], 6), states.reshape(6, -1), atol=limit)  # with those read

@@ -6,8 +6,10 @@ from support import llamacpp
 from support.formats import random_matrix
 
 from outcrop.files.quants import QUANTS
+from outcrop.kernels.args import record, struct
 from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.memory import Matrix
+from outcrop.kernels.memory import Array, Matrix, Region
+from outcrop.kernels.ops import Routed
 
 each_format = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
 
@@ -82,3 +84,43 @@ def test_deterministic_rows_do_not_depend_on_their_neighbours(bench, name):
         bench.run(ops)
         found.append(bench.get(out, 43 - first)[-1].tobytes())
     assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("Q8_0", 1), ("BF16", 1), ("BF16", 4), ("Q8_0", 70)])
+def test_a_hyper_connections_mix(bench, name, tokens):
+    rng, quant, width = np.random.default_rng(5), QUANTS[name], 44
+    (raw, values), normed = random_matrix(quant, 4 * width, 96, rng), rng.standard_normal((tokens, 4 * width))
+    low, out = rng.standard_normal((tokens, 96)) / values.std(), bench.rows(np.zeros((tokens, width)))
+    up = (Matrix(bench.put(raw), quant, 4 * width, 96),)
+    (ops := bench.ops(tokens)).hyper_mix(bench.rows(normed), bench.rows(low), up, out)
+    bench.run(ops)
+    gates = (low / 4 / (1 + np.exp(-np.clip(low / 4, -80, 80)))) @ values.T
+    assert error(bench.get(out, tokens), (normed / (1 + np.exp(-gates))).reshape(tokens, 4, -1).mean(1)) < 0.05
+
+
+@pytest.mark.parametrize(("tokens", "bucket"), [(3, 4), (19, 32), (150, 2048)])
+def test_experts_with_any_number_of_rows(bench, tokens, bucket):
+    """Every token takes expert 0 and one of three others."""
+    rng, quant, ops = np.random.default_rng(6), QUANTS["IQ2_XS"], bench.ops(tokens, bucket)
+    raws, values = zip(*(random_matrix(quant, 40, 512, rng) for _ in range(4)), strict=True)
+    x, ids = exact_inputs(tokens, 512, rng), np.stack([np.zeros(tokens, int), rng.integers(1, 4, tokens)], 1).ravel()
+    order, jobs = np.argsort(ids, kind="stable").astype(np.int32), np.zeros(512, record("Job"))
+    runs = [
+        (bench.put(raws[e]).address, 0, first, min(ops.job_tokens, (ids <= e).sum() - first))
+        for e in range(4)
+        for first in range((ids < e).sum(), (ids <= e).sum(), ops.job_tokens)
+    ]
+    jobs[: len(runs)] = runs
+    sizes = bench.put(np.int32([len(runs), len(ids)]))
+    routed = Routed(struct("Routes", sizes=sizes, jobs=bench.put(jobs), order=bench.put(order)), 32, 2, True)
+    out = ops.product(bench.rows(x), (Matrix(Array(Region(), 0), quant, 40, 512),), routed=routed)
+    bench.run(ops)
+    assert error(bench.get(out, len(ids)), np.stack([values[e] @ x[i // 2] for i, e in enumerate(ids)])) < 3e-3
+
+
+def test_a_few_long_rows_for_many_tokens(bench):
+    rng, quant = np.random.default_rng(7), QUANTS["BF16"]
+    (raw, values), x = random_matrix(quant, 21, 1344, rng), exact_inputs(40, 1344, rng)
+    out = (ops := bench.ops(40)).product(bench.rows(x), (Matrix(bench.put(raw), quant, 21, 1344),))
+    bench.run(ops)
+    assert error(bench.get(out, 40), x @ values.T) < 3e-3

@@ -35,7 +35,10 @@ class TableReader:
 
     def read(self, runs: Sequence[Sequence[int]]) -> None:
         """Each run is one sequence's tokens in the step, after those that the table looks back on."""
-        indices = np.concatenate([self._rows(run) for run in runs])
+        indices, back = self._rows([token for run in runs for token in run]), self._table.lookback
+        if back and len(runs) > 1:  # one call serves them all, and the rows across the joins are dropped
+            kept = [i >= back for run in runs for i in range(len(run))][back:]
+            indices = indices.reshape(len(kept), -1)[kept].ravel()
         self._indices[: len(indices)], self._counts[:] = indices, (rows := len(indices) // self._table.per_token, 0)
         self._pool.start(self._programs[rows > THIN_ROWS])
         self._pool.wait()

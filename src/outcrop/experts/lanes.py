@@ -131,7 +131,7 @@ class Lanes:
         readers, share = cpu.lists if cpu else lists, 1 if self.ops.deterministic else homes.pull_share
         fields = {
             "tiers": tiers.struct(layer, passing, stage=stage, stage_slots=self.stage_slots, given=self.given),
-            "cost": tiers.costs.at(layer.index * record("Cost").itemsize),
+            "cost": tiers.cost(layer, self.ops.rows),
             "lanes": tiers.lanes,
             "reads": readers.reads,
             "read_count": readers.read_count,

@@ -1,6 +1,7 @@
 """The experts in VRAM and in RAM. Python fills both and their tables; then the dispatch kernel keeps them."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +15,14 @@ from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk, Reads
 from outcrop.kernels.args import record, struct
 from outcrop.kernels.device import Bytes, Device, Gpu
-from outcrop.kernels.memory import SLACK, Region
+from outcrop.kernels.memory import SLACK, Array, Region
+from outcrop.kernels.ops import THIN_ROWS
 from outcrop.layout.layout import Experts
 from outcrop.plan.plan import Plan
 
 log = logging.getLogger("outcrop")
 PCIE_GUESS, CORE_GUESS = 25.0, 3.0  # bytes per nanosecond, until the lanes have been timed
+COST_ROWS = 1, 2, THIN_ROWS + 1  # the lanes are timed apart for steps of at least these sizes
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Tiers:
         tables = Region()
         self._table_bytes = 4 * len(layers) * layers[0].count
         self._places, self.lanes = tables.take(3 * self._table_bytes), tables.take(record("Lanes").itemsize)
-        self.costs = tables.take(len(layers) * record("Cost").itemsize)
+        self._costs = tables.take(len(COST_ROWS) * len(layers) * record("Cost").itemsize)
         tables.base = device.allocate(tables.size)
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
         self.ram_slots = [layer.count - plan.needs.share(plan.unbacked, layer.index) for layer in layers]
@@ -54,6 +57,10 @@ class Tiers:
 
     def ram_address(self, layer: Experts, slot: int) -> int:
         return self._ram[layer.index].ctypes.data + slot * layer.nbytes
+
+    def cost(self, layer: Experts, rows: int) -> Array:
+        kind = bisect_right(COST_ROWS, rows) - 1
+        return self._costs.at((kind * len(self.layers) + layer.index) * record("Cost").itemsize)
 
     def struct(self, layer: Experts, transit_slots: int, **fields: object) -> Any:
         row = self._places.at(4 * layer.index * layer.count)
@@ -101,7 +108,7 @@ class Tiers:
             gpu.wait_for_sends()
         self.device.write(self._places.address, np.stack([slot_of, ram_of, heat.view(np.int32)]))
         costs = [(each.nbytes / PCIE_GUESS, each.nbytes / CORE_GUESS / plan.hardware.threads) for each in self.layers]
-        self.device.write(self.costs.address, np.array(costs, record("Cost")))
+        self.device.write(self._costs.address, np.array(costs * len(COST_ROWS), record("Cost")))
 
     def _read_to_vram(self, disk: Disk, layer: Experts, keep: bool, reads: Reads) -> Reads:
         blob: Bytes = np.zeros(layer.nbytes, np.uint8)

@@ -27,6 +27,9 @@ using i64 = long long;
 struct alignas(16) uint4 {
     u32 x, y, z, w;
 };
+struct alignas(8) float2 {
+    float x, y;
+};
 struct alignas(16) float4 {
     float x, y, z, w;
 };
@@ -39,7 +42,7 @@ static struct Fiber {
     void* stack_pointer;
     State state;
     int turn;
-    u32 offered[2][6];
+    alignas(16) u32 offered[2][8];
     std::vector<std::pair<void*, const void*>> copies;
     size_t grouped, older;  // how many of the copies are in groups, and in all groups but the last
     alignas(16) u8 stack[1 << 15];
@@ -131,6 +134,8 @@ FN u32 __byte_perm(u32 low, u32 high, u32 which) {
 }
 
 FN u8* dynamic_shared() { return shared_memory; }
+FN u32 shared_offset(const void* shared) { return (u64)shared; }
+FN void show_to_tensor_cores() {}
 FN u8* opaque(u8* shared) { return shared; }
 FN void await_previous() {}
 FN void release_next() {}
@@ -185,4 +190,22 @@ FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
         }
         c[i] += sum[0] + sum[1] + sum[2] + sum[3];
     }
+}
+
+FN int dot_bytes(u32 codes, u32 inputs, int sum) {
+    for (int i = 0; i < 32; i += 8) sum += (u8)(codes >> i) * (signed char)(inputs >> i);
+    return sum;
+}
+
+FN u32 spread_tops(u32 x) { return (x >> 7 & 0x01010101) * 255; }
+
+template <bool TRANSPOSE = false> FN uint4 load_matrices(const void* row) {
+    auto of = offer(*(const uint4*)row);
+    u16 out[4][2];
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 8; i++) {
+        uint4 found = of(i / 2 * 8 + (TRANSPOSE ? 2 * t + i % 2 : g));
+        out[i / 2][i % 2] = ((const u16*)&found)[TRANSPOSE ? g : 2 * t + i % 2];
+    }
+    return __builtin_bit_cast(uint4, out);
 }

@@ -219,13 +219,13 @@ struct Mailbox {  // in RAM that the GPU can reach
 struct Lanes {
     i64 hits, pulls, misses, hit_bytes, pull_bytes, miss_bytes, disk_bytes;
     i64 transfer_ns, cpu_ns;  // spent waiting for experts to arrive, and for the CPU lane
-    u64 started;
+    u64 started, arrived;
     u32 ticket;
-    int posted, reading, pulled, failed;
+    int posted, reading, pulled, staged, failed;
     float cpu_work, credit;
 };
 
-struct Cost {  // nanoseconds per expert of one layer
+struct Cost {  // nanoseconds per expert of one layer, in steps of about one size
     float pull, cpu;
 };
 

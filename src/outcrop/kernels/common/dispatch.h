@@ -182,11 +182,11 @@ struct Dispatcher {
         totals.hit_bytes += hits * tiers.bytes, totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
         totals.miss_bytes += left * tiers.bytes, totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = left + EXTRA_ROW * (counter[CPU_PAIRS] - left);
-        totals.pulled = a.thin ? pulled : 0;  // a long step's time says little about the link
+        totals.pulled = pulled, totals.staged = tiers.stage_slots;
         totals.reading = counter[READS], totals.posted = a.mailbox && (left || counter[READS]),
         totals.ticket += totals.posted;
         totals.failed |= most(counter[IN_TRANSIT], least(counter[READS], 1)) > tiers.transit_slots;  // against the plan
-        totals.started = now();
+        totals.started = totals.arrived = now();
         *a.lanes = totals;
         a.here.sizes[0] = counter[JOBS], a.here.sizes[1] = counter[PAIRS];
         a.moves[0] = least(pulled, tiers.stage_slots), a.moves[1] = counter[KEEPS];

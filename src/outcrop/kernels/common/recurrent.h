@@ -61,7 +61,7 @@ FN void remember(const Join& a, Team t) {
     history.save(t.y - history.row.first, t.x * share, least(share, a.cols - t.x * share));
 }
 
-FN float decay_of(const Delta& a, int head, float alpha) { return expf(a.rate[head] * softplus(alpha + a.bias[head])); }
+FN float log_decay(const Delta& a, int head, float alpha) { return a.rate[head] * softplus(alpha + a.bias[head]); }
 
 // The gated delta rule for value head x of sequence y. cuda/delta.h has a faster one for the usual sizes.
 FN void delta(const Delta& a, Team t) {
@@ -75,7 +75,7 @@ FN void delta(const Delta& a, Team t) {
     for (int r = seq.first; r < seq.first + seq.count; r++) {
         const float *q = a.qkv[r] + t.x % a.key_heads * n, *k = q + a.key_heads * n;
         const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim;
-        float beta = sigmoid(a.beta[r][t.x]), decay = decay_of(a, t.x, a.alpha[r][t.x]);
+        float beta = sigmoid(a.beta[r][t.x]), decay = expf(log_decay(a, t.x, a.alpha[r][t.x]));
         i64 mark = a.batch.rows[r].mark;
         WARPS(c, a.value_dim) {
             float* s = state + c * n;

@@ -17,18 +17,18 @@ FN void arrive(const Arrive& a, Team) {
     Lanes& lanes = *a.lanes;
     if (a.mailbox && lanes.reading) await_cpu(&a.mailbox->read, lanes, a.patience), see_other_device();
     u64 time = now();
-    lanes.transfer_ns += time - lanes.started, lanes.started = time;
+    lanes.transfer_ns += time - lanes.arrived, lanes.arrived = time;
 }
 
-// One stall must not close a lane, and a lane that stands idle is tried again in the end.
+// Much work is strong evidence. One stall must not close a lane, and one that stands idle is tried again in the end.
 FN void learn(float& cost, float nanoseconds, float work) {
-    cost = work > 0 ? cost + 0.1f * (least(nanoseconds / work, 2 * cost) - cost) : cost * 0.998f;
+    cost = work > 0 ? cost + work / (work + 12) * (least(nanoseconds / work, 2 * cost) - cost) : cost * 0.998f;
 }
 
 FN void time_lanes(const Combine& a) {
     Lanes& lanes = *a.lanes;
     u64 start = now();
-    if (lanes.pulled) lanes.transfer_ns += start - lanes.started;
+    if (lanes.pulled && !lanes.staged) lanes.transfer_ns += start - lanes.arrived;
     if (lanes.posted) await_cpu(&a.mailbox->reply, lanes, a.patience), lanes.cpu_ns += now() - start;
     if (lanes.reading || !(lanes.pulled || lanes.posted)) return;
     learn(a.cost->pull, start - lanes.started, lanes.pulled);

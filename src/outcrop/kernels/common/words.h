@@ -49,9 +49,10 @@ FN Codes bits(u32 mask) {
 FN Codes crumbs(const u8* p) {
     u32 w[2];
     load_words<2, 2>(w, p);
-    return make_codes([&](int i) {
-        u32 byte = w[i / 4] >> i % 4 * 8 & 255, pairs = byte | byte << 12;
-        return (pairs | pairs << 6) & 3 * ONES;
+    return make_codes([&](int i) {  // a byte's even and odd codes, each in the low bits of a byte, and then in turns
+        u32 even = w[i / 4] & 0x33333333, odd = w[i / 4] >> 2 & 0x33333333, shift = i / 2 % 2 * 16;
+        return pick_bytes(pick_bytes(0x03020100, 0, even >> shift), pick_bytes(0x03020100, 0, odd >> shift),
+                          i % 2 ? 0x7362 : 0x5140);
     });
 }
 

@@ -1,17 +1,35 @@
 // Reads from the model's files.
 #pragma once
 
+// Threads that share an open file contend for its count of users, so for many rows each team opens it anew.
+struct TableFile {
+    int shared, own = -1;
+    bool in_ram = false;  // a file system without a disk
+
+    TableFile(int file, i64 rows) : shared(file) {
+        struct statfs system;
+        in_ram = !fstatfs(file, &system) && system.f_type == TMPFS_MAGIC;
+        if (rows >= 64) own = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDONLY | O_CLOEXEC);
+        if (own >= 0) posix_fadvise(own, 0, 0, POSIX_FADV_RANDOM);
+    }
+    ~TableFile() {
+        if (own >= 0) close(own);
+    }
+    operator int() const { return own < 0 ? shared : own; }
+};
+
 // Rows of a table. Those not in the page cache are all asked for before any is waited for.
 FN void read_rows(const ReadRows& a, Team t) {
     i64 count = (i64)*a.size * a.per_row;
+    TableFile file(a.file, count / t.width);
     std::vector<i64> late;
     auto read = [&](i64 i, int flags) {
         iovec into{a.out + i * a.bytes, (size_t)a.bytes};
-        return preadv2(a.file, &into, 1, a.offset + a.index[i] * a.bytes, flags) == a.bytes;
+        return preadv2(file, &into, 1, a.offset + a.index[i] * a.bytes, flags) == a.bytes;
     };
     for (i64 i = count * t.x / t.width; i < count * (t.x + 1) / t.width; i++) {
-        if (a.out && read(i, RWF_NOWAIT)) continue;
-        posix_fadvise(a.file, a.offset + a.index[i] * a.bytes, a.bytes, POSIX_FADV_WILLNEED);
+        if (!file.in_ram && a.out && read(i, RWF_NOWAIT)) continue;
+        if (!file.in_ram) posix_fadvise(file, a.offset + a.index[i] * a.bytes, a.bytes, POSIX_FADV_WILLNEED);
         if (a.out) late.push_back(i);
     }
     for (i64 i : late)

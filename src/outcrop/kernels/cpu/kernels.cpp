@@ -1,6 +1,8 @@
 // Every CPU kernel. This file is compiled once per instruction set, with TABLE naming its list of entries.
 #include <fcntl.h>
 #include <immintrin.h>
+#include <linux/magic.h>
+#include <sys/statfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -8,6 +10,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>

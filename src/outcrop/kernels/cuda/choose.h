@@ -1,24 +1,28 @@
 // The top k of a row of router logits, and the softmax over them, by one warp with the row in its registers.
 #pragma once
 
+// A key's last bits say which of the lane's experts it is. Logits that differ only there are tied, and the first wins.
 template <int N> FN void choose_among(const Route& a, int row, const float* logits) {
     u32 keys[N];
-    UNROLL for (int j = 0; j < N; j++) keys[j] = 32 * j + lane() < a.experts ? most(ordered(logits[32 * j + lane()]), 1u) : 0;
-    float top = 0, sum = 0, weights[2];  // lane k holds choices k and k + 32
-    int ids[2];
+    UNROLL for (int j = 0; j < N; j++)
+        keys[j] = 32 * j + lane() < a.experts ? most(ordered(logits[32 * j + lane()]), 64u) / N * N + N - 1 - j : 0;
+    auto below = [&](u32 limit) {  // the differences wrap around, so those of lower keys are the highest
+        u32 found[2] = {};
+        UNROLL for (int j = 0; j < N; j++) found[j % 2] = most(found[j % 2], keys[j] - limit);
+        return most(found[0], found[1]) + limit;
+    };
+    u32 mine = below(0);
+    int ids[2] = {};  // lane k holds choices k and k + 32
     UNROLL_BY(1) for (int k = 0; k < a.top_k; k++) {
-        u32 best = 0, first = 0;  // the complement of the lowest index that has it
-        UNROLL for (int j = 0; j < N; j++) best = most(best, keys[j]);
-        best = highest_of_lanes(best);
-        UNROLL for (int j = 0; j < N; j++) first = most(first, keys[j] == best ? ~(u32)(32 * j + lane()) : 0);
-        int id = ~highest_of_lanes(first);
-        UNROLL for (int j = 0; j < N; j++) keys[j] = 32 * j + lane() == id ? 0 : keys[j];
-        if (k == 0) top = unordered(best);
-        float weight = fast_exp(unordered(best) - top);
-        sum += weight;
+        u32 best = highest_of_lanes(mine), next = below(mine);
+        int winner = 31 - highest_of_lanes(mine == best ? 31 - lane() : 0);
+        if (lane() == winner) mine = next < mine ? next : 0;
         UNROLL for (int j = 0; j < 2; j++)
-            if (32 * j + lane() == k) ids[j] = id, weights[j] = weight;
+            if (32 * j + lane() == k) ids[j] = 32 * (N - 1 - best % N) + winner;
     }
+    float weights[2], top = logits[__shfl_sync(~0u, ids[0], 0)];
+    UNROLL for (int j = 0; j < 2; j++) weights[j] = 32 * j + lane() < a.top_k ? fast_exp(logits[ids[j]] - top) : 0;
+    float sum = across_lanes(weights[0] + weights[1], Add{});
     UNROLL for (int j = 0; j < 2; j++)
         if (int k = 32 * j + lane(); k < a.top_k)  // a weight is never 0, since its sign will mark the device
             a.ids[row * a.top_k + k] = ids[j], a.weights[row * a.top_k + k] = most(1e-30f, weights[j] / sum);

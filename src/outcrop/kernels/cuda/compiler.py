@@ -14,12 +14,8 @@ from outcrop.errors import OutcropError
 from outcrop.kernels.device import Launch
 
 SOURCES = Path(__file__).parent
-EARLY = re.compile(r"product_thin|dispatch|delta_columns|\w+_fours")  # these fetch before they wait for their inputs
-RESIDENT = {
-    "product_thin": 3,
-    "product_wide.*1>": 2,
-    "product_exact": 2,
-}  # blocks per processor, which limits registers
+EARLY = re.compile(r"product_(single|thin)|dispatch|delta_columns|\w+_fours")  # they fetch before they wait for inputs
+RESIDENT = {"product_single": 4, "product_thin": 3, "product_wide": 2, "product_exact": 2}  # blocks of 256 threads
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Kernel:
 
     @classmethod
     def of(cls, launch: Launch) -> Self:
-        return cls(launch.kernel, type(launch.args).__name__, 256 if launch.threads <= 256 else 1024)
+        return cls(launch.kernel, type(launch.args).__name__, max(256, 1 << (launch.threads - 1).bit_length()))
 
     @property
     def symbol(self) -> str:
@@ -43,7 +39,8 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        bounds = f"{self.threads}, {next((n for name, n in RESIDENT.items() if re.match(name, self.function)), 1)}"
+        resident = RESIDENT.get(self.function.partition("<")[0], 1)  # on one processor, which limits the registers
+        bounds = f"{self.threads}, {max(256 * resident // self.threads, 1)}"
         head = f"__launch_bounds__({bounds}) {self.symbol}(const __grid_constant__ {self.args} args)"
         return f'#include "kernels.cu"\nextern "C" __global__ void {head} {self.body}\n'
 
@@ -61,7 +58,8 @@ def build(kernel: Kernel, architecture: int) -> bytes:
         get(program, out := bytearray(size(program)[1]))
         return bytes(out)
 
-    options = [f"--gpu-architecture=sm_{architecture}", "-std=c++17", "-default-device", f"-I{SOURCES}"]
+    target = "90a" if architecture == 90 else architecture  # with Hopper's own tensor instructions
+    options = [f"--gpu-architecture=sm_{target}", "-std=c++17", "-default-device", "-ftz=true", f"-I{SOURCES}"]
     _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"entry.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])[0]:

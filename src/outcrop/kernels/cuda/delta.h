@@ -47,7 +47,7 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
         Token* run = tokens[first / RUN & 1];
         int n = least(RUN, seq.count - first);
         if (member() < n)
-            run[member()].beta = sigmoid(beta), run[member()].decay = decay_of(a, head, alpha),
+            run[member()].beta = sigmoid(beta), run[member()].decay = expf(log_decay(a, head, alpha)),
             run[member()].mark = mark;
         finish_copies();
         sync();

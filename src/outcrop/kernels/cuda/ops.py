@@ -1,5 +1,6 @@
 """Which GPU kernel runs an operation, and in what shape."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ from outcrop.kernels.ops import Hot, Ops, Routed, cached_bytes
 
 THIN_WARPS = 24  # per processor, up to which a thin product splits its rows (H100)
 INPUT_BYTES = 20 << 10  # that a thin product stages at once, so that several blocks share a processor
-WIDE_SHAPES = (128, 2, 4), (128, 1, 8), (64, 1, 8), (64, 1, 4), (64, 1, 2)  # tokens, tiles a warp, warps; best first
+WIDE_SHAPES = (128, 8), (64, 8), (64, 4), (64, 2)  # tokens and warps, best first
+SINGLE_THREADS, SINGLE_BYTES, SINGLE_BLOCKS = 160, 40 << 10, 2  # for one block; blocks per processor, at least (H200)
 STATIC_BYTES = 2048  # at most, of a kernel's own shared variables
 
 
@@ -32,7 +34,9 @@ class CudaOps(Ops):
 
     @property
     def job_tokens(self) -> int:
-        return 8 if self.thin or self.deterministic else 64
+        if self.thin or self.deterministic:
+            return 8
+        return 128 if self.rows >= 2048 and self.shared_limit >= 128 << 10 else 64
 
     def slices(self, cols: int) -> int:
         return ceil_div(cols, 256 if self.thin else 1024)
@@ -45,11 +49,11 @@ class CudaOps(Ops):
         with nullcontext() if self.thin else self.buffers.scope():  # kernels that overlap must not share memory
             for matrix, args in parts:
                 args.beside &= self.thin
-                # With few rows and few tokens, wide blocks would leave most of the card idle.
-                small = not routed and 4 * ceil_div(matrix.rows, 128) * ceil_div(self.rows, 64) < self.processors
-                if self.job_tokens > 8 and matrix.cols % 32 == 0 and not small:
+                if self.job_tokens > 8 and matrix.cols % 32 == 0:
                     args.packed = packed = packed or self._pack(args, routed)
                     self._wide(matrix, args, routed)
+                elif self._single(matrix, args, routed):
+                    pass
                 elif matrix.quant.name == "F32" or matrix.cols % 32:
                     grid = ceil_div(matrix.rows, 8), self._jobs(routed, self.job_tokens if routed else 8)
                     self.emit(f"product_exact<{matrix.quant.name}>", args, grid)
@@ -94,16 +98,48 @@ class CudaOps(Ops):
             shared = max(shared, self.shared_limit // 3)  # or the first processors to fall idle would take three each
         self.emit(f"product_thin<{quant.name}>", args, (blocks, jobs, splits), 32 * warps, shared)
 
+    def _single(self, matrix: Matrix, args: Any, routed: Routed | None) -> bool:
+        """Where nearly every job has one token. Returns whether it applies."""
+        lone = self.rows == 1 or (routed and self.thin and 4 * self.rows * routed.top_k <= routed.experts)
+        if not lone or self.deterministic or matrix.cols % 32:
+            return False
+        quant, groups, jobs = matrix.quant, matrix.cols // 32, self._jobs(routed, 8)
+        streams, row_bytes, active = 4 if args.mix.data else 1, quant.nbytes(matrix.cols), args.swiglu or args.silu
+        step, rows = 16 // math.gcd(16, row_bytes), matrix.rows // streams  # a block's bytes start on a multiple of 16
+        threads = round_up(max(SINGLE_THREADS // groups, 1) * groups, 32)
+        args.span = round_up(36 * groups, 16) if quant.block > 1 else 4 * matrix.cols * bool(active)
+        fixed, per_row = codebook_bytes(quant.name) + 16 + args.span, streams * (row_bytes + 4 * (groups | 1))
+        if threads > 1024 or fixed + step * per_row > self.shared_limit or (streams > 1 and rows % step):
+            return False
+        rounds = max(ceil_div(jobs * rows * per_row, SINGLE_BYTES * self.processors), SINGLE_BLOCKS * 160 // threads, 1)
+        share = round_up(ceil_div(rows, max(rounds * self.processors // jobs, 1)), step)
+        args.share = min(share, (self.shared_limit - fixed) // per_row // step * step)
+        args.way_bits = max(min(threads // (args.share * streams), 32 // streams), 1).bit_length() - 1
+        args.early = not (routed and routed.per_token)
+        grid = ceil_div(rows, args.share), jobs
+        self.emit(f"product_single<{quant.name}>", args, grid, threads, fixed + args.share * per_row)
+        return True
+
     def _wide(self, matrix: Matrix, args: Any, routed: Routed | None) -> None:
         args.pitch = _pitch(matrix.quant, max(matrix.quant.block, 128))
-        for tokens, tiles, warps in WIDE_SHAPES:
-            shared = codebook_bytes(matrix.quant.name) + 512 * tokens + 16 * tiles * warps * args.pitch
-            blocks = ceil_div(matrix.rows, 16 * tiles * warps), self._jobs(routed, tokens)
-            too_few = tokens > 64 and (routed or blocks[0] * blocks[1] < 2 * self.processors)
-            too_short = tiles > 1 and matrix.cols < 1024  # then it is bound by its outputs, and needs more warps
-            if not too_few and not too_short and shared + STATIC_BYTES <= self.shared_limit:
+        for tokens, warps in WIDE_SHAPES:
+            staged = codebook_bytes(matrix.quant.name) + 512 * tokens + 16 * warps * args.pitch
+            shared = 1024 + max(staged, 256 * (16 * warps + 4))
+            blocks, jobs = ceil_div(matrix.rows, 16 * warps), self._jobs(routed, tokens)
+            suits = tokens == self.job_tokens if routed else tokens == 64 or self.rows > 64
+            if suits and shared + STATIC_BYTES <= self.shared_limit:
                 break
-        self.emit(f"product_wide<{matrix.quant.name}, {tokens}, {tiles}>", args, blocks, 32 * warps, shared)
+        # With few rows and few tokens, the blocks would leave most of the card idle.
+        splits = 1 if routed or args.mix.data else min(2 * self.processors // (blocks * jobs), matrix.cols // 512)
+        args.share = round_up(ceil_div(matrix.cols, max(splits, 1)), 256)
+        splits, summing = ceil_div(matrix.cols, args.share), type(args).from_buffer_copy(args)
+        if splits > 1:
+            parts = self.new(matrix.rows, splits)
+            args.y = summing.x = parts.address, parts.stride
+            summing.stages = splits
+        self.emit(f"product_wide<{matrix.quant.name}, {tokens}>", args, (blocks, jobs, splits), 32 * warps, shared)
+        if splits > 1:
+            self.emit("add_splits", summing, (1, self.rows), min(matrix.rows, 1024))
 
     def hyper_mix(self, normed: Array, low: Array, up: Linear, out: Array) -> None:
         (matrix,) = up
@@ -137,6 +173,8 @@ class CudaOps(Ops):
     def emit_delta(self, args: Any) -> None:
         if args.key_dim % 32 or args.key_dim > 256 or args.value_dim % 16:
             return super().emit_delta(args)
+        if self.job_tokens > 8 and args.key_dim == 128 and args.value_dim % 64 == 0:
+            return self.emit("delta_chunks", args, (args.value_heads * args.value_dim // 64, self.sequences), 128)
         grid = args.value_heads * args.value_dim // 16, self.sequences
         return self.emit(f"delta_columns<{args.key_dim}>", args, grid, 64)
 

@@ -17,9 +17,11 @@ FN u8* dynamic_shared() {
     return memory;
 }
 
+FN u32 shared_offset(const void* shared) { return __cvta_generic_to_shared(shared); }
+
 // The same address in shared memory. ptxas 13.0 encodes a copy with a cache hint wrongly if it sees a uniform base.
 FN u8* opaque(u8* shared) {
-    return (u8*)__cvta_shared_to_generic(__shfl_sync(~0u, (u32)__cvta_generic_to_shared(shared), threadIdx.x % 32));
+    return (u8*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_offset(shared), threadIdx.x % 32));
 }
 
 // From sm_90 on, a kernel may start while the one before it still runs, and fetch weights meanwhile.
@@ -44,11 +46,12 @@ FN u64 now() {
 // 16 bytes from global to shared memory, complete after finish_copies().
 template <bool ONCE = false> FN void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-    u32 near = __cvta_generic_to_shared(shared);
+    u32 near = shared_offset(shared);
     if constexpr (ONCE) {
         u64 policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(near), "l"(global), "l"(policy) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
+                     :: "r"(near), "l"(global), "l"(policy) : "memory");
     } else {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(near), "l"(global) : "memory");
     }
@@ -133,3 +136,61 @@ FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #endif
 }
+
+// `sum` plus the products of four bytes without a sign and four with one.
+FN int dot_bytes(u32 codes, u32 inputs, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(codes), "r"(inputs), "r"(sum));
+    return sum;
+}
+
+// Each byte becomes 255 if its top bit is set, and else 0.
+FN u32 spread_tops(u32 x) {
+    asm("prmt.b32 %0, %0, 0, 0xba98;" : "+r"(x));
+    return x;
+}
+
+// Four matrices of 8 x 8 halves from shared memory. Lane 8 i + r names row r of matrix i. Lane (g, t) gets columns
+// 2t and 2t + 1 of row g of each, or of its transpose.
+template <bool TRANSPOSE = false> FN uint4 load_matrices(const void* row) {
+    uint4 m;
+    if constexpr (TRANSPOSE)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_offset(row)) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_offset(row)) : "memory");
+    return m;
+}
+
+// Hopper's tensor cores serve four warps at once, and read the second operand from shared memory themselves.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define WARP_GROUPS
+
+// Before the barrier that hands copies in shared memory to group_mma.
+FN void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+FN void begin_group_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Eight mma at once. `rows` is a sixteenth of the shared offset of 16 halves in the first of 64 rows; see Panel.
+FN void group_mma(float (&c)[8][4], u32 a0, u32 a1, u32 a2, u32 a3, u32 rows) {
+    u64 descriptor;
+    asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(rows + 0x10000));  // swizzled; 1024 bytes per 8 rows
+#define C(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,"
+                 "%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, "
+                 "1, 1, 1, 0;"
+                 : C(0), C(1), C(2), C(3), C(4), C(5), C(6), C(7)
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(descriptor));
+#undef C
+}
+
+FN void finish_group_mma() {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// The compiler must neither make a register later than this, nor use it sooner.
+FN void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+FN void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+#else
+FN void show_to_tensor_cores() {}
+#endif

@@ -1,15 +1,6 @@
 // Products for up to 8 tokens at a time, which are bound by reading the weights.
 #pragma once
 
-// A pulled expert crosses PCIe inside the kernel that uses it, so hits and pulls overlap with no second stream.
-FN void pull_rows(const Job& job, i64 first_byte, i64 bytes) {
-    if (!job.source) return;
-    if ((u64)job.source & 1) copy_bytes<true>(job.weights + first_byte, job.source - 1 + first_byte, bytes, 0, 1);
-    else copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
-    __threadfence();
-    sync();
-}
-
 // Adds up the parts of a sum that several blocks shared, in a fixed order, in the block that ends last.
 FN void join_splits(const Product& a, const Job& job, int row, int rows) {
     __shared__ int arrived;
@@ -39,7 +30,7 @@ template <int AT_ONCE> FN void stage_inputs(const Product& a, uint4* x, int toke
         Inputs in[AT_ONCE];
         int at[AT_ONCE];
         UNROLL for (int j = 0; j < AT_ONCE; j++) {
-            int item = first + j * warps(), piece = (int)__fdividef(item + 0.5f, tokens), token = item - piece * tokens;
+            int item = first + j * warps(), piece = quotient(item, tokens), token = item - piece * tokens;
             int c = 32 * piece + lane(), from = __shfl_sync(~0u, source, token);
             at[j] = c < chunks ? token * (a.span / 8) + swizzled(c, token) : -1;
             in[j].template load<AT_ONCE == 1>(a, a.x[from], c < chunks ? col + 8 * c : a.cols);
@@ -112,8 +103,7 @@ template <class F> FN void product_thin(const Product& a, Team t) {
         }
         if (gridDim.z > 1) join_splits(a, job, row, rows);
     }
-    // A kernel must not end before the one it follows, or the next would not wait for that one.
-    if (waiting || (a.beside && t.x + t.y + blockIdx.z == 0)) await_previous();
+    end_after_previous(a, t, waiting);
 }
 
 // The same for float weights in full precision, at any row length. A warp takes a row.

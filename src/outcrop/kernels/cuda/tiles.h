@@ -94,6 +94,11 @@ FN int output_row(const Product& a, const Job& job, int i) {
     return a.routes.jobs ? __ldcg(a.routes.order + job.first + i) : job.first + i;
 }
 
+FN float fast_silu(float x) { return __fdividef(x, 1 + fast_exp(-x)); }
+
+// For small numbers that are not negative.
+FN int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
+
 // Eight inputs from column c. Loading is apart from the rest, so that several loads can be in flight.
 struct Inputs {
     float4 x[2], up[2];
@@ -108,8 +113,7 @@ struct Inputs {
     template <bool ACTIVE> FN uint4 activated(const Product& a) {
         float *v = (float*)x, gain = a.swiglu ? 1 : a.silu;
         if (ACTIVE && gain)
-            UNROLL for (int i = 0; i < 8; i++)
-                v[i] = __fdividef(gain * v[i], 1 + fast_exp(-gain * v[i])) * ((float*)up)[i];
+            UNROLL for (int i = 0; i < 8; i++) v[i] = fast_silu(gain * v[i]) * ((float*)up)[i];
         return {halves(v[0], v[1]), halves(v[2], v[3]), halves(v[4], v[5]), halves(v[6], v[7])};
     }
 };
@@ -118,3 +122,16 @@ template <class F> FN void fetch_book(const Product& a, u8* shared) {
     FEW(i, F::BOOK_BYTES / 16) copy_async(shared + 16 * i, a.book + F::BOOK + 16 * i);
 }
 
+// A pulled expert crosses PCIe inside the kernel that uses it, so hits and pulls overlap with no second stream.
+FN void pull_rows(const Job& job, i64 first_byte, i64 bytes) {
+    if (!job.source) return;
+    if ((u64)job.source & 1) copy_bytes<true>(job.weights + first_byte, job.source - 1 + first_byte, bytes, 0, 1);
+    else copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
+    __threadfence();
+    sync();
+}
+
+// A kernel must not end before the one it follows, or the next would not wait for that one.
+FN void end_after_previous(const Product& a, Team t, bool waiting) {
+    if (waiting || (a.beside && t.x + t.y + blockIdx.z == 0)) await_previous();
+}

@@ -1,81 +1,148 @@
 // Products for many tokens, which are bound by arithmetic.
 #pragma once
 
-// For product_wide: the activated inputs as halves, each row padded with zeros to whole steps.
+// For product_wide: the activated inputs as halves, each row padded with zeros to whole steps. Within a step, word
+// 4 i + t is pair i of group t, so each 16 bytes are a row of one of an mma's matrices.
 FN void pack(const Product& a, Team t) {
     int chunks = ceil_div(a.cols, 128) * 16;
     if (t.x >= (a.routes.jobs && a.pairs_per_row == 1 ? a.routes.sizes[1] : *a.size)) return;
     int r = a.routes.jobs && a.pairs_per_row == 1 ? a.routes.order[t.x] : t.x;
     FEW(c, chunks) {
         Inputs in;
-        in.load<true>(a, a.x[r], 8 * c);
+        UNROLL for (int group = 0; group < 4; group++) {
+            int col = c / 16 * 128 + 32 * group + c % 16 * 2;
+            ((float2*)in.x)[group] = col < a.cols ? *(const float2*)(a.x[r] + col) : float2{0, 0};
+            ((float2*)in.up)[group] = col < a.cols && a.swiglu ? *(const float2*)(a.x[r] + a.cols + col) : float2{1, 1};
+        }
         ((uint4*)a.packed)[(i64)r * chunks + c] = in.activated<true>(a);
     }
 }
 
-// Up to TOKENS tokens. Each warp takes its own TILES tiles, and fetches their next bytes while it multiplies. With two,
-// the inputs are read from shared memory half as often, which is the limit on the fastest cards.
-template <class F, int TOKENS, int TILES> FN void product_wide(const Product& a, Team t) {
-    constexpr int SPAN = F::BLOCK > 128 ? F::BLOCK : 128;
-    __shared__ int outputs[TOKENS], sources[TOKENS];
-    Job job = job_of(a, t.y, TOKENS);
-    if (job.count <= 0) return;
-    int first = TILES * (t.x * warps() + warp()), steps = ceil_div(a.cols, 128), tokens = ceil_div(job.count, 8) * 8;
-    bool idle = 16 * first >= a.rows;
-    uint4(*x)[TOKENS][16] = (uint4(*)[TOKENS][16])(t.shared + F::BOOK_BYTES);
-    auto stage = [&](int m) { return (u8*)(x + 2) + 16 * (TILES * warp() + m) * a.pitch; };
-    Tile<F> tiles[2] = {{a, job, first}, {a, job, first + TILES - 1}};
-    FEW(i, tokens) outputs[i] = output_row(a, job, least(i, job.count - 1)), sources[i] = outputs[i] / a.pairs_per_row;
-    sync();
-    auto fetch_inputs = [&](int step) {
-        EACH(i, 16 * tokens)
-            copy_async(x[step & 1][i / 16] + swizzled(i % 16, i / 16),
-                       (uint4*)a.packed + ((i64)sources[i / 16] * steps + step) * 16 + i % 16);
-    };
-    auto fetch_weights = [&](int col) {
-        if (!idle)
-            UNROLL for (int m = 0; m < TILES; m++) tiles[m].template fetch<SPAN, false>(stage(m), col, a.cols - col);
-    };
-    fetch_book<F>(a, t.shared), fetch_weights(0), fetch_inputs(0);
-    if (a.mix.data)
-        FEW(i, 4 * job.count) prefetch(a.mix[job.first + i / 4] + row_of(a, TILES * t.x * warps(), i % 4 * 4));
-    float sum[TILES][TOKENS / 8][4] = {};
-    for (int step = 0; step < steps; step++) {
-        finish_copies();
-        sync();
-        if (step + 1 < steps) fetch_inputs(step + 1);
-        if (idle) continue;
-        int col = 128 * step / SPAN * SPAN;
-        u32 w[TILES][2][16];
-        UNROLL for (int m = 0; m < TILES; m++) tiles[m].unpack(w[m], stage(m), col, step - col / 128, a.cols - col, t.shared);
-        sync_warp();
-        if (step + 1 < steps && 128 * (step + 1) % SPAN == 0) fetch_weights(col + SPAN);
-        // Two token tiles under one test, so that their chains of mma overlap.
+// One step of a job's inputs in shared memory: for each half of it a row of 128 bytes per token, whose 16-byte chunks
+// trade places by the token's low bits. Only such a layout can be both written and read without conflicts.
+template <int TOKENS> struct alignas(1024) Panel {
+    uint4 chunks[2][TOKENS][8];
+
+    FN uint4* at(u32 token, u32 chunk) { return chunks[chunk / 8][token] + (chunk ^ token) % 8; }
+
+#ifdef WARP_GROUPS
+    template <int SLABS> FN void multiply_slabs(float (&sum)[TOKENS / 64][8][4], u32 (&w)[2][16]) {
+        UNROLL for (int i = 0; i < 32; i++) pin(w[i / 16][i % 16]);
+        begin_group_mma();
+        UNROLL for (int i = 0; i < 16; i += 2)
+            UNROLL for (int n = 0; n < SLABS; n++)
+                group_mma(sum[n], w[0][i], w[1][i], w[0][i + 1], w[1][i + 1],
+                          shared_offset(this) / 16 + 8 * (i / 8 * TOKENS + 64 * n) + i % 8);
+        finish_group_mma();
+        UNROLL for (int i = 0; i < 32 * SLABS; i++) pin(sum[i / 32][i / 4 % 8][i % 4]);
+    }
+
+    FN void multiply(float (&sum)[TOKENS / 64][8][4], u32 (&w)[2][16], int tokens) {
+        TOKENS > 64 && tokens > 64 ? multiply_slabs<TOKENS / 64>(sum, w) : multiply_slabs<1>(sum, w);
+    }
+#else
+    // Two token tiles under one test, so that their chains of mma overlap.
+    FN void multiply(float (&sum)[TOKENS / 64][8][4], u32 (&w)[2][16], int tokens) {
         UNROLL for (int n = 0; n < TOKENS / 8; n += 2)
             if (8 * n < tokens)
                 UNROLL for (int j = 0; j < 4; j++)
-                    UNROLL for (int i = n; i < n + 2; i++) {
-                        uint4 b = x[step & 1][8 * i + lane() / 4][swizzled(lane() % 4 * 4 + j, lane() / 4)];
-                        UNROLL for (int m = 0; m < TILES; m++) multiply(sum[m][i], w[m], j, b);
-                    }
+                    UNROLL for (int i = n; i < n + 2; i++)
+                        ::multiply(sum[i / 8][i % 8], w, j, load_matrices(at(lane() % 8, 4 * j + lane() / 8) + 64 * i));
     }
-    UNROLL for (int m = 0; m < TILES; m++) {
-        int top = row_of(a, first + m, lane() / 4), bottom = row_of(a, first + m, lane() / 4 + 8);
-        if (16 * (first + m) >= a.rows) break;
-        if (a.mix.data) {
-            UNROLL for (int n = 0; n < TOKENS / 4; n++) {  // apart from the stores, so that the loads overlap
-                const float* mixed = a.mix[job.first + least(n / 2 * 8 + lane() % 4 * 2 + n % 2, job.count - 1)];
-                float* both = sum[m][n / 2] + n % 2;
-                both[0] = (mixed[top] * sigmoid(both[0]) + mixed[bottom] * sigmoid(both[2])) / 4;
-                both[0] += __shfl_xor_sync(~0u, both[0], 16);
+#endif
+};
+
+// Results pass through shared memory, [token, row of the block], so that they are written in whole lines.
+FN void store_results(const Product& a, Team t, const float* results, const int* outputs, int tokens) {
+    int rows = 16 * warps(), pitch = rows + 4;
+    if (a.mix.data) {
+        int tile = member() % warps(), col = 4 * (t.x * warps() + tile);
+        if (4 * col >= a.rows) return;
+        UNROLL_BY(2) for (int token = member() / warps(); token < tokens; token += 32) {
+            Four sum{};
+            FOUR(stream) {
+                Four gate = Four::at(results + token * pitch + 16 * tile + 4 * stream);
+                Four mixed = Four::at(a.mix[outputs[token]] + stream * (a.rows / 4) + col);
+                FOUR(i) sum.v[i] += __fdividef(mixed.v[i] / 4, 1 + fast_exp(-gate.v[i]));
             }
-            bottom = a.rows, top = lane() < 16 ? top : a.rows;
+            sum.put(a.y[outputs[token]] + col);
         }
-        UNROLL for (int n = 0; n < TOKENS / 4; n++)
-            if (int token = n / 2 * 8 + lane() % 4 * 2 + n % 2; token < job.count) {
-                float* y = a.y[outputs[token]];
-                if (top < a.rows) y[top] = sum[m][n / 2][n % 2];
-                if (bottom < a.rows) y[bottom] = sum[m][n / 2][2 + n % 2];
-            }
+        return;
+    }
+    int own = 4 * member() % rows, row = t.x * rows + own;
+    bool whole = row + 4 <= a.rows && ((u64)a.y.data | 4 * a.y.stride) % 16 == 0;
+    UNROLL_BY(2) for (int token = 4 * member() / rows; token < tokens; token += 8) {
+        Four sum = Four::at(results + token * pitch + own);
+        if (whole) sum.put(a.y[outputs[token]] + row);
+        else FOUR(i) if (row + i < a.rows) a.y[outputs[token]][row + i] = sum.v[i];
+    }
+}
+
+// Up to TOKENS tokens. Each warp takes its own tile, and fetches its next bytes while it multiplies. With a.share, the
+// grid's z splits the columns, and `add_splits` must follow.
+template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
+    constexpr int SPAN = F::BLOCK > 128 ? F::BLOCK : 128;
+    __shared__ int outputs[TOKENS];
+    __shared__ u32 sources[TOKENS];
+    Job job = job_of(a, t.y, TOKENS);
+    if (job.count <= 0) return;
+    int steps = ceil_div(a.cols, 128), first = blockIdx.z * a.share, end = least(first + a.share, a.cols);
+    Panel<TOKENS>* panels = (Panel<TOKENS>*)(t.shared + -shared_offset(t.shared) % 1024);
+    u8 *book = (u8*)(panels + 2), *stage = book + F::BOOK_BYTES + 16 * warp() * a.pitch;
+    Tile<F> tile(a, job, t.x * warps() + warp());
+    fetch_book<F>(a, book), tile.template fetch<SPAN, false>(stage, first, end - first);
+    FEW(i, job.count) {
+        int out = output_row(a, job, i);
+        outputs[i] = out * gridDim.z + blockIdx.z, sources[i] = out / a.pairs_per_row * steps * 16;
+    }
+    sync();
+    // What lies past the job's last token is multiplied too, but its results are never stored.
+    auto fetch_inputs = [&](int col) {
+        const uint4* from = (const uint4*)a.packed + col / 8 + member() % 16;
+        if (col < end)
+            UNROLL_BY(2) for (u32 token = member() / 16; token < job.count; token += 2 * warps())
+                copy_async(panels[col / 128 % 2].at(token, member() % 16), from + sources[token]);
+        group_copies();
+    };
+    fetch_inputs(first);
+    if (a.mix.data) FEW(i, 4 * job.count) prefetch(a.mix[job.first + i / 4] + row_of(a, t.x * warps(), i % 4 * 4));
+    finish_copies();
+    sync();
+    float sum[TOKENS / 64][8][4] = {};
+    for (u32 col = first; col < end; col += 128) {
+        u32 w[2][16], start = col / SPAN * SPAN;
+        tile.unpack(w, stage, start, (col - start) / 128, end - start, book);
+        sync_warp();
+        if (col + 128 < end && col + 128 == start + SPAN)
+            tile.template fetch<SPAN, false>(stage, col + 128, end - col - 128);
+        group_copies();
+        finish_older_copies();  // this step's inputs
+        show_to_tensor_cores();
+        sync();
+        fetch_inputs(col + 128);
+        panels[col / 128 % 2].multiply(sum, w, job.count);
+        finish_older_copies();  // the next step's weights
+        sync_warp();
+    }
+    sync();
+    float* results = (float*)panels;
+    int pitch = 16 * warps() + 4, own = lane() % 4 * 2 * pitch + 16 * warp() + lane() / 4;
+    UNROLL for (int slab = 0; slab < TOKENS / 64; slab++) {
+        if (64 * slab >= job.count) break;
+        if (slab) sync();
+        UNROLL for (int i = 0; i < 32; i++)
+            results[own + (i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = sum[slab][i / 4][i % 4];
+        sync();
+        store_results(a, t, results, outputs + 64 * slab, least(job.count - 64 * slab, 64));
+    }
+}
+
+// x has a.stages rows for each of y.
+FN void add_splits(const Product& a, Team t) {
+    if (t.y >= *a.size) return;
+    FEW(r, a.rows) {
+        float sum = 0;
+        UNROLL_BY(4) for (int z = 0; z < a.stages; z++) sum += a.x[t.y * a.stages + z][r];
+        a.y[t.y][r] = sum;
     }
 }

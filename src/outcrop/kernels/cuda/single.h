@@ -1,0 +1,148 @@
+// Products for one token at a time, on the ordinary cores.
+//
+// A block takes a run of whole rows, which is one run of bytes, and fetches all of it before it needs its inputs. A
+// thread keeps one group of the inputs in registers and takes that group of every few rows, so all that depends on a
+// group's place in its block is worked out once.
+#pragma once
+
+FN float4 active_inputs(const Product& a, const float* x, int i) {
+    float4 v = __ldcg((const float4*)x + i);
+    if (!a.swiglu && !a.silu) return v;
+    float4 up = a.swiglu ? __ldcg((const float4*)(x + a.cols) + i) : float4{1, 1, 1, 1};
+    float gain = a.swiglu ? 1 : a.silu;
+    return {fast_silu(gain * v.x) * up.x, fast_silu(gain * v.y) * up.y, fast_silu(gain * v.z) * up.z,
+            fast_silu(gain * v.w) * up.w};
+}
+
+// For quantised weights, inputs are rounded to int8 with a scale per group, as on the CPU.
+template <class F, bool FLOATS = F::BLOCK == 1> struct Operand {
+    u32 w[8];
+    int sums[2] = {};
+    float scale;
+
+    FN Operand(const Product& a, const float* x, int g, u8* staged) {
+        float* scales = (float*)(staged + a.cols);
+        UNROLL_BY(1) for (int first = member(); first - lane() < a.cols / 4; first += 4 * members()) {
+            float4 v[4];
+            UNROLL for (int j = 0; j < 4; j++)
+                v[j] = first + j * members() < a.cols / 4 ? active_inputs(a, x, first + j * members()) : float4{};
+            UNROLL for (int j = 0; j < 4; j++) {
+                int i = first + j * members();
+                if (i - lane() >= a.cols / 4) break;
+                float top = fmaxf(fmaxf(fabsf(v[j].x), fabsf(v[j].y)), fmaxf(fabsf(v[j].z), fabsf(v[j].w)));
+                top = fmaxf(across_lanes<8>(top, Max{}), 1e-30f);
+                float inverse = __fdividef(127, top), whole = 3 << 22;  // a sum with that has the integer in its low bits
+                auto two = [&](float low, float high) {
+                    return pick_bytes(float_bits(fmaf(low, inverse, whole)), float_bits(fmaf(high, inverse, whole)), 0x40);
+                };
+                if (i >= a.cols / 4) continue;
+                ((u32*)staged)[i] = pick_bytes(two(v[j].x, v[j].y), two(v[j].z, v[j].w), 0x5410);
+                if (i % 8 == 0) scales[i / 8] = top * (1.0f / 127) + 0 * v[j].x;  // a NaN must not vanish
+            }
+        }
+        finish_copies();
+        sync();
+        load_words<8, 16>(w, staged + 32 * g), scale = scales[g];
+        UNROLL for (int i = 0; i < 8; i++) sums[i / 4 * F::HALVES] = dot_bytes(ONES, w[i], sums[i / 4 * F::HALVES]);
+    }
+
+    FN float times(const u8* row, int g, int, const u8* book) const {
+        Group<F> group(row, g, book);
+        constexpr bool SIGNS = F::BIAS == 64;  // then the codes are magnitudes, and the negative ones are taken off twice
+        int dots[2] = {}, negative[2] = {};
+        UNROLL for (int i = 0; i < 8; i++) {
+            int h = i / 4 * F::HALVES;
+            u32 codes = SIGNS ? group.codes.sizes[i] : group.codes.w[i];
+            dots[h] = dot_bytes(codes, w[i], dots[h]);
+            if constexpr (SIGNS) {  // one product moves four signs to the tops of four bytes
+                u32 four = group.codes.signs[i / 2] & (i % 2 ? 0xf0 : 15);
+                u32 minus = spread_tops(four * (i % 2 ? 0x01020408 : 0x10204080));
+                negative[h] = dot_bytes(codes & minus, w[i], negative[h]);
+            }
+        }
+        float sum = 0;
+        UNROLL for (int h = 0; h <= F::HALVES; h++) {
+            sum = fmaf(group.scale[h], dots[h] - (SIGNS ? 2 * negative[h] : F::BIAS * sums[h]), sum);
+            if (F::OFFSET) sum = fmaf(group.offset[h], sums[h], sum);
+        }
+        return sum * scale;
+    }
+};
+
+// For float weights a group is every so many runs of 16 bytes, so that a warp's reads are adjacent.
+template <class F> struct Operand<F, true> {
+    static constexpr int RUNS = 2 * F::SIZE, FOURS = 8 / RUNS;  // in a group; float4s of inputs for a run
+    float4 x[8];
+
+    FN Operand(const Product& a, const float* inputs, int g, u8* staged) {
+        auto at = [&](int i) { return (i / FOURS * (a.cols / 32) + g) * FOURS + i % FOURS; };
+        bool active = a.swiglu || a.silu;
+        if (active) FEW(i, a.cols / 4) ((float4*)staged)[i] = active_inputs(a, inputs, i);
+        else UNROLL for (int i = 0; i < 8; i++) x[i] = ((const float4*)inputs)[at(i)];
+        finish_copies();
+        sync();
+        if (active) UNROLL for (int i = 0; i < 8; i++) x[i] = ((const float4*)staged)[at(i)];
+    }
+
+    FN float times(const u8* row, int g, int groups, const u8*) const {
+        float sums[2] = {};
+        UNROLL for (int run = 0; run < RUNS; run++) {
+            u32 w[4];
+            load_words<4, 16>(w, row + 16 * (run * groups + g));
+            UNROLL for (int i = 0; i < 4 * FOURS; i++) {
+                u32 word = w[i / FOURS];
+                float weight = same<F, F16>    ? half_float(word >> i % 2 * 16)
+                               : same<F, BF16> ? bits_float(i % 2 ? word & 0xffff0000 : word << 16)
+                                               : bits_float(word);
+                sums[i % 2] = fmaf(weight, ((const float*)x)[4 * FOURS * run + i], sums[i % 2]);
+            }
+        }
+        return sums[0] + sums[1];
+    }
+};
+
+// A block takes a.share rows, or for a mix the same a.share rows of each of 4 streams.
+template <class F> FN void product_single(const Product& a, Team t) {
+    if (a.beside) release_next();
+    else if (!a.early) begin();
+    bool waiting = a.early && !a.beside;
+    Job job = job_of(a, t.y, 1);
+    if (job.count > 0) {
+        int stream_bits = a.mix.data ? 2 : 0, stride = a.rows >> stream_bits, staged_rows = a.share << stream_bits;
+        int first = t.x * a.share, rows = least(a.share, stride - first), bytes = bytes_of<F>((u32)a.cols);
+        int groups = (u32)a.cols / 32, at_once = quotient(members(), groups), pitch = groups | 1;
+        int own = quotient(member(), groups), g = member() - own * groups;
+        u8 *weights = t.shared + F::BOOK_BYTES, *inputs = weights + staged_rows * bytes + 16;
+        float* parts = (float*)(inputs + a.span);
+        pull_rows(job, (i64)first * bytes, rows * bytes);
+        UNROLL_BY(1) for (int stream = 0; stream < 1 << stream_bits; stream++) {
+            const u8* from = job.weights + (i64)(stream * stride + first) * bytes;
+            u8* to = opaque(weights + stream * a.share * bytes + 16 * member());
+            UNROLL_BY(2) for (int at = 16 * member(); at < rows * bytes; at += 16 * members(), to += 16 * members())
+                copy_async<true>(to, from + at);
+        }
+        fetch_book<F>(a, t.shared);
+        UNROLL_BY(1) for (int token = 0; token < job.count; token++) {
+            int out = output_row(a, job, token), lanes = 1 << a.way_bits;  // that share the sum of a row
+            const float* inputs_row = a.x[quotient(out, a.pairs_per_row)];
+            if (waiting) begin(), waiting = false;
+            Operand<F> x(a, inputs_row, g, inputs);
+            if (own < at_once)
+                UNROLL_BY(2) for (int r = own; r < staged_rows - a.share + rows; r += at_once)
+                    parts[r * pitch + g] = x.times(weights + r * bytes, g, groups, t.shared);
+            sync();
+            UNROLL_BY(1) for (int i = member(); i - lane() < rows << stream_bits + a.way_bits; i += members()) {
+                int stream = i >> a.way_bits & (1 << stream_bits) - 1, r = least(i >> a.way_bits + stream_bits, rows - 1);
+                float sum = 0, mixed = a.mix.data ? __ldcg(a.mix[out] + stream * stride + first + r) : 0;
+                UNROLL_BY(5) for (int j = i & lanes - 1; j < groups; j += lanes)
+                    sum += parts[(stream * a.share + r) * pitch + j];
+                UNROLL_BY(1) for (int step = 1; step < lanes << stream_bits; step *= 2) {
+                    if (step == lanes) sum = __fdividef(mixed / 4, 1 + fast_exp(-sum));
+                    sum += __shfl_xor_sync(~0u, sum, step);
+                }
+                if (i == r << a.way_bits + stream_bits) a.y[out][first + r] = sum;
+            }
+        }
+    }
+    end_after_previous(a, t, waiting);
+}
