@@ -92,6 +92,11 @@ class Work:
     lists: Lists
     args: Any
 
+    @property
+    def waiting(self) -> dict[str, object]:
+        """The arguments of a kernel that waits for the CPU."""
+        return {"lanes": self.args.lanes, "mailbox": self.args.mailbox, "patience": PATIENCE}
+
 
 @dataclass(frozen=True)
 class Lanes:
@@ -147,20 +152,24 @@ class Lanes:
         """None if no step can find an expert there. A window brings its own."""
         return self.homes.disk if self.homes and self.homes.tiers.plan.transit.slots and not self.given else None
 
-    def compute(self, work: Work, out: Array, shared: Array | None = None, gate: Array | None = None) -> None:
-        ops, args, cpu = self.ops, work.args, self.homes and self.homes.cpu
-        waiting = {"lanes": args.lanes, "mailbox": args.mailbox, "patience": PATIENCE}
+    def compute(self, work: Work) -> Array:
+        """Returns a row for each pair. Those of the CPU lane's pairs are left as they were."""
+        ops, args = self.ops, work.args
         if self._disk:
             if isinstance(ops, CpuOps):
                 ops.launches.append(work.lists.read(self._disk, work.layer, ops.threads))
-            ops.emit("arrive", struct("Arrive", **waiting), (1,), 32)
+            ops.emit("arrive", struct("Arrive", **work.waiting), (1,), 32)
         if self.stage_slots:
             ops.emit("move", struct("Move", size=args.moves, copies=args.pulls), (16, 8), 512)
-            ops.emit("arrive", struct("Arrive", **waiting), (1,), 32)
+            ops.emit("arrive", struct("Arrive", **work.waiting), (1,), 32)
         y = work.lists.run(ops, work.layer, work.x)
         if self.stage_slots:
             ops.emit("move", struct("Move", size=args.moves + 4, copies=args.keeps), (16, 16), 512)
-        ops.combine(
+        return y
+
+    def combine(self, work: Work, y: Array, out: Array, shared: Array | None = None, gate: Array | None = None) -> None:
+        cpu = self.homes and self.homes.cpu
+        self.ops.combine(
             out, weights=work.lists.weights, y=y, top_k=work.layer.top_k, shared=shared, shared_gate=gate,
-            cost=args.cost, cpu_out=cpu and cpu.out, **waiting,
+            cost=work.args.cost, cpu_out=cpu and cpu.out, **work.waiting,
         )  # fmt: skip

@@ -282,7 +282,8 @@ class Ops(ABC):
             partial, stats = self.new(heads * splits * dim), self.new(heads * splits * 2)
             args = struct("Attend", batch=self.batch, out=out, partial=partial, stats=stats, splits=splits, **fields)
             self.emit_attend(kv, args)
-            self.emit("attend_join", args, (heads, self.rows), dim, 4 * splits)
+            if not args.joined:
+                self.emit("attend_join", args, (heads, self.rows), dim, 4 * splits)
         return out
 
     def hot(self, hot: Hot | None) -> Any:

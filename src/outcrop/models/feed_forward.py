@@ -30,9 +30,11 @@ class Mixture:
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         ops = step.ops
         logits, gate = ops.product(x, self.router).split(self.experts.count, 1)
-        if not self.shared:
-            return step.experts.compute(step.experts.dispatch(self.experts, x, logits), out)
-        # The shared expert runs in the shadow of the router and the dispatch.
-        hidden = ops.product(x, self.shared.inner, beside=True)
         work = step.experts.dispatch(self.experts, x, logits)
-        return step.experts.compute(work, out, ops.product(hidden, self.shared.outer, swiglu=True, beside=True), gate)
+        if not self.shared:
+            return step.experts.combine(work, step.experts.compute(work), out)
+        # The shared expert runs in the shadows of the dispatch and of the others' last product.
+        hidden = ops.product(x, self.shared.inner, beside=True)
+        routed = step.experts.compute(work)
+        shared = ops.product(hidden, self.shared.outer, swiglu=True, beside=True)
+        return step.experts.combine(work, routed, out, shared, gate)

@@ -136,12 +136,11 @@ FN u32 __byte_perm(u32 low, u32 high, u32 which) {
 FN u8* dynamic_shared() { return shared_memory; }
 FN u32 shared_offset(const void* shared) { return (u64)shared; }
 FN void show_to_tensor_cores() {}
-FN u8* opaque(u8* shared) { return shared; }
 FN void await_previous() {}
 FN void release_next() {}
 FN u64 now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-template <bool ONCE = false> FN void copy_async(void* shared, const void* global) {
+FN void copy_async(void* shared, const void* global) {
     CHECK(((u64)shared | (u64)global) % 16 == 0);
     memset(shared, 0xff, 16);
     fibers[threadIdx.x].copies.emplace_back(shared, global);

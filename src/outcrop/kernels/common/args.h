@@ -167,6 +167,7 @@ struct Attend {
     float* stats;    // [row, head, split]: the highest score and the sum of weights
     int heads, kv_heads, dim, splits, ratio, budget, gate_step;
     int tile_step;  // on tensor cores: tile rows from one token to the next
+    int joined;     // there is one split, and its kernel writes `out` itself
 };
 
 // ---- Products

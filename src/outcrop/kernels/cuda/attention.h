@@ -103,9 +103,16 @@ template <class KV, int DIM> FN void attend_tiles(const Attend& a, Team team) {
         i64 slot = ((i64)token[i] * a.heads + head[i]) * a.splits + split;
         if (t == 0) a.stats[2 * slot] = top[i], a.stats[2 * slot + 1] = total[i];
         UNROLL for (int n = 0; n < DIM / 8; n += 4)
-            UNROLL for (int j = 0; j < 2; j++)
-                *(float4*)(a.partial + slot * DIM + n / 8 * 64 + 16 * t + 8 * j + n % 8) =
-                    float4{out[n][2 * i + j], out[n + 1][2 * i + j], out[n + 2][2 * i + j], out[n + 3][2 * i + j]};
+            UNROLL for (int j = 0; j < 2; j++) {
+                int at = n / 8 * 64 + 16 * t + 8 * j + n % 8;
+                Four sum;
+                FOUR(k) sum.v[k] = out[n + k][2 * i + j];
+                if (a.joined) {
+                    Four gate = a.gate.data ? Four::at(a.gate[token[i]] + head[i] * a.gate_step + at) : Four{};
+                    FOUR(k) sum.v[k] = __fdividef(sum.v[k], total[i] * (a.gate.data ? 1 + fast_exp(-gate.v[k]) : 1));
+                }
+                sum.put((a.joined ? a.out[token[i]] + head[i] * DIM : a.partial + slot * DIM) + at);
+            }
     }
 }
 

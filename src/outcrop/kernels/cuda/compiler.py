@@ -15,7 +15,8 @@ from outcrop.kernels.device import Launch
 
 SOURCES = Path(__file__).parent
 EARLY = re.compile(r"product_(single|thin)|dispatch|delta_columns|\w+_fours")  # they fetch before they wait for inputs
-RESIDENT = {"product_single": 4, "product_thin": 3, "product_wide": 2, "product_exact": 2}  # blocks of 256 threads
+# Blocks of 256 threads on one processor, which limits their registers.
+RESIDENT = {"product_single": 4, "product_thin": 3, "product_wide|product_exact": 2}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        resident = RESIDENT.get(self.function.partition("<")[0], 1)  # on one processor, which limits the registers
+        resident = next((n for name, n in RESIDENT.items() if re.match(name, self.function)), 1)
         bounds = f"{self.threads}, {max(256 * resident // self.threads, 1)}"
         head = f"__launch_bounds__({bounds}) {self.symbol}(const __grid_constant__ {self.args} args)"
         return f'#include "kernels.cu"\nextern "C" __global__ void {head} {self.body}\n'

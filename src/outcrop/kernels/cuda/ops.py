@@ -106,19 +106,23 @@ class CudaOps(Ops):
         quant, groups, jobs = matrix.quant, matrix.cols // 32, self._jobs(routed, 8)
         streams, row_bytes, active = 4 if args.mix.data else 1, quant.nbytes(matrix.cols), args.swiglu or args.silu
         step, rows = 16 // math.gcd(16, row_bytes), matrix.rows // streams  # a block's bytes start on a multiple of 16
-        threads = round_up(max(SINGLE_THREADS // groups, 1) * groups, 32)
+        most, rounds = self._single_shape(jobs * matrix.nbytes, matrix, routed)
+        threads = round_up(max(most // groups, 1) * groups, 32)
         args.span = round_up(36 * groups, 16) if quant.block > 1 else 4 * matrix.cols * bool(active)
         fixed, per_row = codebook_bytes(quant.name) + 16 + args.span, streams * (row_bytes + 4 * (groups | 1))
-        if threads > 1024 or fixed + step * per_row > self.shared_limit or (streams > 1 and rows % step):
+        room = self.shared_limit - STATIC_BYTES - fixed
+        if threads > 1024 or step * per_row > room or (streams > 1 and rows % step):
             return False
-        rounds = max(ceil_div(jobs * rows * per_row, SINGLE_BYTES * self.processors), SINGLE_BLOCKS * 160 // threads, 1)
         share = round_up(ceil_div(rows, max(rounds * self.processors // jobs, 1)), step)
-        args.share = min(share, (self.shared_limit - fixed) // per_row // step * step)
+        args.share = min(share, room // per_row // step * step)
         args.way_bits = max(min(threads // (args.share * streams), 32 // streams), 1).bit_length() - 1
         args.early = not (routed and routed.per_token)
         grid = ceil_div(rows, args.share), jobs
         self.emit(f"product_single<{quant.name}>", args, grid, threads, fixed + args.share * per_row)
         return True
+
+    def _single_shape(self, nbytes, matrix, routed):
+        return 320, max(ceil_div(nbytes, (40 << 10) * self.processors), 2)
 
     def _wide(self, matrix: Matrix, args: Any, routed: Routed | None) -> None:
         args.pitch = _pitch(matrix.quant, max(matrix.quant.block, 128))
@@ -205,6 +209,6 @@ class CudaOps(Ops):
             return super().emit_attend(kv, args)
         group = args.heads // args.kv_heads
         args.tile_step = round_up(group, 16) if args.picks or self.thin else group
-        warps = 1 if self.thin else 4
+        warps, args.joined = 1 if self.thin else 4, args.splits == 1 and _in_fours(args.gate_step, args.gate)
         grid = ceil_div(self.rows * args.tile_step, 16 * warps), args.splits * args.kv_heads
         return self.emit(f"attend_tiles<{kv.name}, {args.dim}>", args, grid, 32 * warps)

@@ -19,11 +19,6 @@ FN u8* dynamic_shared() {
 
 FN u32 shared_offset(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// The same address in shared memory. ptxas 13.0 encodes a copy with a cache hint wrongly if it sees a uniform base.
-FN u8* opaque(u8* shared) {
-    return (u8*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_offset(shared), threadIdx.x % 32));
-}
-
 // From sm_90 on, a kernel may start while the one before it still runs, and fetch weights meanwhile.
 FN void await_previous() {
 #if __CUDA_ARCH__ >= 900
@@ -43,18 +38,11 @@ FN u64 now() {
     return nanoseconds;
 }
 
-// 16 bytes from global to shared memory, complete after finish_copies().
-template <bool ONCE = false> FN void copy_async(void* shared, const void* global) {
+// 16 bytes from global to shared memory, complete after finish_copies(). It takes no cache hint, since ptxas 13.0
+// encodes an illegal instruction if it finds part of a hinted copy's target to be uniform.
+FN void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-    u32 near = shared_offset(shared);
-    if constexpr (ONCE) {
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
-                     :: "r"(near), "l"(global), "l"(policy) : "memory");
-    } else {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(near), "l"(global) : "memory");
-    }
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_offset(shared)), "l"(global) : "memory");
 #else
     *(uint4*)shared = __ldcg((const uint4*)global);
 #endif
@@ -78,6 +66,38 @@ FN void finish_older_copies() {
     asm volatile("cp.async.wait_group 1;" ::: "memory");
 #endif
 }
+
+#if __CUDA_ARCH__ >= 900
+#define BULK_COPIES
+
+// Runs of bytes from global to shared memory, by the copy engine. One thread of a block uses it, for one set of runs.
+// They are the first to leave the L2 cache, which keeps code and activations there.
+struct Bulk {
+    static FN u32 barrier() {
+        __shared__ u64 state;
+        return shared_offset(&state);
+    }
+
+    static FN void expect(u32 bytes, bool just_written) {
+        if (just_written) asm volatile("fence.proxy.async.global;" ::: "memory");
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;"
+                     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()), "r"(bytes) : "memory");
+    }
+
+    static FN void copy(void* shared, const void* global, u32 bytes) {
+        asm volatile("{.reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+                     "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     "[%0], [%1], %2, [%3], once;}"
+                     :: "r"(shared_offset(shared)), "l"(global), "r"(bytes), "r"(barrier()) : "memory");
+    }
+
+    static FN void finish() {
+        for (int done = 0; !done;)
+            asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}"
+                         : "=r"(done) : "r"(barrier()) : "memory");
+    }
+};
+#endif
 
 FN void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

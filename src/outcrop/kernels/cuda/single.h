@@ -5,6 +5,26 @@
 // group's place in its block is worked out once.
 #pragma once
 
+// `count` runs of bytes, each a step on from the last.
+FN void fetch_runs(u8* to, int to_step, const u8* from, i64 from_step, int count, int bytes, bool just_written) {
+#ifdef BULK_COPIES
+    if (member()) return;
+    Bulk::expect(count * bytes, just_written);
+    UNROLL_BY(1) for (; count--; to += to_step, from += from_step) Bulk::copy(to, from, bytes);
+#else
+    UNROLL_BY(1) for (; count--; to += to_step, from += from_step)
+        EACH(i, bytes / 16) copy_async(to + 16 * i, from + 16 * i);
+#endif
+}
+
+FN void finish_runs() {
+#ifdef BULK_COPIES
+    if (member() == 0) Bulk::finish();
+#endif
+    finish_copies();
+    sync();
+}
+
 FN float4 active_inputs(const Product& a, const float* x, int i) {
     float4 v = __ldcg((const float4*)x + i);
     if (!a.swiglu && !a.silu) return v;
@@ -40,8 +60,7 @@ template <class F, bool FLOATS = F::BLOCK == 1> struct Operand {
                 if (i % 8 == 0) scales[i / 8] = top * (1.0f / 127) + 0 * v[j].x;  // a NaN must not vanish
             }
         }
-        finish_copies();
-        sync();
+        finish_runs();
         load_words<8, 16>(w, staged + 32 * g), scale = scales[g];
         UNROLL for (int i = 0; i < 8; i++) sums[i / 4 * F::HALVES] = dot_bytes(ONES, w[i], sums[i / 4 * F::HALVES]);
     }
@@ -79,8 +98,7 @@ template <class F> struct Operand<F, true> {
         bool active = a.swiglu || a.silu;
         if (active) FEW(i, a.cols / 4) ((float4*)staged)[i] = active_inputs(a, inputs, i);
         else UNROLL for (int i = 0; i < 8; i++) x[i] = ((const float4*)inputs)[at(i)];
-        finish_copies();
-        sync();
+        finish_runs();
         if (active) UNROLL for (int i = 0; i < 8; i++) x[i] = ((const float4*)staged)[at(i)];
     }
 
@@ -115,12 +133,8 @@ template <class F> FN void product_single(const Product& a, Team t) {
         u8 *weights = t.shared + F::BOOK_BYTES, *inputs = weights + staged_rows * bytes + 16;
         float* parts = (float*)(inputs + a.span);
         pull_rows(job, (i64)first * bytes, rows * bytes);
-        UNROLL_BY(1) for (int stream = 0; stream < 1 << stream_bits; stream++) {
-            const u8* from = job.weights + (i64)(stream * stride + first) * bytes;
-            u8* to = opaque(weights + stream * a.share * bytes + 16 * member());
-            UNROLL_BY(2) for (int at = 16 * member(); at < rows * bytes; at += 16 * members(), to += 16 * members())
-                copy_async<true>(to, from + at);
-        }
+        fetch_runs(weights, a.share * bytes, job.weights + (i64)first * bytes, (i64)stride * bytes, 1 << stream_bits,
+                   rows * bytes + 15 & ~15, job.source);
         fetch_book<F>(a, t.shared);
         UNROLL_BY(1) for (int token = 0; token < job.count; token++) {
             int out = output_row(a, job, token), lanes = 1 << a.way_bits;  // that share the sum of a row

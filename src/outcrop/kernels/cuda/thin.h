@@ -57,7 +57,7 @@ template <class F> FN void product_thin(const Product& a, Team t) {
         uint4* x = (uint4*)(rings + warps() * a.stages * stage_bytes);
         Tile<F> tile(a, job, tiles * t.x + (warp() >> a.way_bits));
         auto fetch = [&](int stage, int at) {
-            if (at < end) tile.template fetch<CHUNK, true>(ring + stage * stage_bytes, at, end - at);
+            if (at < end) tile.template fetch<CHUNK>(ring + stage * stage_bytes, at, end - at);
             group_copies();
         };
         fetch_book<F>(a, t.shared);

@@ -35,29 +35,33 @@ FN int row_of(const Product& a, int tile, int r) {
     return a.mix.data ? r / 4 * (a.rows / 4) + 4 * tile + r % 4 : 16 * tile + r;
 }
 
-// A lane's two rows of a warp's tile. Staged, they are `pitch` bytes apart and keep their offsets from a multiple of 16.
+// A lane's two rows of a warp's tile. Staged, they are `pitch` bytes apart and keep their offsets from a multiple of
+// 16. A row past the matrix's end is not fetched, and gives rubbish that is never stored.
 template <class F> struct Tile {
     const u8* rows[2];
+    bool inside[2];
     int pitch;
     u32 high;  // not a constant, which would be loaded anew for every use
 
     FN Tile(const Product& a, const Job& job, int tile) : pitch(a.pitch), high(0x64 + a.pitch % 16) {
-        UNROLL for (int half = 0; half < 2; half++)
-            rows[half] = job.weights + least(row_of(a, tile, lane() / 4 + 8 * half), a.rows - 1) * bytes_of<F>(a.cols);
+        UNROLL for (int half = 0; half < 2; half++) {
+            int row = row_of(a, tile, lane() / 4 + 8 * half);
+            rows[half] = job.weights + row * bytes_of<F>(a.cols), inside[half] = row < a.rows;
+        }
     }
 
     FN const u8* start(int half, int col) const { return rows[half] + (u32)col / F::BLOCK * F::SIZE; }
     FN u8* place(u8* stage, int half) const { return stage + (lane() / 4 + 8 * half) * pitch; }
 
-    // Up to COLS columns. With ONCE they are the first to leave the L2 cache, which keeps code and activations there.
-    template <int COLS, bool ONCE> FN void fetch(u8* stage, int col, int cols) const {
+    // Up to COLS columns.
+    template <int COLS> FN void fetch(u8* stage, int col, int cols) const {
         UNROLL for (int half = 0; half < 2; half++) {
             int skip = (u32)(u64)start(half, col) & 15, first = 16 * (lane() % 4);
             int bytes = skip - first + (u32)least(cols, COLS) / F::BLOCK * F::SIZE;
             const u8* from = (const u8*)((u64)start(half, col) & ~15ull) + first;
-            u8* to = ONCE ? opaque(place(stage, half) + first) : place(stage, half) + first;
+            u8* to = place(stage, half) + first;
             UNROLL for (int at = 0; at < 15 + COLS / F::BLOCK * F::SIZE; at += 64)
-                if (at < bytes) copy_async<ONCE>(to + at, from + at);
+                if (inside[half] && at < bytes) copy_async(to + at, from + at);
         }
     }
 
@@ -65,7 +69,8 @@ template <class F> struct Tile {
     FN void unpack(u32 (&out)[2][16], u8* stage, int col, int step, int cols, const u8* book) const {
         int g = 4 * step + lane() % 4;
         UNROLL for (int half = 0; half < 2; half++) {
-            if (F::BLOCK > 128 || 32 * g < cols) decode<F>(out[half], place(stage, half) + ((u32)(u64)start(half, col) & 15), g, book, high);
+            const u8* row = place(stage, half) + ((u32)(u64)start(half, col) & 15);
+            if (F::BLOCK > 128 || 32 * g < cols) decode<F>(out[half], row, g, book, high);
             else
                 UNROLL for (int i = 0; i < 16; i++) out[half][i] = 0;
         }

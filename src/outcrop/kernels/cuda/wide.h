@@ -90,7 +90,7 @@ template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
     Panel<TOKENS>* panels = (Panel<TOKENS>*)(t.shared + -shared_offset(t.shared) % 1024);
     u8 *book = (u8*)(panels + 2), *stage = book + F::BOOK_BYTES + 16 * warp() * a.pitch;
     Tile<F> tile(a, job, t.x * warps() + warp());
-    fetch_book<F>(a, book), tile.template fetch<SPAN, false>(stage, first, end - first);
+    fetch_book<F>(a, book), tile.template fetch<SPAN>(stage, first, end - first);
     FEW(i, job.count) {
         int out = output_row(a, job, i);
         outputs[i] = out * gridDim.z + blockIdx.z, sources[i] = out / a.pairs_per_row * steps * 16;
@@ -112,13 +112,11 @@ template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
     for (u32 col = first; col < end; col += 128) {
         u32 w[2][16], start = col / SPAN * SPAN;
         tile.unpack(w, stage, start, (col - start) / 128, end - start, book);
-        sync_warp();
-        if (col + 128 < end && col + 128 == start + SPAN)
-            tile.template fetch<SPAN, false>(stage, col + 128, end - col - 128);
-        group_copies();
-        finish_older_copies();  // this step's inputs
+        finish_copies();  // this step's inputs
         show_to_tensor_cores();
         sync();
+        if (col + 128 < end && col + 128 == start + SPAN) tile.template fetch<SPAN>(stage, col + 128, end - col - 128);
+        group_copies();
         fetch_inputs(col + 128);
         panels[col / 128 % 2].multiply(sum, w, job.count);
         finish_older_copies();  // the next step's weights
