@@ -7,9 +7,10 @@ struct TableFile {
     bool in_ram = false;  // a file system without a disk
 
     TableFile(int file, i64 rows) : shared(file) {
+        if (rows < 128) return;
         struct statfs system;
         in_ram = !fstatfs(file, &system) && system.f_type == TMPFS_MAGIC;
-        if (rows >= 64) own = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDONLY | O_CLOEXEC);
+        own = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDONLY | O_CLOEXEC);
         if (own >= 0) posix_fadvise(own, 0, 0, POSIX_FADV_RANDOM);
     }
     ~TableFile() {

@@ -122,7 +122,12 @@ class CudaOps(Ops):
         return True
 
     def _single_shape(self, nbytes, matrix, routed):
-        return 320, max(ceil_div(nbytes, (40 << 10) * self.processors), 2)
+        each = nbytes // self.processors
+        if each > 128 << 10:
+            return 240, ceil_div(each, 48 << 10)
+        if matrix.cols > 4096:
+            return 640 if matrix.quant.block > 1 else 320, 1
+        return (320, 3) if routed else (320, 2) if each > 24 << 10 else (160, 2)
 
     def _wide(self, matrix: Matrix, args: Any, routed: Routed | None) -> None:
         args.pitch = _pitch(matrix.quant, max(matrix.quant.block, 128))

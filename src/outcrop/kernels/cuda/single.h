@@ -119,44 +119,58 @@ template <class F> struct Operand<F, true> {
     }
 };
 
+// Sums each row's parts, in 2^a.way_bits lanes. For a mix, neighbouring lanes have the same row of the four streams.
+FN void store_sums(const Product& a, const float* parts, int out, int first, int rows) {
+    int groups = (u32)a.cols / 32, lanes = 1 << a.way_bits, bits = a.way_bits + (a.mix.data ? 2 : 0);
+    UNROLL_BY(1) for (int i = member(); i - lane() < rows << bits; i += members()) {
+        int stream = (i & (1 << bits) - 1) >> a.way_bits, r = least(i >> bits, rows - 1);
+        float sum = 0, mixed = a.mix.data ? __ldcg(a.mix[out] + stream * (a.rows / 4) + first + r) : 0;
+        const float* own = parts + (stream * a.share + r) * (groups | 1);
+        UNROLL_BY(5) for (int j = i & lanes - 1; j < groups; j += lanes) sum += own[j];
+        UNROLL_BY(1) for (int step = 1; step < 1 << bits; step *= 2) {
+            if (step == lanes) sum = __fdividef(mixed / 4, 1 + fast_exp(-sum));
+            sum += __shfl_xor_sync(~0u, sum, step);
+        }
+        if (i == r << bits) a.y[out][first + r] = sum;
+    }
+}
+
 // A block takes a.share rows, or for a mix the same a.share rows of each of 4 streams.
 template <class F> FN void product_single(const Product& a, Team t) {
+    __shared__ int outputs[8];
     if (a.beside) release_next();
-    else if (!a.early) begin();
+    else if (!a.early) await_previous();
     bool waiting = a.early && !a.beside;
-    Job job = job_of(a, t.y, 1);
+    Job job = a.routes.jobs ? job_of(a, t.y, 1) : Job{(u8*)a.weights, nullptr, 0, 1};
+    bool late = a.stages & 2 && job.source;
+    if (!a.early && !late) release_next();
     if (job.count > 0) {
-        int stream_bits = a.mix.data ? 2 : 0, stride = a.rows >> stream_bits, staged_rows = a.share << stream_bits;
-        int first = t.x * a.share, rows = least(a.share, stride - first), bytes = bytes_of<F>((u32)a.cols);
-        int groups = (u32)a.cols / 32, at_once = quotient(members(), groups), pitch = groups | 1;
-        int own = quotient(member(), groups), g = member() - own * groups;
-        u8 *weights = t.shared + F::BOOK_BYTES, *inputs = weights + staged_rows * bytes + 16;
-        float* parts = (float*)(inputs + a.span);
-        pull_rows(job, (i64)first * bytes, rows * bytes);
-        fetch_runs(weights, a.share * bytes, job.weights + (i64)first * bytes, (i64)stride * bytes, 1 << stream_bits,
-                   rows * bytes + 15 & ~15, job.source);
+        int streams = a.mix.data ? 4 : 1, stride = a.mix.data ? a.rows / 4 : a.rows, bytes = bytes_of<F>((u32)a.cols);
+        int first = t.x * a.share, rows = least(a.share, stride - first), run = rows * bytes + 15 & ~15;
+        u8 *weights = t.shared + F::BOOK_BYTES, *inputs = weights + streams * a.share * bytes + 16;
+        // An expert that is pulled goes straight to shared memory, and from there to its slot, unless the two swap.
+        bool swaps = (u64)job.source & 1 || (a.stages & 1 && job.source), passes = job.source && !swaps;
+        i64 start = (i64)first * bytes;
+        if (swaps) pull_rows(job, start, run);
+        fetch_runs(weights, a.share * bytes, (passes ? job.source : job.weights) + start, (i64)stride * bytes, streams,
+                   run, swaps);
         fetch_book<F>(a, t.shared);
+        if (member() < job.count) outputs[member()] = output_row(a, job, member());
+        int groups = (u32)a.cols / 32, at_once = quotient(members(), groups);
+        int own = quotient(member(), groups), g = member() - own * groups;
+        float* parts = (float*)(inputs + a.span);
+        sync();
+        if (waiting) begin(), waiting = false;
         UNROLL_BY(1) for (int token = 0; token < job.count; token++) {
-            int out = output_row(a, job, token), lanes = 1 << a.way_bits;  // that share the sum of a row
-            const float* inputs_row = a.x[quotient(out, a.pairs_per_row)];
-            if (waiting) begin(), waiting = false;
-            Operand<F> x(a, inputs_row, g, inputs);
+            Operand<F> x(a, a.x[quotient(outputs[token], a.pairs_per_row)], g, inputs);
+            if (late) release_next();
             if (own < at_once)
-                UNROLL_BY(2) for (int r = own; r < staged_rows - a.share + rows; r += at_once)
-                    parts[r * pitch + g] = x.times(weights + r * bytes, g, groups, t.shared);
+                UNROLL_BY(2) for (int r = own; r < (streams - 1) * a.share + rows; r += at_once)
+                    parts[r * (groups | 1) + g] = x.times(weights + r * bytes, g, groups, t.shared);
             sync();
-            UNROLL_BY(1) for (int i = member(); i - lane() < rows << stream_bits + a.way_bits; i += members()) {
-                int stream = i >> a.way_bits & (1 << stream_bits) - 1, r = least(i >> a.way_bits + stream_bits, rows - 1);
-                float sum = 0, mixed = a.mix.data ? __ldcg(a.mix[out] + stream * stride + first + r) : 0;
-                UNROLL_BY(5) for (int j = i & lanes - 1; j < groups; j += lanes)
-                    sum += parts[(stream * a.share + r) * pitch + j];
-                UNROLL_BY(1) for (int step = 1; step < lanes << stream_bits; step *= 2) {
-                    if (step == lanes) sum = __fdividef(mixed / 4, 1 + fast_exp(-sum));
-                    sum += __shfl_xor_sync(~0u, sum, step);
-                }
-                if (i == r << a.way_bits + stream_bits) a.y[out][first + r] = sum;
-            }
+            store_sums(a, parts, outputs[token], first, rows);
         }
+        if (passes) copy_bytes(job.weights + start, weights, run, 0, 1);
     }
     end_after_previous(a, t, waiting);
 }

@@ -52,7 +52,7 @@ template <class F> FN void product_thin(const Product& a, Team t) {
         int ways = 1 << a.way_bits, tiles = warps() >> a.way_bits, row = 16 * tiles * t.x, rows = least(16 * tiles, a.rows - row);
         int first = blockIdx.z * a.share, end = least(first + a.share, a.cols), token = lane() / 4;
         int col = 16 * (warp() >> a.way_bits) < rows ? first + (warp() & ways - 1) * CHUNK : end;
-        int out = output_row(a, job, least(lane(), job.count - 1)), stage_bytes = 16 * a.pitch;
+        int stage_bytes = 16 * a.pitch;
         u8 *rings = t.shared + F::BOOK_BYTES, *ring = rings + warp() * a.stages * stage_bytes;
         uint4* x = (uint4*)(rings + warps() * a.stages * stage_bytes);
         Tile<F> tile(a, job, tiles * t.x + (warp() >> a.way_bits));
@@ -63,8 +63,9 @@ template <class F> FN void product_thin(const Product& a, Team t) {
         fetch_book<F>(a, t.shared);
         pull_rows(job, row * bytes_of<F>(a.cols), rows * bytes_of<F>(a.cols));
         UNROLL_BY(1) for (int stage = 0; stage < 2; stage++) fetch(stage, col + stage * ways * CHUNK);
-        if (member() < 8) outputs[member()] = out;
-        int source = out / a.pairs_per_row;
+        if (member() < 8) outputs[member()] = output_row(a, job, least(member(), job.count - 1));
+        sync();
+        int source = quotient(outputs[lane() % 8], a.pairs_per_row);
         if (waiting) begin(), waiting = false;
         float sum[4] = {};
         for (int at = first, stage = 0; at < end; at += a.span) {

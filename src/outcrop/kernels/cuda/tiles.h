@@ -86,13 +86,17 @@ FN void multiply(float (&sum)[4], const u32 (&w)[2][16], int j, uint4 b) {
     mma(sum, w[0][4 * j + 2], w[1][4 * j + 2], w[0][4 * j + 3], w[1][4 * j + 3], b.z, b.w);
 }
 
-// Loads that can come before await_previous() go to L2: L1 may still hold an earlier layer's values.
+// Loads that can come before await_previous() go to L2: L1 may still hold an earlier layer's values. L2 serves those
+// of one line in turn, so only one warp of a block asks.
 FN Job job_of(const Product& a, int y, int tile) {
-    if (!a.routes.jobs) return {(u8*)a.weights, nullptr, y * tile, least(tile, __ldcg(a.size) - y * tile)};
-    const u64* words = (const u64*)(a.routes.jobs + y);
-    u64 weights = __ldcg(words), source = __ldcg(words + 1), range = __ldcg(words + 2);
-    if (y >= __ldcg(a.routes.sizes)) return {};
-    return {(u8*)weights + a.weights, source ? (const u8*)source + a.weights : nullptr, (int)range, (int)(range >> 32)};
+    __shared__ u64 words[4];  // the job, and how many jobs or rows there are
+    if (member() < 3 && a.routes.jobs) words[member()] = __ldcg((const u64*)(a.routes.jobs + y) + member());
+    if (member() == members() - 1) words[3] = __ldcg(a.routes.jobs ? a.routes.sizes : a.size);
+    sync();
+    if (!a.routes.jobs) return {(u8*)a.weights, nullptr, y * tile, least(tile, (int)words[3] - y * tile)};
+    if (y >= (int)words[3]) return {};
+    const u8* source = words[1] ? (const u8*)words[1] + a.weights : nullptr;
+    return {(u8*)words[0] + a.weights, source, (int)words[2], (int)(words[2] >> 32)};
 }
 
 FN int output_row(const Product& a, const Job& job, int i) {
@@ -101,7 +105,7 @@ FN int output_row(const Product& a, const Job& job, int i) {
 
 FN float fast_silu(float x) { return __fdividef(x, 1 + fast_exp(-x)); }
 
-// For small numbers that are not negative.
+// For numbers below a million that are not negative.
 FN int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
 // Eight inputs from column c. Loading is apart from the rest, so that several loads can be in flight.
