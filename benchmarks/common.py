@@ -15,6 +15,8 @@ from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
 from outcrop.files.head import attach
 
+GREEDY = Sampling(temperature=0)
+
 
 @dataclass
 class Answer:
@@ -41,10 +43,10 @@ def ids(scheduler, first, length):
     return [(first + i) % scheduler.vocab_size for i in range(length)]
 
 
-def start(scheduler, prompt, count, **fields):
+def start(scheduler, prompt, count, sampling=GREEDY, **fields):
     """Returns a function that waits for the answer."""
     events, tokens, began = SimpleQueue(), [], time.perf_counter()
-    scheduler.submit(Request(prompt, count, Sampling(temperature=0), **fields), events.put)
+    scheduler.submit(Request(prompt, count, sampling, **fields), events.put)
 
     def wait():
         while not isinstance(event := events.get(), Finished):
