@@ -53,6 +53,8 @@ class Exchange:
             "sizes": (integer, (2,)),  # rows, outputs
             "terms": (record("Terms"), (1,)),
             "wanted": (integer, (outputs,)),
+            "parking": (record("Copy"), (2,)),  # a window's residuals, in and out
+            "one": (integer, (1,)),
             "sequences": (row, (sequences,)),
             "pages": (integer, (sequences, layout.page_count)),
             "rows": (row, (rows,)),
@@ -64,8 +66,6 @@ class Exchange:
             "tokens": (integer, (outputs,)),
             "lanes": (record("Lanes"), (1,)),
             "given": (np.dtype(np.int64), (layout.experts[0].count if layout.experts else 1,)),
-            "parking": (record("Copy"), (2,)),  # a window's residuals, in and out
-            "one": (integer, (1,)),
         }
         self.at = {
             name: self.region.take(kind.itemsize * int(np.prod(shape))) for name, (kind, shape) in self._shapes.items()
@@ -92,10 +92,11 @@ class Exchange:
         """Records the copy, points `ops` at it, and returns where its parts will be."""
         near = ops.buffers.take(nbytes := self.at["rows"].offset + ops.rows * record("Row").itemsize)
         ops.copy(self.at["sizes"], near, nbytes)
-        fields = {name: near.at(self.at[name].offset) for name in ("rows", "sequences", "pages")}
+        parts = {name: near.at(array.offset) for name, array in self.at.items() if array.offset < nbytes}
+        fields = {name: parts[name] for name in ("rows", "sequences", "pages")}
         ops.size, ops.batch = near, struct("Batch", size=near, page_stride=self.layout.page_count, **fields)
         ops.sequences = min(self.layout.sequences, ops.rows)
-        return {"outputs": near.at(4)} | {name: near.at(self.at[name].offset) for name in ("terms", "wanted")}
+        return parts | {"outputs": near.at(4)}
 
     def write(self, parts: Sequence[Part], tables: Collection[Table]) -> tuple[int, int]:
         """Returns the numbers of rows and outputs."""

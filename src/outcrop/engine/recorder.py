@@ -123,8 +123,8 @@ class Recorder:
         step, logits = Step(ops, Lanes(ops, near["terms"], homes, stage_slots, given), exchange.rows_of), None
 
         def park(which: int) -> None:
-            copies = exchange.at["parking"].at(which * record("Copy").itemsize)
-            ops.emit("move", struct("Move", size=exchange.at["one"], copies=copies), (min(rows, 512), 1), 512)
+            copies = near["parking"].at(which * record("Copy").itemsize)
+            ops.emit("move", struct("Move", size=near["one"], copies=copies), (min(rows, 512), 1), 512)
 
         x = model.embed(step) if first == 0 else ops.new(self.residual_cols)
         if first > 0:

@@ -32,12 +32,13 @@ class Lists:
     def read(self, disk: Disk, layer: Experts, threads: int) -> Launch:
         return disk.launch(layer, threads, reads=self.reads, size=self.read_count)
 
-    def run(self, ops: Ops, layer: Experts, x: Array) -> Array:
-        """Each listed pair's expert, into that pair's row."""
-        hidden = ops.product(x, layer.inner, routed=Routed(self.routes, layer.count, layer.top_k, per_token=True))
-        return ops.product(
-            hidden, layer.outer, swiglu=True, routed=Routed(self.routes, layer.count, layer.top_k, False)
-        )
+    def inner(self, ops: Ops, layer: Experts, x: Array) -> Array:
+        """Gate and up of each listed pair's expert, into that pair's row."""
+        return ops.product(x, layer.inner, routed=Routed(self.routes, layer.count, layer.top_k, per_token=True))
+
+    def outer(self, ops: Ops, layer: Experts, hidden: Array) -> Array:
+        routed = Routed(self.routes, layer.count, layer.top_k, per_token=False)
+        return ops.product(hidden, layer.outer, swiglu=True, routed=routed)
 
 
 class CpuLane:
@@ -70,7 +71,8 @@ class CpuLane:
             ops.launches.append(self.lists.read(disk, layer, self.threads))
             ops.emit("announce", struct("Arrive", mailbox=self.mailbox), (1,))
         with self.own.scope():
-            ops.combine(self.out, weights=self.lists.weights, y=self.lists.run(ops, layer, self.x), top_k=layer.top_k)
+            y = self.lists.outer(ops, layer, self.lists.inner(ops, layer, self.x))
+            ops.combine(self.out, weights=self.lists.weights, y=y, top_k=layer.top_k)
         self.programs.append(ops.launches)
         return len(self.programs) - 1
 
@@ -152,8 +154,8 @@ class Lanes:
         """None if no step can find an expert there. A window brings its own."""
         return self.homes.disk if self.homes and self.homes.tiers.plan.transit.slots and not self.given else None
 
-    def compute(self, work: Work) -> Array:
-        """Returns a row for each pair. Those of the CPU lane's pairs are left as they were."""
+    def begin(self, work: Work) -> Array:
+        """Brings the experts that this device computes, and returns their gate and up."""
         ops, args = self.ops, work.args
         if self._disk:
             if isinstance(ops, CpuOps):
@@ -162,14 +164,16 @@ class Lanes:
         if self.stage_slots:
             ops.emit("move", struct("Move", size=args.moves, copies=args.pulls), (16, 8), 512)
             ops.emit("arrive", struct("Arrive", **work.waiting), (1,), 32)
-        y = work.lists.run(ops, work.layer, work.x)
-        if self.stage_slots:
-            ops.emit("move", struct("Move", size=args.moves + 4, copies=args.keeps), (16, 16), 512)
-        return y
+        return work.lists.inner(ops, work.layer, work.x)
 
-    def combine(self, work: Work, y: Array, out: Array, shared: Array | None = None, gate: Array | None = None) -> None:
-        cpu = self.homes and self.homes.cpu
-        self.ops.combine(
+    def finish(
+        self, work: Work, hidden: Array, out: Array, shared: Array | None = None, gate: Array | None = None
+    ) -> None:
+        ops, cpu = self.ops, self.homes and self.homes.cpu
+        y = work.lists.outer(ops, work.layer, hidden)
+        if self.stage_slots:
+            ops.emit("move", struct("Move", size=work.args.moves + 4, copies=work.args.keeps), (16, 16), 512)
+        ops.combine(
             out, weights=work.lists.weights, y=y, top_k=work.layer.top_k, shared=shared, shared_gate=gate,
             cost=work.args.cost, cpu_out=cpu and cpu.out, **work.waiting,
         )  # fmt: skip

@@ -25,7 +25,7 @@ class NoCardError(OutcropError):
 
 class Card(Gpu):
     def __init__(self) -> None:
-        self._cleanup, self._thread = ExitStack(), threading.local()
+        self._thread = threading.local()
         self._functions: dict[compiler.Kernel, Any] = {}
         try:
             (status,) = driver.cuInit(0)
@@ -51,13 +51,15 @@ class Card(Gpu):
         driver.cuDevicePrimaryCtxSetFlags(self._card, driver.CUctx_flags.CU_CTX_SCHED_YIELD)
         status, self._context = driver.cuDevicePrimaryCtxRetain(self._card)
         self._check("cuDevicePrimaryCtxRetain", status)
-        self._cleanup.callback(driver.cuDevicePrimaryCtxRelease, self._card)
-        # The driver sets a stack aside for every thread that the card can hold, and grows it when a kernel needs more.
-        self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, 128)
-        self._stream = self._make("cuStreamCreate", "cuStreamDestroy", 0)
-        self._sends = self._make("cuStreamCreate", "cuStreamDestroy", 1)  # 1: it never waits for the others
-        self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", 1)
-        free, total = self.call("cuMemGetInfo")
+        with ExitStack() as self._cleanup:  # a context that stayed open would hold its VRAM
+            self._cleanup.callback(driver.cuDevicePrimaryCtxRelease, self._card)
+            # The driver sets a stack aside for every thread that the card can hold, and grows it for a larger need.
+            self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, 128)
+            self._stream = self._make("cuStreamCreate", "cuStreamDestroy", 0)
+            self._sends = self._make("cuStreamCreate", "cuStreamDestroy", 1)  # 1: it never waits for the others
+            self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", 1)
+            free, total = self.call("cuMemGetInfo")
+            self._cleanup = self._cleanup.pop_all()
         self.first_free, self._context_bytes = free, min(total - free, CONTEXT_LIMIT)
 
     def call(self, function: str, *args: object) -> list[Any]:
@@ -69,9 +71,9 @@ class Card(Gpu):
 
     def _check(self, function: str, status: Any) -> None:
         if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            remedy = "use --device cpu" if function.startswith("cuDevice") else "lower --vram-budget-gib"
             raise OutOfMemoryError(
-                f"{self.name} ran out of memory in {function}. Close other programs that use it, "
-                "or lower --vram-budget-gib."
+                f"{self.name} ran out of memory in {function}. Close other programs that use it, or {remedy}."
             )
         if status:
             raise OutcropError(f"{self.name} failed in {function} with {status.name}. Restart, or use --device cpu.")

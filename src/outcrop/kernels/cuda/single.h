@@ -139,21 +139,16 @@ FN void store_sums(const Product& a, const float* parts, int out, int first, int
 template <class F> FN void product_single(const Product& a, Team t) {
     __shared__ int outputs[8];
     if (a.beside) release_next();
-    else if (!a.early) await_previous();
+    else if (!a.early) begin();
     bool waiting = a.early && !a.beside;
     Job job = a.routes.jobs ? job_of(a, t.y, 1) : Job{(u8*)a.weights, nullptr, 0, 1};
-    bool late = a.stages & 2 && job.source;
-    if (!a.early && !late) release_next();
     if (job.count > 0) {
         int streams = a.mix.data ? 4 : 1, stride = a.mix.data ? a.rows / 4 : a.rows, bytes = bytes_of<F>((u32)a.cols);
         int first = t.x * a.share, rows = least(a.share, stride - first), run = rows * bytes + 15 & ~15;
         u8 *weights = t.shared + F::BOOK_BYTES, *inputs = weights + streams * a.share * bytes + 16;
-        // An expert that is pulled goes straight to shared memory, and from there to its slot, unless the two swap.
-        bool swaps = (u64)job.source & 1 || (a.stages & 1 && job.source), passes = job.source && !swaps;
         i64 start = (i64)first * bytes;
-        if (swaps) pull_rows(job, start, run);
-        fetch_runs(weights, a.share * bytes, (passes ? job.source : job.weights) + start, (i64)stride * bytes, streams,
-                   run, swaps);
+        pull_rows(job, start, run);
+        fetch_runs(weights, a.share * bytes, job.weights + start, (i64)stride * bytes, streams, run, job.source);
         fetch_book<F>(a, t.shared);
         if (member() < job.count) outputs[member()] = output_row(a, job, member());
         int groups = (u32)a.cols / 32, at_once = quotient(members(), groups);
@@ -163,14 +158,12 @@ template <class F> FN void product_single(const Product& a, Team t) {
         if (waiting) begin(), waiting = false;
         UNROLL_BY(1) for (int token = 0; token < job.count; token++) {
             Operand<F> x(a, a.x[quotient(outputs[token], a.pairs_per_row)], g, inputs);
-            if (late) release_next();
             if (own < at_once)
                 UNROLL_BY(2) for (int r = own; r < (streams - 1) * a.share + rows; r += at_once)
                     parts[r * (groups | 1) + g] = x.times(weights + r * bytes, g, groups, t.shared);
             sync();
             store_sums(a, parts, outputs[token], first, rows);
         }
-        if (passes) copy_bytes(job.weights + start, weights, run, 0, 1);
     }
     end_after_previous(a, t, waiting);
 }
