@@ -46,7 +46,9 @@ def instances(parameters, name, args):
 
 
 def test_the_search_finds_the_kernels():
-    assert {"copy", "attend_tiles", "product_thin", "product_wide"} <= {name for _, name, _ in ENTRIES}
+    assert {"copy", "attend_tiles", "product_single", "product_thin", "product_wide"} <= {
+        name for _, name, _ in ENTRIES
+    }
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=[name for _, name, _ in ENTRIES])

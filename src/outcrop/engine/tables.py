@@ -1,5 +1,6 @@
 """Reads each token's rows of the tables that stay on disk: the embedding and the n-grams."""
 
+from bisect import bisect
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,6 @@ from outcrop.kernels.args import struct
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Launch
 from outcrop.kernels.memory import Array
-from outcrop.kernels.ops import THIN_ROWS
 from outcrop.layout.layout import Ids, Layout, Table
 
 
@@ -17,9 +17,8 @@ class TableReader:
     def __init__(self, layout: Layout, table: Table, pool: Pool, rows: int, out: Array) -> None:
         self._file, self._table, self._pool = layout.file, table, pool
         self._indices, self._counts = np.zeros(rows * table.per_token, np.int64), np.zeros(2, np.int32)  # rows, failed
-        self._programs = pool.prepare(
-            [[self._launch(self._indices, self._counts, out, n)] for n in (1, 4 * pool.threads)]
-        )
+        teams = 1, pool.threads, 4 * pool.threads
+        self._programs = pool.prepare([[self._launch(self._indices, self._counts, out, n)] for n in teams])
 
     def _launch(self, indices: Ids, counts: np.typing.NDArray[np.int32], out: Array | None, teams: int) -> Launch:
         tensor = self._table.tensor
@@ -39,8 +38,8 @@ class TableReader:
         if back and len(runs) > 1:  # one call serves them all, and the rows across the joins are dropped
             kept = [i >= back for run in runs for i in range(len(run))][back:]
             indices = indices.reshape(len(kept), -1)[kept].ravel()
-        self._indices[: len(indices)], self._counts[:] = indices, (rows := len(indices) // self._table.per_token, 0)
-        self._pool.start(self._programs[rows > THIN_ROWS])
+        self._indices[: len(indices)], self._counts[:] = indices, (len(indices) // self._table.per_token, 0)
+        self._pool.start(self._programs[bisect((8, 4096), len(indices))])
         self._pool.wait()
         if self._counts[1]:
             raise ModelError(f"Cannot read {self._table.tensor.path} any more. Check that it is whole, and the disk.")

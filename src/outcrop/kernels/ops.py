@@ -268,7 +268,7 @@ class Ops(ABC):
             for first in range(0, self.rows, rows):
                 args = struct("IndexScores", batch=self.batch, scores=scores, picks=picks, first_row=first, **fields)
                 self.emit_scores(kv, args, rows)
-                self.emit("index_picks", args, (1, rows), 1024 if self.thin else 256, 4112)
+                self.emit("index_picks", args, (1, rows), 1024 if self.thin else 512, 4112)
         return picks
 
     def emit_scores(self, kv: Quant, args: Any, rows: int) -> None:

@@ -11,7 +11,7 @@ from outcrop.kernels.ops import THIN_ROWS
 from outcrop.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Transit, Window
 
-CPU_CHUNK, GPU_CHUNK = 512, 4096  # longer chunks are no faster
+CPU_CHUNK, GPU_CHUNK = 512, 8192  # longer chunks are no faster
 LAUNCH_BYTES, CODE_BYTES = 8 << 10, 96 * MIB  # VRAM for a graph's node; for kernels and rounding (H200)
 PROMPT_CACHE = 8 * GIB  # at most, unless an option says so
 

@@ -199,9 +199,10 @@ struct Product {  // y = activation(x) . weights^T
     int pairs_per_row;  // of x
     int swiglu;         // x is [gate | up]
     float silu;         // if not 0: the activation is silu(x * this)
-    int share, span;    // columns for one block, and of inputs staged at once
+    int share, span;    // columns for one block, and of inputs staged at once; for product_single, rows and bytes
     int pitch, stages;  // bytes between staged rows; chunks of them per warp
-    int way_bits;       // the logarithm of the number of warps that share a tile
+    int way_bits;       // the logarithm of the number of warps that share a tile, or of lanes that share a row
+    int splits;         // of the columns
     int early, beside;  // the weights are known, or x too, before the previous kernel ends
     int panels;         // may sum in another order when that is faster
 };

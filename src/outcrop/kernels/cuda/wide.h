@@ -78,8 +78,8 @@ FN void store_results(const Product& a, Team t, const float* results, const int*
     }
 }
 
-// Up to TOKENS tokens. Each warp takes its own tile, and fetches its next bytes while it multiplies. With a.share, the
-// grid's z splits the columns, and `add_splits` must follow.
+// Up to TOKENS tokens. Each warp takes its own tile, and fetches its next bytes while it multiplies. If the grid's z
+// splits the columns, `add_splits` must follow.
 template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
     constexpr int SPAN = F::BLOCK > 128 ? F::BLOCK : 128;
     __shared__ int outputs[TOKENS];
@@ -135,12 +135,12 @@ template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
     }
 }
 
-// x has a.stages rows for each of y.
+// x has a.splits rows for each of y.
 FN void add_splits(const Product& a, Team t) {
     if (t.y >= *a.size) return;
     FEW(r, a.rows) {
         float sum = 0;
-        UNROLL_BY(4) for (int z = 0; z < a.stages; z++) sum += a.x[t.y * a.stages + z][r];
+        UNROLL_BY(4) for (int z = 0; z < a.splits; z++) sum += a.x[t.y * a.splits + z][r];
         a.y[t.y][r] = sum;
     }
 }

@@ -1,0 +1,150 @@
+"""Which kernel runs a product on the GPU, and how its blocks divide the matrix. The sizes were tuned on an H200."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from outcrop.files.quants import Quant
+from outcrop.kernels.codebooks import codebook_bytes
+from outcrop.kernels.memory import Matrix, ceil_div, round_up
+from outcrop.kernels.ops import Ops, Routed
+
+THIN_WARPS = 24  # per processor, up to which a thin product splits its rows
+INPUT_BYTES = 20 << 10  # that a thin product stages at once, so that several blocks share a processor
+WIDE_SHAPES = (128, 8), (64, 8), (64, 4), (64, 2)  # tokens and warps, best first
+STATIC_BYTES = 2048  # at most, of a kernel's own shared variables
+
+
+def _pitch(quant: Quant, cols: int) -> int:
+    """Room for a staged row at any alignment. An odd multiple of 16 bytes spreads rows over the banks."""
+    return 16 * (ceil_div(quant.nbytes(cols) + 19, 16) | 1)
+
+
+def _log2(n: int) -> int:
+    return max(n, 1).bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Products:
+    ops: Ops
+    processors: int
+    shared_limit: int
+    routed: Routed | None
+
+    def record(self, parts: list[tuple[Matrix, Any]]) -> None:
+        ops, packed = self.ops, None
+        with nullcontext() if ops.thin else ops.buffers.scope():  # kernels that overlap must not share memory
+            for matrix, args in parts:
+                args.beside &= ops.thin
+                args.early = not (self.routed and self.routed.per_token)
+                if ops.job_tokens > 8 and matrix.cols % 32 == 0:
+                    args.packed = packed = packed or self._pack(args)
+                    self._wide(matrix, args)
+                elif self._suits_single(matrix, args):
+                    self._single(matrix, args)
+                elif matrix.quant.name == "F32" or matrix.cols % 32:
+                    grid = ceil_div(matrix.rows, 8), self._jobs(ops.job_tokens if self.routed else 8)
+                    ops.emit(f"product_exact<{matrix.quant.name}>", args, grid)
+                else:
+                    self._thin(matrix, args)
+
+    def _jobs(self, tokens: int) -> int:
+        if not self.routed:
+            return ceil_div(self.ops.rows, tokens)
+        pairs = self.ops.rows * self.routed.top_k
+        return min(pairs, self.routed.experts + pairs // tokens)
+
+    def _room(self, quant: Quant) -> int:
+        """A block's shared memory, besides its codebook."""
+        return self.shared_limit - STATIC_BYTES - codebook_bytes(quant.name)
+
+    @staticmethod
+    def _single_sizes(matrix: Matrix, args: Any) -> tuple[int, int, int]:
+        """The rows of a block are a multiple of the first. Then its bytes for inputs, and for each row."""
+        groups, row_bytes = matrix.cols // 32, matrix.quant.nbytes(matrix.cols)
+        activated = 4 * matrix.cols * bool(args.swiglu or args.silu)
+        inputs = round_up(36 * groups, 16) if matrix.quant.block > 1 else activated
+        return 16 // math.gcd(16, row_bytes), inputs, (row_bytes + 4 * (groups | 1)) * (4 if args.mix.data else 1)
+
+    def _suits_single(self, matrix: Matrix, args: Any) -> bool:
+        """Nearly every job must have one token, and a block must hold whole rows from a multiple of 16 bytes on."""
+        ops, routed = self.ops, self.routed
+        lone = ops.rows == 1 or (routed and ops.thin and 4 * ops.rows * routed.top_k <= routed.experts)
+        if not lone or ops.deterministic or matrix.cols % 32 or matrix.cols > 32768:
+            return False
+        step, inputs, per_row = self._single_sizes(matrix, args)
+        aligned = not args.mix.data or matrix.rows // 4 % step == 0
+        return aligned and 16 + inputs + step * per_row <= self._room(matrix.quant)
+
+    def _single(self, matrix: Matrix, args: Any) -> None:
+        quant, groups, jobs, streams = matrix.quant, matrix.cols // 32, self._jobs(8), 4 if args.mix.data else 1
+        (step, args.span, per_row), rows = self._single_sizes(matrix, args), matrix.rows // streams
+        each = jobs * rows * per_row // self.processors
+        if each > min(160 << 10, self.shared_limit // 2 + (32 << 10)):  # blocks take turns, while the next ones load
+            threads, blocks = 320, ceil_div(each, min(52 << 10, self.shared_limit // 4))
+        elif quant.block > 1 and each > 24 << 10:  # all of it is fetched at once, and unpacking takes the time
+            threads, blocks = 640, 1
+        else:
+            threads, blocks = 160, 1 if groups > 160 else 2
+        threads = round_up(max(threads // groups, 1) * groups, 32)
+        share = round_up(ceil_div(rows, max(blocks * self.processors // jobs, 1)), step)
+        args.share = min(share, (self._room(quant) - 16 - args.span) // per_row // step * step)
+        args.way_bits = _log2(min(threads // (args.share * streams), 32 // streams))
+        shared = codebook_bytes(quant.name) + 16 + args.span + args.share * per_row
+        self.ops.emit(f"product_single<{quant.name}>", args, (ceil_div(rows, args.share), jobs), threads, shared)
+
+    def _thin(self, matrix: Matrix, args: Any) -> None:
+        """To be deterministic, nothing that orders a sum may depend on the number of rows."""
+        ops, routed, quant, room = self.ops, self.routed, matrix.quant, self._room(matrix.quant)
+        tiles, jobs, chunk = ceil_div(matrix.rows, 16), self._jobs(8), 256 if quant.nbytes(256) <= 224 else 128
+        chunks, tokens, args.pitch = ceil_div(matrix.cols, chunk), min(ops.rows, 8), _pitch(quant, chunk)
+        warps = next(n for n in (8, 4, 2, 1) if 32 * n * args.pitch + 16 * chunk <= room)
+        # With few tiles, several warps share each one's chunks.
+        work = tiles * (jobs if not ops.deterministic else routed.top_k if routed else 1)
+        args.way_bits = _log2(min(THIN_WARPS * self.processors // work, 2 * chunks - 1, warps))
+        ways = 1 << args.way_bits
+        blocks, turns = ceil_div(tiles * ways, warps), ceil_div(chunks, ways)
+        # With fewer still, so do several blocks.
+        few = blocks * jobs < min(self.processors, 512) and not (routed or ops.deterministic or args.mix.data)
+        splits = turns if few and turns > 3 else 1
+        if splits > 1:
+            arrivals = ops.constants.arrivals
+            args.partial = ops.new(splits * matrix.rows).address
+            args.arrivals = arrivals.at(len(ops.launches) % 8 * 4 * arrivals.stride).address
+        # Shared memory has each warp's next chunks, and as many columns of the inputs as fit.
+        args.share, args.stages = ceil_div(turns, splits) * ways * chunk, min(ceil_div(turns, splits), 2)
+        staged = 16 * args.pitch * args.stages * warps
+        args.span = min(args.share, chunks * chunk, min(INPUT_BYTES, room - staged) // (2 * tokens * chunk) * chunk)
+        shared = codebook_bytes(quant.name) + staged + 2 * tokens * args.span
+        if self.processors < blocks * jobs <= 2 * self.processors and not (routed and args.early):
+            shared = max(shared, self.shared_limit // 3)  # or the first processors to fall idle would take three each
+        ops.emit(f"product_thin<{quant.name}>", args, (blocks, jobs, splits), 32 * warps, shared)
+
+    def _pack(self, args: Any) -> int:
+        inputs = self.ops.rows * (self.routed.top_k if self.routed and not self.routed.per_token else 1)
+        packed = self.ops.buffers.take(2 * inputs * round_up(args.cols, 128)).address
+        self.ops.emit("pack", args, (inputs,), min(args.cols // 8, 256))
+        return packed
+
+    def _wide(self, matrix: Matrix, args: Any) -> None:
+        ops, quant = self.ops, matrix.quant
+        args.pitch = _pitch(quant, max(quant.block, 128))
+        for tokens, warps in WIDE_SHAPES:
+            staged = 1024 + 512 * tokens + 16 * warps * args.pitch  # the first is for alignment
+            suits = tokens == ops.job_tokens if self.routed else tokens == 64 or ops.rows > 64
+            if suits and staged <= self._room(quant):
+                break
+        blocks, jobs = ceil_div(matrix.rows, 16 * warps), self._jobs(tokens)
+        # With few rows and few tokens, the blocks would leave most of the card idle.
+        splits = 1 if self.routed or args.mix.data else min(2 * self.processors // (blocks * jobs), matrix.cols // 512)
+        args.share = round_up(ceil_div(matrix.cols, max(splits, 1)), 256)
+        splits, summing = ceil_div(matrix.cols, args.share), type(args).from_buffer_copy(args)
+        if splits > 1:
+            parts = ops.new(matrix.rows, splits)
+            args.y = summing.x = parts.address, parts.stride
+            summing.splits = splits
+        shared = codebook_bytes(quant.name) + staged
+        ops.emit(f"product_wide<{quant.name}, {tokens}>", args, (blocks, jobs, splits), 32 * warps, shared)
+        if splits > 1:
+            ops.emit("add_splits", summing, (1, ops.rows), min(matrix.rows, 1024))
