@@ -37,7 +37,8 @@ template <class KV> struct Cached {
             WARPS(run, ceil_div(n, 32)) {
                 int first = 32 * run, count = least(32, n - first);
                 F16 scale;
-                scale.set(bits_float(warp_max(count, 0u, [&](int i) { return float_bits(x[first + i]) << 1; }) >> 1) / 127);
+                u32 top = warp_max(count, 0u, [&](int i) { return float_bits(x[first + i]) << 1; }) >> 1;
+                scale.set(bits_float(top) / 127);
                 float inverse = scale.get() > 0 ? 1 / scale.get() : 0;
                 LANES(i, count) at[first + i] = (int)rintf(most(least(x[first + i] * inverse, 127.0f), -127.0f));
                 if (lane() == 0) ((F16*)scales)[run] = scale;

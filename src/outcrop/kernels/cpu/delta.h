@@ -8,7 +8,8 @@ FN void delta_vectors(const Delta& a, Team t) {
     int n = a.key_dim, area = n * a.value_dim;
     float *betas = (float*)t.shared, *decays = betas + seq.count, scale = 1.0f / sqrtf(n);
     EACH(i, seq.count)
-        betas[i] = sigmoid(a.beta[seq.first + i][t.x]), decays[i] = expf(log_decay(a, t.x, a.alpha[seq.first + i][t.x]));
+        betas[i] = sigmoid(a.beta[seq.first + i][t.x]),
+        decays[i] = expf(log_decay(a, t.x, a.alpha[seq.first + i][t.x]));
     for (int c = 0; c < a.value_dim; c += WIDTH) {
         float* state = a.state[seq.state_out] + t.x * area + c * n;
         if (seq.state_in < 0) std::memset(state, 0, 4 * WIDTH * n);

@@ -1,4 +1,4 @@
-// Attention and the indexer's scores on tensor cores, for an fp16 or int8 cache. Warps work alone, straight from the cache.
+// Attention and the indexer's scores on tensor cores, for an fp16 or int8 cache. Each warp reads it by itself.
 #pragma once
 
 FN uint4 eight_halves(const float* x) {
@@ -12,8 +12,10 @@ template <class KV> FN uint4 eight_halves(Cached<KV> cached, int i) {
     if constexpr (Cached<KV>::BYTES) {
         u64 raw = *(const u64*)(cached.at + i) ^ 0x8080808080808080ull;
         u32 scale = cached.scales[i / 32].raw * 0x10001u, out[4];
-        UNROLL for (int j = 0; j < 4; j++)
-            out[j] = scale_halves(pick_bytes(raw >> j / 2 * 32, 0x64646464, j % 2 ? 0x4342 : 0x4140), 0x64806480, scale, 0);
+        UNROLL for (int j = 0; j < 4; j++) {
+            u32 two = pick_bytes(raw >> j / 2 * 32, 0x64646464, j % 2 ? 0x4342 : 0x4140);
+            out[j] = scale_halves(two, 0x64806480, scale, 0);
+        }
         return {out[0], out[1], out[2], out[3]};
     } else {
         return *(const uint4*)(cached.at + 2 * i);
@@ -54,7 +56,8 @@ template <class KV, int DIM> FN void attend_tiles(const Attend& a, Team team) {
         auto cell_at = [&](int key) { return visible.find(a, least(key + lane() % 16, visible.end - 1)); };
         auto prefetch_cell = [&](int cell) {  // a lone warp has nothing else to hide the wait behind
             const u8* at = Cached<KV>(a, cell, kv_head).at;
-            UNROLL for (int i = 0; i < Cached<KV>::bytes(DIM); i += 256) prefetch(at + least(i + lane() / 16 * 128, Cached<KV>::bytes(DIM) - 1));
+            UNROLL for (int i = 0; i < Cached<KV>::bytes(DIM); i += 256)
+                prefetch(at + least(i + lane() / 16 * 128, Cached<KV>::bytes(DIM) - 1));
         };
         for (int key = visible.first, cell = cell_at(key); key < visible.end; key += 16) {
             auto entry = [&](int j) { return Cached<KV>(a, __shfl_sync(~0u, cell, j), kv_head); };
@@ -134,7 +137,8 @@ template <int DIM, int TILES> FN void index_tiles(const IndexScores& a, Team tea
                 uint4 keys[2][DIM / 32];
                 UNROLL for (int i = 0; i < 2; i++) {
                     u32 cell = a.batch.cell(row.sequence, least(block + 8 * i, blocks - 1) * a.ratio);
-                    UNROLL for (int c = 0; c < DIM / 32; c++) keys[i][c] = ((const uint4*)((const F16*)a.keys + cell / a.ratio * (i64)DIM))[4 * c + t];
+                    const F16* key = (const F16*)a.keys + cell / a.ratio * (i64)DIM;
+                    UNROLL for (int c = 0; c < DIM / 32; c++) keys[i][c] = ((const uint4*)key)[4 * c + t];
                 }
                 UNROLL for (int n = 0; n < TILES; n++) {
                     float s[4] = {};
@@ -145,7 +149,8 @@ template <int DIM, int TILES> FN void index_tiles(const IndexScores& a, Team tea
                     if (!paired) score += __shfl_xor_sync(~0u, score, 2);
                     int r = base + (n << paired) + paired * (t / 2), mine = block + t % 2 * 8;
                     float* out = a.scores[r - a.first_row] + mine;
-                    if ((paired || t < 2) && r >= first && r <= run_end && mine < blocks) *out = head ? *out + score : score;
+                    if ((paired || t < 2) && r >= first && r <= run_end && mine < blocks)
+                        *out = head ? *out + score : score;
                 }
             }
         }

@@ -69,7 +69,8 @@ template <int KEYS> FN void delta_columns(const Delta& a, Team t) {
                 }
                 out[c] = across_lanes<8>(out[c], Add{});
             }
-            if (part < 2) a.out[seq.first + first + j][16 * t.x + col + part] = (part ? out[1] : out[0]) * (1 / sqrtf(KEYS));
+            if (part < 2)
+                a.out[seq.first + first + j][16 * t.x + col + part] = (part ? out[1] : out[0]) * (1 / sqrtf(KEYS));
             if (token.mark) store(a.state[seq.state_out] + token.mark);
         }
     }

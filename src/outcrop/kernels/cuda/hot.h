@@ -23,7 +23,8 @@ template <class KV> FN void fetch_blocks(const Attend& a, Team t) {
     if (!a.hot.has(cell))
         FEW(i, a.kv_heads * chunks) {
             Cached<KV> near(a.hot.cache, cell % a.hot.cells, i / chunks, a.kv_heads, a.dim);
-            ((u64*)near.at)[i % chunks] = ((u64*)Cached<KV>(a.cache, cell, i / chunks, a.kv_heads, a.dim).at)[i % chunks];
+            Cached<KV> far(a.cache, cell, i / chunks, a.kv_heads, a.dim);
+            ((u64*)near.at)[i % chunks] = ((u64*)far.at)[i % chunks];
         }
     sync();
     if (member() == 0) a.hot.tags[a.hot.place(cell)] = cell / a.ratio + 1;

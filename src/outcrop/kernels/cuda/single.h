@@ -51,10 +51,9 @@ template <class F, bool FLOATS = F::BLOCK == 1> struct Operand {
                 if (i - lane() >= a.cols / 4) break;
                 float top = fmaxf(fmaxf(fabsf(v[j].x), fabsf(v[j].y)), fmaxf(fabsf(v[j].z), fabsf(v[j].w)));
                 top = fmaxf(across_lanes<8>(top, Max{}), 1e-30f);
-                float inverse = __fdividef(127, top), whole = 3 << 22;  // a sum with that has the integer in its low bits
-                auto two = [&](float low, float high) {
-                    return pick_bytes(float_bits(fmaf(low, inverse, whole)), float_bits(fmaf(high, inverse, whole)), 0x40);
-                };
+                float inverse = __fdividef(127, top);
+                auto rounded = [&](float x) { return float_bits(fmaf(x, inverse, 3 << 22)); };  // in the low bits
+                auto two = [&](float low, float high) { return pick_bytes(rounded(low), rounded(high), 0x40); };
                 if (i >= a.cols / 4) continue;
                 ((u32*)staged)[i] = pick_bytes(two(v[j].x, v[j].y), two(v[j].z, v[j].w), 0x5410);
                 if (i % 8 == 0) scales[i / 8] = top * (1.0f / 127) + 0 * v[j].x;  // a NaN must not vanish
@@ -67,7 +66,7 @@ template <class F, bool FLOATS = F::BLOCK == 1> struct Operand {
 
     FN float times(const u8* row, int g, int, const u8* book) const {
         Group<F> group(row, g, book);
-        constexpr bool SIGNS = F::BIAS == 64;  // then the codes are magnitudes, and the negative ones are taken off twice
+        constexpr bool SIGNS = F::BIAS == 64;  // then codes are magnitudes, and negative ones are taken off twice
         int dots[2] = {}, negative[2] = {};
         UNROLL for (int i = 0; i < 8; i++) {
             int h = i / 4 * F::HALVES;

@@ -16,7 +16,8 @@ FN void join_splits(const Product& a, const Job& job, int row, int rows) {
         float sum = 0;
         for (int first = 0; first < gridDim.z; first += 12) {
             float part[12];
-            UNROLL for (int z = 0; z < 12; z++) part[z] = first + z < gridDim.z ? __ldcg(partial + (first + z) * a.rows) : 0;
+            UNROLL for (int z = 0; z < 12; z++)
+                part[z] = first + z < gridDim.z ? __ldcg(partial + (first + z) * a.rows) : 0;
             UNROLL for (int z = 0; z < 12; z++) sum += part[z];
         }
         a.y[token][row + i % rows] = sum;
@@ -49,7 +50,8 @@ template <class F> FN void product_thin(const Product& a, Team t) {
     bool waiting = a.early && !a.beside;
     Job job = job_of(a, t.y, 8);
     if (job.count > 0) {
-        int ways = 1 << a.way_bits, tiles = warps() >> a.way_bits, row = 16 * tiles * t.x, rows = least(16 * tiles, a.rows - row);
+        int ways = 1 << a.way_bits, tiles = warps() >> a.way_bits;
+        int row = 16 * tiles * t.x, rows = least(16 * tiles, a.rows - row);
         int first = blockIdx.z * a.share, end = least(first + a.share, a.cols), token = lane() / 4;
         int col = 16 * (warp() >> a.way_bits) < rows ? first + (warp() & ways - 1) * CHUNK : end;
         int stage_bytes = 16 * a.pitch;
@@ -100,7 +102,9 @@ template <class F> FN void product_thin(const Product& a, Team t) {
                 total = mixed * sigmoid(total) / 4, used &= r < 4;
                 UNROLL for (int step = 4; step < 16; step *= 2) total += __shfl_xor_sync(~0u, total, step);
             }
-            if (used) (gridDim.z > 1 ? a.partial + ((i64)outputs[i] * gridDim.z + blockIdx.z) * a.rows : a.y[outputs[i]])[y] = total;
+            if (!used) continue;
+            if (gridDim.z > 1) a.partial[((i64)outputs[i] * gridDim.z + blockIdx.z) * a.rows + y] = total;
+            else a.y[outputs[i]][y] = total;
         }
         if (gridDim.z > 1) join_splits(a, job, row, rows);
     }

@@ -15,8 +15,9 @@ template <class F> FN void decode(u32 (&out)[16], const u8* row, int g, const u8
                 u32 size = scale_halves(pick_bytes(group.codes.sizes[i / 2], high, which), 0x64006400, scale, 0);
                 out[i] = size ^ (group.codes.signs[i / 4] * (0x8001u << (15 - i % 4 * 2)) & 0x80008000);
             } else {
-                out[i] = scale_halves(pick_bytes(group.codes.w[i / 2], high, which), (0x6400 + F::BIAS) * 0x10001, scale,
-                                      F::OFFSET ? halves(group.offset[i / 8], group.offset[i / 8]) : 0);
+                u32 two = pick_bytes(group.codes.w[i / 2], high, which);
+                u32 offset = F::OFFSET ? halves(group.offset[i / 8], group.offset[i / 8]) : 0;
+                out[i] = scale_halves(two, (0x6400 + F::BIAS) * 0x10001, scale, offset);
             }
         }
     } else {
@@ -115,7 +116,8 @@ struct Inputs {
     template <bool ACTIVE> FN void load(const Product& a, const float* row, int c) {
         UNROLL for (int i = 0; i < 2; i++) {
             x[i] = c < a.cols ? __ldcg((const float4*)(row + c) + i) : float4{0, 0, 0, 0};
-            up[i] = ACTIVE && c < a.cols && a.swiglu ? __ldcg((const float4*)(row + a.cols + c) + i) : float4{1, 1, 1, 1};
+            bool gated = ACTIVE && c < a.cols && a.swiglu;
+            up[i] = gated ? __ldcg((const float4*)(row + a.cols + c) + i) : float4{1, 1, 1, 1};
         }
     }
 
