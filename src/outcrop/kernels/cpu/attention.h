@@ -73,7 +73,8 @@ template <class KV> FN void attend_vectors(const Attend& a, Team t) {
                 for (int j = 0; j < n; j++)
                     UNROLL for (int i = 0; i < 4; i++) {
                         Floats value = load_floats(cells[j], dim + c + i * WIDTH);
-                        UNROLL for (int h = 0; h < H; h++) sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
+                        UNROLL for (int h = 0; h < H; h++)
+                            sum[h][i] = fused(value, weights[h][j] - Floats{}, sum[h][i]);
                     }
                 UNROLL for (int h = 0; h < H; h++)
                     UNROLL for (int i = 0; i < 4; i++) out(h)[i] = sum[h][i];

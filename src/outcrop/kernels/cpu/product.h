@@ -51,7 +51,7 @@ template <class F> FN void product(const Product& a, Team t) {
             int tokens = least(TILE_TOKENS, job.first + job.count - first);
             EACH(i, tokens) {
                 int pair = a.routes.jobs ? a.routes.order[first + i] : first + i;
-                x[i] = packed_row<F>(a, a.pairs_per_row > 1 ? pair / a.pairs_per_row : first + i),
+                x[i] = packed_row<F>(a, a.pairs_per_row > 1 ? pair / a.pairs_per_row : first + i);
                 y[i] = a.y[pair] + row;
             }
             int rows = least(TILE_ROWS, a.rows - row);
