@@ -1,6 +1,8 @@
-"""A short form of the race, for comparing options and models. With `splits`, it also tries fixed shares for PCIe.
+"""A short form of the race, for comparing options and models.
 
-python benchmarks/cases.py MODEL [splits=0,0.5,1] [option=value ...]      options as for outcrop.Engine
+python benchmarks/cases.py MODEL [sampled=1] [splits=auto,0,0.5] [option=value ...]      options as for outcrop.Engine
+
+`sampled` runs it again at temperature 1, and `splits` again with each of those values of --pcie-frac.
 """
 
 import sys
@@ -35,17 +37,17 @@ def set_split(runner, share):
 
 def main(model, *options):
     given = {"max_context": 36864, "spec": 0, "quiet": True, "cache_spill_mib": 0} | parse(options)
-    splits = [float(share) for share in given.pop("splits", "").split(",") if share]
+    sampled, splits = given.pop("sampled", None), given.pop("splits", "")
     with engine(model, **given) as scheduler:
         answer(scheduler, ids(scheduler, 1000, 256), 64)  # warms the clocks, and times the lanes
         result = {"options": " ".join(options), "slots": scheduler.runner.plan.cache_slots} | measure(scheduler)
         result["prefill_4k_tps"] = 4096e3 / answer(scheduler, ids(scheduler, 50000, 4096), 1).timings.prompt_ms
         show(result | {"drift": drift(scheduler)})
-        if splits:
+        if sampled:
             show({"sampled": True} | measure(scheduler, sampling=SAMPLED))
-        for share in splits and [-1, *splits]:
-            set_split(scheduler.runner, share)
-            show({"split": "auto" if share < 0 else share} | measure(scheduler))
+        for share in filter(None, splits.split(",")):
+            set_split(scheduler.runner, -1 if share == "auto" else float(share))
+            show({"split": share} | measure(scheduler))
 
 
 if __name__ == "__main__":
