@@ -140,7 +140,7 @@ def test_every_budget_and_option_is_kept_unless_a_warning_says_otherwise():
         _, _, config, plan = case(seed)
         assert kinds(plan) == faults(plan, config).keys(), seed
         assert config.expert_cache is None or plan.cache_slots <= config.expert_cache, seed
-        assert plan.chunk <= int(str(config.prefill or 4096).removeprefix("auto:")), seed
+        assert plan.chunk <= int(str(config.prefill or 8192).removeprefix("auto:")), seed
         assert config.prefill_window is None or plan.window_tokens <= config.prefill_window, seed
         assert config.vram_budget_gib is None or plan.vram_budget <= config.vram_budget_gib * GIB, seed
 
