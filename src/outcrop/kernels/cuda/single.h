@@ -96,7 +96,8 @@ template <class F> struct Operand<F, true> {
         auto at = [&](int i) { return (i / FOURS * (a.cols / 32) + g) * FOURS + i % FOURS; };
         bool active = a.swiglu || a.silu;
         if (active) FEW(i, a.cols / 4) ((float4*)staged)[i] = active_inputs(a, inputs, i);
-        else UNROLL for (int i = 0; i < 8; i++) x[i] = ((const float4*)inputs)[at(i)];
+        else if (a.beside) UNROLL for (int i = 0; i < 8; i++) x[i] = __ldcg((const float4*)inputs + at(i));
+        else UNROLL for (int i = 0; i < 8; i++) x[i] = ((const float4*)inputs)[at(i)];  // L1 is safe after the wait
         finish_runs();
         if (active) UNROLL for (int i = 0; i < 8; i++) x[i] = ((const float4*)staged)[at(i)];
     }
