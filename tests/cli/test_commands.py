@@ -149,6 +149,7 @@ def test_run_prints_the_answer_alone_on_stdout(stand_in, model, capsys):
     assert prompts(stand_in) == ["|system\nS|\n|user\nWhere?|\n|assistant\n"]
     request = stand_in.latest.runs[0].request
     assert (request.max_tokens, request.sampling.temperature, request.sampling.logit_bias) == (50, 0, {5: -1.5})
+    assert stand_in.latest.config.prompt_cache == 0
 
 
 def test_a_full_disk_is_an_error_for_the_answer_but_not_for_the_log(stand_in, model, capsys, monkeypatch):

@@ -32,6 +32,8 @@ BENCH_PROMPT, BENCH_ANSWER = 2048, 128
 @contextmanager
 def _load(args: Namespace) -> Iterator[Runtime]:
     config = options(Config, args)
+    if args.command == "run":  # a prompt cache that it cannot use would still take RAM, and time to pin
+        config = replace(config, prompt_cache=0)
     with outline(args.model) as file:
         if file:
             for line in _shown(_planned(file, config), config):
