@@ -124,3 +124,25 @@ def test_a_few_long_rows_for_many_tokens(bench):
     out = (ops := bench.ops(40)).product(bench.rows(x), (Matrix(bench.put(raw), quant, 21, 1344),))
     bench.run(ops)
     assert error(bench.get(out, 40), x @ values.T) < 3e-3
+
+
+@pytest.mark.parametrize(("tokens", "cols"), [(1, 512), (150, 512), (100, 1024)])
+def test_the_shapes_of_a_geforce_card(bench, monkeypatch, tokens, cols):
+    monkeypatch.setattr(bench.device, "processors", 28, raising=False)
+    monkeypatch.setattr(bench.device, "shared_limit", 99 << 10, raising=False)
+    rng, quant = np.random.default_rng(8), QUANTS["Q5_K"]
+    (raw, values), x = random_matrix(quant, 70, cols, rng), exact_inputs(tokens, cols, rng)
+    out = (ops := bench.ops(tokens)).product(bench.rows(x), (Matrix(bench.put(raw), quant, 70, cols),))
+    bench.run(ops)
+    assert error(bench.get(out, tokens), x @ values.T) < 3e-3
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 40])
+@pytest.mark.parametrize("col", [0, 13, 63])
+def test_an_input_that_is_not_a_number_is_not_lost(bench, tokens, col):
+    rng, quant = np.random.default_rng(9), QUANTS["Q8_0"]
+    weights, x = Matrix(bench.put(random_matrix(quant, 5, 64, rng)[0]), quant, 5, 64), np.ones((tokens, 64))
+    x[0, col] = np.nan
+    out = (ops := bench.ops(tokens)).product(bench.rows(x), (weights,))
+    bench.run(ops)
+    assert np.isnan(bench.get(out, tokens)).all(1).tolist() == [True] + [False] * (tokens - 1)

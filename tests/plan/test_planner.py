@@ -290,3 +290,11 @@ def test_a_dense_model_ignores_the_options_for_experts(device):
         None,
         (),
     )
+
+
+def test_a_longer_chunk_is_not_worth_taking_experts_out_of_vram():
+    model = Model(weights=GIB, state_per_slot=0, expert_sizes=(2_800_000,) * 48, experts=128, top_k=8, residual=16384)
+    machines = [Hardware(28 * GIB, 7, mib * MIB) for mib in range(18000, 22000, 100)]
+    roomy = [each for each in machines if not planned(model, each, Config(prefill=4096)).ram_experts]
+    assert 0 < len(roomy) < len(machines)
+    assert not any(planned(model, each, Config()).ram_experts for each in roomy)

@@ -23,6 +23,7 @@ from outcrop.layout.pools import Holding
 requests = logging.getLogger("outcrop.requests")
 WINDOW_USES = 64  # rows per expert, on average
 TURN_SECONDS = 0.6  # that a prompt may keep answers waiting
+LONE_ROWS = 4096  # that a step may take however slow it is, if no answer waits for it
 
 
 class Turns:
@@ -64,7 +65,7 @@ class Steps:
         """Answers go first. Prompts wait while a window is open, or is due."""
         plan, parts, outputs = self._runner.plan, {}, self._runner.exchange.outputs - len(self._running)
         room, shared = plan.buckets[-1].rows, any(each.answering for each in self._running)
-        room = min(room, len(self._running) + self._turn_rows) if shared else room
+        room = min(room, len(self._running) + self._turn_rows if shared else max(2 * self._turn_rows, LONE_ROWS))
         prompts = [s for s in self._running if s.unread > 1 and not (self._roster.window or self._wants_window(s))]
         for sequence in [*(each for each in self._running if each.unread == 1), *self._step_turns(prompts)]:
             if count := min(sequence.unread, plan.chunk, room, 1 + outputs if sequence.scoring else room):

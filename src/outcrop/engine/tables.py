@@ -12,6 +12,8 @@ from outcrop.kernels.device import Launch
 from outcrop.kernels.memory import Array
 from outcrop.layout.layout import Ids, Layout, Table
 
+MORE_TEAMS = 8, 4096  # reads from which each thread gets a team, and then several
+
 
 class TableReader:
     def __init__(self, layout: Layout, table: Table, pool: Pool, rows: int, out: Array) -> None:
@@ -39,7 +41,7 @@ class TableReader:
             kept = [i >= back for run in runs for i in range(len(run))][back:]
             indices = indices.reshape(len(kept), -1)[kept].ravel()
         self._indices[: len(indices)], self._counts[:] = indices, (len(indices) // self._table.per_token, 0)
-        self._pool.start(self._programs[bisect((8, 4096), len(indices))])
+        self._pool.start(self._programs[bisect(MORE_TEAMS, len(indices))])
         self._pool.wait()
         if self._counts[1]:
             raise ModelError(f"Cannot read {self._table.tensor.path} any more. Check that it is whole, and the disk.")

@@ -154,7 +154,7 @@ class Lanes:
         """None if no step can find an expert there. A window brings its own."""
         return self.homes.disk if self.homes and self.homes.tiers.plan.transit.slots and not self.given else None
 
-    def begin(self, work: Work) -> Array:
+    def start(self, work: Work) -> Array:
         """Brings the experts that this device computes, and returns their gate and up."""
         ops, args = self.ops, work.args
         if self._disk:

@@ -32,9 +32,9 @@ class Mixture:
         logits, gate = ops.product(x, self.router).split(self.experts.count, 1)
         work = step.experts.dispatch(self.experts, x, logits)
         if not self.shared:
-            return step.experts.finish(work, step.experts.begin(work), out)
+            return step.experts.finish(work, step.experts.start(work), out)
         # The shared expert runs in the shadows of the dispatch and of the others' first product.
         hidden = ops.product(x, self.shared.inner, beside=True)
-        routed = step.experts.begin(work)
+        routed = step.experts.start(work)
         shared = ops.product(hidden, self.shared.outer, swiglu=True, beside=True)
         return step.experts.finish(work, routed, out, shared, gate)

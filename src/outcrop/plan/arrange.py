@@ -11,13 +11,14 @@ from outcrop.kernels.ops import THIN_ROWS
 from outcrop.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Transit, Window
 
-CPU_CHUNK, GPU_CHUNK = 512, 8192  # longer chunks are no faster
+CPU_CHUNK, GPU_CHUNK = 512, 8192  # at most: by then each expert has rows enough to pay for unpacking it
 LAUNCH_BYTES, CODE_BYTES = 8 << 10, 96 * MIB  # VRAM for a graph's node; for kernels and rounding (H200)
 PROMPT_CACHE = 8 * GIB  # at most, unless an option says so
 
 # A gaming PC, in bytes a second. Arithmetic is counted in the bytes of weights that a token meets.
 PCIE, DISK, GPU_WEIGHTS, CORE_WEIGHTS = 25e9, 3e9, 15e12, 25e9
 UNCOVERED = 2  # how much slower a plan may be that spares the disk
+RESIDENT = 1.1  # and one that keeps every expert in VRAM, which spares RAM
 
 
 def bucket_rows(chunk: int, sequences: int) -> list[int]:
@@ -55,8 +56,13 @@ def arrange(needs: Needs, hardware: Hardware, config: Config) -> Plan:
     if config.prefill_window:
         longest = max(plan.window_tokens for plan in fitting)
         fitting = [plan for plan in fitting if plan.window_tokens == longest]
-    # A loan that RAM does not cover makes every prompt read from the disk, the short ones too.
-    return min(fitting, key=lambda plan: seconds(plan) * (UNCOVERED if plan.disk_bytes_per_prompt else 1))
+    return min(fitting, key=_price)
+
+
+def _price(plan: Plan) -> float:
+    """A loan that RAM does not cover makes every prompt read from the disk, the short ones too."""
+    resident = plan.kept_slots == plan.needs.all_slots
+    return seconds(plan) * (UNCOVERED if plan.disk_bytes_per_prompt else 1) / (RESIDENT if resident else 1)
 
 
 def _ram_excess(plan: Plan) -> int:

@@ -45,7 +45,7 @@ struct DeltaChunk {
             }
         // A token past the end has no beta and no decay, so it changes nothing.
         float beta = token < count ? sigmoid(args.beta[row][head]) : 0;
-        float log = token < count ? most(log_decay(args, head, args.alpha[row][head]), -40.0f) : 0;
+        float log = token < count ? most(-40.0f, log_decay(args, head, args.alpha[row][head])) : 0;
         i64 mark = token < count ? args.batch.rows[row].mark : 0;
         UNROLL for (int step = 1; step < 16; step *= 2) {
             float earlier = __shfl_sync(~0u, log, lane() - step & 31);

@@ -10,6 +10,8 @@ from outcrop.kernels.codebooks import codebook_bytes
 from outcrop.kernels.memory import Matrix, ceil_div, round_up
 from outcrop.kernels.ops import Ops, Routed
 
+FEW_BYTES, AT_ONCE_BYTES = 24 << 10, 160 << 10  # of a single product on one processor
+TURN_BYTES = 52 << 10  # for each of its blocks, if it has more than that
 THIN_WARPS = 24  # per processor, up to which a thin product splits its rows
 INPUT_BYTES = 20 << 10  # that a thin product stages at once, so that several blocks share a processor
 WIDE_SHAPES = (128, 8), (64, 8), (64, 4), (64, 2)  # tokens and warps, best first
@@ -79,11 +81,13 @@ class Products:
 
     def _single(self, matrix: Matrix, args: Any) -> None:
         quant, groups, jobs, streams = matrix.quant, matrix.cols // 32, self._jobs(8), 4 if args.mix.data else 1
-        (step, args.span, per_row), rows = self._single_sizes(matrix, args), matrix.rows // streams
+        step, inputs, per_row = self._single_sizes(matrix, args)
+        args.span, rows = inputs, matrix.rows // streams
         each = jobs * rows * per_row // self.processors
-        if each > min(160 << 10, self.shared_limit // 2 + (32 << 10)):  # blocks take turns, while the next ones load
-            threads, blocks = 320, ceil_div(each, min(52 << 10, self.shared_limit // 4))
-        elif quant.block > 1 and each > 24 << 10:  # all of it is fetched at once, and unpacking takes the time
+        # Threads in a block, and blocks for a processor.
+        if each > min(AT_ONCE_BYTES, self.shared_limit // 2 + (32 << 10)):  # blocks take turns as the next ones load
+            threads, blocks = 320, ceil_div(each, min(TURN_BYTES, self.shared_limit // 4))
+        elif quant.block > 1 and each > FEW_BYTES:  # all of it is fetched at once, and unpacking takes the time
             threads, blocks = 640, 1
         else:
             threads, blocks = 160, 1 if groups > 160 else 2
@@ -135,6 +139,8 @@ class Products:
             suits = tokens == ops.job_tokens if self.routed else tokens == 64 or ops.rows > 64
             if suits and staged <= self._room(quant):
                 break
+        else:
+            raise AssertionError(f"No wide product of {quant.name} fits in {self.shared_limit} bytes")
         blocks, jobs = ceil_div(matrix.rows, 16 * warps), self._jobs(tokens)
         # With few rows and few tokens, the blocks would leave most of the card idle.
         splits = 1 if self.routed or args.mix.data else min(2 * self.processors // (blocks * jobs), matrix.cols // 512)

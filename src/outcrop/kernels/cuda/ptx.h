@@ -129,8 +129,8 @@ FN u32 halves(float low, float high) {
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
 #else
-    return float_half(fminf(fmaxf(low, -65504.0f), 65504.0f)) | (u32)float_half(fminf(fmaxf(high, -65504.0f), 65504.0f))
-                                                                    << 16;
+    auto one = [](float x) { return (u32)float_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };  // NaN passes
+    return one(low) | one(high) << 16;
 #endif
 }
 

@@ -49,14 +49,14 @@ template <class F, bool FLOATS = F::BLOCK == 1> struct Operand {
             UNROLL for (int j = 0; j < 4; j++) {
                 int i = first + j * members();
                 if (i - lane() >= a.cols / 4) break;
-                float top = fmaxf(fmaxf(fabsf(v[j].x), fabsf(v[j].y)), fmaxf(fabsf(v[j].z), fabsf(v[j].w)));
-                top = fmaxf(across_lanes<8>(top, Max{}), 1e-30f);
-                float inverse = __fdividef(127, top);
+                auto size = [](float x) { return float_bits(x) & 0x7fffffff; };  // as integers, so that a NaN wins
+                u32 largest = most(most(size(v[j].x), size(v[j].y)), most(size(v[j].z), size(v[j].w)));
+                float top = most(1e-30f, bits_float(across_lanes<8>(largest, Max{}))), inverse = __fdividef(127, top);
                 auto rounded = [&](float x) { return float_bits(fmaf(x, inverse, 3 << 22)); };  // in the low bits
                 auto two = [&](float low, float high) { return pick_bytes(rounded(low), rounded(high), 0x40); };
                 if (i >= a.cols / 4) continue;
                 ((u32*)staged)[i] = pick_bytes(two(v[j].x, v[j].y), two(v[j].z, v[j].w), 0x5410);
-                if (i % 8 == 0) scales[i / 8] = top * (1.0f / 127) + 0 * v[j].x;  // a NaN must not vanish
+                if (i % 8 == 0) scales[i / 8] = top * (1.0f / 127);
             }
         }
         finish_runs();

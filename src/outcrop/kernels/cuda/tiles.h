@@ -42,7 +42,7 @@ template <class F> struct Tile {
     const u8* rows[2];
     bool inside[2];
     int pitch;
-    u32 high;  // not a constant, which would be loaded anew for every use
+    u32 high;  // 0x64, hidden from the compiler, which would load a constant anew for every use
 
     FN Tile(const Product& a, const Job& job, int tile) : pitch(a.pitch), high(0x64 + a.pitch % 16) {
         UNROLL for (int half = 0; half < 2; half++) {
