@@ -63,7 +63,7 @@ def answer(scheduler, prompt, count, **fields):
 
 
 def drift(scheduler, neighbours=0):
-    """As race.py measures it, while that many other answers are being written. The references are for the default routing."""
+    """As race.py measures it, while that many others are answered. The references are for the default routing."""
     reference = Path(__file__).with_name(f"reference-{scheduler.runner.layout.layers}.json")
     if scheduler.runner.layout.file.metadata.get("general.name") != "yardstick" or not reference.exists():
         return None

@@ -204,7 +204,6 @@ struct Product {  // y = activation(x) . weights^T
     int way_bits;       // the logarithm of the number of warps that share a tile, or of lanes that share a row
     int splits;         // of the columns
     int early, beside;  // the weights are known, or x too, before the previous kernel ends
-    int panels;         // may sum in another order when that is faster
 };
 
 // ---- Experts
