@@ -15,19 +15,15 @@ def main(model, *options):
         drafter, steps, topics = scheduler._drafter, [], iter(range(1000, 200000, 2560))
         time_step, result = drafter.pace.time_step, {"options": " ".join(options)}
         drafter.pace.time_step = lambda *step: (steps.append(step), time_step(*step))
-        settle, stood = drafter.settle, []  # one count of tokens for each step, since there is one sequence
-        drafter.settle = lambda *step: (stood.append(settle(*step)), stood[-1])[1]
         answer(scheduler, ids(scheduler, next(topics), 256), 256)
         for name, depth in (("auto", None), ("three", 3)):  # one load serves both
-            drafter._config, steps[:], stood[:] = replace(scheduler.runner.config, spec=depth), [], []
+            drafter._config, steps[:] = replace(scheduler.runner.config, spec=depth), []
             found = [answer(scheduler, ids(scheduler, next(topics), 256), 256) for _ in range(3)]
             result[f"{name}_tps"] = median(each.tps for each in found)
             result[f"{name}_right"] = [
                 sum(getattr(each.timings, f"draft_n{s}") for each in found) for s in ("_accepted", "")
             ]
         result["verify_4_ms"] = 1e3 * median(seconds for rows, _, seconds in steps if rows == 4)
-        right = [seconds for (_, _, seconds), tokens in zip(steps, stood, strict=True) if tokens == 4]
-        result["verify_4_right_ms"] = 1e3 * median(right)  # a wrong draft is a token of any topic, with its own experts
         result |= {"row_cost": drafter.pace.row, "head_cost": drafter.pace.head}
         show(result | {"drift": drift(scheduler), "drift_with_neighbours": drift(scheduler, 2)})
 
