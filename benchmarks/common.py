@@ -1,6 +1,8 @@
 """What the benchmarks that drive the engine directly have in common."""
 
 import json
+import shutil
+import subprocess
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -75,6 +77,13 @@ def drift(scheduler, neighbours=0):
         for wait in others:
             wait()
     return race.drift(steps, json.loads(reference.read_text()))
+
+
+def vram_mib():
+    """In use on the whole card, since a container does not say by whom."""
+    query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    used = subprocess.run(query, capture_output=True, text=True).stdout.strip() if shutil.which(query[0]) else ""
+    return int(used) if used.isdigit() else 0
 
 
 def show(result):

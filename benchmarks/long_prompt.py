@@ -4,12 +4,10 @@ python benchmarks/long_prompt.py MODEL TOKENS[,TOKENS...] [option=value ...]    
 """
 
 import resource
-import shutil
-import subprocess
 import sys
 from dataclasses import asdict
 
-from common import answer, drift, engine, ids, parse, show
+from common import answer, drift, engine, ids, parse, show, vram_mib
 
 MIB = 1 << 20
 
@@ -36,9 +34,8 @@ def main(model, lengths, *options):
             "peak_ram_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
             "planned_vram_mib": plan.vram // MIB,
         }
-        if shutil.which("nvidia-smi"):
-            query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-            result["vram_mib"] = int(subprocess.check_output(query))
+        if used := vram_mib():
+            result["vram_mib"] = used
         show(result)
 
 

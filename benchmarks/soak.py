@@ -13,7 +13,6 @@ import json
 import os
 import random
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import httpx
+from common import vram_mib
 
 PATIENCE = 120  # seconds of silence that count as a hang
 WARM = ["--max-context=1536", "--parallel=3", "--cache-ram=8", "--cache-spill-mib=24", "--prompt-cache-root=64"]
@@ -59,13 +59,6 @@ def serving(model, flags, folder):
             assert child.wait(PATIENCE) == 0 and "Traceback" not in log.read_text(), log.read_text()[-4000:]
         finally:
             child.kill()
-
-
-def vram_mib():
-    """In use on the whole card, since a container does not say by whom."""
-    query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    used = subprocess.run(query, capture_output=True, text=True).stdout.strip() if shutil.which(query[0]) else ""
-    return int(used) if used.isdigit() else 0
 
 
 def usage(pid):
