@@ -1,10 +1,15 @@
 """Attention, the indexer and the delta rule at real models' head sizes, against their formulas in numpy."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 
 from outcrop.files.quants import QUANTS
 from outcrop.kernels.args import PAGE, record, struct
+from outcrop.kernels.cpu.pool import Pool
+from outcrop.kernels.ops import Ops, Rope
 
 STEPS = {"thin": ((200, 1), (9, 2)), "wide": ((170, 37), (0, 8))}  # each sequence's known and new tokens
 PAGES = np.int32([[5, 0, 3, 6], [2, 7, 1, 4]])
@@ -98,3 +103,55 @@ def test_delta_rule(bench, step, dim):
         if r in marked:
             states[marked[r]] = s
     np.testing.assert_allclose(bench.get(inputs["state"], 6), states.reshape(6, -1), atol=limit)  # with those read
+
+
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize(
+    "step", [((9, 1),), ((200, 3), (0, 2)), ((0, 1), (1, 7)), ((5, 19), (0, 1))], ids=["1", "5", "8", "unfused"]
+)
+def test_a_delta_net_equals_its_plain_parts(bench, step, silu):
+    def run(plain):
+        rng, area = np.random.default_rng(0), 4 * 128 * 128
+        ops, rows = ops_for(bench, step, {0: 4, sum(new for _, new in step) // 2: 5}, area + 3 * 1024)
+        memory, inputs = (bench.rows(rng.standard_normal(size)) for size in ((6, area + 3 * 1024), (len(rows), 1544)))
+        (state, recent), (qkv, gate, beta, alpha) = memory.split(area, 3 * 1024), inputs.split(1024, 512, 4, 4)
+        taps, rate, bias, weight = (bench.rows(-rng.random(n)) for n in (4 * 1024, 4, 4, 128))
+        for name in ("emit_conv", "emit_delta", "emit_gated_norm") * plain:
+            setattr(ops, name, partial(getattr(Ops, name), ops))
+        with ops.fusing():
+            fields = {"beta": beta, "alpha": alpha, "state": state, "rate": rate, "bias": bias}
+            qkv = ops.conv(qkv, taps, recent, head=128, unit_cols=512)
+            out = ops.delta(qkv=qkv, key_heads=2, value_heads=4, key_dim=128, value_dim=128, **fields)
+            ops.gated_norm(out, gate, weight, 1e-6, silu)
+        bench.run(ops)
+        assert len(ops.launches) == (3 if plain or len(rows) > 8 or isinstance(bench.device, Pool) else 1)
+        return np.concatenate([bench.get(out, len(rows)).ravel(), bench.get(memory, 6).ravel()])
+
+    np.testing.assert_allclose(run(False), run(True), atol=1e-4, equal_nan=False)
+
+
+@each_step
+@pytest.mark.parametrize("kv", ["F16", "Q8_0"])
+def test_fused_rotations_equal_their_parts(bench, step, kv):
+    if isinstance(bench.device, Pool):
+        pytest.skip("the CPU fuses nothing")
+
+    def run(fusing):
+        rng, (ops, rows), half = np.random.default_rng(0), ops_for(bench, step), QUANTS["F16"]
+        x, state = bench.rows(rng.standard_normal((len(rows), 1600))), bench.rows(np.ones((4, 192)))
+        *inputs, index_q, index_k, angles = x.split(768, 256, 256, 192, 64, 64)
+        rope, norm = Rope(bench.rows(rng.random(16)), adjacent=False), bench.rows(rng.random(128))
+        cache, keys = bench.rows(np.zeros((8 * PAGE, 256))), bench.rows(np.zeros((2 * PAGE, 32)))
+        common = {"angles": angles, "q_norm": norm, "scale": 0.5, "eps": 1e-6}
+        main = dict(zip("qkv", inputs, strict=True)) | {"k_norm": norm, "cache": cache, "kv_heads": 2}
+        with ops.fusing() if fusing else nullcontext():
+            q = ops.rotate(QUANTS[kv], rope, heads=6, dim=128, q_step=128, **main, **common)
+            ops.index_keys(half, rope, x=index_k, state=state, norm=norm, keys=keys, dim=64, ratio=4, eps=1e-6)
+            index_q = ops.rotate(half, rope, q=index_q, heads=3, dim=64, q_step=64, **common)
+        bench.run(ops)
+        assert len(ops.launches) == (1 if fusing else 3)
+        floats = [bench.get(q, len(rows)), bench.get(index_q, len(rows)), bench.get(state, 4)]
+        return *floats, bench.get(keys, 2 * PAGE).view(np.float16), bench.get(cache, 8 * PAGE).view(np.uint8)
+
+    for found, expected in zip(run(True), run(False), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-5, equal_nan=False)

@@ -98,6 +98,31 @@ def test_a_hyper_connections_mix(bench, name, tokens):
     assert error(bench.get(out, tokens), (normed / (1 + np.exp(-gates))).reshape(tokens, 4, -1).mean(1)) < 0.05
 
 
+@pytest.mark.parametrize(("tokens", "pending", "writes"), [(1, 1, 4), (2, 0, 4), (3, 1, 0), (4, 1, 4), (5, 1, 4)])
+def test_a_whole_hyper_connection(bench, tokens, pending, writes):
+    rng, quant, width, rank, ops = np.random.default_rng(7), QUANTS["BF16"], 768, 128, bench.ops(tokens)
+    x, delta = rng.standard_normal((ops.rows, 4, width)) * [[1], [2], [3], [4]], rng.standard_normal((ops.rows, width))
+    low, weight = 4 * rng.standard_normal((ops.rows, rank + 4)), rng.standard_normal((4, width))
+    shapes = (rank + writes, 4 * width), (4 * width, rank)
+    raws = [(rng.standard_normal(shape, np.float32) / np.float32(shape[1] ** 0.5)).view(np.uint32) for shape in shapes]
+    down, up = ((raw & 0xFFFF0000).view(np.float32) for raw in raws)
+    first, second = ((Matrix(bench.put((raw >> 16).astype(np.uint16)), quant, *raw.shape),) for raw in raws)
+    held, sums, out = bench.rows(x.reshape(ops.rows, -1)), bench.rows(low), bench.rows(np.zeros((ops.rows, width)))
+    with ops.fusing():
+        added, inject = bench.rows(delta) if pending else None, sums.split(rank, 4)[1]
+        normed = ops.norm(held, bench.put(np.float32(weight)), 1e-6, 4, added, inject=inject)
+        ops.hyper_mix(normed, ops.product(normed, first, sums), second, out)
+    bench.run(ops)
+    assert (len(ops.launches) == 2) == (tokens <= 4 and not isinstance(bench.device, Pool))
+    x[:tokens] += (pending * 2 / (1 + np.exp(-low[:, rank:, None] / 4)) * delta[:, None])[:tokens]
+    normed = (x / np.sqrt((x * x).mean(2, keepdims=True) + 1e-6) * weight).reshape(ops.rows, -1)[:tokens]
+    low[:tokens, : rank + writes] = normed @ down.T
+    gates = (low[:tokens, :rank] / 4 / (1 + np.exp(-low[:tokens, :rank] / 4))) @ up.T
+    assert error(bench.get(out, tokens), (normed / (1 + np.exp(-gates))).reshape(tokens, 4, -1).mean(1)) < 2e-3
+    assert error(bench.get(held, ops.rows), x.reshape(ops.rows, -1)) < 1e-5
+    assert error(bench.get(inject, tokens), low[:tokens, rank:]) < 2e-3
+
+
 @pytest.mark.parametrize(("tokens", "bucket"), [(3, 4), (19, 32), (150, 2048)])
 def test_experts_with_any_number_of_rows(bench, tokens, bucket):
     """Every token takes expert 0 and one of three others."""
@@ -126,13 +151,17 @@ def test_a_few_long_rows_for_many_tokens(bench):
     assert error(bench.get(out, 40), x @ values.T) < 3e-3
 
 
-@pytest.mark.parametrize(("tokens", "cols"), [(1, 512), (150, 512), (100, 1024)])
-def test_the_shapes_of_a_geforce_card(bench, monkeypatch, tokens, cols):
-    monkeypatch.setattr(bench.device, "processors", 28, raising=False)
+@pytest.mark.parametrize("beside", [False, True])
+@pytest.mark.parametrize(
+    ("processors", "tokens", "cols"),
+    [(28, 1, 512), (28, 1, 2048), (28, 150, 512), (28, 100, 1024), (4, 3, 6400), (4, 1, 6400), (8, 1, 6400)],
+)
+def test_the_shapes_of_other_cards(bench, monkeypatch, processors, tokens, cols, beside):
+    monkeypatch.setattr(bench.device, "processors", processors, raising=False)
     monkeypatch.setattr(bench.device, "shared_limit", 99 << 10, raising=False)
     rng, quant = np.random.default_rng(8), QUANTS["Q5_K"]
     (raw, values), x = random_matrix(quant, 70, cols, rng), exact_inputs(tokens, cols, rng)
-    out = (ops := bench.ops(tokens)).product(bench.rows(x), (Matrix(bench.put(raw), quant, 70, cols),))
+    out = (ops := bench.ops(tokens)).product(bench.rows(x), (Matrix(bench.put(raw), quant, 70, cols),), beside=beside)
     bench.run(ops)
     assert error(bench.get(out, tokens), x @ values.T) < 3e-3
 

@@ -60,7 +60,7 @@ class Timings:
     predicted_n: int = 0
     predicted_ms: float = 0.0  # from the first token to the last
     cache_n: int = 0
-    prompt_transfer_ms: float = 0.0  # of the prompt's own steps: waiting for experts, over PCIe or from the disk
+    prompt_transfer_ms: float = 0.0  # of the prompt's own steps: waiting for experts, and the products beside that
     prompt_gpu_ms: float = 0.0
     prompt_cpu_ms: float = 0.0  # with a GPU, only what that had to wait for
     expert_pcie_bytes: int = 0  # these four are for the prompt

@@ -10,7 +10,13 @@ import numpy as np
 from outcrop.kernels.memory import Array
 
 _SOURCE = re.sub(r"//.*", "", (Path(__file__).parent / "common/args.h").read_text())
-PAGE = int(re.findall(r"PAGE = (\d+)", _SOURCE)[0])
+
+
+def _constant(name: str) -> int:
+    return int(re.findall(rf"{name} = (\d+)", _SOURCE)[0])
+
+
+PAGE, DOWN_ROWS, UP_COLS = _constant("PAGE"), _constant("DOWN_ROWS"), _constant("UP_COLS")
 
 
 def _parse() -> dict[str, Any]:

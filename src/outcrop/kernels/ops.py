@@ -1,6 +1,8 @@
 """The operations that models are written in. Each call records launches; nothing runs until a device replays them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,6 +98,11 @@ class Ops(ABC):
 
     def emit(self, kernel: str, args: Any, grid: tuple[int, ...], threads: int = 256, shared: int = 0) -> None:
         self.launches.append(Launch(kernel, args, grid, min(round_up(threads, 32), 1024), shared, self.thin))
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        """Fewer kernels may do what is recorded inside. A result that is used there may then never be stored."""
+        yield
 
     def new(self, cols: int, per_row: int = 1) -> Array:
         return self.buffers.rows(self.rows * per_row, cols)

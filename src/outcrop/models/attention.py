@@ -22,21 +22,21 @@ class Indexer:
         self.q_norm, self.k_norm = (layout.vector(f"{block}indexer.{name}_norm.weight", self.dim) for name in "qk")
         self.keys, self.open_block = layout.index_keys(self.dim, ratio), layout.recurrent((ratio - 1) * self.dim)
 
-    def store(self, step: Step, k: Array) -> None:
-        step.ops.index_keys(
-            self.layout.index_type, self.rope, x=k, state=self.open_block, norm=self.k_norm, keys=self.keys,
-            dim=self.dim, ratio=self.ratio, eps=self.eps,
+    def store(self, step: Step, q: Array, k: Array) -> Array:
+        """Caches the keys, and returns the queries."""
+        ops, kv, dim = step.ops, self.layout.index_type, self.dim
+        ops.index_keys(
+            kv, self.rope, x=k, state=self.open_block, norm=self.k_norm, keys=self.keys, dim=dim, ratio=self.ratio,
+            eps=self.eps,
+        )  # fmt: skip
+        return ops.rotate(
+            kv, self.rope, angles=step.angles, q=q, q_norm=self.q_norm, heads=self.heads, dim=dim, q_step=dim,
+            scale=1.0, eps=self.eps,
         )  # fmt: skip
 
     def __call__(self, step: Step, q: Array) -> Array:
-        ops, kv, heads, dim, ratio = step.ops, self.layout.index_type, self.heads, self.dim, self.ratio
-        q = ops.rotate(
-            kv, self.rope, angles=step.angles, q=q, q_norm=self.q_norm, heads=heads, dim=dim, q_step=dim, scale=1.0,
-            eps=self.eps,
-        )  # fmt: skip
-        return ops.index_picks(
-            kv, self.layout.context, q=q, keys=self.keys, heads=heads, dim=dim, ratio=ratio, budget=self.budget
-        )
+        shape = {"heads": self.heads, "dim": self.dim, "ratio": self.ratio, "budget": self.budget}
+        return step.ops.index_picks(self.layout.index_type, self.layout.context, q=q, keys=self.keys, **shape)
 
 
 class Attention:
@@ -77,13 +77,12 @@ class Attention:
         """Caches the keys and values. Returns the queries, their gates, and the indexer's queries if there is one."""
         q, k, v, *index = step.ops.product(x, self.inputs).split(*self.projections.values())
         gate = q.split(self.dim, self.dim)[1] if self.gated else None
-        q = step.ops.rotate(
-            self.kv, self.rope, angles=step.angles, q=q, k=k, v=v, q_step=self.q_step, scale=self.scale, eps=self.eps,
-            **self.norms, **self._shape(step),
-        )  # fmt: skip
-        if self.indexer:
-            self.indexer.store(step, index.pop())
-        return q, gate, index
+        with step.ops.fusing():
+            q = step.ops.rotate(
+                self.kv, self.rope, angles=step.angles, q=q, k=k, v=v, q_step=self.q_step, scale=self.scale,
+                eps=self.eps, **self.norms, **self._shape(step),
+            )  # fmt: skip
+            return q, gate, [self.indexer.store(step, *index)] if self.indexer else []
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         (q, gate, index), shape = self.store(step, x), self._shape(step)

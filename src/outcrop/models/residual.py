@@ -56,7 +56,7 @@ class HyperConnection:
 
     def __call__(self, ops: Ops, residual: Residual) -> Array:
         mixed = ops.new(residual.delta.cols)
-        with ops.buffers.scope():
+        with ops.buffers.scope(), ops.fusing():
             normed = residual.read(ops, self.weight)
             ops.product(normed, self.down, residual.low)
             ops.hyper_mix(normed, residual.low, self.up, mixed)

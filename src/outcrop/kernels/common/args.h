@@ -65,6 +65,15 @@ struct HyperMix {
     int cols, streams;
 };
 
+constexpr int DOWN_ROWS = 10, UP_COLS = 20;  // for each block of hyper_down, and of hyper_up
+
+struct Hyper {  // a norm of 4 streams, the low-rank product of that, and the mix
+    Norm norm;  // its `out` is scratch: for each stream the product's terms, the norm's scale, and the gain of `delta`
+    const u8 *down, *up;
+    View out;
+    int rank, rows;  // of `down`; those past the rank go to `inject`
+};
+
 struct NgramGate {
     const int* size;
     View x, key, value, out;
@@ -96,6 +105,12 @@ struct Delta {
     View qkv, beta, alpha, out, state;  // a state is [value head, value, key]
     const float *rate, *bias;
     int key_heads, value_heads, key_dim, value_dim;
+};
+
+struct DeltaNet {
+    Conv conv;
+    Delta delta;
+    GatedNorm norm;
 };
 
 struct Join {  // for a draft head: out = [rms(embedded) | rms(the row before in x)] per stream, each with its weights
@@ -147,6 +162,12 @@ struct IndexKeys {
     void* keys;  // [cell / ratio, dim]
     int dim, ratio;
     float eps;
+};
+
+struct RotateIndexed {
+    Rotate rotate;
+    IndexKeys keys;
+    Rotate queries;  // the indexer's
 };
 
 struct IndexScores {
@@ -222,7 +243,7 @@ struct Lanes {
     i64 transfer_ns, cpu_ns;  // spent waiting for experts to arrive, and for the CPU lane
     u64 started, arrived;
     u32 ticket;
-    int posted, reading, pulled, staged, failed;
+    int posted, reading, pulled, moved, failed;
     float cpu_work, credit;
 };
 

@@ -26,7 +26,8 @@ template <class Key> FN void rank(int* sorted, int n, int wanted, Key key) {
 
 // One layer's state in the team's shared memory: 52 bytes per expert, and the counters.
 struct Dispatcher {
-    enum { JOBS, PAIRS, CPU_JOBS, CPU_PAIRS, HITS, MISSES, PULLS, CROSSINGS, KEEPS, READS, IN_TRANSIT, COUNTERS = 16 };
+    enum { JOBS, PAIRS, CPU_JOBS, CPU_PAIRS, HITS, MISSES, PULLS, CROSSINGS, MOVES, KEEPS, READS, IN_TRANSIT };
+    static constexpr int COUNTERS = 16;
     const Dispatch& a;
     const Tiers& tiers;
     int rows, n, live;
@@ -138,7 +139,8 @@ struct Dispatcher {
     }
 
     // The i-th best miss meets the i-th coldest slot. In a short step it goes straight there; in a long one to the
-    // stage, and on to the slot afterwards. With nowhere to go, it is read from RAM where it lies.
+    // stage, and on to the slot afterwards. With nowhere to go, it is read from RAM where it lies. The products
+    // pull it themselves, unless several jobs need it.
     FN void pull(int i) {
         int e = miss(i), s = i < live && !frozen ? coldest[i] : -1, victim = s < 0 ? -1 : owner[s],
             jobs = ceil_div(uses[e], a.tile);
@@ -153,9 +155,9 @@ struct Dispatcher {
         take(counter + CROSSINGS, staged ? 1 : jobs);
         if (!staged) return keep ? enlist(e, slot_address(s), home[e] + swap) : enlist(e, home[e]);
         u8* stage = tiers.stage + i * tiers.bytes;
-        a.pulls[i] = Copy{home[e], stage, tiers.bytes};
         if (keep) a.keeps[take(counter + KEEPS, 1)] = Copy{stage, slot_address(s), tiers.bytes};
-        enlist(e, stage);
+        if (jobs > 1) a.pulls[take(counter + MOVES, 1)] = Copy{home[e], stage, tiers.bytes};
+        enlist(e, stage, jobs > 1 ? nullptr : home[e]);
     }
 
     FN void share_misses(Cost cost, float& credit) {
@@ -182,14 +184,14 @@ struct Dispatcher {
         totals.hit_bytes += hits * tiers.bytes, totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
         totals.miss_bytes += left * tiers.bytes, totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = left + EXTRA_ROW * (counter[CPU_PAIRS] - left);
-        totals.pulled = pulled, totals.staged = tiers.stage_slots;
+        totals.pulled = pulled, totals.moved = counter[MOVES];
         totals.reading = counter[READS], totals.posted = a.mailbox && (left || counter[READS]),
         totals.ticket += totals.posted;
         totals.failed |= most(counter[IN_TRANSIT], least(counter[READS], 1)) > tiers.transit_slots;  // against the plan
         totals.started = totals.arrived = now();
         *a.lanes = totals;
         a.here.sizes[0] = counter[JOBS], a.here.sizes[1] = counter[PAIRS];
-        a.moves[0] = least(pulled, tiers.stage_slots), a.moves[1] = counter[KEEPS];
+        a.moves[0] = counter[MOVES], a.moves[1] = counter[KEEPS];
         if (totals.posted || !a.mailbox) *a.read_count = totals.failed ? 0 : counter[READS];
     }
 

@@ -28,7 +28,7 @@ FN void learn(float& cost, float nanoseconds, float work) {
 FN void time_lanes(const Combine& a) {
     Lanes& lanes = *a.lanes;
     u64 start = now();
-    if (lanes.pulled && !lanes.staged) lanes.transfer_ns += start - lanes.arrived;
+    if (lanes.pulled > lanes.moved) lanes.transfer_ns += start - lanes.arrived;
     if (lanes.posted) await_cpu(&a.mailbox->reply, lanes, a.patience), lanes.cpu_ns += now() - start;
     if (lanes.reading || !(lanes.pulled || lanes.posted)) return;
     learn(a.cost->pull, start - lanes.started, lanes.pulled);

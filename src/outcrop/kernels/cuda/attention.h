@@ -1,6 +1,13 @@
 // Attention and the indexer's scores on tensor cores, for an fp16 or int8 cache. Each warp reads it by itself.
 #pragma once
 
+// Three kernels that need nothing from each other, side by side.
+template <class KV> FN void rotate_indexed(const RotateIndexed& a, Team t) {
+    int heads = a.rotate.heads + a.rotate.kv_heads;
+    if (t.x == heads) return index_keys<F16>(a.keys, t);
+    rotate<KV>(t.x < heads ? a.rotate : a.queries, {t.x < heads ? t.x : t.x - heads - 1, t.y, 0, 0, t.shared});
+}
+
 FN uint4 eight_halves(const float* x) {
     if (!x) return {0, 0, 0, 0};
     float4 a = ((const float4*)x)[0], b = ((const float4*)x)[1];
@@ -105,6 +112,7 @@ template <class KV, int DIM> FN void attend_tiles(const Attend& a, Team team) {
         if (token[i] < 0) continue;
         i64 slot = ((i64)token[i] * a.heads + head[i]) * a.splits + split;
         if (t == 0) a.stats[2 * slot] = top[i], a.stats[2 * slot + 1] = total[i];
+        if (total[i] == 0 && !a.joined) continue;  // the join stops before the splits that had no keys
         UNROLL for (int n = 0; n < DIM / 8; n += 4)
             UNROLL for (int j = 0; j < 2; j++) {
                 int at = n / 8 * 64 + 16 * t + 8 * j + n % 8;

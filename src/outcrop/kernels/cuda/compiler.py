@@ -14,9 +14,11 @@ from outcrop.errors import OutcropError
 from outcrop.kernels.device import Launch
 
 SOURCES = Path(__file__).parent
-EARLY = re.compile(r"product_(single|thin)|dispatch|delta_columns|\w+_fours")  # they fetch before they wait for inputs
+# These fetch before they wait for their inputs.
+EARLY = re.compile(r"product_(single|thin)|dispatch|delta_(columns|net)|hyper_(down|up)|\w+_fours")
 # Blocks of 256 threads on one processor, which limits their registers.
 RESIDENT = {"product_single": 4, "product_thin": 3, "product_wide|product_exact": 2}
+REGISTERS = {"hyper_down": 96, "hyper_up": 96, "delta_net": 112}  # so that they fit beside their neighbours
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class Kernel:
     @property
     def source(self) -> str:
         resident = next((n for name, n in RESIDENT.items() if re.match(name, self.function)), 1)
-        bounds = f"{self.threads}, {max(256 * resident // self.threads, 1)}"
-        head = f"__launch_bounds__({bounds}) {self.symbol}(const __grid_constant__ {self.args} args)"
+        limit = f"__launch_bounds__({self.threads}, {max(256 * resident // self.threads, 1)})"
+        if registers := REGISTERS.get(self.function.partition("<")[0]):
+            limit = f"__maxnreg__({registers})"
+        head = f"{limit} {self.symbol}(const __grid_constant__ {self.args} args)"
         return f'#include "kernels.cu"\nextern "C" __global__ void {head} {self.body}\n'
 
 

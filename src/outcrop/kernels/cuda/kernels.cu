@@ -19,6 +19,7 @@
 #include "single.h"
 #include "thin.h"
 #include "wide.h"
+#include "hyper.h"
 #include "attention.h"
 #include "hot.h"
 #include "delta.h"

@@ -1,10 +1,13 @@
 """Which GPU kernel runs an operation, and in what shape."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from outcrop.files.quants import Quant
 from outcrop.kernels.args import PAGE, struct
+from outcrop.kernels.cuda.fusions import fused
 from outcrop.kernels.cuda.products import Products
 from outcrop.kernels.memory import Array, Linear, Matrix, ceil_div, round_up
 from outcrop.kernels.ops import Hot, Ops, Routed, cached_bytes
@@ -30,6 +33,13 @@ class CudaOps(Ops):
 
     def splits(self, kv_heads: int) -> int:
         return max(1, min(72, 8 * self.processors // (self.rows * kv_heads)))
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        first = len(self.launches)
+        yield
+        if not self.deterministic:  # fused kernels order their sums in other ways
+            self.launches[first:] = fused(self.launches[first:], self.rows, self.shared_limit)
 
     def multiply(self, parts: list[tuple[Matrix, Any]], routed: Routed | None) -> None:
         Products(self, self.processors, self.shared_limit, routed).record(parts)

@@ -11,7 +11,6 @@ from outcrop.kernels.memory import Matrix, ceil_div, round_up
 from outcrop.kernels.ops import Ops, Routed
 
 FEW_BYTES, AT_ONCE_BYTES = 24 << 10, 160 << 10  # of a single product on one processor
-TURN_BYTES = 52 << 10  # for each of its blocks, if it has more than that
 THIN_WARPS = 24  # per processor, up to which a thin product splits its rows
 INPUT_BYTES = 20 << 10  # that a thin product stages at once, so that several blocks share a processor
 WIDE_SHAPES = (128, 8), (64, 8), (64, 4), (64, 2)  # tokens and warps, best first
@@ -84,15 +83,17 @@ class Products:
         step, inputs, per_row = self._single_sizes(matrix, args)
         args.span, rows = inputs, matrix.rows // streams
         each = jobs * rows * per_row // self.processors
-        # Threads in a block, and blocks for a processor.
+        blocks: float  # for a processor
         if each > min(AT_ONCE_BYTES, self.shared_limit // 2 + (32 << 10)):  # blocks take turns as the next ones load
-            threads, blocks = 320, ceil_div(each, min(TURN_BYTES, self.shared_limit // 4))
+            threads, blocks = 320, ceil_div(each, self.shared_limit // 4)
         elif quant.block > 1 and each > FEW_BYTES:  # all of it is fetched at once, and unpacking takes the time
-            threads, blocks = 640, 1
+            threads, blocks = min(round_up(640, groups), 1024), 1
+        elif quant.block > 1 and args.beside and groups >= 64:  # it leaves half the processors to its neighbours
+            threads, blocks = 320, 0.5
         else:
             threads, blocks = 160, 1 if groups > 160 else 2
         threads = round_up(max(threads // groups, 1) * groups, 32)
-        share = round_up(ceil_div(rows, max(blocks * self.processors // jobs, 1)), step)
+        share = round_up(ceil_div(rows, max(int(blocks * self.processors) // jobs, 1)), step)
         args.share = min(share, (self._room(quant) - 16 - args.span) // per_row // step * step)
         args.way_bits = _log2(min(threads // (args.share * streams), 32 // streams))
         shared = codebook_bytes(quant.name) + 16 + args.span + args.share * per_row
@@ -106,12 +107,14 @@ class Products:
         warps = next(n for n in (8, 4, 2, 1) if 32 * n * args.pitch + 16 * chunk <= room)
         # With few tiles, several warps share each one's chunks.
         work = tiles * (jobs if not ops.deterministic else routed.top_k if routed else 1)
-        args.way_bits = _log2(min(THIN_WARPS * self.processors // work, 2 * chunks - 1, warps))
-        ways = 1 << args.way_bits
-        blocks, turns = ceil_div(tiles * ways, warps), ceil_div(chunks, ways)
+        ways = 1 << _log2(min(THIN_WARPS * self.processors // work, 2 * chunks - 1, warps))
+        may_split = not (routed or ops.deterministic or args.mix.data)
+        if may_split and chunks > 16 and self.processors < ceil_div(tiles * ways, warps) * jobs < 2 * self.processors:
+            ways = max(ways // 2, 1)  # some processors would take twice as long as the rest
+        args.way_bits, blocks, turns = _log2(ways), ceil_div(tiles * ways, warps), ceil_div(chunks, ways)
         # With fewer still, so do several blocks.
-        few = blocks * jobs < min(self.processors, 512) and not (routed or ops.deterministic or args.mix.data)
-        splits = turns if few and turns > 3 else 1
+        few = may_split and blocks * jobs < min(self.processors, 512) and turns > 3
+        splits = ceil_div(turns, ceil_div(turns, 4 * self.processors // (blocks * jobs))) if few else 1
         if splits > 1:
             arrivals = ops.constants.arrivals
             args.partial = ops.new(splits * matrix.rows).address

@@ -35,32 +35,36 @@ FN void norm_fours(const Norm& a, Team t) {
 }
 
 // A warp takes a head of 128.
+FN Four gated(const GatedNorm& a, Four x, Four gate, Four weight) {
+    float scale = 1.0f / sqrtf(across_lanes(x.squares(), Add{}) / 128 + a.eps);
+    FOUR(i) x.v[i] *= scale * weight.v[i] * sigmoid(gate.v[i]) * (a.silu ? gate.v[i] : 1.0f);
+    return x;
+}
+
 FN void gated_norm_fours(const GatedNorm& a, Team t) {
     int at = 4 * (t.x * members() + member()), size = *a.size;
     Four weight = Four::at(a.weight + 4 * lane());
     begin_together();
-    if (t.y >= size) return;
-    Four x = Four::at(a.x[t.y] + at), gate = Four::at(a.gate[t.y] + at);
-    float scale = 1.0f / sqrtf(across_lanes(x.squares(), Add{}) / 128 + a.eps);
-    FOUR(i) x.v[i] *= scale * weight.v[i] * sigmoid(gate.v[i]) * (a.silu ? gate.v[i] : 1.0f);
-    x.put(a.x[t.y] + at);
+    if (t.y < size) gated(a, Four::at(a.x[t.y] + at), Four::at(a.gate[t.y] + at), weight).put(a.x[t.y] + at);
 }
 
-// Four adjacent taps. A warp takes a head of 128 through RUN rows.
-template <int RUN> FN void conv_fours(const Conv& a, Team t) {
-    int at = 4 * (t.x * members() + member()), first = RUN * t.y, end = least(first + RUN, *a.batch.size);
+// Four adjacent taps. A warp takes a head of 128.
+struct Convolver {
+    const Conv& a;
+    int at;
     Four taps[4], x[4];
-    FOUR(i) taps[i] = Four::at(a.taps + 4 * (at + i));
-    Row row = a.batch.rows[first];
-    if (first < end && row.state_in >= 0)
-        FOUR(j) prefetch(a.state[row.state_in] + least(j, 2) * a.cols + at);
-    begin_together();
-    for (int r = first; r < end; r++) {
-        if (r > first) row = a.batch.rows[r];
+
+    FN Convolver(const Conv& args, int col, int slot) : a(args), at(col) {
+        FOUR(i) taps[i] = Four::at(a.taps + 4 * (at + i));
+        if (slot >= 0) FOUR(j) prefetch(a.state[slot] + least(j, 2) * a.cols + at);
+    }
+
+    // `follows` says that the last call was for the token before.
+    FN Four operator()(int r, Row row, bool follows) {
         History history{a.x, a.state, row, 3, a.cols};
         FOUR(j) {
             const float* from = history.at(r - row.first + j - 3);
-            x[j] = j < 3 && r > most(first, row.first) ? x[least(j + 1, 3)] : from ? Four::at(from + at) : Four{};
+            x[j] = j < 3 && follows ? x[least(j + 1, 3)] : from ? Four::at(from + at) : Four{};
         }
         Four sum{};
         FOUR(i) {
@@ -69,12 +73,28 @@ template <int RUN> FN void conv_fours(const Conv& a, Team t) {
         }
         float scale = at < a.unit_cols ? 1.0f / sqrtf(across_lanes(sum.squares(), Add{}) + 1e-6f) : 1.0f;
         FOUR(i) sum.v[i] *= scale;
-        sum.put(a.out[r] + at);
+        return sum;
+    }
+
+    FN void save(int r, Row row) const {
         UNROLL for (int j = 0; j < 3; j++) {
             float* state = a.state[row.state_out] + j * a.cols + at;
             if (r == row.first + row.count - 1) x[j + 1].put(state);
             if (row.mark) x[j + 1].put(state + row.mark);
         }
+    }
+};
+
+// A warp goes through RUN rows.
+template <int RUN> FN void conv_fours(const Conv& a, Team t) {
+    int first = RUN * t.y, end = least(first + RUN, *a.batch.size);
+    Row row = a.batch.rows[first];
+    Convolver convolve(a, 4 * (t.x * members() + member()), first < end ? row.state_in : -1);
+    begin_together();
+    for (int r = first; r < end; r++) {
+        if (r > first) row = a.batch.rows[r];
+        convolve(r, row, r > most(first, row.first)).put(a.out[r] + convolve.at);
+        convolve.save(r, row);
     }
 }
 

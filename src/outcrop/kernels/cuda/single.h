@@ -110,7 +110,7 @@ template <class F> struct Operand<F, true> {
             UNROLL for (int i = 0; i < 4 * FOURS; i++) {
                 u32 word = w[i / FOURS];
                 float weight = same<F, F16>    ? half_float(word >> i % 2 * 16)
-                               : same<F, BF16> ? bits_float(i % 2 ? word & 0xffff0000 : word << 16)
+                               : same<F, BF16> ? bf16_in(word, i % 2)
                                                : bits_float(word);
                 sums[i % 2] = fmaf(weight, ((const float*)x)[4 * FOURS * run + i], sums[i % 2]);
             }

@@ -5,6 +5,8 @@
 // terms may come in any order, so those need no shuffle to be an mma's operands, given the same group of the inputs.
 #pragma once
 
+FN float bf16_in(u32 pair, int which) { return bits_float(which ? pair & 0xffff0000 : pair << 16); }
+
 // `high` is the high byte of 1024, which makes a half of 1024 + code.
 template <class F> FN void decode(u32 (&out)[16], const u8* row, int g, const u8* book, u32 high) {
     if constexpr (F::BLOCK > 1) {
@@ -26,7 +28,7 @@ template <class F> FN void decode(u32 (&out)[16], const u8* row, int g, const u8
         UNROLL for (int i = 0; i < 16; i++) {
             if constexpr (F::SIZE == 4) out[i] = halves(bits_float(raw[2 * i]), bits_float(raw[2 * i + 1]));
             else if constexpr (same<F, F16>) out[i] = raw[i];
-            else out[i] = halves(bits_float(raw[i] << 16), bits_float(raw[i] & 0xffff0000));
+            else out[i] = halves(bf16_in(raw[i], 0), bf16_in(raw[i], 1));
         }
     }
 }

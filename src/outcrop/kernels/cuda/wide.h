@@ -84,8 +84,11 @@ template <class F, int TOKENS> FN void product_wide(const Product& a, Team t) {
     constexpr int SPAN = F::BLOCK > 128 ? F::BLOCK : 128;
     __shared__ int outputs[TOKENS];
     __shared__ u32 sources[TOKENS];
-    Job job = job_of(a, t.y, TOKENS);
+    int jobs = a.routes.jobs ? a.routes.sizes[0] : 0;  // pulls are at the front, and hits take turns with them
+    Job job = job_of(a, t.y >= jobs ? t.y : t.y % 2 ? jobs - 1 - t.y / 2 : t.y / 2, TOKENS);
     if (job.count <= 0) return;
+    int row = 16 * warps() * t.x;
+    pull_rows(job, row * bytes_of<F>(a.cols), least(16 * warps(), a.rows - row) * bytes_of<F>(a.cols));
     int steps = ceil_div(a.cols, 128), first = blockIdx.z * a.share, end = least(first + a.share, a.cols);
     Panel<TOKENS>* panels = (Panel<TOKENS>*)(t.shared + -shared_offset(t.shared) % 1024);
     u8 *book = (u8*)(panels + 2), *stage = book + F::BOOK_BYTES + 16 * warp() * a.pitch;
