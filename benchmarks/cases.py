@@ -6,6 +6,7 @@ python benchmarks/cases.py MODEL [sampled=1] [splits=auto,0,0.5] [option=value .
 """
 
 import sys
+from functools import partial
 from statistics import mean
 
 from common import answer, drift, engine, ids, parse, show
@@ -28,7 +29,7 @@ def measure(scheduler, **fields):
 
 
 def set_split(runner, share):
-    """What --pcie-frac does, without loading the model again. A negative share is `auto`."""
+    """What --pcie-frac does, without loading the model again, between two steps. A negative share is `auto`."""
     recordings = [recording for _, recording in runner.steps]
     for launch in (launch for each in recordings for launch in each.launches if launch.kernel == "dispatch"):
         launch.args.pull_share = share
@@ -46,7 +47,7 @@ def main(model, *options):
         if sampled:
             show({"sampled": True} | measure(scheduler, sampling=SAMPLED))
         for share in filter(None, splits.split(",")):
-            set_split(scheduler.runner, -1 if share == "auto" else float(share))
+            scheduler._errand(partial(set_split, scheduler.runner, -1 if share == "auto" else float(share)))
             show({"split": share} | measure(scheduler))
 
 
