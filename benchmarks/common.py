@@ -65,9 +65,11 @@ def answer(scheduler, prompt, count, **fields):
 
 
 def drift(scheduler, neighbours=0):
-    """As race.py measures it, while that many others are answered. The references are for the default routing."""
-    reference = Path(__file__).with_name(f"reference-{scheduler.runner.layout.layers}.json")
-    if scheduler.runner.layout.file.metadata.get("general.name") != "yardstick" or not reference.exists():
+    """As race.py measures it, while that many others are answered. None for a model that has no reference."""
+    layout = scheduler.runner.layout
+    reference, metadata = Path(__file__).with_name(f"reference-{layout.layers}.json"), layout.file.metadata
+    varied = "general.description" in metadata  # by an option of make_model.py other than --layers
+    if metadata.get("general.name") != "yardstick" or varied or not reference.exists():
         return None
     steps = []
     for first, length in ((240000, 40), (244000, 600)):

@@ -301,7 +301,10 @@ def main() -> None:
     args = parser.parse_args()
 
     table = tensors(args.layers, MIXES[args.mix], 16 * args.head_rows)
-    head = header(metadata(args.layers, args.head_rows), table)
+    keys = metadata(args.layers, args.head_rows)
+    if varied := [name for name in ("mix", "routing", "head_rows") if getattr(args, name) != parser.get_default(name)]:
+        keys["general.description"] = " ".join(f"{name}={getattr(args, name)}" for name in varied)
+    head = header(keys, table)
     embedding, output = table[:2]
     fd = os.open(args.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
     os.ftruncate(fd, len(head) + table[-1].start + table[-1].size)
