@@ -84,10 +84,15 @@ def _run(*command, stdin=b""):
     return result.stdout
 
 
+def lock(name):
+    """Keeps other test processes from making the same thing, and from replacing it while it is open."""
+    HOME.mkdir(parents=True, exist_ok=True)
+    return FileLock(HOME / f"{name}.lock")
+
+
 def _once(name, make):
     """HOME/name, made unless it exists. `make(scratch)` returns its result, which appears only when complete."""
-    HOME.mkdir(parents=True, exist_ok=True)
-    with FileLock(HOME / f"{name}.lock"):
+    with lock(name):
         if not (HOME / name).exists():
             with tempfile.TemporaryDirectory(dir=HOME) as scratch:
                 make(Path(scratch)).rename(HOME / name)

@@ -61,16 +61,17 @@ def head_file(name):
     """The tiny model of that name with a head in the same F32 file, from llama.cpp's converter."""
     recipe = hashlib.sha256((llamacpp.HERE / "tiny.py").read_bytes() + RECIPE).hexdigest()[:12]
     home = llamacpp.CACHE / f"tiny-mtp-{recipe}"
-    if not (home / f"{name}.gguf").exists():
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home) as scratch:
-            folders = [save(each, Path(scratch, each)) for each in NAMES]  # together: the converter is slow to start
-            paths = os.pathsep.join(map(str, (llamacpp.source(), llamacpp.source() / "gguf-py", llamacpp.HERE)))
-            subprocess.run(
-                [sys.executable, "-Pc", CONVERT, *folders], env=os.environ | {"PYTHONPATH": paths}, check=True
-            )
-            for made in Path(scratch).glob("*.gguf"):
-                made.rename(home / made.name)
+    with llamacpp.lock("tiny-mtp"):
+        if not (home / f"{name}.gguf").exists():
+            home.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=home) as scratch:
+                folders = [save(each, Path(scratch, each)) for each in NAMES]  # the converter is slow to start
+                paths = os.pathsep.join(map(str, (llamacpp.source(), llamacpp.source() / "gguf-py", llamacpp.HERE)))
+                subprocess.run(
+                    [sys.executable, "-Pc", CONVERT, *folders], env=os.environ | {"PYTHONPATH": paths}, check=True
+                )
+                for made in Path(scratch).glob("*.gguf"):
+                    made.rename(home / made.name)
     return home / f"{name}.gguf"
 
 
