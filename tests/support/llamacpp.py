@@ -39,7 +39,7 @@ target_compile_options(llama PRIVATE -O0)
 @functools.cache
 def source():
     """The llama.cpp source tree."""
-    return _once("source", _download)
+    return once("source", _download)
 
 
 def convert(folder, target, outtype="f32", merged=True, fused_experts=False):
@@ -84,15 +84,10 @@ def _run(*command, stdin=b""):
     return result.stdout
 
 
-def lock(name):
-    """Keeps other test processes from making the same thing, and from replacing it while it is open."""
-    HOME.mkdir(parents=True, exist_ok=True)
-    return FileLock(HOME / f"{name}.lock")
-
-
-def _once(name, make):
+def once(name, make):
     """HOME/name, made unless it exists. `make(scratch)` returns its result, which appears only when complete."""
-    with lock(name):
+    HOME.mkdir(parents=True, exist_ok=True)
+    with FileLock(HOME / f"{name}.lock"):
         if not (HOME / name).exists():
             with tempfile.TemporaryDirectory(dir=HOME) as scratch:
                 make(Path(scratch)).rename(HOME / name)
@@ -118,7 +113,7 @@ def _build_libraries(scratch):
 
 @functools.cache
 def _driver():
-    libraries, code = _once("lib", _build_libraries), HERE / "llamacpp_driver.cpp"
+    libraries, code = once("lib", _build_libraries), HERE / "llamacpp_driver.cpp"
 
     def build(scratch):
         headers = [f"-I{source() / folder}" for folder in ("include", "ggml/include")]
@@ -126,7 +121,7 @@ def _driver():
         _run("c++", "-std=c++17", code, *headers, *links, "-o", scratch / "driver")
         return scratch / "driver"
 
-    return _once(f"driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
+    return once(f"driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
 
 
 @functools.cache

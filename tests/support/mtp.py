@@ -36,8 +36,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -60,19 +58,17 @@ for folder in sys.argv[1:]:
 def head_file(name):
     """The tiny model of that name with a head in the same F32 file, from llama.cpp's converter."""
     recipe = hashlib.sha256((llamacpp.HERE / "tiny.py").read_bytes() + RECIPE).hexdigest()[:12]
-    home = llamacpp.CACHE / f"tiny-mtp-{recipe}"
-    with llamacpp.lock("tiny-mtp"):
-        if not (home / f"{name}.gguf").exists():
-            home.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=home) as scratch:
-                folders = [save(each, Path(scratch, each)) for each in NAMES]  # the converter is slow to start
-                paths = os.pathsep.join(map(str, (llamacpp.source(), llamacpp.source() / "gguf-py", llamacpp.HERE)))
-                subprocess.run(
-                    [sys.executable, "-Pc", CONVERT, *folders], env=os.environ | {"PYTHONPATH": paths}, check=True
-                )
-                for made in Path(scratch).glob("*.gguf"):
-                    made.rename(home / made.name)
-    return home / f"{name}.gguf"
+
+    def make(scratch):
+        folders = [save(each, scratch / each) for each in NAMES]  # together: the converter is slow to start
+        paths = os.pathsep.join(map(str, (llamacpp.source(), llamacpp.source() / "gguf-py", llamacpp.HERE)))
+        subprocess.run([sys.executable, "-Pc", CONVERT, *folders], env=os.environ | {"PYTHONPATH": paths}, check=True)
+        (kept := scratch / "kept").mkdir()
+        for made in scratch.glob("*.gguf"):
+            made.rename(kept / made.name)
+        return kept
+
+    return llamacpp.once(f"tiny-mtp-{recipe}", make) / f"{name}.gguf"
 
 
 def save(name, folder):
@@ -157,7 +153,7 @@ def llamacpp_drafts(path, tokens, depth):
 
 @functools.cache
 def _driver():
-    libraries, code = llamacpp._once("lib", llamacpp._build_libraries), llamacpp.HERE / "mtp_driver.cpp"
+    libraries, code = llamacpp.once("lib", llamacpp._build_libraries), llamacpp.HERE / "mtp_driver.cpp"
 
     def build(scratch):
         headers = [f"-I{llamacpp.source() / folder}" for folder in ("include", "ggml/include")]
@@ -165,7 +161,7 @@ def _driver():
         llamacpp._run("c++", "-std=c++17", code, *headers, *links, "-o", scratch / "driver")
         return scratch / "driver"
 
-    return llamacpp._once(f"mtp-driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
+    return llamacpp.once(f"mtp-driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
 
 
 def _times(matrix, x):
