@@ -10,10 +10,10 @@ import numpy as np
 
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.config import Config
-from outcrop.engine.exchange import Part
-from outcrop.engine.runner import Runner
 from outcrop.files.gguf import ModelFile
-from outcrop.layout.pools import Pools
+from outcrop.memory.pools import Pools
+from outcrop.runner.runner import Runner
+from outcrop.runner.step_buffers import BatchItem
 
 LENGTH, SHARES, HALF_LIVES = 512, (0.25, 0.375, 0.5), (4, 16, 64, 256)
 
@@ -25,7 +25,7 @@ def routes(file, texts):
         holding = Pools(runner.layout.page_count, runner.layout.state_slots).open(len(tokens))
         for _ in tokens:
             before = runner.homes.tiers.places(0).heat
-            runner.start([Part(tokens, holding, 1)])
+            runner.start([BatchItem(tokens, holding, 1)])
             runner.finish()
             holding.commit(1)
             found.append(runner.homes.tiers.places(0).heat > before * 0.99 + 0.5)

@@ -13,10 +13,10 @@ from statistics import median
 from common import parse
 
 from outcrop.config import Config
-from outcrop.engine.exchange import Draw, Part
-from outcrop.engine.runner import Runner
 from outcrop.files.gguf import ModelFile
-from outcrop.layout.pools import Pools
+from outcrop.memory.pools import Pools
+from outcrop.runner.runner import Runner
+from outcrop.runner.step_buffers import BatchItem, SampleSpec
 
 CASES = {"1 row": ([1], 100), "4 rows": ([4], 30), "4 sequences": ([1] * 4, 60), "400": ([400], 3), "4096": ([4096], 2)}
 
@@ -47,7 +47,7 @@ def main(model, *options):
 
     def step(counts):
         began = time.perf_counter()
-        parts = [Part(*each, [Draw()]) for each in zip(texts, holdings, counts, strict=False)]
+        parts = [BatchItem(*each, [SampleSpec()]) for each in zip(texts, holdings, counts, strict=False)]
         runner.start(parts)
         runner.finish()
         for part in parts:

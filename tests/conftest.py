@@ -6,7 +6,7 @@ from support.emulator import Emulator
 
 from outcrop import system
 from outcrop.config import Config
-from outcrop.engine.devices import open_gpu
+from outcrop.runner.devices import open_gpu
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,7 +42,7 @@ def make_gpu():
 def gpu(make_gpu, monkeypatch, tmp_path):
     """Makes `device="cuda"` open what `make_gpu` makes, with no expert profile from other tests."""
     monkeypatch.setattr(
-        "outcrop.engine.runner.open_gpu", lambda config: make_gpu() if config.device == "cuda" else None
+        "outcrop.runner.runner.open_gpu", lambda config: make_gpu() if config.device == "cuda" else None
     )
     monkeypatch.setattr("outcrop.experts.profile._path", lambda file: tmp_path / "profile")
     return make_gpu

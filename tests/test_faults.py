@@ -66,7 +66,7 @@ def leftovers(folder):
         "engine.recorder:Recorder record",
         "engine.window:Window advance",
         "engine.drafts:Drafter propose",
-        "cache.archive:Archive close",
+        "cache.archive:RamStore close",
     ],
 )
 def test_ctrl_c_at_each_stage_of_a_run(stage):

@@ -12,8 +12,8 @@ from outcrop.cache.keys import page_keys, shape_of
 from outcrop.cache.policy import INTERVAL, Entry, eviction_order, place, reusable
 from outcrop.cache.snapshot import Shape, Snapshot
 from outcrop.config import Config
-from outcrop.engine.recorder import Recorder
 from outcrop.files.gguf import ModelFile
+from outcrop.runner.recorder import Recorder
 
 TOKENS, SHAPE = np.arange(200, dtype=np.int32), Shape("00", "tiny", 4000, 3 * 4096)
 

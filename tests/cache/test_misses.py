@@ -71,7 +71,7 @@ def test_eviction_from_ram(name):
 
 
 def test_eviction_by_count_and_then_from_the_disk(monkeypatch, tmp_path):
-    monkeypatch.setattr("outcrop.cache.archive.MOST_ENTRIES", 1)
+    monkeypatch.setattr("outcrop.cache.ram.MOST_ENTRIES", 1)
     with Talker(ATTENTION, parallel=1) as talker:
         assert "as many conversations as it may when one of 131" in [why(talker, each) for each in (A, B, A)][-1]
         talker.restart(cache_spill_mib=1, cache_dir=tmp_path)

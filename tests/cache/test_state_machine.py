@@ -12,8 +12,8 @@ from itertools import product
 import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
 
-from outcrop.cache.archive import keys_of
 from outcrop.cache.arena import Arena
+from outcrop.cache.ram import keys_of
 from outcrop.cache.snapshot import CacheError
 from outcrop.errors import RequestError
 

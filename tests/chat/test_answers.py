@@ -9,7 +9,7 @@ from support.chatting import ask, joined, play, refused, tool
 
 from outcrop.chat import formats
 from outcrop.chat.parser import Parser
-from outcrop.chat.prompter import Expected
+from outcrop.chat.prompter import AnswerFormat
 from outcrop.chat.tools import read_tools
 
 STRING = {"type": "string"}
@@ -188,7 +188,7 @@ def test_any_text_parses_alike_however_it_is_cut(form):
     for _ in range(600):
         a, b = sorted(rng.choices(range(len(whole)), k=2))
         text = "".join(rng.choices([*scraps, whole[:a], whole[:b], whole[a:], *[whole] * 6], k=rng.randrange(7)))
-        expected = Expected(reasoning=rng.choice(["open", "possible", "over"]), format=form, tools=tools)
+        expected = AnswerFormat(reasoning=rng.choice(["open", "possible", "over"]), format=form, tools=tools)
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=4)), len(text)]
         result = parse(expected, [text])
         assert parse(expected, text) == parse(expected, [text[a:b] for a, b in pairwise(cuts)]) == result, text

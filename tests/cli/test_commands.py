@@ -206,7 +206,7 @@ def test_bench(stand_in, model, capsys, monkeypatch):
         speeds = {"prefill_tps": 900.0, "decode_tps": 80.25, "hit_rate": 0.75, "bandwidth": lanes}
         return record(device="GPU", threads=8, prompt_tokens=prompt, answer_tokens=answer, **speeds)
 
-    monkeypatch.setitem(sys.modules, "outcrop.engine.bench", types.SimpleNamespace(measure=measure))
+    monkeypatch.setitem(sys.modules, "outcrop.cli.bench", types.SimpleNamespace(measure=measure))
     assert main(["bench", "-m", model]) == 0
     assert re.search(r"900.0 .* 384 tokens.*80.2 .* 75.0%.*PCIe +12.5 +50.0 +25%", capsys.readouterr().out, re.DOTALL)
     assert main(["bench", "-m", model, "--json", "-c", "4096"]) == 0

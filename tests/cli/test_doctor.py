@@ -10,7 +10,7 @@ from support.emulator import Emulator
 from outcrop.cli import doctor, main
 from outcrop.errors import OutcropError
 from outcrop.kernels.cuda import card
-from outcrop.plan.needs import GIB
+from outcrop.memory.plan.needs import GIB
 
 
 @pytest.fixture

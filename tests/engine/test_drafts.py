@@ -13,12 +13,12 @@ from support.edited import Copy
 from support.steps import Talk, logits, running
 
 from outcrop.config import Config
-from outcrop.engine.exchange import Draw, Part
 from outcrop.engine.request import Failed, Request, Sampling, Scored
 from outcrop.engine.scheduler import Scheduler
 from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
-from outcrop.layout.pools import Holding
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.step_buffers import BatchItem, SampleSpec
 
 
 @contextmanager
@@ -100,8 +100,8 @@ def test_the_head_against_its_formulas(name, window):
         talk.step(1), talk.step(3)
         slots = [talk.holding.slots[0], *runner.layout.draft_slots]
         for depth in range(3):
-            holding = Holding(slots[depth : depth + 2], talk.holding.pages, 49 + depth)
-            runner.launch(runner.head, [Part(tokens, holding, 1, [Draw()], drafts=drafts)], False, "draft")
+            holding = SequenceMemory(slots[depth : depth + 2], talk.holding.pages, 49 + depth)
+            runner.launch(runner.head, [BatchItem(tokens, holding, 1, [SampleSpec()], drafts=drafts)], False, "draft")
             drafts += runner.finish()
             found.append(runner.logits(0))
             assert runner.exchange["chances"][0] == pytest.approx(1 / np.exp(found[-1] - found[-1].max()).sum(), 1e-3)

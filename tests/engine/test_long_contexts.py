@@ -7,11 +7,11 @@ from support.converted import TOKENS, tiny_file
 from support.steps import logits, running
 
 from outcrop.config import Config
-from outcrop.engine.devices import survey
-from outcrop.engine.recorder import Recorder
 from outcrop.engine.request import Progress, Token
 from outcrop.files.gguf import ModelFile
-from outcrop.plan.planner import make_plan
+from outcrop.memory.plan.planner import make_plan
+from outcrop.runner.devices import survey
+from outcrop.runner.recorder import Recorder
 
 STEPS = [(40, 3), (1, 1), (3, 1), (1, 1)]
 

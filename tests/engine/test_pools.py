@@ -3,7 +3,7 @@ import random
 import pytest
 
 from outcrop.kernels.args import PAGE
-from outcrop.layout.pools import Pools
+from outcrop.memory.pools import Pools
 
 
 @pytest.mark.parametrize("seed", range(5))

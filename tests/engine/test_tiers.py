@@ -12,7 +12,7 @@ from support.converted import TOKENS, tiny_file
 from support.steps import Talk, running
 
 from outcrop.kernels.device import OutOfMemoryError
-from outcrop.plan import arrange
+from outcrop.memory.plan import arrange
 
 NAME, LAYERS, EXPERTS = "qwen4exp-small", 4, 16  # its rows are too odd for tensor cores, so every path is exact
 ALL = LAYERS * EXPERTS
@@ -48,7 +48,7 @@ def planned(gpu, monkeypatch):
             monkeypatch.setattr(type(made), "window_slots", lambda *_: kept)
             return made
 
-        monkeypatch.setattr("outcrop.engine.runner.make_plan", plan)
+        monkeypatch.setattr("outcrop.runner.runner.make_plan", plan)
         with running(tiny_file(NAME), prefill=40, device=device, **{"pcie_frac": 0.75} | options) as runner:
             runner.blob = runner.plan.needs.largest
             yield runner

@@ -17,7 +17,7 @@ from outcrop.engine.request import Failed, Finished, Progress, Token
 from outcrop.engine.scheduler import Scheduler
 from outcrop.errors import ModelError
 from outcrop.files.gguf import ModelFile
-from outcrop.plan.needs import GIB
+from outcrop.memory.plan.needs import GIB
 
 MODEL, LAYERS, LONG = "qwen4exp-small", 4, TOKENS[:90]
 

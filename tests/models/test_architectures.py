@@ -17,7 +17,7 @@ from outcrop.config import Config
 from outcrop.files.convert import convert
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.args import PAGE
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models.ngram import Ngrams
 
 SEQUENCES = [TOKENS + TOKENS[::-2], TOKENS[99:28:-1]]  # of three pages and of two

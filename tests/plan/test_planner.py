@@ -8,10 +8,10 @@ from functools import cache
 import pytest
 
 from outcrop.config import Config
-from outcrop.plan.arrange import arrange
-from outcrop.plan.needs import GIB, MIB, Hardware, Needs
-from outcrop.plan.planner import make_plan
-from outcrop.plan.report import as_json, as_table
+from outcrop.memory.plan.arrange import arrange
+from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
+from outcrop.memory.plan.planner import make_plan
+from outcrop.memory.plan.report import as_json, as_table
 
 SEEDS = range(240)
 

@@ -15,9 +15,9 @@ from support.converted import tiny_file
 from support.emulator import Emulator
 from support.scripted import PATIENCE, WAIT
 
-from outcrop.engine import devices
 from outcrop.errors import OutcropError
 from outcrop.kernels.device import OutOfMemoryError
+from outcrop.runner import devices
 from outcrop.server import messages
 
 REAL = {"device": "cpu", "threads": 1, "max_context": 2048, "parallel": 1, "prefill": 32, "prefill_window": 0}
@@ -193,7 +193,7 @@ def test_a_client_that_stops_reading_holds_up_nobody(client, engine):
 
 
 def test_an_unloaded_model_comes_back_with_its_conversations(client, real):
-    residence, sent = client.runtime.residence, {"prompt": [*range(200)], "n_predict": 1, "return_tokens": True}
+    residence, sent = client.runtime.unloader, {"prompt": [*range(200)], "n_predict": 1, "return_tokens": True}
     sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
     ram = weakref.ref(real._slots.archive.arena.ram)
     residence.unload_after(PATIENCE)
@@ -212,7 +212,7 @@ def test_unloading_frees_the_card(client, gpu, monkeypatch):
     close, closed = gpu.close, []
     monkeypatch.setattr(gpu, "close", lambda card: closed.append(close(card)))
     client.load(tiny_file("qwen4exp-odd"), device="cuda", threads=1, max_context=64, prefill=4, vram_budget_gib=1)
-    client.runtime.residence.unload_after(0)
+    client.runtime.unloader.unload_after(0)
     assert len(closed) == 1
     assert client.post("/completion", json={"prompt": [1], "n_predict": 1}).json()["tokens_predicted"] == 1
 
@@ -228,7 +228,7 @@ def test_a_card_that_is_taken_while_unloaded_gives_errors_until_it_is_free(clien
     monkeypatch.setattr("outcrop.kernels.cuda.card.Card", open_card)
     client.load(tiny_file("qwen4exp-odd"), threads=1, max_context=64, prefill=4, vram_reserve_mib=0)
     sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
-    client.runtime.residence.unload_after(0)
+    client.runtime.unloader.unload_after(0)
     free = left
     refused = client.post("/completion", json=sent)
     assert (refused.status_code, "ran out of memory" in refused.text) == (500, True)
@@ -239,7 +239,7 @@ def test_a_card_that_is_taken_while_unloaded_gives_errors_until_it_is_free(clien
 
 
 def test_loading_again_keeps_streams_alive_and_can_be_retried(client, engine, monkeypatch, caplog):
-    residence, opening, gate = client.runtime.residence, engine.__init__, threading.Event()
+    residence, opening, gate = client.runtime.unloader, engine.__init__, threading.Event()
     engine.script = [WAIT]
     with unread(client, APIS["chat"], body("chat")):
         eventually(lambda: engine.latest.runs)
@@ -270,9 +270,9 @@ def test_closing_does_not_wait_for_the_model_to_load_again(client, real, monkeyp
         eventually(lambda: residence._closing)
         return devices.survey(*args)
 
-    residence, reached = client.runtime.residence, threading.Event()
+    residence, reached = client.runtime.unloader, threading.Event()
     residence.unload_after(0)
-    monkeypatch.setattr("outcrop.engine.runner.survey", survey)
+    monkeypatch.setattr("outcrop.runner.runner.survey", survey)
     with ThreadPoolExecutor(1) as other:
         reply = other.submit(client.post, "/completion", json={"prompt": [1]})
         assert reached.wait(PATIENCE)

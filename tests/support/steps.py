@@ -5,11 +5,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from outcrop.config import Config
-from outcrop.engine.exchange import Draw, Part
-from outcrop.engine.runner import Runner
-from outcrop.engine.window import Window
 from outcrop.files.gguf import ModelFile
-from outcrop.layout.pools import Pools
+from outcrop.memory.pools import Pools
+from outcrop.runner.runner import Runner
+from outcrop.runner.step_buffers import BatchItem, SampleSpec
+from outcrop.runner.window import Window
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def logits(runner, sequences, steps):
         for step in steps:
             counts = np.broadcast_to(step, len(sequences)).tolist()
             counts = [min(n, len(t) - h.length) for n, t, h in zip(counts, sequences, holdings, strict=True)]
-            parts = {i: Part(sequences[i], holdings[i], n, [Draw()] * n) for i, n in enumerate(counts) if n}
+            parts = {i: BatchItem(sequences[i], holdings[i], n, [SampleSpec()] * n) for i, n in enumerate(counts) if n}
             if not parts:
                 continue
             runner.start(list(parts.values()))
@@ -54,13 +54,13 @@ class Talk:
         self.holding = self.pools.open(len(tokens))
 
     def step(self, count, **how):
-        self.runner.start([Part(self.tokens, self.holding, count, [Draw()])], **how)
+        self.runner.start([BatchItem(self.tokens, self.holding, count, [SampleSpec()])], **how)
         self.runner.finish()
         self.holding.commit(count)
         return self.runner.logits(0)
 
     def open(self, count):
-        return Window(self.runner, Part(self.tokens, self.holding, count, [Draw()]))
+        return Window(self.runner, BatchItem(self.tokens, self.holding, count, [SampleSpec()]))
 
     def window(self, count, between=lambda: None):
         window = self.open(count)

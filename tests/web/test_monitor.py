@@ -73,7 +73,7 @@ def test_tables_are_read_only_for_a_watcher_and_when_they_have_changed(serve, mo
 
 
 def test_watching_neither_keeps_the_model_loaded_nor_wakes_it(serve, visit):
-    residence = (server := serve(ATTENTION)).service.runtime.residence
+    residence = (server := serve(ATTENTION)).service.runtime.unloader
     used, page = residence._used, visit(server)
     expect(page.locator("#tiers")).to_contain_text("RAM")
     assert residence._used == used

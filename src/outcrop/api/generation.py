@@ -8,7 +8,7 @@ from typing import Literal
 
 from outcrop.chat.conversation import CallDelta
 from outcrop.chat.parser import Parser
-from outcrop.chat.prompter import Expected
+from outcrop.chat.prompter import AnswerFormat
 from outcrop.chat.stream import TextStream
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.engine.request import Event, Failed, Progress, Request, Scored, Timings, Token
@@ -45,7 +45,7 @@ class Generation:
         stops: Sequence[str],
         tokenizer: Tokenizer,
         submit: Callable[[Request, Emit], Callable[[], None]],
-        expected: Expected,
+        expected: AnswerFormat,
     ) -> None:
         self.request, self.stops, self.count = request, stops, 0
         self.text, self.reasoning_tokens = TextStream(stops), 0

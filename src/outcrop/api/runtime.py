@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 
 from outcrop.api.generation import Generation
+from outcrop.api.idle import IdleUnloader
 from outcrop.api.options import AnswerOptions, apply, file_sampling
-from outcrop.api.residence import Residence
 from outcrop.chat import infill
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.chat.guide import guide
-from outcrop.chat.prompter import Expected, Prompter
+from outcrop.chat.prompter import AnswerFormat, Prompter
 from outcrop.chat.realign import realign
 from outcrop.chat.template import Prompt, Template, read_template
 from outcrop.chat.tokenizer import Tokenizer, Tokens
@@ -68,8 +68,8 @@ class Runtime:
             scheduler = Scheduler(file, config, progress)
             # After unloading, `auto` would take a full card for none, and leave a busy server on the CPU for good.
             again = replace(config, device="cuda") if scheduler.on_gpu else config
-            self.residence = Residence(scheduler, partial(Scheduler, file, again))
-            opened.callback(self.residence.close)
+            self.unloader = IdleUnloader(scheduler, partial(Scheduler, file, again))
+            opened.callback(self.unloader.close)
             with _naming(file.path):
                 self.tokenizer.wait()
             source = source or file.metadata.get("tokenizer.chat_template")
@@ -82,7 +82,7 @@ class Runtime:
 
     @property
     def scheduler(self) -> "Scheduler":
-        return self.residence.scheduler
+        return self.unloader.scheduler
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -112,7 +112,7 @@ class Runtime:
                 raise RequestError(f"A prompt is text or token ids, not {type(part).__name__}. Messages go to chat().")
         return ids
 
-    def _render(self, conversation: Conversation) -> tuple[Prompt, Expected]:
+    def _render(self, conversation: Conversation) -> tuple[Prompt, AnswerFormat]:
         if not self.prompter:
             raise RequestError(
                 f"{self.name} has no chat template, so it can only continue text. Use an instruct model, or give "
@@ -165,9 +165,11 @@ class Runtime:
         """
         request = Request(prompt, n_probs=n_probs, slot=slot, score_prompt=score_prompt)
         text = np.array(prompt, np.int32) if isinstance(prompt, TextIds) else None
-        return self._prepare(text, request, Expected(constraint=constraint), options)
+        return self._prepare(text, request, AnswerFormat(constraint=constraint), options)
 
-    def _prepare(self, text: Tokens | None, request: Request, expected: Expected, options: AnswerOptions) -> Generation:
+    def _prepare(
+        self, text: Tokens | None, request: Request, expected: AnswerFormat, options: AnswerOptions
+    ) -> Generation:
         """`text` is a prompt that may be respelled, and replaces the request's."""
         if not self._opened:
             raise OutcropError("This engine has been closed. Make a new one.")
@@ -188,4 +190,4 @@ class Runtime:
             turns=turns,
             guide=guide(expected, lambda: self._grammars, self.tokenizer),
         )
-        return Generation(request, stops, self.tokenizer, self.residence.submit, expected)
+        return Generation(request, stops, self.tokenizer, self.unloader.submit, expected)

@@ -8,7 +8,7 @@ import numpy as np
 from outcrop.cache.policy import Tokens
 from outcrop.cache.snapshot import Key, Shape
 from outcrop.kernels.args import PAGE
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 
 VERSION = 1  # of what pages and checkpoints hold
 KEY_BYTES, SAMPLE_BYTES = 16, 256

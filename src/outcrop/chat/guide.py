@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.chat.formats import NAME
-from outcrop.chat.prompter import Expected
+from outcrop.chat.prompter import AnswerFormat
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.errors import RequestError
 
@@ -31,7 +31,7 @@ def _mask(size: int, tokens: Sequence[int]) -> Mask:
     return mask
 
 
-def _trigger(expected: Expected) -> re.Pattern[bytes]:
+def _trigger(expected: AnswerFormat) -> re.Pattern[bytes]:
     """Matches up to where the grammar of the calls takes over. An unmarked call is known by its tool's name."""
     form = expected.format
     pattern = "|".join(map(re.escape, form.openers))
@@ -42,9 +42,9 @@ def _trigger(expected: Expected) -> re.Pattern[bytes]:
 
 
 class AnswerGuide:
-    """An `engine.request.Guide`. While several grammars could still fit, a token is allowed if one of them takes it."""
+    """A `TokenConstraint`. While several grammars could still fit, a token is allowed if one of them takes it."""
 
-    def __init__(self, expected: Expected, grammars: Grammars, tokenizer: Tokenizer) -> None:
+    def __init__(self, expected: AnswerFormat, grammars: Grammars, tokenizer: Tokenizer) -> None:
         self._expected, self._grammars, self._tokenizer = expected, grammars, tokenizer
         self._demanded: list[LLMatcher] = []  # the answer must fit one of these from its start
         self._lazy: tuple[re.Pattern[bytes], LLMatcher] | None = None
@@ -132,7 +132,7 @@ class AnswerGuide:
         return [matcher for matcher in copies if matcher.consume_tokens(tokens)]
 
 
-def guide(expected: Expected, grammars: Callable[[], Grammars], tokenizer: Tokenizer) -> AnswerGuide | None:
+def guide(expected: AnswerFormat, grammars: Callable[[], Grammars], tokenizer: Tokenizer) -> AnswerGuide | None:
     """None if there is nothing to enforce."""
     limited = expected.budget >= 0 and expected.reasoning != "over"
     needed = limited or expected.constraint or expected.tools or expected.choice == "none"

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from outcrop.chat.conversation import CallDelta
 from outcrop.chat.formats import ARGUMENTS_END, ID, KEY, NAME, VALUE_END
-from outcrop.chat.prompter import Expected
+from outcrop.chat.prompter import AnswerFormat
 from outcrop.chat.stream import unfinished
 from outcrop.chat.tokenizer import any_of
 from outcrop.chat.tools import WORD, Tool, choices, type_of
@@ -122,7 +122,7 @@ class Reader:
 
 
 class Parser:
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: AnswerFormat) -> None:
         self._expected, self._format = expected, expected.format
         self._tools = {tool.name: tool for tool in expected.tools}
         self._openers = tuple(filter(None, self._format.openers)) if self._tools else ()

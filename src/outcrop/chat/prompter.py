@@ -25,7 +25,7 @@ class Thoughts:
 
 
 @dataclass(frozen=True)
-class Expected:
+class AnswerFormat:
     """What an answer may hold. Its parser and its guide both follow this. The default is plain text."""
 
     thoughts: Thoughts = Thoughts()
@@ -159,7 +159,7 @@ class Prompter:
             turns[-1].append(message)
         return [{**t[0], "content": "\n\n".join(m["content"] for m in t)} if t[1:] else t[0] for t in turns]
 
-    def render(self, conversation: Conversation) -> tuple[Prompt, Expected]:
+    def render(self, conversation: Conversation) -> tuple[Prompt, AnswerFormat]:
         tools = read_tools(conversation.tools)
         callable_tools, choice = _choose(conversation.tool_choice, tools)
         variables, budget = self._controls(conversation)
@@ -176,7 +176,7 @@ class Prompter:
         prompt = self._template.render(messages, {"tools": shown or None} | variables)
         prompt, reasoning = self._begin(prompt, begun.get("reasoning_content", ""), begun.get("content", ""), budget)
         parallel = bool(conversation.parallel_tool_calls)
-        return prompt, Expected(
+        return prompt, AnswerFormat(
             self._thoughts, reasoning, budget, self.format, callable_tools, choice, parallel, conversation.constraint
         )
 

@@ -23,8 +23,8 @@ from outcrop.files.gguf import ModelFile
 from outcrop.files.head import attach
 from outcrop.files.locate import locate
 from outcrop.files.outline import outline
-from outcrop.plan.plan import Plan
-from outcrop.plan.report import as_json, as_table
+from outcrop.memory.plan.plan import Plan
+from outcrop.memory.plan.report import as_json, as_table
 
 BENCH_PROMPT, BENCH_ANSWER = 2048, 128
 
@@ -165,13 +165,13 @@ def serve(args: Namespace) -> None:
             if not failure and (failure := runtime.scheduler.failure):  # stay, so that clients and /health learn why
                 say(f"error: The engine has stopped, and the server needs a restart: {failure}")
             if serving.idle_unload:
-                runtime.residence.unload_after(serving.idle_unload)
+                runtime.unloader.unload_after(serving.idle_unload)
         server.drain()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # closing saves the prompt cache
 
 
 def _planned(file: ModelFile, config: Config) -> Plan:
-    from outcrop.engine.devices import plan_only
+    from outcrop.runner.devices import plan_only
 
     with bars(in_bytes=True) as progress:
         attach(file, config, progress)
@@ -217,7 +217,7 @@ def cache(args: Namespace) -> None:
 
 
 def bench(args: Namespace) -> None:
-    from outcrop.engine.bench import measure
+    from outcrop.cli.bench import measure
 
     with _load(args) as runtime:
         answer = min(BENCH_ANSWER, runtime.scheduler.context // 2)

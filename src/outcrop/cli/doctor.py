@@ -14,16 +14,16 @@ from huggingface_hub import constants
 
 from outcrop import system
 from outcrop.cli import selftest
+from outcrop.cli.bench import PROBE_BYTES, read_speed
 from outcrop.cli.terminal import plain
 from outcrop.config import Config
-from outcrop.engine.bench import PROBE_BYTES, read_speed
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import READERS
 from outcrop.files.disk import nearest
 from outcrop.kernels.cpu.pool import INSTRUCTIONS, Pool
 from outcrop.kernels.cuda import card, compiler
 from outcrop.kernels.device import Device, Gpu
-from outcrop.plan.needs import GIB, MIB
+from outcrop.memory.plan.needs import GIB, MIB
 
 DISK_PROBE_MIB = 256
 OLDEST_CARD = 75

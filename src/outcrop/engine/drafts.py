@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
 
-from outcrop.engine.exchange import Draw, Part
 from outcrop.engine.pace import PROBE_STEPS, Odds, Pace
-from outcrop.engine.runner import Runner
 from outcrop.engine.sequence import Sequence
 from outcrop.engine.slots import Slots
 from outcrop.kernels.ops import THIN_ROWS
-from outcrop.layout.pools import Holding
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.runner import Runner
+from outcrop.runner.step_buffers import BatchItem, SampleSpec
 
 HEAD_PRIOR = 0.8  # how often a head is taken to be right, until that has been measured
 
@@ -27,7 +27,7 @@ class Draft:
     tokens: list[int] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)  # of each being right if those before it are
     kinds: list[tuple[Hashable, ...]] = field(default_factory=list)  # the odds that each will teach
-    draws: list[Draw] = field(default_factory=list)  # the head's, which the step uses again: masks are costly
+    draws: list[SampleSpec] = field(default_factory=list)  # the head's, which the step uses again: masks are costly
     borrowed: list[tuple[list[int], int]] = field(default_factory=list)  # a list of state slots, and a place in it
 
     @property
@@ -47,7 +47,7 @@ class Drafter:
         self._odds, self.pace, self._steps = Odds(), Pace(needs.top_k / (needs.experts or 1)), 0
         self._spare, self._drafts = list(runner.layout.draft_slots), dict[Sequence, Draft]()
 
-    def propose(self, sequences: list[Sequence]) -> dict[Sequence, Part]:
+    def propose(self, sequences: list[Sequence]) -> dict[Sequence, BatchItem]:
         """The next step, for sequences that are all answering."""
         runner, layout = self._runner, self._runner.layout
         room = max(min(runner.plan.buckets[-1].rows, runner.exchange.outputs, THIN_ROWS) - len(sequences), 0)
@@ -67,7 +67,9 @@ class Drafter:
             count, start = len(draws), sequence.holding.length
             draft.borrowed = [free.pop() for _ in range(count - 1) if layout.state_bytes]
             marks = {start + 1 + at: layout.state_address(held[i]) for at, (held, i) in enumerate(draft.borrowed)}
-            parts[sequence] = Part(sequence.tokens, sequence.holding, count, draws, marks, draft.tokens[: count - 1])
+            parts[sequence] = BatchItem(
+                sequence.tokens, sequence.holding, count, draws, marks, draft.tokens[: count - 1]
+            )
         return parts
 
     def _look_up(self, sequence: Sequence, room: int) -> Draft:
@@ -119,15 +121,15 @@ class Drafter:
                     odds.learn(expected, False)
         return depth
 
-    def _head_part(self, sequence: Sequence, spare: int) -> Part:
+    def _head_part(self, sequence: Sequence, spare: int) -> BatchItem:
         """The head's state goes back and forth between two slots that the step will overwrite anyway."""
         (state, scratch), draft = sequence.holding.slots, self._drafts[sequence]
         draft.draws.append(sequence.draw(ahead := draft.tokens))
         slots = [scratch, spare] if len(ahead) % 2 else [spare if ahead else state, scratch]
-        holding = Holding(slots, sequence.holding.pages, sequence.holding.length + len(ahead))
-        return Part(sequence.tokens, holding, 1, draft.draws[-1:], drafts=ahead)
+        holding = SequenceMemory(slots, sequence.holding.pages, sequence.holding.length + len(ahead))
+        return BatchItem(sequence.tokens, holding, 1, draft.draws[-1:], drafts=ahead)
 
-    def settle(self, sequence: Sequence, part: Part, drawn: list[int]) -> int:
+    def settle(self, sequence: Sequence, part: BatchItem, drawn: list[int]) -> int:
         """Commits the state after the last right token of the draft. Returns how many of the drawn tokens stand."""
         right = next((at for at, token in enumerate(part.drafts) if token != drawn[at]), len(part.drafts))
         holding, draft = sequence.holding, self._drafts.pop(sequence)

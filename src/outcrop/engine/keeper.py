@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.cache.archive import Archive
 from outcrop.cache.arena import Arena
 from outcrop.cache.disk import Store, location, open_file, write_file
 from outcrop.cache.keys import page_keys, shape_of, state_key
 from outcrop.cache.misses import Why
 from outcrop.cache.policy import Entry, Tokens, common
+from outcrop.cache.ram import RamStore
 from outcrop.cache.snapshot import Blobs, CacheError, Key, Snapshot
-from outcrop.engine.mover import Mover
-from outcrop.engine.runner import Runner
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
-from outcrop.layout.pools import Holding
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.copier import StateCopier
+from outcrop.runner.runner import Runner
 
 NOTHING = np.zeros(0, np.int32)
 
@@ -27,7 +27,7 @@ class Slot:
     """A place for one running sequence, whose state stays there afterwards."""
 
     id: int
-    holding: Holding
+    holding: SequenceMemory
     busy: bool = False
     used: int = 0
     tokens: Tokens = field(default_factory=lambda: NOTHING)  # while busy, the prompt; none if they are not to be kept
@@ -45,11 +45,11 @@ class Keeper:
     def __init__(self, runner: Runner) -> None:
         config, self._layout = runner.config, runner.layout
         self.shape = shape = shape_of(runner.layout, runner.device.name if config.deterministic else "")
-        self._mover, self._limit, store = Mover(runner), config.prompt_cache, None
+        self._mover, self._limit, store = StateCopier(runner), config.prompt_cache, None
         self._arena = Arena(self._mover.ram, shape)
         if config.cache_spill_mib and self._arena.blocks:
             store = Store(location(config.cache_dir), shape, config.cache_spill_mib << 20)
-        self.archive = Archive(self._arena, store, self._wait_for_copies)
+        self.archive = RamStore(self._arena, store, self._wait_for_copies)
         # A step that wrote a checkpoint over PCIe would wait for it, so the last ones stop over in VRAM.
         self._spares = [self._layout.state_address(slot) for slot in runner.layout.mark_slots if runner.gpu]
         self._leaving: list[int] = []

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.engine.roster import Roster
-from outcrop.engine.runner import Runner
 from outcrop.engine.sequence import Sequence
 from outcrop.experts.tiers import Places
+from outcrop.runner.runner import Runner
 
 TIERS = ("vram", "lent", "ram", "ssd")
 HEAT_LEVELS = 64

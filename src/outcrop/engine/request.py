@@ -26,7 +26,7 @@ class Sampling:
     seed: int | None = None
 
 
-class Guide(Protocol):
+class TokenConstraint(Protocol):
     """Limits the tokens of one answer. It runs on the engine's thread; an `OutcropError` from it ends that answer."""
 
     def allowed(self, ahead: Sequence[int] = ()) -> NDArray[np.uint32] | None:
@@ -47,9 +47,10 @@ class Request:
     n_probs: int = 0
     cache_prompt: bool = True  # False: reuse nothing, keep nothing, and lose nobody else's conversation
     slot: int | None = None  # None: the engine chooses
+    scope: str = ""  # requests see only what was cached in their own scope; the empty scope is the only user
     root: int = 0  # where the system prompt and tools end, or 0
     turns: Sequence[int] = ()  # where each assistant turn starts, the one to be generated too
-    guide: Guide | None = None
+    guide: TokenConstraint | None = None
     score_prompt: bool = False  # reads the whole prompt anew, and emits `Scored` before the first token
 
 

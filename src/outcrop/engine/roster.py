@@ -10,7 +10,7 @@ from outcrop.cache.misses import RESUMED
 from outcrop.cache.policy import common
 from outcrop.engine.sequence import Sequence, no_slot
 from outcrop.engine.slots import Slots
-from outcrop.engine.window import Window
+from outcrop.runner.window import Window
 
 log = logging.getLogger("outcrop")
 SHARED_TOKENS = 128  # that another prompt reads anew, for a request to wait for them

@@ -9,10 +9,10 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.engine.exchange import Draw
 from outcrop.engine.request import Sampling, Token
 from outcrop.errors import RequestError
 from outcrop.kernels.args import record
+from outcrop.runner.step_buffers import SampleSpec
 
 RANGES = {
     "temperature": (0, 1000),
@@ -73,14 +73,16 @@ class Sampler:
             rows.append((token, self._biases.get(token, 0), options.repeat_penalty, penalty))
         return np.array(rows, record("Adjustment"))
 
-    def draw(self, index: int, tokens: Sequence[int], ahead: Sequence[int], mask: NDArray[np.uint32] | None) -> Draw:
+    def draw(
+        self, index: int, tokens: Sequence[int], ahead: Sequence[int], mask: NDArray[np.uint32] | None
+    ) -> SampleSpec:
         """For the answer's token of that index, which gets the same noise however often it is tried."""
         adjustments, last = self._fixed, self.options.repeat_last_n
         if self._penalises and last:
             seen = [*tokens, *ahead] if last < 0 else [*tokens[-last:], *ahead][-last:]
             adjustments = self._adjustments(Counter(seen))
         self._keys += [self._random.getrandbits(64) for _ in range(index + 1 - len(self._keys))]
-        return Draw((self._keys[index], *self._settings), adjustments, mask)
+        return SampleSpec((self._keys[index], *self._settings), adjustments, mask)
 
 
 def with_probabilities(token: int, logits: NDArray[np.float32], count: int) -> Token:

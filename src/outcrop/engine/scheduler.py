@@ -19,13 +19,13 @@ from outcrop.engine.drafts import Drafter
 from outcrop.engine.monitor import Monitor
 from outcrop.engine.request import Event, Request, SlotInfo
 from outcrop.engine.roster import Roster
-from outcrop.engine.runner import Runner
 from outcrop.engine.sampling import Sampler
 from outcrop.engine.sequence import Sequence
 from outcrop.engine.slots import Slots
 from outcrop.engine.steps import Steps
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.runner.runner import Runner
 
 log = logging.getLogger("outcrop")
 CLOSED = "The engine is closed. Start another."

@@ -10,20 +10,20 @@ import numpy as np
 
 from outcrop import system
 from outcrop.cache.misses import Why
-from outcrop.engine.exchange import Draw, Part
 from outcrop.engine.keeper import Slot
 from outcrop.engine.lookup import Lookup
 from outcrop.engine.request import Event, Finished, Request, Timings, Token
 from outcrop.engine.sampling import Sampler
 from outcrop.errors import OutcropError
-from outcrop.layout.pools import Holding
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.step_buffers import BatchItem, SampleSpec
 
 Reason = Literal["eos", "limit", "context", "cancelled"]
 NO_TOKEN = np.zeros(0, np.uint32)  # a mask
 
 
 def no_slot() -> Slot:
-    return Slot(-1, Holding([]))
+    return Slot(-1, SequenceMemory([]))
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Sequence:
     error: OutcropError | None = None  # ends it after the step
 
     @property
-    def holding(self) -> Holding:
+    def holding(self) -> SequenceMemory:
         return self.slot.holding
 
     @property
@@ -77,13 +77,13 @@ class Sequence:
         if not self.prompt_read:
             self.prompt_read, self.os_read = time.perf_counter(), (self.os_read[0], system.bytes_read())
 
-    def part(self, count: int, marks: Mapping[int, int]) -> Part:
+    def part(self, count: int, marks: Mapping[int, int]) -> BatchItem:
         draws = [self.draw([])] if count == self.unread and self.request.max_tokens != 0 else []
         if self.scoring:  # only a row that draws gets logits
-            draws = [Draw()] * (count - len(draws)) + draws
-        return Part(self.tokens, self.holding, count, draws, marks)
+            draws = [SampleSpec()] * (count - len(draws)) + draws
+        return BatchItem(self.tokens, self.holding, count, draws, marks)
 
-    def draw(self, ahead: list[int]) -> Draw:
+    def draw(self, ahead: list[int]) -> SampleSpec:
         """For the token after its own and a draft. A guide that fails after a draft has only cut it short."""
         mask = None
         if (guide := self.request.guide) and not self.error:
@@ -93,10 +93,10 @@ class Sequence:
                 self.error, mask = None if ahead else error, NO_TOKEN
         return self.sampler.draw(self.generated + len(ahead), self.tokens, ahead, mask)
 
-    def draws(self, draft: list[int], known: list[Draw]) -> list[Draw]:
+    def draws(self, draft: list[int], known: list[SampleSpec]) -> list[SampleSpec]:
         """One for its next token, and one after each of the draft's that the guide allows. `known` are the first."""
 
-        def after(count: int) -> Draw:
+        def after(count: int) -> SampleSpec:
             return known[count] if count < len(known) else self.draw(draft[:count])
 
         draws = [after(0)]

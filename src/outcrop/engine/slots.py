@@ -12,11 +12,11 @@ from outcrop.cache.policy import Tokens, common, place, reusable, starts_with
 from outcrop.cache.snapshot import CacheError, Snapshot
 from outcrop.engine.keeper import NOTHING, Keeper, Slot
 from outcrop.engine.request import Request
-from outcrop.engine.runner import Runner
 from outcrop.errors import RequestError
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
-from outcrop.layout.pools import Holding, Pools
+from outcrop.memory.pools import Pools, SequenceMemory
+from outcrop.runner.runner import Runner
 
 log = logging.getLogger("outcrop")
 
@@ -41,7 +41,7 @@ class Slots:
     def __init__(self, runner: Runner) -> None:
         layout, self._config, self.keeper = runner.layout, runner.config, Keeper(runner)
         self.archive, self.pools = self.keeper.archive, Pools(layout.page_count, layout.state_slots)
-        self.all = [Slot(i, self.pools.open(0) or Holding([])) for i in range(layout.sequences)]
+        self.all = [Slot(i, self.pools.open(0) or SequenceMemory([])) for i in range(layout.sequences)]
         self._page_count, self._warned = layout.page_count, False
         self.unkept: list[Slot] = []  # their requests have ended, and `tidy` is due
 

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from functools import partial
 
 from outcrop.engine.drafts import Drafter
-from outcrop.engine.exchange import Part
 from outcrop.engine.monitor import Monitor
 from outcrop.engine.request import Event, Failed, Finished, Progress, Scored, Token
 from outcrop.engine.roster import Roster
-from outcrop.engine.runner import Runner
 from outcrop.engine.sampling import with_probabilities
 from outcrop.engine.sequence import Reason, Sequence, log_line
 from outcrop.engine.slots import Slots
-from outcrop.engine.window import Window
 from outcrop.errors import OutcropError
 from outcrop.kernels.ops import THIN_ROWS
-from outcrop.layout.pools import Holding
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.runner import Runner
+from outcrop.runner.step_buffers import BatchItem
+from outcrop.runner.window import Window
 
 requests = logging.getLogger("outcrop.requests")
 WINDOW_USES = 64  # rows per expert, on average
@@ -58,10 +58,10 @@ class Steps:
         elif self.may_refill:
             self._runner.refill()
 
-    def _part(self, sequence: Sequence, count: int) -> Part:
+    def _part(self, sequence: Sequence, count: int) -> BatchItem:
         return sequence.part(count, self._slots.keeper.mark(sequence.slot, count))
 
-    def _schedule(self) -> dict[Sequence, Part]:
+    def _schedule(self) -> dict[Sequence, BatchItem]:
         """Answers go first. Prompts wait while a window is open, or is due."""
         plan, parts, outputs = self._runner.plan, {}, self._runner.exchange.outputs - len(self._running)
         room, shared = plan.buckets[-1].rows, any(each.answering for each in self._running)
@@ -133,7 +133,7 @@ class Steps:
         start = max(sequence.hinted, sequence.holding.length + skip)
         if (end := min(sequence.holding.length + skip + count, len(sequence.tokens))) > start:
             sequence.hinted = end
-            part = Part(sequence.tokens, Holding([], length=start), end - start)
+            part = BatchItem(sequence.tokens, SequenceMemory([], length=start), end - start)
             for table, reader in self._runner.exchange.readers.items():
                 self._runner.disk.readers.submit(reader.read_ahead, part.ids(table.lookback))
 
@@ -148,7 +148,7 @@ class Steps:
         for sequence in sequences:
             (sequence.answer_cost if sequence.prompt_read else sequence.prompt_cost).update(cost)
 
-    def _finish(self, parts: dict[Sequence, Part], tokens: list[int], drafted: bool = False) -> None:
+    def _finish(self, parts: dict[Sequence, BatchItem], tokens: list[int], drafted: bool = False) -> None:
         end, prompts = 0, any(not sequence.prompt_read for sequence in parts)
         self._slots.archive.settle()  # a state that is being copied out is safe for one step only
         for sequence, part in parts.items():

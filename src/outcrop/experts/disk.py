@@ -12,7 +12,7 @@ from outcrop.errors import ModelError
 from outcrop.kernels.args import record, struct
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Launch
-from outcrop.layout.layout import Experts, Layout
+from outcrop.memory.layout import Experts, Layout
 
 READERS = 8  # reads in flight, at least
 SCRATCH = (1 << 20) + 3 * 4096  # see disk.h

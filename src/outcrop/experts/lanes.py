@@ -11,7 +11,7 @@ from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Gpu, Launch
 from outcrop.kernels.memory import Array, Region
 from outcrop.kernels.ops import Constants, Ops, Routed
-from outcrop.layout.layout import Experts
+from outcrop.memory.layout import Experts
 
 PATIENCE = 60 * 10**9  # nanoseconds that the GPU waits for the CPU before the step fails
 
@@ -78,7 +78,7 @@ class CpuLane:
 
 
 @dataclass(frozen=True)
-class Homes:
+class ExpertRuntime:
     """Everything that the lanes work with, once the model is loaded."""
 
     tiers: Tiers
@@ -104,7 +104,7 @@ class Work:
 class Lanes:
     ops: Ops
     terms: Array
-    homes: Homes | None  # None only counts the buffers
+    homes: ExpertRuntime | None  # None only counts the buffers
     stage_slots: int = 0  # just below the buffers
     given: Array | None = None  # in a window
 

@@ -17,8 +17,8 @@ from outcrop.kernels.args import record, struct
 from outcrop.kernels.device import Bytes, Device, Gpu
 from outcrop.kernels.memory import SLACK, Array, Region
 from outcrop.kernels.ops import THIN_ROWS
-from outcrop.layout.layout import Experts
-from outcrop.plan.plan import Plan
+from outcrop.memory.layout import Experts
+from outcrop.memory.plan.plan import Plan
 
 log = logging.getLogger("outcrop")
 PCIE_GUESS, CORE_GUESS = 25.0, 3.0  # bytes per nanosecond, until the lanes have been timed

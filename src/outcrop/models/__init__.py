@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from outcrop.errors import ModelError
 from outcrop.files.gguf import ModelFile
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models import granitemoe, llama, qwen3moe, qwen4exp, qwen35moe
 from outcrop.models.decoder import Decoder
 

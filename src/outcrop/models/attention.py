@@ -3,7 +3,7 @@
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Rope
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models.rope import head_dim
 from outcrop.models.step import Step
 

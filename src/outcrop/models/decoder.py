@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops, Rope
-from outcrop.layout.layout import Layout, Table
+from outcrop.memory.layout import Layout, Table
 from outcrop.models.attention import Attention
 from outcrop.models.head import HeadInput
 from outcrop.models.residual import HyperConnection, Norm, Residual

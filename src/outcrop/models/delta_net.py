@@ -1,7 +1,7 @@
 """The gated delta net: linear attention with a state of fixed size."""
 
 from outcrop.kernels.memory import Array
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models.step import Step
 
 

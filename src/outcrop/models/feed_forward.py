@@ -1,7 +1,7 @@
 """SwiGLU networks: one dense, or a mixture of experts with an optional shared one."""
 
 from outcrop.kernels.memory import Array
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models.step import Step
 
 

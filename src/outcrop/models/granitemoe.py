@@ -1,6 +1,6 @@
 """Granite's mixtures: Mixtral with fixed scales on the embedding, each block's output and the logits."""
 
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models import llama
 from outcrop.models.decoder import Decoder
 from outcrop.models.residual import Norm

@@ -2,7 +2,7 @@
 
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 
 
 class HeadInput:

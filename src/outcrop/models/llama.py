@@ -1,7 +1,7 @@
 """Llama and its kin: dense, or with experts as in Mixtral."""
 
 from outcrop.kernels.ops import Rope
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models.attention import Attention
 from outcrop.models.decoder import Decoder, Layer
 from outcrop.models.feed_forward import Dense, Mixture

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.kernels.memory import Array
-from outcrop.layout.layout import Ids, Layout, Table
+from outcrop.memory.layout import Ids, Layout, Table
 from outcrop.models.step import Step
 
 

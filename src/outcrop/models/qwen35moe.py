@@ -1,6 +1,6 @@
 """Qwen3.5 and 3.6: delta nets with gated attention every few layers, and a shared expert."""
 
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models.attention import Attention
 from outcrop.models.decoder import Decoder, Layer
 from outcrop.models.delta_net import DeltaNet, is_recurrent

@@ -1,6 +1,6 @@
 """Qwen3's mixtures: Mixtral with a norm on each query and key head."""
 
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models import llama
 from outcrop.models.decoder import Decoder
 from outcrop.models.residual import Norm

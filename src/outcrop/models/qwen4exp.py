@@ -1,6 +1,6 @@
 """Qwen3.8-Flash-Next: Qwen3.5 with hyper-connections for norms, sparse attention and an n-gram table."""
 
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 from outcrop.models.attention import Attention, Indexer
 from outcrop.models.decoder import Decoder, Layer
 from outcrop.models.delta_net import DeltaNet, is_recurrent

@@ -6,7 +6,7 @@ import numpy as np
 
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 
 
 @dataclass

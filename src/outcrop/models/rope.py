@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.kernels.ops import Rope
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 
 
 def head_dim(layout: Layout) -> int:

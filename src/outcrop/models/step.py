@@ -7,7 +7,7 @@ from typing import Protocol
 from outcrop.experts.lanes import Lanes
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
-from outcrop.layout.layout import Table
+from outcrop.memory.layout import Table
 
 
 @dataclass

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from outcrop.plan.report import as_json
+from outcrop.memory.plan.report import as_json
 from outcrop.server.errors import reply
 from outcrop.server.service import service_of
 
@@ -42,7 +42,7 @@ def figures(request: Request) -> Response:
     if not (service := service_of(request)).runtime:
         return reply({"state": "loading"})
     runtime = service.ready()
-    unloaded, scheduler = runtime.residence.unloaded, runtime.scheduler
+    unloaded, scheduler = runtime.unloader.unloaded, runtime.scheduler
     monitor = scheduler.monitor
     cells = None if unloaded else monitor.experts()
     return reply(

@@ -64,7 +64,7 @@ def act(
     if not runtime.config.slot_save_path:
         raise RequestError("Slot actions are off. Start the server with --slot-save-path.")
     if action == "erase":
-        with runtime.residence.loaded() as scheduler:
+        with runtime.unloader.loaded() as scheduler:
             return reply({"id_slot": id_slot, "n_erased": scheduler.erase_slot(id_slot)})
     if not runtime.config.prompt_cache:
         raise RequestError("Saving and restoring need the prompt cache. Start the server without --prompt-cache 0.")
@@ -75,7 +75,7 @@ def act(
     with suppress(OSError):  # using the file will say what is wrong
         folder.mkdir(0o700, parents=True, exist_ok=True)
     try:
-        with runtime.residence.loaded() as scheduler:
+        with runtime.unloader.loaded() as scheduler:
             counts = (scheduler.save_slot if action == "save" else scheduler.restore_slot)(id_slot, folder / name)
     except CacheError as error:  # the file that the client named is at fault, not the engine
         raise RequestError(str(error)) from error

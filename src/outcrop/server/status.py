@@ -89,7 +89,7 @@ def props(request: Request) -> Response:
             "chat_template": runtime.template.source if runtime.template else "",
             "chat_template_caps": _capabilities(request),
             "modalities": {"vision": False, "audio": False},
-            "is_sleeping": runtime.residence.unloaded,
+            "is_sleeping": runtime.unloader.unloaded,
             "build_info": f"outcrop {version}",
         }
     )

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.engine.tables import TableReader
 from outcrop.kernels.args import record, struct
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
 from outcrop.kernels.memory import Array, Region, ceil_div
 from outcrop.kernels.ops import Ops
-from outcrop.layout.layout import Layout, Table
-from outcrop.layout.pools import Holding
+from outcrop.memory.layout import Layout, Table
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.tables import TableReader
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleSpec:
     """How to pick one token: the fields of the `Sampler` struct, `Adjustment` records, and a guide's mask."""
 
     sampler: tuple[int, float, float, float, int] = (0, 0.0, 1.0, 0.0, 0)
@@ -27,13 +27,13 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchItem:
     """One sequence's share of a step: the next `count` of its tokens, and a draw after each of the last few."""
 
     tokens: Sequence[int]
-    holding: Holding
+    holding: SequenceMemory
     count: int
-    draws: Sequence[Draw] = ()
+    draws: Sequence[SampleSpec] = ()
     marks: Mapping[int, int] = field(default_factory=dict)  # the address for the state after that many tokens
     drafts: Sequence[int] = ()  # they follow the tokens
 
@@ -44,7 +44,7 @@ class Part:
         return [*[-1] * -first, *self.tokens[max(first, 0) : end], *drafted]
 
 
-class Exchange:
+class StepBuffers:
     def __init__(self, layout: Layout, vocabulary: int, rows: int, outputs: int) -> None:
         self.layout, self.outputs, self.region, self._views = layout, outputs, Region(), dict[str, Any]()
         row, integer, sequences = record("Row"), np.dtype(np.int32), layout.sequences
@@ -98,7 +98,7 @@ class Exchange:
         ops.sequences = min(self.layout.sequences, ops.rows)
         return parts | {"outputs": near.at(4)}
 
-    def write(self, parts: Sequence[Part], tables: Collection[Table]) -> tuple[int, int]:
+    def write(self, parts: Sequence[BatchItem], tables: Collection[Table]) -> tuple[int, int]:
         """Returns the numbers of rows and outputs."""
         first = outputs = 0
         self["sequences"]["count"] = 0
@@ -122,7 +122,7 @@ class Exchange:
             self.readers[table].read([part.ids(table.lookback) for part in parts])
         return first, outputs
 
-    def _write_draw(self, output: int, row: int, draw: Draw) -> None:
+    def _write_draw(self, output: int, row: int, draw: SampleSpec) -> None:
         adjusted = 0 if draw.adjustments is None else len(draw.adjustments)
         self["wanted"][output], self["samplers"][output] = row, (*draw.sampler, adjusted, draw.mask is not None)
         if adjusted:

@@ -10,9 +10,9 @@ from typing import Any
 
 from outcrop.config import Config
 from outcrop.kernels.ops import THIN_ROWS
-from outcrop.plan.arrange import arrange, wanted_chunk, with_prompt_cache
-from outcrop.plan.needs import GIB, MIB, Hardware, Needs
-from outcrop.plan.plan import Caution, Plan
+from outcrop.memory.plan.arrange import arrange, wanted_chunk, with_prompt_cache
+from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
+from outcrop.memory.plan.plan import Caution, Plan
 
 # The values that advice takes, in GiB, to two digits.
 BUDGETS = [*(n / 10**places for places in (4, 3, 2, 1) for n in range(10, 100)), *range(10, 100), *range(100, 4000, 10)]

@@ -4,13 +4,13 @@ import logging
 
 from outcrop import system
 from outcrop.config import Config
-from outcrop.engine.recorder import Recorder
 from outcrop.errors import OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.device import Gpu
-from outcrop.plan.needs import GIB, MIB, Hardware
-from outcrop.plan.plan import Plan
-from outcrop.plan.planner import make_plan
+from outcrop.memory.plan.needs import GIB, MIB, Hardware
+from outcrop.memory.plan.plan import Plan
+from outcrop.memory.plan.planner import make_plan
+from outcrop.runner.recorder import Recorder
 
 log = logging.getLogger("outcrop")
 IMAGINED_CARD, IMAGINED_DRIVER = {"processors": 64, "shared_limit": 99 << 10}, 300 * MIB

@@ -8,8 +8,8 @@ from itertools import product
 from outcrop.config import Config
 from outcrop.kernels.memory import SLACK, ceil_div, round_up
 from outcrop.kernels.ops import THIN_ROWS
-from outcrop.plan.needs import GIB, MIB, Hardware, Needs
-from outcrop.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Transit, Window
+from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
+from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Transit, Window
 
 CPU_CHUNK, GPU_CHUNK = 512, 8192  # at most: by then each expert has rows enough to pay for unpacking it
 LAUNCH_BYTES, CODE_BYTES = 8 << 10, 96 * MIB  # VRAM for a graph's node; for kernels and rounding (H200)

@@ -8,7 +8,7 @@ from outcrop.kernels.memory import ceil_div
 
 
 @dataclass
-class Holding:
+class SequenceMemory:
     """One sequence's share. Its state after `length` tokens is in slots[0]; the next step writes slots[1]."""
 
     slots: list[int]
@@ -27,15 +27,15 @@ class Pools:
         self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(state_slots // 2 * 2))[::-1]
         self.holders = Counter[int]()
 
-    def open(self, length: int) -> Holding | None:
+    def open(self, length: int) -> SequenceMemory | None:
         """A holding with room for `length` tokens, if there is one."""
         if len(self.free_slots) < 2 or len(self.free_pages) < ceil_div(length, PAGE):
             return None
-        holding = Holding([self.free_slots.pop(), self.free_slots.pop()])
+        holding = SequenceMemory([self.free_slots.pop(), self.free_slots.pop()])
         self.grow(holding, length)
         return holding
 
-    def grow(self, holding: Holding, length: int) -> bool:
+    def grow(self, holding: SequenceMemory, length: int) -> bool:
         needed = ceil_div(length, PAGE) - len(holding.pages)
         if needed > len(self.free_pages):
             return False
@@ -44,7 +44,7 @@ class Pools:
             self.holders[page] = 1
         return True
 
-    def share(self, holding: Holding, pages: list[int]) -> None:
+    def share(self, holding: SequenceMemory, pages: list[int]) -> None:
         """Puts another's first pages in the place of its own."""
         self.holders.update(pages)
         own, holding.pages[: len(pages)] = holding.pages[: len(pages)], pages
@@ -56,7 +56,7 @@ class Pools:
         if not self.holders[page]:
             self.free_pages.append(page)
 
-    def trim(self, holding: Holding, length: int) -> None:
+    def trim(self, holding: SequenceMemory, length: int) -> None:
         """Takes back the pages beyond `length` tokens."""
         while len(holding.pages) > ceil_div(length, PAGE):
             self._release(holding.pages.pop())

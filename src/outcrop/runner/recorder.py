@@ -6,9 +6,8 @@ from functools import cache
 
 from outcrop import models
 from outcrop.config import Config
-from outcrop.engine.exchange import Exchange
 from outcrop.errors import ModelError
-from outcrop.experts.lanes import CpuLane, Homes, Lanes
+from outcrop.experts.lanes import CpuLane, ExpertRuntime, Lanes
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.args import record, struct
 from outcrop.kernels.cpu.ops import CpuOps
@@ -16,9 +15,10 @@ from outcrop.kernels.cuda.ops import CudaOps
 from outcrop.kernels.device import Launch
 from outcrop.kernels.memory import Array, Region, round_up
 from outcrop.kernels.ops import Ops
-from outcrop.layout.layout import Layout, Table
+from outcrop.memory.layout import Layout, Table
+from outcrop.memory.plan.needs import Needs
 from outcrop.models.step import Step
-from outcrop.plan.needs import Needs
+from outcrop.runner.step_buffers import StepBuffers
 
 log = logging.getLogger("outcrop")
 SAMPLING = "samplers", "adjustments", "masks", "tokens"
@@ -50,8 +50,8 @@ class Recorder:
         self.residual_cols = self.model.width * self.model.final.streams
         self.threads, self.card = 1, dict[str, int]()  # the fields that `CudaOps` adds, or none for the CPU
 
-    def exchange(self, rows: int) -> Exchange:
-        return Exchange(self.layout, self.model.vocabulary, rows, self.outputs)
+    def exchange(self, rows: int) -> StepBuffers:
+        return StepBuffers(self.layout, self.model.vocabulary, rows, self.outputs)
 
     def cpu_lane(self, rows: int) -> CpuLane | None:
         layers = self.layout.experts
@@ -95,14 +95,14 @@ class Recorder:
             return CudaOps(*common, processors=self.card["processors"], shared_limit=self.card["shared_limit"])
         return CpuOps(*common, threads=self.threads)
 
-    def record_draft(self, buffers: Region, exchange: Exchange, homes: Homes | None = None) -> Recording:
+    def record_draft(self, buffers: Region, exchange: StepBuffers, homes: ExpertRuntime | None = None) -> Recording:
         ops = self._ops(self.layout.head_rows, buffers)
         step = Step(ops, Lanes(ops, exchange.upload(ops)["terms"], homes), exchange.rows_of)
         logits = self.model.draft(step)
         ops.sample(logits, **{name: exchange.at[name] for name in (*SAMPLING, "chances")})
         return self._recording(step, exchange, logits, logits)
 
-    def _recording(self, step: Step, exchange: Exchange, residual: Array, logits: Array | None) -> Recording:
+    def _recording(self, step: Step, exchange: StepBuffers, residual: Array, logits: Array | None) -> Recording:
         if homes := step.experts.homes:
             step.ops.copy(homes.tiers.lanes, exchange.at["lanes"], record("Lanes").itemsize)
         return Recording(step.ops.launches, step.tables, residual, logits)
@@ -111,8 +111,8 @@ class Recorder:
         self,
         rows: int,
         buffers: Region,
-        exchange: Exchange,
-        homes: Homes | None = None,
+        exchange: StepBuffers,
+        homes: ExpertRuntime | None = None,
         stage_slots: int = 0,
         layer: int | None = None,
     ) -> Recording:

@@ -13,7 +13,7 @@ from outcrop.files.quants import QUANTS
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, ceil_div, round_up
 from outcrop.kernels.ops import Constants, Hot, cached_bytes
-from outcrop.layout.settings import Settings
+from outcrop.memory.settings import Settings
 
 DEFAULT_CONTEXT = 32768
 DEPTH, RECURRENT_DEPTH = 28, 4  # the longest drafts for --spec auto; with recurrent state each token needs a slot

@@ -24,7 +24,7 @@ def keys_of(snapshot: Snapshot) -> list[Key]:
     return [*snapshot.pages, *snapshot.checkpoints.values()]
 
 
-class Archive:
+class RamStore:
     def __init__(self, arena: Arena, store: Store | None, wait_for_copies: Callable[[], None]) -> None:
         self.arena, self.store, self.shape, self.clock = arena, store, arena.shape, count(1)
         self.losses = store.losses if store else Losses()

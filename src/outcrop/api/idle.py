@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("outcrop")
 
 
-class Residence:
+class IdleUnloader:
     """While `unloaded`, `scheduler` is a closed one: it still knows its sizes and conversations, but has no memory."""
 
     def __init__(self, scheduler: "Scheduler", reopen: Callable[[Progress], "Scheduler"]) -> None:

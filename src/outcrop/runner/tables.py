@@ -10,7 +10,7 @@ from outcrop.kernels.args import struct
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Launch
 from outcrop.kernels.memory import Array
-from outcrop.layout.layout import Ids, Layout, Table
+from outcrop.memory.layout import Ids, Layout, Table
 
 MORE_TEAMS = 8, 4096  # reads from which each thread gets a team, and then several
 

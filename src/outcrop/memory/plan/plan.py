@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from outcrop.kernels.memory import SLACK
-from outcrop.plan.needs import Hardware, Needs
+from outcrop.memory.plan.needs import Hardware, Needs
 
 TYPICAL_PROMPT = 32768
 

@@ -7,10 +7,10 @@ from queue import SimpleQueue
 
 from outcrop import system
 from outcrop.engine.request import Event, Failed, Finished, Request, Sampling, Timings, Token
-from outcrop.engine.runner import Runner
 from outcrop.engine.scheduler import Scheduler
 from outcrop.kernels.args import struct
 from outcrop.kernels.device import Device, Launch
+from outcrop.runner.runner import Runner
 
 PROBE_BYTES = 1 << 30  # far beyond any cache
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from outcrop.plan.needs import MIB
-from outcrop.plan.plan import Plan
+from outcrop.memory.plan.needs import MIB
+from outcrop.memory.plan.plan import Plan
 
 
 def as_json(plan: Plan) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import logging
 
 from outcrop import system
 from outcrop.kernels.device import Gpu
-from outcrop.plan.needs import MIB
-from outcrop.plan.plan import Plan
+from outcrop.memory.plan.needs import MIB
+from outcrop.memory.plan.plan import Plan
 
 log = logging.getLogger("outcrop")
 TOLERANCE, NOISE = 0.02, 128 * MIB

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from outcrop.experts.disk import Disk
 from outcrop.experts.tiers import Places, Tiers
 from outcrop.kernels.device import Gpu
-from outcrop.layout.layout import Experts
-from outcrop.plan.plan import Window
+from outcrop.memory.layout import Experts
+from outcrop.memory.plan.plan import Window
 from outcrop.trace import Trace
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from outcrop.files.gguf import Tensor
 from outcrop.kernels.device import Device, Gpu
 from outcrop.kernels.memory import Array
-from outcrop.layout.layout import Layout
+from outcrop.memory.layout import Layout
 
 PIECE = 16 << 20
 

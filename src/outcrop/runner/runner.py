@@ -12,25 +12,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.config import Config
-from outcrop.engine.audit import Audit
-from outcrop.engine.devices import open_gpu, survey
-from outcrop.engine.exchange import Part
-from outcrop.engine.recorder import Recorder, Recording
 from outcrop.errors import OutcropError
 from outcrop.experts import profile
 from outcrop.experts.disk import Disk
-from outcrop.experts.lanes import Homes
+from outcrop.experts.lanes import ExpertRuntime
 from outcrop.experts.loans import Loans
 from outcrop.experts.tiers import Tiers
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device, OutOfMemoryError
 from outcrop.kernels.memory import Region
-from outcrop.layout.load import allocate, load
-from outcrop.plan.needs import Hardware
-from outcrop.plan.plan import Bucket
-from outcrop.plan.planner import make_plan
-from outcrop.plan.report import as_table
+from outcrop.memory.load import allocate, load
+from outcrop.memory.plan.needs import Hardware
+from outcrop.memory.plan.plan import Bucket
+from outcrop.memory.plan.planner import make_plan
+from outcrop.memory.plan.report import as_table
+from outcrop.runner.audit import Audit
+from outcrop.runner.devices import open_gpu, survey
+from outcrop.runner.recorder import Recorder, Recording
+from outcrop.runner.step_buffers import BatchItem
 from outcrop.system import user_path
 from outcrop.trace import Trace
 
@@ -50,7 +50,7 @@ class Runner:
     ) -> None:
         recorder = Recorder(file, config, outputs)
         self.config, self.layout, self.model = config, recorder.layout, recorder.model
-        self.homes: Homes | None = None
+        self.homes: ExpertRuntime | None = None
         self.loans: Loans | None = None
         self.head: Program | None = None  # one draft token for each sequence
         self.totals = Counter[str]()  # of METERED since loading; a window adds what it brings itself
@@ -124,7 +124,7 @@ class Runner:
         if not layout.experts:
             return
         tiers = Tiers(layout.experts, plan, self.device, self.arena, self.config.deterministic)
-        self.homes = Homes(tiers, self.disk, recorder.cpu_lane(rows), self.config.pcie_frac)
+        self.homes = ExpertRuntime(tiers, self.disk, recorder.cpu_lane(rows), self.config.pcie_frac)
         if self.gpu and self.homes.cpu:
             self.homes.cpu.allocate(self.gpu, self.pool)
             self.loans = Loans(tiers, self.gpu, self.trace)
@@ -148,7 +148,7 @@ class Runner:
         if self.homes and self.homes.cpu:
             self.pool.serve(self.homes.cpu.mailbox.address, self.homes.cpu.programs)
 
-    def start(self, parts: Sequence[Part], paused: bool = False, refill: bool = False) -> None:
+    def start(self, parts: Sequence[BatchItem], paused: bool = False, refill: bool = False) -> None:
         """`paused` says that a window is open. With `refill`, lent slots may return beside this step."""
         rows = sum(part.count for part in parts)
         bucket, program = next(each for each in zip(self.plan.buckets, self.steps, strict=True) if each[0].rows >= rows)
@@ -176,7 +176,7 @@ class Runner:
             self.loans.send()
             self.loans.publish()
 
-    def launch(self, program: Program, parts: Sequence[Part], frozen: bool, name: str) -> None:
+    def launch(self, program: Program, parts: Sequence[BatchItem], frozen: bool, name: str) -> None:
         began, (runnable, self._recording) = time.perf_counter(), program
         rows, self._outputs = self.exchange.write(parts, self._recording.tables)
         self.exchange["terms"][0] = self.loans.slots if self.loans else 0, frozen

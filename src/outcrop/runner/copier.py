@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop import system
-from outcrop.engine.runner import Runner
 from outcrop.kernels.args import record, struct
 from outcrop.kernels.device import Bytes, Launch
+from outcrop.runner.runner import Runner
 
 log = logging.getLogger("outcrop")
 BATCH, PIECE = 16384, 256 << 10  # copies per launch; bytes per copy of a state
@@ -17,7 +17,7 @@ BATCH, PIECE = 16384, 256 << 10  # copies per launch; bytes per copy of a state
 Addresses = NDArray[np.int64]
 
 
-class Mover:
+class StateCopier:
     def __init__(self, runner: Runner) -> None:
         self._layout, self._device, self._gpu = layout, device, gpu = runner.layout, runner.device, runner.gpu
         try:

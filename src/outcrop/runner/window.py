@@ -5,16 +5,16 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from outcrop.engine.exchange import Part
-from outcrop.engine.runner import Runner
-from outcrop.experts.feed import Delivery, Feed
-from outcrop.layout.pools import Holding
+from outcrop.experts.prefetch import Delivery, Feed
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.runner import Runner
+from outcrop.runner.step_buffers import BatchItem
 
 
 class Window:
     """Until it ends, its sequence's own state is untouched, and other steps must be `paused` ones."""
 
-    def __init__(self, runner: Runner, part: Part) -> None:
+    def __init__(self, runner: Runner, part: BatchItem) -> None:
         plan, window = runner.plan, runner.plan.window
         assert window and runner.homes and part.count <= window.tokens
         self.runner, self.part, self.layer = runner, part, 0
@@ -64,11 +64,11 @@ class Window:
         # The state goes back and forth between two slots, and ends in the one that a commit expects.
         turns = part.holding.slots[1], runner.layout.state_slots - 1
         slots = [turns[1 - left % 2] if first else part.holding.slots[0], turns[left % 2]]
-        holding = Holding(slots, part.holding.pages, part.holding.length + first)
+        holding = SequenceMemory(slots, part.holding.pages, part.holding.length + first)
         x, parked = program[1].residual, self._parked + first * runner.plan.needs.residual
         nbytes = 4 * x.stride * count
         runner.exchange["parking"][:] = [(parked, x.address, nbytes), (x.address, parked, nbytes)]
-        piece = Part(part.tokens, holding, count, () if left else part.draws, part.marks)
+        piece = BatchItem(part.tokens, holding, count, () if left else part.draws, part.marks)
         runner.launch(program, [piece], True, f"layer {self.layer}")
         self._done += count
         return runner.finish()

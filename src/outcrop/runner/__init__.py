@@ -1,0 +1,1 @@
+"""Loads a model onto its devices, and runs work there. It knows nothing of requests."""
