@@ -11,7 +11,7 @@ from statistics import mean
 
 from common import answer, drift, engine, ids, parse, show
 
-from outcrop.engine.request import Sampling
+from outcrop.sampling import Sampling
 
 SAMPLED = Sampling(temperature=1, top_k=40, top_p=0.95, min_p=0)
 

@@ -12,10 +12,11 @@ from queue import SimpleQueue
 import race
 
 from outcrop.config import Config
-from outcrop.engine.request import Failed, Finished, Request, Sampling, Timings, Token
+from outcrop.engine.request import Failed, Finished, Request, Timings, Token
 from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
 from outcrop.files.head import attach
+from outcrop.sampling import Sampling
 
 GREEDY = Sampling(temperature=0)
 

@@ -81,7 +81,7 @@ def main():
     ):
         server.serve(runtime)
         pace(runtime.scheduler.runner, hold := [1 / args.speed])
-        (letter,) = runtime.encode("a", add_special=False)  # so that every token makes an event
+        (letter,) = runtime.tokenize("a", add_special=False)  # so that every token makes an event
         options = {"max_tokens": args.tokens, "temperature": 0, "logit_bias": {letter: 1000}}
         hold[0] -= statistics.median(direct(runtime, options) for _ in range(3)) / 1e3 - hold[0]  # Python's share
         client.submit(served, server.url, ROUTES[0], options).result()

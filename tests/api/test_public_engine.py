@@ -6,7 +6,7 @@ from support import scripted
 from support.scripted import BOS, END, HI, START, THINK, WAIT, write_model
 
 import outcrop
-from outcrop.engine.request import Sampling
+from outcrop.sampling import Sampling
 
 
 @pytest.fixture
@@ -84,8 +84,8 @@ def test_the_request_beats_the_file_which_beats_the_defaults(stand_in, tmp_path)
         (lambda engine: engine.generate([{"role": "user"}]), r"chat\(\)"),
         (lambda engine: engine.generate("x", temp=1), "no option 'temp'.*temperature"),
         (lambda engine: engine.generate("x", max_tokens=-1), "max_tokens"),
-        (lambda engine: engine.generate("x", stop=[1]), "stop takes"),
-        (lambda engine: engine.generate("x", stop=5), "stop takes"),
+        (lambda engine: engine.generate("x", stop=[1]), "^stop: "),
+        (lambda engine: engine.generate("x", stop=5), "^stop: "),
         (lambda engine: engine.generate("x", max_tokens=2.5), "max_tokens"),
         (lambda engine: engine.generate(b"x"), "not bytes"),
         (lambda engine: engine.generate(None), "not NoneType"),
@@ -103,6 +103,30 @@ def test_the_request_beats_the_file_which_beats_the_defaults(stand_in, tmp_path)
 def test_bad_requests_fail_at_the_call(engine, call, message):
     with pytest.raises(outcrop.RequestError, match=message):
         call(engine)
+
+
+BAD_SAMPLING = {
+    "temperature": (-1, math.nan, math.inf, "hot"),
+    "top_k": (-1, 2.5),
+    "top_p": (1.5,),
+    "min_p": (-0.1,),
+    "repeat_penalty": (0,),
+    "frequency_penalty": (math.inf, 1001),
+    "repeat_last_n": (-2, 2.5, math.inf),
+    "seed": (0.5, [1]),
+    "logit_bias": ({-1: 1}, {1: math.nan}, {"a": 1}, {1.5: 1}, {1: "x"}, [(1, 1)]),
+}
+
+
+def test_bad_sampling_values_are_named_and_numpy_numbers_are_taken(engine, stand_in):
+    for name, values in BAD_SAMPLING.items():
+        for value in values:
+            with pytest.raises(outcrop.RequestError, match=f"^{name}: "):
+                engine.generate("hi", **{name: value})
+    numbers = {"temperature": np.float32(0.5), "top_k": np.int64(3), "logit_bias": {np.int32(1): np.float32(2)}}
+    engine.generate("hi", max_tokens=np.int64(1), stop=("a", "b"), **numbers)
+    (run,) = stand_in.latest.runs
+    assert run.request.sampling == Sampling(temperature=0.5, top_k=3, logit_bias={1: 2})
 
 
 def test_a_failure_is_raised_where_it_happens(engine, stand_in):

@@ -123,7 +123,7 @@ def test_tool_choice_none_keeps_the_prompt_and_bans_the_opener(load):
 @pytest.mark.parametrize("grammar", ['root ::= ("yes" | "no") [0-9]', 'start: ("yes" | "no") /[0-9]/'])
 def test_grammars_apply_to_raw_prompts(load, grammar):
     runtime = load("smollm")
-    generation = runtime.prepare([1], 0, None, Constraint("grammar", grammar))
+    generation = runtime.prepare(runtime.encode([1], Constraint("grammar", grammar)))
     text = walk(runtime, generation, random.Random(0)).text
     assert text[:-1] in ("yes", "no") and text[-1].isdigit()
 

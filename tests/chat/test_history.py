@@ -106,7 +106,7 @@ def test_row_41_every_render_is_sandboxed(load, tmp_path):
         for use in (runtime.render, runtime.count, runtime.prepare_chat):
             with pytest.raises(ModelError, match="broken or unsafe"):
                 use(ask(tools=[EDIT], reasoning_effort="low"))
-        assert runtime.prepare([1]).request.turns == []
+        assert runtime.prepare(runtime.encode([1])).request.turns == []
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

@@ -3,6 +3,7 @@ from support import scripted
 from support.scripted import METADATA, TOKENS, write_model
 
 from outcrop.api.runtime import Runtime
+from outcrop.chat.infill import Gap
 from outcrop.config import Config
 from outcrop.errors import RequestError
 
@@ -18,9 +19,9 @@ def test_a_gap_is_filled_until_another_file_begins(monkeypatch, tmp_path):
         "tokenizer.ggml.fim_mid_token_id": MIDDLE,
     }
     runtime = Runtime(write_model(tmp_path / "m.gguf", changes), Config())
-    assert runtime.encode_infill("a", "<gap>", "b") == [PREFIX, *b"ab", SUFFIX, *b"<gap>", MIDDLE]
-    prompt = runtime.encode_infill("", "", extra=[("n", "t")])
-    assert prompt == [REPO, *b"project\n", FILE, *b"n\nt\n", FILE, *b"file\n", PREFIX, SUFFIX, MIDDLE]
+    assert runtime.encode_infill(Gap("a", "<gap>", "b")).tokens == [PREFIX, *b"ab", SUFFIX, *b"<gap>", MIDDLE]
+    prompt = runtime.encode_infill(Gap("", "", other_files=[("n", "t")]))
+    assert prompt.tokens == [REPO, *b"project\n", FILE, *b"n\nt\n", FILE, *b"file\n", PREFIX, SUFFIX, MIDDLE]
     assert "".join(chunk.text for chunk in runtime.prepare(prompt).follow()) == "xy"
     runtime.close()
 

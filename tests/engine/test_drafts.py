@@ -13,12 +13,13 @@ from support.edited import Copy
 from support.steps import Talk, logits, running
 
 from outcrop.config import Config
-from outcrop.engine.request import Failed, Request, Sampling, Scored
+from outcrop.engine.request import Failed, Request, Scored
 from outcrop.engine.scheduler import Scheduler
 from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.step_buffers import BatchItem, SampleSpec
+from outcrop.sampling import Sampling
 
 
 @contextmanager
@@ -34,7 +35,9 @@ def serving(path, **options):
 
 def among(tokens, prompt, count=40, temperature=0, seed=None, guide=None, **sampling):
     """A random model that may choose among few tokens soon repeats itself, and is often guessed."""
-    options = Sampling(temperature, 0, 1, 0, seed=seed, logit_bias=dict.fromkeys(tokens, 100), **sampling)
+    options = Sampling(
+        temperature=temperature, top_k=0, top_p=1, min_p=0, seed=seed, logit_bias=dict.fromkeys(tokens, 100), **sampling
+    )
     return Request(prompt, count, options, n_probs=2, guide=guide)
 
 

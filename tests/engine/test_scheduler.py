@@ -13,10 +13,11 @@ from support.converted import TOKENS, tiny_file
 from support.scripted import PATIENCE
 
 from outcrop.config import Config
-from outcrop.engine.request import Failed, Finished, Progress, Request, Sampling, Token
+from outcrop.engine.request import Failed, Finished, Progress, Request, Token
 from outcrop.engine.scheduler import Scheduler
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.sampling import Sampling
 
 MODEL, PROMPT = "qwen4exp-odd", TOKENS[:40]
 
@@ -227,21 +228,7 @@ def test_closing_ends_what_is_in_flight():
         (Request([1], -1), "max_tokens"),
         (Request([1], n_probs=-1), "n_probs"),
         (Request([1], n_probs=1001), "n_probs"),
-        *(
-            (Request([1], 2, Sampling(**{"presence_penalty": 1, name: value})), name)
-            for name, values in {
-                "temperature": (-1, math.nan, math.inf, "hot"),
-                "top_k": (-1, 2.5),
-                "top_p": (1.5, None),
-                "min_p": (-0.1,),
-                "repeat_penalty": (0,),
-                "frequency_penalty": (math.inf,),
-                "repeat_last_n": (-2, 2.5, math.inf),
-                "seed": (0.5, [1]),
-                "logit_bias": ({320: 1}, {-1: 1}, {1: math.nan}, {"1": 1}, {1.5: 1}, {1: "x"}, [(1, 1)]),
-            }.items()
-            for value in values
-        ),
+        (greedy(logit_bias={320: 1}), "logit_bias.*outside the vocabulary"),
         (greedy(logit_bias=dict.fromkeys(range(320), -math.inf)), "bans every token"),
     ],
 )

@@ -86,7 +86,7 @@ def dictate(runtime, call):
         working = "# Tools" in prompt  # or else it is a side request, as for a title
         answer = f"Writing it.\n\n{call}" if working and "<tool_response>" not in prompt else "ALL DONE"
         thought = "It is easy.\n</think>\n\n" * prompt.endswith("<think>\n")
-        guide = Dictation(runtime.encode(f"{thought}{answer}<|im_end|>"), request.guide)
+        guide = Dictation(runtime.tokenize(f"{thought}{answer}<|im_end|>"), request.guide)
         turn = {"guide": guide, "tokens": [*request.prompt]}
         turns.extend([turn] * working)
 

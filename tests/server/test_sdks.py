@@ -1,7 +1,6 @@
 """The makers' SDKs, unchanged, on the real Granite model."""
 
 import json
-from dataclasses import replace
 
 import anthropic
 import pydantic
@@ -30,7 +29,7 @@ class Person(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def client():
     with apis.serving(max_tokens=60) as client, client.load(GRANITE, device="cpu", max_context=2048, cache_spill_mib=0):
-        client.runtime.sampling = replace(client.runtime.sampling, temperature=0)
+        client.runtime.sampling = client.runtime.sampling.updated({"temperature": 0})
         yield client
 
 

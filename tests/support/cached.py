@@ -7,9 +7,10 @@ from queue import SimpleQueue
 import numpy as np
 
 from outcrop.config import Config
-from outcrop.engine.request import Failed, Finished, Request, Sampling, Token
+from outcrop.engine.request import Failed, Finished, Request, Token
 from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
+from outcrop.sampling import Sampling
 from support import mtp
 from support.converted import tiny_file
 from support.scripted import PATIENCE

@@ -3,10 +3,9 @@
 import atexit
 import os
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from outcrop.api.generation import Chunk
-from outcrop.api.options import AnswerOptions
 from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.config import Config
@@ -24,7 +23,7 @@ class Engine:
         # At exit, not on collection: an answer may outlive the last reference to its engine.
         atexit.register(self.close)
 
-    def generate(self, prompt: str | Sequence[int], **options: Unpack[AnswerOptions]) -> Generator[Chunk, None, None]:
+    def generate(self, prompt: str | Sequence[int], **options: object) -> Generator[Chunk, None, None]:
         """Continues a text or a list of token ids. Closing or dropping the iterator cancels the answer."""
         return self._runtime.prepare(self._runtime.encode(prompt), **options).follow()
 
@@ -38,7 +37,7 @@ class Engine:
         reasoning_effort: str | None = None,
         reasoning_budget: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[AnswerOptions],
+        **options: object,
     ) -> Generator[Chunk, None, None]:
         """The assistant's next turn, for messages and tools in the shapes of OpenAI's API. Else like `generate`."""
         conversation = Conversation(

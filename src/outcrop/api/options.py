@@ -1,72 +1,80 @@
-"""The options of one answer: which there are, the model file's defaults for them, and their checks."""
+"""What a caller chooses for one answer, and the model file's defaults for it."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypedDict
+from typing import Annotated, Any
 
-from outcrop.engine.request import Request, Sampling
+from pydantic import BeforeValidator, Field
+
 from outcrop.errors import RequestError
+from outcrop.sampling import Sampling
 
-MAX_STOPS, MAX_STOP_LENGTH = 256, 1024  # every token is compared with them, while the engine waits for the GIL
+# The stop strings are compared with the text after every token, while the engine waits for the GIL.
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
 
-# Our name for each `general.sampling.*` key, its type, and the least value that has a meaning.
+# For each `general.sampling.*` key of a GGUF file: our name for it, and the least value that has a meaning.
 FILE_SAMPLING = {
-    "temp": ("temperature", float, 0),
-    "top_k": ("top_k", int, 0),
-    "top_p": ("top_p", float, 0),
-    "min_p": ("min_p", float, 0),
-    "penalty_repeat": ("repeat_penalty", float, 0),
-    "penalty_last_n": ("repeat_last_n", int, -1),
+    "temp": ("temperature", 0),
+    "top_k": ("top_k", 0),
+    "top_p": ("top_p", 0),
+    "min_p": ("min_p", 0),
+    "penalty_repeat": ("repeat_penalty", 0),
+    "penalty_last_n": ("repeat_last_n", -1),
 }
 
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]),
+]
 
-class AnswerOptions(TypedDict, total=False):
-    """What a request can choose. None, like leaving an option out, takes the model file's value or the default."""
 
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repeat_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repeat_last_n: int | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    cache_prompt: bool | None
+class AnswerOptions(Sampling):
+    """The keywords that `Engine.generate` and `Engine.chat` take, as docs/python.md lists them."""
+
+    max_tokens: int | None = Field(
+        default=None, ge=0, description="longest answer; without it, until the model ends or the context is full"
+    )
+    stop: Stops = Field(default_factory=list)
+    ignore_eos: bool = False
+    cache_prompt: bool = Field(default=True, strict=True)
+
+    def sampling(self, end_tokens: frozenset[int]) -> Sampling:
+        values = {name: getattr(self, name) for name in Sampling.model_fields}
+        if self.ignore_eos:
+            values["logit_bias"] = self.logit_bias | dict.fromkeys(end_tokens, -math.inf)
+        return Sampling.model_construct(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """What only the server chooses for an answer. The keywords of the public `Engine` cannot reach these."""
+
+    scope: str = ""  # Requests share cached conversations only within a scope.
+    slot: int | None = None
+    n_probs: int = 0
+    score_prompt: bool = False
+
+
+def answer_options(defaults: Sampling, given: Mapping[str, object]) -> AnswerOptions:
+    """Checks what is given. None, like leaving an option out, takes the default."""
+    chosen = {
+        name: value for name, value in given.items() if value is not None or name not in AnswerOptions.model_fields
+    }
+    return AnswerOptions.checked(vars(defaults) | chosen)
 
 
 def file_sampling(metadata: Mapping[str, Any]) -> Sampling:
-    found = {}
-    for key, (name, kind, least) in FILE_SAMPLING.items():
-        if isinstance(value := metadata.get(f"general.sampling.{key}"), Real) and math.isfinite(value):
-            found[name] = kind(max(round(float(value), 6), least))  # files hold 0.95 as 0.949999988
-    return Sampling(**found)
-
-
-def apply(options: AnswerOptions, request: Request, defaults: Sampling) -> tuple[Request, list[str]]:
-    """The request with these options, and the stop strings, which are not the engine's business.
-
-    The engine checks the sampling options itself.
-    """
-    known = AnswerOptions.__annotations__
-    if unknown := sorted(options.keys() - known.keys()):
-        raise RequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    limit, stop = given.pop("max_tokens", None), given.pop("stop", ())
-    stops = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
-    if limit is not None and (not hasattr(limit, "__index__") or limit < 0):
-        raise RequestError(f"max_tokens must be a whole number of at least 0, or left out, not {limit!r}.")
-    if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
-        raise RequestError(f"stop takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.")
-    if given.pop("ignore_eos", False) and isinstance(given.get("logit_bias", {}), Mapping):
-        given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(request.end_tokens, -math.inf)}
-    if (cached := given.pop("cache_prompt", True)) not in (True, False):
-        raise RequestError(f"cache_prompt must be True or False, not {cached!r}.")
-    cached = cached and not request.score_prompt
-    return replace(request, max_tokens=limit, sampling=replace(defaults, **given), cache_prompt=cached), stops
+    """The defaults with the model file's values. A value that makes no sense is left out."""
+    sampling = Sampling()
+    for key, (name, least) in FILE_SAMPLING.items():
+        value = metadata.get(f"general.sampling.{key}")
+        if isinstance(value, Real):
+            rounded = round(float(value), 6)  # Files hold 0.95 as 0.949999988.
+            with suppress(RequestError):
+                sampling = sampling.updated({name: max(rounded, least)})
+    return sampling

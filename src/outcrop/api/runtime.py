@@ -7,20 +7,23 @@ from dataclasses import replace
 from functools import cached_property, partial
 from operator import index
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from outcrop.api.generation import Generation
 from outcrop.api.idle import IdleUnloader
-from outcrop.api.options import AnswerOptions, apply, file_sampling
-from outcrop.chat import infill
+from outcrop.api.options import ServerOptions, answer_options, file_sampling
+from outcrop.api.prompt import Prompt
+from outcrop.api.slots import SlotControl
+from outcrop.api.status import Activity, Status
+from outcrop.chat import infill, template
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.chat.guide import guide
 from outcrop.chat.prompter import AnswerFormat, Prompter
 from outcrop.chat.realign import realign
-from outcrop.chat.template import Prompt, Template, read_template
-from outcrop.chat.tokenizer import Tokenizer, Tokens
+from outcrop.chat.template import Template, read_template
+from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
 from outcrop.engine.request import Request
@@ -33,13 +36,7 @@ if TYPE_CHECKING:
     from outcrop.chat.grammar import Grammars
     from outcrop.engine.scheduler import Scheduler
 
-
-class TextIds(list[int]):
-    """Ids that stand for a text, so that other ids with the same bytes would do. A caller's own are never changed."""
-
-
-class InfillIds(list[int]):
-    """A prompt whose answer also ends where another file would begin."""
+IN_PROCESS = ServerOptions()
 
 
 @contextmanager
@@ -50,7 +47,29 @@ def _naming(path: Path) -> Iterator[None]:
         raise ModelError(f"{path}: {error}") from error
 
 
+def _parts(content: str | Sequence[int | str]) -> list[int | str]:
+    """The texts and token ids in what a caller of the public `Engine` gave, which may be anything."""
+    if isinstance(content, str):
+        return [content]
+    if isinstance(content, bytes | bytearray) or not isinstance(content, Iterable):
+        raise RequestError(f"A prompt is text or a list of token ids, not {type(content).__name__}.")
+    parts: list[int | str] = []
+    for part in content:
+        try:
+            parts.append(part if isinstance(part, str) else index(part))
+        except TypeError:
+            kind = type(part).__name__
+            raise RequestError(f"A prompt is text or token ids, not {kind}. Messages go to chat().") from None
+    return parts
+
+
 class Runtime:
+    """Owns the model's file, its tokenizer and template, and the engine. Any thread may call it, several at once.
+
+    An answer takes two steps: an `encode` method makes a `Prompt`, and `prepare` makes a `Generation` of that. Both can
+    take a while, so an event loop should call them on another thread.
+    """
+
     def __init__(
         self, model: str | os.PathLike[str], config: Config, progress: Callable[[str, int, int], None] | None = None
     ) -> None:
@@ -76,8 +95,11 @@ class Runtime:
             self.template = Template(source, self.tokenizer) if isinstance(source, str) and source else None
             defaults = config.chat_template_kwargs or {}, config.reasoning_budget
             self.prompter = self.template and Prompter(self.template, self.tokenizer, *defaults)
-            self.name, self.sampling = file.path.name, file_sampling(file.metadata)
-            self.config, self._turns = config, Turns(self.template, self.tokenizer)
+            self.name = file.path.name
+            self.config = config
+            self.sampling = file_sampling(file.metadata)  # These are the defaults for every answer.
+            self.slots = SlotControl(self.unloader)
+            self._turns = Turns(self.template, self.tokenizer)
             self._opened: ExitStack | None = opened.pop_all()
 
     @property
@@ -95,24 +117,23 @@ class Runtime:
         if opened:
             opened.close()
 
-    def encode(
-        self, prompt: str | Sequence[int | str], *, add_special: bool = True, parse_special: bool = True
-    ) -> list[int]:
-        """Text, token ids or a mixture. Only a prompt that starts with text gets the model's BOS token."""
-        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
-            raise RequestError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
-        parts = [prompt] if isinstance(prompt, str) else list(prompt)
-        ids = TextIds() if all(isinstance(part, str) for part in parts) else list[int]()
-        for place, part in enumerate(parts):
-            if isinstance(part, str):
-                ids += self.tokenizer.encode(part, add_special=add_special and place == 0, parse_special=parse_special)
-            elif hasattr(part, "__index__") and not getattr(part, "ndim", 0):
-                ids.append(index(part))
-            else:
-                raise RequestError(f"A prompt is text or token ids, not {type(part).__name__}. Messages go to chat().")
-        return ids
+    def status(self) -> Status:
+        scheduler = self.scheduler
+        return Status(
+            loaded=not self.unloader.unloaded,
+            failure=scheduler.failure,
+            summary=scheduler.summary,
+            context=scheduler.context,
+            vocab_size=scheduler.vocab_size,
+        )
 
-    def _render(self, conversation: Conversation) -> tuple[Prompt, AnswerFormat]:
+    def activity(self) -> Activity:
+        """It may wait a moment for the engine to read its expert tables."""
+        monitor = self.scheduler.monitor
+        experts = None if self.unloader.unloaded else monitor.experts()
+        return Activity(plan=monitor.plan, experts=experts, samples=monitor.samples(), requests=monitor.requests())
+
+    def _render(self, conversation: Conversation) -> tuple[template.Prompt, AnswerFormat]:
         if not self.prompter:
             raise RequestError(
                 f"{self.name} has no chat template, so it can only continue text. Use an instruct model, or give "
@@ -121,73 +142,78 @@ class Runtime:
         return self.prompter.render(conversation)
 
     def render(self, conversation: Conversation) -> str:
-        """The prompt for the assistant's next turn."""
-        return self._render(conversation)[0].text
+        """The text of the prompt for the assistant's next turn."""
+        rendered, _ = self._render(conversation)
+        return rendered.text
 
     def count(self, conversation: Conversation) -> int:
-        """The tokens in that prompt."""
-        return len(self._render(conversation)[0].encode(self.tokenizer))
+        """The number of tokens in that prompt."""
+        return len(self.encode_chat(conversation).tokens)
 
-    def encode_infill(
-        self, prefix: str, suffix: str, middle: str = "", extra: Sequence[tuple[str, str]] = ()
+    def tokenize(
+        self, content: str | Sequence[int | str], *, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
-        """A prompt that fills a gap, which begins with `middle`. `extra` is other files' names and texts."""
-        return InfillIds(infill.encode(self.tokenizer, prefix, suffix, middle, extra))
+        """Text, token ids or a mixture. Only content that starts with text gets the model's BOS token."""
+        tokens: list[int] = []
+        for place, part in enumerate(_parts(content)):
+            if isinstance(part, str):
+                first = add_special and place == 0
+                tokens += self.tokenizer.encode(part, add_special=first, parse_special=parse_special)
+            else:
+                tokens.append(part)
+        return tokens
 
-    def prepare_chat(
-        self, conversation: Conversation, n_probs: int = 0, slot: int | None = None, /, **options: Unpack[AnswerOptions]
-    ) -> Generation:
-        """Like `prepare`, with reasoning and tool calls parsed."""
-        return self.prepare_chats(conversation, n_probs, slot, [options])[0]
+    def encode(self, content: str | Sequence[int | str], constraint: Constraint | None = None) -> Prompt:
+        """A prompt to be continued, from what `tokenize` takes."""
+        parts = _parts(content)
+        from_text = all(isinstance(part, str) for part in parts)
+        return Prompt(self.tokenize(parts), from_text, AnswerFormat(constraint=constraint))
 
-    def prepare_chats(
-        self, conversation: Conversation, n_probs: int, slot: int | None, choices: Sequence[AnswerOptions]
-    ) -> list[Generation]:
-        """An answer for each set of options. The template is rendered only once."""
-        prompt, expected = self._render(conversation)
-        text, request = prompt.encode(self.tokenizer), Request((), n_probs=n_probs, slot=slot)
-        return [self._prepare(text, request, expected, options) for options in choices]
+    def encode_infill(self, gap: infill.Gap, constraint: Constraint | None = None) -> Prompt:
+        """A prompt whose answer fills a gap in a file, and ends where another file would begin."""
+        return Prompt(
+            infill.encode(self.tokenizer, gap),
+            answer_format=AnswerFormat(constraint=constraint),
+            extra_end_tokens=infill.endings(self.tokenizer),
+        )
 
-    def prepare(
-        self,
-        prompt: Sequence[int],
-        n_probs: int = 0,
-        slot: int | None = None,
-        constraint: Constraint | None = None,
-        score_prompt: bool = False,
-        /,
-        **options: Unpack[AnswerOptions],
-    ) -> Generation:
-        """A generation that has not started. The engine checks the ranges of its values when it does.
+    def encode_chat(self, conversation: Conversation) -> Prompt:
+        """A prompt for the assistant's next turn, whose reasoning and tool calls will be parsed."""
+        rendered, answer_format = self._render(conversation)
+        return Prompt(rendered.encode(self.tokenizer).tolist(), from_text=True, answer_format=answer_format)
 
-        It may compile a grammar, so an event loop should call it on another thread. The arguments before `options`
-        are positional, so that the keywords of the public `Engine` cannot reach them.
-        """
-        request = Request(prompt, n_probs=n_probs, slot=slot, score_prompt=score_prompt)
-        text = np.array(prompt, np.int32) if isinstance(prompt, TextIds) else None
-        return self._prepare(text, request, AnswerFormat(constraint=constraint), options)
+    def prepare_chat(self, conversation: Conversation, /, **options: object) -> Generation:
+        return self.prepare(self.encode_chat(conversation), **options)
 
-    def _prepare(
-        self, text: Tokens | None, request: Request, expected: AnswerFormat, options: AnswerOptions
-    ) -> Generation:
-        """`text` is a prompt that may be respelled, and replaces the request's."""
+    def prepare(self, prompt: Prompt, server: ServerOptions = IN_PROCESS, /, **options: object) -> Generation:
+        """A generation that has not started. `options` are the fields of `AnswerOptions`."""
         if not self._opened:
             raise OutcropError("This engine has been closed. Make a new one.")
-        ends = self.tokenizer.end_tokens
-        if isinstance(request.prompt, InfillIds):
-            ends |= infill.endings(self.tokenizer)
-        request, stops = apply(options, replace(request, end_tokens=ends), self.sampling)
-        if request.cache_prompt and text is not None:
-            text = realign(text, self.scheduler.known(), self.tokenizer)
-        ids = request.prompt if text is None else text
-        if len(ids) >= self.scheduler.context:  # before a grammar is compiled
-            raise ContextOverflowError(len(ids), self.scheduler.context)
-        root, turns = self._turns.find(ids) if request.cache_prompt else (0, [])
-        request = replace(
-            request,
-            prompt=request.prompt if text is None else text.tolist(),
+        chosen = answer_options(self.sampling, options)
+        if chosen.ignore_eos and prompt.answer_format.constraint:
+            field = prompt.answer_format.constraint.field
+            raise RequestError(f"ignore_eos bans the end token, which {field} needs to end the answer. Remove one.")
+        cache_prompt = chosen.cache_prompt and not server.score_prompt
+        tokens = prompt.tokens
+        if cache_prompt and prompt.from_text:
+            tokens = realign(np.array(tokens, np.int32), self.scheduler.known(), self.tokenizer).tolist()
+        context = self.status().context
+        if len(tokens) >= context:  # The engine checks this too, but only after a grammar has been compiled.
+            raise ContextOverflowError(len(tokens), context)
+        root, turns = self._turns.find(tokens) if cache_prompt else (0, [])
+        end_tokens = self.tokenizer.end_tokens | prompt.extra_end_tokens
+        request = Request(
+            prompt=tokens,
+            max_tokens=chosen.max_tokens,
+            sampling=chosen.sampling(end_tokens),
+            end_tokens=end_tokens,
+            n_probs=server.n_probs,
+            cache_prompt=cache_prompt,
+            slot=server.slot,
+            scope=server.scope,
             root=root,
             turns=turns,
-            guide=guide(expected, lambda: self._grammars, self.tokenizer),
+            guide=guide(prompt.answer_format, lambda: self._grammars, self.tokenizer),
+            score_prompt=server.score_prompt,
         )
-        return Generation(request, stops, self.tokenizer, self.unloader.submit, expected)
+        return Generation(request, chosen.stop, self.tokenizer, self.unloader.submit, prompt.answer_format)

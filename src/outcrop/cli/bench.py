@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from outcrop import system
-from outcrop.engine.request import Event, Failed, Finished, Request, Sampling, Timings, Token
+from outcrop.engine.request import Event, Failed, Finished, Request, Timings, Token
 from outcrop.engine.scheduler import Scheduler
 from outcrop.kernels.args import struct
 from outcrop.kernels.device import Device, Launch
 from outcrop.runner.runner import Runner
+from outcrop.sampling import Sampling
 
 PROBE_BYTES = 1 << 30  # far beyond any cache
 

@@ -155,7 +155,7 @@ def serve(args: Namespace) -> None:
         sys.setswitchinterval(0.0005)
         gc.freeze()
         defaults = {name: value for name, value in vars(args).items() if name in SAMPLING and name != "max_tokens"}
-        runtime.sampling = replace(runtime.sampling, **defaults)
+        runtime.sampling = runtime.sampling.updated(defaults)
         signal.signal(signal.SIGTERM, terminate)
         server.serve(runtime)
         say(f"Listening on {server.url}")

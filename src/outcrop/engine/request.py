@@ -1,6 +1,7 @@
 """What goes into the engine and what comes out: token ids, never text."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -8,22 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
+from outcrop.sampling import Sampling
 
-
-@dataclass(frozen=True)
-class Sampling:
-    """Applied in llama.cpp's order: bias, penalties, top-k, top-p, min-p, temperature."""
-
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int = 40  # 0 is off
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repeat_last_n: int = 64  # how many of the latest tokens the penalties see; -1 is all
-    logit_bias: Mapping[int, float] = field(default_factory=dict)  # minus infinity bans a token
-    seed: int | None = None
+_request_ids = itertools.count()
 
 
 class TokenConstraint(Protocol):
@@ -52,6 +40,7 @@ class Request:
     turns: Sequence[int] = ()  # where each assistant turn starts, the one to be generated too
     guide: TokenConstraint | None = None
     score_prompt: bool = False  # reads the whole prompt anew, and emits `Scored` before the first token
+    id: int = field(default_factory=_request_ids.__next__, compare=False)  # A copy of a request keeps its id.
 
 
 @dataclass(frozen=True)

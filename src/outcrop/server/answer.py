@@ -131,7 +131,9 @@ class BlockAnswer(Answer):
     def __init__(self, runtime: Runtime, body: Sampled, model: str, conversation: Conversation) -> None:
         if body.n > 1:
             raise RequestError("n must be 1, since this API has no place for more answers. Use /v1/chat/completions.")
-        generation = runtime.prepare_chat(conversation, 0, body.slot, **body.options(runtime)[0])
+        generation = runtime.prepare(
+            runtime.encode_chat(conversation), body.server_options(), **body.options(runtime)[0]
+        )
         super().__init__(runtime, body, model, [generation])
         self.track, self.blocks = self.tracks[0], list[Block]()
         self.current: Block | None = None

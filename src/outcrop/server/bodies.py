@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from outcrop.api.options import AnswerOptions
+from outcrop.api.options import AnswerOptions, ServerOptions
 from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.errors import RequestError
@@ -117,13 +117,13 @@ class Sampled(Body):
     return_progress: bool = False
     timings_per_token: bool = False
 
-    @property
-    def slot(self) -> int | None:
-        return None if self.id_slot < 0 else self.id_slot
+    def server_options(self, n_probs: int = 0, score_prompt: bool = False) -> ServerOptions:
+        slot = None if self.id_slot < 0 else self.id_slot
+        return ServerOptions(slot=slot, n_probs=n_probs, score_prompt=score_prompt)
 
-    def options(self, runtime: Runtime) -> list[AnswerOptions]:
+    def options(self, runtime: Runtime) -> list[Json]:
         """For each of the `n` answers to a prompt. Their seeds differ, or they would all be the same."""
-        options: Any = self.model_dump(include=set(AnswerOptions.__annotations__) - {"logit_bias"})
+        options: Any = self.model_dump(include=set(AnswerOptions.model_fields) - {"logit_bias"})
         options |= {"max_tokens": self.n_predict if self.n_predict >= 0 else None, "logit_bias": self._biases(runtime)}
         for name in ("temperature", "top_k"):  # clients send -1 for greedy, and for off
             options[name] = options[name] and max(options[name], 0)
@@ -137,7 +137,7 @@ class Sampled(Body):
         return {
             token: -math.inf if bias is False else bias
             for key, bias in self.logit_bias
-            for token in runtime.encode([key], add_special=False, parse_special=False)
+            for token in runtime.tokenize([key], add_special=False, parse_special=False)
         }
 
     def constraint(self, own: Constraint | None = None) -> Constraint | None:

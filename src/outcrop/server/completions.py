@@ -10,6 +10,7 @@ from pydantic import AliasChoices, AliasPath, Field
 from outcrop.api.generation import Chunk, Generation
 from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import CallDelta, Conversation
+from outcrop.chat.infill import Gap
 from outcrop.engine.request import Event, Scored, Token
 from outcrop.errors import RequestError
 from outcrop.server.answer import Answer, Parts, Track, finite, new_id, prompts_of
@@ -152,7 +153,8 @@ class ChatAnswer(ChoiceAnswer):
     def __init__(self, runtime: Runtime, body: Chat, model: str) -> None:
         self._best, conversation = body.top_logprobs or body.n_probs, body.conversation()
         n_probs = max(self._best, int(body.logprobs))
-        generations = runtime.prepare_chats(conversation, n_probs, body.slot, body.options(runtime))
+        prompt = runtime.encode_chat(conversation)
+        generations = [runtime.prepare(prompt, body.server_options(n_probs), **each) for each in body.options(runtime)]
         super().__init__(runtime, body, model, generations)
 
     def blank(self) -> Json:
@@ -184,18 +186,19 @@ class TextAnswer(ChoiceAnswer):
         prompts, scored = prompts_of(body.prompt, body.n), body.logprobs is not None or body.n_probs > 0
         if body.suffix and (body.echo or not all(isinstance(prompt, str) for prompt in prompts)):
             raise RequestError("suffix needs a prompt of text, and no echo. Remove one of them.")
+        shape = body.constraint(body.response_format.constraint("response_format"))
         encoded = [
-            runtime.encode_infill(each, body.suffix) if body.suffix else runtime.encode(each) for each in prompts
+            runtime.encode_infill(Gap(each, body.suffix), shape) if body.suffix else runtime.encode(each, shape)
+            for each in prompts
         ]
         self._best, choices = body.logprobs or body.n_probs, body.options(runtime)
-        if body.echo and scored and max(map(len, encoded)) * self._best > MAX_SCORES:
+        if body.echo and scored and max(len(each.tokens) for each in encoded) * self._best > MAX_SCORES:
             raise RequestError(f"With echo, logprobs times a prompt's tokens may be {MAX_SCORES:,}. Lower logprobs.")
-        constraint = body.constraint(body.response_format.constraint("response_format"))
-        how = max(self._best, int(scored)), body.slot, constraint, body.echo and scored
-        generations = [runtime.prepare(ids, *how, **options) for ids in encoded for options in choices]
+        how = body.server_options(max(self._best, int(scored)), body.echo and scored)
+        generations = [runtime.prepare(ids, how, **options) for ids in encoded for options in choices]
         super().__init__(runtime, body, model, generations)
         self._echoes = [
-            "" if not body.echo else prompt if isinstance(prompt, str) else runtime.tokenizer.decode(ids)
+            "" if not body.echo else prompt if isinstance(prompt, str) else runtime.tokenizer.decode(ids.tokens)
             for prompt, ids in zip(prompts, encoded, strict=True)
             for _ in choices
         ]

@@ -6,7 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 
 from outcrop.api.generation import Chunk
+from outcrop.api.prompt import Prompt
 from outcrop.api.runtime import Runtime
+from outcrop.chat.infill import Gap
 from outcrop.engine.request import Event, Token
 from outcrop.errors import RequestError
 from outcrop.server.answer import Answer, Parts, Track, prompts_of
@@ -25,8 +27,8 @@ router = APIRouter(route_class=Intake)
 class Completion(Sampled):
     prompt: Prompts
 
-    def encode(self, runtime: Runtime) -> Sequence[list[int]]:
-        return [runtime.encode(prompt) for prompt in prompts_of(self.prompt, self.n)]
+    def encode(self, runtime: Runtime) -> Sequence[Prompt]:
+        return [runtime.encode(prompt, self.constraint()) for prompt in prompts_of(self.prompt, self.n)]
 
 
 class Extra(Body):
@@ -40,9 +42,9 @@ class Infill(Sampled):
     input_extra: Many[Extra] = []
     prompt: str = ""
 
-    def encode(self, runtime: Runtime) -> Sequence[list[int]]:
+    def encode(self, runtime: Runtime) -> Sequence[Prompt]:
         extra = [(each.filename, each.text) for each in self.input_extra]
-        return [runtime.encode_infill(self.input_prefix, self.input_suffix, self.prompt, extra)]
+        return [runtime.encode_infill(Gap(self.input_prefix, self.input_suffix, self.prompt, extra), self.constraint())]
 
 
 class Tokenize(Body):
@@ -58,8 +60,8 @@ class Detokenize(Body):
 
 class NativeAnswer(Answer):
     def __init__(self, runtime: Runtime, body: Completion | Infill, model: str) -> None:
-        how, choices = (body.n_probs, body.slot, body.constraint()), body.options(runtime)
-        generations = [runtime.prepare(ids, *how, **options) for ids in body.encode(runtime) for options in choices]
+        how, choices = body.server_options(body.n_probs), body.options(runtime)
+        generations = [runtime.prepare(ids, how, **options) for ids in body.encode(runtime) for options in choices]
         super().__init__(runtime, body, model, generations)
         self._kept: list[list[Json]] = [[] for _ in generations]
 
@@ -123,7 +125,7 @@ def apply_template(body: Chat, request: Request) -> Response:
 
 
 def _known(runtime: Runtime, tokens: list[int]) -> list[int]:
-    if (highest := max(tokens, default=0)) >= (size := runtime.scheduler.vocab_size):
+    if (highest := max(tokens, default=0)) >= (size := runtime.status().vocab_size):
         raise RequestError(f"Token id {highest} is outside this model's vocabulary, 0 to {size - 1}.")
     return tokens
 
@@ -138,7 +140,9 @@ def _piece(piece: bytes) -> str | list[int]:
 @router.post("/tokenize")
 def tokenize(body: Tokenize, request: Request) -> Response:
     runtime = ready(request)
-    ids = _known(runtime, runtime.encode(body.content, add_special=body.add_special, parse_special=body.parse_special))
+    ids = _known(
+        runtime, runtime.tokenize(body.content, add_special=body.add_special, parse_special=body.parse_special)
+    )
     if body.with_pieces:
         pieces = {token: {"id": token, "piece": _piece(runtime.tokenizer.piece(token))} for token in set(ids)}
         return long_reply({"tokens": [pieces[token] for token in ids]})

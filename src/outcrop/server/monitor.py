@@ -42,18 +42,18 @@ def figures(request: Request) -> Response:
     if not (service := service_of(request)).runtime:
         return reply({"state": "loading"})
     runtime = service.ready()
-    unloaded, scheduler = runtime.unloader.unloaded, runtime.scheduler
-    monitor = scheduler.monitor
-    cells = None if unloaded else monitor.experts()
+    status = runtime.status()
+    activity = runtime.activity()
+    cells = activity.experts
     return reply(
         {
-            "state": "unloaded" if unloaded else "ready",
+            "state": "ready" if status.loaded else "unloaded",
             "model": service.names()[0],
-            "summary": scheduler.summary,
-            "plan": as_json(monitor.plan),
+            "summary": status.summary,
+            "plan": as_json(activity.plan),
             "experts": None if cells is None else {"layers": len(cells), "cells": b64encode(cells.tobytes()).decode()},
-            "samples": monitor.samples(),
-            "requests": monitor.requests(),
+            "samples": activity.samples,
+            "requests": activity.requests,
             "now": time.time(),
         }
     )

@@ -31,7 +31,7 @@ class Service:
     def ready(self) -> Runtime:
         if self.runtime is None:
             raise HTTPException(503, "Loading model", RETRY)
-        if failure := self.runtime.scheduler.failure:
+        if failure := self.runtime.status().failure:
             raise HTTPException(503, f"The engine has stopped, and the server needs a restart: {failure}")
         if self.draining:
             raise HTTPException(503, "The server is shutting down. Try again when it is back.", RETRY)

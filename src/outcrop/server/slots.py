@@ -9,7 +9,6 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from outcrop import system
 from outcrop.api.generation import Generation
-from outcrop.cache.snapshot import CacheError
 from outcrop.errors import RequestError
 from outcrop.server.bodies import Body, Json
 from outcrop.server.errors import reply
@@ -41,17 +40,17 @@ def _task(generation: Generation | None) -> Json:
 
 @router.get("/slots")
 async def list_slots(request: Request, fail_on_no_slot: bool = False) -> Response:
-    scheduler = (service := service_of(request)).ready().scheduler
+    runtime = (service := service_of(request)).ready()
     if service.options.no_slots:
         raise HTTPException(404, "The slots are not listed. Start the server without --no-slots.")
-    slots, listed = scheduler.slots(), []
+    slots, listed = runtime.slots.list(), []
     if fail_on_no_slot and all(slot.busy for slot in slots):
         raise HTTPException(503, "No slot is free. Try again later, or raise --parallel.")
-    tasks = {id(generation.request): generation for generation in service.tasks}
+    tasks = {generation.request.id: generation for generation in service.tasks}
     for slot in slots:
-        task = tasks.get(id(slot.request))
+        task = tasks.get(slot.request.id) if slot.request else None
         state = {"id": slot.id, "id_task": service.tasks[task] if task else -1, "is_processing": slot.busy}
-        listed.append(state | {"n_ctx": scheduler.context, "n_tokens": slot.tokens} | _task(task))
+        listed.append(state | {"n_ctx": runtime.status().context, "n_tokens": slot.tokens} | _task(task))
     return reply(listed)
 
 
@@ -64,8 +63,7 @@ def act(
     if not runtime.config.slot_save_path:
         raise RequestError("Slot actions are off. Start the server with --slot-save-path.")
     if action == "erase":
-        with runtime.unloader.loaded() as scheduler:
-            return reply({"id_slot": id_slot, "n_erased": scheduler.erase_slot(id_slot)})
+        return reply({"id_slot": id_slot, "n_erased": runtime.slots.erase(id_slot)})
     if not runtime.config.prompt_cache:
         raise RequestError("Saving and restoring need the prompt cache. Start the server without --prompt-cache 0.")
     folder = system.user_path(runtime.config.slot_save_path)
@@ -74,11 +72,7 @@ def act(
         raise RequestError('filename must be a plain name of up to 255 bytes, without folders, like "chat.bin".')
     with suppress(OSError):  # using the file will say what is wrong
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    try:
-        with runtime.unloader.loaded() as scheduler:
-            counts = (scheduler.save_slot if action == "save" else scheduler.restore_slot)(id_slot, folder / name)
-    except CacheError as error:  # the file that the client named is at fault, not the engine
-        raise RequestError(str(error)) from error
+    counts = (runtime.slots.save if action == "save" else runtime.slots.restore)(id_slot, folder / name)
     timings = {f"{action}_ms": 1e3 * (time.perf_counter() - started)}
     sizes = dict(zip(FIELDS[action], counts, strict=True))
     return reply({"id_slot": id_slot, "filename": name, **sizes, "timings": timings})

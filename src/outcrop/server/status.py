@@ -28,8 +28,8 @@ async def health(request: Request) -> Response:
 def _model(service: Service, name: str) -> Json:
     """With the fields of OpenAI's list, llama.cpp's and Anthropic's."""
     runtime = service.ready()
-    trained = runtime.file.metadata.get(f"{runtime.file.architecture}.context_length", runtime.scheduler.context)
-    meta = {"n_ctx": runtime.scheduler.context, "n_ctx_train": int(trained), "n_vocab": runtime.scheduler.vocab_size}
+    trained = runtime.file.metadata.get(f"{runtime.file.architecture}.context_length", runtime.status().context)
+    meta = {"n_ctx": runtime.status().context, "n_ctx_train": int(trained), "n_vocab": runtime.status().vocab_size}
     when = datetime.fromtimestamp(service.started, UTC).isoformat()
     listed = {"id": name, "object": "model", "created": service.started, "owned_by": "outcrop", "meta": meta}
     return listed | {"type": "model", "display_name": name, "created_at": when}
@@ -82,14 +82,14 @@ def props(request: Request) -> Response:
     params = vars(runtime.sampling) | {"n_predict": -1 if limit is None else limit}
     return reply(
         {
-            "default_generation_settings": {"n_ctx": runtime.scheduler.context, "params": params},
+            "default_generation_settings": {"n_ctx": runtime.status().context, "params": params},
             "total_slots": runtime.config.parallel,
             "model_alias": service.names()[0],
             "model_path": str(runtime.file.path),
             "chat_template": runtime.template.source if runtime.template else "",
             "chat_template_caps": _capabilities(request),
             "modalities": {"vision": False, "audio": False},
-            "is_sleeping": runtime.unloader.unloaded,
+            "is_sleeping": not runtime.status().loaded,
             "build_info": f"outcrop {version}",
         }
     )
@@ -100,7 +100,7 @@ async def metrics(request: Request) -> Response:
     """It answers while the model loads and after the engine has stopped too."""
     total, runtime = (service := service_of(request)).totals, service.runtime
     reading, writing = total["prompt_ms"] / 1e3, total["predicted_ms"] / 1e3
-    busy = min(sum(slot.busy for slot in runtime.scheduler.slots()), len(service.tasks)) if runtime else 0
+    busy = min(sum(slot.busy for slot in runtime.slots.list()), len(service.tasks)) if runtime else 0
     rows = [
         ("prompt_tokens_total", total["prompt_n"], "Prompt tokens read, without those reused."),
         ("prompt_tokens_cached_total", total["cache_n"], "Prompt tokens reused."),

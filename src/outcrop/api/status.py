@@ -1,0 +1,29 @@
+"""What a runtime says about itself. Asking neither loads an unloaded model nor keeps a loaded one in memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop.errors import OutcropError
+from outcrop.memory.plan.plan import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    loaded: bool  # It is false after an idle unload, until the next request.
+    failure: OutcropError | None  # This is why the engine has stopped, if it has.
+    summary: str  # One line for people names the device, the threads and the context.
+    context: int  # One sequence may have this many tokens.
+    vocab_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    """The figures that the web page's monitor shows. `engine/monitor.py` describes each."""
+
+    plan: Plan
+    experts: NDArray[np.uint8] | None
+    samples: list[dict[str, float]]
+    requests: list[dict[str, Any]]
