@@ -133,9 +133,10 @@ def test_penalties_and_bias(scheduler, options):
     assert tokens != PROMPT + Answer(scheduler, greedy(max_tokens=40)).tokens
     for end, row in enumerate(raw_logits(tokens)[len(PROMPT) - 1 : -1], len(PROMPT)):
         row[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        seen = tokens[:end] if sampling.repeat_last_n < 0 else tokens[:end][-sampling.repeat_last_n :]
-        for token, count in Counter(seen).items():
+        start = 0 if sampling.repeat_last_n < 0 else max(end - sampling.repeat_last_n, 0)
+        for token in set(tokens[start:end]):
             row[token] *= sampling.repeat_penalty ** -np.sign(row[token])
+        for token, count in Counter(tokens[max(start, len(PROMPT)) : end]).items():  # These count the answer only.
             row[token] -= sampling.presence_penalty + count * sampling.frequency_penalty
         assert tokens[end] == row.argmax()
 
