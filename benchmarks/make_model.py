@@ -24,6 +24,18 @@ SLOW_SPAN, FAST_SPAN, ROWS_PER_JOB = 1024, 4, 2048
 
 
 @dataclass(frozen=True)
+class Embedding:
+    """The sizes that a model's embedding and output layer need."""
+
+    width: int
+    vocabulary: int
+    first_special: int  # the first of three control tokens
+
+
+FLASH_NEXT = Embedding(WIDTH, VOCAB, FIRST_SPECIAL)
+
+
+@dataclass(frozen=True)
 class Quant:
     id: int
     values: int
@@ -152,14 +164,14 @@ def tensors(layers: int, mix: dict, table_rows: int) -> list[Tensor]:
     return found
 
 
-def vocabulary() -> dict:
+def vocabulary(sizes: Embedding) -> dict:
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [b for b in range(256) if b not in visible]
     tokens = [chr(b) if b in visible else chr(256 + hidden.index(b)) for b in range(256)]
-    tokens += ["Ġw"] + [f"Ġw{i}" for i in range(257, VOCAB)]
-    kinds = np.ones(VOCAB, np.int32)
-    tokens[FIRST_SPECIAL : FIRST_SPECIAL + 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    kinds[FIRST_SPECIAL : FIRST_SPECIAL + 3] = 3
+    tokens += ["Ġw"] + [f"Ġw{i}" for i in range(257, sizes.vocabulary)]
+    kinds = np.ones(sizes.vocabulary, np.int32)
+    tokens[sizes.first_special : sizes.first_special + 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    kinds[sizes.first_special : sizes.first_special + 3] = 3
     keys = {
         "model": "gpt2",
         "pre": "qwen35",
@@ -167,8 +179,8 @@ def vocabulary() -> dict:
         "token_type": kinds,
         "merges": ["Ġ w"],
         "add_bos_token": False,
-        "bos_token_id": FIRST_SPECIAL,
-        "eos_token_id": FIRST_SPECIAL + 2,
+        "bos_token_id": sizes.first_special,
+        "eos_token_id": sizes.first_special + 2,
     }
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
@@ -213,7 +225,7 @@ def metadata(layers: int, head_rows: int) -> dict:
         "embedding_length_per_layer_input": 160,
     }
     named = {f"qwen4exp.{key}": value for key, value in keys.items()}
-    return {"general.architecture": "qwen4exp", "general.name": "yardstick", **named, **vocabulary()}
+    return {"general.architecture": "qwen4exp", "general.name": "yardstick", **named, **vocabulary(FLASH_NEXT)}
 
 
 def text(value: str) -> bytes:
@@ -225,6 +237,10 @@ def encode(value: object) -> bytes:
     match value:
         case bool():
             return struct.pack("<I?", 7, value)
+        case np.uint16():
+            return struct.pack("<IH", 2, value)
+        case np.int32():
+            return struct.pack("<Ii", 5, value)
         case int():
             return struct.pack("<II", 4, value)
         case float():
@@ -267,14 +283,14 @@ def random_weights(t: Tensor, seed: int) -> np.ndarray:
     return blocks.ravel()
 
 
-def direction(*key: int) -> np.ndarray:
-    return np.random.default_rng([2, *key]).standard_normal(WIDTH, np.float32)
+def direction(width: int, *key: int) -> np.ndarray:
+    return np.random.default_rng([2, *key]).standard_normal(width, np.float32)
 
 
-def topic(ids: np.ndarray, span: int) -> np.ndarray:
+def topic(width: int, ids: np.ndarray, span: int) -> np.ndarray:
     """A unit-rms vector per id that turns into an unrelated one every `span` ids."""
     first = int(ids[0]) // span
-    anchors = np.stack([direction(span, k) for k in range(first, int(ids[-1]) // span + 2)])
+    anchors = np.stack([direction(width, span, k) for k in range(first, int(ids[-1]) // span + 2)])
     angle = (ids % span * (np.pi / 2 / span)).astype(np.float32)[:, None]
     return anchors[ids // span - first] * np.cos(angle) + anchors[ids // span - first + 1] * np.sin(angle)
 
@@ -291,6 +307,74 @@ def quantise(rows: np.ndarray, kind: str) -> np.ndarray:
     return np.hstack([scale.view(np.uint8), *body]).reshape(len(rows), -1)
 
 
+Shards = dict[str, tuple[dict, list[Tensor]]]  # each file's metadata and tensors
+
+
+def as_published(path: str, keys: dict, table: list[Tensor]) -> Shards:
+    """Two files, of which the second holds only the n-gram table."""
+    ngrams = [t for t in table if t.name.startswith("per_layer_token_embd")]
+    rest = [t for t in table if t not in ngrams]
+    shards = {}
+    for number, (own_keys, part) in enumerate([(keys, rest), ({}, ngrams)]):
+        split = {
+            "split.no": np.uint16(number),
+            "split.count": np.uint16(2),
+            "split.tensors.count": np.int32(len(table)),
+        }
+        shards[f"{path.removesuffix('.gguf')}-{number + 1:05}-of-00002.gguf"] = own_keys | split, part
+    return shards
+
+
+def write(shards: Shards, table: list[Tensor], sizes: Embedding, layers: int, routing: str) -> None:
+    """The first two tensors of `table` are the embedding and the output layer, which make the model count."""
+    embedding, output = table[:2]
+    files, places = [], {}
+    for path, (keys, part) in shards.items():
+        head = header(keys, part)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+        files.append(fd)
+        os.ftruncate(fd, len(head) + part[-1].start + part[-1].size)
+        os.pwrite(fd, head, 0)
+        places |= {t.name: (path, fd, len(head) + t.start) for t in part}
+
+    def put(raw: np.ndarray, t: Tensor, at: int) -> None:
+        path, fd, start = places[t.name]
+        if os.pwrite(fd, raw, start + at) != raw.nbytes:
+            raise OSError(f"{path}: no room left")
+
+    def write_weights(index: int) -> None:
+        t = table[index]
+        raw = random_weights(t, index)
+        for done in range(0, t.size, len(raw)):
+            put(raw[: t.size - done], t, done)
+
+    def write_tokens(first: int) -> None:
+        width, count = sizes.width, sizes.vocabulary
+        ids = np.arange(first, min(first + ROWS_PER_JOB, count))
+        own = np.random.default_rng([3, first]).standard_normal((len(ids), width), np.float32)
+        parts = direction(width, 0), topic(width, ids, SLOW_SPAN), topic(width, ids, FAST_SPAN), own
+        rows = sum(
+            part * np.float32(EMBEDDING_RMS * (layers * share) ** 0.5)
+            for part, share in zip(parts, ROUTING[routing], strict=True)
+        )
+        put(quantise(rows, "Q8_0"), embedding, first * (embedding.size // count))
+        scorers = quantise(own * np.float32(60 / width), "Q5_0")
+        row_bytes = output.size // count
+        put(scorers[:-1], output, (first + 1) * row_bytes)  # row i + 1 recognises token i
+        put(scorers[-1], output, (int(ids[-1]) + 1) % count * row_bytes)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(write_tokens, range(0, sizes.vocabulary, ROWS_PER_JOB)))
+        list(pool.map(write_weights, range(2, len(table))))
+    for fd in files[1:]:  # The n-gram table starts outside the page cache, as it does on a PC.
+        os.fsync(fd)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    for fd in files:
+        os.close(fd)
+    experts = sum(t.size for t in table if "_exps" in t.name)
+    print(f"{next(iter(shards))}: {sum(t.size for t in table) / 1e9:.2f} GB, of which experts {experts / 1e9:.2f} GB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path")
@@ -298,47 +382,15 @@ def main() -> None:
     parser.add_argument("--layers", type=int, choices=range(4, 49, 4), default=48)
     parser.add_argument("--routing", choices=ROUTING, default="skewed")
     parser.add_argument("--head-rows", type=int, default=500009, help="n-gram rows per head (real: 20000003)")
+    parser.add_argument("--split", action="store_true", help="put the n-gram table in a second shard, as published")
     args = parser.parse_args()
 
     table = tensors(args.layers, MIXES[args.mix], 16 * args.head_rows)
     keys = metadata(args.layers, args.head_rows)
     if varied := [name for name in ("mix", "routing", "head_rows") if getattr(args, name) != parser.get_default(name)]:
         keys["general.description"] = " ".join(f"{name}={getattr(args, name)}" for name in varied)
-    head = header(keys, table)
-    embedding, output = table[:2]
-    fd = os.open(args.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
-    os.ftruncate(fd, len(head) + table[-1].start + table[-1].size)
-
-    def put(raw: np.ndarray, at: int) -> None:
-        if os.pwrite(fd, raw, at) != raw.nbytes:
-            raise OSError(f"{args.path}: no room left")
-
-    def write_weights(index: int) -> None:
-        t = table[index]
-        raw = random_weights(t, index)
-        for done in range(0, t.size, len(raw)):
-            put(raw[: t.size - done], len(head) + t.start + done)
-
-    def write_tokens(first: int) -> None:
-        ids = np.arange(first, min(first + ROWS_PER_JOB, VOCAB))
-        own = np.random.default_rng([3, first]).standard_normal((len(ids), WIDTH), np.float32)
-        parts = direction(0), topic(ids, SLOW_SPAN), topic(ids, FAST_SPAN), own
-        rows = sum(
-            part * np.float32(EMBEDDING_RMS * (args.layers * share) ** 0.5)
-            for part, share in zip(parts, ROUTING[args.routing], strict=True)
-        )
-        put(quantise(rows, "Q8_0"), len(head) + embedding.start + first * (embedding.size // VOCAB))
-        scorers, row = quantise(own * np.float32(60 / WIDTH), "Q5_0"), output.size // VOCAB
-        put(scorers[:-1], len(head) + output.start + (first + 1) * row)  # row i + 1 recognises token i
-        put(scorers[-1], len(head) + output.start + (int(ids[-1]) + 1) % VOCAB * row)
-
-    put(np.frombuffer(head, np.uint8), 0)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(write_tokens, range(0, VOCAB, ROWS_PER_JOB)))
-        list(pool.map(write_weights, range(2, len(table))))
-    experts = sum(t.size for t in table if "_exps" in t.name)
-    print(f"{args.path}: {os.fstat(fd).st_size / 1e9:.2f} GB, of which experts {experts / 1e9:.2f} GB")
-    os.close(fd)
+    shards = as_published(args.path, keys, table) if args.split else {args.path: (keys, table)}
+    write(shards, table, FLASH_NEXT, args.layers, args.routing)
 
 
 if __name__ == "__main__":

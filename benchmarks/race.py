@@ -21,6 +21,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPResponse
+from itertools import pairwise
 from pathlib import Path
 
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -33,6 +34,7 @@ class Reply:
     count: int  # llama.cpp streams no id for a token that ends inside a character
     first_s: float
     total_s: float
+    times: list[float]  # of its events, by perf_counter
 
     @property
     def rate(self) -> float:
@@ -71,7 +73,7 @@ class Client:
         ]
 
     def complete(self, prompt: list[int], count: int, cache: bool = False) -> Reply:
-        tokens, made, first, start = [], 0, None, time.perf_counter()
+        tokens, times, made, first, start = [], [], 0, None, time.perf_counter()
         with self.post(prompt=prompt, n_predict=count, stream=True, return_tokens=True, cache_prompt=cache) as stream:
             for line in stream:
                 event = json.loads(line[5:]) if line.startswith(b"data:") else {}
@@ -80,12 +82,13 @@ class Client:
                 if event.get("tokens") or event.get("stop"):
                     first = first or time.perf_counter()
                     tokens += event.get("tokens", [])
+                    times += [time.perf_counter()] * len(event.get("tokens", []))
                     made = event.get("timings", {}).get("predicted_n", made)
         if made != count or first is None:
             raise RuntimeError(f"asked for {count} tokens and got {made}")
         self.right += sum(token == prompt[-1] + 1 + i for i, token in enumerate(tokens))
         self.generated += count
-        return Reply(tokens, count, first - start, time.perf_counter() - start)
+        return Reply(tokens, count, first - start, time.perf_counter() - start, times)
 
     def ready(self) -> bool:
         try:
@@ -114,6 +117,29 @@ def run(client: Client, name: str, count: int) -> dict[str, float]:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda prompt: client.complete(prompt, count), prompts))
         return {"four_tps": 4 * count / (time.perf_counter() - start)}
+    if name == "agent":  # a 48K session; each turn brings a tool's result of 1,500 tokens and gets 200 back
+        talk, replies = client.fresh(49152, 12000), []
+        for _ in range(6):
+            replies.append(client.complete(talk, 200, cache=True))
+            talk += range(talk[-1] + 1, talk[-1] + 1701)
+        return {
+            "agent_first_s": replies[0].first_s,
+            "agent_wait_ms": 1e3 * statistics.median(r.first_s for r in replies[1:]),
+            "agent_tps": statistics.median(r.rate for r in replies[1:]),
+            "agent_turn_ms": 1e3 * statistics.median(r.total_s for r in replies[1:]),
+        }
+    if name == "beside":  # one answer streams while another client's 16K prompt is read
+        prompts = client.fresh(64, 400), client.fresh(16384)
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(client.complete, prompts[0], 400)
+            time.sleep(0.8)
+            began, wait = time.perf_counter(), client.complete(prompts[1], 1).first_s
+            times = answer.result().times
+        return {
+            "beside_tps": sum(began < t < began + wait for t in times) / wait,
+            "beside_prompt_tps": 16384 / wait,
+            "beside_gap_ms": 1e3 * max(b - a for a, b in pairwise(times)),
+        }
     length = int(name.removesuffix("k")) * 1024
     replies = [client.complete(client.fresh(length, 64), 64) for _ in range(3 if length <= 4096 else 1)]
     return {
@@ -145,7 +171,7 @@ def watch_vram(result: dict) -> subprocess.Popen | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default=WORKLOADS, help=f"some of {WORKLOADS}; any Nk is a prompt length")
+    parser.add_argument("--only", default=WORKLOADS, help=f"some of {WORKLOADS},agent,beside, or any Nk")
     parser.add_argument("--tokens", type=int, default=256, help="tokens generated per decode request")
     parser.add_argument("--last-id", type=int, default=248000, help="highest token id to use in prompts")
     parser.add_argument("--reference", type=Path, help="log-probabilities to compare with; written if it is missing")
