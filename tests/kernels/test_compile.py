@@ -37,7 +37,7 @@ def instances(parameters, name, args):
     if not parameters:
         return [Kernel(name, args, 256)]
     first, *others = (VALUES[parameter.split()[1]] for parameter in parameters.split(","))
-    if name == "product_exact":  # it reads single values
+    if name == "matmul_exact":  # it reads single values
         first = [quant for quant in first if QUANTS[quant].block == 1]
     if name.startswith(("index_", "attend_tiles")):  # the indexer is never int8, and tensor cores never take f32
         first = [value for value in first if value != ("F32" if name == "attend_tiles" else "Q8_0")]
@@ -47,9 +47,7 @@ def instances(parameters, name, args):
 
 
 def test_the_search_finds_the_kernels():
-    assert {"copy", "attend_tiles", "product_single", "product_thin", "product_wide"} <= {
-        name for _, name, _ in ENTRIES
-    }
+    assert {"copy", "attend_tiles", "gemv", "gemm_small", "gemm"} <= {name for _, name, _ in ENTRIES}
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=[name for _, name, _ in ENTRIES])

@@ -40,7 +40,7 @@ def _products(device: Device) -> list[NDArray[np.float32]]:
         ops: Ops = CpuOps(*common)
         if isinstance(device, Gpu):  # with one processor, even this small a prompt gets the prompts' kernels
             ops = CudaOps(*common, processors=1, shared_limit=device.shared_limit)
-        out = ops.product(x, weights)
+        out = ops.matmul(x, weights)
         device.run(ops.launches)
         device.read(out.address, values := np.empty((tokens, out.stride), np.float32))
         found += np.split(values, len(FORMATS), axis=1)

@@ -32,13 +32,13 @@ class Lists:
     def read(self, disk: Disk, layer: Experts, threads: int) -> Launch:
         return disk.launch(layer, threads, reads=self.reads, size=self.read_count)
 
-    def inner(self, ops: Ops, layer: Experts, x: Array) -> Array:
+    def gate_up(self, ops: Ops, layer: Experts, x: Array) -> Array:
         """Gate and up of each listed pair's expert, into that pair's row."""
-        return ops.product(x, layer.inner, routed=Routed(self.routes, layer.count, layer.top_k, per_token=True))
+        return ops.matmul(x, layer.inner, routed=Routed(self.routes, layer.count, layer.top_k, per_token=True))
 
-    def outer(self, ops: Ops, layer: Experts, hidden: Array) -> Array:
+    def down(self, ops: Ops, layer: Experts, hidden: Array) -> Array:
         routed = Routed(self.routes, layer.count, layer.top_k, per_token=False)
-        return ops.product(hidden, layer.outer, swiglu=True, routed=routed)
+        return ops.matmul(hidden, layer.outer, swiglu=True, routed=routed)
 
 
 class CpuLane:
@@ -69,9 +69,9 @@ class CpuLane:
         ops = CpuOps(rows, size, self.own, self.constants, self.deterministic, threads=self.threads)
         if disk:
             ops.launches.append(self.lists.read(disk, layer, self.threads))
-            ops.emit("announce", struct("Arrive", mailbox=self.mailbox), (1,))
+            ops.emit("announce_reads", struct("AwaitExperts", mailbox=self.mailbox), (1,))
         with self.own.scope():
-            y = self.lists.outer(ops, layer, self.lists.inner(ops, layer, self.x))
+            y = self.lists.down(ops, layer, self.lists.gate_up(ops, layer, self.x))
             ops.combine(self.out, weights=self.lists.weights, y=y, top_k=layer.top_k)
         self.programs.append(ops.launches)
         return len(self.programs) - 1
@@ -97,7 +97,7 @@ class Work:
     @property
     def waiting(self) -> dict[str, object]:
         """The arguments of a kernel that waits for the CPU."""
-        return {"lanes": self.args.lanes, "mailbox": self.args.mailbox, "patience": PATIENCE}
+        return {"lanes": self.args.lanes, "mailbox": self.args.mailbox, "timeout_ns": PATIENCE}
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ class Lanes:
             ops.emit("route", route, (1, ops.rows), 32)
         pulls, keeps = (take(layer.count * record("Copy").itemsize) for _ in range(2))
         args = struct(
-            "Dispatch", route=route, here=lists.routes, x=x, terms=self.terms, pulls=pulls, keeps=keeps, moves=take(8),
-            thin=ops.thin, tile=ops.job_tokens, cols=x.cols, **self._homes(layer, lists),
+            "Dispatch", route=route, local=lists.routes, x=x, cache_state=self.terms, pulls=pulls, keeps=keeps,
+            moves=take(8), short_step=ops.thin, job_tokens=ops.job_tokens, cols=x.cols, **self._homes(layer, lists),
         )  # fmt: skip
         ops.emit("dispatch", args, (1,), 512 if ops.thin else 1024, 64 + 52 * layer.count)
         return Work(layer, x, lists, args)
@@ -137,7 +137,7 @@ class Lanes:
         stage = self.ops.buffers.base - self.stage_slots * tiers.plan.needs.largest
         readers, share = cpu.lists if cpu else lists, 1 if self.ops.deterministic else homes.pull_share
         fields = {
-            "tiers": tiers.struct(layer, passing, stage=stage, stage_slots=self.stage_slots, given=self.given),
+            "tiers": tiers.struct(layer, passing, stage=stage, stage_slots=self.stage_slots, prefetched=self.given),
             "cost": tiers.cost(layer, self.ops.rows),
             "lanes": tiers.lanes,
             "reads": readers.reads,
@@ -160,17 +160,17 @@ class Lanes:
         if self._disk:
             if isinstance(ops, CpuOps):
                 ops.launches.append(work.lists.read(self._disk, work.layer, ops.threads))
-            ops.emit("arrive", struct("Arrive", **work.waiting), (1,), 32)
+            ops.emit("await_experts", struct("AwaitExperts", **work.waiting), (1,), 32)
         if self.stage_slots:
             ops.emit("move", struct("Move", size=args.moves, copies=args.pulls), (16, 8), 512)
-            ops.emit("arrive", struct("Arrive", **work.waiting), (1,), 32)
-        return work.lists.inner(ops, work.layer, work.x)
+            ops.emit("await_experts", struct("AwaitExperts", **work.waiting), (1,), 32)
+        return work.lists.gate_up(ops, work.layer, work.x)
 
     def finish(
         self, work: Work, hidden: Array, out: Array, shared: Array | None = None, gate: Array | None = None
     ) -> None:
         ops, cpu = self.ops, self.homes and self.homes.cpu
-        y = work.lists.outer(ops, work.layer, hidden)
+        y = work.lists.down(ops, work.layer, hidden)
         if self.stage_slots:
             ops.emit("move", struct("Move", size=work.args.moves + 4, copies=work.args.keeps), (16, 16), 512)
         ops.combine(

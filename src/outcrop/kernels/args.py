@@ -16,7 +16,7 @@ def _constant(name: str) -> int:
     return int(re.findall(rf"{name} = (\d+)", _SOURCE)[0])
 
 
-PAGE, DOWN_ROWS, UP_COLS = _constant("PAGE"), _constant("DOWN_ROWS"), _constant("UP_COLS")
+PAGE, HYPER_DOWN_ROWS, HYPER_UP_COLS = _constant("PAGE"), _constant("HYPER_DOWN_ROWS"), _constant("HYPER_UP_COLS")
 
 
 def _parse() -> dict[str, Any]:
@@ -33,6 +33,7 @@ def _parse() -> dict[str, Any]:
 
 
 _STRUCTS = _parse()
+_STRUCTS["Terms"] = _STRUCTS["CacheState"]  # until runner/step_buffers.py has moved
 
 
 def struct(name: str, /, **fields: object) -> Any:

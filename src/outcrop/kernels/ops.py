@@ -17,7 +17,7 @@ SCORED_ROWS = 256  # rows whose indexer scores are held at once
 
 
 def cached_bytes(kv: Quant, dim: int) -> int:
-    """Of one head's key and values: see `Cached` in attention.h."""
+    """Of one head's key and values: see `KvEntry` in attention.h."""
     return kv.nbytes(2 * dim) if kv.block == 1 else round_up(2 * dim + 2 * ceil_div(2 * dim, 32), 8)
 
 
@@ -25,11 +25,11 @@ class Constants:
     """What kernels need besides their arguments."""
 
     def __init__(self, region: Region) -> None:
-        self.book = region.take(codebooks().nbytes)
+        self.codebooks = region.take(codebooks().nbytes)
         self.arrivals = region.rows(8, 512)  # counters that return to 0, a row for each product in flight
 
     def upload(self, device: Device) -> None:
-        device.write(self.book.address, codebooks())
+        device.write(self.codebooks.address, codebooks())
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Hot:
-    """See `Hot` in args.h."""
+class KvMirror:
+    """See `KvMirror` in args.h."""
 
     cache: Array
     tags: Array
-    wants: Array
+    claims: Array
     cells: int
     ratio: int
 
@@ -94,7 +94,7 @@ class Ops(ABC):
 
     @abstractmethod
     def multiply(self, parts: list[tuple[Matrix, Any]], routed: Routed | None) -> None:
-        """Records products that share an input, given their `Product` structs."""
+        """Records products that share an input, given their `Matmul` structs."""
 
     def emit(self, kernel: str, args: Any, grid: tuple[int, ...], threads: int = 256, shared: int = 0) -> None:
         self.launches.append(Launch(kernel, args, grid, min(round_up(threads, 32), 1024), shared, self.thin))
@@ -117,7 +117,7 @@ class Ops(ABC):
             near = self.buffers.take(nbytes := self.rows * quant.nbytes(cols))
             self.copy(packed, near, nbytes)
             args = struct(
-                "Unpack", size=self.size, source=near, book=self.constants.book, out=out, cols=cols, gain=gain
+                "Unpack", size=self.size, source=near, codebooks=self.constants.codebooks, out=out, cols=cols, gain=gain
             )
             self.emit(f"unpack<{quant.name}>", args, (copies, self.rows), 128)
         return out
@@ -129,7 +129,7 @@ class Ops(ABC):
         )
         return out
 
-    def product(
+    def matmul(
         self,
         x: Array,
         weights: Linear,
@@ -150,13 +150,16 @@ class Ops(ABC):
         parts, routes = list[tuple[Matrix, Any]](), routed and routed.routes
         for matrix, y in zip(weights, out.split(*widths), strict=True):
             args = struct(
-                "Product", size=self.size, weights=matrix.data, book=self.constants.book, x=x, y=y, rows=matrix.rows,
-                cols=matrix.cols, swiglu=swiglu, silu=silu, beside=beside or bool(parts), routes=routes, mix=mix,
+                "Matmul", size=self.size, weights=matrix.data, codebooks=self.constants.codebooks, x=x, y=y,
+                rows=matrix.rows, cols=matrix.cols, swiglu=swiglu, silu_gain=silu,
+                inputs_ready=beside or bool(parts), routes=routes, mix=mix,
                 pairs_per_row=routed.top_k if routed and routed.per_token else 1,
             )  # fmt: skip
             parts.append((matrix, args))
         self.multiply(parts, routed)
         return out
+
+    product = matmul  # until models/feed_forward.py has moved
 
     def norm(
         self,
@@ -171,8 +174,8 @@ class Ops(ABC):
         """Adds `delta` to each stream of x in place. Returns each stream's rms norm, or x if there is no weight."""
         out, cols = self.new(x.cols) if weight else x, x.cols // streams
         args = struct(
-            "Norm", size=self.size, x=x, delta=delta, inject=inject, out=out, weight=weight, cols=cols, streams=streams,
-            gain=gain, eps=eps,
+            "Norm", size=self.size, x=x, addend=delta, inject=inject, out=out, weight=weight, cols=cols,
+            streams=streams, gain=gain, eps=eps,
         )  # fmt: skip
         self.emit_norm(args)
         return out
@@ -182,7 +185,7 @@ class Ops(ABC):
 
     def hyper_mix(self, normed: Array, low: Array, up: Linear, out: Array) -> None:
         """The mean of the streams, each gated by the sigmoid of a product."""
-        gate = self.product(low, up, silu=out.cols / normed.cols)
+        gate = self.matmul(low, up, silu=out.cols / normed.cols)
         streams, slices = normed.cols // out.cols, self.slices(out.cols)
         args = struct("HyperMix", size=self.size, normed=normed, gate=gate, out=out, cols=out.cols, streams=streams)
         self.emit("hyper_mix", args, (slices, self.rows), shared=4 * ceil_div(out.cols, slices))
@@ -210,13 +213,13 @@ class Ops(ABC):
         out = add_to or self.new(x.cols)
         args = struct(
             "Conv", batch=self.batch, x=x, out=out, state=state, taps=taps, cols=x.cols, width=taps.cols // x.cols,
-            dilation=dilation, accumulate=bool(add_to), head=head, unit_cols=unit_cols,
+            dilation=dilation, accumulate=bool(add_to), head_cols=head, unit_cols=unit_cols,
         )  # fmt: skip
         self.emit_conv(args)
         return out
 
     def emit_conv(self, args: Any) -> None:
-        self.emit("conv", args, (ceil_div(args.cols, args.head), self.rows), args.head, 4 * args.head)
+        self.emit("conv", args, (ceil_div(args.cols, args.head_cols), self.rows), args.head_cols, 4 * args.head_cols)
 
     def delta(self, **fields: Any) -> Array:
         """The gated delta rule; the fields are those of the `Delta` struct."""
@@ -230,17 +233,17 @@ class Ops(ABC):
     def join(self, embedded: Array, x: Array | None, state: Array, norms: list[Array], eps: float) -> Array:
         out = self.new(2 * state.cols)
         args = struct(
-            "Join", batch=self.batch, embedded=embedded, x=x, state=state, out=out, embedding_norm=norms[0],
+            "MtpInputs", batch=self.batch, embedded=embedded, x=x, state=state, out=out, embedding_norm=norms[0],
             norm=norms[1], cols=embedded.cols, eps=eps,
         )  # fmt: skip
-        self.emit("join", args, (state.cols // embedded.cols, self.rows), ceil_div(embedded.cols, 4))
+        self.emit("mtp_inputs", args, (state.cols // embedded.cols, self.rows), ceil_div(embedded.cols, 4))
         return out
 
     def remember(self, x: Array, state: Array) -> None:
         """Makes each sequence's last row its state."""
         self.emit(
-            "remember",
-            struct("Join", batch=self.batch, x=x, state=state, cols=x.cols),
+            "save_last_row",
+            struct("SaveLastRow", batch=self.batch, x=x, state=state, cols=x.cols),
             (self.slices(x.cols), self.rows),
         )
 
@@ -293,7 +296,7 @@ class Ops(ABC):
                 self.emit("attend_join", args, (heads, self.rows), dim, 4 * splits)
         return out
 
-    def hot(self, hot: Hot | None) -> Any:
+    def mirror(self, mirror: KvMirror | None) -> Any:
         """As an argument. The CPU has no use for copies."""
         return None
 
@@ -311,3 +314,6 @@ class Ops(ABC):
         scratch = self.new(4 * logits.cols)
         args = struct("Sample", size=self.size, logits=logits, scratch=scratch, vocabulary=logits.cols, **fields)
         self.emit("sample", args, (1, self.rows), 1024, 4 * ceil_div(logits.cols, 256) + 4)
+
+
+Hot = KvMirror  # until memory/layout.py has moved

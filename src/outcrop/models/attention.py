@@ -67,15 +67,15 @@ class Attention:
         self.inputs = layout.linear(width, self.projections)
         self.output = layout.linear(self.heads * self.dim, {f"{block}attn_output": width})
         self.norms = {f"{n}_norm": layout.vector(f"{block}attn_{n}_norm.weight", self.dim) for n in "qk" if normed}
-        self.cache, self.hot = layout.cache(self.kv_heads, self.dim, indexer.ratio if indexer else 0)
+        self.cache, self.mirror = layout.cache(self.kv_heads, self.dim, indexer.ratio if indexer else 0)
 
     def _shape(self, step: Step) -> dict[str, object]:
-        hot = step.ops.hot(self.hot)
-        return {"heads": self.heads, "kv_heads": self.kv_heads, "dim": self.dim, "cache": self.cache, "hot": hot}
+        mirror = step.ops.mirror(self.mirror)
+        return {"heads": self.heads, "kv_heads": self.kv_heads, "dim": self.dim, "cache": self.cache, "mirror": mirror}
 
     def store(self, step: Step, x: Array) -> tuple[Array, Array | None, list[Array]]:
         """Caches the keys and values. Returns the queries, their gates, and the indexer's queries if there is one."""
-        q, k, v, *index = step.ops.product(x, self.inputs).split(*self.projections.values())
+        q, k, v, *index = step.ops.matmul(x, self.inputs).split(*self.projections.values())
         gate = q.split(self.dim, self.dim)[1] if self.gated else None
         with step.ops.fusing():
             q = step.ops.rotate(
@@ -88,4 +88,4 @@ class Attention:
         (q, gate, index), shape = self.store(step, x), self._shape(step)
         if indexer := self.indexer:
             shape |= {"picks": indexer(step, *index), "ratio": indexer.ratio, "budget": indexer.budget}
-        step.ops.product(step.ops.attend(self.kv, q=q, gate=gate, gate_step=self.q_step, **shape), self.output, out)
+        step.ops.matmul(step.ops.attend(self.kv, q=q, gate=gate, gate_step=self.q_step, **shape), self.output, out)

@@ -75,7 +75,7 @@ class Decoder:
             residual.settled(ops)
 
     def logits(self, ops: Ops, x: Array, final: Reader | None = None) -> Array:
-        return ops.product((final or self.final)(ops, self.residual(ops, x)), self.output)
+        return ops.matmul((final or self.final)(ops, self.residual(ops, x)), self.output)
 
     def _handed_on(self, ops: Ops, x: Array, final: Reader) -> Array:
         """A head follows all the streams as they are, or a single one after the final norm."""

@@ -42,11 +42,11 @@ class DeltaNet:
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         ops = step.ops
-        qkv, gate, beta, alpha = ops.product(x, self.inputs).split(*self.widths)
+        qkv, gate, beta, alpha = ops.matmul(x, self.inputs).split(*self.widths)
         with ops.fusing():
             qkv = ops.conv(qkv, self.taps, self.recent, head=self.shape["key_dim"], unit_cols=self.keys)
             read = ops.delta(
                 qkv=qkv, beta=beta, alpha=alpha, state=self.state, rate=self.rate, bias=self.bias, **self.shape
             )
             ops.gated_norm(read, gate, self.norm, self.eps, self.silu_gate)
-        ops.product(read, self.output, out)
+        ops.matmul(read, self.output, out)

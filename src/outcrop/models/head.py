@@ -24,7 +24,7 @@ class HeadInput:
                 joined.split(*[2 * self.width] * self.streams), x.split(*[self.width] * self.streams), strict=True
             )
             for stream, (source, target) in enumerate(pairs):
-                ops.product(source, self.projection, target, beside=stream > 0)
+                ops.matmul(source, self.projection, target, beside=stream > 0)
         return x
 
     def remember(self, ops: Ops, states: Array) -> None:

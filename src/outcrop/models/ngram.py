@@ -52,6 +52,6 @@ class Ngrams:
         self.eps = settings.real("attention.layer_norm_rms_epsilon")
 
     def __call__(self, step: Step, x: Array) -> None:
-        key, value = step.ops.product(step.lookup(self.table), self.inputs).split(*self.widths)
+        key, value = step.ops.matmul(step.lookup(self.table), self.inputs).split(*self.widths)
         normed = step.ops.ngram_gate(x, key, value, self.norms, self.eps)
         step.ops.conv(normed, self.taps, self.recent, dilation=self.length, add_to=x)

@@ -58,6 +58,6 @@ class HyperConnection:
         mixed = ops.new(residual.delta.cols)
         with ops.buffers.scope(), ops.fusing():
             normed = residual.read(ops, self.weight)
-            ops.product(normed, self.down, residual.low)
+            ops.matmul(normed, self.down, residual.low)
             ops.hyper_mix(normed, residual.low, self.up, mixed)
         return mixed

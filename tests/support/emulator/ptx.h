@@ -96,7 +96,8 @@ extern "C" __attribute__((visibility("default"))) void launch(void (*entry)(void
 }
 
 // Every lane offers a value; the result gives any lane's.
-template <class T> auto offer(T value) {
+template <class T>
+auto offer(T value) {
     int turn = fibers[threadIdx.x].turn ^= 1;
     memcpy(fibers[threadIdx.x].offered[turn], &value, sizeof value);
     suspend(AT_WARP);
@@ -107,14 +108,26 @@ FN void __syncthreads() { suspend(AT_BLOCK); }
 FN void __syncwarp() { suspend(AT_WARP); }
 FN void __threadfence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 FN void __threadfence_system() { __threadfence(); }
-template <class T> T __shfl_sync(u32, T x, int lane) { return offer(x)(lane); }
-template <class T> T __shfl_xor_sync(u32, T x, int mask) { return offer(x)(threadIdx.x % 32 ^ mask); }
-template <class T> T __ldcg(const T* p) { return *p; }
+template <class T>
+T __shfl_sync(u32, T x, int lane) {
+    return offer(x)(lane);
+}
+template <class T>
+T __shfl_xor_sync(u32, T x, int mask) {
+    return offer(x)(threadIdx.x % 32 ^ mask);
+}
+template <class T>
+T __ldcg(const T* p) {
+    return *p;
+}
 #define __ldcs __ldcg
 #define __ldcv __ldcg
-template <class T> void __stcs(T* p, T x) { *p = x; }
+template <class T>
+void __stcs(T* p, T x) {
+    *p = x;
+}
 FN void prefetch(const void*) {}
-FN u32 highest_of_lanes(u32 x) {
+FN u32 warp_reduce_max(u32 x) {
     auto of = offer(x);
     for (int i = 0; i < 32; i++) x = of(i) > x ? of(i) : x;
     return x;
@@ -135,10 +148,10 @@ FN u32 __byte_perm(u32 low, u32 high, u32 which) {
 
 FN u8* dynamic_shared() { return shared_memory; }
 FN u32 shared_offset(const void* shared) { return (u64)shared; }
-FN void show_to_tensor_cores() {}
+FN void fence_async_proxy() {}
 FN void await_previous() {}
 FN void release_next() {}
-FN u64 now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+FN u64 now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 FN void copy_async(void* shared, const void* global) {
     CHECK(((u64)shared | (u64)global) % 16 == 0);
@@ -146,32 +159,33 @@ FN void copy_async(void* shared, const void* global) {
     fibers[threadIdx.x].copies.emplace_back(shared, global);
 }
 
-FN void group_copies() {
+FN void commit_copies() {
     Fiber& self = fibers[threadIdx.x];
     self.older = std::exchange(self.grouped, self.copies.size());
 }
 
-FN void finish_older_copies() {
+FN void wait_older_copies() {
     Fiber& self = fibers[threadIdx.x];
     for (size_t i = 0; i < self.older; i++) memcpy(self.copies[i].first, self.copies[i].second, 16);
     self.copies.erase(self.copies.begin(), self.copies.begin() + self.older);
     self.grouped -= std::exchange(self.older, 0);
 }
 
-FN void finish_copies() { group_copies(), group_copies(), finish_older_copies(); }
+FN void wait_copies() { commit_copies(), commit_copies(), wait_older_copies(); }
 
-FN float half_float(u16 h) { return _cvtsh_ss(h); }
-FN u16 float_half(float x) { return _cvtss_sh(x, 0); }
-FN u32 halves(float low, float high) {
-    auto one = [](float x) { return (u32)float_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
+FN float half_to_float(u16 h) { return _cvtsh_ss(h); }
+FN u16 float_to_half(float x) { return _cvtss_sh(x, 0); }
+FN u32 pack_half2(float low, float high) {
+    auto one = [](float x) { return (u32)float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
     return one(low) | one(high) << 16;
 }
 
-FN u32 scale_halves(u32 x, u32 bias, u32 scale, u32 offset) {
+FN u32 dequant_half2(u32 x, u32 bias, u32 scale, u32 offset) {
     auto one = [&](int at) {
-        return (half_float(x >> at) - half_float(bias >> at)) * half_float(scale >> at) + half_float(offset >> at);
+        return (half_to_float(x >> at) - half_to_float(bias >> at)) * half_to_float(scale >> at) +
+               half_to_float(offset >> at);
     };
-    return halves(one(0), one(16));
+    return pack_half2(one(0), one(16));
 }
 
 FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -191,14 +205,15 @@ FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     }
 }
 
-FN int dot_bytes(u32 codes, u32 inputs, int sum) {
+FN int dp4a(u32 codes, u32 inputs, int sum) {
     for (int i = 0; i < 32; i += 8) sum += (u8)(codes >> i) * (signed char)(inputs >> i);
     return sum;
 }
 
-FN u32 spread_tops(u32 x) { return (x >> 7 & 0x01010101) * 255; }
+FN u32 spread_sign_bits(u32 x) { return (x >> 7 & 0x01010101) * 255; }
 
-template <bool TRANSPOSE = false> FN uint4 load_matrices(const void* row) {
+template <bool TRANSPOSE = false>
+FN uint4 ldmatrix(const void* row) {
     auto of = offer(*(const uint4*)row);
     u16 out[4][2];
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;

@@ -38,7 +38,7 @@ struct Copy {
 struct Unpack {
     const int* size;
     const u8* source;  // packed rows, `cols` values each
-    const u8* book;
+    const u8* codebooks;
     View out;
     int cols;
     float gain;
@@ -53,7 +53,7 @@ struct Gather {
 
 struct Norm {
     const int* size;
-    View x, delta, inject, out;  // x += gain * delta, weighted by inject if there is one; out = rms(x) * weight
+    View x, addend, inject, out;  // x += gain * delta, weighted by inject if there is one; out = rms(x) * weight
     const float* weight;
     int cols, streams;
     float gain, eps;
@@ -65,13 +65,13 @@ struct HyperMix {
     int cols, streams;
 };
 
-constexpr int DOWN_ROWS = 10, UP_COLS = 20;  // for each block of hyper_down, and of hyper_up
+constexpr int HYPER_DOWN_ROWS = 10, HYPER_UP_COLS = 20;  // for each block of hyper_down, and of hyper_up
 
 struct Hyper {  // a norm of 4 streams, the low-rank product of that, and the mix
     Norm norm;  // its `out` is scratch: for each stream the product's terms, the norm's scale, and the gain of `delta`
     const u8 *down, *up;
     View out;
-    int rank, rows;  // of `down`; those past the rank go to `inject`
+    int rank, down_rows;  // of `down`; those past the rank go to `inject`
 };
 
 struct NgramGate {
@@ -97,7 +97,7 @@ struct Conv {
     View x, out, state;
     const float* taps;  // [cols, width], oldest first
     int cols, width, dilation, accumulate;
-    int head, unit_cols;  // a team takes `head` columns; heads below `unit_cols` are scaled to length 1
+    int head_cols, unit_cols;  // a team takes `head_cols` columns; heads below `unit_cols` are scaled to length 1
 };
 
 struct Delta {
@@ -113,7 +113,8 @@ struct DeltaNet {
     GatedNorm norm;
 };
 
-struct Join {  // for a draft head: out = [rms(embedded) | rms(the row before in x)] per stream, each with its weights
+struct MtpInputs {  // for a draft head: out = [rms(embedded) | rms(the row before in x)] per stream, each with its
+                    // weights
     Batch batch;
     View embedded, x, state, out;
     const float *embedding_norm, *norm;
@@ -121,11 +122,17 @@ struct Join {  // for a draft head: out = [rms(embedded) | rms(the row before in
     float eps;
 };
 
+struct SaveLastRow {
+    Batch batch;
+    View x, state;
+    int cols;
+};
+
 // ---- Attention
 
-struct Hot {  // copies in VRAM of some blocks of a KV cache that lies in RAM
+struct KvMirror {  // copies in VRAM of some blocks of a KV cache that lies in RAM
     void* cache;
-    int *tags, *wants;  // per place: the number of the block that is there, plus 1; the cell that a step has asked for
+    int *tags, *claims;  // per place: the number of the block that is there, plus 1; the cell that a step has asked for
     int cells, ratio;
     FN int place(int cell) const { return (u32)cell % cells / ratio; }
     FN bool has(int cell) const { return tags && tags[place(cell)] == (u32)cell / ratio + 1; }
@@ -148,8 +155,8 @@ struct Rotate {
     Rope rope;
     View angles, q, k, v, out;
     const float *q_norm, *k_norm;
-    void* cache;  // [page, head, token] of Cached
-    Hot hot;
+    void* cache;  // [page, head, token] of KvEntry
+    KvMirror mirror;
     int heads, kv_heads, dim, q_step;
     float scale, eps;
 };
@@ -182,7 +189,7 @@ struct Attend {
     Batch batch;
     View q, gate, out;
     const void* cache;
-    Hot hot;
+    KvMirror mirror;
     const int* picks;
     float* partial;  // [row, head, split, dim], not yet divided
     float* stats;    // [row, head, split]: the highest score and the sum of weights
@@ -206,25 +213,38 @@ struct Routes {  // a pair is token * top_k + choice
     float* weights;  // per pair; negative if the other device computes it
 };
 
-struct Product {  // y = activation(x) . weights^T
+struct GemvShape {
+    int block_rows;   // of the matrix, for one block
+    int input_bytes;  // of shared memory for the inputs
+    int lane_bits;    // 2^lane_bits lanes sum one row
+};
+
+struct GemmShape {
+    int block_cols;   // of the matrix, for one block
+    int staged_cols;  // of the inputs, in shared memory at once
+    int pitch;        // bytes between staged rows of weights
+    int stages;       // staged chunks of weights per warp
+    int warp_bits;    // 2^warp_bits warps share one tile
+    int splits;       // blocks that share one row's columns
+};
+
+struct Matmul {  // y = activation(x) . weights^T
     const int* size;
     Routes routes;  // if it has jobs, `weights` is an offset into each one's, and y has a row per pair
     i64 weights;
-    const u8* book;
+    const u8* codebooks;
     View x, y;
-    View mix;  // if set, y is the mean over 4 streams of this times the sigmoid of the product
+    View mix;      // if set, y is the mean over 4 streams of this times the sigmoid of the product
     void* packed;  // x after the activation, in the form that the kernel multiplies
     float* partial;
     int* arrivals;
     int rows, cols;
     int pairs_per_row;  // of x
     int swiglu;         // x is [gate | up]
-    float silu;         // if not 0: the activation is silu(x * this)
-    int share, span;    // columns for one block, and of inputs staged at once; for product_single, rows and bytes
-    int pitch, stages;  // bytes between staged rows; chunks of them per warp
-    int way_bits;       // the logarithm of the number of warps that share a tile, or of lanes that share a row
-    int splits;         // of the columns
-    int early, beside;  // the weights are known, or x too, before the previous kernel ends
+    float silu_gain;    // if not 0: the activation is silu(x * this)
+    GemvShape gemv;
+    GemmShape gemm;
+    int weights_ready, inputs_ready;  // the weights are known, or x too, before the previous kernel ends
 };
 
 // ---- Experts
@@ -259,9 +279,9 @@ struct Route {
     int experts, top_k;
 };
 
-struct Terms {  // of one step
-    int slots;   // in service, over all layers; the rest are lent
-    int frozen;  // no expert may change its place
+struct CacheState {  // of one step
+    int slots;       // in service, over all layers; the rest are lent
+    int frozen;      // no expert may change its place
 };
 
 struct Read {
@@ -271,11 +291,11 @@ struct Read {
 
 // Where one layer's experts are.
 struct Tiers {
-    u8 *slots, *stage;     // in VRAM: the cache, and room for a long step's misses
-    u8 *ram, *transit;     // in RAM: the cache, and room for experts that only pass through from the disk
+    u8 *slots, *stage;      // in VRAM: the cache, and room for a long step's misses
+    u8 *ram, *transit;      // in RAM: the cache, and room for experts that only pass through from the disk
     int *slot_of, *ram_of;  // -1 for none
     float* heat;            // decayed count of uses
-    const i64* given;       // per expert, if a window brought it: its address in VRAM, or minus that in RAM
+    const i64* prefetched;  // per expert, if a window brought it: its address in VRAM, or minus that in RAM
     i64 bytes, slot_stride;
     int stage_slots, ram_slots, transit_slots;
     int layer, layers, cached, pinned;
@@ -284,9 +304,9 @@ struct Tiers {
 struct Dispatch {
     Route route;  // in a long step the ids are already there
     Tiers tiers;
-    Routes here, cpu;
+    Routes local, cpu;
     View x, cpu_x;
-    const Terms* terms;
+    const CacheState* cache_state;
     Cost* cost;
     Lanes* lanes;
     Mailbox* mailbox;  // null on the CPU alone
@@ -294,14 +314,14 @@ struct Dispatch {
     int* moves;  // how many of those two
     Read* reads;
     int* read_count;
-    int thin, tile, cols, program;
+    int short_step, job_tokens, cols, program;
     float pull_share;  // negative: by cost
 };
 
-struct Arrive {
+struct AwaitExperts {
     Lanes* lanes;
     Mailbox* mailbox;
-    i64 patience;  // nanoseconds
+    i64 timeout_ns;  // nanoseconds
 };
 
 struct Move {
@@ -316,7 +336,7 @@ struct Combine {
     Cost* cost;
     Lanes* lanes;
     Mailbox* mailbox;
-    i64 patience;
+    i64 timeout_ns;
     int cols, top_k;
 };
 
@@ -355,7 +375,7 @@ struct ReadRows {
     int file, bytes, per_row;
 };
 
-struct Source {  // one of the tensors that experts are made of
+struct Source {             // one of the tensors that experts are made of
     i64 offset, bytes, at;  // of the first expert in the file; of each; of its place in the blob
     int file, direct;       // descriptors: plain, and one that bypasses the page cache or -1
 };

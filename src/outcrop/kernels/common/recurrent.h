@@ -29,7 +29,7 @@ struct History {
 FN void conv(const Conv& a, Team t) {
     if (t.y >= *a.batch.size) return;
     History history{a.x, a.state, a.batch.rows[t.y], (a.width - 1) * a.dilation, a.cols};
-    int index = t.y - history.row.first, at = t.x * a.head, n = least(a.head, a.cols - at);
+    int index = t.y - history.row.first, at = t.x * a.head_cols, n = min(a.head_cols, a.cols - at);
     float *sum = (float*)t.shared, *out = a.out[t.y] + at;
     EACH(i, n) sum[i] = 0;
     UNROLL_BY(4) for (int j = 0; j < a.width; j++)
@@ -37,13 +37,15 @@ FN void conv(const Conv& a, Team t) {
             EACH(i, n) sum[i] += x[at + i] * a.taps[(at + i) * a.width + j];
     EACH(i, n) sum[i] = silu(sum[i]);
     float scale = at < a.unit_cols ? 1.0f / sqrtf(team_sum(n, [&](int i) { return sum[i] * sum[i]; }) + 1e-6f) : 1.0f;
-    if (a.accumulate) EACH(i, n) out[i] += sum[i];
-    else EACH(i, n) out[i] = sum[i] * scale;
+    if (a.accumulate)
+        EACH(i, n) out[i] += sum[i];
+    else
+        EACH(i, n) out[i] = sum[i] * scale;
     history.save(index, at, n);
 }
 
 // Team x takes one stream.
-FN void join(const Join& a, Team t) {
+FN void mtp_inputs(const MtpInputs& a, Team t) {
     if (t.y >= *a.batch.size) return;
     History history{a.x, a.state, a.batch.rows[t.y], 1, t.width * a.cols};
     const float *embedded = a.embedded[t.y], *before = history.at(t.y - history.row.first - 1);
@@ -54,11 +56,11 @@ FN void join(const Join& a, Team t) {
     EACH(i, a.cols) out[a.cols + i] = before ? before[at + i] * scale * a.norm[at + i] : 0;
 }
 
-FN void remember(const Join& a, Team t) {
+FN void save_last_row(const SaveLastRow& a, Team t) {
     if (t.y >= *a.batch.size) return;
     History history{a.x, a.state, a.batch.rows[t.y], 1, a.cols};
     int share = ceil_div(a.cols, t.width);
-    history.save(t.y - history.row.first, t.x * share, least(share, a.cols - t.x * share));
+    history.save(t.y - history.row.first, t.x * share, min(share, a.cols - t.x * share));
 }
 
 FN float log_decay(const Delta& a, int head, float alpha) { return a.rate[head] * softplus(alpha + a.bias[head]); }
@@ -69,9 +71,11 @@ FN void delta(const Delta& a, Team t) {
     if (!seq.count) return;
     int n = a.key_dim, area = n * a.value_dim;
     float *state = a.state[seq.state_out] + t.x * area, scale = 1.0f / sqrtf(n);
-    if (seq.state_in < 0) EACH(i, area) state[i] = 0;
-    else EACH(i, area) state[i] = a.state[seq.state_in][t.x * area + i];
-    sync();
+    if (seq.state_in < 0)
+        EACH(i, area) state[i] = 0;
+    else
+        EACH(i, area) state[i] = a.state[seq.state_in][t.x * area + i];
+    sync_team();
     for (int r = seq.first; r < seq.first + seq.count; r++) {
         const float *q = a.qkv[r] + t.x % a.key_heads * n, *k = q + a.key_heads * n;
         const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim;
@@ -82,7 +86,8 @@ FN void delta(const Delta& a, Team t) {
             float change = beta * (v[c] - decay * warp_sum(n, [&](int i) { return s[i] * k[i]; }));
             float out = warp_sum(n, [&](int i) { return (s[i] = s[i] * decay + change * k[i]) * q[i]; });
             if (lane() == 0) a.out[r][t.x * a.value_dim + c] = out * scale;
-            if (mark) LANES(i, n) s[mark + i] = s[i];
+            if (mark)
+                LANES(i, n) s[mark + i] = s[i];
         }
     }
 }

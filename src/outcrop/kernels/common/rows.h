@@ -11,15 +11,16 @@ struct alignas(16) Chunk {
 };
 
 // Part `part` of `parts`. Several loads are in flight at once, which matters over PCIe.
-template <bool SWAP = false> FN void copy_bytes(u8* target, const u8* source, i64 bytes, int part, int parts) {
+template <bool SWAP = false>
+FN void copy_bytes(u8* target, const u8* source, i64 bytes, int part, int parts) {
     int chunks = (bytes + 15) / 16, share = ceil_div(ceil_div(chunks, parts), 8) * 8;
-    int end = least(chunks, (part + 1) * share);
-    for (int i = part * share + member(); i < end; i += 4 * members()) {
+    int end = min(chunks, (part + 1) * share);
+    for (int i = part * share + team_rank(); i < end; i += 4 * team_size()) {
         Chunk held[4];
         UNROLL for (int j = 0; j < 4; j++)
-            held[j] = ((const Chunk*)source)[i + j * members() < end ? i + j * members() : i];
+            held[j] = ((const Chunk*)source)[i + j * team_size() < end ? i + j * team_size() : i];
         UNROLL for (int j = 0; j < 4; j++) {
-            int at = i + j * members();
+            int at = i + j * team_size();
             if (SWAP && at < end) ((Chunk*)source)[at] = ((Chunk*)target)[at];
             if (at < end) ((Chunk*)target)[at] = held[j];
         }
@@ -37,11 +38,12 @@ FN void probe(const Copy& a, Team t) {
     int sectors = a.bytes / 32 / t.width;
     const u32* words = (const u32*)a.source + (i64)t.x * sectors * 8;
     u32 sum = team_sum(sectors, [&](int i) { return words[8 * i]; });
-    if (sum == 1 && member() == 0) *a.target = 0;
+    if (sum == 1 && team_rank() == 0) *a.target = 0;
 }
 
 // Team x fills one copy of the row.
-template <class F> FN void unpack(const Unpack& a, Team t) {
+template <class F>
+FN void unpack(const Unpack& a, Team t) {
     if (t.y >= *a.size) return;
     const u8* row = a.source + t.y * bytes_of<F>(a.cols);
     float* out = a.out[t.y] + t.x * a.cols;
@@ -49,7 +51,7 @@ template <class F> FN void unpack(const Unpack& a, Team t) {
         EACH(i, a.cols) out[i] = ((const F*)row)[i].get() * a.gain;
     } else {
         EACH(g, a.cols / 32) {
-            Group<F> group(row, g, a.book + F::BOOK);
+            Group<F> group(row, g, a.codebooks + F::CODEBOOK);
             UNROLL for (int i = 0; i < 32; i++) {
                 int code = ((const u8*)&group.codes)[i];
                 out[32 * g + i] = (group.scale[i / 16] * (code - F::BIAS) + group.offset[i / 16]) * a.gain;
@@ -69,8 +71,8 @@ FN void norm(const Norm& a, Team t) {
     if (t.y >= *a.size) return;
     int at = t.x * a.cols;
     float* x = a.x[t.y] + at;
-    if (a.delta.data) {
-        const float* delta = a.delta[t.y];
+    if (a.addend.data) {
+        const float* delta = a.addend[t.y];
         float gain = a.inject.data ? 2 * sigmoid(a.inject[t.y][t.x] / a.streams) : a.gain;
         EACH(i, a.cols) x[i] += gain * delta[i];
     }
@@ -82,7 +84,7 @@ FN void norm(const Norm& a, Team t) {
 // Team x takes a slice of the columns.
 FN void hyper_mix(const HyperMix& a, Team t) {
     if (t.y >= *a.size) return;
-    int share = ceil_div(a.cols, t.width), at = t.x * share, n = least(share, a.cols - at);
+    int share = ceil_div(a.cols, t.width), at = t.x * share, n = min(share, a.cols - at);
     float *sum = (float*)t.shared, *out = a.out[t.y] + at, mean = 1.0f / a.streams;
     EACH(i, n) sum[i] = 0;
     UNROLL_BY(4) for (int s = 0; s < a.streams; s++) {
@@ -100,7 +102,7 @@ FN void ngram_gate(const NgramGate& a, Team t) {
     const float *key = a.key[t.y] + at, *value = a.value[t.y];
     float s = team_sum(n, [&](int i) { return key[i] * a.key_norm[at + i] * x[i] * a.query_norm[at + i]; });
     s *= inverse_rms(key, n, a.eps) * inverse_rms(x, n, a.eps) / sqrtf(n);
-    float gate = sigmoid(s == 0 ? 0 : copysignf(sqrtf(most(fabsf(s), 1e-6f)), s));
+    float gate = sigmoid(s == 0 ? 0 : copysignf(sqrtf(max(fabsf(s), 1e-6f)), s));
     EACH(i, n) out[i] = gate * value[i], x[i] += out[i];
     float scale = inverse_rms(out, n, a.eps);
     EACH(i, n) out[i] *= scale * a.out_norm[at + i];
@@ -116,6 +118,6 @@ FN void gated_norm(const GatedNorm& a, Team t) {
 }
 
 // One value of a product's input.
-FN float activate(const Product& a, float x, float up) {
-    return a.swiglu ? silu(x) * up : a.silu ? silu(x * a.silu) : x;
+FN float activate(const Matmul& a, float x, float up) {
+    return a.swiglu ? silu(x) * up : a.silu_gain ? silu(x * a.silu_gain) : x;
 }

@@ -8,7 +8,7 @@ FN float noise(u64 key, int token) {
     u64 z = key + (token + 1) * 0x9e3779b97f4a7c15ull;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
     z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-    float uniform = least(((z ^ z >> 31) >> 16) * 0x1p-48f + 0x1p-49f, 1 - 0x1p-24f);
+    float uniform = min(((z ^ z >> 31) >> 16) * 0x1p-48f + 0x1p-49f, 1 - 0x1p-24f);
     return -logf(-log1pf(-uniform));
 }
 
@@ -16,33 +16,33 @@ FN float noise(u64 key, int token) {
 FN int draw(Sampler s, const float* logits, int n, const float* peaks, float top, float* values, int* ids, int* found) {
     int runs = ceil_div(n, LOGIT_RUN);
     auto mass = [&](float x) { return (u64)(fast_exp(x - top) * 0x1p40f); };
-    u32 likely = ordered(top + most(logf(s.min_p), -HUGE_FLOAT)), cut = ordered(-HUGE_FLOAT);
+    u32 likely = ordered(top + max(logf(s.min_p), -HUGE_FLOAT)), cut = ordered(-HUGE_FLOAT);
     u64 total = 0;
     bool top_k = s.top_k > 0 && s.top_k < n;
     if (top_k) {
-        if (s.top_k <= runs) cut = most(cut, top_threshold(peaks, runs, s.top_k));
+        if (s.top_k <= runs) cut = max(cut, top_threshold(peaks, runs, s.top_k));
     } else if (s.top_p < 1) {  // all the tokens below this cut together have less than 1 - top_p
         total = team_sum(n, [&](int i) { return mass(logits[i]); });
-        cut = most(likely, ordered(top + least(logf((1 - s.top_p) * (total * 0x1p-40f) / n), 0.0f)));
+        cut = max(likely, ordered(top + min(logf((1 - s.top_p) * (total * 0x1p-40f) / n), 0.0f)));
     } else {
         cut = likely;
     }
     WARPS(run, runs)
         if (ordered(peaks[run]) >= cut)
-            LANES(j, least(LOGIT_RUN, n - run * LOGIT_RUN)) {
+            LANES(j, min(LOGIT_RUN, n - run * LOGIT_RUN)) {
                 int i = run * LOGIT_RUN + j;
                 if (ordered(logits[i]) < cut) continue;
-                int at = take(found, 1);
+                int at = atomic_add(found, 1);
                 values[at] = logits[i], ids[at] = i;
             }
-    sync();
+    sync_team();
     int count = *found;
     if (top_k) {
         cut = top_threshold(values, count, s.top_k);
         total = team_sum(count, [&](int i) { return ordered(values[i]) >= cut ? mass(values[i]) : 0; });
     }
-    if (s.top_p < 1) cut = most(cut, threshold(values, count, (u64)(total * (double)s.top_p) + 1, mass));
-    cut = least(most(cut, likely), ordered(top));
+    if (s.top_p < 1) cut = max(cut, threshold(values, count, (u64)(total * (double)s.top_p) + 1, mass));
+    cut = min(max(cut, likely), ordered(top));
     return index_of(team_max(count, (u64)0, [&](int i) {
         return ordered(values[i]) >= cut ? ranked((values[i] - top) / s.temperature + noise(s.key, ids[i]), ids[i]) : 0;
     }));
@@ -53,8 +53,8 @@ FN float probability(const float* logits, int n, const float* peaks, float top, 
     float mass = 0;
     WARPS(run, ceil_div(n, LOGIT_RUN))
         if (peaks[run] > top - 12)
-            LANES(j, least(LOGIT_RUN, n - run * LOGIT_RUN)) mass += fast_exp(logits[run * LOGIT_RUN + j] - top);
-    return fast_exp(logits[token] - top) / team_sum(members(), [&](int) { return mass; });
+            LANES(j, min(LOGIT_RUN, n - run * LOGIT_RUN)) mass += fast_exp(logits[run * LOGIT_RUN + j] - top);
+    return fast_exp(logits[token] - top) / team_sum(team_size(), [&](int) { return mass; });
 }
 
 // The logits are adjusted in place and then put back.
@@ -67,32 +67,32 @@ FN void sample(const Sample& a, Team t) {
     if (s.masked) {
         u32* mask = (u32*)raw + n;  // nearer than RAM
         EACH(i, ceil_div(n, 32)) mask[i] = a.masks[t.y * ceil_div(n, 32) + i];
-        sync();
-        EACH(i, n) raw[3 * n + i] = mask[i / 32] >> i % 32 & 1 ? logits[i] : bits_float(0xff800000);
+        sync_team();
+        EACH(i, n) raw[3 * n + i] = mask[i / 32] >> i % 32 & 1 ? logits[i] : bits_to_float(0xff800000);
         logits = raw + 3 * n;
-        sync();
+        sync_team();
     }
     EACH(i, s.adjusted) {
         Adjustment change = adjustments[i];
         float x = (raw[i] = logits[change.token]) + change.bias;
         logits[change.token] = (x > 0 ? x / change.repeat : x * change.repeat) - change.penalty;
     }
-    if (member() == 0) *found = 0;
-    sync();
+    if (team_rank() == 0) *found = 0;
+    sync_team();
     WARPS(run, runs) {
-        u32 peak = warp_max(LOGIT_RUN, 0u, [&](int j) { return ordered(logits[least(run * LOGIT_RUN + j, n - 1)]); });
+        u32 peak = warp_max(LOGIT_RUN, 0u, [&](int j) { return ordered(logits[min(run * LOGIT_RUN + j, n - 1)]); });
         if (lane() == 0) peaks[run] = unordered(peak);
     }
-    sync();
+    sync_team();
     u64 best = team_max(runs, (u64)0, [&](int run) { return ranked(peaks[run], run); });
     int first = index_of(best) * LOGIT_RUN, token = -1;
     if (fabsf(value_of(best)) < HUGE_FLOAT)
         token = s.temperature > 0 ? draw(s, logits, n, peaks, value_of(best), raw + n, (int*)raw + 2 * n, found)
-                                  : index_of(team_max(least(LOGIT_RUN, n - first), (u64)0,
+                                  : index_of(team_max(min(LOGIT_RUN, n - first), (u64)0,
                                                       [&](int j) { return ranked(logits[first + j], first + j); }));
     float chance = a.chances && token >= 0 ? probability(logits, n, peaks, value_of(best), token) : 0;
-    sync();
+    sync_team();
     EACH(i, s.adjusted) logits[adjustments[i].token] = raw[i];
-    if (member() == 0) a.tokens[t.y] = token;
-    if (member() == 0 && a.chances) a.chances[t.y] = chance;
+    if (team_rank() == 0) a.tokens[t.y] = token;
+    if (team_rank() == 0 && a.chances) a.chances[t.y] = chance;
 }

@@ -3,7 +3,8 @@
 
 // A threshold, as ordered() gives it, that keeps the fewest of the largest values whose weights reach `target`.
 // Weights are integers, so that the order of the values has no effect.
-template <class Weigh> FN u32 threshold(const float* values, int n, u64 target, Weigh weigh) {
+template <class Weigh>
+FN u32 threshold(const float* values, int n, u64 target, Weigh weigh) {
     u32 found = 0;
     for (int bit = 31; bit >= 0; bit--) {
         u32 trial = found | 1u << bit;
@@ -14,7 +15,9 @@ template <class Weigh> FN u32 threshold(const float* values, int n, u64 target, 
     return found;
 }
 
-FN u32 top_threshold(const float* values, int n, int k) { return threshold(values, n, k, [](float) { return 1; }); }
+FN u32 top_threshold(const float* values, int n, int k) {
+    return threshold(values, n, k, [](float) { return 1; });
+}
 
 constexpr int BINS = 1024;
 
@@ -24,22 +27,22 @@ FN u32 binned_threshold(const float* values, int n, int k, int* room) {
     float scale = (BINS - 1) / team_max(n, 1e-30f, [&](int i) { return values[i]; });
     auto bin = [&](float x) { return x * scale < BINS ? BINS - 1 - (int)(x * scale) : 0; };  // the highest come first
     EACH(i, BINS + 4) room[i] = 0;
-    sync();
-    EACH(i, n) take(bins + bin(values[i]), 1);
-    sync();
-    int share = ceil_div(BINS, members()), first = member() * share, end = least(first + share, BINS);
+    sync_team();
+    EACH(i, n) atomic_add(bins + bin(values[i]), 1);
+    sync_team();
+    int share = ceil_div(BINS, team_size()), first = team_rank() * share, end = min(first + share, BINS);
     u64 mine = 0, total;
     for (int i = first; i < end; i++) mine += bins[i];
     for (int i = first, before = team_scan(mine, total); i < end; before += bins[i++])
         if (before < k && before + bins[i] >= k) edge = i, above = before;
-    sync();
+    sync_team();
     int count = bins[edge];
     if (count > 256) return top_threshold(values, n, k);
-    sync();
+    sync_team();
     u32* near = (u32*)bins;
     EACH(i, n)
-        if (bin(values[i]) == edge) near[take(&listed, 1)] = ordered(values[i]);
-    sync();
+        if (bin(values[i]) == edge) near[atomic_add(&listed, 1)] = ordered(values[i]);
+    sync_team();
     return team_max(count, 0u, [&](int i) {
         int kept = above;
         for (int j = 0; j < count; j++) kept += near[j] >= near[i];

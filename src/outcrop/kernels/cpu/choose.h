@@ -10,5 +10,5 @@ FN void choose(const Route& a, int row, const float* logits) {
         if (k == 0) top = value_of(last);
         a.ids[row * a.top_k + k] = index_of(last), sum += weights[k] = fast_exp(value_of(last) - top);
     }
-    EACH(k, a.top_k) weights[k] = most(1e-30f, weights[k] / sum);  // never 0, since the sign will mark the device
+    EACH(k, a.top_k) weights[k] = max(1e-30f, weights[k] / sum);  // never 0, since the sign will mark the device
 }

@@ -22,15 +22,16 @@ FN void delta_vectors(const Delta& a, Team t) {
                 for (int i = WIDTH * n; i < 2 * WIDTH * n; i += 16)
                     __builtin_prefetch(old + i), __builtin_prefetch(state + i);
             Floats known[WIDTH] = {};
-            for (int i = 0; i < n; i += WIDTH)
-                UNROLL for (int j = 0; j < WIDTH; j++)
-                    known[j] = fused(*(const Floats*)(old + j * n + i), *(const Floats*)(k + i), known[j]);
+            for (int i = 0; i < n; i += WIDTH) UNROLL
+                for (int j = 0; j < WIDTH; j++)
+                    known[j] = multiply_add(*(const Floats*)(old + j * n + i), *(const Floats*)(k + i), known[j]);
             Floats out[WIDTH] = {}, change = betas[r - seq.first] * (*(const Floats*)v - decay * totals(known));
-            for (int i = 0; i < n; i += WIDTH)
-                UNROLL for (int j = 0; j < WIDTH; j++) {
+            for (int i = 0; i < n; i += WIDTH) UNROLL
+                for (int j = 0; j < WIDTH; j++) {
                     Floats kept = *(const Floats*)(old + j * n + i) * decay;
-                    kept = *(Floats*)(state + j * n + i) = fused(change[j] - Floats{}, *(const Floats*)(k + i), kept);
-                    out[j] = fused(kept, *(const Floats*)(q + i), out[j]);
+                    kept = *(Floats*)(state + j * n + i) =
+                        multiply_add(change[j] - Floats{}, *(const Floats*)(k + i), kept);
+                    out[j] = multiply_add(kept, *(const Floats*)(q + i), out[j]);
                 }
             *(Floats*)(a.out[r] + t.x * a.value_dim + c) = totals(out) * scale;
             if (i64 mark = a.batch.rows[r].mark) std::memcpy(state + mark, state, 4 * WIDTH * n);

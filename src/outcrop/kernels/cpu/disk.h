@@ -70,7 +70,7 @@ FN void read_experts(const ReadExperts& a, Team t) {
         for (i64 done = 0; done < source.bytes; done += PIECE) {
             while (a.ahead && urgent_reads) usleep(100);
             u8* out = read.target + source.at + done;
-            i64 offset = source.offset + read.expert * source.bytes + done, bytes = least(PIECE, source.bytes - done);
+            i64 offset = source.offset + read.expert * source.bytes + done, bytes = min(PIECE, source.bytes - done);
             if (!(a.keep ? read_fully(source.file, out, offset, bytes, bytes)
                          : read_around_cache(source, out, offset, bytes, t.shared)))
                 *a.failed = 1;
@@ -80,4 +80,4 @@ FN void read_experts(const ReadExperts& a, Team t) {
 }
 
 // Tells the GPU that the experts of its request are in RAM.
-FN void announce(const Arrive& a, Team) { publish(&a.mailbox->read, a.mailbox->request); }
+FN void announce_reads(const AwaitExperts& a, Team) { store_release(&a.mailbox->read, a.mailbox->request); }

@@ -21,7 +21,7 @@ namespace {
 // The order matters.
 #include "team.h"
 #include "../common/scalar.h"
-#include "../common/words.h"
+#include "../common/codes.h"
 #include "floats.h"
 #ifdef __AVX2__
 #include "avx.h"
@@ -39,24 +39,32 @@ namespace {
 #include "attention.h"
 #include "delta.h"
 #include "dots.h"
-#include "product.h"
+#include "matmul.h"
 #include "disk.h"
 
 // The arguments are copied, so that the compiler knows that no store changes them.
-template <class Args> FN Args arguments(void (*)(const Args&, Team), const void* args) { return *(const Args*)args; }
-template <auto kernel> void call(const void* args, Team team) { kernel(arguments(kernel, args), team); }
+template <class Args>
+FN Args arguments(void (*)(const Args&, Team), const void* args) {
+    return *(const Args*)args;
+}
+template <auto kernel>
+void call(const void* args, Team team) {
+    kernel(arguments(kernel, args), team);
+}
 }  // namespace
 
 #define ENTRY(kernel) {#kernel, call<kernel>},
-#define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(pack<F>) ENTRY(product<F>)
+#define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(pack_inputs<F>) ENTRY(matmul<F>)
 #define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
 #define PER_INDEX(KV) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>)
 
+// clang-format off
 extern const Entry TABLE[] = {
     FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) PER_INDEX(F16) PER_INDEX(F32)
     ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
     ENTRY(ngram_gate) ENTRY(gated_norm) ENTRY(conv) ENTRY(delta) ENTRY(angles) ENTRY(index_picks) ENTRY(attend_join)
     ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe) ENTRY(move)
-    ENTRY(arrive) ENTRY(read_experts) ENTRY(announce) ENTRY(delta_vectors) ENTRY(join) ENTRY(remember)
+    ENTRY(await_experts) ENTRY(read_experts) ENTRY(announce_reads) ENTRY(delta_vectors) ENTRY(mtp_inputs) ENTRY(save_last_row)
     {nullptr, nullptr},
 };
+// clang-format on

@@ -34,10 +34,10 @@ class CpuOps(Ops):
                 if (form := quant if quant.block > 1 else None) not in packed:
                     packed[form] = self.buffers.take(inputs * groups * (INPUT_BYTES if form else 128)).address
                     teams = min(ceil_div(inputs * groups, 32), 4 * self.threads)
-                    self.emit(f"pack<{quant.name}>", args, (teams,), shared=128 * groups)
+                    self.emit(f"pack_inputs<{quant.name}>", args, (teams,), shared=128 * groups)
                 args.packed = packed[form]
                 teams = min(tiles * (pairs if routed else ceil_div(pairs, TILE_TOKENS)), 32 * self.threads)
-                self.emit(f"product<{quant.name}>", args, (teams,), shared=TILE_ROWS * quant.nbytes(args.cols) + SLACK)
+                self.emit(f"matmul<{quant.name}>", args, (teams,), shared=TILE_ROWS * quant.nbytes(args.cols) + SLACK)
 
     def emit_delta(self, args: Any) -> None:
         if args.key_dim % 16 or args.value_dim % 16:

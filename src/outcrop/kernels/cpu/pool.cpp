@@ -50,8 +50,10 @@ void execute(const Op& op, int first, int end, bool more = false) {
 
 // Gives way now and then, in case another thread needs this core.
 void relax(int& spins) {
-    if (++spins % 1024) _mm_pause();
-    else std::this_thread::yield();
+    if (++spins % 1024)
+        _mm_pause();
+    else
+        std::this_thread::yield();
 }
 
 // The thread that runs a program hands out one op at a time and works too. Each thread gets adjacent teams, so that it
@@ -96,7 +98,8 @@ class Pool {
     bool work(int me) { return drain(shares[me], true) && (help_others(me), true); }
 
     // Calls poll() until the pool stops. It sleeps once there has been no step in progress for a while.
-    template <class Poll> void spin(Poll poll) {
+    template <class Poll>
+    void spin(Poll poll) {
         auto active = Clock::now();
         for (int spins = 0; !stopping;) {
             if (poll()) continue;

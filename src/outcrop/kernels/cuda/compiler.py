@@ -15,9 +15,9 @@ from outcrop.kernels.device import Launch
 
 SOURCES = Path(__file__).parent
 # These fetch before they wait for their inputs.
-EARLY = re.compile(r"product_(single|thin)|dispatch|delta_(columns|net)|hyper_(down|up)|\w+_fours")
+EARLY = re.compile(r"gemv|gemm_small|dispatch|delta_(columns|net)|hyper_(down|up)|\w+_vec4")
 # Blocks of 256 threads on one processor, which limits their registers.
-RESIDENT = {"product_single": 4, "product_thin": 3, "product_wide|product_exact": 2}
+RESIDENT = {"gemv": 4, "gemm_small": 3, "gemm|matmul_exact": 2}
 REGISTERS = {"hyper_down": 96, "hyper_up": 96, "delta_net": 112}  # so that they fit beside their neighbours
 
 
@@ -37,7 +37,7 @@ class Kernel:
 
     @property
     def body(self) -> str:
-        begin = "" if EARLY.match(self.function) else "begin(); "
+        begin = "" if EARLY.match(self.function) else "await_inputs(); "
         return f"{{ {begin}{self.function}(args, this_team()); }}"
 
     @property

@@ -14,7 +14,10 @@ struct alignas(16) Matrices {
     u32 w[4][32];
 
     FN void put(u32 a, u32 b, u32 c, u32 d) { w[0][lane()] = a, w[1][lane()] = b, w[2][lane()] = c, w[3][lane()] = d; }
-    template <bool TRANSPOSE = false> FN uint4 get() const { return load_matrices<TRANSPOSE>((uint4*)w + lane()); }
+    template <bool TRANSPOSE = false>
+    FN uint4 get() const {
+        return ldmatrix<TRANSPOSE>((uint4*)w + lane());
+    }
 };
 
 // sum[16 x 16] += a . b^T, where b's rows are tokens: x and y have the first eight, z and w the others.
@@ -24,7 +27,8 @@ FN void mma16(float (&sum)[2][4], uint4 a, uint4 b) {
 
 // One product's result as the next one's first operand.
 FN uint4 as_operand(const float (&c)[2][4]) {
-    return {halves(c[0][0], c[0][1]), halves(c[0][2], c[0][3]), halves(c[1][0], c[1][1]), halves(c[1][2], c[1][3])};
+    return {pack_half2(c[0][0], c[0][1]), pack_half2(c[0][2], c[0][3]), pack_half2(c[1][0], c[1][1]),
+            pack_half2(c[1][2], c[1][3])};
 }
 
 // Of each 16 keys, lane (g, t) holds 4t to 4t + 3. The order is free, as long as the state has the same.
@@ -35,27 +39,29 @@ struct DeltaChunk {
     bool marked;
 
     FN void prepare(const Delta& args, int head, int first, int count) {
-        int g = lane() / 4, token = lane() % 16, row = first + least(token, count - 1);
+        int g = lane() / 4, token = lane() % 16, row = first + min(token, count - 1);
         auto keys = [&](int r) { return args.qkv[r] + head % args.key_heads * DELTA_KEYS; };
         float4 loaded[DELTA_KEYS / 16][4];  // q of tokens g and g + 8, then k
         UNROLL for (int s = 0; s < DELTA_KEYS / 16; s++)
-            FOUR(i) {
-                const float* x = keys(first + least(g + i % 2 * 8, count - 1)) + i / 2 * args.key_heads * DELTA_KEYS;
+            FOR4(i) {
+                const float* x = keys(first + min(g + i % 2 * 8, count - 1)) + i / 2 * args.key_heads * DELTA_KEYS;
                 loaded[s][i] = ((const float4*)x)[4 * s + lane() % 4];
             }
         // A token past the end has no beta and no decay, so it changes nothing.
         float beta = token < count ? sigmoid(args.beta[row][head]) : 0;
-        float log = token < count ? most(-40.0f, log_decay(args, head, args.alpha[row][head])) : 0;
+        float log = token < count ? max(-40.0f, log_decay(args, head, args.alpha[row][head])) : 0;
         i64 mark = token < count ? args.batch.rows[row].mark : 0;
         UNROLL for (int step = 1; step < 16; step *= 2) {
             float earlier = __shfl_sync(~0u, log, lane() - step & 31);
             if (token >= step) log += earlier;
         }
-        logs[token] = log, decay[token] = fast_exp(log), marks[token] = mark, marked = highest_of_lanes(mark != 0);
+        logs[token] = log, decay[token] = fast_exp(log), marks[token] = mark, marked = warp_reduce_max(mark != 0);
         float kk[2][4] = {}, qk[2][4] = {};
         UNROLL for (int s = 0; s < DELTA_KEYS / 16; s++) {
             u32 h[4][2];
-            FOUR(i) h[i][0] = halves(loaded[s][i].x, loaded[s][i].y), h[i][1] = halves(loaded[s][i].z, loaded[s][i].w);
+            FOR4(i)
+                h[i][0] = pack_half2(loaded[s][i].x, loaded[s][i].y),
+                h[i][1] = pack_half2(loaded[s][i].z, loaded[s][i].w);
             q[s].put(h[0][0], h[0][1], h[1][0], h[1][1]), k[s].put(h[2][0], h[2][1], h[3][0], h[3][1]);
             mma16(qk, {h[0][0], h[1][0], h[0][1], h[1][1]}, {h[2][0], h[2][1], h[3][0], h[3][1]});
             mma16(kk, {h[2][0], h[3][0], h[2][1], h[3][1]}, {h[2][0], h[2][1], h[3][0], h[3][1]});
@@ -73,14 +79,16 @@ struct DeltaChunk {
         float column[16];  // of T, by substitution
         UNROLL for (int i = 0; i < 16; i++) {
             column[i] = i == token ? beta : 0;
-            UNROLL for (int s = 0; s < i; s++) column[i] -= a[i][s] * column[s];
-            ((u16*)t.w[i / 8 * 2 + token / 8])[i % 8 * 8 + token % 8] = float_half(column[i]);
+            UNROLL for (int s = 0; s < i; s++)
+                column[i] -= a[i][s] * column[s];
+            ((u16*)t.w[i / 8 * 2 + token / 8])[i % 8 * 8 + token % 8] = float_to_half(column[i]);
         }
     }
 
     // Takes 16 keys of the state from the chunk's start to a token, given the decay and the u that reach it.
     FN void advance(float (&state)[2][4], int s, float fade, uint4 u) const {
-        UNROLL for (int i = 0; i < 8; i++) state[i / 4][i % 4] *= fade;
+        UNROLL for (int i = 0; i < 8; i++)
+            state[i / 4][i % 4] *= fade;
         uint4 keys = k[s].get<true>();
         mma16(state, u, {keys.x, keys.z, keys.y, keys.w});
     }
@@ -99,16 +107,17 @@ FN void delta_chunks(const Delta& a, Team team) {
         return (float4*)(slot + (value + 8 * half) * DELTA_KEYS) + 4 * s + lane() % 4;
     };
     auto store = [&](float* slot, int s, const float (&c)[2][4]) {
-        UNROLL for (int i = 0; i < 4; i += 2) *place(slot, s, i / 2) = {c[0][i], c[0][i + 1], c[1][i], c[1][i + 1]};
+        UNROLL for (int i = 0; i < 4; i += 2)
+            *place(slot, s, i / 2) = {c[0][i], c[0][i + 1], c[1][i], c[1][i + 1]};
     };
     float state[SLICES][2][4] = {}, next[8];
-    if (seq.state_in >= 0)
-        UNROLL for (int s = 0; s < SLICES; s++)
-            UNROLL for (int i = 0; i < 4; i += 2) {
+    if (seq.state_in >= 0) UNROLL
+        for (int s = 0; s < SLICES; s++) UNROLL
+            for (int i = 0; i < 4; i += 2) {
                 float4 x = *place(a.state[seq.state_in], s, i / 2);
                 state[s][0][i] = x.x, state[s][0][i + 1] = x.y, state[s][1][i] = x.z, state[s][1][i + 1] = x.w;
             }
-    auto qkv = [&](int token) { return a.qkv[seq.first + least(token, seq.count - 1)]; };
+    auto qkv = [&](int token) { return a.qkv[seq.first + min(token, seq.count - 1)]; };
     auto fetch_values = [&](int first) {
         UNROLL for (int i = 0; i < 8; i++)
             next[i] = qkv(first + token_of(i))[2 * a.key_heads * DELTA_KEYS + value + i / 2 % 2 * 8];
@@ -117,12 +126,12 @@ FN void delta_chunks(const Delta& a, Team team) {
     for (int first = 0; first < seq.count; first += 16) {
         if (first % 64 == 0) {
             int own = first + 16 * warp();
-            sync();
+            sync_team();
             if (own < seq.count) chunks[warp()].prepare(a, head, seq.first + own, seq.count - own);
             const float* coming = qkv(own + 64 + lane() / 2);
-            FOUR(i) prefetch(coming + (head % a.key_heads + lane() % 2 * a.key_heads) * DELTA_KEYS + 32 * i);
+            FOR4(i) prefetch(coming + (head % a.key_heads + lane() % 2 * a.key_heads) * DELTA_KEYS + 32 * i);
             prefetch(coming + 2 * a.key_heads * DELTA_KEYS + 64 * team.x + lane() % 2 * 32);
-            sync();
+            sync_team();
         }
         const DeltaChunk& chunk = chunks[first / 16 % 4];
         float known[2][4] = {}, out[2][4] = {}, u[2][4] = {};
@@ -150,16 +159,19 @@ FN void delta_chunks(const Delta& a, Team team) {
             uint4 added = reaching(token);
             UNROLL for (int s = 0; s < SLICES; s++) {
                 float copy[2][4];
-                UNROLL for (int i = 0; i < 8; i++) copy[i / 4][i % 4] = state[s][i / 4][i % 4];
+                UNROLL for (int i = 0; i < 8; i++)
+                    copy[i / 4][i % 4] = state[s][i / 4][i % 4];
                 chunk.advance(copy, s, chunk.decay[token], added);
                 store(a.state[seq.state_out] + chunk.marks[token], s, copy);
             }
         }
         uint4 added = reaching(15);
-        UNROLL for (int s = 0; s < SLICES; s++) chunk.advance(state[s], s, chunk.decay[15], added);
+        UNROLL for (int s = 0; s < SLICES; s++)
+            chunk.advance(state[s], s, chunk.decay[15], added);
         UNROLL for (int i = 0; i < 8; i++)
             if (int token = first + token_of(i); token < seq.count)
                 a.out[seq.first + token][value + i / 2 % 2 * 8] = out[i / 4][i % 4] * (1 / sqrtf(DELTA_KEYS));
     }
-    UNROLL for (int s = 0; s < SLICES; s++) store(a.state[seq.state_out], s, state[s]);
+    UNROLL for (int s = 0; s < SLICES; s++)
+        store(a.state[seq.state_out], s, state[s]);
 }

@@ -1,10 +1,13 @@
 // Every GPU kernel, as device functions. compiler.py adds one entry point and compiles, for each that a model uses.
 // The order matters.
 #include <ptx.h>
+
+// The namespace keeps CUDA's own min and max, which drop a NaN, from hiding those of scalar.h.
+namespace outcrop {
 #include "team.h"
 #include "../common/args.h"
 #include "../common/scalar.h"
-#include "../common/words.h"
+#include "../common/codes.h"
 #include "../common/formats.h"
 #include "../common/rows.h"
 #include "../common/recurrent.h"
@@ -16,11 +19,14 @@
 #include "../common/sampling.h"
 #include "rows.h"
 #include "tiles.h"
-#include "single.h"
-#include "thin.h"
-#include "wide.h"
+#include "gemv.h"
+#include "gemm_small.h"
+#include "gemm.h"
 #include "hyper.h"
 #include "attention.h"
-#include "hot.h"
+#include "kv_mirror.h"
 #include "delta.h"
 #include "delta_chunks.h"
+}  // namespace outcrop
+
+using namespace outcrop;

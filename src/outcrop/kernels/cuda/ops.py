@@ -8,9 +8,9 @@ from typing import Any
 from outcrop.files.quants import Quant
 from outcrop.kernels.args import PAGE, struct
 from outcrop.kernels.cuda.fusions import fused
-from outcrop.kernels.cuda.products import Products
+from outcrop.kernels.cuda.matmul import Matmuls
 from outcrop.kernels.memory import Array, Linear, Matrix, ceil_div, round_up
-from outcrop.kernels.ops import Hot, Ops, Routed, cached_bytes
+from outcrop.kernels.ops import KvMirror, Ops, Routed, cached_bytes
 
 
 def _in_fours(cols: int, *views: Any) -> bool:
@@ -42,36 +42,36 @@ class CudaOps(Ops):
             self.launches[first:] = fused(self.launches[first:], self.rows, self.shared_limit)
 
     def multiply(self, parts: list[tuple[Matrix, Any]], routed: Routed | None) -> None:
-        Products(self, self.processors, self.shared_limit, routed).record(parts)
+        Matmuls(self, self.processors, self.shared_limit, routed).record(parts)
 
     def hyper_mix(self, normed: Array, low: Array, up: Linear, out: Array) -> None:
         (matrix,) = up
         if normed.cols != 4 * out.cols or out.cols % 4 or matrix.cols % 32 or matrix.quant.name == "F32":
             return super().hyper_mix(normed, low, up, out)
-        self.product(low, up, out, silu=1 / 4, mix=normed)
+        self.matmul(low, up, out, silu=1 / 4, mix=normed)
         return None
 
     def emit_norm(self, args: Any) -> None:
-        if args.cols > 4096 or not _in_fours(args.cols, args.x, args.delta, args.out):
+        if args.cols > 4096 or not _in_fours(args.cols, args.x, args.addend, args.out):
             return super().emit_norm(args)
-        return self.emit("norm_fours", args, (args.streams, self.rows), args.cols // 4)
+        return self.emit("norm_vec4", args, (args.streams, self.rows), args.cols // 4)
 
     def emit_gated_norm(self, args: Any, heads: int) -> None:
         if args.cols != 128 or heads % 4 or not _in_fours(args.cols, args.x, args.gate):
             return super().emit_gated_norm(args, heads)
-        return self.emit("gated_norm_fours", args, (heads // 4, self.rows), 128)
+        return self.emit("gated_norm_vec4", args, (heads // 4, self.rows), 128)
 
     def emit_conv(self, args: Any) -> None:
-        usual = (args.width, args.dilation, args.head, args.accumulate, args.cols % 512) == (4, 1, 128, 0, 0)
+        usual = (args.width, args.dilation, args.head_cols, args.accumulate, args.cols % 512) == (4, 1, 128, 0, 0)
         if not usual or not _in_fours(args.cols, args.x, args.out):
             return super().emit_conv(args)
         run = 1 if self.thin else 8
-        return self.emit(f"conv_fours<{run}>", args, (args.cols // 512, ceil_div(self.rows, run)), 128)
+        return self.emit(f"conv_vec4<{run}>", args, (args.cols // 512, ceil_div(self.rows, run)), 128)
 
     def emit_combine(self, args: Any) -> None:
         if not _in_fours(args.cols, args.y, args.shared, args.out):
             return super().emit_combine(args)
-        return self.emit("combine_fours", args, (ceil_div(args.cols, 512) + 1, self.rows), 128)
+        return self.emit("combine_vec4", args, (ceil_div(args.cols, 512) + 1, self.rows), 128)
 
     def emit_delta(self, args: Any) -> None:
         if args.key_dim % 32 or args.key_dim > 256 or args.value_dim % 16:
@@ -89,21 +89,21 @@ class CudaOps(Ops):
         grid = ceil_div(8 * self.processors, max(groups, 4)), groups
         return self.emit(f"index_tiles<{args.dim}, {tiles}>", args, grid, 128)
 
-    def hot(self, hot: Hot | None) -> Any:
-        return hot and struct("Hot", **vars(hot))
+    def mirror(self, mirror: KvMirror | None) -> Any:
+        return mirror and struct("KvMirror", **vars(mirror))
 
-    def _fetch_hot(self, kv: Quant, args: Any) -> None:
+    def _fill_mirror(self, kv: Quant, args: Any) -> None:
         if self.thin:
-            self.emit("want_blocks", args, (1, self.rows), args.budget + 1)
-            return self.emit(f"fetch_blocks<{kv.name}>", args, (args.budget + 1, self.rows), 512)
+            self.emit("claim_mirror_blocks", args, (1, self.rows), args.budget + 1)
+            return self.emit(f"mirror_blocks<{kv.name}>", args, (args.budget + 1, self.rows), 512)
         fetching, page = type(args).from_buffer_copy(args), PAGE * args.kv_heads * cached_bytes(kv, args.dim)
-        args.cache = fetching.hot.cache = self.buffers.take(self.batch.page_stride * page).address
-        args.hot.tags = 0
-        return self.emit(f"fetch_pages<{kv.name}>", fetching, (32, self.sequences), 512)
+        args.cache = fetching.mirror.cache = self.buffers.take(self.batch.page_stride * page).address
+        args.mirror.tags = 0
+        return self.emit(f"mirror_pages<{kv.name}>", fetching, (32, self.sequences), 512)
 
     def emit_attend(self, kv: Quant, args: Any) -> None:
-        if args.hot.cells:
-            self._fetch_hot(kv, args)
+        if args.mirror.cells:
+            self._fill_mirror(kv, args)
         if kv.name == "F32" or args.dim % 64 or args.dim > 256:
             return super().emit_attend(kv, args)
         group = args.heads // args.kv_heads

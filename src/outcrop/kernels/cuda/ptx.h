@@ -32,13 +32,13 @@ FN void release_next() {
 #endif
 }
 
-FN u64 now() {
+FN u64 now_ns() {
     u64 nanoseconds;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     return nanoseconds;
 }
 
-// 16 bytes from global to shared memory, complete after finish_copies(). It takes no cache hint, since ptxas 13.0
+// 16 bytes from global to shared memory, complete after wait_copies(). It takes no cache hint, since ptxas 13.0
 // encodes an illegal instruction if it finds part of a hinted copy's target to be uniform.
 FN void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
@@ -48,20 +48,20 @@ FN void copy_async(void* shared, const void* global) {
 #endif
 }
 
-FN void finish_copies() {
+FN void wait_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
-// Ends a group of copies. finish_older_copies() waits for all groups but the last.
-FN void group_copies() {
+// Ends a group of copies. wait_older_copies() waits for all groups but the last.
+FN void commit_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-FN void finish_older_copies() {
+FN void wait_older_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group 1;" ::: "memory");
 #endif
@@ -80,28 +80,35 @@ struct Bulk {
 
     static FN void expect(u32 bytes, bool just_written) {
         if (just_written) asm volatile("fence.proxy.async.global;" ::: "memory");
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;"
-                     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()), "r"(bytes) : "memory");
+        asm volatile(
+            "mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;"
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()),
+            "r"(bytes)
+            : "memory");
     }
 
     static FN void copy(void* shared, const void* global, u32 bytes) {
-        asm volatile("{.reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
-                     "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     "[%0], [%1], %2, [%3], once;}"
-                     :: "r"(shared_offset(shared)), "l"(global), "r"(bytes), "r"(barrier()) : "memory");
+        asm volatile(
+            "{.reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+            "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+            "[%0], [%1], %2, [%3], once;}" ::"r"(shared_offset(shared)),
+            "l"(global), "r"(bytes), "r"(barrier())
+            : "memory");
     }
 
     static FN void finish() {
         for (int done = 0; !done;)
             asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}"
-                         : "=r"(done) : "r"(barrier()) : "memory");
+                         : "=r"(done)
+                         : "r"(barrier())
+                         : "memory");
     }
 };
 #endif
 
 FN void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-FN u32 highest_of_lanes(u32 x) {
+FN u32 warp_reduce_max(u32 x) {
 #if __CUDA_ARCH__ >= 800
     return __reduce_max_sync(~0u, x);
 #else
@@ -110,32 +117,32 @@ FN u32 highest_of_lanes(u32 x) {
 #endif
 }
 
-FN float half_float(u16 h) {
+FN float half_to_float(u16 h) {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));
     return x;
 }
 
-FN u16 float_half(float x) {
+FN u16 float_to_half(float x) {
     u16 h;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));
     return h;
 }
 
 // Two halves in a word, the first in the low bits.
-FN u32 halves(float low, float high) {
+FN u32 pack_half2(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     u32 both;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
 #else
-    auto one = [](float x) { return (u32)float_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };  // NaN passes
+    auto one = [](float x) { return (u32)float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };  // NaN passes
     return one(low) | one(high) << 16;
 #endif
 }
 
 // (x - bias) * scale + offset, on two halves.
-FN u32 scale_halves(u32 x, u32 bias, u32 scale, u32 offset) {
+FN u32 dequant_half2(u32 x, u32 bias, u32 scale, u32 offset) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(x) : "r"(bias));
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(scale), "r"(offset));
     return x;
@@ -158,27 +165,32 @@ FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 }
 
 // `sum` plus the products of four bytes without a sign and four with one.
-FN int dot_bytes(u32 codes, u32 inputs, int sum) {
+FN int dp4a(u32 codes, u32 inputs, int sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(codes), "r"(inputs), "r"(sum));
     return sum;
 }
 
 // Each byte becomes 255 if its top bit is set, and else 0.
-FN u32 spread_tops(u32 x) {
+FN u32 spread_sign_bits(u32 x) {
     asm("prmt.b32 %0, %0, 0, 0xba98;" : "+r"(x));
     return x;
 }
 
 // Four matrices of 8 x 8 halves from shared memory. Lane 8 i + r names row r of matrix i. Lane (g, t) gets columns
 // 2t and 2t + 1 of row g of each, or of its transpose.
-template <bool TRANSPOSE = false> FN uint4 load_matrices(const void* row) {
+template <bool TRANSPOSE = false>
+FN uint4 ldmatrix(const void* row) {
     uint4 m;
     if constexpr (TRANSPOSE)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_offset(row)) : "memory");
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_offset(row))
+                     : "memory");
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_offset(row)) : "memory");
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_offset(row))
+                     : "memory");
     return m;
 }
 
@@ -187,30 +199,29 @@ template <bool TRANSPOSE = false> FN uint4 load_matrices(const void* row) {
 #define WARP_GROUPS
 
 // Before the barrier that hands copies in shared memory to group_mma.
-FN void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-FN void begin_group_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Eight mma at once. `rows` is a sixteenth of the shared offset of 16 halves in the first of 64 rows; see Panel.
-FN void group_mma(float (&c)[8][4], u32 a0, u32 a1, u32 a2, u32 a3, u32 rows) {
+FN void wgmma(float (&c)[8][4], u32 a0, u32 a1, u32 a2, u32 a3, u32 rows) {
     u64 descriptor;
     asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(rows + 0x10000));  // swizzled; 1024 bytes per 8 rows
 #define C(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,"
-                 "%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, "
-                 "1, 1, 1, 0;"
-                 : C(0), C(1), C(2), C(3), C(4), C(5), C(6), C(7)
-                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(descriptor));
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,"
+        "%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, "
+        "1, 1, 1, 0;"
+        : C(0), C(1), C(2), C(3), C(4), C(5), C(6), C(7)
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(descriptor));
 #undef C
 }
 
-FN void finish_group_mma() {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
+FN void wgmma_wait() { asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // The compiler must neither make a register later than this, nor use it sooner.
-FN void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
-FN void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+FN void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+FN void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 #else
-FN void show_to_tensor_cores() {}
+FN void fence_async_proxy() {}
 #endif

@@ -5,48 +5,53 @@
 // terms may come in any order, so those need no shuffle to be an mma's operands, given the same group of the inputs.
 #pragma once
 
-FN float bf16_in(u32 pair, int which) { return bits_float(which ? pair & 0xffff0000 : pair << 16); }
+FN float bf16_in(u32 pair, int which) { return bits_to_float(which ? pair & 0xffff0000 : pair << 16); }
 
 // `high` is the high byte of 1024, which makes a half of 1024 + code.
-template <class F> FN void decode(u32 (&out)[16], const u8* row, int g, const u8* book, u32 high) {
+template <class F>
+FN void decode(u32 (&out)[16], const u8* row, int g, const u8* codebook, u32 high) {
     if constexpr (F::BLOCK > 1) {
-        Group<F> group(row, g, book);
+        Group<F> group(row, g, codebook);
         UNROLL for (int i = 0; i < 16; i++) {
-            u32 scale = halves(group.scale[i / 8], group.scale[i / 8]), which = i % 2 ? 0x4342 : 0x4140;
+            u32 scale = pack_half2(group.scale[i / 8], group.scale[i / 8]), which = i % 2 ? 0x4342 : 0x4140;
             if constexpr (F::BIAS == 64) {  // magnitudes and signs. One product moves two signs to bits 15 and 31
-                u32 size = scale_halves(pick_bytes(group.codes.sizes[i / 2], high, which), 0x64006400, scale, 0);
+                u32 size = dequant_half2(byte_perm(group.codes.sizes[i / 2], high, which), 0x64006400, scale, 0);
                 out[i] = size ^ (group.codes.signs[i / 4] * (0x8001u << (15 - i % 4 * 2)) & 0x80008000);
             } else {
-                u32 two = pick_bytes(group.codes.w[i / 2], high, which);
-                u32 offset = F::OFFSET ? halves(group.offset[i / 8], group.offset[i / 8]) : 0;
-                out[i] = scale_halves(two, (0x6400 + F::BIAS) * 0x10001, scale, offset);
+                u32 two = byte_perm(group.codes.w[i / 2], high, which);
+                u32 offset = F::OFFSET ? pack_half2(group.offset[i / 8], group.offset[i / 8]) : 0;
+                out[i] = dequant_half2(two, (0x6400 + F::BIAS) * 0x10001, scale, offset);
             }
         }
     } else {
         u32 raw[8 * F::SIZE];
         load_words<8 * F::SIZE, 16>(raw, row + 32 * F::SIZE * g);
         UNROLL for (int i = 0; i < 16; i++) {
-            if constexpr (F::SIZE == 4) out[i] = halves(bits_float(raw[2 * i]), bits_float(raw[2 * i + 1]));
-            else if constexpr (same<F, F16>) out[i] = raw[i];
-            else out[i] = halves(bf16_in(raw[i], 0), bf16_in(raw[i], 1));
+            if constexpr (F::SIZE == 4)
+                out[i] = pack_half2(bits_to_float(raw[2 * i]), bits_to_float(raw[2 * i + 1]));
+            else if constexpr (same<F, F16>)
+                out[i] = raw[i];
+            else
+                out[i] = pack_half2(bf16_in(raw[i], 0), bf16_in(raw[i], 1));
         }
     }
 }
 
 // The matrix row behind row r of a tile. For a mix, a tile has the same 4 rows of each of 4 streams.
-FN int row_of(const Product& a, int tile, int r) {
+FN int row_of(const Matmul& a, int tile, int r) {
     return a.mix.data ? r / 4 * (a.rows / 4) + 4 * tile + r % 4 : 16 * tile + r;
 }
 
 // A lane's two rows of a warp's tile. Staged, they are `pitch` bytes apart and keep their offsets from a multiple of
 // 16. A row past the matrix's end is not fetched, and gives rubbish that is never stored.
-template <class F> struct Tile {
+template <class F>
+struct Tile {
     const u8* rows[2];
     bool inside[2];
     int pitch;
     u32 high;  // 0x64, hidden from the compiler, which would load a constant anew for every use
 
-    FN Tile(const Product& a, const Job& job, int tile) : pitch(a.pitch), high(0x64 + a.pitch % 16) {
+    FN Tile(const Matmul& a, const Job& job, int tile) : pitch(a.gemm.pitch), high(0x64 + a.gemm.pitch % 16) {
         UNROLL for (int half = 0; half < 2; half++) {
             int row = row_of(a, tile, lane() / 4 + 8 * half);
             rows[half] = job.weights + row * bytes_of<F>(a.cols), inside[half] = row < a.rows;
@@ -57,10 +62,11 @@ template <class F> struct Tile {
     FN u8* place(u8* stage, int half) const { return stage + (lane() / 4 + 8 * half) * pitch; }
 
     // Up to COLS columns.
-    template <int COLS> FN void fetch(u8* stage, int col, int cols) const {
+    template <int COLS>
+    FN void fetch(u8* stage, int col, int cols) const {
         UNROLL for (int half = 0; half < 2; half++) {
             int skip = (u32)(u64)start(half, col) & 15, first = 16 * (lane() % 4);
-            int bytes = skip - first + (u32)least(cols, COLS) / F::BLOCK * F::SIZE;
+            int bytes = skip - first + (u32)min(cols, COLS) / F::BLOCK * F::SIZE;
             const u8* from = (const u8*)((u64)start(half, col) & ~15ull) + first;
             u8* to = place(stage, half) + first;
             UNROLL for (int at = 0; at < 15 + COLS / F::BLOCK * F::SIZE; at += 64)
@@ -69,13 +75,14 @@ template <class F> struct Tile {
     }
 
     // This lane's share of the step that is `step` on from column `col`; zeros past `cols` more columns.
-    FN void unpack(u32 (&out)[2][16], u8* stage, int col, int step, int cols, const u8* book) const {
+    FN void unpack(u32 (&out)[2][16], u8* stage, int col, int step, int cols, const u8* codebook) const {
         int g = 4 * step + lane() % 4;
         UNROLL for (int half = 0; half < 2; half++) {
             const u8* row = place(stage, half) + ((u32)(u64)start(half, col) & 15);
-            if (F::BLOCK > 128 || 32 * g < cols) decode<F>(out[half], row, g, book, high);
-            else
-                UNROLL for (int i = 0; i < 16; i++) out[half][i] = 0;
+            if (F::BLOCK > 128 || 32 * g < cols)
+                decode<F>(out[half], row, g, codebook, high);
+            else UNROLL
+                for (int i = 0; i < 16; i++) out[half][i] = 0;
         }
     }
 };
@@ -91,18 +98,18 @@ FN void multiply(float (&sum)[4], const u32 (&w)[2][16], int j, uint4 b) {
 
 // Loads that can come before await_previous() go to L2: L1 may still hold an earlier layer's values. L2 serves those
 // of one line in turn, so only one warp of a block asks.
-FN Job job_of(const Product& a, int y, int tile) {
+FN Job job_of(const Matmul& a, int y, int tile) {
     __shared__ u64 words[4];  // the job, and how many jobs or rows there are
-    if (member() < 3 && a.routes.jobs) words[member()] = __ldcg((const u64*)(a.routes.jobs + y) + member());
-    if (member() == members() - 1) words[3] = __ldcg(a.routes.jobs ? a.routes.sizes : a.size);
-    sync();
-    if (!a.routes.jobs) return {(u8*)a.weights, nullptr, y * tile, least(tile, (int)words[3] - y * tile)};
+    if (team_rank() < 3 && a.routes.jobs) words[team_rank()] = __ldcg((const u64*)(a.routes.jobs + y) + team_rank());
+    if (team_rank() == team_size() - 1) words[3] = __ldcg(a.routes.jobs ? a.routes.sizes : a.size);
+    sync_team();
+    if (!a.routes.jobs) return {(u8*)a.weights, nullptr, y * tile, min(tile, (int)words[3] - y * tile)};
     if (y >= (int)words[3]) return {};
     const u8* source = words[1] ? (const u8*)words[1] + a.weights : nullptr;
     return {(u8*)words[0] + a.weights, source, (int)words[2], (int)(words[2] >> 32)};
 }
 
-FN int output_row(const Product& a, const Job& job, int i) {
+FN int output_row(const Matmul& a, const Job& job, int i) {
     return a.routes.jobs ? __ldcg(a.routes.order + job.first + i) : job.first + i;
 }
 
@@ -115,7 +122,8 @@ FN int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 struct Inputs {
     float4 x[2], up[2];
 
-    template <bool ACTIVE> FN void load(const Product& a, const float* row, int c) {
+    template <bool ACTIVE>
+    FN void load(const Matmul& a, const float* row, int c) {
         UNROLL for (int i = 0; i < 2; i++) {
             x[i] = c < a.cols ? __ldcg((const float4*)(row + c) + i) : float4{0, 0, 0, 0};
             bool gated = ACTIVE && c < a.cols && a.swiglu;
@@ -123,28 +131,32 @@ struct Inputs {
         }
     }
 
-    template <bool ACTIVE> FN uint4 activated(const Product& a) {
-        float *v = (float*)x, gain = a.swiglu ? 1 : a.silu;
-        if (ACTIVE && gain)
-            UNROLL for (int i = 0; i < 8; i++) v[i] = fast_silu(gain * v[i]) * ((float*)up)[i];
-        return {halves(v[0], v[1]), halves(v[2], v[3]), halves(v[4], v[5]), halves(v[6], v[7])};
+    template <bool ACTIVE>
+    FN uint4 activated(const Matmul& a) {
+        float *v = (float*)x, gain = a.swiglu ? 1 : a.silu_gain;
+        if (ACTIVE && gain) UNROLL
+            for (int i = 0; i < 8; i++) v[i] = fast_silu(gain * v[i]) * ((float*)up)[i];
+        return {pack_half2(v[0], v[1]), pack_half2(v[2], v[3]), pack_half2(v[4], v[5]), pack_half2(v[6], v[7])};
     }
 };
 
-template <class F> FN void fetch_book(const Product& a, u8* shared) {
-    FEW(i, F::BOOK_BYTES / 16) copy_async(shared + 16 * i, a.book + F::BOOK + 16 * i);
+template <class F>
+FN void fetch_codebook(const Matmul& a, u8* shared) {
+    FEW(i, F::CODEBOOK_BYTES / 16) copy_async(shared + 16 * i, a.codebooks + F::CODEBOOK + 16 * i);
 }
 
 // A pulled expert crosses PCIe inside the kernel that uses it, so hits and pulls overlap with no second stream.
 FN void pull_rows(const Job& job, i64 first_byte, i64 bytes) {
     if (!job.source) return;
-    if ((u64)job.source & 1) copy_bytes<true>(job.weights + first_byte, job.source - 1 + first_byte, bytes, 0, 1);
-    else copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
+    if ((u64)job.source & 1)
+        copy_bytes<true>(job.weights + first_byte, job.source - 1 + first_byte, bytes, 0, 1);
+    else
+        copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
     __threadfence();
-    sync();
+    sync_team();
 }
 
 // A kernel must not end before the one it follows, or the next would not wait for that one.
-FN void end_after_previous(const Product& a, Team t, bool waiting) {
-    if (waiting || (a.beside && t.x + t.y + blockIdx.z == 0)) await_previous();
+FN void end_after_previous(const Matmul& a, Team t, bool waiting) {
+    if (waiting || (a.inputs_ready && t.x + t.y + blockIdx.z == 0)) await_previous();
 }

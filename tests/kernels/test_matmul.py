@@ -42,13 +42,13 @@ def test_rows_unpack(bench, quant):
 
 
 @each_format
-def test_products(bench, quant):
+def test_matmul(bench, quant):
     rng, runs = np.random.default_rng(2), []
     long, short = 2816 if quant.block == 256 else 2752, 512 if quant.block == 256 else 320 - quant.block % 64 // 32 * 32
     for tokens, rows, cols in ((1, 37, long), (3, 16, short), (11, 21, short), (75, 135, short)):
         (raw, values), x = random_matrix(quant, rows, cols, rng), exact_inputs(tokens, cols, rng)
         ops, out = bench.ops(tokens), bench.rows(np.full((tokens + 1, rows + 1), np.nan))
-        ops.product(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
+        ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
         runs.append((ops, out, x @ values.T))
     bench.device.run([launch for ops, _, _ in runs for launch in ops.launches])
     for _, out, expected in runs:
@@ -66,7 +66,7 @@ def test_parts_of_different_types_with_an_activation(bench, tokens):
         raw, matrix = random_matrix(QUANTS[name], rows, 256, rng)
         parts.append(Matrix(bench.put(raw), QUANTS[name], rows, 256))
         values.append(matrix)
-    out = (ops := bench.ops(tokens)).product(bench.rows(x), tuple(parts), swiglu=True)
+    out = (ops := bench.ops(tokens)).matmul(bench.rows(x), tuple(parts), swiglu=True)
     bench.run(ops)
     found = np.split(bench.get(out, tokens), np.cumsum([len(matrix) for matrix in values])[:-1], 1)
     hidden = x[:, :256] / (1 + np.exp(-x[:, :256])) * x[:, 256:]
@@ -80,7 +80,7 @@ def test_deterministic_rows_do_not_depend_on_their_neighbours(bench, name):
     weights = (Matrix(bench.put(random_matrix(quant, 20, 3072, rng)[0]), quant, 20, 3072),)
     x, found = rng.standard_normal((43, 3072)), []
     for first in (42, 40, 0):
-        out = (ops := bench.ops(43 - first, deterministic=True)).product(bench.rows(x[first:]), weights)
+        out = (ops := bench.ops(43 - first, deterministic=True)).matmul(bench.rows(x[first:]), weights)
         bench.run(ops)
         found.append(bench.get(out, 43 - first)[-1].tobytes())
     assert found[0] == found[1] == found[2]
@@ -111,7 +111,7 @@ def test_a_whole_hyper_connection(bench, tokens, pending, writes):
     with ops.fusing():
         added, inject = bench.rows(delta) if pending else None, sums.split(rank, 4)[1]
         normed = ops.norm(held, bench.put(np.float32(weight)), 1e-6, 4, added, inject=inject)
-        ops.hyper_mix(normed, ops.product(normed, first, sums), second, out)
+        ops.hyper_mix(normed, ops.matmul(normed, first, sums), second, out)
     bench.run(ops)
     assert (len(ops.launches) == 2) == (tokens <= 4 and not isinstance(bench.device, Pool))
     x[:tokens] += (pending * 2 / (1 + np.exp(-low[:, rank:, None] / 4)) * delta[:, None])[:tokens]
@@ -138,7 +138,7 @@ def test_experts_with_any_number_of_rows(bench, tokens, bucket):
     jobs[: len(runs)] = runs
     sizes = bench.put(np.int32([len(runs), len(ids)]))
     routed = Routed(struct("Routes", sizes=sizes, jobs=bench.put(jobs), order=bench.put(order)), 32, 2, True)
-    out = ops.product(bench.rows(x), (Matrix(Array(Region(), 0), quant, 40, 512),), routed=routed)
+    out = ops.matmul(bench.rows(x), (Matrix(Array(Region(), 0), quant, 40, 512),), routed=routed)
     bench.run(ops)
     assert error(bench.get(out, len(ids)), np.stack([values[e] @ x[i // 2] for i, e in enumerate(ids)])) < 3e-3
 
@@ -146,7 +146,7 @@ def test_experts_with_any_number_of_rows(bench, tokens, bucket):
 def test_a_few_long_rows_for_many_tokens(bench):
     rng, quant = np.random.default_rng(7), QUANTS["BF16"]
     (raw, values), x = random_matrix(quant, 21, 1344, rng), exact_inputs(40, 1344, rng)
-    out = (ops := bench.ops(40)).product(bench.rows(x), (Matrix(bench.put(raw), quant, 21, 1344),))
+    out = (ops := bench.ops(40)).matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 21, 1344),))
     bench.run(ops)
     assert error(bench.get(out, 40), x @ values.T) < 3e-3
 
@@ -161,7 +161,7 @@ def test_the_shapes_of_other_cards(bench, monkeypatch, processors, tokens, cols,
     monkeypatch.setattr(bench.device, "shared_limit", 99 << 10, raising=False)
     rng, quant = np.random.default_rng(8), QUANTS["Q5_K"]
     (raw, values), x = random_matrix(quant, 70, cols, rng), exact_inputs(tokens, cols, rng)
-    out = (ops := bench.ops(tokens)).product(bench.rows(x), (Matrix(bench.put(raw), quant, 70, cols),), beside=beside)
+    out = (ops := bench.ops(tokens)).matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 70, cols),), beside=beside)
     bench.run(ops)
     assert error(bench.get(out, tokens), x @ values.T) < 3e-3
 
@@ -172,6 +172,6 @@ def test_an_input_that_is_not_a_number_is_not_lost(bench, tokens, col):
     rng, quant = np.random.default_rng(9), QUANTS["Q8_0"]
     weights, x = Matrix(bench.put(random_matrix(quant, 5, 64, rng)[0]), quant, 5, 64), np.ones((tokens, 64))
     x[0, col] = np.nan
-    out = (ops := bench.ops(tokens)).product(bench.rows(x), (weights,))
+    out = (ops := bench.ops(tokens)).matmul(bench.rows(x), (weights,))
     bench.run(ops)
     assert np.isnan(bench.get(out, tokens)).all(1).tolist() == [True] + [False] * (tokens - 1)

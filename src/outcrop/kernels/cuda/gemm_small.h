@@ -2,14 +2,14 @@
 #pragma once
 
 // Adds up the parts of a sum that several blocks shared, in a fixed order, in the block that ends last.
-FN void join_splits(const Product& a, const Job& job, int row, int rows) {
+FN void join_splits(const Matmul& a, const Job& job, int row, int rows) {
     __shared__ int arrived;
     int* arrivals = a.arrivals + blockIdx.y * gridDim.x + blockIdx.x;
-    sync();
-    if (member() == 0) __threadfence(), arrived = take(arrivals, 1), __threadfence();
-    sync();
+    sync_team();
+    if (team_rank() == 0) __threadfence(), arrived = atomic_add(arrivals, 1), __threadfence();
+    sync_team();
     if (arrived < (int)gridDim.z - 1) return;
-    if (member() == 0) *arrivals = 0;
+    if (team_rank() == 0) *arrivals = 0;
     FEW(i, rows * job.count) {
         int token = job.first + i / rows;
         const float* partial = a.partial + (i64)token * gridDim.z * a.rows + row + i % rows;
@@ -18,14 +18,16 @@ FN void join_splits(const Product& a, const Job& job, int row, int rows) {
             float part[12];
             UNROLL for (int z = 0; z < 12; z++)
                 part[z] = first + z < gridDim.z ? __ldcg(partial + (first + z) * a.rows) : 0;
-            UNROLL for (int z = 0; z < 12; z++) sum += part[z];
+            UNROLL for (int z = 0; z < 12; z++)
+                sum += part[z];
         }
         a.y[token][row + i % rows] = sum;
     }
 }
 
-// Rows of halves, a.span apart, and zero up to a whole step. Lane i holds the input row of token i.
-template <int AT_ONCE> FN void stage_inputs(const Product& a, uint4* x, int tokens, int source, int col, int cols) {
+// Rows of halves, a.gemm.staged_cols apart, and zero up to a whole step. Lane i holds the input row of token i.
+template <int AT_ONCE>
+FN void stage_inputs(const Matmul& a, uint4* x, int tokens, int source, int col, int cols) {
     int chunks = ceil_div(cols, 128) * 16, items = tokens * ceil_div(chunks, 32);
     UNROLL_BY(1) for (int first = warp(); first < items; first += AT_ONCE * warps()) {
         Inputs in[AT_ONCE];
@@ -33,7 +35,7 @@ template <int AT_ONCE> FN void stage_inputs(const Product& a, uint4* x, int toke
         UNROLL for (int j = 0; j < AT_ONCE; j++) {
             int item = first + j * warps(), piece = quotient(item, tokens), token = item - piece * tokens;
             int c = 32 * piece + lane(), from = __shfl_sync(~0u, source, token);
-            at[j] = c < chunks ? token * (a.span / 8) + swizzled(c, token) : -1;
+            at[j] = c < chunks ? token * (a.gemm.staged_cols / 8) + swizzled(c, token) : -1;
             in[j].template load<AT_ONCE == 1>(a, a.x[from], c < chunks ? col + 8 * c : a.cols);
         }
         UNROLL for (int j = 0; j < AT_ONCE; j++)
@@ -42,69 +44,82 @@ template <int AT_ONCE> FN void stage_inputs(const Product& a, uint4* x, int toke
 }
 
 // Each `ways` warps share the columns of one tile, a chunk at a time. A warp has two chunks on their way at once.
-template <class F> FN void product_thin(const Product& a, Team t) {
+template <class F>
+FN void gemm_small(const Matmul& a, Team t) {
     constexpr int CHUNK = 256 / F::BLOCK * F::SIZE <= 224 ? 256 : 128;
     __shared__ int outputs[8];
-    if (a.beside) release_next();
-    else if (!a.early) begin();
-    bool waiting = a.early && !a.beside;
+    if (a.inputs_ready)
+        release_next();
+    else if (!a.weights_ready)
+        await_inputs();
+    bool waiting = a.weights_ready && !a.inputs_ready;
     Job job = job_of(a, t.y, 8);
     if (job.count > 0) {
-        int ways = 1 << a.way_bits, tiles = warps() >> a.way_bits;
-        int row = 16 * tiles * t.x, rows = least(16 * tiles, a.rows - row);
-        int first = blockIdx.z * a.share, end = least(first + a.share, a.cols), token = lane() / 4;
-        int col = 16 * (warp() >> a.way_bits) < rows ? first + (warp() & ways - 1) * CHUNK : end;
-        int stage_bytes = 16 * a.pitch;
-        u8 *rings = t.shared + F::BOOK_BYTES, *ring = rings + warp() * a.stages * stage_bytes;
-        uint4* x = (uint4*)(rings + warps() * a.stages * stage_bytes);
-        Tile<F> tile(a, job, tiles * t.x + (warp() >> a.way_bits));
+        int ways = 1 << a.gemm.warp_bits, tiles = warps() >> a.gemm.warp_bits;
+        int row = 16 * tiles * t.x, rows = min(16 * tiles, a.rows - row);
+        int first = blockIdx.z * a.gemm.block_cols, end = min(first + a.gemm.block_cols, a.cols), token = lane() / 4;
+        int col = 16 * (warp() >> a.gemm.warp_bits) < rows ? first + (warp() & ways - 1) * CHUNK : end;
+        int stage_bytes = 16 * a.gemm.pitch;
+        u8 *rings = t.shared + F::CODEBOOK_BYTES, *ring = rings + warp() * a.gemm.stages * stage_bytes;
+        uint4* x = (uint4*)(rings + warps() * a.gemm.stages * stage_bytes);
+        Tile<F> tile(a, job, tiles * t.x + (warp() >> a.gemm.warp_bits));
         auto fetch = [&](int stage, int at) {
             if (at < end) tile.template fetch<CHUNK>(ring + stage * stage_bytes, at, end - at);
-            group_copies();
+            commit_copies();
         };
-        fetch_book<F>(a, t.shared);
+        fetch_codebook<F>(a, t.shared);
         pull_rows(job, row * bytes_of<F>(a.cols), rows * bytes_of<F>(a.cols));
-        UNROLL_BY(1) for (int stage = 0; stage < 2; stage++) fetch(stage, col + stage * ways * CHUNK);
-        if (member() < 8) outputs[member()] = output_row(a, job, least(member(), job.count - 1));
-        sync();
+        UNROLL_BY(1) for (int stage = 0; stage < 2; stage++)
+            fetch(stage, col + stage * ways * CHUNK);
+        if (team_rank() < 8) outputs[team_rank()] = output_row(a, job, min(team_rank(), job.count - 1));
+        sync_team();
         int source = quotient(outputs[lane() % 8], a.pairs_per_row);
-        if (waiting) begin(), waiting = false;
+        if (waiting) await_inputs(), waiting = false;
         float sum[4] = {};
-        for (int at = first, stage = 0; at < end; at += a.span) {
-            if (at > first) sync();
-            if (a.swiglu || a.silu) stage_inputs<1>(a, x, job.count, source, at, least(a.span, end - at));
-            else stage_inputs<3>(a, x, job.count, source, at, least(a.span, end - at));
-            finish_older_copies();
-            sync();
-            UNROLL_BY(1) for (; col < least(at + a.span, end); col += ways * CHUNK, stage ^= 1) {
-                finish_older_copies();
+        for (int at = first, stage = 0; at < end; at += a.gemm.staged_cols) {
+            if (at > first) sync_team();
+            if (a.swiglu || a.silu_gain)
+                stage_inputs<1>(a, x, job.count, source, at, min(a.gemm.staged_cols, end - at));
+            else
+                stage_inputs<3>(a, x, job.count, source, at, min(a.gemm.staged_cols, end - at));
+            wait_older_copies();
+            sync_team();
+            UNROLL_BY(1) for (; col < min(at + a.gemm.staged_cols, end); col += ways * CHUNK, stage ^= 1) {
+                wait_older_copies();
                 sync_warp();
                 UNROLL_BY(1) for (int step = 0; step < CHUNK / 128 && 128 * step < end - col; step++) {
                     u32 w[2][16];
                     tile.unpack(w, ring + stage * stage_bytes, col, step, end - col, t.shared);
-                    int mine = least(token, job.count - 1);  // the other columns of the result are not used
-                    const uint4* inputs = x + (mine * a.span + col - at) / 8 + 16 * step;
-                    UNROLL for (int j = 0; j < 4; j++) multiply(sum, w, j, inputs[swizzled(lane() % 4 * 4 + j, mine)]);
+                    int mine = min(token, job.count - 1);  // the other columns of the result are not used
+                    const uint4* inputs = x + (mine * a.gemm.staged_cols + col - at) / 8 + 16 * step;
+                    UNROLL for (int j = 0; j < 4; j++)
+                        multiply(sum, w, j, inputs[swizzled(lane() % 4 * 4 + j, mine)]);
                 }
                 sync_warp();
                 fetch(stage, col + 2 * ways * CHUNK);
             }
         }
-        UNROLL for (int i = 0; i < 4; i++) ((float*)ring)[(lane() % 4 * 2 + i % 2) * 16 + token + i / 2 * 8] = sum[i];
-        sync();
+        UNROLL for (int i = 0; i < 4; i++)
+            ((float*)ring)[(lane() % 4 * 2 + i % 2) * 16 + token + i / 2 * 8] = sum[i];
+        sync_team();
         UNROLL_BY(1) for (int two = 2 * (warp() & ways - 1); two < job.count; two += 2 * ways) {
-            int own = warp() >> a.way_bits, i = two + lane() / 16, r = lane() % 16, y = row_of(a, tiles * t.x + own, r);
+            int own = warp() >> a.gemm.warp_bits, i = two + lane() / 16, r = lane() % 16,
+                y = row_of(a, tiles * t.x + own, r);
             bool used = i < job.count && 16 * own + r < rows;
             float total = 0, mixed = used && a.mix.data ? a.mix[outputs[i]][y] : 0;
             UNROLL for (int way = 0; way < 8; way++)
-                if (way < ways) total += ((float*)(rings + (own * ways + way) * a.stages * stage_bytes))[16 * i + r];
+                if (way < ways)
+                    total += ((float*)(rings + (own * ways + way) * a.gemm.stages * stage_bytes))[16 * i + r];
             if (a.mix.data) {
                 total = mixed * sigmoid(total) / 4, used &= r < 4;
-                UNROLL for (int step = 4; step < 16; step *= 2) total += __shfl_xor_sync(~0u, total, step);
+                UNROLL for (int step = 4; step < 16; step *= 2)
+                    total += __shfl_xor_sync(~0u, total, step);
             }
             if (!used) continue;
-            if (gridDim.z > 1) a.partial[((i64)outputs[i] * gridDim.z + blockIdx.z) * a.rows + y] = total;
-            else a.y[outputs[i]][y] = total;
+            if (gridDim.z > 1)
+                a.partial[((i64)outputs[i] * gridDim.z + blockIdx.z) * a.rows + y] = total;
+            else
+                a.y[outputs[i]][y] = total;
         }
         if (gridDim.z > 1) join_splits(a, job, row, rows);
     }
@@ -112,9 +127,10 @@ template <class F> FN void product_thin(const Product& a, Team t) {
 }
 
 // The same for float weights in full precision, at any row length. A warp takes a row.
-template <class F> FN void product_exact(const Product& a, Team t) {
+template <class F>
+FN void matmul_exact(const Matmul& a, Team t) {
     Job job = job_of(a, t.y, 8);  // an expert's job may be longer
-    int row = 8 * t.x, rows = least(8, a.rows - row);
+    int row = 8 * t.x, rows = min(8, a.rows - row);
     if (job.count <= 0) return;
     pull_rows(job, (i64)row * a.cols * F::SIZE, (i64)rows * a.cols * F::SIZE);
     WARPS(item, rows * job.count) {
@@ -126,4 +142,3 @@ template <class F> FN void product_exact(const Product& a, Team t) {
         if (lane() == 0) a.y[out][r] = sum;
     }
 }
-
