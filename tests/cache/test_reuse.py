@@ -5,8 +5,9 @@ import shutil
 import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
 
+from outcrop.cache.query import Query
 from outcrop.cache.snapshot import CacheError
-from outcrop.engine.request import Progress, Request, SlotInfo, Token
+from outcrop.engine.request import Progress, SlotInfo, Token
 from outcrop.errors import RequestError
 
 A, B, SYSTEM = text(1, 150), text(2, 130), text(3, 70)
@@ -171,10 +172,10 @@ def test_slot_files(name, tmp_path):
 
 def test_a_restore_without_room_leaves_the_slot_alone(tmp_path):
     def restore_beside_a_running_request(slots):
-        running = slots.open(Request(text(4, 300), cache_prompt=False), text(4, 300))
+        running = slots.acquire(Query(text(4, 300), 300, use_cache=False))
         with pytest.raises(RequestError, match="no room"):
-            slots.restore_file(0, tmp_path / "a")
-        slots.close(running, [])
+            slots.restore(0, tmp_path / "a")
+        slots.release(running, [])
 
     with Talker(HYBRID, parallel=2, max_context=384) as talker:
         talker.ask(A, slot=0)

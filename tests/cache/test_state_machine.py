@@ -24,17 +24,17 @@ def audit(slots, spare_states):
     """No reference, byte, page or state slot is lost, and every holder is counted."""
     archive, arena = slots.archive, slots.archive.arena
     snapshots = [*(entry.snapshot for entry in archive.entries), *archive._saving]
-    held = Counter(key for keys in (*map(keys_of, snapshots), *(slot.held for slot in slots.all)) for key in keys)
+    held = Counter(key for keys in (*map(keys_of, snapshots), *(slot.held for slot in slots.slots)) for key in keys)
     assert held == arena.references and all(key in arena.whole for each in snapshots for key in keys_of(each))
     spans = sorted((arena.address(key) - arena.ram.ctypes.data, len(arena[key])) for key in held)
     ends = [start for start, _ in spans[1:]] + [RAM_MIB << 20] * bool(spans)
     assert all(start + size <= end for (start, size), end in zip(spans, ends, strict=True))
-    holders = Counter(page for slot in slots.all for page in slot.holding.pages)
+    holders = Counter(page for slot in slots.slots for page in slot.memory.pages)
     assert holders == +slots.pools.holders
-    assert sorted([*slots.pools.free_pages, *holders]) == list(range(CONTEXT // 64 + len(slots.all) - 1))
-    states = [*spare_states, *(each for slot in slots.all for each in slot.holding.slots)]
-    assert len(set(states)) == len(states) and not {*states} & {2 * len(slots.all) + n for n in range(3)}
-    assert all(len(slot.checkpoints) <= 5 for slot in slots.all)
+    assert sorted([*slots.pools.free_pages, *holders]) == list(range(CONTEXT // 64 + len(slots.slots) - 1))
+    states = [*spare_states, *(each for slot in slots.slots for each in slot.memory.slots)]
+    assert len(set(states)) == len(states) and not {*states} & {2 * len(slots.slots) + n for n in range(3)}
+    assert all(len(slot.checkpoints) <= 5 for slot in slots.slots)
 
 
 def inject(monkeypatch, rng, failures):
@@ -97,6 +97,6 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
                 errand = rng.choice([scheduler.save_slot, scheduler.restore_slot, None])
                 with suppress(CacheError, RequestError):
                     errand(rng.randrange(2), tmp_path / "slot") if errand else scheduler.erase_slot(rng.randrange(2))
-            talker.inside(partial(audit, spare_states=talker.scheduler._drafter._spare))
+            talker.inside(partial(audit, spare_states=talker.scheduler.cache.states.spares))
     assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"] + seen["add"] + seen["reading"]
     assert 0 < seen["right"] < seen["drafted"]

@@ -82,8 +82,8 @@ class Talker:
 
     def inside(self, work):
         """Runs `work(slots)` on the engine's thread, once all that is due has been archived."""
-        slots = self.scheduler._slots
-        return self.scheduler._errand(lambda: (slots.tidy(), slots.archive.settle(), work(slots))[-1])
+        slots = self.scheduler.cache
+        return self.scheduler.call(lambda: (slots.tidy(), slots.archive.settle(), work(slots))[-1])
 
     def __enter__(self):
         return self

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
 
+from outcrop.cache.prompt_cache import PromptCache
 from outcrop.engine.pace import PROBE_STEPS, Odds, Pace
 from outcrop.engine.sequence import Sequence
-from outcrop.engine.slots import Slots
 from outcrop.kernels.ops import THIN_ROWS
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.runner import Runner
@@ -28,7 +28,7 @@ class Draft:
     rates: list[float] = field(default_factory=list)  # of each being right if those before it are
     kinds: list[tuple[Hashable, ...]] = field(default_factory=list)  # the odds that each will teach
     draws: list[SampleSpec] = field(default_factory=list)  # the head's, which the step uses again: masks are costly
-    borrowed: list[tuple[list[int], int]] = field(default_factory=list)  # a list of state slots, and a place in it
+    borrowed: list[int] = field(default_factory=list)  # state buffers
 
     @property
     def chances(self) -> list[float]:
@@ -41,24 +41,23 @@ class Draft:
 
 
 class Drafter:
-    def __init__(self, runner: Runner, slots: Slots) -> None:
+    def __init__(self, runner: Runner, slots: PromptCache) -> None:
         self._runner, self._slots, self._config = runner, slots, runner.config
         needs = runner.plan.needs
         self._odds, self.pace, self._steps = Odds(), Pace(needs.top_k / (needs.experts or 1)), 0
-        self._spare, self._drafts = list(runner.layout.draft_slots), dict[Sequence, Draft]()
+        self._drafts = dict[Sequence, Draft]()
 
     def propose(self, sequences: list[Sequence]) -> dict[Sequence, BatchItem]:
         """The next step, for sequences that are all answering."""
         runner, layout = self._runner, self._runner.layout
         room = max(min(runner.plan.buckets[-1].rows, runner.exchange.outputs, THIN_ROWS) - len(sequences), 0)
         # Recurrent state cannot be rewound, so each draft token needs a slot for the state before it.
-        free = [(self._spare, i) for i in range(len(self._spare))]
-        free += [(slot.holding.slots, 1) for slot in self._slots.all if not slot.busy]
+        free = self._slots.states.borrow()
         room = min(room, len(free) if layout.state_bytes else room)
         self._steps, self._drafts = self._steps + 1, {each: self._look_up(each, room) for each in sequences}
         fixed, probing = self._config.spec is not None, self._steps % PROBE_STEPS == 0
         room = 0 if self.pace.unsure and not fixed else room
-        heads = self._run_head([held[i] for held, i in free[:room]], fixed, probing) if runner.head and room else 0
+        heads = self._run_head(free[:room], fixed, probing) if runner.head and room else 0
         chances = [draft.chances for draft in self._drafts.values()]
         depths = self.pace.depths(chances, room, heads, fixed)
         parts = {}
@@ -66,7 +65,7 @@ class Drafter:
             draws = sequence.draws(draft.tokens[:depth], draft.draws)
             count, start = len(draws), sequence.holding.length
             draft.borrowed = [free.pop() for _ in range(count - 1) if layout.state_bytes]
-            marks = {start + 1 + at: layout.state_address(held[i]) for at, (held, i) in enumerate(draft.borrowed)}
+            marks = {start + 1 + at: layout.state_address(buffer) for at, buffer in enumerate(draft.borrowed)}
             parts[sequence] = BatchItem(
                 sequence.tokens, sequence.holding, count, draws, marks, draft.tokens[: count - 1]
             )
@@ -132,11 +131,8 @@ class Drafter:
     def settle(self, sequence: Sequence, part: BatchItem, drawn: list[int]) -> int:
         """Commits the state after the last right token of the draft. Returns how many of the drawn tokens stand."""
         right = next((at for at, token in enumerate(part.drafts) if token != drawn[at]), len(part.drafts))
-        holding, draft = sequence.holding, self._drafts.pop(sequence)
-        holding.commit(right + 1)
-        if right < len(draft.borrowed):
-            held, i = draft.borrowed[right]
-            holding.slots[0], held[i] = held[i], holding.slots[0]
+        draft = self._drafts.pop(sequence)
+        self._slots.commit(sequence.slot, right + 1, draft.borrowed[right] if right < len(draft.borrowed) else None)
         for guess, kinds, token in zip(draft.tokens, draft.kinds, drawn[: right + 1], strict=False):
             for kind in kinds:  # the first guess that was not verified is checked too, for nothing
                 self._odds.learn(kind, guess == token)

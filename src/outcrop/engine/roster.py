@@ -4,12 +4,9 @@ import logging
 import time
 from collections import deque
 
-import numpy as np
-
 from outcrop.cache.misses import RESUMED
-from outcrop.cache.policy import common
+from outcrop.cache.prompt_cache import PromptCache
 from outcrop.engine.sequence import Sequence, no_slot
-from outcrop.engine.slots import Slots
 from outcrop.runner.window import Window
 
 log = logging.getLogger("outcrop")
@@ -20,7 +17,7 @@ PAUSE_SECONDS = 30  # that a cancelled prompt's window may slow other sequences,
 class Roster:
     """Other threads may only append to `waiting`."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: PromptCache) -> None:
         self._slots = slots
         self.waiting, self.running = deque[Sequence](), list[Sequence]()
         self.window: tuple[Sequence, Window] | None = None
@@ -47,12 +44,12 @@ class Roster:
         read = leader.holding.length
         if not sequence.request.cache_prompt or len(leader.slot.tokens) <= read:
             return False
-        shared = common(np.array(sequence.tokens[:-1], np.int32), leader.slot.tokens)
+        shared = self._slots.shared_prefix(sequence.query(), leader.slot)
         if shared <= read or shared - leader.cached < SHARED_TOKENS:
             return False
         under_way = self.window[1].part.count if self.window and self.window[0] is leader else 0
         if shared > read + under_way:
-            self._slots.branch(leader.slot, shared)
+            self._slots.add_checkpoint(leader.slot, shared)
         return True
 
     def grow(self) -> None:
@@ -67,7 +64,11 @@ class Roster:
         request, began = sequence.request, time.perf_counter()
         if self.paused and self.window:
             cancelled, window = self.window
-            retry = request.cache_prompt and sequence.tokens == cancelled.tokens
+            retry = (
+                request.cache_prompt
+                and request.scope == cancelled.request.scope
+                and sequence.tokens == cancelled.tokens
+            )
             if retry and request.slot in (None, cancelled.slot.id):
                 cancelled.slot.why = RESUMED
                 sequence.admit(cancelled.slot, window.progress, began)
@@ -75,8 +76,8 @@ class Roster:
                 self.window, self.paused = (sequence, window), None
                 return True
             self.drop_paused()
-        if slot := self._slots.open(request, sequence.tokens):
-            sequence.admit(slot, slot.holding.length, began)
+        if slot := self._slots.acquire(sequence.query()):
+            sequence.admit(slot, slot.memory.length, began)
         return bool(slot)
 
     def remove(self, sequence: Sequence, failed: bool) -> None:
@@ -99,5 +100,5 @@ class Roster:
         if self.window and self.window[0] is sequence:
             self.window[1].close()
             self.window = None
-        self._slots.close(sequence.slot, [] if failed else sequence.tokens)
+        self._slots.release(sequence.slot, [] if failed else sequence.tokens)
         sequence.slot = no_slot()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from outcrop.cache.policy import Tokens
+from outcrop.cache.prompt_cache import PromptCache
 from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config
 from outcrop.engine.drafts import Drafter
@@ -21,10 +22,10 @@ from outcrop.engine.request import Event, Request, SlotInfo
 from outcrop.engine.roster import Roster
 from outcrop.engine.sampling import Sampler
 from outcrop.engine.sequence import Sequence
-from outcrop.engine.slots import Slots
 from outcrop.engine.steps import Steps
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.runner.copier import StateCopier
 from outcrop.runner.runner import Runner
 
 log = logging.getLogger("outcrop")
@@ -50,14 +51,17 @@ class Scheduler:
         self.failure: OutcropError | None = None
         with ExitStack() as opened:
             opened.callback(runner.close)
-            self._slots = Slots(runner)
+            self.cache = PromptCache(
+                StateCopier(runner.layout, runner.device, runner.gpu, runner.pool.threads, runner.plan.prompt_cache),
+                config,
+            )
             opened.pop_all()
-        self._drafter = Drafter(runner, self._slots)
+        self._drafter = Drafter(runner, self.cache)
         self._errands = deque[tuple[Callable[[], Any], Future[Any]]]()
-        self._roster = Roster(self._slots)
+        self._roster = Roster(self.cache)
         self.monitor = Monitor(runner, self._roster, self._wake)
         self._waiting, self._running = self._roster.waiting, self._roster.running
-        self._steps = Steps(runner, self._slots, self._roster, self._drafter, self.monitor)
+        self._steps = Steps(runner, self.cache, self._roster, self._drafter, self.monitor)
         self._changed, self._closing = threading.Condition(), False
         self._profile_saved = time.monotonic()
         self._thread = threading.Thread(target=self._serve, name="outcrop-engine", daemon=True)
@@ -77,7 +81,7 @@ class Scheduler:
         if (request.max_tokens or 0) < 0:
             raise RequestError(f"max_tokens must be at least 0, not {request.max_tokens}.")
         if request.slot is not None:
-            self._slots.checked(request.slot)
+            self.cache.check_slot(request.slot)
         return Sampler(request.sampling, self.vocab_size)
 
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Callable[[], None]:
@@ -90,23 +94,23 @@ class Scheduler:
 
     def slots(self) -> list[SlotInfo]:
         runs = {sequence.slot.id: sequence.request for sequence in [*self._running]}
-        return [SlotInfo(slot.id, slot.holding.length, slot.id in runs, runs.get(slot.id)) for slot in self._slots.all]
+        return [SlotInfo(slot.id, slot.memory.length, slot.id in runs, runs.get(slot.id)) for slot in self.cache.slots]
 
     def known(self) -> list[Tokens]:
         """The tokens of every conversation that could be reused."""
-        return self._slots.conversations()
+        return self.cache.conversations()
 
     def save_slot(self, slot: int, path: Path) -> tuple[int, int]:
         """Returns its tokens and bytes, as does `restore_slot`."""
-        return self._errand(partial(self._slots.save_file, slot, path))
+        return self.call(partial(self.cache.save, slot, path))
 
     def restore_slot(self, slot: int, path: Path) -> tuple[int, int]:
-        return self._errand(partial(self._slots.restore_file, slot, path))
+        return self.call(partial(self.cache.restore, slot, path))
 
     def erase_slot(self, slot: int) -> int:
-        return self._errand(partial(self._slots.erase, slot))
+        return self.call(partial(self.cache.erase, slot))
 
-    def _errand(self, work: Callable[[], T]) -> T:
+    def call(self, work: Callable[[], T]) -> T:
         """Has it done between two steps."""
         self._enqueue(self._errands, (work, result := Future[T]()))
         return result.result()
@@ -127,9 +131,9 @@ class Scheduler:
             self._closing = True
             self._changed.notify()
         self._thread.join()
-        self._slots.archive.close()
+        self.cache.close()
         self.runner.close()
-        self._slots.keeper.free()
+        self.cache.free()
 
     def _serve(self) -> None:
         try:
@@ -139,15 +143,14 @@ class Scheduler:
                 self._steps.advance()
                 self.monitor.tick()
             self._end_all()
-            self._slots.tidy()
-            self._slots.archive.settle()
+            self.cache.flush()
             self.runner.save_profile()
         except Exception as error:
             log.error("The engine stopped: %s", error, exc_info=not isinstance(error, OutcropError))
             self.failure = error if isinstance(error, OutcropError) else OutcropError(f"The engine stopped: {error!r}.")
             self._end_all()
             with suppress(OutcropError):  # the device may be what failed
-                self._slots.archive.settle()
+                self.cache.work_while_idle()
 
     def _end_all(self) -> None:
         with self._changed:
@@ -164,16 +167,16 @@ class Scheduler:
             asked = self._errands or self._closing or self.monitor.wanted
             return self._running or self._waiting or asked or self._steps.may_refill
 
-        if self._slots.unkept or not self._running:
+        if self.cache.untidy or not self._running:
             self._steps.deliver()
-            self._slots.tidy()
+            self.cache.tidy()
         if not self._running and not self._waiting and time.monotonic() - self._profile_saved > PROFILE_SECONDS:
             self.runner.save_profile()
             self._profile_saved = time.monotonic()
         with self._changed:
             idle = not self._changed.wait_for(due, SETTLE_SECONDS)
         if idle:
-            self._slots.archive.settle()
+            self.cache.work_while_idle()
         with self._changed:
             self._changed.wait_for(due)
             return not self._closing

@@ -10,7 +10,8 @@ import numpy as np
 
 from outcrop import system
 from outcrop.cache.misses import Why
-from outcrop.engine.keeper import Slot
+from outcrop.cache.query import Query
+from outcrop.cache.slots import Slot
 from outcrop.engine.lookup import Lookup
 from outcrop.engine.request import Event, Finished, Request, Timings, Token
 from outcrop.engine.sampling import Sampler
@@ -49,7 +50,13 @@ class Sequence:
 
     @property
     def holding(self) -> SequenceMemory:
-        return self.slot.holding
+        return self.slot.memory
+
+    def query(self) -> Query:
+        asked = self.request
+        return Query(
+            self.tokens, len(asked.prompt), asked.scope, asked.root, asked.turns, asked.slot, asked.cache_prompt
+        )
 
     @property
     def generated(self) -> int:
@@ -61,7 +68,7 @@ class Sequence:
 
     @property
     def answering(self) -> bool:
-        return self.unread == 1 and bool(self.prompt_read) and not self.slot.due
+        return self.unread == 1 and bool(self.prompt_read) and not self.slot.checkpoint_pending
 
     @property
     def scoring(self) -> bool:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from outcrop.cache.prompt_cache import PromptCache
 from outcrop.engine.drafts import Drafter
 from outcrop.engine.monitor import Monitor
 from outcrop.engine.request import Event, Failed, Finished, Progress, Scored, Token
 from outcrop.engine.roster import Roster
 from outcrop.engine.sampling import with_probabilities
 from outcrop.engine.sequence import Reason, Sequence, log_line
-from outcrop.engine.slots import Slots
 from outcrop.errors import OutcropError
 from outcrop.kernels.ops import THIN_ROWS
 from outcrop.memory.pools import SequenceMemory
@@ -38,7 +38,7 @@ class Turns:
 
 
 class Steps:
-    def __init__(self, runner: Runner, slots: Slots, roster: Roster, drafter: Drafter, monitor: Monitor) -> None:
+    def __init__(self, runner: Runner, slots: PromptCache, roster: Roster, drafter: Drafter, monitor: Monitor) -> None:
         self._runner, self._slots, self._drafter, self._monitor = runner, slots, drafter, monitor
         self._roster, self._running = roster, roster.running
         self._turn_rows = 4 * THIN_ROWS  # of prompts in a step, while answers wait for it
@@ -59,7 +59,7 @@ class Steps:
             self._runner.refill()
 
     def _part(self, sequence: Sequence, count: int) -> BatchItem:
-        return sequence.part(count, self._slots.keeper.mark(sequence.slot, count))
+        return sequence.part(count, self._slots.checkpoints_due(sequence.slot, count))
 
     def _schedule(self) -> dict[Sequence, BatchItem]:
         """Answers go first. Prompts wait while a window is open, or is due."""
@@ -150,14 +150,12 @@ class Steps:
 
     def _finish(self, parts: dict[Sequence, BatchItem], tokens: list[int], drafted: bool = False) -> None:
         end, prompts = 0, any(not sequence.prompt_read for sequence in parts)
-        self._slots.archive.settle()  # a state that is being copied out is safe for one step only
         for sequence, part in parts.items():
             outputs, start = range(end, end := end + len(part.draws)), sequence.holding.length
             if drafted:
                 outputs = outputs[: self._drafter.settle(sequence, part, tokens[outputs.start : end])]
             else:
-                sequence.holding.commit(part.count)
-                self._slots.keeper.unmark(sequence.slot)
+                self._slots.commit(sequence.slot, part.count)
                 self._report(sequence, sequence.holding.length)
             if sequence.scoring:
                 known = sequence.tokens[start + 1 : start + 1 + part.count]

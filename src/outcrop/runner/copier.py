@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.kernels.args import record, struct
-from outcrop.kernels.device import Bytes, Launch
-from outcrop.runner.runner import Runner
+from outcrop.kernels.device import Bytes, Device, Gpu, Launch
+from outcrop.memory.layout import Layout
 
 log = logging.getLogger("outcrop")
 BATCH, PIECE = 16384, 256 << 10  # copies per launch; bytes per copy of a state
@@ -18,10 +18,14 @@ Addresses = NDArray[np.int64]
 
 
 class StateCopier:
-    def __init__(self, runner: Runner) -> None:
-        self._layout, self._device, self._gpu = layout, device, gpu = runner.layout, runner.device, runner.gpu
+    def __init__(self, layout: Layout, device: Device, gpu: Gpu | None, threads: int, ram_bytes: int) -> None:
+        self.layout = layout
+        self._device = device
+        self._gpu = gpu
+        self.device_name = device.name
+        self.on_gpu = gpu is not None
         try:
-            self.ram = system.allocate(runner.plan.prompt_cache)
+            self.ram = system.allocate(ram_bytes)
         except (OSError, OverflowError):
             log.warning("The system refused the prompt cache's RAM, so only slots are reused. Lower --cache-ram.")
             self.ram = system.allocate(0)
@@ -33,7 +37,7 @@ class StateCopier:
         shared = device.allocate_shared(16 + BATCH * record("Copy").itemsize)
         self._count, self._copies = shared[:4].view(np.int32), shared[16:].view(np.int64).reshape(BATCH, 3)
         args = struct("Move", size=shared.ctypes.data, copies=self._copies.ctypes.data)
-        grid = (2, 2 * gpu.processors) if gpu else (1, 4 * runner.pool.threads)
+        grid = (2, 2 * gpu.processors) if gpu else (1, 4 * threads)
         (self._program,) = device.prepare([[Launch("move", args, grid)]])
 
     def pages(self, pages: Sequence[int]) -> Addresses:
@@ -49,17 +53,17 @@ class StateCopier:
 
     def forget_hot(self) -> None:
         """After pages have been overwritten."""
-        if (tags := self._layout.hot_tags).base:
+        if (tags := self.layout.hot_tags).base:
             self._device.write(tags.base, np.zeros(tags.size, np.uint8))
 
     def copy_state(self, source: int, target: int) -> None:
-        at = np.arange(0, size := self._layout.state_bytes, PIECE)
+        at = np.arange(0, size := self.layout.state_bytes, PIECE)
         self._run(np.stack([source + at, target + at, np.minimum(size - at, PIECE)], -1))
 
     def fetch_state(self, source: int, target: int) -> None:
         """To RAM. On a GPU it runs beside the next step, and is complete after `wait`."""
         if self._gpu and self.direct:
-            self._gpu.fetch(target, source, self._layout.state_bytes)
+            self._gpu.fetch(target, source, self.layout.state_bytes)
         else:
             self.copy_state(source, target)
 

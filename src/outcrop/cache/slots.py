@@ -13,11 +13,11 @@ from outcrop.cache.misses import Why
 from outcrop.cache.policy import Entry, Tokens, common
 from outcrop.cache.ram import RamStore
 from outcrop.cache.snapshot import Blobs, CacheError, Key, Snapshot
+from outcrop.config import Config
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.copier import StateCopier
-from outcrop.runner.runner import Runner
 
 NOTHING = np.zeros(0, np.int32)
 
@@ -27,7 +27,7 @@ class Slot:
     """A place for one running sequence, whose state stays there afterwards."""
 
     id: int
-    holding: SequenceMemory
+    memory: SequenceMemory
     busy: bool = False
     used: int = 0
     tokens: Tokens = field(default_factory=lambda: NOTHING)  # while busy, the prompt; none if they are not to be kept
@@ -39,19 +39,44 @@ class Slot:
     marks: dict[int, int] = field(default_factory=dict)  # those under way, and the address of each
     bare: Entry | None = None  # keeps its checkpoints if RAM had no room for its pages
     why: Why | None = None  # its latest prompt reused what it did
+    scope: str = ""
+
+    @property
+    def keeps(self) -> bool:
+        return bool(len(self.tokens))
+
+    @property
+    def checkpoint_pending(self) -> bool:
+        return bool(self.due)
+
+
+class StatePool:
+    def __init__(self, spares: range, slots: list[Slot]) -> None:
+        self.spares = list(spares)
+        self._slots = slots
+
+    def borrow(self) -> list[int]:
+        """The state buffers that the next step may overwrite."""
+        return self.spares + [slot.memory.slots[1] for slot in self._slots if not slot.busy]
+
+    def exchange(self, borrowed: int, own: int) -> None:
+        for buffers in (self.spares, *(slot.memory.slots for slot in self._slots)):
+            if borrowed in buffers:
+                buffers[buffers.index(borrowed)] = own
+                return
 
 
 class Keeper:
-    def __init__(self, runner: Runner) -> None:
-        config, self._layout = runner.config, runner.layout
-        self.shape = shape = shape_of(runner.layout, runner.device.name if config.deterministic else "")
-        self._mover, self._limit, store = StateCopier(runner), config.prompt_cache, None
+    def __init__(self, copier: StateCopier, config: Config) -> None:
+        self._layout = copier.layout
+        self.shape = shape = shape_of(copier.layout, copier.device_name if config.deterministic else "")
+        self._mover, self._limit, store = copier, config.prompt_cache, None
         self._arena = Arena(self._mover.ram, shape)
         if config.cache_spill_mib and self._arena.blocks:
             store = Store(location(config.cache_dir), shape, config.cache_spill_mib << 20)
         self.archive = RamStore(self._arena, store, self._wait_for_copies)
         # A step that wrote a checkpoint over PCIe would wait for it, so the last ones stop over in VRAM.
-        self._spares = [self._layout.state_address(slot) for slot in runner.layout.mark_slots if runner.gpu]
+        self._spares = [self._layout.state_address(slot) for slot in copier.layout.mark_slots if copier.on_gpu]
         self._leaving: list[int] = []
 
     def _wait_for_copies(self) -> None:
@@ -70,21 +95,21 @@ class Keeper:
 
     def snapshot(self, slot: Slot) -> Snapshot:
         """Of what a slot holds now, without the keys of its pages. Its live state has the empty key."""
-        tokens = slot.tokens[: slot.holding.length]
+        tokens = slot.tokens[: slot.memory.length]
         found = {at: key for at, key in slot.checkpoints.items() if key in self._arena.whole and at <= len(tokens)}
-        live = {len(tokens): b""} if self.shape.state_bytes and len(tokens) == slot.holding.length > 0 else {}
+        live = {len(tokens): b""} if self.shape.state_bytes and len(tokens) == slot.memory.length > 0 else {}
         return Snapshot(tokens, (), live | found, slot.root if slot.root <= len(tokens) else 0)
 
     def mark(self, slot: Slot, count: int) -> dict[int, int]:
         """Finds room for the checkpoints among the next `count` tokens. Any that finds none is left out."""
-        while slot.due and slot.due[0] <= slot.holding.length + count:
+        while slot.due and slot.due[0] <= slot.memory.length + count:
             key = state_key(self.shape, slot.tokens[: (at := slot.due.pop(0))])
             new = key not in self._arena
             if not self.archive.take(key, self.shape.state_bytes, len(slot.tokens)):
                 continue
             slot.checkpoints[at] = key
             slot.held.append(key)
-            stops_over = new and sum(later <= slot.holding.length + count for later in slot.due) < 2  # the last two
+            stops_over = new and sum(later <= slot.memory.length + count for later in slot.due) < 2  # the last two
             if stops_over and not self._spares:
                 self.archive.settle()
             if stops_over and self._spares:
@@ -96,7 +121,7 @@ class Keeper:
     def unmark(self, slot: Slot) -> None:
         """Publishes the checkpoints that the slot has passed, and gives up the others."""
         for at, address in slot.marks.items():
-            passed = at <= slot.holding.length and slot.checkpoints[at] not in self._arena.whole
+            passed = at <= slot.memory.length and slot.checkpoints[at] not in self._arena.whole
             key = slot.checkpoints[at]
             if address != self._arena.address(key):
                 (self._leaving if passed else self._spares).append(address)
@@ -128,14 +153,14 @@ class Keeper:
         archive, now, length = self.archive, self.snapshot(slot), len(slot.tokens)
         checkpoints = {at: key for at, key in now.checkpoints.items() if key}
         end = {length: state_key(self.shape, now.tokens)} if self.shape.state_bytes else {}
-        pages, own, entry = page_keys(self.shape, now.tokens), slot.holding.pages[: ceil_div(length, PAGE)], None
+        pages, own, entry = page_keys(self.shape, now.tokens), slot.memory.pages[: ceil_div(length, PAGE)], None
         room = self._arena.states_beside(len(pages)) - len(end)
 
         def fill(blobs: Blobs) -> None:
             new = {page: blobs[key].ctypes.data for page, key in zip(own, pages, strict=True) if key in blobs}
             self._mover.copy_pages(self._mover.pages([*new]), self._mover.blobs([*new.values()]))
             if end.get(length) in blobs:
-                self._fetch(self._layout.state_address(slot.holding.slots[0]), end[length])
+                self._fetch(self._layout.state_address(slot.memory.slots[0]), end[length])
 
         if length and room >= 0:
             fitting = sorted(checkpoints.keys() - {length}, key=lambda at: (at != now.root, -at))[:room]
@@ -158,29 +183,29 @@ class Keeper:
 
         `live` is where the source is.
         """
-        mover, holding = self._mover, slot.holding
-        same = common(slot.tokens[: holding.length], source.tokens)
+        mover, memory = self._mover, slot.memory
+        same = common(slot.tokens[: memory.length], source.tokens)
         # The pages to copy, without those that it has already.
         first, end = max(same // PAGE, shared), ceil_div(length, PAGE) if same < length else 0
         state, state_at = source.checkpoints.get(length), 0
-        if live and length == live.holding.length:
+        if live and length == live.memory.length:
             if state is not None and live is not slot:
-                state_at = self._layout.state_address(live.holding.slots[0])
+                state_at = self._layout.state_address(live.memory.slots[0])
         elif state:
             state_at = self._arena.address(state)
         if state_at:
             self.archive.settle()
-        slot.tokens, holding.length = NOTHING, 0  # until it is whole
+        slot.tokens, memory.length = NOTHING, 0  # until it is whole
         if live:
-            origin = mover.pages(live.holding.pages[first:end])
+            origin = mover.pages(live.memory.pages[first:end])
         else:
             origin = mover.blobs([self._arena.address(key) for key in source.pages[first:end]])
-        mover.copy_pages(origin, mover.pages(holding.pages[first:end]))
+        mover.copy_pages(origin, mover.pages(memory.pages[first:end]))
         if first < end:
             mover.forget_hot()
         if state_at:
-            mover.copy_state(state_at, self._layout.state_address(holding.slots[0]))
-        slot.tokens, holding.length = source.tokens[:length], length
+            mover.copy_state(state_at, self._layout.state_address(memory.slots[0]))
+        slot.tokens, memory.length = source.tokens[:length], length
 
     def read_stored(self, stored: Snapshot, length: int) -> None:
         """Brings the first `length` tokens of a conversation on the disk to RAM."""
