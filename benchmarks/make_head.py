@@ -79,8 +79,8 @@ def main() -> None:
     args = parser.parse_args()
     try:
         with ModelFile(args.model) as model:
-            depth = model.depth
-            if model.metadata.get("general.name") != "yardstick" or model.is_head:
+            depth = model.layers
+            if model.metadata.get("general.name") != "yardstick" or model.is_mtp_head:
                 parser.error(f"{args.model} is not a model from make_model.py")
     except ModelError as error:
         parser.error(str(error))

@@ -24,7 +24,7 @@ def contents(path, choice=None):
 def source_of_head(path, choice=None):
     with ModelFile(path) as file:
         attach(file, Config(mtp=choice))
-        return file.tensors["blk.4.attn_q.weight"].path if file.head_layers else None
+        return file.tensors["blk.4.attn_q.weight"].path if file.mtp_layers else None
 
 
 @pytest.fixture

@@ -153,7 +153,7 @@ def test_a_head_is_offered_then_fetched_when_asked_for_then_found(hub, tmp_path,
     def layers(choice):
         with ModelFile(locate(REPO)) as file:
             attach(file, Config(mtp=choice))
-            return file.head_layers
+            return file.mtp_layers
 
     assert layers(None) == layers(None) == 0 and len(hub.served) == 1
     assert caplog.messages == [f"{REPO} has an MTP head for faster decoding (0.02 GB). --mtp {REPO} downloads it."]

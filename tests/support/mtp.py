@@ -105,7 +105,7 @@ def split(path, main, head, shared=True):
     A shared head is as unsloth's: it has no embedding or output, and its compress ratio is 0.
     """
     with ModelFile(path) as file:
-        prefix, depth, keys = f"{file.architecture}.", file.depth, dict(file.metadata)
+        prefix, depth, keys = f"{file.architecture}.", file.layers, dict(file.metadata)
         own = [name for name in file.tensors if name.startswith(f"blk.{depth}.")]
         trunk = keys | {prefix + "block_count": depth}
         del trunk[prefix + "nextn_predict_layers"]
@@ -197,7 +197,7 @@ class Formulas:
 
     def __init__(self, path):
         with ModelFile(path) as file:
-            self.depth = file.depth
+            self.depth = file.layers
             self.keys = {key.removeprefix(f"{file.architecture}."): value for key, value in file.metadata.items()}
             self.w = {
                 name.removesuffix(".weight"): _raw(file, name).view(np.float32).reshape(tensor.shape).astype(float)

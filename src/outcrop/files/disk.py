@@ -2,13 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from outcrop.errors import ModelError
+from outcrop.files import Progress
 
-Progress = Callable[[str, int, int], None]  # a label, bytes done, bytes in all
+__all__ = ["Progress"]
 
 
 def nearest(folder: Path) -> Path:

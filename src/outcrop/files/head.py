@@ -29,11 +29,11 @@ def attach(file: ModelFile, config: Config, progress: Progress | None = None) ->
     """Joins the head that `config.mtp` names. Without that, a model that lacks a head takes one from beside it."""
     if config.spec == 0:
         return
-    if file.is_head:
+    if file.is_mtp_head:
         raise not_a_model(file.path)
     if config.mtp is not None:
         _join(file, _chosen(config.mtp, progress or (lambda *_: None)))
-    elif not file.head_layers and file.architecture in _EXTRAS:
+    elif not file.mtp_layers and file.architecture in _EXTRAS:
         _join_a_neighbour(file)
 
 
@@ -51,7 +51,7 @@ def _join_a_neighbour(file: ModelFile) -> None:
 def is_head(path: Path, unreadable: bool = False) -> bool:
     try:
         with ModelFile(path) as file:
-            return file.is_head
+            return file.is_mtp_head
     except ModelError:
         return unreadable
 
@@ -109,17 +109,17 @@ def _unstacked(layer: dict[str, Tensor]) -> set[str]:
 def _join(file: ModelFile, path: Path) -> None:
     """Changes nothing unless the head suits the model."""
     with ModelFile(path) as head:
-        depth = file.depth
+        depth = file.layers
         # A head is an attention layer, and has the settings of the model's last one.
         twin = max((i for i in range(depth) if f"blk.{i}.attn_output.weight" in file.tensors), default=0)
         if problem := _misfit(file, head, twin):
             raise ModelError(f"{path} does not suit {file.path.name}: {problem}. Use the head made for this model.")
         own = [tensor for name, tensor in _layer(head, depth).items() if not name.startswith(_COPIES)]
-        for number in range(depth, depth + file.head_layers):
+        for number in range(depth, depth + file.mtp_layers):
             for tensor in _layer(file, number).values():
                 del file.tensors[tensor.name]
         file.adopt(head, own)
-    prefix, blocks = f"{file.architecture}.", depth + file.head_layers
+    prefix, blocks = f"{file.architecture}.", depth + file.mtp_layers
     changes: dict[str, object] = {f"{prefix}block_count": depth + 1, f"{prefix}nextn_predict_layers": 1}
     for key, value in file.metadata.items():
         per_layer = key.startswith(prefix) and not key.startswith((f"{prefix}rope.", f"{prefix}ple."))
@@ -131,10 +131,10 @@ def _join(file: ModelFile, path: Path) -> None:
 def _misfit(file: ModelFile, head: ModelFile, twin: int) -> str | None:
     if head.architecture != file.architecture:
         return f"it is for {head.architecture!r:.40} models"
-    if not head.head_layers or file.architecture not in _EXTRAS:
+    if not head.mtp_layers or file.architecture not in _EXTRAS:
         return "it holds no MTP head"
-    if head.depth != file.depth or not file.depth:
-        return f"it follows {head.depth} layers, and the model has {file.depth}"
+    if head.layers != file.layers or not file.layers:
+        return f"it follows {head.layers} layers, and the model has {file.layers}"
     for key, value in head.metadata.items():
         wanted = file.metadata.get(key)
         if _SIZES.search(key) and isinstance(value, int) and isinstance(wanted, int) and value != wanted:
@@ -142,11 +142,11 @@ def _misfit(file: ModelFile, head: ModelFile, twin: int) -> str | None:
     theirs, ours = (each.metadata.get("tokenizer.ggml.tokens") for each in (head, file))
     if isinstance(theirs, list) and isinstance(ours, list) and len(theirs) != len(ours):
         return f"its vocabulary has {len(theirs):,} tokens, not {len(ours):,}"
-    own, like = _layer(head, file.depth), _layer(file, twin)
+    own, like = _layer(head, file.layers), _layer(file, twin)
     needed = {name for name in _unstacked(like) if not name.startswith("ple_")}
     needed |= {f"nextn.{name}.weight" for name in _EXTRAS[file.architecture]}
     if missing := needed - _unstacked(own):
-        return f"it lacks blk.{file.depth}.{min(missing)}"
+        return f"it lacks blk.{file.layers}.{min(missing)}"
     for name in sorted(own.keys() & like.keys()):
         if [size for size in own[name].shape if size > 1] != [size for size in like[name].shape if size > 1]:
             return f"{own[name].name} has shape {own[name].shape}, not {like[name].shape}"

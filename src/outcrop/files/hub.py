@@ -88,7 +88,7 @@ def _offer(repo: str, commit: str, head: str, model: Path) -> None:
     if any(gguf_heads(names) for _, names in _snapshots(cache_of(repo))):
         return
     with suppress(ModelError), ModelFile(model) as file:  # whoever opens the model next reports its faults
-        if not file.head_layers:
+        if not file.mtp_layers:
             size = sum(shard.size for shard in describe(repo, commit, shard_names(head), Path())) / 1e9
             log.info("%s has an MTP head for faster decoding (%.2f GB). --mtp %s downloads it.", repo, size, repo)
 

@@ -11,7 +11,7 @@ from outcrop.errors import ModelError
 from outcrop.files.choose import gguf_models
 from outcrop.files.disk import nearest
 from outcrop.files.gguf import ModelFile
-from outcrop.files.header import MAX_HEADER
+from outcrop.files.gguf.header import MAX_HEADER
 from outcrop.files.locate import repository
 
 log = logging.getLogger("outcrop")

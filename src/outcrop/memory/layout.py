@@ -11,13 +11,10 @@ from outcrop.config import Config
 from outcrop.files.gguf import ModelFile, Tensor
 from outcrop.files.quants import QUANTS
 from outcrop.kernels.args import PAGE
-from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, ceil_div, round_up
+from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, round_up
 from outcrop.kernels.ops import Constants, Hot, cached_bytes
+from outcrop.memory.capacity import Capacity
 from outcrop.memory.settings import Settings
-
-DEFAULT_CONTEXT = 32768
-DEPTH, RECURRENT_DEPTH = 28, 4  # the longest drafts for --spec auto; with recurrent state each token needs a slot
-HEAD_ROWS = 4  # sequences that the draft head serves at once
 
 Ids = NDArray[np.int64]
 
@@ -52,20 +49,16 @@ class Experts:
 class Layout:
     def __init__(self, file: ModelFile, config: Config, head: bool = True) -> None:
         self.file, self.settings = file, Settings(file)
-        trained = self.settings.count("context_length", most=1 << 30)
-        self.context = min(trained, DEFAULT_CONTEXT) if config.max_context is None else config.max_context or trained
-        self.sequences, blocks = config.parallel, self.settings.count("block_count", most=1024)
+        self.capacity = capacity = Capacity.of(config, self.settings)
+        blocks = self.settings.count("block_count", most=1024)
         beyond = next((name for name in file.tensors if name.startswith(f"blk.{blocks}.")), None)
         self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
         self.layers = blocks - self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self.has_head = head and self.layers < blocks and config.spec != 0
-        self.page_count = ceil_div(self.context, PAGE) + self.sequences - 1  # each may leave a page part empty
-        self.state_slots = 2 * self.sequences + 1  # a step reads one and writes the other; a window needs a spare
-        self.mark_slots = range(self.state_slots, self.state_slots + 2 * bool(config.prompt_cache))  # for checkpoints
-        self._spec, self.head_rows = config.spec, min(self.sequences, HEAD_ROWS)
-        # Drafts also borrow the slot that each idle sequence would write.
-        drafts = 0 if config.spec == 0 else max((config.spec or RECURRENT_DEPTH) + 1 - self.sequences, 1)
-        self.draft_slots = range(self.mark_slots.stop, self.mark_slots.stop + drafts)
+        self.context, self.sequences, self.page_count = capacity.pool_tokens, capacity.sequences, capacity.pages
+        self.state_slots, self.mark_slots = capacity.running_states, capacity.checkpoint_states
+        self.draft_slots, self.head_rows = capacity.draft_states, capacity.mtp_rows
+        self.hot_pages = capacity.mirror_pages
         self.state_bytes = 0  # of one slot, which holds every layer's state
         self.paged: list[tuple[Array, int]] = []  # each cache, and its bytes per page
         self.kv_type = QUANTS[{"fp16": "F16", "int8": "Q8_0", "f32": "F32"}[config.kv]]
@@ -73,7 +66,6 @@ class Layout:
         self.weights, self.kv, self.state = Region(), Region(), Region()
         # Sparse attention reads little of a long context. That lies in RAM, and a GPU has copies of its hot blocks.
         self.far_kv, self.hot_kv, self.hot_tags = Region(), Region(), Region()
-        self.hot_pages = max(ceil_div(config.kv_resident, PAGE), 1) if config.kv_resident < self.context else 0
         self.constants = Constants(self.weights)
         self.copied: list[tuple[Tensor, Array]] = []
         self.computed: list[tuple[Callable[[], NDArray[np.float32]], Array]] = []
@@ -82,9 +74,11 @@ class Layout:
         self._declared: set[str] = set()
 
     @property
-    def depth(self) -> int:
+    def max_draft(self) -> int:
         """The most draft tokens in a step."""
-        return (RECURRENT_DEPTH if self.state_bytes else DEPTH) if self._spec is None else self._spec
+        return self.capacity.max_draft(recurrent=self.state_bytes > 0)
+
+    depth = max_draft
 
     def state_address(self, slot: int) -> int:
         return self.state.base + slot * self.state_bytes
@@ -132,9 +126,7 @@ class Layout:
         self.tables.append(table)
         return table
 
-    def routed(self, block: str, width: int, hidden: int) -> Experts:
-        count = self.settings.count("expert_count", most=1024)
-        top_k = self.settings.count("expert_used_count", most=min(count, 64))
+    def routed(self, block: str, width: int, hidden: int, count: int, top_k: int) -> Experts:
         fused = self.has(f"{block}ffn_gate_up_exps.weight")
         inner = {"gate_up": 2 * hidden} if fused else {"gate": hidden, "up": hidden}
         tensors = [self.tensor(f"{block}ffn_{name}_exps.weight", count, rows, width) for name, rows in inner.items()]

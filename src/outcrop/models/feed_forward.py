@@ -20,7 +20,9 @@ class Mixture:
         settings = layout.settings
         width = settings.count("embedding_length")
         hidden = settings.count("expert_" * ("expert_feed_forward_length" in settings) + "feed_forward_length")
-        self.experts = layout.routed(block, width, hidden)
+        count = settings.count("expert_count", most=1024)
+        top_k = settings.count("expert_used_count", most=min(count, 64))
+        self.experts = layout.routed(block, width, hidden, count, top_k)
         gate = {f"{block}ffn_gate_inp_shexp": 1} if shared else {}
         self.router = layout.linear(width, {f"{block}ffn_gate_inp": self.experts.count} | gate)
         self.shared = None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from outcrop.errors import ModelError
 from outcrop.files.disk import is_snapshots
-from outcrop.files.header import MAX_HEADER, check_not_placeholder, damaged, incomplete
+from outcrop.files.gguf.header import MAX_HEADER, check_not_placeholder, damaged, incomplete
 
 INDEX = "model.safetensors.index.json"
 REQUIRED = ("config.json", "tokenizer.json")

@@ -9,7 +9,7 @@ import numpy as np
 from outcrop.errors import ModelError
 from outcrop.files.convert.checkpoint import parsing, read_json
 from outcrop.files.convert.settings import Config
-from outcrop.files.header import MAX_ITEMS
+from outcrop.files.gguf.header import MAX_ITEMS
 from outcrop.files.tokens import BYTE, CONTROL, GPT2, NORMAL, SPLITS, UNKNOWN, UNUSED, USER_DEFINED
 
 SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.files.header import ALIGNMENT, ARRAY, MAGIC, NUMBERS, STRING
+from outcrop.files.gguf.header import ALIGNMENT, ARRAY, MAGIC, NUMBERS, STRING
 from outcrop.files.quants import Quant
 
 _KINDS = {np.dtype(code): kind for kind, code in NUMBERS.items()}
