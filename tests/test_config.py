@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
-from outcrop.config import Config, Serving
+from outcrop.config import AutoChunk, Config, Serving
 from outcrop.errors import OutcropError
 
 
@@ -37,11 +39,41 @@ def test_given_beats_environment_beats_default(monkeypatch):
         ("device", []),
         ("deterministic", "maybe"),
         ("spec", 32),
+        ("prefill", "auto:0"),
+        ("prefill", "auto:many"),
+        ("chat_template_kwargs", "[1]"),
+        pytest.param("chat_template_kwargs", "[" * 100_000, id="nested"),
     ],
 )
 def test_bad_values_are_named(name, value):
     with pytest.raises(OutcropError, match=f"^{name} must be .*, not "):
         Config(**{name: value})
+
+
+def test_a_limit_for_the_chunk_is_typed_and_survives_a_copy():
+    config = replace(Config(prefill="auto:512"), spec=0)
+    assert (config.prefill, str(config.prefill), Config(prefill="512").prefill) == (AutoChunk(512), "auto:512", 512)
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "budget"),
+    [
+        ({"reasoning": "on"}, {"enable_thinking": True}, -1),
+        ({"reasoning": "on", "chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}, -1),
+        ({"reasoning": "off"}, None, 0),
+        ({}, None, -1),
+    ],
+)
+def test_reasoning_sets_the_templates_variable_or_the_budget(options, variables, budget):
+    config = Config(**options)
+    assert (config.chat_template_kwargs, config.reasoning_budget) == (variables, budget)
+
+
+@pytest.mark.parametrize("keys", ["", " ", ",", ["secret", ""], ["secret", 5]])
+def test_a_blank_key_is_refused_without_showing_the_others(keys):
+    with pytest.raises(OutcropError, match=r"^api_key ") as caught:
+        Serving(api_key=keys)
+    assert "secret" not in str(caught.value)
 
 
 def test_a_bad_variable_is_named(monkeypatch):

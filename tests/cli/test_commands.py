@@ -17,9 +17,10 @@ import pytest
 from support import llamacpp, scripted
 from support.scripted import PATIENCE
 
-from outcrop.cli import arguments, main
+from outcrop.cli import arguments, flags, main
 from outcrop.cli.terminal import Log
 from outcrop.config import Config, Serving
+from outcrop.errors import OutcropError
 
 TESTS = Path(__file__).parents[1]
 
@@ -64,8 +65,8 @@ def test_flags_become_options(monkeypatch):
     line = "serve -c 36864 -np 4 -t 8 --vram-budget-gib 16 --spec 0 --port 9 --deterministic --expert-cache auto"
     args = arguments.parse([*line.split(), "--allow-host", "a,b", "--allow-host", "c"])
     expected = Config(max_context=36864, threads=8, vram_budget_gib=16, spec=0, kv="f32", deterministic=True)
-    assert (args.model, arguments.options(Config, args)) == ("m.gguf", expected)
-    assert arguments.options(Serving, args) == Serving(port=9, allow_host=("a", "b", "c"))
+    assert (args.model, flags.options(Config, args)) == ("m.gguf", expected)
+    assert flags.options(Serving, args) == Serving(port=9, allow_host=("a", "b", "c"))
 
 
 def test_a_script_for_llama_server_is_understood(monkeypatch):
@@ -83,23 +84,23 @@ def test_a_script_for_llama_server_is_understood(monkeypatch):
     args = arguments.parse(["serve", *script.split()])
     assert " ".join(args.unneeded) == "--jinja -ngl -fa -ub --n-cpu-moe -ot --metrics --no-mmap"
     assert (args.model, args.temperature, args.top_k) == ("a/b:Q4_K_M", 0.6, 0)
-    chat = {"reasoning_budget": 0, "chat_template_kwargs": {"a": 1}}
-    assert arguments.options(Config, args) == Config(max_context=8192, threads=6, kv="int8", prompt_cache=4, **chat)
+    chat = {"reasoning": "off", "reasoning_budget": 0, "chat_template_kwargs": {"a": 1}}
+    assert flags.options(Config, args) == Config(max_context=8192, threads=6, kv="int8", prompt_cache=4, **chat)
     expected = Serving(host="::1", port=7, api_key="k", alias="local", max_tokens=99, idle_unload=60, no_slots=True)
-    assert arguments.options(Serving, args) == expected
+    assert flags.options(Serving, args) == expected
 
 
 @pytest.mark.parametrize(
     ("script", "kv"), [("-ctk f16 -ctv bf16", "fp16"), ("--cache-type-k q4_0 -ctv f16", "int8"), ("-ctv f32", "f32")]
 )
 def test_llama_servers_cache_types_choose_the_nearest_format(script, kv):
-    assert arguments.options(Config, arguments.parse(["serve", "-m", "m", *script.split()])).kv == kv
+    assert flags.options(Config, arguments.parse(["serve", "-m", "m", *script.split()])).kv == kv
 
 
 def test_no_draft_flag_of_llama_server_stops_a_script():
     declared = re.findall(r'common_arg\(\s*\{(".*?")\}(, ")?', (llamacpp.source() / "common/arg.cpp").read_text())
     drafts = [each for each in declared if re.search('draft|"--spec-', each[0])]
-    words = [[flag, "1"][: 1 + bool(value)] for flags, value in drafts for flag in re.findall('"(-.*?)"', flags)]
+    words = [[flag, "1"][: 1 + bool(value)] for names, value in drafts for flag in re.findall('"(-.*?)"', names)]
     args = arguments.parse(["serve", "-m", "m", *itertools.chain(*words), "--spec-min-p", "0.5"])
     assert (len(args.unneeded) > 60, args.spec_min_p) == (True, 0.5)
 
@@ -111,10 +112,34 @@ def test_llama_server_flags_that_would_matter_are_refused(flag, capsys):
     assert flag in capsys.readouterr().err
 
 
+def test_llama_servers_switches_that_change_what_clients_get_are_honoured():
+    def parsed(script):
+        return arguments.parse(["serve", "-m", "m", *script.split()])
+
+    args = parsed('--no-ui -rea on --chat-template-kwargs {"a":1} --reasoning-format deepseek')
+    assert flags.options(Serving, args).no_webui
+    assert flags.options(Config, args).chat_template_kwargs == {"enable_thinking": True, "a": 1}
+    assert args.unneeded == ["--reasoning-format"]
+    with pytest.raises(OutcropError, match="--reasoning-format none is not available"):
+        parsed("--reasoning-format none")
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["--api-key", "--api-key-file", "--host", "OUTCROP_API_KEY", "OUTCROP_API_KEY_FILE", "LLAMA_API_KEY"],
+)
+def test_an_unset_shell_variable_does_not_open_the_server(source, monkeypatch, capsys):
+    words = [source, ""] if source.startswith("-") else []
+    if not words:
+        monkeypatch.setenv(source, "")
+    assert main(["serve", "-m", "./absent.gguf", "--port", "0", *words]) == 1
+    assert capsys.readouterr().err.startswith(f"error: {source} is empty.")
+
+
 def test_serve_applies_its_defaults_and_unloads_without_the_hub_or_grammars(model, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    flags = ["--port", "0", "-ngl", "99", "--jinja", "--temp", "0.25", "-n", "3", "--idle-unload", "0.01", "--no-slots"]
-    with process("serve", "-m", model, *flags) as child:
+    words = ["--port", "0", "-ngl", "99", "--jinja", "--temp", "0.25", "-n", "3", "--idle-unload", "0.01", "--no-slots"]
+    with process("serve", "-m", model, *words) as child:
         said = [*itertools.takewhile(lambda line: "is unloaded" not in line, child.stderr)]
         assert not re.findall("huggingface_hub|llguidance", "".join(said))
         assert [line.split(": ")[-1] for line in said if "llama-server" in line] == ["-ngl --jinja\n"]
@@ -127,8 +152,15 @@ def test_serve_applies_its_defaults_and_unloads_without_the_hub_or_grammars(mode
 
 def test_every_option_is_in_the_manual():
     manual = (TESTS.parent / "docs/options.md").read_text()
-    names = [*Config.declared(), *Serving.declared(), *arguments.SAMPLING]
+    names = [*Config.declared(), *Serving.declared(), *flags.SAMPLING]
     assert [name for name in names if not re.search(f"`--{name.replace('_', '-')}[ `]", manual)] == []
+
+
+def test_the_list_of_commands_needs_no_library():
+    command = [sys.executable, "-X", "importtime", "-m", "outcrop", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "doctor" in result.stdout
+    assert not re.findall(r"\b(pydantic|numpy|rich)\b", result.stderr)
 
 
 def test_help_imports_nothing_heavy():
@@ -140,8 +172,8 @@ def test_help_imports_nothing_heavy():
 
 def test_run_prints_the_answer_alone_on_stdout(stand_in, model, capsys):
     stand_in.script = b"[red]Paris\x1b[0m. More"
-    flags = ["-n", "50", "--temperature", "0", "--stop", " More", "--logit-bias", "5=-1.5", "--system", "S"]
-    assert main(["run", "-m", model, *flags, "Where?"]) == 0
+    words = ["-n", "50", "--temperature", "0", "--stop", " More", "--logit-bias", "5=-1.5", "--system", "S"]
+    assert main(["run", "-m", model, *words, "Where?"]) == 0
     out, err = capsys.readouterr()
     assert out == "[red]Paris\x1b[0m.\n"
     assert "Loading [bold]weights" in err

@@ -58,7 +58,7 @@ def test_a_key_file_without_keys_does_not_leave_the_server_open(tmp_path, conten
         app.Server(Serving(port=0, api_key_file=tmp_path / "keys"))
 
 
-@pytest.mark.parametrize(("seems", "key", "warned"), [("0.0.0.0", "", 1), ("0.0.0.0", "k", 0), ("127.0.0.1", "", 0)])
+@pytest.mark.parametrize(("seems", "key", "warned"), [("0.0.0.0", (), 1), ("0.0.0.0", "k", 0), ("127.0.0.1", (), 0)])
 def test_listening_beyond_loopback_without_a_key_is_loud(monkeypatch, caplog, seems, key, warned):
     monkeypatch.setattr(socket.socket, "getsockname", lambda _: (seems, 1))  # it still listens on loopback only
     with app.Server(Serving(port=0, api_key=key)):

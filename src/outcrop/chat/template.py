@@ -18,10 +18,10 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from outcrop import system
 from outcrop.chat.stream import unfinished
 from outcrop.chat.tokenizer import Tokenizer, Tokens, any_of
 from outcrop.errors import ModelError, OutcropError, RequestError
+from outcrop.text import read_text
 
 # Put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged through
 # whatever a template does to text (JSON, repr, changes of case), and no message can guess them.
@@ -68,7 +68,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def read_template(name: str) -> str:
     try:
-        if not (source := system.read_text(name)).strip():
+        if not (source := read_text(name)).strip():
             raise ValueError("it is empty")
         _Sandbox().parse(source)
     except (OSError, ValueError, RecursionError, jinja2.TemplateError) as error:

@@ -14,7 +14,7 @@ from itertools import chain
 from outcrop.api.generation import speeds
 from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Conversation
-from outcrop.cli.arguments import SAMPLING, answer_options, options
+from outcrop.cli.flags import SAMPLING, answer_options, given, options
 from outcrop.cli.terminal import bars, plain, say, write
 from outcrop.config import Config, Serving
 from outcrop.engine.request import Progress
@@ -154,8 +154,7 @@ def serve(args: Namespace) -> None:
         # 5 ms for a handler to let go, nor for a collection that walks everything loaded so far.
         sys.setswitchinterval(0.0005)
         gc.freeze()
-        defaults = {name: value for name, value in vars(args).items() if name in SAMPLING and name != "max_tokens"}
-        runtime.sampling = runtime.sampling.updated(defaults)
+        runtime.sampling = runtime.sampling.updated(given(SAMPLING, args))
         signal.signal(signal.SIGTERM, terminate)
         server.serve(runtime)
         say(f"Listening on {server.url}")

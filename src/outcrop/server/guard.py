@@ -10,10 +10,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outcrop import system
 from outcrop.config import Serving
 from outcrop.errors import OutcropError
 from outcrop.server.errors import refusal
+from outcrop.text import read_text
 
 MAX_BODY = 32 << 20
 KEYLESS = re.compile("/health|/v1/health|/|/web/[^/]+")  # paths that anyone may read
@@ -35,7 +35,7 @@ def api_keys(options: Serving) -> list[str]:
     if not options.api_key_file:
         return [*options.api_key]
     try:
-        lines = [line.strip() for line in system.read_text(options.api_key_file).splitlines()]
+        lines = [line.strip() for line in read_text(options.api_key_file).splitlines()]
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise OutcropError(f"Cannot read {options.api_key_file}: {reason}. Check --api-key-file.") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from outcrop.config import Config
+from outcrop.config import AutoChunk, Config
 from outcrop.kernels.memory import SLACK, ceil_div, round_up
 from outcrop.kernels.ops import THIN_ROWS
 from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
@@ -28,7 +28,7 @@ def bucket_rows(chunk: int, sequences: int) -> list[int]:
 
 def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
     best = CPU_CHUNK if hardware.vram is None else GPU_CHUNK
-    given = int(config.prefill[5:]) if isinstance(config.prefill, str) else config.prefill
+    given = config.prefill.max_tokens if isinstance(config.prefill, AutoChunk) else config.prefill
     window = config.prefill_window if needs.layers else None
     return min(given or best, needs.context, window or needs.context)
 

@@ -1,0 +1,42 @@
+"""The one place where the user's bytes become text: files, pipes and arguments.
+
+Text is UTF-8, or UTF-16 that starts with a byte order mark, whatever the locale. Line endings become "\\n".
+"""
+
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import webencodings
+
+from outcrop import system
+
+MAX_FILE_BYTES = 1 << 20
+NOT_TEXT = "it is not UTF-8 text, nor UTF-16 with a byte order mark"
+
+
+def decode(chunks: Iterable[bytes]) -> Iterator[str]:
+    """The text, in pieces as the chunks arrive. Raises ValueError with a clause that says what is wrong."""
+    line_endings = io.IncrementalNewlineDecoder(None, translate=True)
+    try:
+        pieces, _ = webencodings.iter_decode(chunks, "utf-8", errors="strict")
+        for piece in pieces:
+            if "\0" in piece:
+                raise ValueError(NOT_TEXT)
+            yield line_endings.decode(piece)
+    except UnicodeError:
+        raise ValueError(NOT_TEXT) from None
+    yield line_endings.decode("", final=True)
+
+
+def read_stream(stream: io.BufferedIOBase, max_bytes: int) -> str:
+    data = stream.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise ValueError(f"it has over {max_bytes:,} bytes")
+    return "".join(decode([data]))
+
+
+def read_text(name: str | Path) -> str:
+    """A small file. Raises OSError or ValueError."""
+    with system.user_path(name).open("rb") as file:
+        return read_stream(file, MAX_FILE_BYTES)
