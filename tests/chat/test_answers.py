@@ -8,8 +8,8 @@ import pytest
 from support.chatting import ask, joined, play, refused, tool
 
 from outcrop.chat import formats
-from outcrop.chat.parser import Parser
-from outcrop.chat.prompter import AnswerFormat
+from outcrop.chat.answer.format import AnswerFormat
+from outcrop.chat.answer.parser import Parser
 from outcrop.chat.tools import read_tools
 
 STRING = {"type": "string"}

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from outcrop.chat.stream import TextStream
+from outcrop.chat.answer.stops import TextStream
 
 
 def play(parts, stops=()):

@@ -4,7 +4,7 @@ import pytest
 from support.chatting import source
 from support.scripted import BOS, CHATML, END, METADATA, START, THINK
 
-from outcrop.chat.template import Template
+from outcrop.chat.prompt.template import Template
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.errors import ModelError, RequestError
 

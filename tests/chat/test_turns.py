@@ -1,7 +1,7 @@
 import pytest
 from support.scripted import CHATML, METADATA, TOKENS
 
-from outcrop.chat.template import Template
+from outcrop.chat.prompt.template import Template
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.turns import Turns
 

@@ -74,7 +74,8 @@ class Dictation:
         if self.guide:
             if (mask := self.guide.allowed()) is not None and not mask[token // 32] >> token % 32 & 1:
                 self.refused.append(token)
-            self.guide.accept(token)
+            return self.guide.accept(token)
+        return token
 
 
 def dictate(runtime, call):

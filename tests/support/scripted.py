@@ -5,6 +5,7 @@
 
 import itertools
 import math
+import random
 import sys
 import threading
 import types
@@ -34,6 +35,7 @@ METADATA = {
     "tokenizer.chat_template": CHATML,
 }
 WAIT = "wait"  # in a script: stall here until cancelled
+MAX_OVERRULED_ENDS = 500  # times that a model tries to end, before its answer counts as cut by the limit
 PATIENCE = 30  # seconds before a test gives up on something that should happen at once
 
 
@@ -53,12 +55,27 @@ def write_model(path, changes=None):
 class Run:
     def __init__(self, request):
         self.request, self.cancelled = request, threading.Event()
+        self.overruled = []  # the script's tokens that the mask did not allow
+
+
+def permits(mask, token):
+    return mask is None or (token // 32 < len(mask) and bool(mask[token // 32] >> token % 32 & 1))
+
+
+def obey(guide, wanted, rng):
+    """The token that a model says which wants `wanted`: that one if the mask allows it, else any that it allows."""
+    if not guide:
+        return wanted
+    if not permits(mask := guide.allowed(), wanted):
+        wanted = int(rng.choice(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))
+    return guide.accept(wanted)
 
 
 class Scheduler:
     """Answers with `script`: token ids, WAIT, an Event to wait for, or an error to fail with.
 
-    Without one it counts on from the prompt.
+    It obeys the request's mask, as a real model must, and wants to end once the script has run out. Without a script
+    it counts on from the prompt.
     """
 
     script = None
@@ -104,7 +121,8 @@ class Scheduler:
         if request.score_prompt:
             emit(Scored(tuple(Token(token, -1.5, ((0, -0.5),)) for token in request.prompt[1:])))
         counting = (token % self.vocab_size for token in itertools.count(request.prompt[-1] + 1))
-        for step in counting if self.script is None else [*self.script, END]:
+        rng = random.Random(0)
+        for step in counting if self.script is None else [*self.script, *[END] * MAX_OVERRULED_ENDS]:
             if count == request.max_tokens:
                 return finished("limit")
             if size + count == self.context:
@@ -118,6 +136,13 @@ class Scheduler:
                 run.cancelled.wait()
                 return finished("cancelled")
             if request.sampling.logit_bias.get(step) != -math.inf:
+                try:
+                    said = obey(request.guide, step, rng)
+                except OutcropError as error:
+                    return Failed(error)
+                if said != step:
+                    run.overruled.append(step)
+                step = said
                 top = tuple((step + rank, -0.5 - rank) for rank in range(request.n_probs))
                 emit(Token(step, -0.5 if top else None, top))
                 count += 1

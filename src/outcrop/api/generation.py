@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Literal
 
+from outcrop.chat.answer.format import AnswerFormat
+from outcrop.chat.answer.parser import Parser
+from outcrop.chat.answer.stops import TextStream
 from outcrop.chat.conversation import CallDelta
-from outcrop.chat.parser import Parser
-from outcrop.chat.prompter import AnswerFormat
-from outcrop.chat.stream import TextStream
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.engine.request import Event, Failed, Progress, Request, Scored, Timings, Token
 from outcrop.errors import OutcropError

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from outcrop.chat.prompter import AnswerFormat
+from outcrop.chat.answer.format import AnswerFormat
 
 
 @dataclass(frozen=True)

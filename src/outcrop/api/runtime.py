@@ -17,12 +17,13 @@ from outcrop.api.options import ServerOptions, answer_options, file_sampling
 from outcrop.api.prompt import Prompt
 from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
-from outcrop.chat import infill, template
+from outcrop.chat import infill
+from outcrop.chat.answer.constraint import guide
+from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.conversation import Constraint, Conversation
-from outcrop.chat.guide import guide
-from outcrop.chat.prompter import AnswerFormat, Prompter
+from outcrop.chat.prompt.prompter import Prompter
+from outcrop.chat.prompt.template import RenderedPrompt, Template, read_template
 from outcrop.chat.realign import realign
-from outcrop.chat.template import Template, read_template
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
@@ -33,7 +34,7 @@ from outcrop.files.head import attach
 from outcrop.files.locate import locate
 
 if TYPE_CHECKING:
-    from outcrop.chat.grammar import Grammars
+    from outcrop.chat.answer.grammar import Grammars
     from outcrop.engine.scheduler import Scheduler
 
 IN_PROCESS = ServerOptions()
@@ -108,7 +109,7 @@ class Runtime:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from outcrop.chat.grammar import Grammars  # so that llguidance loads only when something is enforced
+        from outcrop.chat.answer.grammar import Grammars  # so that llguidance loads only when something is enforced
 
         return Grammars(self.tokenizer)
 
@@ -133,7 +134,7 @@ class Runtime:
         experts = None if self.unloader.unloaded else monitor.experts()
         return Activity(plan=monitor.plan, experts=experts, samples=monitor.samples(), requests=monitor.requests())
 
-    def _render(self, conversation: Conversation) -> tuple[template.Prompt, AnswerFormat]:
+    def _render(self, conversation: Conversation) -> tuple[RenderedPrompt, AnswerFormat]:
         if not self.prompter:
             raise RequestError(
                 f"{self.name} has no chat template, so it can only continue text. Use an instruct model, or give "

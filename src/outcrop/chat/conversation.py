@@ -14,6 +14,7 @@ class Constraint:
     kind: Literal["json_schema", "grammar"]
     source: Json | str  # a schema; or a grammar in GBNF or Lark, which are told apart by their syntax
     field: str = "json_schema"  # the request's own name for it, for errors
+    strict: bool = False  # whether a schema is refused if one of its keywords cannot be enforced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,9 @@ class Conversation:
     messages: Sequence[Json]
     tools: Sequence[Json] = ()
     tool_choice: str | Json = "auto"  # auto, none, required, or {"type": "function", "function": {"name": ...}}
+    allowed_tools: Sequence[str] | None = None  # the names that may be called; the prompt still shows every tool
     parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True  # False: the prompt ends with the last message, and opens no turn
     constraint: Constraint | None = None  # on the answer after its reasoning; tools may still be called instead
     thinking: bool | None = None  # None: the template's default
     reasoning_effort: str | None = None  # none (thinking off), minimal, low, medium, high, xhigh or max

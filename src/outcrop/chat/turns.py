@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 import numpy as np
 
-from outcrop.chat.template import Template
+from outcrop.chat.prompt.template import Template
 from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.errors import OutcropError
 

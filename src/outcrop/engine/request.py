@@ -23,7 +23,11 @@ class TokenConstraint(Protocol):
         Token t is bit t % 32 of word t // 32, and missing words are 0. None allows every token.
         """
 
-    def accept(self, token: int) -> None: ...
+    def accept(self, token: int) -> int:
+        """Takes the sampled token, and returns the one that the sequence gets. Only an end token is ever replaced.
+
+        The answer goes on after a replacement, and whatever was drafted from that place on is void.
+        """
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from outcrop.chat.stream import unfinished
+from outcrop.chat.answer.stops import unfinished
 from outcrop.chat.tokenizer import Tokenizer, Tokens, any_of
 from outcrop.errors import ModelError, OutcropError, RequestError
 from outcrop.text import read_text
@@ -30,14 +30,14 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @dataclass(frozen=True)
-class Prompt:
+class RenderedPrompt:
     text: str
     quoted: frozenset[int]  # offsets at which a control token's text came from a message, and is only text
 
-    def followed_by(self, marked: str) -> "Prompt":
+    def followed_by(self, marked: str) -> "RenderedPrompt":
         parts = marked.split(MARK)
         places = accumulate(map(len, parts[:-1]))
-        return Prompt(self.text + "".join(parts), self.quoted | {len(self.text) + place for place in places})
+        return RenderedPrompt(self.text + "".join(parts), self.quoted | {len(self.text) + place for place in places})
 
     def encode(self, tokenizer: Tokenizer) -> Tokens:
         return tokenizer.encode_array(self.text, quoted=self.quoted)
@@ -140,7 +140,9 @@ class Template:
         mark_key = cache(lambda key: quote(key) if isinstance(key, str) else key)
         return mark(whole)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> Prompt:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> RenderedPrompt:
         """The prompt for the assistant's next turn. `variables` are the template's own, like `enable_thinking`."""
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **(variables or {})}
         try:
@@ -152,4 +154,4 @@ class Template:
         except Exception as error:  # a template can fail in any way on messages that it did not expect
             reason = str(error).replace(MARK, "")
             raise RequestError(f"The model's chat template does not accept these messages: {reason}") from error
-        return Prompt("", frozenset()).followed_by(marked)
+        return RenderedPrompt("", frozenset()).followed_by(marked)

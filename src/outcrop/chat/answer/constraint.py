@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.formats import NAME
-from outcrop.chat.prompter import AnswerFormat
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.errors import RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from outcrop.chat.grammar import Grammars
+    from outcrop.chat.answer.grammar import Grammars
 
 Mask = NDArray[np.uint32]
 TAIL = 512  # bytes in which a marker is looked for
@@ -91,7 +91,11 @@ class AnswerGuide:
             reason = " ".join(next(filter(None, (each.get_error() for each in failed)), "").split())[:200]
             raise RequestError(f"The answer's schema or grammar failed midway ({reason}). Simplify it.")
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int) -> int:
+        self._advance(token)
+        return token
+
+    def _advance(self, token: int) -> None:
         if token in self._tokenizer.end_tokens:
             return
         if forced := bool(self._forced):

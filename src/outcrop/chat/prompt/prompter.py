@@ -1,41 +1,22 @@
 """From a conversation to a prompt: finds out what a template can do, and makes up for what it cannot."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from outcrop.chat import formats, history
-from outcrop.chat.conversation import Constraint, Conversation, Json
-from outcrop.chat.history import Message
-from outcrop.chat.template import Prompt, Template, Verbatim
+from outcrop.chat import formats
+from outcrop.chat.answer.format import AnswerFormat, Thoughts
+from outcrop.chat.conversation import Conversation, Json
+from outcrop.chat.prompt import history
+from outcrop.chat.prompt.history import Message
+from outcrop.chat.prompt.template import RenderedPrompt, Template, Verbatim
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.tools import Tool, as_json, read_tools
 from outcrop.errors import RequestError
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 PROBE = "outcrop_probe"
-
-
-@dataclass(frozen=True)
-class Thoughts:
-    opener: str = "<think>"
-    closer: str = "</think>"
-    pad: str = "\n"  # inside each tag, and twice after the closing one
-
-
-@dataclass(frozen=True)
-class AnswerFormat:
-    """What an answer may hold. Its parser and its guide both follow this. The default is plain text."""
-
-    thoughts: Thoughts = Thoughts()
-    reasoning: Literal["possible", "open", "over"] = "over"  # at the end of the prompt
-    budget: int = -1
-    format: formats.Format = formats.QWEN_JSON
-    tools: tuple[Tool, ...] = ()  # those that may be called
-    choice: Literal["auto", "none", "required"] = "auto"
-    parallel: bool = True
-    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +27,26 @@ class Abilities:
     calls: bool  # it shows past ones
     notes: bool  # it shows a later system message in its place
     repeats: bool  # it lets a role speak twice in a row
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What works with a template, with all that Outcrop adds to it. The names are llama-server's."""
+
+    supports_system_role: bool
+    supports_tools: bool
+    supports_tool_calls: bool
+    supports_parallel_tool_calls: bool
+    supports_preserve_reasoning: bool
+
+
+def _allowed(tools: dict[str, Tool], names: Sequence[str] | None) -> dict[str, Tool]:
+    if names is None:
+        return tools
+    for name in names:
+        if name not in tools:
+            raise RequestError(f"allowed_tools names {name!r:.80}, which is not in tools. Declare it, or leave it out.")
+    return {name: tool for name, tool in tools.items() if name in names}
 
 
 def _choose(choice: str | Json, tools: dict[str, Tool]) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"]]:
@@ -86,6 +87,17 @@ class Prompter:
             calls=PROBE in self._probe(called, {"role": "tool", "content": "r", "tool_call_id": call["id"]}),
             notes=PROBE in noted.partition("ANSWER")[2],
             repeats=PROBE in self._probe({"role": "user", "content": PROBE}),
+        )
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        thought = {"role": "assistant", "content": "a", "reasoning_content": PROBE}
+        return Capabilities(
+            supports_system_role=bool(self._probe()),
+            supports_tools=True,
+            supports_tool_calls=True,
+            supports_parallel_tool_calls=self.format.between is not None,
+            supports_preserve_reasoning=PROBE in self._probe(thought, {"role": "user", "content": "q"}),
         )
 
     @cached_property
@@ -159,13 +171,13 @@ class Prompter:
             turns[-1].append(message)
         return [{**t[0], "content": "\n\n".join(m["content"] for m in t)} if t[1:] else t[0] for t in turns]
 
-    def render(self, conversation: Conversation) -> tuple[Prompt, AnswerFormat]:
+    def render(self, conversation: Conversation) -> tuple[RenderedPrompt, AnswerFormat]:
         tools = read_tools(conversation.tools)
-        callable_tools, choice = _choose(conversation.tool_choice, tools)
+        callable_tools, choice = _choose(conversation.tool_choice, _allowed(tools, conversation.allowed_tools))
         variables, budget = self._controls(conversation)
         messages = history.tidy(conversation.messages, tools, self._template.source)
         continues = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        begun = messages.pop() if continues else {}
+        begun = messages.pop() if continues and conversation.add_generation_prompt else {}
         if begun.get("content") and conversation.constraint:
             raise RequestError(
                 f"{conversation.constraint.field} cannot apply to an answer that is already begun. Drop one of them."
@@ -173,7 +185,8 @@ class Prompter:
         messages = self._fit(messages)
         if shown := [tool.shown for tool in tools.values() if not tool.deferred]:
             self._teach(messages, shown)
-        prompt = self._template.render(messages, {"tools": shown or None} | variables)
+        given = {"tools": shown or None, "add_generation_prompt": conversation.add_generation_prompt}
+        prompt = self._template.render(messages, given | variables)
         prompt, reasoning = self._begin(prompt, begun.get("reasoning_content", ""), begun.get("content", ""), budget)
         parallel = bool(conversation.parallel_tool_calls)
         return prompt, AnswerFormat(
@@ -181,8 +194,8 @@ class Prompter:
         )
 
     def _begin(
-        self, prompt: Prompt, thought: str, said: str, budget: int
-    ) -> tuple[Prompt, Literal["possible", "open", "over"]]:
+        self, prompt: RenderedPrompt, thought: str, said: str, budget: int
+    ) -> tuple[RenderedPrompt, Literal["possible", "open", "over"]]:
         """Adds what the assistant has already thought and said, and tells where that leaves its reasoning."""
         tags, quote, ending = self._thoughts, self._template.quote, prompt.text[-64:].rstrip()
         if said.startswith(tags.opener):

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
 
+from outcrop.chat.answer.format import AnswerFormat
+from outcrop.chat.answer.stops import unfinished
 from outcrop.chat.conversation import CallDelta
 from outcrop.chat.formats import ARGUMENTS_END, ID, KEY, NAME, VALUE_END
-from outcrop.chat.prompter import AnswerFormat
-from outcrop.chat.stream import unfinished
 from outcrop.chat.tokenizer import any_of
 from outcrop.chat.tools import WORD, Tool, choices, type_of
 
