@@ -22,7 +22,7 @@ LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors quote the answer
 # JSON is on one line, since a model that is offered free white space can write it for ever. Arguments are spaced as
 # templates replay them.
 ANSWER = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-ARGUMENTS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ARGUMENTS = ANSWER
 PLAIN = {"type", "properties", "required", "description", "title", "$schema", "$defs"}  # takes no other arguments
 ANY = "/(?s:.*)/"
 XML = f"""
