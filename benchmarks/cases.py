@@ -11,6 +11,7 @@ from statistics import mean
 
 from common import answer, drift, engine, ids, parse, show
 
+from outcrop.runner.loaded import Program
 from outcrop.sampling import Sampling
 
 SAMPLED = Sampling(temperature=1, top_k=40, top_p=0.95, min_p=0)
@@ -28,12 +29,12 @@ def measure(scheduler, **fields):
     }
 
 
-def set_split(runner, share):
+def set_split(loaded, share):
     """What --pcie-frac does, without loading the model again, between two steps. A negative share is `auto`."""
-    recordings = [recording for _, recording in runner.steps]
+    recordings = [program.recording for program in loaded.steps]
     for launch in (launch for each in recordings for launch in each.launches if launch.kernel == "dispatch"):
         launch.args.pull_share = share
-    runner.steps = list(zip(runner.device.prepare([each.launches for each in recordings]), recordings, strict=True))
+    loaded.steps[:] = map(Program, loaded.device.prepare([each.launches for each in recordings]), recordings)
 
 
 def main(model, *options):
@@ -41,13 +42,13 @@ def main(model, *options):
     sampled, splits = given.pop("sampled", None), given.pop("splits", "")
     with engine(model, **given) as scheduler:
         answer(scheduler, ids(scheduler, 1000, 256), 64)  # warms the clocks, and times the lanes
-        result = {"options": " ".join(options), "slots": scheduler.runner.plan.cache_slots} | measure(scheduler)
+        result = {"options": " ".join(options), "slots": scheduler.loaded.plan.cache_slots} | measure(scheduler)
         result["prefill_4k_tps"] = 4096e3 / answer(scheduler, ids(scheduler, 50000, 4096), 1).timings.prompt_ms
         show(result | {"drift": drift(scheduler)})
         if sampled:
             show({"sampled": True} | measure(scheduler, sampling=SAMPLED))
         for share in filter(None, splits.split(",")):
-            scheduler._errand(partial(set_split, scheduler.runner, -1 if share == "auto" else float(share)))
+            scheduler._errand(partial(set_split, scheduler.loaded, -1 if share == "auto" else float(share)))
             show({"split": share} | measure(scheduler))
 
 

@@ -67,7 +67,7 @@ def answer(scheduler, prompt, count, **fields):
 
 def drift(scheduler, neighbours=0):
     """As race.py measures it, while that many others are answered. None for a model that has no reference."""
-    layout = scheduler.runner.layout
+    layout = scheduler.loaded.layout
     reference, metadata = Path(__file__).with_name(f"reference-{layout.layers}.json"), layout.file.metadata
     varied = "general.description" in metadata  # by an option of make_model.py other than --layers
     if metadata.get("general.name") != "yardstick" or varied or not reference.exists():

@@ -17,7 +17,7 @@ def main(model, *options):
         drafter.pace.time_step = lambda *step: (steps.append(step), time_step(*step))
         answer(scheduler, ids(scheduler, next(topics), 256), 256)
         for name, depth in (("auto", None), ("three", 3)):  # one load serves both
-            drafter._config, steps[:] = replace(scheduler.runner.config, spec=depth), []
+            drafter._config, steps[:] = replace(scheduler.loaded.config, spec=depth), []
             found = [answer(scheduler, ids(scheduler, next(topics), 256), 256) for _ in range(3)]
             result[f"{name}_tps"] = median(each.tps for each in found)
             result[f"{name}_right"] = [

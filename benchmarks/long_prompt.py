@@ -15,7 +15,7 @@ MIB = 1 << 20
 def main(model, lengths, *options):
     with engine(model, **parse(options)) as scheduler:
         answer(scheduler, ids(scheduler, 1000, 256), 32)  # warms the cache and the clocks
-        plan, first = scheduler.runner.plan, 10000
+        plan, first = scheduler.loaded.plan, 10000
         for length in map(int, lengths.split(",")):
             found = answer(scheduler, ids(scheduler, first, length), 128)
             speeds = {"prefill_tps": 1e3 * length / found.timings.prompt_ms, "decode_tps": found.tps}

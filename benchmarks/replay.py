@@ -4,6 +4,7 @@ python benchmarks/replay.py MODEL [TEXT_FILE ...]      without files, runs of id
 """
 
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -12,24 +13,25 @@ from outcrop.chat.tokenizer import Tokenizer
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import Pools
+from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
-from outcrop.runner.step_buffers import BatchItem
+from outcrop.runner.work import BatchItem, Step
 
 LENGTH, SHARES, HALF_LIVES = 512, (0.25, 0.375, 0.5), (4, 16, 64, 256)
 
 
 def routes(file, texts):
     """[token, layer, expert]: whether it was chosen, which shows as a jump in its fading heat."""
-    runner, found = Runner(file, Config(device="cpu", max_context=LENGTH, quiet=True, spec=0)), []
-    for tokens in texts:
-        holding = Pools(runner.layout.page_count, runner.layout.state_slots).open(len(tokens))
-        for _ in tokens:
-            before = runner.homes.tiers.places(0).heat
-            runner.start([BatchItem(tokens, holding, 1)])
-            runner.finish()
-            holding.commit(1)
-            found.append(runner.homes.tiers.places(0).heat > before * 0.99 + 0.5)
-    runner.close()
+    config = Config(device="cpu", max_context=LENGTH, quiet=True, spec=0)
+    found = []
+    with closing(load(file, config)) as loaded, closing(Runner(loaded)) as runner:
+        for tokens in texts:
+            memory = Pools(loaded.layout.capacity.pages, loaded.layout.capacity.running_states).open(len(tokens))
+            for _ in tokens:
+                before = runner.expert_places().heat
+                runner.run(Step([BatchItem(tokens, memory, 1)]))
+                memory.commit(1)
+                found.append(runner.expert_places().heat > before * 0.99 + 0.5)
     return np.array(found)
 
 

@@ -29,18 +29,15 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
 def pace(runner, hold):
-    start, finish, began = runner.start, runner.finish, [0.0]
+    run = runner.run
 
-    def paced_start(*args, **kwargs):
-        began[0] = time.perf_counter()
-        return start(*args, **kwargs)
-
-    def paced_finish():
-        result = finish()
-        time.sleep(max(began[0] + hold[0] - time.perf_counter(), 0))
+    def paced(*args):
+        began = time.perf_counter()
+        result = run(*args)
+        time.sleep(max(began + hold[0] - time.perf_counter(), 0))
         return result
 
-    runner.start, runner.finish = paced_start, paced_finish
+    runner.run = paced
 
 
 def direct(runtime, options):

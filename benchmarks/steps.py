@@ -15,19 +15,20 @@ from common import parse
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import Pools
+from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
-from outcrop.runner.step_buffers import BatchItem, SampleSpec
+from outcrop.runner.work import BatchItem, Refill, SampleSpec, Step
 
 CASES = {"1 row": ([1], 100), "4 rows": ([4], 30), "4 sequences": ([1] * 4, 60), "400": ([400], 3), "4096": ([4096], 2)}
 
 
-def kernels(runner, step):
+def kernels(launches, step):
     """Kernels overlap, so each is charged the time from the end of the one before to its own."""
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         step(), step()
-    events, launches = profiler.profiler.kineto_results.events(), runner._recording.launches
+    events = profiler.profiler.kineto_results.events()
     spans = sorted((each.start_ns(), each.duration_ns()) for each in events if each.name().startswith("run_"))
     spent, counts, end = Counter(), Counter(), spans[-len(launches)][0]
     for (start, duration), launch in zip(spans[-len(launches) :], launches, strict=True):
@@ -40,32 +41,37 @@ def kernels(runner, step):
 
 def main(model, *options):
     config = Config(**{"max_context": 36864, "quiet": True, "spec": 0} | parse(options))
-    runner = Runner(ModelFile(Path(model)), config)
-    pools = Pools(runner.layout.page_count, runner.layout.state_slots)
-    holdings = [pools.open(length) for length in (22000, 1000, 1000, 1000)]
-    texts = [[(1000 + 40000 * n + i) % runner.model.vocabulary for i in range(22000)] for n in range(4)]
+    loaded = load(ModelFile(Path(model)), config)
+    runner = Runner(loaded)
+    limits = runner.limits
+    pools = Pools(loaded.layout.capacity.pages, loaded.layout.capacity.running_states)
+    memories = [pools.open(length) for length in (22000, 1000, 1000, 1000)]
+    texts = [[(1000 + 40000 * n + i) % limits.vocabulary for i in range(22000)] for n in range(4)]
 
     def step(counts):
         began = time.perf_counter()
-        parts = [BatchItem(*each, [SampleSpec()]) for each in zip(texts, holdings, counts, strict=False)]
-        runner.start(parts)
-        runner.finish()
-        for part in parts:
-            part.holding.commit(part.count)
+        items = [BatchItem(*each, [SampleSpec()]) for each in zip(texts, memories, counts, strict=False)]
+        runner.run(Step(items))
+        for item in items:
+            item.memory.commit(item.count)
         return 1e3 * (time.perf_counter() - began)
 
-    step([min(64, runner.plan.chunk // 4)] * 4)
+    step([min(64, limits.chunk // 4)] * 4)
     for name, (counts, repeats) in CASES.items():
-        if sum(counts) > runner.plan.chunk:
+        if sum(counts) > limits.chunk:
             continue
-        while runner.owes:
-            runner.refill()
-        before, ms = runner.totals.copy(), median(step(counts) for _ in range(repeats))
-        lanes = {key: round((runner.totals - before)[key] / repeats) for key in ("hits", "pulls", "misses")}
+        while runner.can_refill:
+            runner.run(Refill())
+        before = runner.total_cost
+        ms = median(step(counts) for _ in range(repeats))
+        cost = runner.total_cost.minus(before)
+        lanes = {lane: round(getattr(cost, lane) / repeats) for lane in ("hits", "pulls", "misses")}
         print(f"{name}: {ms:.2f} ms, {lanes}")
-        if runner.gpu and find_spec("torch"):
-            kernels(runner, lambda counts=counts: step(counts))
+        if limits.on_gpu and find_spec("torch"):
+            size = next(i for i, bucket in enumerate(loaded.plan.buckets) if bucket.rows >= sum(counts))
+            kernels(loaded.steps[size].recording.launches, lambda counts=counts: step(counts))
     runner.close()
+    loaded.close()
 
 
 if __name__ == "__main__":

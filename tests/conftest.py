@@ -41,8 +41,6 @@ def make_gpu():
 @pytest.fixture
 def gpu(make_gpu, monkeypatch, tmp_path):
     """Makes `device="cuda"` open what `make_gpu` makes, with no expert profile from other tests."""
-    monkeypatch.setattr(
-        "outcrop.runner.runner.open_gpu", lambda config: make_gpu() if config.device == "cuda" else None
-    )
+    monkeypatch.setattr("outcrop.runner.load.open_gpu", lambda config: make_gpu() if config.device == "cuda" else None)
     monkeypatch.setattr("outcrop.experts.profile._path", lambda file: tmp_path / "profile")
     return make_gpu

@@ -114,8 +114,8 @@ def test_a_paused_window_gives_way_to_another_prompt():
 def test_a_sequence_that_gives_way_resumes(name, caplog):
     with Talker(name, parallel=2, max_context=192, spec=0) as talker:
         runner, rows = talker.scheduler.runner, []
-        start = runner.start
-        runner.start = lambda parts, *a, **k: (rows.extend(part.count for part in parts), start(parts, *a, **k))
+        run = runner.run
+        runner.run = lambda step, *rest: rows.extend(item.count for item in step.items) or run(step, *rest)
         for reply in talker.inside(lambda _: [talker.send(prompt[:100], 60) for prompt in (A, B)]):
             talker.check(reply)
         assert "context is full" in caplog.text and sum(rows) == 2 * 159

@@ -18,7 +18,7 @@ from outcrop.engine.scheduler import Scheduler
 from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import SequenceMemory
-from outcrop.runner.step_buffers import BatchItem, SampleSpec
+from outcrop.runner.work import BatchItem, DraftStep, SampleSpec
 from outcrop.sampling import Sampling
 
 
@@ -101,13 +101,13 @@ def test_the_head_against_its_formulas(name, window):
         talk = Talk(runner, tokens)
         talk.window(45) if window else [talk.step(15) for _ in range(3)]
         talk.step(1), talk.step(3)
-        slots = [talk.holding.slots[0], *runner.layout.draft_slots]
+        slots = [talk.memory.slots[0], *runner.layout.draft_slots]
         for depth in range(3):
-            holding = SequenceMemory(slots[depth : depth + 2], talk.holding.pages, 49 + depth)
-            runner.launch(runner.head, [BatchItem(tokens, holding, 1, [SampleSpec()], drafts=drafts)], False, "draft")
-            drafts += runner.finish()
+            memory = SequenceMemory(slots[depth : depth + 2], talk.memory.pages, 49 + depth)
+            result = runner.run(DraftStep([BatchItem(tokens, memory, 1, [SampleSpec()], drafts=drafts)]))
+            drafts += result.tokens
             found.append(runner.logits(0))
-            assert runner.exchange["chances"][0] == pytest.approx(1 / np.exp(found[-1] - found[-1].max()).sum(), 1e-3)
+            assert result.confidences[0] == pytest.approx(1 / np.exp(found[-1] - found[-1].max()).sum(), 1e-3)
     np.testing.assert_allclose(found, mtp.reference(name, tokens, 3), atol=1e-3)
 
 
@@ -150,7 +150,7 @@ def test_a_head_with_larger_experts_than_the_models_on_the_disk(tmp_path, window
         copy.quantize(name, "Q8_0")
     path, options = copy.write(tmp_path / "m.gguf"), {"prefill": 8, "prefill_window": window, "parallel": 1}
     found, scheduler = drafted(path, resident_budget_gib=0.0012, **options)
-    plan = scheduler.runner.plan
+    plan = scheduler.loaded.plan
     assert plan.ssd_slots > 40 and plan.window_tokens == window and plan.needs.expert_sizes[-1] > 3 * plan.needs.largest
     assert 0 < found.timings.draft_n_accepted == drafted(path, **options)[0].timings.draft_n_accepted
 
@@ -160,14 +160,14 @@ def test_a_head_without_a_compress_ratio_takes_the_models(tmp_path, ratios):
     copy = Copy(whole := path_of("qwen4exp+head"))
     copy.set("attention.compress_ratios", np.int32([0, 0, 0, 4, *ratios]))
     (expected, _), (found, scheduler) = drafted(whole), drafted(copy.write(tmp_path / "m.gguf"))
-    assert scheduler.runner.head and found.timings.draft_n_accepted == expected.timings.draft_n_accepted
+    assert scheduler.loaded.mtp_head and found.timings.draft_n_accepted == expected.timings.draft_n_accepted
 
 
 def test_a_head_that_lacks_a_tensor_is_left_out_unless_it_was_asked_for(tmp_path, caplog):
     copy = Copy(path_of("qwen4exp+head"))
     del copy.tensors["blk.4.attn_q.weight"]
     _, scheduler = drafted(path := copy.write(tmp_path / "m.gguf"))
-    assert not scheduler.runner.head
+    assert not scheduler.loaded.mtp_head
     assert caplog.text.count("without the MTP head") == 1 and "blk.4.attn_q" in caplog.text
     with pytest.raises(ModelError, match="attn_q"):
         drafted(path, mtp="m.gguf")

@@ -20,7 +20,7 @@ def on_cpu(name):
 
 def on_gpu(name, steps, **options):
     with running(tiny_file(name), prefill=64, device="cuda", **options) as runner:
-        return np.concatenate(logits(runner, SEQUENCES, steps)), runner.totals
+        return np.concatenate(logits(runner, SEQUENCES, steps)), runner.total_cost
 
 
 @pytest.mark.parametrize("slots", [None, 22, 0], ids=["all", "some", "none"])
@@ -28,7 +28,7 @@ def on_gpu(name, steps, **options):
 def test_any_share_of_experts_cached(gpu, name, slots):
     found, totals = on_gpu(name, THIN, expert_cache=slots, pcie_frac=0.5)
     np.testing.assert_allclose(found, on_cpu(name), atol=1e-4)
-    used = [bool(totals[lane]) for lane in ("hits", "pulls", "misses")]
+    used = [bool(count) for count in (totals.hits, totals.pulls, totals.misses)]
     assert name == "llama" or used == [slots != 0, slots is not None, slots is not None]
 
 
@@ -41,7 +41,7 @@ def test_long_steps_on_tensor_cores(gpu, name, slots):
 
 def test_deterministic_results_ignore_cache_chunks_and_neighbours(gpu):
     first, totals = on_gpu("qwen4exp", THIN, deterministic=True, kv="fp16", expert_cache=9)
-    assert totals["pulls"] and not totals["misses"]
+    assert totals.pulls and not totals.misses
     for steps, slots in ((WIDE, 0), ([(48, 0), (0, 13)], None)):
         assert (
             on_gpu("qwen4exp", steps, deterministic=True, kv="fp16", expert_cache=slots)[0].tobytes() == first.tobytes()
@@ -55,5 +55,5 @@ def test_ram_that_cannot_be_pinned(gpu, monkeypatch, caplog, deterministic):
     with caplog.at_level(logging.WARNING):
         found, totals = on_gpu("mixtral", THIN, expert_cache=8, pcie_frac=1, deterministic=deterministic)
     np.testing.assert_allclose(found, on_cpu("mixtral"), atol=1e-4)
-    assert totals["pulls"] and totals["misses"]
+    assert totals.pulls and totals.misses
     assert "2 of 4 layers" in caplog.text and "host memory" in caplog.text

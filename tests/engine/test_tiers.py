@@ -13,6 +13,7 @@ from support.steps import Talk, running
 
 from outcrop.kernels.device import OutOfMemoryError
 from outcrop.memory.plan import arrange
+from outcrop.runner.work import Refill, WindowTurn
 
 NAME, LAYERS, EXPERTS = "qwen4exp-small", 4, 16  # its rows are too odd for tensor cores, so every path is exact
 ALL = LAYERS * EXPERTS
@@ -48,7 +49,7 @@ def planned(gpu, monkeypatch):
             monkeypatch.setattr(type(made), "window_slots", lambda *_: kept)
             return made
 
-        monkeypatch.setattr("outcrop.runner.runner.make_plan", plan)
+        monkeypatch.setattr("outcrop.runner.load.make_plan", plan)
         with running(tiny_file(NAME), prefill=40, device=device, **{"pcie_frac": 0.75} | options) as runner:
             runner.blob = runner.plan.needs.largest
             yield runner
@@ -58,13 +59,14 @@ def planned(gpu, monkeypatch):
 
 def check_tiers(runner):
     """Every place that the tables name holds its expert's bytes. Returns which experts are in VRAM and in RAM."""
-    tiers = runner.homes.tiers
-    places = tiers.places(runner.loans.slots if runner.loans else 0)
+    loaded = runner.loaded
+    tiers = loaded.experts.tiers
+    places = runner.expert_places()
     for layer, slots, rams in zip(tiers.layers, places.slot.tolist(), places.ram.tolist(), strict=True):
         assert sorted(r for r in rams if r >= 0) == list(range(tiers.ram_slots[layer.index]))
         for expert, (slot, ram) in enumerate(zip(slots, rams, strict=True)):
-            copies = [(runner.device, tiers.slot_address(layer, slot))] * (slot >= 0)
-            for device, address in copies + [(runner.pool, tiers.ram_address(layer, ram))] * (ram >= 0):
+            copies = [(loaded.device, tiers.slot_address(layer, slot))] * (slot >= 0)
+            for device, address in copies + [(loaded.pool, tiers.ram_address(layer, ram))] * (ram >= 0):
                 for tensor, at in layer.sources:
                     stored, held = np.empty((2, size := tensor.nbytes // EXPERTS), np.uint8)
                     runner.layout.file.read_into(tensor, expert * size, stored)
@@ -80,22 +82,20 @@ def agree(found, position):
 @contextmanager
 def counting(runner):
     """Experts moved meanwhile, by the engine's count."""
-    before, moved = runner.totals.copy(), {}
+    before, moved = runner.total_cost, {}
     yield moved
-    moved |= {
-        way: (runner.totals[key] - before[key]) / runner.blob
-        for way, key in (("pcie", "pull_bytes"), ("disk", "disk_bytes"))
-    }
+    cost = runner.total_cost.minus(before)
+    moved |= {"pcie": cost.pull_bytes / runner.blob, "disk": cost.disk_bytes / runner.blob}
 
 
 @pytest.mark.parametrize("how", [{}, {"stages": 1}, {"in_ram": True}], ids=str)
 def test_a_window_moves_each_missing_expert_once(planned, how):
     with planned(**how) as runner:
-        talk, sent = Talk(runner, TOKENS), getattr(runner.gpu, "sent", 0)
+        talk, sent = Talk(runner, TOKENS), getattr(runner.loaded.gpu, "sent", 0)
         with counting(runner) as moved:
             agree(talk.window(90), 90)
         assert moved == {"pcie": ALL - 20, "disk": 0}
-        assert not hasattr(runner.gpu, "sent") or runner.gpu.sent - sent == (ALL - 20) * runner.blob
+        assert not hasattr(runner.loaded.gpu, "sent") or runner.loaded.gpu.sent - sent == (ALL - 20) * runner.blob
         agree(talk.step(1), 91)
 
 
@@ -132,8 +132,8 @@ def test_others_decode_while_a_window_is_paused(planned, device, unbacked):
         long = Talk(runner, TOKENS)
         other = Talk(runner, TOKENS, long.pools)
         other.step(5)
-        agree(long.window(85, lambda: agree(other.step(1, paused=True), other.holding.length)), 85)
-        assert other.holding.length == 5 + LAYERS - 1
+        agree(long.window(85, lambda: agree(other.step(1), other.memory.length)), 85)
+        assert other.memory.length == 5 + LAYERS - 1
         agree(long.step(1), 86)
         check_tiers(runner)
 
@@ -142,9 +142,10 @@ def test_an_abandoned_window_leaves_its_sequence_as_it_was(planned):
     with planned() as runner:
         talk = Talk(runner, TOKENS)
         talk.step(6)
-        window = talk.open(90)
-        window.advance(), window.advance(), window.close()
-        runner.refill()
+        for _ in range(2):
+            runner.run(WindowTurn(talk.item(90)))
+        runner.close_window()
+        runner.run(Refill())
         check_tiers(runner)
         agree(talk.step(2), 8)
 
@@ -153,11 +154,11 @@ def test_lent_slots_return_beside_later_steps(planned):
     with planned() as runner:
         talk = Talk(runner, TOKENS)
         talk.step(40)
-        assert check_tiers(runner)[0].sum() == 20 and runner.loans.refill_bytes == 0
+        assert check_tiers(runner)[0].sum() == 20 and runner.loaded.loans.refill_bytes == 0
         for position in (41, 42, 43):
-            assert runner.owes
-            agree(talk.step(1, refill=True), position)
-        assert not runner.owes and runner.loans.refill_bytes == 12 * runner.blob
+            assert runner.can_refill
+            agree(talk.step(1, may_refill=True), position)
+        assert not runner.can_refill and runner.loaded.loans.refill_bytes == 12 * runner.blob
         assert 20 < check_tiers(runner)[0].sum() <= 32
 
 
@@ -166,9 +167,9 @@ def test_ram_that_covers_the_complement_and_the_loan_never_reads_the_disk(planne
     with planned(unbacked=unbacked) as runner, counting(runner) as moved:
         talk, first = Talk(runner, TOKENS), check_tiers(runner)[1]
         for read, count in ((talk.step, 1), (talk.step, 12), (talk.window, 41), (talk.step, 35)):
-            agree(read(count), talk.holding.length)
+            agree(read(count), talk.memory.length)
             for _ in range(2):
-                agree(talk.step(1, refill=True), talk.holding.length)
+                agree(talk.step(1, may_refill=True), talk.memory.length)
             in_vram, in_ram = check_tiers(runner)
             assert (in_vram | in_ram).all()
         assert (in_ram != first).any()  # experts have traded places
@@ -184,7 +185,7 @@ def test_the_rest_comes_from_the_disk(planned, device, unbacked):
         assert moved["disk"] == unbacked - kept
         with counting(runner) as moved:
             for count in (1, 1, 1, 3, 1, 36, 1, 9, 1):
-                agree(talk.step(count, refill=True), talk.holding.length)
+                agree(talk.step(count, may_refill=True), talk.memory.length)
                 check_tiers(runner)
         assert moved["disk"] > 0
 
@@ -201,7 +202,7 @@ def test_the_next_start_begins_with_the_hottest_experts(gpu):
     for first_start in (True, False):
         with running(tiny_file(NAME), device="cuda", expert_cache=16) as runner:
             Talk(runner, TOKENS).step(1)
-            assert (runner.totals["hits"] == 16) != first_start
+            assert (runner.total_cost.hits == 16) != first_start
             runner.save_profile()
 
 

@@ -3,12 +3,11 @@
 import logging
 import os
 import shutil
-import threading
 from contextlib import closing
 
 import pytest
+from support.apis import eventually
 from support.converted import TOKENS, tiny_file
-from support.scripted import PATIENCE
 from test_scheduler import Answer, greedy, serving
 
 from outcrop import system
@@ -45,7 +44,7 @@ def share_of_experts(share, name=MODEL):
 def test_windows_give_the_same_tokens_and_steady_progress(window):
     with serving(MODEL, prefill_window=window) as scheduler:
         answer = Answer(scheduler, greedy(LONG))
-        assert answer.tokens == alone(greedy(LONG)) and scheduler.runner.plan.window_tokens == window
+        assert answer.tokens == alone(greedy(LONG)) and scheduler.loaded.plan.window_tokens == window
     assert progress(answer) == sorted(set(progress(answer))) and progress(answer)[-1] == len(LONG)
 
 
@@ -96,9 +95,9 @@ def test_each_window_reads_the_experts_on_the_disk_once(caplog):
         expected = Answer(scheduler, request).tokens
     options = {"prefill_window": 48, "resident_budget_gib": share_of_experts(0.7, name), "parallel": 1}
     with caplog.at_level(logging.INFO), serving(name, **options) as scheduler:
-        answer, plan = Answer(scheduler, request), scheduler.runner.plan
+        answer, plan = Answer(scheduler, request), scheduler.loaded.plan
         assert answer.tokens == expected
-        direct = min(scheduler.runner.disk._direct.values()) >= 0 and system.bytes_read()
+        direct = min(scheduler.loaded.disk._direct.values()) >= 0 and system.bytes_read()
     t = timings(answer)
     assert t.expert_disk_bytes == 2 * plan.needs.slot_bytes(plan.ssd_slots) > 0
     assert not direct or t.expert_disk_bytes <= t.os_read_bytes < 1.5 * t.expert_disk_bytes
@@ -124,20 +123,20 @@ def lending(gpu):
     """Options under which the cache has all the room that is left, so that prompts must borrow."""
     options = {"device": "cuda", "prefill": 40, "prefill_window": 96, "parallel": 1}
     with serving(MODEL, expert_cache=48, **options) as scheduler:
-        plan = scheduler.runner.plan
+        plan = scheduler.loaded.plan
     return options | {"vram_budget_gib": (plan.vram - plan.needs.slot_bytes(40)) / GIB}
 
 
 def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
     with serving(MODEL, **lending) as scheduler:
-        runner, plan, prompt = scheduler.runner, scheduler.runner.plan, TOKENS[:50]
-        kept, whole, refill = plan.window_slots(50), threading.Event(), runner.refill
-        runner.refill = lambda: (refill(), runner.owes or whole.set())
+        runner, plan, prompt = scheduler.runner, scheduler.loaded.plan, TOKENS[:50]
+        kept = plan.window_slots(50)
         answer = Answer(scheduler, greedy(prompt, 1), Token)
-        assert runner.loans.refill_bytes == 0 and runner.loans.slots == kept < plan.cache_slots
+        assert scheduler.loaded.loans.refill_bytes == 0 and scheduler.loaded.loans.slots == kept < plan.cache_slots
         answer.resume.set()
-        assert answer.tokens == alone(greedy(prompt, 1)) and whole.wait(PATIENCE)
-        assert timings(answer).expert_refill_bytes == runner.loans.refill_bytes > 0
+        assert answer.tokens == alone(greedy(prompt, 1))
+        eventually(lambda: runner.slots_in_service == plan.cache_slots)
+        assert timings(answer).expert_refill_bytes == scheduler.loaded.loans.refill_bytes > 0
         assert timings(answer).expert_pcie_bytes == plan.needs.between(kept, plan.needs.all_slots)
         short = timings(Answer(scheduler, greedy(TOKENS[:3], 2)))
         assert short.expert_refill_bytes == 0 < short.expert_hit_rate
@@ -146,7 +145,7 @@ def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
 def test_vram_that_differs_from_the_plan_is_one_warning(lending, caplog):
     with serving(MODEL, prompt_cache=0, **lending) as scheduler:
         assert "in use" not in caplog.text
-        scheduler.runner.gpu.first_free += GIB  # as if another program had taken that much
+        scheduler.loaded.gpu.first_free += GIB  # as if another program had taken that much
         for length in (41, 50):
             assert timings(Answer(scheduler, greedy(TOKENS[:length], 1))).expert_refill_bytes
     assert caplog.text.count("in use") == caplog.text.count("At a loan") == 1

@@ -11,7 +11,7 @@ import pytest
 from support import llamacpp, tiny
 from support.converted import NAMES, TOKENS, tiny_file
 from support.edited import Copy
-from support.steps import logits, running
+from support.steps import Rig, logits, running
 
 from outcrop.config import Config
 from outcrop.files.convert import convert
@@ -193,16 +193,17 @@ def test_types_that_differ_between_gate_and_up_and_between_layers(tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen4exp", "qwen35moe", "mixtral"])
 def test_a_step_without_a_commit_leaves_no_trace(name):
+    attempts = []
+
+    class Rehearsing(Rig):
+        def run(self, step):
+            for attempt in (step.items, [replace(item, tokens=item.tokens[::-1]) for item in step.items]):
+                attempts.append(super().run(replace(step, items=attempt)).tokens)
+            return super().run(step)
+
     with running(tiny_file(name)) as runner:
-        expected, start, attempts = logits(runner, SEQUENCES, MIXED), runner.start, []
-
-        def rehearsed(parts):
-            for attempt in (parts, [replace(part, tokens=part.tokens[::-1]) for part in parts]):
-                start(attempt)
-                attempts.append(runner.finish())
-            start(parts)
-
-        runner.start = rehearsed
+        expected = logits(runner, SEQUENCES, MIXED)
+    with running(tiny_file(name), runner_class=Rehearsing) as runner:
         found = logits(runner, SEQUENCES, MIXED)
     assert attempts[::2] != attempts[1::2]
     assert np.concatenate(found).tobytes() == np.concatenate(expected).tobytes()

@@ -53,7 +53,7 @@ def real(client):
 @contextmanager
 def held_before(scheduler, step, then=lambda: None):
     """Stops the real engine before its n-th step. Gives an event that is set when it gets there."""
-    start, reached, released, count = scheduler.runner.start, threading.Event(), threading.Event(), iter(range(10**9))
+    start, reached, released, count = scheduler.runner.run, threading.Event(), threading.Event(), iter(range(10**9))
 
     def held(*args, **kwargs):
         if next(count) == step:
@@ -62,7 +62,7 @@ def held_before(scheduler, step, then=lambda: None):
             then()
         return start(*args, **kwargs)
 
-    scheduler.runner.start = held
+    scheduler.runner.run = held
     try:
         yield reached
     finally:
@@ -272,7 +272,7 @@ def test_closing_does_not_wait_for_the_model_to_load_again(client, real, monkeyp
 
     residence, reached = client.runtime.unloader, threading.Event()
     residence.unload_after(0)
-    monkeypatch.setattr("outcrop.runner.runner.survey", survey)
+    monkeypatch.setattr("outcrop.runner.load.survey", survey)
     with ThreadPoolExecutor(1) as other:
         reply = other.submit(client.post, "/completion", json={"prompt": [1]})
         assert reached.wait(PATIENCE)

@@ -1,46 +1,58 @@
 """Drives the runner directly, to get the logits of every position."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import Pools
+from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
-from outcrop.runner.step_buffers import BatchItem, SampleSpec
-from outcrop.runner.window import Window
+from outcrop.runner.work import BatchItem, SampleSpec, Step, WindowTurn
+
+
+class Rig(Runner):
+    """A runner that shows the model that it was given."""
+
+    def __init__(self, loaded):
+        super().__init__(loaded)
+        self.loaded = loaded
+        self.plan = loaded.plan
+        self.layout = loaded.layout
 
 
 @contextmanager
-def running(path, prefill=128, **options):
+def running(path, prefill=128, runner_class=Rig, **options):
     options = {"device": "cpu", "threads": 2, "kv": "f32", "max_context": 512, "parallel": 2} | options
-    with ModelFile(path) as file:
-        runner = Runner(file, Config(prefill=prefill, **options), outputs=prefill)
-        try:
-            yield runner
-        finally:
-            runner.close()
+    with (
+        ModelFile(path) as file,
+        closing(load(file, Config(prefill=prefill, **options), step_samples=prefill)) as loaded,
+        closing(runner_class(loaded)) as runner,
+    ):
+        yield runner
 
 
 def logits(runner, sequences, steps):
     """`steps` is repeated until all is read. Each is a number of tokens for every sequence, or one per sequence."""
-    pools = Pools(runner.layout.page_count, runner.layout.state_slots)
+    pools = Pools(runner.layout.capacity.pages, runner.layout.capacity.running_states)
     np.random.default_rng(0).shuffle(pools.free_pages)
-    holdings, found = [pools.open(len(tokens)) for tokens in sequences], [[] for _ in sequences]
-    while any(holding.length < len(tokens) for holding, tokens in zip(holdings, sequences, strict=True)):
+    memories = [pools.open(len(tokens)) for tokens in sequences]
+    found = [[] for _ in sequences]
+    while any(memory.length < len(tokens) for memory, tokens in zip(memories, sequences, strict=True)):
         for step in steps:
-            counts = np.broadcast_to(step, len(sequences)).tolist()
-            counts = [min(n, len(t) - h.length) for n, t, h in zip(counts, sequences, holdings, strict=True)]
-            parts = {i: BatchItem(sequences[i], holdings[i], n, [SampleSpec()] * n) for i, n in enumerate(counts) if n}
-            if not parts:
+            items = {}
+            for i, wanted in enumerate(np.broadcast_to(step, len(sequences)).tolist()):
+                count = min(wanted, len(sequences[i]) - memories[i].length)
+                if count:
+                    items[i] = BatchItem(sequences[i], memories[i], count, [SampleSpec()] * count)
+            if not items:
                 continue
-            runner.start(list(parts.values()))
-            drawn = enumerate(runner.finish())
-            for i, part in parts.items():
-                part.holding.commit(part.count)
-                for output, token in (next(drawn) for _ in range(part.count)):
-                    found[i].append(runner.logits(output))
+            sampled = enumerate(runner.run(Step(list(items.values()))).tokens)
+            for i, item in items.items():
+                item.memory.commit(item.count)
+                for sample, token in (next(sampled) for _ in range(item.count)):
+                    found[i].append(runner.logits(sample))
                     assert token == found[i][-1].argmax()
     return [np.array(rows) for rows in found]
 
@@ -49,23 +61,21 @@ class Talk:
     """One sequence, read a part at a time. Each call returns the logits after its last token."""
 
     def __init__(self, runner, tokens, pools=None):
-        self.runner, self.tokens = runner, tokens
-        self.pools = pools or Pools(runner.layout.page_count, runner.layout.state_slots)
-        self.holding = self.pools.open(len(tokens))
+        self.runner = runner
+        self.tokens = tokens
+        self.pools = pools or Pools(runner.layout.capacity.pages, runner.layout.capacity.running_states)
+        self.memory = self.pools.open(len(tokens))
 
-    def step(self, count, **how):
-        self.runner.start([BatchItem(self.tokens, self.holding, count, [SampleSpec()])], **how)
-        self.runner.finish()
-        self.holding.commit(count)
+    def item(self, count):
+        return BatchItem(self.tokens, self.memory, count, [SampleSpec()])
+
+    def step(self, count, may_refill=False):
+        self.runner.run(Step([self.item(count)], may_refill))
+        self.memory.commit(count)
         return self.runner.logits(0)
 
-    def open(self, count):
-        return Window(self.runner, BatchItem(self.tokens, self.holding, count, [SampleSpec()]))
-
     def window(self, count, between=lambda: None):
-        window = self.open(count)
-        while window.advance() is None:
+        while self.runner.run(WindowTurn(self.item(count))).window_progress is not None:
             between()
-        window.close()
-        self.holding.commit(count)
+        self.memory.commit(count)
         return self.runner.logits(0)

@@ -11,12 +11,12 @@ from itertools import accumulate
 from operator import mul
 
 from outcrop.cache.prompt_cache import PromptCache
+from outcrop.config import Config
 from outcrop.engine.pace import PROBE_STEPS, Odds, Pace
 from outcrop.engine.sequence import Sequence
-from outcrop.kernels.ops import THIN_ROWS
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.runner import Runner
-from outcrop.runner.step_buffers import BatchItem, SampleSpec
+from outcrop.runner.work import BatchItem, DraftStep, SampleSpec
 
 HEAD_PRIOR = 0.8  # how often a head is taken to be right, until that has been measured
 
@@ -41,23 +41,23 @@ class Draft:
 
 
 class Drafter:
-    def __init__(self, runner: Runner, slots: PromptCache) -> None:
-        self._runner, self._slots, self._config = runner, slots, runner.config
-        needs = runner.plan.needs
-        self._odds, self.pace, self._steps = Odds(), Pace(needs.top_k / (needs.experts or 1)), 0
+    def __init__(self, runner: Runner, slots: PromptCache, config: Config) -> None:
+        self._runner, self._slots, self._config = runner, slots, config
+        limits = runner.limits
+        self._odds, self.pace, self._steps = Odds(), Pace(limits.experts_per_token / (limits.experts or 1)), 0
         self._drafts = dict[Sequence, Draft]()
 
     def propose(self, sequences: list[Sequence]) -> dict[Sequence, BatchItem]:
         """The next step, for sequences that are all answering."""
-        runner, layout = self._runner, self._runner.layout
-        room = max(min(runner.plan.buckets[-1].rows, runner.exchange.outputs, THIN_ROWS) - len(sequences), 0)
+        layout = self._runner.limits
+        room = max(layout.draft_rows - len(sequences), 0)
         # Recurrent state cannot be rewound, so each draft token needs a slot for the state before it.
         free = self._slots.states.borrow()
         room = min(room, len(free) if layout.state_bytes else room)
         self._steps, self._drafts = self._steps + 1, {each: self._look_up(each, room) for each in sequences}
         fixed, probing = self._config.spec is not None, self._steps % PROBE_STEPS == 0
         room = 0 if self.pace.unsure and not fixed else room
-        heads = self._run_head(free[:room], fixed, probing) if runner.head and room else 0
+        heads = self._run_head(free[:room], fixed, probing) if layout.mtp_sequences and room else 0
         chances = [draft.chances for draft in self._drafts.values()]
         depths = self.pace.depths(chances, room, heads, fixed)
         parts = {}
@@ -73,7 +73,7 @@ class Drafter:
 
     def _look_up(self, sequence: Sequence, room: int) -> Draft:
         length, limit = len(sequence.tokens), sequence.request.max_tokens
-        most = min(room, self._runner.layout.depth, self._runner.layout.context - length - 1)
+        most = min(room, self._runner.limits.draft_depth, self._runner.limits.context - length - 1)
         most = most if limit is None else min(most, limit - sequence.generated - 1)
         draft = Draft(most if most > 0 and self._slots.grow(sequence.slot, length + most) else 0)
         tokens, matched = sequence.lookup(sequence.tokens, draft.most) if draft.most else ([], 0)
@@ -92,10 +92,9 @@ class Drafter:
         many it is expected to give, and `chance` that of the best draft being right to its end.
         """
         runner, odds, count, room = self._runner, self._odds, len(self._drafts), len(spares)
-        assert runner.head
         first = odds.of(("head", 0), HEAD_PRIOR)
         going = [each for each, draft in self._drafts.items() if draft.most and first > max(draft.rates[:1], default=0)]
-        spare = dict(zip(going[: runner.layout.head_rows], spares, strict=False))
+        spare = dict(zip(going[: runner.limits.mtp_sequences], spares, strict=False))
         going, rows, tokens, chance, depth = list(spare), count, float(count), 1.0, 0
         while going := going[: count + room - rows]:
             expected = "head", min(depth, 2)
@@ -106,8 +105,8 @@ class Drafter:
             if not depth:
                 self._drafts |= {each: Draft(self._drafts[each].most) for each in going}
             began = time.perf_counter()
-            runner.launch(runner.head, [self._head_part(each, spare[each]) for each in going], False, "draft")
-            guesses = zip(going, runner.finish(), runner.exchange["chances"].tolist(), strict=False)
+            result = runner.run(DraftStep([self._head_part(each, spare[each]) for each in going]))
+            guesses = zip(going, result.tokens, result.confidences, strict=False)
             self.pace.time_head(time.perf_counter() - began)
             going, depth, chance = [], depth + 1, 0.0
             for sequence, token, confidence in guesses:

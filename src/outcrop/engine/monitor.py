@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from outcrop.engine.roster import Roster
 from outcrop.engine.sequence import Sequence
 from outcrop.experts.tiers import Places
+from outcrop.memory.plan.plan import Plan
 from outcrop.runner.runner import Runner
 
 TIERS = ("vram", "lent", "ram", "ssd")
@@ -64,8 +65,8 @@ def cells(places: Places, lent: list[int]) -> NDArray[np.uint8]:
 class Monitor:
     """`ended` and `tick` are for the engine's thread, and the rest for any other."""
 
-    def __init__(self, runner: Runner, roster: Roster, wake: Callable[[], None]) -> None:
-        self.plan, self._runner, self._roster, self._wake = runner.plan, runner, roster, wake
+    def __init__(self, runner: Runner, plan: Plan, roster: Roster, wake: Callable[[], None]) -> None:
+        self.plan, self._runner, self._roster, self._wake = plan, runner, roster, wake
         self.wanted = False  # somebody waits for the expert tables
         self._requests, self._samples = deque[dict[str, Any]]((), MOST_REQUESTS), deque[Any]((), MOST_SAMPLES)
         self._counted: dict[Sequence, dict[str, float]] = {}
@@ -84,8 +85,8 @@ class Monitor:
         reading = any((each.prompt_read or now) > self._ticked for each in self._roster.running)
         if reading or self._leaving or now - self._ticked > COUNT_SECONDS:
             self._count(now)
-        if self.wanted and (homes := self._runner.homes):
-            self.wanted, self._seen = False, (self._version, homes.tiers.places(self._version[1]))
+        if self.wanted and (places := self._runner.expert_places()):
+            self.wanted, self._seen = False, (self._version, places)
             self._fresh.set()
 
     def _count(self, now: float) -> None:
@@ -110,14 +111,13 @@ class Monitor:
     @property
     def _version(self) -> tuple[int, int]:
         """The tables change only with one of these. The second is the number of slots in service."""
-        loans = self._runner.loans
-        return self._runner.totals["busy_ns"], loans.slots if loans else 0
+        return self._runner.total_cost.busy_ns, self._runner.slots_in_service
 
     def experts(self) -> NDArray[np.uint8] | None:
         """As `cells` gives them. During a long step they are those of an earlier moment, if there was one."""
         with self._looking:
             stale = not self._seen or self._seen[0] != self._version
-            if stale and self._runner.homes and time.perf_counter() - self._looked > LOOK_SECONDS:
+            if stale and self._runner.limits.experts and time.perf_counter() - self._looked > LOOK_SECONDS:
                 self._fresh.clear()
                 self.wanted = True
                 self._wake()

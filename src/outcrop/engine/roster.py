@@ -7,7 +7,8 @@ from collections import deque
 from outcrop.cache.misses import RESUMED
 from outcrop.cache.prompt_cache import PromptCache
 from outcrop.engine.sequence import Sequence, no_slot
-from outcrop.runner.window import Window
+from outcrop.runner.runner import Runner
+from outcrop.runner.work import WindowTurn
 
 log = logging.getLogger("outcrop")
 SHARED_TOKENS = 128  # that another prompt reads anew, for a request to wait for them
@@ -17,10 +18,12 @@ PAUSE_SECONDS = 30  # that a cancelled prompt's window may slow other sequences,
 class Roster:
     """Other threads may only append to `waiting`."""
 
-    def __init__(self, slots: PromptCache) -> None:
+    def __init__(self, slots: PromptCache, runner: Runner) -> None:
         self._slots = slots
+        self._runner = runner
+        self.progress = 0
         self.waiting, self.running = deque[Sequence](), list[Sequence]()
-        self.window: tuple[Sequence, Window] | None = None
+        self.window: tuple[Sequence, WindowTurn] | None = None
         self.paused: float | None = None  # since when the window's request has been cancelled
 
     def admit(self) -> None:
@@ -47,7 +50,7 @@ class Roster:
         shared = self._slots.shared_prefix(sequence.query(), leader.slot)
         if shared <= read or shared - leader.cached < SHARED_TOKENS:
             return False
-        under_way = self.window[1].part.count if self.window and self.window[0] is leader else 0
+        under_way = self.window[1].item.count if self.window and self.window[0] is leader else 0
         if shared > read + under_way:
             self._slots.add_checkpoint(leader.slot, shared)
         return True
@@ -71,8 +74,8 @@ class Roster:
             )
             if retry and request.slot in (None, cancelled.slot.id):
                 cancelled.slot.why = RESUMED
-                sequence.admit(cancelled.slot, window.progress, began)
-                window.part = sequence.part(window.part.count, window.part.marks)
+                sequence.admit(cancelled.slot, self.progress, began)
+                window.item = sequence.part(window.item.count, window.item.marks)
                 self.window, self.paused = (sequence, window), None
                 return True
             self.drop_paused()
@@ -98,7 +101,7 @@ class Roster:
 
     def _release(self, sequence: Sequence, failed: bool = False) -> None:
         if self.window and self.window[0] is sequence:
-            self.window[1].close()
+            self._runner.close_window()
             self.window = None
         self._slots.release(sequence.slot, [] if failed else sequence.tokens)
         sequence.slot = no_slot()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from outcrop.engine.request import Token
 from outcrop.errors import RequestError
 from outcrop.kernels.args import record
-from outcrop.runner.step_buffers import SampleSpec
+from outcrop.runner.work import SampleSpec
 from outcrop.sampling import Sampling
 
 MAX_BIAS = 1e30  # A larger bias could overflow a logit, and one this far below zero bans its token.

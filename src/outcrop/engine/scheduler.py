@@ -26,6 +26,7 @@ from outcrop.engine.steps import Steps
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
 from outcrop.runner.copier import StateCopier
+from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
 
 log = logging.getLogger("outcrop")
@@ -41,27 +42,26 @@ class Scheduler:
     def __init__(
         self, file: ModelFile, config: Config, progress: Callable[[str, int, int], None] | None = None
     ) -> None:
-        self.runner = runner = Runner(file, config, progress)
-        self.context, self.vocab_size = runner.layout.context, runner.model.vocabulary
-        self.on_gpu = bool(runner.gpu)
-        self.threads = runner.pool.threads + self.on_gpu
-        self.summary = f"{runner.device.name}, {self.threads} threads, context {self.context:,}"
-        if runner.loans:
-            self.summary += f", {runner.plan.cache_slots:,} of {runner.plan.needs.all_slots:,} experts in VRAM"
-        self.failure: OutcropError | None = None
         with ExitStack() as opened:
+            self.loaded = loaded = load(file, config, progress)
+            opened.callback(loaded.close)
+            self.runner = runner = Runner(loaded)
             opened.callback(runner.close)
             self.cache = PromptCache(
-                StateCopier(runner.layout, runner.device, runner.gpu, runner.pool.threads, runner.plan.prompt_cache),
+                StateCopier(loaded.layout, loaded.device, loaded.gpu, loaded.pool.threads, loaded.plan.prompt_cache),
                 config,
             )
             opened.pop_all()
-        self._drafter = Drafter(runner, self.cache)
+        self.context, self.vocab_size = runner.limits.context, runner.limits.vocabulary
+        self.on_gpu, self.threads, self.summary = runner.limits.on_gpu, loaded.threads, loaded.summary
+        self.failure: OutcropError | None = None
+        self._drafter = Drafter(runner, self.cache, config)
         self._errands = deque[tuple[Callable[[], Any], Future[Any]]]()
-        self._roster = Roster(self.cache)
-        self.monitor = Monitor(runner, self._roster, self._wake)
+        self._roster = Roster(self.cache, runner)
+        self.monitor = Monitor(runner, loaded.plan, self._roster, self._wake)
         self._waiting, self._running = self._roster.waiting, self._roster.running
         self._steps = Steps(runner, self.cache, self._roster, self._drafter, self.monitor)
+        self._steps.quiet = config.quiet
         self._changed, self._closing = threading.Condition(), False
         self._profile_saved = time.monotonic()
         self._thread = threading.Thread(target=self._serve, name="outcrop-engine", daemon=True)
@@ -133,6 +133,7 @@ class Scheduler:
         self._thread.join()
         self.cache.close()
         self.runner.close()
+        self.loaded.close()
         self.cache.free()
 
     def _serve(self) -> None:

@@ -17,7 +17,7 @@ from outcrop.engine.request import Event, Finished, Request, Timings, Token
 from outcrop.engine.sampling import Sampler
 from outcrop.errors import OutcropError
 from outcrop.memory.pools import SequenceMemory
-from outcrop.runner.step_buffers import BatchItem, SampleSpec
+from outcrop.runner.work import BatchItem, SampleSpec
 
 Reason = Literal["eos", "limit", "context", "cancelled"]
 NO_TOKEN = np.zeros(0, np.uint32)  # a mask
@@ -153,7 +153,7 @@ class Sequence:
             prompt_gpu_ms=max(computing - cpu, 0) / 1e6,
             prompt_cpu_ms=cpu / 1e6,
             expert_pcie_bytes=prompt["pull_bytes"],
-            expert_refill_bytes=prompt["refill_bytes"],
+            expert_refill_bytes=prompt["lent_bytes"],
             expert_disk_bytes=prompt["disk_bytes"],
             os_read_bytes=(self.os_read[1] or system.bytes_read()) - self.os_read[0] if self.admitted else 0,
             expert_hit_rate=answer["hits"] / lookups if lookups and on_gpu else None,

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import partial
 
 from outcrop.cache.prompt_cache import PromptCache
@@ -15,10 +14,8 @@ from outcrop.engine.sampling import with_probabilities
 from outcrop.engine.sequence import Reason, Sequence, log_line
 from outcrop.errors import OutcropError
 from outcrop.kernels.ops import THIN_ROWS
-from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.runner import Runner
-from outcrop.runner.step_buffers import BatchItem
-from outcrop.runner.window import Window
+from outcrop.runner.work import BatchItem, Refill, Result, Step, WindowTurn, Work
 
 requests = logging.getLogger("outcrop.requests")
 WINDOW_USES = 64  # rows per expert, on average
@@ -38,6 +35,8 @@ class Turns:
 
 
 class Steps:
+    quiet = False
+
     def __init__(self, runner: Runner, slots: PromptCache, roster: Roster, drafter: Drafter, monitor: Monitor) -> None:
         self._runner, self._slots, self._drafter, self._monitor = runner, slots, drafter, monitor
         self._roster, self._running = roster, roster.running
@@ -47,7 +46,7 @@ class Steps:
 
     @property
     def may_refill(self) -> bool:
-        return self._runner.owes and not self._roster.window
+        return self._runner.can_refill
 
     def advance(self) -> None:
         if not self._roster.paused and (self._roster.window or self._open_window()):
@@ -56,15 +55,15 @@ class Steps:
         if self._running:
             self._step()
         elif self.may_refill:
-            self._runner.refill()
+            self._runner.run(Refill())
 
     def _part(self, sequence: Sequence, count: int) -> BatchItem:
         return sequence.part(count, self._slots.checkpoints_due(sequence.slot, count))
 
     def _schedule(self) -> dict[Sequence, BatchItem]:
         """Answers go first. Prompts wait while a window is open, or is due."""
-        plan, parts, outputs = self._runner.plan, {}, self._runner.exchange.outputs - len(self._running)
-        room, shared = plan.buckets[-1].rows, any(each.answering for each in self._running)
+        plan, parts, outputs = self._runner.limits, {}, self._runner.limits.step_samples - len(self._running)
+        room, shared = plan.step_rows, any(each.answering for each in self._running)
         room = min(room, len(self._running) + self._turn_rows if shared else max(2 * self._turn_rows, LONE_ROWS))
         prompts = [s for s in self._running if s.unread > 1 and not (self._roster.window or self._wants_window(s))]
         for sequence in [*(each for each in self._running if each.unread == 1), *self._step_turns(prompts)]:
@@ -76,14 +75,13 @@ class Steps:
 
     def _step(self) -> None:
         runner, reading = self._runner, any(sequence.unread > 1 for sequence in self._running)  # more loans may follow
-        drafting = bool(runner.layout.depth) and not self._roster.window and all(s.answering for s in self._running)
+        drafting = (
+            runner.limits.draft_depth > 0 and not self._roster.window and all(s.answering for s in self._running)
+        )
         if not (parts := self._drafter.propose(self._running) if drafting else self._schedule()):
             return
         began, rows = time.perf_counter(), sum(part.count for part in parts.values())
-        with self._charging(parts):
-            runner.start(list(parts.values()), bool(self._roster.window), refill=self.may_refill and not reading)
-            self.deliver()  # the last step's events, while this one runs
-            tokens = runner.finish()
+        tokens = self._run(Step(list(parts.values()), not reading), parts).tokens
         seconds = time.perf_counter() - began
         if drafting:
             self._drafter.pace.time_step(rows, rows > len(parts), seconds)
@@ -95,33 +93,30 @@ class Steps:
 
     def _wants_window(self, sequence: Sequence) -> bool:
         """Within one chunk, a window pays only if nearly every expert will be used anyway."""
-        plan = self._runner.plan
-        dense = sequence.unread > 1 and sequence.unread * plan.needs.top_k >= WINDOW_USES * plan.needs.experts
-        return bool(plan.window) and not sequence.scoring and (dense or sequence.unread > plan.chunk)
+        plan = self._runner.limits
+        dense = sequence.unread > 1 and sequence.unread * plan.experts_per_token >= WINDOW_USES * plan.experts
+        return bool(plan.window_tokens) and not sequence.scoring and (dense or sequence.unread > plan.chunk)
 
     def _open_window(self) -> bool:
         """Only if the oldest prompt wants one, since a prompt that does not must wait for its end."""
-        prompts, window = [each for each in self._running if each.unread > 1], self._runner.plan.window
+        prompts, window = [each for each in self._running if each.unread > 1], self._runner.limits.window_tokens
         if prompts and window and self._wants_window(prompts[0]):
             sequence = self._window_turns([each for each in prompts if self._wants_window(each)])[0]
-            count = min(sequence.unread, window.tokens)
-            self._hint(sequence, 0, count + window.tokens)
-            with self._charging([sequence]):
-                self._roster.window = sequence, Window(self._runner, self._part(sequence, count))
+            count = min(sequence.unread, window)
+            self._hint(sequence, 0, count + window)
+            self._roster.window = sequence, WindowTurn(self._part(sequence, count), TURN_SECONDS)
         return bool(self._roster.window)
 
     def _advance_window(self) -> None:
         assert self._roster.window
         sequence, window = self._roster.window
-        self.deliver()
-        with self._charging([sequence]):
-            tokens = window.advance(TURN_SECONDS)
-        if tokens is not None:
-            window.close()
+        result = self._run(window, [sequence])
+        if result.window_progress is None:
             self._roster.window = None
-            self._finish({sequence: window.part}, tokens)
+            self._finish({sequence: window.item}, result.tokens)
         else:
-            self._report(sequence, window.progress)
+            self._roster.progress = result.window_progress
+            self._report(sequence, result.window_progress)
 
     def _report(self, sequence: Sequence, done: int) -> None:
         if not sequence.prompt_read and done > sequence.reported:
@@ -133,25 +128,18 @@ class Steps:
         start = max(sequence.hinted, sequence.holding.length + skip)
         if (end := min(sequence.holding.length + skip + count, len(sequence.tokens))) > start:
             sequence.hinted = end
-            part = BatchItem(sequence.tokens, SequenceMemory([], length=start), end - start)
-            for table, reader in self._runner.exchange.readers.items():
-                self._runner.disk.readers.submit(reader.read_ahead, part.ids(table.lookback))
+            self._runner.read_ahead(sequence.tokens, start, end)
 
-    @contextmanager
-    def _charging(self, sequences: Collection[Sequence]) -> Iterator[None]:
-        """Each sequence in a step is charged all that the step cost, and the refill of the slots that it borrowed."""
-        runner, loans = self._runner, self._runner.loans
-        before, slots = dict(runner.totals), loans.slots if loans else 0
-        yield
-        cost = {key: total - before.get(key, 0) for key, total in runner.totals.items()}
-        cost["refill_bytes"] = runner.plan.needs.between(loans.slots, slots) if loans else 0
+    def _run(self, work: Work, sequences: Collection[Sequence]) -> Result:
+        result = self._runner.run(work, self.deliver)
         for sequence in sequences:
-            (sequence.answer_cost if sequence.prompt_read else sequence.prompt_cost).update(cost)
+            (sequence.answer_cost if sequence.prompt_read else sequence.prompt_cost).update(result.cost._asdict())
+        return result
 
     def _finish(self, parts: dict[Sequence, BatchItem], tokens: list[int], drafted: bool = False) -> None:
         end, prompts = 0, any(not sequence.prompt_read for sequence in parts)
         for sequence, part in parts.items():
-            outputs, start = range(end, end := end + len(part.draws)), sequence.holding.length
+            outputs, start = range(end, end := end + len(part.samples)), sequence.holding.length
             if drafted:
                 outputs = outputs[: self._drafter.settle(sequence, part, tokens[outputs.start : end])]
             else:
@@ -163,7 +151,7 @@ class Steps:
                 sequence.scores[start:], outputs = scores, outputs[len(known) :][: sequence.request.max_tokens]
             if sequence.unread <= 0:
                 self._answer(sequence, {output: tokens[output] for output in outputs})
-        if prompts and self._runner.owes:  # a first token must not wait for the refill
+        if prompts and self._runner.can_refill:  # a first token must not wait for the refill
             self.deliver()
 
     def _answer(self, sequence: Sequence, drawn: dict[int, int]) -> None:
@@ -174,20 +162,20 @@ class Steps:
             if sequence.accept(token):
                 event = self._scored(sequence, output, token) if sequence.request.n_probs else Token(token)
                 self._outbox.append((sequence, event))
-        if why := sequence.error or sequence.reason_to_end(self._runner.layout.context):
+        if why := sequence.error or sequence.reason_to_end(self._runner.limits.context):
             self.end(sequence, why)
 
     def _scored(self, sequence: Sequence, output: int, token: int) -> Callable[[], Token]:
         """The logits are read now. The arithmetic can wait until the next step runs."""
-        count = min(sequence.request.n_probs, self._runner.model.vocabulary)
+        count = min(sequence.request.n_probs, self._runner.limits.vocabulary)
         return partial(with_probabilities, token, self._runner.logits(output), count)
 
     def end(self, sequence: Sequence, why: Reason | OutcropError) -> None:
-        event = Failed(why) if isinstance(why, OutcropError) else sequence.finished(why, bool(self._runner.gpu))
+        event = Failed(why) if isinstance(why, OutcropError) else sequence.finished(why, self._runner.limits.on_gpu)
         self._roster.remove(sequence, isinstance(event, Failed))
         self._monitor.ended(sequence, event.reason if isinstance(event, Finished) else "failed")
         self._outbox.append((sequence, event))
-        if isinstance(event, Finished) and not self._runner.config.quiet:
+        if isinstance(event, Finished) and not self.quiet:
             requests.info("%s", log_line(event, sequence.why))
 
     def deliver(self) -> None:

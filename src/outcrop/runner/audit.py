@@ -1,4 +1,4 @@
-"""Compares what the process holds with its plan. A difference is one warning."""
+"""Compares the memory that the process holds with its plan."""
 
 import logging
 
@@ -8,32 +8,40 @@ from outcrop.memory.plan.needs import MIB
 from outcrop.memory.plan.plan import Plan
 
 log = logging.getLogger("outcrop")
-TOLERANCE, NOISE = 0.02, 128 * MIB
+# A difference is reported only if it exceeds both this share of the plan and the noise.
+TOLERANCE = 0.02
+VRAM_NOISE = 128 * MIB
+RAM_NOISE = 512 * MIB
 
 
 class Audit:
+    """Warns of at most one difference in its life. It is made once all is allocated, and used by one thread."""
+
     def __init__(self, plan: Plan, gpu: Gpu | None) -> None:
-        """Made once everything is allocated and the caches are filled."""
-        self._plan, self._gpu, self._warned = plan, gpu, False
+        self._plan = plan
+        self._gpu = gpu
+        self._warned = False
         self.check_vram("After loading")
-        if (held := system.resident_bytes()) > plan.ram + max(TOLERANCE * plan.ram, 4 * NOISE):
-            self._warn("After loading", "RAM", held, plan.ram, "Lower --resident-budget-gib if RAM runs short.")
+        self._check_ram("After loading")
+
+    def _check_ram(self, when: str) -> None:
+        held = system.resident_bytes()
+        planned = self._plan.ram
+        if held - planned > max(TOLERANCE * planned, RAM_NOISE):
+            self._warn(when, "RAM", held, planned, "Lower --resident-budget-gib if RAM runs short.")
 
     def check_vram(self, when: str) -> None:
-        if self._gpu and not self._warned:
-            held, planned = self._gpu.first_free - self._gpu.memory()[0] + self._plan.hardware.driver, self._plan.vram
-            if abs(held - planned) > max(TOLERANCE * planned, NOISE):
-                advice = "Another program may have taken or freed some; --vram-reserve-mib leaves room for that."
-                self._warn(when, "VRAM", held, planned, advice)
+        if not self._gpu or self._warned:
+            return
+        free, _ = self._gpu.memory()
+        held = self._gpu.first_free - free + self._plan.hardware.driver
+        planned = self._plan.vram
+        if abs(held - planned) > max(TOLERANCE * planned, VRAM_NOISE):
+            advice = "Another program may have taken or freed some; --vram-reserve-mib leaves room for that."
+            self._warn(when, "VRAM", held, planned, advice)
 
     def _warn(self, when: str, memory: str, held: int, planned: int, advice: str) -> None:
         if not self._warned:
-            log.warning(
-                "%s, %d MiB of %s are in use, and the plan has %d. %s",
-                when,
-                held // MIB,
-                memory,
-                planned // MIB,
-                advice,
-            )
+            message = "%s, %d MiB of %s are in use, and the plan has %d. %s"
+            log.warning(message, when, held // MIB, memory, planned // MIB, advice)
         self._warned = True

@@ -1,7 +1,7 @@
 """The shared RAM through which Python describes a step and gets its tokens back."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,120 +13,165 @@ from outcrop.kernels.device import Device
 from outcrop.kernels.memory import Array, Region, ceil_div
 from outcrop.kernels.ops import Ops
 from outcrop.memory.layout import Layout, Table
-from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.tables import TableReader
+from outcrop.runner.work import BatchItem, Cost, SampleSpec
 
-
-@dataclass(frozen=True)
-class SampleSpec:
-    """How to pick one token: the fields of the `Sampler` struct, `Adjustment` records, and a guide's mask."""
-
-    sampler: tuple[int, float, float, float, int] = (0, 0.0, 1.0, 0.0, 0)
-    adjustments: NDArray[np.void] | None = None
-    mask: NDArray[np.uint32] | None = None
-
-
-@dataclass(frozen=True)
-class BatchItem:
-    """One sequence's share of a step: the next `count` of its tokens, and a draw after each of the last few."""
-
-    tokens: Sequence[int]
-    holding: SequenceMemory
-    count: int
-    draws: Sequence[SampleSpec] = ()
-    marks: Mapping[int, int] = field(default_factory=dict)  # the address for the state after that many tokens
-    drafts: Sequence[int] = ()  # they follow the tokens
-
-    def ids(self, back: int) -> list[int]:
-        """Its tokens and the `back` before them, which are -1 before the start."""
-        first, end, known = self.holding.length - back, self.holding.length + self.count, len(self.tokens)
-        drafted = self.drafts[max(first - known, 0) : max(end - known, 0)]
-        return [*[-1] * -first, *self.tokens[max(first, 0) : end], *drafted]
+# The kernels count the first fields of a `Cost`, under the same names.
+LANE_COUNTERS = Cost._fields[: Cost._fields.index("host_ns")]
+INT = np.dtype(np.int32)
+FLOAT = np.dtype(np.float32)
 
 
 class StepBuffers:
+    """Owns one block of RAM that the device can reach, and knows where each part of it lies.
+
+    Steps are recorded against `at` and `rows_of`, which exist before `allocate`. The buffers describe one step at a
+    time, and must not be written while it runs. Only the runner's thread may call it.
+    """
+
     def __init__(self, layout: Layout, vocabulary: int, rows: int, outputs: int) -> None:
-        self.layout, self.outputs, self.region, self._views = layout, outputs, Region(), dict[str, Any]()
-        row, integer, sequences = record("Row"), np.dtype(np.int32), layout.sequences
+        self.outputs = outputs
+        self.region = Region()
+        self.readers: dict[Table, TableReader] = {}
+        self._layout = layout
+        self._rows = rows
+        self._views: dict[str, NDArray[Any]] = {}
+        experts = layout.experts[0].count if layout.experts else 1
         self._shapes: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
-            # Up to the rows in use, these are copied to the device at the start of each step.
-            "sizes": (integer, (2,)),  # rows, outputs
-            "terms": (record("Terms"), (1,)),
-            "wanted": (integer, (outputs,)),
+            # These are copied to the device at the start of each step, as far as the rows of its bucket.
+            "sizes": (INT, (2,)),  # the numbers of rows and of samples
+            "terms": (record("CacheState"), (1,)),
+            "wanted": (INT, (outputs,)),  # the row of each sample
             "parking": (record("Copy"), (2,)),  # a window's residuals, in and out
-            "one": (integer, (1,)),
-            "sequences": (row, (sequences,)),
-            "pages": (integer, (sequences, layout.page_count)),
-            "rows": (row, (rows,)),
+            "one": (INT, (1,)),  # the number of copies in each of those two
+            "sequences": (record("Row"), (layout.capacity.sequences,)),
+            "pages": (INT, (layout.capacity.sequences, layout.capacity.pages)),
+            "rows": (record("Row"), (rows,)),
             # Kernels use the rest where it lies.
             "samplers": (record("Sampler"), (outputs,)),
             "adjustments": (record("Adjustment"), (outputs, vocabulary)),
             "masks": (np.dtype(np.uint32), (outputs, ceil_div(vocabulary, 32))),
-            "chances": (np.dtype(np.float32), (outputs,)),
-            "tokens": (integer, (outputs,)),
+            "chances": (FLOAT, (outputs,)),
+            "tokens": (INT, (outputs,)),
             "lanes": (record("Lanes"), (1,)),
-            "given": (np.dtype(np.int64), (layout.experts[0].count if layout.experts else 1,)),
+            "given": (np.dtype(np.int64), (experts,)),  # where a window has staged each expert of its layer
         }
-        self.at = {
-            name: self.region.take(kind.itemsize * int(np.prod(shape))) for name, (kind, shape) in self._shapes.items()
-        }
-        self.rows_of = {
-            table: self.region.take(rows * table.tensor.quant.nbytes(table.cols)) for table in layout.tables
-        }
-        self._rows = rows
-
-    def __getitem__(self, name: str) -> Any:
-        return self._views[name]
+        self.at: dict[str, Array] = {}
+        for name, (dtype, shape) in self._shapes.items():
+            self.at[name] = self.region.take(dtype.itemsize * math.prod(shape))
+        self.rows_of: dict[Table, Array] = {}
+        for table in layout.tables:
+            self.rows_of[table] = self.region.take(rows * table.tensor.quant.nbytes(table.cols))
 
     def allocate(self, device: Device, pool: Pool) -> None:
         ram = device.allocate_shared(self.region.size)
         self.region.base = ram.ctypes.data
-        for name, (kind, shape) in self._shapes.items():
-            self._views[name] = np.ndarray(shape, kind, ram, self.at[name].offset)
-        self["one"][0] = 1
-        self.readers = {
-            table: TableReader(self.layout, table, pool, self._rows, at) for table, at in self.rows_of.items()
-        }
+        views = self._views
+        for name, (dtype, shape) in self._shapes.items():
+            views[name] = np.ndarray(shape, dtype, ram, self.at[name].offset)
+        # A view of a struct's field takes longer to make than to use.
+        views["sequence_counts"] = views["sequences"]["count"]
+        views["positions"] = views["rows"]["position"]
+        views["marks"] = views["rows"]["mark"]
+        views["lane_counters"] = views["lanes"][list(LANE_COUNTERS)]
+        views["timed_out"] = views["lanes"]["failed"]
+        views["one"][0] = 1
+        for table, rows in self.rows_of.items():
+            self.readers[table] = TableReader(self._layout, table, pool, self._rows, rows)
 
     def upload(self, ops: Ops) -> dict[str, Array]:
-        """Records the copy, points `ops` at it, and returns where its parts will be."""
-        near = ops.buffers.take(nbytes := self.at["rows"].offset + ops.rows * record("Row").itemsize)
-        ops.copy(self.at["sizes"], near, nbytes)
-        parts = {name: near.at(array.offset) for name, array in self.at.items() if array.offset < nbytes}
-        fields = {name: parts[name] for name in ("rows", "sequences", "pages")}
-        ops.size, ops.batch = near, struct("Batch", size=near, page_stride=self.layout.page_count, **fields)
-        ops.sequences = min(self.layout.sequences, ops.rows)
-        return parts | {"outputs": near.at(4)}
+        """Records the copy to the device, points `ops` at it, and returns where its parts will be."""
+        nbytes = self.at["rows"].offset + ops.rows * record("Row").itemsize
+        copy = ops.buffers.take(nbytes)
+        ops.copy(self.at["sizes"], copy, nbytes)
+        parts = {name: copy.at(array.offset) for name, array in self.at.items() if array.offset < nbytes}
+        parts["outputs"] = parts["sizes"].at(INT.itemsize)
+        ops.size = parts["sizes"]
+        ops.sequences = min(self._layout.capacity.sequences, ops.rows)
+        ops.batch = struct(
+            "Batch",
+            size=parts["sizes"],
+            rows=parts["rows"],
+            sequences=parts["sequences"],
+            pages=parts["pages"],
+            page_stride=self._layout.capacity.pages,
+        )
+        return parts
 
-    def write(self, parts: Sequence[BatchItem], tables: Collection[Table]) -> tuple[int, int]:
-        """Returns the numbers of rows and outputs."""
-        first = outputs = 0
-        self["sequences"]["count"] = 0
-        for i, part in enumerate(parts):
-            holding, start, end = part.holding, part.holding.length, first + part.count
-            row = start, i, first, part.count, holding.slots[0] if start else -1, holding.slots[1], 0
-            self["sequences"][i] = self["rows"][first:end] = row
-            if part.count > 1:
-                self["rows"]["position"][first:end] = range(start, start + part.count)
-            for length, address in part.marks.items():
-                if start < length <= start + part.count:
-                    offset = address - self.layout.state_address(holding.slots[1])
-                    self["rows"]["mark"][first + length - start - 1] = offset // 4
-            self["pages"][i, : len(holding.pages)] = holding.pages
-            for at, draw in enumerate(part.draws, end - len(part.draws)):
-                self._write_draw(outputs, at, draw)
-                outputs += 1
-            first = end
-        self["sizes"][:] = first, outputs
+    def write_batch(self, items: Sequence[BatchItem], tables: Collection[Table]) -> tuple[int, int]:
+        """Describes a step, and reads its tokens' rows of these tables. Returns its numbers of rows and samples."""
+        rows = 0
+        samples = 0
+        self._views["sequence_counts"].fill(0)
+        for sequence, item in enumerate(items):
+            self._write_rows(sequence, item, rows)
+            rows += item.count
+            for row, spec in enumerate(item.samples, rows - len(item.samples)):
+                self._write_sample(samples, row, spec)
+                samples += 1
+        sizes = self._views["sizes"]
+        sizes[0] = rows
+        sizes[1] = samples
         for table in tables:
-            self.readers[table].read([part.ids(table.lookback) for part in parts])
-        return first, outputs
+            self.readers[table].read([item.ids(table.lookback) for item in items])
+        return rows, samples
 
-    def _write_draw(self, output: int, row: int, draw: SampleSpec) -> None:
-        adjusted = 0 if draw.adjustments is None else len(draw.adjustments)
-        self["wanted"][output], self["samplers"][output] = row, (*draw.sampler, adjusted, draw.mask is not None)
+    def _write_rows(self, sequence: int, item: BatchItem, first_row: int) -> None:
+        views = self._views
+        memory = item.memory
+        position = memory.length
+        end_row = first_row + item.count
+        state_in, state_out = memory.slots
+        if position == 0:
+            state_in = -1
+        row = (position, sequence, first_row, item.count, state_in, state_out, 0)
+        views["sequences"][sequence] = row
+        if item.count == 1:
+            views["rows"][first_row] = row
+        else:
+            views["rows"][first_row:end_row] = row
+            views["positions"][first_row:end_row] = np.arange(position, position + item.count)
+        for length, address in item.marks.items():
+            if position < length <= position + item.count:
+                distance = address - self._layout.state_address(state_out)
+                views["marks"][first_row + length - position - 1] = distance // FLOAT.itemsize
+        views["pages"][sequence, : len(memory.pages)] = memory.pages
+
+    def _write_sample(self, sample: int, row: int, spec: SampleSpec) -> None:
+        views = self._views
+        adjusted = 0 if spec.adjustments is None else len(spec.adjustments)
+        views["wanted"][sample] = row
+        views["samplers"][sample] = (*spec.sampler, adjusted, spec.mask is not None)
         if adjusted:
-            self["adjustments"][output, :adjusted] = draw.adjustments
-        if draw.mask is not None:
-            words = self["masks"][output]
-            words[: len(draw.mask)], words[len(draw.mask) :] = draw.mask[: len(words)], 0
+            views["adjustments"][sample, :adjusted] = spec.adjustments
+        if spec.mask is not None:
+            words = views["masks"][sample]
+            words[: len(spec.mask)] = spec.mask[: len(words)]
+            words[len(spec.mask) :] = 0
+
+    def write_cache_state(self, slots_in_service: int, freeze_experts: bool) -> None:
+        self._views["terms"][0] = (slots_in_service, freeze_experts)
+
+    def write_staged_experts(self, addresses: NDArray[np.int64]) -> None:
+        self._views["given"][:] = addresses
+
+    def write_parking(self, parked: int, residual: int, nbytes: int) -> None:
+        """A window's layer starts by copying its residuals from the address `parked`, and ends by copying them back."""
+        self._views["parking"][:] = [(parked, residual, nbytes), (residual, parked, nbytes)]
+
+    def tokens(self, samples: int) -> list[int]:
+        tokens: list[int] = self._views["tokens"][:samples].tolist()
+        return tokens
+
+    def confidences(self, samples: int) -> list[float]:
+        confidences: list[float] = self._views["chances"][:samples].tolist()
+        return confidences
+
+    def lane_totals(self) -> tuple[int, ...]:
+        """Returns the values of `LANE_COUNTERS`, which have been rising since loading."""
+        totals: tuple[int, ...] = self._views["lane_counters"].item()
+        return totals
+
+    def timed_out(self) -> bool:
+        """Whether the GPU gave up waiting for the CPU, so that the step's results are wrong."""
+        return bool(self._views["timed_out"].item())

@@ -1,78 +1,125 @@
 """A long run of one prompt, taken through the model a layer at a time, so that each expert is brought only once."""
 
-import math
+import logging
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections import deque
+from concurrent.futures import Executor, Future, wait
 
 from outcrop.experts.prefetch import Delivery, Feed
 from outcrop.memory.pools import SequenceMemory
-from outcrop.runner.runner import Runner
-from outcrop.runner.step_buffers import BatchItem
+from outcrop.runner.launcher import Launcher
+from outcrop.runner.loaded import LoadedModel
+from outcrop.runner.work import BatchItem, Cost, Result
+
+log = logging.getLogger("outcrop")
 
 
 class Window:
-    """Until it ends, its sequence's own state is untouched, and other steps must be `paused` ones."""
+    """Owns the place that it has reached, the parked residuals, and the deliveries of experts that are under way.
 
-    def __init__(self, runner: Runner, part: BatchItem) -> None:
-        plan, window = runner.plan, runner.plan.window
-        assert window and runner.homes and part.count <= window.tokens
-        self.runner, self.part, self.layer = runner, part, 0
-        runner.lend(plan.window_slots(part.count))
-        places = runner.homes.tiers.places(runner.loans.slots if runner.loans else 0)
-        self._feed = Feed(runner.homes.tiers, runner.disk, window, places, runner.trace)
-        self._feeder, self._coming = ThreadPoolExecutor(1, "outcrop-feeder"), list[Future[Delivery]]()
-        self._ahead, self._done = window.stages, 0  # tokens of this layer
-        below = window.base + window.stages * window.stage_bytes + part.count * plan.needs.residual
-        self._parked = runner.arena + plan.arena - below if runner.parking is None else runner.parking.ctypes.data
-        self._order()
+    The sequence's committed state is untouched until the scheduler commits the whole window, so a window can be given
+    up at any turn. Its loan must have been made before it opens. Only the runner's thread may call it.
+    """
 
-    @property
-    def progress(self) -> int:
-        """The work done on its sequence, in tokens."""
-        return self.part.holding.length + (self.part.count * self.layer + self._done) // len(self.runner.layers)
+    def __init__(
+        self, loaded: LoadedModel, launcher: Launcher, feeder: Executor, tokens: int, slots_in_service: int
+    ) -> None:
+        plan = loaded.plan
+        assert plan.window and loaded.experts and tokens <= plan.window.tokens
+        self._loaded = loaded
+        self._launcher = launcher
+        self._feeder = feeder
+        self._layer = 0
+        self._done = 0  # tokens that have passed through the current layer
 
-    def _order(self) -> None:
-        """A layer's experts may set out once the layer whose stage they take is done."""
-        for layer in self.runner.layout.experts[
-            len(self._coming) : min(self.layer + self._ahead, len(self.runner.layers))
-        ]:
-            self._coming.append(self._feeder.submit(self._feed, layer))
+        tiers = loaded.experts.tiers
+        self._feed = Feed(tiers, loaded.disk, plan.window, tiers.places(slots_in_service), loaded.trace)
+        self._stages = plan.window.stages
+        self._unordered = deque(layer.experts for layer in loaded.layers if layer.experts)
+        self._deliveries: deque[Future[Delivery]] = deque()  # The first is for the next layer that has experts.
 
-    def advance(self, seconds: float = math.inf) -> list[int] | None:
-        """Runs one layer, or as much of it as starts within that time. After the last, returns the tokens drawn."""
-        runner, coming, began = self.runner, self._coming[self.layer], time.perf_counter()
-        arrived = wait([coming], min(seconds, threading.TIMEOUT_MAX)).done
-        waited = int(1e9 * (time.perf_counter() - began))
-        runner.totals.update(transfer_ns=waited, busy_ns=waited)
-        if not arrived:
-            return None
+        if loaded.parked_residuals is None:
+            loan = plan.window.base + self._stages * plan.window.stage_bytes + tokens * plan.needs.residual
+            self._parked = loaded.arena + plan.arena - loan
+        else:
+            self._parked = loaded.parked_residuals.ctypes.data
+        self._order_experts()
+
+    def _order_experts(self) -> None:
+        """Each delivery occupies a stage, from the time that it sets out until its layer is done."""
+        while self._unordered and len(self._deliveries) < self._stages:
+            self._deliveries.append(self._feeder.submit(self._feed, self._unordered.popleft()))
+
+    def advance(self, item: BatchItem, seconds: float) -> Result:
+        """Runs the rest of one layer, or as much of it as starts within that time."""
+        began = time.perf_counter()
+        has_experts = self._loaded.layers[self._layer].experts is not None
+        cost = Cost()
+        if has_experts:
+            arrived, cost = self._receive_experts(seconds)
+            if not arrived:
+                return Result([], cost, window_progress=self._progress(item))
+        while True:
+            result = self._run_chunk(item)
+            cost = cost.plus(result.cost)
+            if self._done == item.count or time.perf_counter() - began >= seconds:
+                break
+        if self._done == item.count:
+            self._layer += 1
+            self._done = 0
+            if has_experts:
+                self._deliveries.popleft()
+                self._order_experts()
+        if self._layer == len(self._loaded.layers):
+            return Result(result.tokens, cost)
+        return Result([], cost, window_progress=self._progress(item))
+
+    def _progress(self, item: BatchItem) -> int:
+        return item.memory.length + (item.count * self._layer + self._done) // len(self._loaded.layers)
+
+    def _receive_experts(self, seconds: float) -> tuple[bool, Cost]:
+        """Waits for the current layer's experts. Returns whether they have arrived, and what that cost."""
+        began = time.perf_counter()
+        coming = self._deliveries[0]
+        arrived = bool(wait([coming], min(seconds, threading.TIMEOUT_MAX)).done)
+        waited_ns = int(1e9 * (time.perf_counter() - began))
+        cost = Cost(transfer_ns=waited_ns, busy_ns=waited_ns)
+        if arrived:
+            delivery = coming.result()
+            self._loaded.step_buffers.write_staged_experts(delivery.given)
+            if not self._done:
+                cost = cost._replace(pull_bytes=delivery.pcie_bytes, disk_bytes=delivery.disk_bytes)
+        return arrived, cost
+
+    def _run_chunk(self, item: BatchItem) -> Result:
+        plan = self._loaded.plan
+        program = self._loaded.layers[self._layer].program
+        count = min(plan.chunk, item.count - self._done)
+        later_chunks = (item.count - self._done - 1) // plan.chunk
+
+        # The recurrent state alternates between two buffers, and must end in the one that a commit expects.
+        committed, final = item.memory.slots
+        spare = self._loaded.layout.capacity.running_states - 1
+        source, target = (final, spare) if later_chunks % 2 else (spare, final)
         if not self._done:
-            runner.totals.update(pull_bytes=coming.result().pcie_bytes, disk_bytes=coming.result().disk_bytes)
-        runner.exchange["given"][:] = coming.result().given
-        tokens = self._run_chunk()
-        while self._done < self.part.count and time.perf_counter() - began < seconds:
-            tokens = self._run_chunk()
-        if self._done == self.part.count:
-            self.layer, self._done = self.layer + 1, 0
-            self._order()
-        return tokens if self.layer == len(runner.layers) else None
+            source = committed
+        memory = SequenceMemory([source, target], item.memory.pages, item.memory.length + self._done)
 
-    def _run_chunk(self) -> list[int]:
-        runner, part, first, program = self.runner, self.part, self._done, self.runner.layers[self.layer]
-        count, left = min(runner.plan.chunk, part.count - first), (part.count - first - 1) // runner.plan.chunk
-        # The state goes back and forth between two slots, and ends in the one that a commit expects.
-        turns = part.holding.slots[1], runner.layout.state_slots - 1
-        slots = [turns[1 - left % 2] if first else part.holding.slots[0], turns[left % 2]]
-        holding = SequenceMemory(slots, part.holding.pages, part.holding.length + first)
-        x, parked = program[1].residual, self._parked + first * runner.plan.needs.residual
-        nbytes = 4 * x.stride * count
-        runner.exchange["parking"][:] = [(parked, x.address, nbytes), (x.address, parked, nbytes)]
-        piece = BatchItem(part.tokens, holding, count, () if left else part.draws, part.marks)
-        runner.launch(program, [piece], True, f"layer {self.layer}")
+        residual = program.recording.residual
+        parked = self._parked + self._done * plan.needs.residual
+        self._loaded.step_buffers.write_parking(parked, residual.address, 4 * residual.stride * count)
+        samples = () if later_chunks else item.samples
+        chunk = BatchItem(item.tokens, memory, count, samples, item.marks)
+        self._launcher.start(program, [chunk], f"layer {self._layer}", freeze_experts=True)
         self._done += count
-        return runner.finish()
+        return self._launcher.finish()
 
     def close(self) -> None:
-        """Waits for copies in flight, since they land in slots that are about to return to service."""
-        self._feeder.shutdown(cancel_futures=True)
+        """Waits for the copies in flight, since they land in slots that are about to return to service."""
+        under_way = [delivery for delivery in reversed(self._deliveries) if not delivery.cancel()]
+        for delivery in under_way:
+            error = delivery.exception()
+            if error:
+                log.warning("Experts for a prompt that was given up could not be brought: %s", error)
+        self._deliveries.clear()

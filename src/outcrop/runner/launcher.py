@@ -1,0 +1,65 @@
+"""Starts one recorded program on the device, waits for it, and measures it."""
+
+import operator
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop.errors import OutcropError
+from outcrop.runner.loaded import LoadedModel, Program
+from outcrop.runner.work import BatchItem, Cost, Result
+
+
+class Launcher:
+    """Has at most one program in flight: each `start` is followed by `finish`. Only the runner's thread may call it."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._buffers = loaded.step_buffers
+        self._lane_totals = self._buffers.lane_totals()
+        # The rest describes the latest program.
+        self._program = loaded.steps[0]
+        self._name = ""
+        self._rows = 0
+        self._samples = 0
+        self._began = 0.0
+        self._described = 0.0
+
+    def start(self, program: Program, items: Sequence[BatchItem], name: str, freeze_experts: bool) -> None:
+        """`name` labels it in the trace. With `freeze_experts`, no expert changes its place."""
+        loans = self._loaded.loans
+        self._program = program
+        self._name = name
+        self._began = time.perf_counter()
+        self._rows, self._samples = self._buffers.write_batch(items, program.recording.tables)
+        self._buffers.write_cache_state(loans.slots if loans else 0, freeze_experts)
+        self._described = time.perf_counter()
+        self._loaded.pool.expect_requests(loans is not None)
+        self._loaded.device.start(program.prepared)
+
+    def finish(self) -> Result:
+        loaded = self._loaded
+        try:
+            loaded.device.wait()
+        finally:
+            loaded.pool.expect_requests(False)
+        busy_ns = int(1e9 * (time.perf_counter() - self._began))
+        host_ns = int(1e9 * (self._described - self._began))
+        loaded.trace.add("steps", self._name, self._began, rows=self._rows)
+        loaded.disk.check()
+        if self._buffers.timed_out():
+            raise OutcropError("Experts did not reach the GPU in time. Check the disk, and that RAM is not swapping.")
+        before = self._lane_totals
+        self._lane_totals = self._buffers.lane_totals()
+        cost = Cost._make([*map(operator.sub, self._lane_totals, before), host_ns, busy_ns, 0])
+        return Result(self._buffers.tokens(self._samples), cost)
+
+    def logits(self, sample: int) -> NDArray[np.float32]:
+        """They are valid until the next program starts."""
+        logits = self._program.recording.logits
+        assert logits, "The latest program sampled nothing."
+        row = np.empty(logits.cols, np.float32)
+        self._loaded.device.read(logits.address + row.itemsize * sample * logits.stride, row)
+        return row

@@ -1,0 +1,227 @@
+"""The start-up: opens the devices, plans the memory, reads the weights and records the steps."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from outcrop.config import Config
+from outcrop.errors import OutcropError
+from outcrop.experts import profile
+from outcrop.experts.disk import Disk
+from outcrop.experts.lanes import ExpertRuntime
+from outcrop.experts.loans import Loans
+from outcrop.experts.tiers import Tiers
+from outcrop.files.gguf import ModelFile
+from outcrop.kernels.cpu.pool import Pool
+from outcrop.kernels.device import Device, Gpu, OutOfMemoryError
+from outcrop.kernels.memory import Region
+from outcrop.kernels.ops import THIN_ROWS
+from outcrop.memory import load as weights
+from outcrop.memory.layout import Experts, Layout
+from outcrop.memory.plan.needs import MIB, Hardware
+from outcrop.memory.plan.plan import Bucket, Plan
+from outcrop.memory.plan.planner import make_plan
+from outcrop.memory.plan.report import as_table
+from outcrop.runner.audit import Audit
+from outcrop.runner.devices import open_gpu, survey
+from outcrop.runner.loaded import LayerProgram, LoadedModel, Program
+from outcrop.runner.recorder import Recorder, Recording
+from outcrop.runner.step_buffers import StepBuffers
+from outcrop.runner.work import Limits
+from outcrop.system import user_path
+from outcrop.trace import Trace
+
+log = logging.getLogger("outcrop")
+
+ReportProgress = Callable[[str, int, int], None]  # a label, the bytes done, and all the bytes
+
+
+def load(
+    file: ModelFile, config: Config, progress: ReportProgress | None = None, step_samples: int | None = None
+) -> LoadedModel:
+    """Loads a model as its memory plan says. If that fails, all that it had taken is given back.
+
+    By default a step can sample one token for each sequence and each draft token. `step_samples` sets another number.
+    """
+    recorder = Recorder(file, config, step_samples)
+    layout = recorder.layout
+    with ExitStack() as resources:
+        trace = Trace(user_path(config.trace) if config.trace else None)
+        resources.callback(trace.close)
+        gpu = open_gpu(config)
+        if gpu:
+            resources.callback(gpu.close)
+        hardware = survey(recorder, gpu)
+        pool = Pool(hardware.threads)
+        resources.callback(pool.close)  # It must close before the GPU, whose shared RAM holds the mailbox.
+        disk = Disk(layout, pool)
+        resources.callback(disk.close)
+        device = gpu or pool
+
+        plan, arena = _allocate(recorder, hardware, device, gpu)
+        _log_plan(plan, config)
+
+        count_bytes = _byte_counter(layout, plan, progress)
+        weights.load(layout, device, disk.readers, count_bytes)
+        rows = plan.buckets[-1].rows
+        step_buffers = recorder.exchange(rows)
+        step_buffers.allocate(device, pool)
+        parked_residuals = None
+        if plan.window and plan.window.in_ram:
+            parked_residuals = device.allocate_shared(plan.window.tokens * plan.needs.residual)
+
+        experts = None
+        loans = None
+        if layout.experts:
+            tiers = Tiers(layout.experts, plan, device, arena, config.deterministic)
+            experts = ExpertRuntime(tiers, disk, recorder.cpu_lane(rows), config.pcie_frac)
+            if gpu and experts.cpu:
+                experts.cpu.allocate(gpu, pool)
+                loans = Loans(tiers, gpu, trace)
+            tiers.fill(disk, profile.load(file, tiers.shape), count_bytes)
+
+        steps, layers, mtp_head = _record(recorder, plan, arena, step_buffers, experts, device)
+        if experts and experts.cpu:
+            pool.serve(experts.cpu.mailbox.address, experts.cpu.programs)
+
+        return LoadedModel(
+            config=config,
+            limits=_limits(recorder, plan, on_gpu=gpu is not None),
+            layout=layout,
+            plan=plan,
+            device=device,
+            gpu=gpu,
+            pool=pool,
+            disk=disk,
+            trace=trace,
+            audit=Audit(plan, gpu),
+            arena=arena,
+            step_buffers=step_buffers,
+            parked_residuals=parked_residuals,
+            experts=experts,
+            loans=loans,
+            steps=steps,
+            layers=layers,
+            mtp_head=mtp_head,
+            resources=resources.pop_all(),
+        )
+
+
+def _allocate(recorder: Recorder, hardware: Hardware, device: Device, gpu: Gpu | None) -> tuple[Plan, int]:
+    """Returns the plan and the address of its arena. If the GPU refuses the arena, it plans again for less VRAM."""
+    needs = recorder.needs()
+    first_plan = make_plan(needs, hardware, recorder.config)
+    plan = first_plan
+    try:
+        weights.allocate(recorder.layout, device)
+        arena = _try_arena(plan, device, gpu)
+        while arena is None:
+            less_vram = max(plan.vram - max(plan.arena // 8, MIB), MIB)
+            smaller = make_plan(needs, replace(hardware, vram=less_vram), replace(recorder.config, vram_reserve_mib=0))
+            if not gpu or smaller.arena >= plan.arena:
+                raise OutOfMemoryError(f"{device.name} has too little free memory for this model.")
+            plan = smaller
+            arena = _try_arena(plan, device, gpu)
+    except OutOfMemoryError as error:
+        raise OutcropError(" ".join(map(str, (error, *plan.warnings)))) from None
+    if plan is not first_plan:
+        log.warning(
+            "The GPU ran out of memory, so the cache has %d slots and chunks %d tokens, not %d and %d.",
+            plan.cache_slots,
+            plan.chunk,
+            first_plan.cache_slots,
+            first_plan.chunk,
+        )
+    return plan, arena
+
+
+def _try_arena(plan: Plan, device: Device, gpu: Gpu | None) -> int | None:
+    """Returns None if there is no room for the arena, or none would be left for the graphs."""
+    try:
+        if gpu:
+            free, _ = gpu.memory()
+            if free < plan.arena + plan.graphs:
+                return None
+        return device.allocate(plan.arena)
+    except OutOfMemoryError:
+        return None
+
+
+def _log_plan(plan: Plan, config: Config) -> None:
+    if not config.quiet:
+        log.info("%s", as_table(plan))
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+
+
+def _byte_counter(layout: Layout, plan: Plan, progress: ReportProgress | None) -> Callable[[int], None]:
+    """Returns a function that is told of each piece of the file that has been read."""
+    dense = sum(tensor.nbytes for tensor, _ in layout.copied)
+    only_in_vram = plan.needs.slot_bytes(min(plan.unbacked, plan.cache_slots))
+    total = dense + plan.ram_experts + only_in_vram
+    done = 0
+
+    def count_bytes(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        if progress:
+            progress("Loading", done, total)
+
+    return count_bytes
+
+
+def _record(
+    recorder: Recorder, plan: Plan, arena: int, step_buffers: StepBuffers, experts: ExpertRuntime | None, device: Device
+) -> tuple[list[Program], list[LayerProgram], Program | None]:
+    """Returns the programs of the buckets, of a window's layers, and of the MTP head."""
+
+    def scratch(bucket: Bucket) -> Region:
+        return Region(arena + plan.arena - bucket.buffers)
+
+    recordings: list[Recording] = []
+    for bucket in plan.buckets:
+        recordings.append(recorder.record(bucket.rows, scratch(bucket), step_buffers, experts, bucket.stage_slots))
+    largest = plan.buckets[-1]
+    window_layers = len(recorder.model.layers) if plan.window else 0
+    for layer in range(window_layers):
+        recordings.append(recorder.record(largest.rows, scratch(largest), step_buffers, experts, 0, layer))
+    if recorder.model.head:
+        recordings.append(recorder.record_draft(scratch(plan.buckets[0]), step_buffers, experts))
+
+    # One call prepares them all, so that a GPU compiles their kernels in parallel.
+    prepared = device.prepare([recording.launches for recording in recordings])
+    programs = [Program(*pair) for pair in zip(prepared, recordings, strict=True)]
+
+    mtp_head = programs.pop() if recorder.model.head else None
+    steps = programs[: len(plan.buckets)]
+    experts_of = {_layer_number(each): each for each in recorder.layout.experts}
+    layers = [LayerProgram(program, experts_of.get(layer)) for layer, program in enumerate(programs[len(steps) :])]
+    return steps, layers, mtp_head
+
+
+def _layer_number(experts: Experts) -> int:
+    """GGUF names a layer's tensors `blk.N.…`. `experts.index` is another number, since it skips dense layers."""
+    tensor, _ = experts.sources[0]
+    return int(tensor.name.split(".")[1])
+
+
+def _limits(recorder: Recorder, plan: Plan, on_gpu: bool) -> Limits:
+    layout = recorder.layout
+    step_rows = plan.buckets[-1].rows
+    return Limits(
+        context=layout.capacity.sequence_tokens,
+        vocabulary=recorder.model.vocabulary,
+        step_rows=step_rows,
+        step_samples=recorder.outputs,
+        chunk=plan.chunk,
+        window_tokens=plan.window_tokens,
+        experts=plan.needs.experts,
+        experts_per_token=plan.needs.top_k,
+        draft_depth=layout.max_draft,
+        draft_rows=min(step_rows, recorder.outputs, THIN_ROWS),
+        mtp_sequences=layout.capacity.mtp_rows if recorder.model.head else 0,
+        state_base=layout.state_address(0),
+        state_bytes=layout.state_bytes,
+        on_gpu=on_gpu,
+    )

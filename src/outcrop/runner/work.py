@@ -1,0 +1,141 @@
+"""What a runner is given, and what it gives back: plain data, so that a scheduler can be tested without a model."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop.memory.pools import SequenceMemory
+
+
+@dataclass(frozen=True)
+class Limits:
+    """All that a scheduler knows of the model and its memory plan."""
+
+    context: int  # the most tokens in one sequence
+    vocabulary: int
+    step_rows: int  # the most tokens in one step
+    step_samples: int  # the most tokens that one step can sample
+    chunk: int  # the most tokens of one prompt in one step
+    window_tokens: int = 0  # the most tokens in one window, or 0 if the plan has no windows
+    experts: int = 0  # in each layer that has any
+    experts_per_token: int = 0
+    draft_depth: int = 0  # the most draft tokens of one sequence in one step
+    draft_rows: int = 0  # the most tokens in a step that verifies drafts
+    mtp_sequences: int = 0  # how many sequences the MTP head serves at once, or 0 if there is no head
+    state_base: int = 0
+    state_bytes: int = 0  # the size of one state buffer, or 0 if the model has no recurrent state
+    on_gpu: bool = False
+
+    def state_address(self, state: int) -> int:
+        return self.state_base + state * self.state_bytes
+
+
+@dataclass(slots=True)
+class SampleSpec:
+    """How to pick one token."""
+
+    sampler: tuple[int, float, float, float, int] = (0, 0.0, 1.0, 0.0, 0)  # key, temperature, top-p, min-p, top-k
+    adjustments: NDArray[np.void] | None = None  # `Adjustment` records: biases and penalties
+    mask: NDArray[np.uint32] | None = None  # a bit for each token that a constraint allows
+
+
+@dataclass(slots=True)
+class BatchItem:
+    """One sequence's share of a step: the `count` tokens after those that its memory holds."""
+
+    tokens: Sequence[int]
+    memory: SequenceMemory
+    count: int
+    samples: Sequence[SampleSpec] = ()  # A token is sampled after each of the last `len(samples)` rows.
+    # For each length here, the recurrent state after that many tokens is also stored at the given address.
+    marks: Mapping[int, int] = field(default_factory=dict)
+    drafts: Sequence[int] = ()  # These continue `tokens`, and are included in `count`.
+
+    def ids(self, lookback: int) -> list[int]:
+        """Returns its tokens, preceded by the `lookback` earlier ones."""
+        start = self.memory.length - lookback
+        end = self.memory.length + self.count
+        ids = token_span(self.tokens, start, end)
+        known = len(self.tokens)
+        if end > known:
+            ids += self.drafts[max(start - known, 0) : end - known]
+        return ids
+
+
+def token_span(tokens: Sequence[int], start: int, end: int) -> list[int]:
+    """Returns a slice in which each position before the first token is -1."""
+    if start >= 0:
+        return list(tokens[start:end])
+    return [-1] * -start + list(tokens[:end])
+
+
+@dataclass(slots=True)
+class Step:
+    """A ragged batch through the whole model: decoding, drafts to verify and chunks of prompts alike."""
+
+    items: Sequence[BatchItem]
+    may_refill: bool = False  # Lent expert slots may return to service while it runs.
+
+
+@dataclass(slots=True)
+class DraftStep:
+    """One run of the MTP head, which guesses one more token for each item."""
+
+    items: Sequence[BatchItem]
+
+
+@dataclass(slots=True)
+class WindowTurn:
+    """Takes a window through the rest of one layer, or as much of that as starts within `seconds`.
+
+    The first turn opens the window, and the last one closes it. Each turn names the same tokens.
+    """
+
+    item: BatchItem
+    seconds: float = math.inf
+
+
+@dataclass(slots=True)
+class Refill:
+    """Returns a few lent expert slots to service, when there is no step to run beside."""
+
+
+Work = Step | DraftStep | WindowTurn | Refill
+
+
+class Cost(NamedTuple):
+    """What some work took. An expert counts once for each layer and step in which it is used."""
+
+    hits: int = 0  # experts found in VRAM
+    pulls: int = 0  # experts that the GPU fetched over PCIe
+    misses: int = 0  # experts that the CPU computed
+    hit_bytes: int = 0
+    pull_bytes: int = 0
+    miss_bytes: int = 0
+    disk_bytes: int = 0
+    transfer_ns: int = 0  # spent waiting for experts to arrive
+    cpu_ns: int = 0  # spent by the GPU waiting for the CPU's experts
+    host_ns: int = 0  # spent by Python describing the step
+    busy_ns: int = 0  # the whole time, which includes the three above
+    lent_bytes: int = 0  # the size of the expert slots that it took out of service
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost._make(map(operator.add, self, other))
+
+    def minus(self, other: "Cost") -> "Cost":
+        return Cost._make(map(operator.sub, self, other))
+
+
+@dataclass(slots=True)
+class Result:
+    """The outcome of some work. Nothing is committed: each sequence's memory still has the length that it had."""
+
+    tokens: list[int]  # one for each `SampleSpec`, in the order of the items
+    cost: Cost
+    confidences: Sequence[float] = ()  # After a `DraftStep`, the probability of each token.
+    window_progress: int | None = None  # While a window stays open, the work done on its sequence, counted in tokens.
