@@ -234,8 +234,9 @@ struct Matmul {  // y = activation(x) . weights^T
     i64 weights;
     const u8* codebooks;
     View x, y;
-    View mix;      // if set, y is the mean over 4 streams of this times the sigmoid of the product
-    void* packed;  // x after the activation, in the form that the kernel multiplies
+    View mix;             // if set, y is the mean over 4 streams of this times the sigmoid of the product
+    void* packed;         // x after the activation, in the form that the kernel multiplies
+    float* input_scales;  // for gemm: the power of two by which each row of `packed` was divided
     float* partial;
     int* arrivals;
     int rows, cols;

@@ -40,7 +40,11 @@ class Matmuls:
                 args.inputs_ready &= ops.thin
                 args.weights_ready = not (self.routed and self.routed.per_token)
                 if ops.job_tokens > 8 and matrix.cols % 32 == 0:
-                    args.packed = packed = packed or self._pack(args)
+                    if packed is None:
+                        self._pack(args)
+                        packed = args
+                    args.packed = packed.packed
+                    args.input_scales = packed.input_scales
                     self._gemm(matrix, args)
                 elif self._suits_gemv(matrix, args):
                     self._gemv(matrix, args)
@@ -130,11 +134,11 @@ class Matmuls:
             shared = max(shared, self.shared_limit // 3)  # or the first processors to fall idle would take three each
         ops.emit(f"gemm_small<{quant.name}>", args, (blocks, jobs, splits), 32 * warps, shared)
 
-    def _pack(self, args: Any) -> int:
+    def _pack(self, args: Any) -> None:
         inputs = self.ops.rows * (self.routed.top_k if self.routed and not self.routed.per_token else 1)
-        packed = self.ops.buffers.take(2 * inputs * round_up(args.cols, 128)).address
+        args.packed = self.ops.buffers.take(2 * inputs * round_up(args.cols, 128)).address
+        args.input_scales = self.ops.buffers.take(4 * inputs).address
         self.ops.emit("pack_inputs", args, (inputs,), min(args.cols // 8, 256))
-        return packed
 
     def _gemm(self, matrix: Matrix, args: Any) -> None:
         ops, quant = self.ops, matrix.quant
