@@ -15,8 +15,9 @@ from support import llamacpp
 from support.scripted import BOS, END, HI, METADATA, START, THINK, TOKENS
 from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
-from outcrop.chat.tokenizer import MAX_TEXT, Tokenizer
-from outcrop.errors import ModelError, RequestError
+from outcrop.chat import bpe, encoder
+from outcrop.chat.tokenizer import Tokenizer
+from outcrop.errors import ContextOverflowError, ModelError
 from outcrop.files.gguf import ModelFile
 
 SAMPLES = [
@@ -28,6 +29,12 @@ SAMPLES = [
     " \u00a0\u2003 \t \x0b\x0c\u2028\u3000x \x85 \n \n  \ufeff\x00\x1c" + " " * 70,
     "cafe\u0301 café A\u030a \u212b \u1112\u1161\u11ab",
 ]
+
+
+@pytest.fixture(autouse=True)
+def cut_at_every_break(monkeypatch):
+    """So that each comparison with an original also shows that cutting a text into pieces changes no id."""
+    monkeypatch.setattr(encoder, "PIECE_LENGTH", 1)
 
 
 def texts(count=300):
@@ -156,6 +163,7 @@ def test_only_control_tokens_depend_on_parse_special():
 def test_bos_and_eos_follow_the_file_and_then_the_family():
     assert tiny().encode("hi", add_special=True) == [HI]
     assert tiny(pre="llama-bpe").encode("hi", add_special=True) == [BOS, HI]
+    assert tiny(pre="llama-bpe").encode("<|begin|>hi", add_special=True) == [BOS, HI]
     assert tiny(pre="llama-bpe").encode("hi") == [HI]
     assert tiny(pre="llama-bpe", add_bos_token=False, add_eos_token=True).encode("hi", add_special=True) == [HI, END]
 
@@ -174,8 +182,7 @@ def test_the_file_can_ask_for_nfc():
 
 
 def test_odd_input():
-    with pytest.raises(RequestError, match="Shorten"):
-        tiny().encode("a" * (MAX_TEXT + 1))
+    assert tiny().encode_array("").tolist() == []
     assert tiny().encode("a\ud83d") == list("a\ufffd".encode())
     assert tiny().piece(len(TOKENS)) == b""
     assert tiny(merges=["no such", "x", "h i"]).encode("hi") == [HI]
@@ -198,10 +205,47 @@ def test_unusable_vocabularies(changes, message):
         tiny(**changes).wait()
 
 
-def test_remembered_runs_are_bounded_and_change_nothing(monkeypatch):
-    monkeypatch.setattr("outcrop.chat.tokenizer.RECENT", 1000)
-    tokenizer, rng = Tokenizer(METADATA), random.Random(0)
+def byte_encoder(family=bpe.FAMILIES["qwen2"]):
+    return bpe.byte_level(dict(bpe.BYTE_OF), [], family)
+
+
+@pytest.mark.parametrize("name", bpe.FAMILIES)
+def test_every_family_splits_wherever_a_text_may_be_cut(name):
+    plain, rng = byte_encoder(bpe.FAMILIES[name]), random.Random(0)
+    alphabet = [*map(chr, range(32, 127)), *"\t\r\n\n    ''sa1。，語の한\u0301\u0958\u00a0\u1161"]  # noqa: RUF001
+
+    def words(text):
+        text = plain.model.normalizer.normalize_str(text) if plain.model.normalizer else text
+        return [word for word, _ in plain.model.pre_tokenizer.pre_tokenize_str(text)]
+
+    pieces = list(plain.pieces(text := "".join(rng.choices(alphabet, k=5000))))
+    assert len(pieces) > 500
+    assert [word for piece in pieces for word in words(piece)] == words(text)
+
+
+def test_remembered_pieces_are_bounded_and_change_nothing(monkeypatch):
+    monkeypatch.setattr(encoder, "RECENT_LENGTH", 1000)
+    plain, rng = byte_encoder(), random.Random(0)
     for _ in range(300):
-        runs = [f"{rng.randrange(30)}" * rng.choice([0, 1, 600]) for _ in range(3)]
-        assert tokenizer.encode("<think>".join(runs)) == [t for run in runs for t in (THINK, *run.encode())][1:]
-        assert sum(len(run) + 100 for run in tokenizer._recent) <= 1000
+        pieces = [f"{rng.randrange(30)}" * rng.choice([1, 100, 600]) for _ in range(3)]
+        encoded = plain.encode(pieces)
+        assert [bytes(encoded[piece].tolist()).decode() for piece in pieces] == pieces
+        assert plain.remembered <= 1000
+
+
+@pytest.mark.parametrize("unit", ["12,345\n", "a", " ", "語", "<think>", "<|im_end|>x"])
+def test_encoding_stops_soon_after_the_limit_and_estimates_the_rest(monkeypatch, unit):
+    monkeypatch.undo()
+    given, encode = [], encoder.PlainEncoder.encode
+    monkeypatch.setattr(encoder.PlainEncoder, "encode", lambda self, new: given.extend(new) or encode(self, new))
+    tokenizer, repeats = tiny(), 8_000_000 // len(unit)
+    expected = repeats * len(tokenizer.encode(unit))
+    with pytest.raises(ContextOverflowError) as raised:
+        tokenizer.encode(unit * repeats, limit=4096)
+    assert (raised.value.prompt_tokens, raised.value.context) == (pytest.approx(expected, rel=0.01), 4096)
+    assert sum(map(len, given)) < 200_000
+
+
+def test_a_text_without_breaks_keeps_every_byte(monkeypatch):
+    monkeypatch.setattr(encoder, "MAX_PIECE_LENGTH", 7)
+    assert tiny().decode(tiny().encode(text := "hié語" * 50)) == text

@@ -1,11 +1,10 @@
 """A loaded model with its tokenizer and template: what `Engine`, the server and the commands all stand on."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import index
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ import numpy as np
 from outcrop.api.generation import Generation
 from outcrop.api.idle import IdleUnloader
 from outcrop.api.options import ServerOptions, answer_options, file_sampling
-from outcrop.api.prompt import Prompt
+from outcrop.api.prompt import Prompt, checked_parts
 from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
 from outcrop.chat import infill
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from outcrop.engine.scheduler import Scheduler
 
 IN_PROCESS = ServerOptions()
+MAX_COUNTED = 1 << 19  # `tokenize` and `count` encode this many tokens, or the context if that is more.
 
 
 @contextmanager
@@ -46,22 +46,6 @@ def _naming(path: Path) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
-
-
-def _parts(content: str | Sequence[int | str]) -> list[int | str]:
-    """The texts and token ids in what a caller of the public `Engine` gave, which may be anything."""
-    if isinstance(content, str):
-        return [content]
-    if isinstance(content, bytes | bytearray) or not isinstance(content, Iterable):
-        raise RequestError(f"A prompt is text or a list of token ids, not {type(content).__name__}.")
-    parts: list[int | str] = []
-    for part in content:
-        try:
-            parts.append(part if isinstance(part, str) else index(part))
-        except TypeError:
-            kind = type(part).__name__
-            raise RequestError(f"A prompt is text or token ids, not {kind}. Messages go to chat().") from None
-    return parts
 
 
 class Runtime:
@@ -148,32 +132,40 @@ class Runtime:
         return rendered.text
 
     def count(self, conversation: Conversation) -> int:
-        """The number of tokens in that prompt."""
-        return len(self.encode_chat(conversation).tokens)
+        """The number of tokens in that prompt. Far beyond the context it is an estimate."""
+        rendered, _ = self._render(conversation)
+        try:
+            return len(rendered.encode(self.tokenizer, max(self.status().context, MAX_COUNTED)))
+        except ContextOverflowError as error:
+            return error.prompt_tokens
 
     def tokenize(
         self, content: str | Sequence[int | str], *, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
         """Text, token ids or a mixture. Only content that starts with text gets the model's BOS token."""
-        tokens: list[int] = []
-        for place, part in enumerate(_parts(content)):
-            if isinstance(part, str):
-                first = add_special and place == 0
-                tokens += self.tokenizer.encode(part, add_special=first, parse_special=parse_special)
-            else:
-                tokens.append(part)
-        return tokens
+        status = self.status()
+        parts = checked_parts(content, status.vocab_size)
+        limit = max(status.context, MAX_COUNTED)
+        with suppress(ContextOverflowError):
+            tokens = self.tokenizer.encode(parts, add_special=add_special, parse_special=parse_special, limit=limit)
+            if len(tokens) <= limit:
+                return tokens
+        raise RequestError(f"The text has more than {limit:,} tokens. Send it in parts.")
 
     def encode(self, content: str | Sequence[int | str], constraint: Constraint | None = None) -> Prompt:
         """A prompt to be continued, from what `tokenize` takes."""
-        parts = _parts(content)
-        from_text = all(isinstance(part, str) for part in parts)
-        return Prompt(self.tokenize(parts), from_text, AnswerFormat(constraint=constraint))
+        status = self.status()
+        parts = checked_parts(content, status.vocab_size)
+        return Prompt(
+            self.tokenizer.encode(parts, add_special=True, limit=status.context),
+            from_text=all(isinstance(part, str) for part in parts),
+            answer_format=AnswerFormat(constraint=constraint),
+        )
 
     def encode_infill(self, gap: infill.Gap, constraint: Constraint | None = None) -> Prompt:
         """A prompt whose answer fills a gap in a file, and ends where another file would begin."""
         return Prompt(
-            infill.encode(self.tokenizer, gap),
+            infill.encode(self.tokenizer, gap, self.status().context),
             answer_format=AnswerFormat(constraint=constraint),
             extra_end_tokens=infill.endings(self.tokenizer),
         )
@@ -181,7 +173,8 @@ class Runtime:
     def encode_chat(self, conversation: Conversation) -> Prompt:
         """A prompt for the assistant's next turn, whose reasoning and tool calls will be parsed."""
         rendered, answer_format = self._render(conversation)
-        return Prompt(rendered.encode(self.tokenizer).tolist(), from_text=True, answer_format=answer_format)
+        tokens = rendered.encode(self.tokenizer, self.status().context).tolist()
+        return Prompt(tokens, from_text=True, answer_format=answer_format)
 
     def prepare_chat(self, conversation: Conversation, /, **options: object) -> Generation:
         return self.prepare(self.encode_chat(conversation), **options)
@@ -191,9 +184,10 @@ class Runtime:
         if not self._opened:
             raise OutcropError("This engine has been closed. Make a new one.")
         chosen = answer_options(self.sampling, options)
-        if chosen.ignore_eos and prompt.answer_format.constraint:
-            field = prompt.answer_format.constraint.field
-            raise RequestError(f"ignore_eos bans the end token, which {field} needs to end the answer. Remove one.")
+        if chosen.ignore_eos and prompt.enforced_by:
+            raise RequestError(
+                f"ignore_eos bans the end token, without which {prompt.enforced_by} cannot end. Remove one."
+            )
         cache_prompt = chosen.cache_prompt and not server.score_prompt
         tokens = prompt.tokens
         if cache_prompt and prompt.from_text:

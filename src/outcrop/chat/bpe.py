@@ -5,25 +5,27 @@ from dataclasses import dataclass
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+from outcrop.chat.encoder import PlainEncoder
 from outcrop.files.tokens import SPLITS
 
-SPACE = "▁"  # how SentencePiece writes a space
+SPACE = "▁"  # SentencePiece writes a space so.
 
 # Byte-level vocabularies spell each byte as one printable character: itself where it can, else one from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
 
 
 @dataclass(frozen=True)
 class Family:
     """What happens to text before merging. A GGUF file records only a name for it."""
 
-    splits: tuple[str, ...]  # applied in turn; no merge crosses a split
+    splits: tuple[str, ...]  # These patterns apply in turn. No merge crosses a split.
     nfc: bool = False
-    whole_words: bool = False  # a word that is in the vocabulary skips merging
-    adds_bos: bool = False  # where the file does not say
+    whole_words: bool = False  # A word that is in the vocabulary skips merging.
+    adds_bos: bool = False  # This holds where the file does not say.
 
 
 FAMILIES = {
@@ -41,7 +43,7 @@ FAMILIES = {
 }
 
 
-def byte_level(vocabulary: dict[str, int], merges: Sequence[str], family: Family) -> Tokenizer:
+def byte_level(vocabulary: dict[str, int], merges: Sequence[str], family: Family) -> PlainEncoder:
     halves = (merge.partition(" ") for merge in merges)
     pairs = [(a, b) for a, _, b in halves if a in vocabulary and b in vocabulary and a + b in vocabulary]
     encoder = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=family.whole_words))
@@ -50,16 +52,19 @@ def byte_level(vocabulary: dict[str, int], merges: Sequence[str], family: Family
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.splits]
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell])
-    return encoder
+    return PlainEncoder(encoder)
 
 
-def sentencepiece(vocabulary: dict[str, int], scores: dict[str, float], unknown: str | None) -> Tokenizer:
+def sentencepiece(vocabulary: dict[str, int], scores: dict[str, float], unknown: str | None) -> PlainEncoder:
     """SentencePiece lists no merges: it joins the neighbours that make the best-scored piece, leftmost first.
 
     Runs of spaces all have one score, and there the longer left half stands in for "leftmost".
     """
-    pairs = [(p[:cut], p[cut:]) for p in scores for cut in range(1, len(p)) if p[:cut] in scores and p[cut:] in scores]
+    halves = ((piece[:cut], piece[cut:]) for piece in scores for cut in range(1, len(piece)))
+    pairs = [(left, right) for left, right in halves if left in scores and right in scores]
     pairs.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
     encoder = Tokenizer(models.BPE(vocabulary, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoder.normalizer = normalizers.Replace(" ", SPACE)
-    return encoder
+    # No pattern splits the text before merging, so it can be cut only between characters that no token joins.
+    joined = {piece[place : place + 2].replace(SPACE, " ") for piece in scores for place in range(len(piece) - 1)}
+    return PlainEncoder(encoder, joined)

@@ -26,7 +26,8 @@ class Gap:
 
 
 def _markers(tokenizer: Tokenizer) -> dict[str, int]:
-    found = {name: tokenizer.special[t] for name, texts in TOKENS.items() for t in texts if t in tokenizer.special}
+    special = tokenizer.special
+    found = {name: special[text] for name, texts in TOKENS.items() for text in texts if text in special}
     return found | {name: token for name, token in tokenizer.named.items() if name in TOKENS}
 
 
@@ -35,16 +36,19 @@ def endings(tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset(token for name, token in _markers(tokenizer).items() if name in ("fim_sep", "fim_rep", "fim_pad"))
 
 
-def encode(tokenizer: Tokenizer, gap: Gap) -> list[int]:
+def encode(tokenizer: Tokenizer, gap: Gap, limit: int) -> list[int]:
     markers = _markers(tokenizer)
     if not markers.keys() >= {"fim_pre", "fim_suf", "fim_mid"}:
         raise RequestError("This model has no fill-in-the-middle tokens. Use one that was trained for it.")
-    extra = gap.other_files
-    parts = [("fim_rep", "project\n")] if extra and "fim_rep" in markers and "fim_sep" in markers else []
-    parts += [("fim_sep", f"{name}\n{text}\n") for name, text in extra]
-    parts += [("fim_sep", "file\n")] if extra and "fim_sep" in markers else []
-    ids = tokenizer.opening.copy()
-    for marker, text in [*parts, ("fim_pre", gap.prefix + gap.start), ("fim_suf", gap.suffix), ("fim_mid", "")]:
-        ids += [markers[marker]] if marker in markers else []
-        ids += tokenizer.encode(text, parse_special=False)
-    return ids
+    sections = [("fim_sep", f"{name}\n{text}\n") for name, text in gap.other_files]
+    if sections and "fim_sep" in markers:
+        sections.append(("fim_sep", "file\n"))
+        if "fim_rep" in markers:
+            sections.insert(0, ("fim_rep", "project\n"))
+    sections += [("fim_pre", gap.prefix + gap.start), ("fim_suf", gap.suffix), ("fim_mid", "")]
+    parts: list[int | str] = [*tokenizer.opening]
+    for marker, text in sections:
+        if marker in markers:
+            parts.append(markers[marker])
+        parts.append(text)
+    return tokenizer.encode(parts, parse_special=False, limit=limit)

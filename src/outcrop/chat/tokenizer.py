@@ -1,31 +1,32 @@
 """Text to token ids and back, from a GGUF file's metadata."""
 
+import heapq
 import re
-import threading
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from os.path import commonprefix
 from typing import Any
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
 from outcrop.chat import bpe
-from outcrop.errors import ModelError, RequestError
+from outcrop.chat.encoder import PIECE_OVERHEAD, PlainEncoder
+from outcrop.errors import ContextOverflowError, ModelError
 from outcrop.files.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 
 Tokens = NDArray[np.int32]
+# A segment is a piece of plain text and None, or a token's text (if it was given as text) and its id.
+Segment = tuple[str, int | None]
 
 # A file names one or two end tokens, but models also end a turn with these.
 ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
-MAX_TEXT = 8 << 20  # characters, about two million tokens; encoding takes over 100 bytes of RAM for each
-RECENT, RUN_COST = 8 << 20, 100  # characters whose ids are kept, in about 20 MB; and what each run adds to them
+BATCH_LENGTH = 64 << 10  # About this many characters are encoded between two looks at the limit.
+KEY_PREFIX = "tokenizer.ggml."
 REMEDY = "Download the model again, or use another GGUF file of it."
 
 
@@ -34,21 +35,50 @@ def _branches(words: list[str]) -> str:
     shared = commonprefix(words)  # noqa: RUF071
     if len(words) == 1:
         return re.escape(shared)
-    groups = groupby((word[len(shared) :] for word in words), key=lambda rest: rest[:1])
-    return f"{re.escape(shared)}(?:{'|'.join(reversed([_branches(list(group)) for _, group in groups]))})"
+    rests = [word[len(shared) :] for word in words]
+    branches = [_branches(list(group)) for _, group in groupby(rests, key=lambda rest: rest[:1])]
+    return f"{re.escape(shared)}(?:{'|'.join(reversed(branches))})"  # Reversed, the empty rest is tried last.
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the words that start at a place. `split` keeps them, at its odd places."""
-    return re.compile(f"({_branches(ordered)})" if (ordered := sorted(set(words))) else "(?!)")
+    ordered = sorted(set(words))
+    return re.compile(f"({_branches(ordered)})" if ordered else "(?!)")
+
+
+def _starts_of(words: Iterable[str]) -> list[re.Pattern[str]]:
+    """A pattern for each first character. Such a pattern is found several times faster than one with a choice."""
+    return [
+        re.compile(f"{re.escape(first)}(?={_branches([word[1:] for word in group])})")
+        for first, group in groupby(sorted(words), key=lambda word: word[0])
+    ]
+
+
+def _batches(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
+    batch: list[Segment] = []
+    length = 0
+    for segment in segments:
+        batch.append(segment)
+        length += len(segment[0]) + PIECE_OVERHEAD
+        if length >= BATCH_LENGTH:
+            yield batch
+            batch = []
+            length = 0
+    if batch:
+        yield batch
 
 
 class Tokenizer:
-    """Checks the vocabulary at once, and builds the encoder on a thread, so that weights can load meanwhile."""
+    """Owns the vocabulary, which never changes, and the encoder. Any thread may call it.
+
+    The vocabulary is checked at once. The encoder is built on a thread of its own, so that weights can load meanwhile.
+
+    With a `limit`, encoding stops soon after that many tokens, and raises `ContextOverflowError` with an estimate of
+    their whole number. A text that ends by then is returned whole, so the caller still has to check the length.
+    """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        prefix = "tokenizer.ggml."
-        keys = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
+        keys = {key.removeprefix(KEY_PREFIX): metadata[key] for key in metadata if key.startswith(KEY_PREFIX)}
         if str(keys.get("model")) not in ("gpt2", "llama"):
             raise ModelError(
                 f"Its tokenizer is of type {keys.get('model')!r:.40}; Outcrop reads 'gpt2' and 'llama'. {REMEDY}"
@@ -56,34 +86,32 @@ class Tokenizer:
         try:
             self._byte_level = keys["model"] == "gpt2"
             self._leading_space = not self._byte_level and bool(keys.get("add_space_prefix", True))
-            self._scheme = str(keys.get("metaspace.prepend_scheme", "legacy"))
+            self._prepend_scheme = str(keys.get("metaspace.prepend_scheme", "legacy"))
             self._tokens: list[str] = list(keys["tokens"])
             kinds = np.broadcast_to(keys.get("token_type", NORMAL), len(self))
             self._kinds: list[int] = kinds.tolist()
             special = np.flatnonzero(np.isin(kinds, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
-            self.special = {self._tokens[i]: i for i in special if self._tokens[i]}
+            self.special = {self._tokens[token]: token for token in special if self._tokens[token]}
             self._find_special = any_of(self.special)
-            # A pattern with one first character is found several times faster than one with a choice of them.
-            rests = {c: [w[1:] for w in words] for c, words in groupby(sorted(self.special), key=lambda w: w[0])}
-            self._find_starts = [re.compile(f"{re.escape(c)}(?={_branches(rest)})") for c, rest in rests.items()]
+            self._find_starts = _starts_of(self.special)
+            # The file gives some tokens a role, like bos, eos or padding.
             named = {key.removesuffix("_token_id"): int(keys[key]) for key in keys if key.endswith("_token_id")}
-            self.named = {name: i for name, i in named.items() if 0 <= i < len(self)}  # bos, eos, padding...
+            self.named = {name: token for name, token in named.items() if 0 <= token < len(self)}
             build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
             self.opening = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
-            self._last = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
+            self._closing = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ModelError(f"Its tokenizer is incomplete or damaged ({error}). {REMEDY}") from error
-        self.controls = sorted(text for text, i in self.special.items() if self.is_control(i))
+        self.controls = sorted(text for text, token in self.special.items() if self.is_control(token))
         ends = [self.named[name] for name in ("eos", "eot", "eom") if name in self.named]
         self.end_tokens = frozenset(ends + [self.special[text] for text in ENDINGS if text in self.controls])
-        self._recent, self._held, self._lock = OrderedDict[str, bytes](), 0, threading.Lock()
         builder = ThreadPoolExecutor(1, "outcrop-tokenizer")
         self._encoder = builder.submit(lambda: build(self._vocabulary()))
         builder.shutdown(wait=False)
 
     def _recipe(
         self, keys: dict[str, Any], architecture: object
-    ) -> tuple[Callable[[dict[str, int]], tokenizers.Tokenizer], bool]:
+    ) -> tuple[Callable[[dict[str, int]], PlainEncoder], bool]:
         """How to build the encoder from its vocabulary, and whether this family starts a text with BOS."""
         if not self._byte_level:
             rows = zip(self._tokens, np.asarray(keys["scores"], float).tolist(), self._kinds, strict=True)
@@ -92,7 +120,7 @@ class Tokenizer:
             return partial(bpe.sentencepiece, scores=scores, unknown=unknown), True
         name = keys.get("pre", "default")
         if name == "refact" and architecture == "granitemoe":
-            name = "gpt-2"  # converters give Granite this name, but its own tokenizer does not split off digits
+            name = "gpt-2"  # Converters give Granite this name, but its own tokenizer does not split off digits.
         if name not in bpe.FAMILIES:
             raise ModelError(
                 f"It splits text by the rule {name!r}. Use a model with one of: {', '.join(bpe.FAMILIES)}."
@@ -103,95 +131,127 @@ class Tokenizer:
 
     def _vocabulary(self) -> dict[str, int]:
         """Without control tokens, so that no merge can make one. Of two tokens with one text, the first counts."""
-        return {self._tokens[i]: i for i in reversed(range(len(self))) if self._kinds[i] != CONTROL}
+        return {self._tokens[token]: token for token in reversed(range(len(self))) if self._kinds[token] != CONTROL}
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     def wait(self) -> None:
         """Returns when the encoder is built."""
-        if error := self._encoder.exception():
+        error = self._encoder.exception()
+        if error:
             raise ModelError(f"Its tokenizer is damaged ({error}). {REMEDY}") from error
 
     def is_control(self, token: int) -> bool:
         return token < len(self._kinds) and self._kinds[token] in (CONTROL, UNKNOWN)
 
-    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        ids: list[int] = self.encode_array(text, parse_special=parse_special).tolist()
-        return self.opening + ids + self._last if add_special else ids
+    def encode(
+        self,
+        content: str | Sequence[int | str],
+        *,
+        add_special: bool = False,
+        parse_special: bool = True,
+        limit: int | None = None,
+    ) -> list[int]:
+        """Text, or a mixture of texts and ids. `add_special` puts the model's BOS and EOS around a leading text."""
+        parts: list[int | str] = [content] if isinstance(content, str) else list(content)
+        if add_special and parts and isinstance(parts[0], str):
+            has_bos = parse_special and any(parts[0].startswith(self._tokens[bos]) for bos in self.opening)
+            parts[:1] = [*([] if has_bos else self.opening), parts[0], *self._closing]
+        segments = chain.from_iterable(
+            self._segments(part, parse_special, ()) if isinstance(part, str) else [("", part)] for part in parts
+        )
+        size = sum(len(part) if isinstance(part, str) else 1 for part in parts)
+        return self._encode_segments(segments, size, limit).tolist()
 
-    def encode_array(self, text: str, *, parse_special: bool = True, quoted: Container[int] = ()) -> Tokens:
-        """A control token's text stays text without `parse_special`, or where it starts at an offset in `quoted`."""
-        if len(text) > MAX_TEXT:
-            raise RequestError(f"The text has {len(text):,} characters, over the limit of {MAX_TEXT:,}. Shorten it.")
-        runs, between, start, end = [], [], 0, 0
-        for place in sorted(found.start() for pattern in self._find_starts for found in pattern.finditer(text)):
-            if place < end or not (match := self._find_special.match(text, place)):
+    def encode_array(self, text: str, *, quoted: Container[int] = (), limit: int | None = None) -> Tokens:
+        """A control token's text stays text where it starts at an offset in `quoted`."""
+        segments = self._segments(text, parse_special=True, quoted=quoted)
+        return np.frombuffer(self._encode_segments(segments, len(text), limit), np.int32)
+
+    def _segments(self, text: str, parse_special: bool, quoted: Container[int]) -> Iterator[Segment]:
+        if not text:
+            return
+        start = 0  # The plain text that has not been given yet begins here.
+        searched = 0
+        starts = (map(re.Match.start, pattern.finditer(text)) for pattern in self._find_starts)
+        for place in heapq.merge(*starts):
+            found = self._find_special.match(text, place) if place >= searched else None
+            if not found:
                 continue
-            token, end = self.special[match[0]], match.end()
+            token = self.special[found[0]]
+            searched = found.end()
             if (parse_special and place not in quoted) or not self.is_control(token):
-                runs.append(text[start:place])
-                between.append(token)
-                start = end
-        runs.append(text[start:])
-        if self._leading_space:
-            runs = [self._space(run, place == 0) + run for place, run in enumerate(runs)]
-        ids = array("i")
-        for run, after in zip(self._encode_runs(runs), [*between, 0], strict=True):
-            ids.frombytes(run)
-            ids.append(after)
-        return np.frombuffer(ids, np.int32)[:-1]
+                yield from self._plain_segments(text[start:place], first=start == 0)
+                yield found[0], token
+                start = searched
+        yield from self._plain_segments(text[start:], first=start == 0)
 
-    def _encode_runs(self, runs: list[str]) -> list[bytes]:
-        """Each run's ids, packed. A conversation's next turn repeats nearly every run between two special tokens."""
-        with self._lock:
-            found = {run: self._recent[run] for run in runs if run in self._recent}
-        new = list({run: None for run in runs if run not in found})
-        valid = [re.sub("[\ud800-\udfff]", "\ufffd", run) for run in new]  # JSON and argv can carry lone surrogates
-        encodings = self._encoder.result().encode_batch_fast(valid)  # releases the GIL, which `encode` does not
-        found |= {run: array("i", encoding.ids).tobytes() for run, encoding in zip(new, encodings, strict=True)}
-        with self._lock:
-            for run, ids in found.items():
-                self._held += (len(run) + RUN_COST) * (self._recent.pop(run, None) is None)
-                self._recent[run] = ids
-            while self._held > RECENT:
-                self._held -= len(self._recent.popitem(last=False)[0]) + RUN_COST
-        return [found[run] for run in runs]
+    def _plain_segments(self, text: str, first: bool) -> Iterator[Segment]:
+        if text and self._gets_space(text, first):
+            text = " " + text
+        for piece in self._encoder.result().pieces(text):
+            yield piece, None
 
-    def _space(self, run: str, first: bool) -> str:
+    def _gets_space(self, text: str, first: bool) -> bool:
         """SentencePiece starts each run of text with a space. Newer exports never double one, or add only the first."""
-        if self._scheme != "legacy" and (run.startswith((" ", bpe.SPACE)) or (self._scheme == "first" and not first)):
-            return ""
-        return " " if run else ""
+        if not self._leading_space or self._prepend_scheme == "legacy":
+            return self._leading_space
+        return not text.startswith((" ", bpe.SPACE)) and (first or self._prepend_scheme != "first")
+
+    def _encode_segments(self, segments: Iterable[Segment], size: int, limit: int | None) -> "array[int]":
+        """`size` counts all the segments' characters, and one for a token that was given by its id."""
+        ids = array("i")
+        done = 0
+        for batch in _batches(segments):
+            if limit is not None and len(ids) > limit:
+                raise ContextOverflowError(max(len(ids) * size // done, len(ids)), limit)
+            encoded = self._encoder.result().encode([text for text, token in batch if token is None])
+            for text, token in batch:
+                if token is None:
+                    ids += encoded[text]
+                else:
+                    ids.append(token)
+                done += len(text) or 1
+        return ids
 
     def spell(self, data: bytes) -> list[int]:
         """Plain tokens for exactly these bytes, which may start or end inside a character; or none if it cannot."""
-        encoder, ids = self._encoder.result(), list[int]()
+        ids: list[int] = []
         for stray, text in re.findall("([\udc80-\udcff])|([^\udc80-\udcff]+)", data.decode(errors="surrogateescape")):
-            if text:
-                for place, part in enumerate(self._find_special.split(text)):
-                    whole = place % 2 and not self.is_control(self.special[part])
-                    ids += [self.special[part]] if whole else encoder.encode(part).ids
+            ids += self._spell_text(text) if text else self._spell_byte(ord(stray) - 0xDC00)
+        exact = b"".join(map(self.piece, ids)) == data
+        return ids if exact and not any(map(self.is_control, ids)) else []
+
+    def _spell_text(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for part in self._find_special.split(text):
+            if part in self.special and not self.is_control(self.special[part]):
+                ids.append(self.special[part])
             else:
-                byte = ord(stray) - 0xDC00
-                name = next(c for c, b in bpe.BYTE_OF.items() if b == byte) if self._byte_level else f"<0x{byte:02X}>"
-                ids += [token] if (token := encoder.token_to_id(name)) is not None else []
-        return ids if b"".join(map(self.piece, ids)) == data and not any(map(self.is_control, ids)) else []
+                ids += self._encoder.result().model.encode(part).ids
+        return ids
+
+    def _spell_byte(self, byte: int) -> list[int]:
+        name = bpe.CHARACTER_OF[byte] if self._byte_level else f"<0x{byte:02X}>"
+        token = self._encoder.result().model.token_to_id(name)
+        return [] if token is None else [token]
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which need not be whole characters. Ids that only pad the output layer have none."""
         if token >= len(self) or self._kinds[token] == UNUSED:
             return b""
-        text, kind = self._tokens[token], self._kinds[token]
-        if kind == BYTE and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
-            return bytes.fromhex(byte[1])
+        text = self._tokens[token]
+        kind = self._kinds[token]
+        if kind == BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+            return bytes.fromhex(text[3:5])
         if kind != NORMAL:
             return text.encode()
         if not self._byte_level:
             return text.replace(bpe.SPACE, " ").encode()
         try:
             return bytes(map(bpe.BYTE_OF.__getitem__, text))
-        except KeyError:  # an added token that its converter marked as normal
+        except KeyError:  # It is an added token that its converter marked as normal.
             return text.encode()
 
     def decode(self, tokens: Iterable[int]) -> str:

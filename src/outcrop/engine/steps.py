@@ -75,9 +75,7 @@ class Steps:
 
     def _step(self) -> None:
         runner, reading = self._runner, any(sequence.unread > 1 for sequence in self._running)  # more loans may follow
-        drafting = (
-            runner.limits.draft_depth > 0 and not self._roster.window and all(s.answering for s in self._running)
-        )
+        drafting = runner.limits.draft_depth > 0 and not self._roster.window and all(s.answering for s in self._running)
         if not (parts := self._drafter.propose(self._running) if drafting else self._schedule()):
             return
         began, rows = time.perf_counter(), sum(part.count for part in parts.values())

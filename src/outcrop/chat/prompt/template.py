@@ -39,8 +39,8 @@ class RenderedPrompt:
         places = accumulate(map(len, parts[:-1]))
         return RenderedPrompt(self.text + "".join(parts), self.quoted | {len(self.text) + place for place in places})
 
-    def encode(self, tokenizer: Tokenizer) -> Tokens:
-        return tokenizer.encode_array(self.text, quoted=self.quoted)
+    def encode(self, tokenizer: Tokenizer, limit: int | None = None) -> Tokens:
+        return tokenizer.encode_array(self.text, quoted=self.quoted, limit=limit)
 
 
 class Verbatim(str):
