@@ -8,12 +8,14 @@ from functools import cache
 import pytest
 
 from outcrop.config import Config
+from outcrop.kernels.capabilities import cpu_capabilities, cuda_capabilities
 from outcrop.memory.plan.arrange import arrange
 from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.memory.plan.planner import make_plan
 from outcrop.memory.plan.report import as_json, as_table
 
 SEEDS = range(240)
+GPU = cuda_capabilities()
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Model:
 
 def planned(model, hardware, config, planner=make_plan):
     if config.device == "cpu":
-        hardware = Hardware(hardware.ram, hardware.threads)
+        hardware = Hardware(cpu_capabilities(hardware.threads), hardware.ram, hardware.threads)
     elif hardware.imagined:
         hardware = replace(hardware, vram=int(config.vram_budget_gib * GIB))
     return planner(model.needs(config), hardware, config)
@@ -82,7 +84,7 @@ def case(seed):
         prefill=sometimes(1, 20, 100, 2048, 16384, "auto:100", "auto:8192"),
         prefill_window=sometimes(0, 1, 50, 3000, 65536),
     )
-    hardware = Hardware(ram, rng.choice([1, 8, 32]), int(vram * GIB), 300 * MIB, device == "imagined", 90 * MIB)
+    hardware = Hardware(GPU, ram, rng.choice([1, 8, 32]), int(vram * GIB), 300 * MIB, device == "imagined", 90 * MIB)
     if device != "cpu" and layers and seed % 3 == 0:  # budgets at the edges that chance would miss
         free = arrange(model.needs(config), hardware, replace(config, resident_budget_gib=None))
         lacking = free.needs.between(free.cache_slots, free.needs.all_slots) + experts * size * rng.uniform(0, 2)
@@ -215,7 +217,7 @@ def test_planning_changes_nothing():
 
 def flash_next(vram=16, ram=64, model=None, **options):
     config = Config(**{"device": "cuda", "vram_budget_gib": vram} | options)
-    return planned(model or Model(), Hardware(int(ram * GIB), 7, 0, 300 * MIB, imagined=True), config)
+    return planned(model or Model(), Hardware(GPU, int(ram * GIB), 7, 0, 300 * MIB, imagined=True), config)
 
 
 @pytest.mark.parametrize(("vram", "slots"), [(8, 1250), (12, 3700), (16, 6100), (24, 11000)])
@@ -294,7 +296,7 @@ def test_a_dense_model_ignores_the_options_for_experts(device):
 
 def test_a_longer_chunk_is_not_worth_taking_experts_out_of_vram():
     model = Model(weights=GIB, state_per_slot=0, expert_sizes=(2_800_000,) * 48, experts=128, top_k=8, residual=16384)
-    machines = [Hardware(28 * GIB, 7, mib * MIB) for mib in range(18000, 22000, 100)]
+    machines = [Hardware(GPU, 28 * GIB, 7, mib * MIB) for mib in range(18000, 22000, 100)]
     roomy = [each for each in machines if not planned(model, each, Config(prefill=4096)).ram_experts]
     assert 0 < len(roomy) < len(machines)
     assert not any(planned(model, each, Config()).ram_experts for each in roomy)

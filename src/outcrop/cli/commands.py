@@ -189,7 +189,7 @@ def plan(args: Namespace) -> None:
                 file = ModelFile(locate(args.model, progress))
         with file:
             planned = _planned(file, config)
-    if config.device == "auto" and config.vram_budget_gib and planned.hardware.vram is None:
+    if config.device == "auto" and config.vram_budget_gib and not planned.has_vram:
         say("warning: No card can be used, so this plan is for the CPU. Add --device cuda to imagine one.")
     for line in [json.dumps(as_json(planned))] if args.json else _shown(planned, config):
         print(line)

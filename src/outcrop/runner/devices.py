@@ -6,6 +6,7 @@ from outcrop import system
 from outcrop.config import Config
 from outcrop.errors import OutcropError
 from outcrop.files.gguf import ModelFile
+from outcrop.kernels.capabilities import cpu_capabilities, cuda_capabilities
 from outcrop.kernels.device import Gpu
 from outcrop.memory.plan.needs import GIB, MIB, Hardware
 from outcrop.memory.plan.plan import Plan
@@ -33,7 +34,7 @@ def open_gpu(config: Config) -> Gpu | None:
 
 def survey(recorder: Recorder, gpu: Gpu | None, imagine: bool = False) -> Hardware:
     """Also tells the recorder what it records for. Beside a GPU, one thread only launches steps and waits."""
-    config, vram, driver = recorder.config, None, 0
+    config, vram, driver = recorder.config, 0, 0
     if gpu:
         recorder.card = {"processors": gpu.processors, "shared_limit": gpu.shared_limit}
         free, driver = gpu.memory()
@@ -41,7 +42,8 @@ def survey(recorder: Recorder, gpu: Gpu | None, imagine: bool = False) -> Hardwa
     elif imagine:
         recorder.card, vram, driver = IMAGINED_CARD, int((config.vram_budget_gib or 0) * GIB), IMAGINED_DRIVER
     recorder.threads = max((config.threads or system.usable_cores()) - bool(recorder.card), 1)
-    return Hardware(system.available_ram(), recorder.threads, vram, driver, imagine, system.resident_bytes())
+    device = cuda_capabilities() if recorder.card else cpu_capabilities(recorder.threads)
+    return Hardware(device, system.available_ram(), recorder.threads, vram, driver, imagine, system.resident_bytes())
 
 
 def plan_only(file: ModelFile, config: Config) -> Plan:

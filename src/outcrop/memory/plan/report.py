@@ -7,13 +7,14 @@ from outcrop.memory.plan.plan import Plan
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
-    needs, hardware, window = plan.needs, plan.hardware, plan.window
+    needs = plan.needs
+    hardware = plan.hardware
     cache = needs.slot_bytes(plan.cache_slots)
     return {
-        "device": "cpu" if hardware.vram is None else "cuda",
+        "device": hardware.device.kind,
         "imagined_card": hardware.imagined,
-        "vram_free_bytes": hardware.vram or 0,
-        "vram_reserve_bytes": (hardware.vram or 0) - plan.vram_budget,
+        "vram_free_bytes": hardware.vram,
+        "vram_reserve_bytes": hardware.vram - plan.vram_budget,
         "vram_budget_bytes": plan.vram_budget,
         "vram_bytes": plan.vram,
         "driver_bytes": hardware.driver,
@@ -31,7 +32,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "prefill_chunk": plan.chunk,
         "prefill_mode": "loan" if plan.lend_slots else "owned",
         "prefill_window": plan.window_tokens,
-        "prefill_residuals": window and ("ram" if window.in_ram or hardware.vram is None else "vram"),
+        "prefill_residuals": _place_of_residuals(plan),
         "lend_slots": plan.lend_slots,
         "lend_slots_in_ram": plan.lend_slots_in_ram,
         "ram_free_bytes": hardware.ram,
@@ -43,52 +44,60 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "transit_bytes": plan.transit_bytes,
         "prompt_cache_bytes": plan.prompt_cache,
         "ssd_slots": plan.ssd_slots,
-        "ssd_bytes": needs.between(plan.cache_slots, plan.unbacked),
+        "ssd_bytes": plan.ssd_bytes,
         "prompt_tokens": plan.prompt,
         "disk_bytes_per_prompt": plan.disk_bytes_per_prompt,
         "warnings": [str(warning) for warning in plan.warnings],
     }
 
 
+def _place_of_residuals(plan: Plan) -> str | None:
+    if not plan.window:
+        return None
+    return "vram" if plan.has_vram and not plan.window.in_ram else "ram"
+
+
 def as_table(plan: Plan) -> str:
-    """Without the warnings."""
-    j, lines = as_json(plan), []
+    """The table leaves out the warnings."""
+    facts = as_json(plan)
+    lines = []
 
-    def row(label: str, key: str, note: str = "") -> None:
-        lines.append(f"{label:<22}{j[key] / MIB:>10,.0f} MiB  {note}".rstrip())
+    def line(label: str, text: str) -> None:
+        lines.append(f"{label:<22}{text}".rstrip())
 
-    def model() -> None:
-        row("  Dense weights", "dense_bytes")
-        row("  KV cache", "kv_bytes", f"{j['context']:,} tokens")
-        row("  Recurrent state", "recurrent_bytes")
-        row("  Draft head", "draft_bytes")
-        row("  Step buffers", "buffers_bytes")
+    def size(label: str, key: str, note: str = "") -> None:
+        line(label, f"{facts[key] / MIB:>10,.0f} MiB  {note}")
 
-    if j["device"] == "cuda":
-        row("VRAM free", "vram_free_bytes", "an imagined card" * j["imagined_card"])
-        row("  Reserve", "vram_reserve_bytes", "left to other programs")
-        row("  Driver", "driver_bytes")
-        row("  Graphs and kernels", "graphs_bytes")
-        model()
-        row("  Expert cache", "cache_bytes", f"{j['cache_slots']:,} slots, for {j['experts']:,} experts")
-        row("  Planned", "vram_bytes")
-    row("RAM free", "ram_free_bytes")
-    row("  Process", "process_bytes")
-    if j["device"] == "cpu":
-        model()
-    if j["kv_ram_bytes"]:
-        row("  Sparse KV cache", "kv_ram_bytes", "beyond --kv-resident")
-    row("  Experts", "ram_expert_bytes", f"{j['ram_slots']:,} of {j['experts']:,}")
-    row("  Experts in transit", "transit_bytes")
-    row("  Prompt cache", "prompt_cache_bytes")
-    row("  Planned", "ram_bytes")
-    row("SSD remainder", "ssd_bytes", f"{j['ssd_slots']:,} experts")
-    row("Disk reads per prompt", "disk_bytes_per_prompt", f"at most, for {j['prompt_tokens']:,} tokens")
-    window = (
-        f"windows of {j['prefill_window']:,} in {str(j['prefill_residuals']).upper()}" if plan.window else "no window"
-    )
-    lines.append(f"{'Prefill':<22}chunks of {j['prefill_chunk']:,}, {window}, buffers: {j['prefill_mode']}")
-    lines.append(
-        f"{'Lend coverage':<22}{j['lend_slots_in_ram']:,} of {j['lend_slots']:,} lent slots have a copy in RAM"
-    )
+    def sizes_on_device() -> None:
+        size("  Dense weights", "dense_bytes")
+        size("  KV cache", "kv_bytes", f"{facts['context']:,} tokens")
+        size("  Recurrent state", "recurrent_bytes")
+        size("  Draft head", "draft_bytes")
+        size("  Step buffers", "buffers_bytes")
+
+    if plan.has_vram:
+        size("VRAM free", "vram_free_bytes", "an imagined card" if facts["imagined_card"] else "")
+        size("  Reserve", "vram_reserve_bytes", "left to other programs")
+        size("  Driver", "driver_bytes")
+        size("  Graphs and kernels", "graphs_bytes")
+        sizes_on_device()
+        size("  Expert cache", "cache_bytes", f"{facts['cache_slots']:,} slots, for {facts['experts']:,} experts")
+        size("  Planned", "vram_bytes")
+    size("RAM free", "ram_free_bytes")
+    size("  Process", "process_bytes")
+    if not plan.has_vram:
+        sizes_on_device()
+    if facts["kv_ram_bytes"]:
+        size("  Sparse KV cache", "kv_ram_bytes", "beyond --kv-resident")
+    size("  Experts", "ram_expert_bytes", f"{facts['ram_slots']:,} of {facts['experts']:,}")
+    size("  Experts in transit", "transit_bytes")
+    size("  Prompt cache", "prompt_cache_bytes")
+    size("  Planned", "ram_bytes")
+    size("SSD remainder", "ssd_bytes", f"{facts['ssd_slots']:,} experts")
+    size("Disk reads per prompt", "disk_bytes_per_prompt", f"at most, for {facts['prompt_tokens']:,} tokens")
+    windows = "no window"
+    if plan.window:
+        windows = f"windows of {facts['prefill_window']:,} in {facts['prefill_residuals'].upper()}"
+    line("Prefill", f"chunks of {facts['prefill_chunk']:,}, {windows}, buffers: {facts['prefill_mode']}")
+    line("Lend coverage", f"{facts['lend_slots_in_ram']:,} of {facts['lend_slots']:,} lent slots have a copy in RAM")
     return "\n".join(lines)

@@ -1,0 +1,79 @@
+"""Divides RAM between experts and the prompt cache, for a plan whose VRAM is already divided."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+from outcrop.config import Config
+from outcrop.kernels.memory import ceil_div
+from outcrop.memory.plan.needs import GIB, MIB
+from outcrop.memory.plan.plan import Plan, Transit
+
+# Pinning RAM takes time, so unless an option says otherwise, the prompt cache holds only so many full KV pools.
+PROMPT_CACHE_POOLS = 32
+MIN_PROMPT_CACHE = GIB // 4
+MAX_PROMPT_CACHE = 8 * GIB
+
+
+def fit_ram(plan: Plan, config: Config) -> Plan:
+    """RAM takes the experts that VRAM lacks, then copies of the slots that are lent, then copies of the others."""
+    needs = plan.needs
+    budget = _expert_budget(plan, config)
+    if plan.kept_slots == needs.all_slots and not config.resident_experts:  # No expert will ever leave VRAM.
+        return replace(plan, ram_budget=budget, unbacked=needs.all_slots)
+
+    all_bytes = needs.slot_bytes(needs.all_slots)
+    unbacked = 0
+    if all_bytes > budget:
+        unbacked = min(needs.slots_within(all_bytes - budget - 1) + 1, needs.all_slots)
+    if unbacked <= plan.kept_slots:
+        return replace(plan, ram_budget=budget, unbacked=unbacked)
+
+    # Some experts will come from the disk, so the budget must also cover their transit.
+    def fits(count: int) -> bool:
+        return all_bytes - needs.slot_bytes(count) + _transit(plan, count).slots * needs.largest <= budget
+
+    unbacked = bisect_left(range(needs.all_slots), True, lo=unbacked, key=fits)
+    return replace(plan, ram_budget=budget, unbacked=unbacked, transit=_transit(plan, unbacked))
+
+
+def with_prompt_cache(plan: Plan, config: Config) -> Plan:
+    """It takes what the experts leave. If that is nothing, prompts are at their slowest, so it takes some headroom."""
+    if config.cache_ram is not None or not config.prompt_cache:
+        return plan
+    needs = plan.needs
+    left = plan.hardware.ram - plan.ram_to_take
+    headroom = _headroom(plan.hardware.ram, config)
+    available = max(left - headroom, min(left, headroom) // 2, 0)
+    useful = max(PROMPT_CACHE_POOLS * (needs.kv + needs.far_kv + needs.state), MIN_PROMPT_CACHE)
+    return replace(plan, prompt_cache=min(available, useful, MAX_PROMPT_CACHE) // MIB * MIB)
+
+
+def _headroom(free: int, config: Config) -> int:
+    """The RAM that is left to other programs. It is less once an option says how much to take."""
+    told = config.resident_experts or config.resident_budget_gib is not None
+    wanted = GIB // 2 if told else max(GIB, free // 10)
+    return min(wanted, free // 4)
+
+
+def _expert_budget(plan: Plan, config: Config) -> int:
+    free = plan.hardware.ram
+    room = max(free - plan.ram_besides_experts - _headroom(free, config), 0)
+    if config.resident_budget_gib is None:
+        return room
+    return min(room, int(config.resident_budget_gib * GIB))
+
+
+def _transit(plan: Plan, unbacked: int) -> Transit:
+    needs = plan.needs
+    # This is the most experts of one layer that can be in neither VRAM nor RAM.
+    absent = needs.share(unbacked, 0) - plan.kept_slots // needs.layers
+    for_decoding = min(absent, needs.sequences * needs.top_k)
+    # The MTP head's experts may each need several slots.
+    for_drafts = for_decoding * ceil_div(needs.expert_sizes[-1], needs.largest)
+    if not plan.window:
+        for_chunk = min(absent, plan.buckets[-1].rows * needs.top_k)
+        return Transit(max(for_chunk, for_drafts))
+    # An area is free again once a stage in VRAM has taken all of it. Otherwise each stage needs its own.
+    stage_takes_all = plan.has_vram and plan.window.stage_bytes >= absent * needs.largest
+    areas = 1 if stage_takes_all else plan.window.stages
+    return Transit(max(for_decoding + areas * absent, for_drafts), for_decoding, areas)

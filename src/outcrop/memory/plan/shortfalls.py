@@ -1,0 +1,136 @@
+"""The ways in which a plan can fall short of the options or the machine, and the limit that is to blame."""
+
+from dataclasses import replace
+from enum import StrEnum
+
+from outcrop.config import Config
+from outcrop.memory.plan.arrange import arrange, wanted_chunk
+from outcrop.memory.plan.needs import GIB, MIB
+from outcrop.memory.plan.plan import Plan
+
+ENDLESS_RAM = 1 << 50
+
+
+class Shortfall(StrEnum):
+    """The gravest comes first."""
+
+    VRAM = "vram"
+    RAM = "ram"
+    RAM_BUDGET = "ram budget"
+    CARD = "card"
+    NO_SLOTS = "no slots"
+    CACHE = "cache"
+    CHUNK = "chunk"
+    WINDOW = "window"
+    SSD = "ssd"
+    LEND = "lend"
+
+
+class Limit(StrEnum):
+    FREE_RAM = "free RAM"
+    RAM_BUDGET = "RAM budget"
+    VRAM = "VRAM"
+
+
+def shortfalls(plan: Plan, config: Config) -> dict[Shortfall, int]:
+    """Those that the plan has, the gravest first, each with how far it falls short in bytes, slots or tokens."""
+    needs = plan.needs
+    amounts = {
+        Shortfall.VRAM: plan.vram - plan.vram_budget,
+        Shortfall.RAM: plan.ram_to_take - plan.hardware.ram,
+        Shortfall.SSD: plan.ssd_slots,
+    }
+    if config.resident_budget_gib is not None:
+        amounts[Shortfall.RAM_BUDGET] = plan.ram_for_experts - int(config.resident_budget_gib * GIB)
+    if plan.has_vram:
+        amounts[Shortfall.CARD] = int((config.vram_budget_gib or 0) * GIB) - plan.vram_budget
+        amounts[Shortfall.CACHE] = min(config.expert_cache or 0, needs.all_slots) - plan.cache_slots
+        wants_slots = needs.layers > 0 and config.expert_cache != 0
+        if wants_slots and not plan.cache_slots and plan.vram <= plan.vram_budget:
+            amounts[Shortfall.NO_SLOTS] = 1
+    if isinstance(config.prefill, int):
+        amounts[Shortfall.CHUNK] = wanted_chunk(needs, plan.hardware, config) - plan.chunk
+    if needs.layers:
+        amounts[Shortfall.WINDOW] = min(config.prefill_window or 0, needs.context) - plan.window_tokens
+    if not plan.ssd_slots:
+        amounts[Shortfall.LEND] = plan.lend_slots - plan.lend_slots_in_ram
+    return {kind: amounts[kind] for kind in Shortfall if amounts.get(kind, 0) > 0}
+
+
+def limit_of(kind: Shortfall, plan: Plan, config: Config) -> Limit:
+    """What stands in the way."""
+    budget_gib = config.resident_budget_gib
+    match kind:
+        case Shortfall.RAM:
+            return Limit.FREE_RAM
+        case Shortfall.RAM_BUDGET:
+            return Limit.RAM_BUDGET
+        case Shortfall.SSD | Shortfall.LEND:
+            budget_binds = budget_gib is not None and int(budget_gib * GIB) == plan.ram_budget
+            return Limit.RAM_BUDGET if budget_binds else Limit.FREE_RAM
+        case Shortfall.CHUNK | Shortfall.WINDOW:  # Either memory can be the limit, so try with more RAM.
+            if budget_gib is not None and _eased_by_ram(kind, plan, config, plan.hardware.ram):
+                return Limit.RAM_BUDGET
+            if not plan.has_vram or _eased_by_ram(kind, plan, config, ENDLESS_RAM):
+                return Limit.FREE_RAM
+    return Limit.VRAM
+
+
+def _eased_by_ram(kind: Shortfall, plan: Plan, config: Config, ram: int) -> bool:
+    """Whether the shortfall is smaller on a machine with that much free RAM, all of which experts may take."""
+    lifted = replace(config, resident_budget_gib=ram / GIB)
+    tried = arrange(plan.needs, replace(plan.hardware, ram=ram), lifted)
+    return shortfalls(tried, lifted).get(kind, 0) < shortfalls(plan, config)[kind]
+
+
+def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
+    needs = plan.needs
+    named = _name_limit(limit, plan, config)
+    parts = f"dense weights {_size(needs.weights)}, KV cache {_size(needs.kv)}, recurrent state {_size(needs.state)}"
+    reads = f"A {plan.prompt:,}-token prompt will read up to {_size(plan.disk_bytes_per_prompt)} from it."
+    match kind:
+        case Shortfall.VRAM:
+            return (
+                f"The model needs {_size(plan.vram)} of VRAM before any expert ({parts}), which is more than {named}."
+            )
+        case Shortfall.RAM:
+            return f"The model needs at least {_size(plan.ram_to_take)} of RAM, which is more than {named}."
+        case Shortfall.RAM_BUDGET:
+            return f"Experts need {_size(plan.ram_for_experts)} of RAM just to pass through, more than {named}."
+        case Shortfall.CARD:
+            return f"--vram-budget-gib is more than {named}, so that is the budget."
+        case Shortfall.NO_SLOTS:
+            return f"After {parts}, {named} leaves no room for experts, so every one is a miss."
+        case Shortfall.CACHE:
+            return f"--expert-cache {config.expert_cache} is too large: {named} has room for {plan.cache_slots:,}."
+        case Shortfall.CHUNK:
+            return f"Chunks have {plan.chunk:,} tokens, since {named} has no room for --prefill {config.prefill}."
+        case Shortfall.WINDOW:
+            windows = f"Windows have {plan.window_tokens:,} tokens" if plan.window else "Prompts have no window"
+            return f"{windows}, since {named} has no room for --prefill-window {config.prefill_window}."
+        case Shortfall.SSD:
+            return (
+                f"{plan.ssd_slots:,} experts ({_size(plan.ssd_bytes)}) stay on the disk, since {named} has no room "
+                f"for them. {reads}"
+            )
+        case Shortfall.LEND:
+            return (
+                f"Prompts borrow {plan.lend_slots:,} cache slots, and {named} has room for "
+                f"{plan.lend_slots_in_ram:,} of their experts. The rest come from the disk. {reads}"
+            )
+
+
+def _name_limit(limit: Limit, plan: Plan, config: Config) -> str:
+    if limit is Limit.RAM_BUDGET:
+        return f"--resident-budget-gib {config.resident_budget_gib:g}"
+    if limit is Limit.FREE_RAM:
+        return f"the free RAM ({_size(plan.hardware.ram)})"
+    if config.vram_budget_gib is None:
+        return f"the free VRAM ({_size(plan.hardware.vram)}) less --vram-reserve-mib {config.vram_reserve_mib}"
+    if int(config.vram_budget_gib * GIB) == plan.vram_budget:
+        return f"--vram-budget-gib {config.vram_budget_gib:g}"
+    return f"the free VRAM ({_size(plan.vram_budget)})"
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / GIB:,.2f} GiB" if nbytes >= GIB // 10 else f"{nbytes / MIB:.1f} MiB"

@@ -1,0 +1,122 @@
+"""Divides the device's memory, for one size of chunk."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from outcrop.config import Config
+from outcrop.kernels.memory import SLACK, round_up
+from outcrop.kernels.ops import THIN_ROWS
+from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
+from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Window
+
+# The VRAM for one node of a graph, and for the kernels' code and the driver's rounding, as measured on an H200.
+LAUNCH_BYTES = 8 << 10
+CODE_BYTES = 96 * MIB
+
+
+def doublings(first: int, last: int) -> list[int]:
+    """`first`, twice that and so on while they are below `last`, and then `last`."""
+    values = []
+    while first < last:
+        values.append(first)
+        first *= 2
+    return [*values, last]
+
+
+def vram_budget(hardware: Hardware, config: Config) -> int:
+    if not hardware.device.has_vram:
+        return 0
+    if config.vram_budget_gib is None:
+        return max(hardware.vram - config.vram_reserve_mib * MIB, 0)
+    asked = int(config.vram_budget_gib * GIB)
+    return asked if hardware.imagined else min(asked, hardware.vram)
+
+
+def fit_vram(needs: Needs, hardware: Hardware, config: Config, chunk: int) -> list[Plan]:
+    """Plans that say nothing yet of experts in RAM. The first has no window, and comes even if it is over budget."""
+    arena = _Arena(needs, hardware, config, chunk)
+    return [arena.plan(window) for window in (None, *arena.windows())]
+
+
+class _Arena:
+    """What all the plans for one size of chunk have in common. Nothing changes after it is made."""
+
+    def __init__(self, needs: Needs, hardware: Hardware, config: Config, chunk: int) -> None:
+        self.needs = needs
+        self.hardware = hardware
+        self.config = config
+        self.chunk = chunk
+        self.has_vram = hardware.device.has_vram
+        self.budget = vram_budget(hardware, config)
+
+        # The lists have an entry for each bucket. All short steps get buffers of one size, so that they never borrow.
+        self.rows = doublings(1, max(chunk, needs.sequences))
+        short_buffers = max(needs.buffers(rows) for rows in self.rows if rows <= THIN_ROWS)
+        self.buffers = [max(short_buffers, needs.buffers(rows)) for rows in self.rows]
+
+        if self.has_vram:
+            self.graphs = CODE_BYTES + LAUNCH_BYTES * needs.launches * (len(self.rows) + 1)
+            room = self.budget - hardware.driver - self.graphs - needs.weights - needs.kv - needs.state
+            asked_slots = needs.all_slots if config.expert_cache is None else config.expert_cache
+            self.max_slots = min(needs.all_slots, asked_slots)
+        else:
+            self.graphs = 0
+            room = hardware.ram
+            self.max_slots = 0
+        self.max_size = max(room // SLACK * SLACK, round_up(max(self.buffers), SLACK) + SLACK)
+
+        size_without_loans = needs.slot_bytes(self.max_slots) + max(self.buffers) + SLACK
+        self.holds_all_experts = self.max_slots == needs.all_slots and size_without_loans <= self.max_size
+
+        self.stage_slots = []
+        self.loans = []
+        for rows, buffers in zip(self.rows, self.buffers, strict=True):
+            stage_slots = 0
+            if rows > THIN_ROWS and not self.holds_all_experts:
+                stage_slots = min(self._stage_slots(buffers, stages=1), rows * needs.top_k)
+            self.stage_slots.append(stage_slots)
+            self.loans.append(buffers + stage_slots * needs.largest + SLACK)
+
+    def _stage_slots(self, lent_bytes: int, stages: int) -> int:
+        """Enough for what a layer lacks while `lent_bytes` and the stages are lent, as far as there is room."""
+        needs = self.needs
+        if not self.has_vram or not needs.layers:
+            return 0
+        room = self.max_size - lent_bytes - SLACK
+        largest_stage = min(needs.experts, room // stages // (needs.largest or 1))
+        kept_slots = min(self.max_slots, needs.slots_within(room - stages * largest_stage * needs.largest))
+        return min(largest_stage, needs.experts - kept_slots // needs.layers)
+
+    def windows(self) -> Iterator[Window]:
+        """Every window that the options allow and that fits."""
+        needs = self.needs
+        asked_tokens = self.config.prefill_window
+        if asked_tokens == 0 or not needs.layers or (self.holds_all_experts and asked_tokens is None):
+            return
+        # Other sequences decode while a window is paused, so it keeps clear of their loan.
+        decode_loan = next(loan for rows, loan in zip(self.rows, self.loans, strict=True) if rows >= needs.sequences)
+        base = max(self.buffers[-1], decode_loan)
+        lengths = doublings(self.chunk, min(asked_tokens or TYPICAL_PROMPT, needs.context))
+        places = (False, True) if self.has_vram else (False,)
+        for tokens, stages, in_ram in product(lengths, (2, 1), places):
+            lent_bytes = base if in_ram else base + tokens * needs.residual
+            if lent_bytes + SLACK <= self.max_size:
+                yield Window(tokens, base, stages, self._stage_slots(lent_bytes, stages) * needs.largest, in_ram)
+
+    def plan(self, window: Window | None) -> Plan:
+        needs = self.needs
+        window_loan = window.loan(needs, window.tokens) if window else 0
+        size = round_up(needs.slot_bytes(self.max_slots) + max(*self.loans, window_loan), SLACK)
+        size = min(size, self.max_size)
+        slots = [min(self.max_slots, needs.slots_within(size - loan)) for loan in self.loans]
+        return Plan(
+            needs=needs,
+            hardware=self.hardware,
+            vram_budget=self.budget,
+            graphs=self.graphs,
+            chunk=self.chunk,
+            arena=size,
+            buckets=tuple(map(Bucket, self.rows, self.buffers, self.stage_slots, slots)),
+            window=window,
+            prompt_cache=(self.config.cache_ram or 0) * MIB if self.config.prompt_cache else 0,
+        )
