@@ -27,6 +27,9 @@ using i64 = long long;
 struct alignas(16) uint4 {
     u32 x, y, z, w;
 };
+struct alignas(8) uint2 {
+    u32 x, y;
+};
 struct alignas(8) float2 {
     float x, y;
 };
@@ -132,6 +135,16 @@ FN u32 warp_reduce_max(u32 x) {
     for (int i = 0; i < 32; i++) x = of(i) > x ? of(i) : x;
     return x;
 }
+FN bool __any_sync(u32, bool x) { return warp_reduce_max(x); }
+FN bool __syncthreads_or(bool x) {
+    static bool any;
+    __syncthreads();
+    any = false;
+    __syncthreads();
+    any |= x;
+    __syncthreads();
+    return any;
+}
 FN int atomicAdd(int* p, int n) { return (*p += n) - n; }
 FN u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 FN float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
@@ -179,6 +192,8 @@ FN u32 pack_half2(float low, float high) {
     auto one = [](float x) { return (u32)float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
     return one(low) | one(high) << 16;
 }
+
+FN u32 pack_half2_unclipped(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
 
 FN u32 dequant_half2(u32 x, u32 bias, u32 scale, u32 offset) {
     auto one = [&](int at) {

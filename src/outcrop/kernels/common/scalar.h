@@ -17,6 +17,7 @@ FN T max(T a, T b) {
     return a > b ? a : b;
 }
 FN int ceil_div(int a, int b) { return (a + b - 1) / b; }
+FN bool is_finite(float x) { return fabsf(x) < HUGE_FLOAT; }
 FN float sigmoid(float x) { return 1.0f / (1.0f + fast_exp(-x)); }
 FN float silu(float x) { return x * sigmoid(x); }
 FN float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }

@@ -27,8 +27,8 @@ FN void mma16(float (&sum)[2][4], uint4 a, uint4 b) {
 
 // One product's result as the next one's first operand.
 FN uint4 as_operand(const float (&c)[2][4]) {
-    return {pack_half2(c[0][0], c[0][1]), pack_half2(c[0][2], c[0][3]), pack_half2(c[1][0], c[1][1]),
-            pack_half2(c[1][2], c[1][3])};
+    return {pack_half2_unclipped(c[0][0], c[0][1]), pack_half2_unclipped(c[0][2], c[0][3]),
+            pack_half2_unclipped(c[1][0], c[1][1]), pack_half2_unclipped(c[1][2], c[1][3])};
 }
 
 // Of each 16 keys, lane (g, t) holds 4t to 4t + 3. The order is free, as long as the state has the same.
@@ -60,8 +60,8 @@ struct DeltaChunk {
         UNROLL for (int s = 0; s < DELTA_KEYS / 16; s++) {
             u32 h[4][2];
             FOR4(i)
-                h[i][0] = pack_half2(loaded[s][i].x, loaded[s][i].y),
-                h[i][1] = pack_half2(loaded[s][i].z, loaded[s][i].w);
+                h[i][0] = pack_half2_unclipped(loaded[s][i].x, loaded[s][i].y),
+                h[i][1] = pack_half2_unclipped(loaded[s][i].z, loaded[s][i].w);
             q[s].put(h[0][0], h[0][1], h[1][0], h[1][1]), k[s].put(h[2][0], h[2][1], h[3][0], h[3][1]);
             mma16(qk, {h[0][0], h[1][0], h[0][1], h[1][1]}, {h[2][0], h[2][1], h[3][0], h[3][1]});
             mma16(kk, {h[2][0], h[3][0], h[2][1], h[3][1]}, {h[2][0], h[2][1], h[3][0], h[3][1]});
@@ -97,6 +97,25 @@ struct DeltaChunk {
 // Element i of a result is of this token, and of value g or g + 8.
 FN int token_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
+// The rule in fp32, token by token, for the 16 columns from `first_column` on. A warp comes here only if fp16
+// overflowed in one of them. It can start again, since no step writes the slot that it reads.
+FN void redo_in_fp32(const Delta& a, Row seq, int head, int first_column) {
+    UNROLL_BY(1) for (int column = first_column; column < first_column + 16; column += 8) {
+        Columns<DELTA_KEYS> state{{}, column + lane() / 8 * 2};
+        state.load(a.state, seq.state_in);
+        UNROLL_BY(1) for (int r = seq.first; r < seq.first + seq.count; r++) {
+            const float* q = a.qkv[r] + head % a.key_heads * DELTA_KEYS;
+            const float* k = q + a.key_heads * DELTA_KEYS;
+            const float* v = a.qkv[r] + 2 * a.key_heads * DELTA_KEYS + state.first;
+            float beta = sigmoid(a.beta[r][head]);
+            float decay = expf(log_decay(a, head, a.alpha[r][head]));
+            state.advance((const float4*)q, (const float4*)k, v, beta, decay, a.out[r] + state.first);
+            if (i64 mark = a.batch.rows[r].mark) state.store(a.state[seq.state_out] + mark);
+        }
+        state.store(a.state[seq.state_out]);
+    }
+}
+
 FN void delta_chunks(const Delta& a, Team team) {
     constexpr int SLICES = DELTA_KEYS / 16;
     __shared__ DeltaChunk chunks[4];
@@ -123,6 +142,7 @@ FN void delta_chunks(const Delta& a, Team team) {
             next[i] = qkv(first + token_of(i))[2 * a.key_heads * DELTA_KEYS + value + i / 2 % 2 * 8];
     };
     fetch_values(0);
+    bool overflow = false;
     for (int first = 0; first < seq.count; first += 16) {
         if (first % 64 == 0) {
             int own = first + 16 * warp();
@@ -146,6 +166,8 @@ FN void delta_chunks(const Delta& a, Team team) {
         fetch_values(first + 16);
         mma16(u, as_operand(known), chunk.t.get());
         mma16(out, as_operand(u), chunk.p.get());
+        // An infinite operand of any of these products spoils its column's output for every token of the chunk.
+        overflow |= !is_finite(out[0][0] + out[0][2]);
         auto reaching = [&](int last) {
             float faded[2][4];
             UNROLL for (int i = 0; i < 8; i++) {
@@ -174,4 +196,8 @@ FN void delta_chunks(const Delta& a, Team team) {
     }
     UNROLL for (int s = 0; s < SLICES; s++)
         store(a.state[seq.state_out], s, state[s]);
+    if (warp_any(overflow)) {
+        sync_warp();  // Other lanes will overwrite what this one has stored.
+        redo_in_fp32(a, seq, head, 64 * team.x + 16 * warp());
+    }
 }

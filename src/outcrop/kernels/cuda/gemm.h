@@ -7,14 +7,35 @@ FN void pack_inputs(const Matmul& a, Team t) {
     int chunks = ceil_div(a.cols, 128) * 16;
     if (t.x >= (a.routes.jobs && a.pairs_per_row == 1 ? a.routes.sizes[1] : *a.size)) return;
     int r = a.routes.jobs && a.pairs_per_row == 1 ? a.routes.order[t.x] : t.x;
-    FEW(c, chunks) {
+    auto load = [&](int c) {
         Inputs in;
         UNROLL for (int group = 0; group < 4; group++) {
             int col = c / 16 * 128 + 32 * group + c % 16 * 2;
             ((float2*)in.x)[group] = col < a.cols ? *(const float2*)(a.x[r] + col) : float2{0, 0};
             ((float2*)in.up)[group] = col < a.cols && a.swiglu ? *(const float2*)(a.x[r] + a.cols + col) : float2{1, 1};
         }
-        ((uint4*)a.packed)[(i64)r * chunks + c] = in.activated<true>(a);
+        in.activate(a);
+        return in;
+    };
+    // Nearly every row needs no scale, so the first pass stores it as it is and only notes its peak.
+    uint4* out = (uint4*)a.packed + (i64)r * chunks;
+    float peak = 0;
+    FEW(c, chunks) {
+        Inputs in = load(c);
+        out[c] = in.as_halves();
+        peak = in.peak(peak);
+    }
+    __shared__ u32 warp_peaks[32];  // Floats that are not negative sort as their bits do.
+    u32 warp_peak = warp_reduce_max(float_to_bits(peak));
+    if (lane() == 0) warp_peaks[warp()] = warp_peak;
+    sync_team();
+    float scale = row_scale(bits_to_float(warp_reduce_max(lane() < warps() ? warp_peaks[lane()] : 0)));
+    if (team_rank() == 0) a.input_scales[r] = scale;
+    if (scale == 1) return;
+    FEW(c, chunks) {
+        Inputs in = load(c);
+        in.divide(scale);
+        out[c] = in.as_halves();
     }
 }
 
@@ -58,17 +79,19 @@ struct alignas(1024) Panel {
 };
 
 // Results pass through shared memory, [token, row of the block], so that they are written in whole lines.
-FN void store_results(const Matmul& a, Team t, const float* results, const int* outputs, int tokens) {
+FN void store_results(const Matmul& a, Team t, const float* results, const int* outputs, const float* scales,
+                      int tokens) {
     int rows = 16 * warps(), pitch = rows + 4;
     if (a.mix.data) {
         int tile = team_rank() % warps(), col = 4 * (t.x * warps() + tile);
         if (4 * col >= a.rows) return;
         UNROLL_BY(2) for (int token = team_rank() / warps(); token < tokens; token += 32) {
+            float scale = scales[token];
             Vec4 sum{};
             FOR4(stream) {
                 Vec4 gate = Vec4::at(results + token * pitch + 16 * tile + 4 * stream);
                 Vec4 mixed = Vec4::at(a.mix[outputs[token]] + stream * (a.rows / 4) + col);
-                FOR4(i) sum.v[i] += __fdividef(mixed.v[i] / 4, 1 + fast_exp(-gate.v[i]));
+                FOR4(i) sum.v[i] += __fdividef(mixed.v[i] / 4, 1 + fast_exp(-gate.v[i] * scale));
             }
             sum.put(a.y[outputs[token]] + col);
         }
@@ -78,6 +101,7 @@ FN void store_results(const Matmul& a, Team t, const float* results, const int* 
     bool whole = row + 4 <= a.rows && ((u64)a.y.data | 4 * a.y.stride) % 16 == 0;
     UNROLL_BY(2) for (int token = 4 * team_rank() / rows; token < tokens; token += 8) {
         Vec4 sum = Vec4::at(results + token * pitch + own);
+        FOR4(i) sum.v[i] *= scales[token];
         if (whole)
             sum.put(a.y[outputs[token]] + row);
         else
@@ -93,6 +117,7 @@ FN void gemm(const Matmul& a, Team t) {
     constexpr int SPAN = F::BLOCK > 128 ? F::BLOCK : 128;
     __shared__ int outputs[TOKENS];
     __shared__ u32 sources[TOKENS];
+    __shared__ float scales[TOKENS];
     int jobs = a.routes.jobs ? a.routes.sizes[0] : 0;  // pulls are at the front, and hits take turns with them
     Job job = job_of(a, t.y >= jobs ? t.y : t.y % 2 ? jobs - 1 - t.y / 2 : t.y / 2, TOKENS);
     if (job.count <= 0) return;
@@ -118,6 +143,7 @@ FN void gemm(const Matmul& a, Team t) {
         commit_copies();
     };
     fetch_inputs(first);
+    FEW(i, job.count) scales[i] = a.input_scales[sources[i] / (steps * 16)];
     if (a.mix.data)
         FEW(i, 4 * job.count) prefetch(a.mix[job.first + i / 4] + row_of(a, t.x * warps(), i % 4 * 4));
     wait_copies();
@@ -145,7 +171,7 @@ FN void gemm(const Matmul& a, Team t) {
         UNROLL for (int i = 0; i < 32; i++)
             results[own + (i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = sum[slab][i / 4][i % 4];
         sync_team();
-        store_results(a, t, results, outputs + 64 * slab, min(job.count - 64 * slab, 64));
+        store_results(a, t, results, outputs + 64 * slab, scales + 64 * slab, min(job.count - 64 * slab, 64));
     }
 }
 

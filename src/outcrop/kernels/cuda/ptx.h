@@ -141,6 +141,17 @@ FN u32 pack_half2(float low, float high) {
 #endif
 }
 
+// The same, but a value that is too large becomes infinite, so that it shows in every sum that it enters.
+FN u32 pack_half2_unclipped(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 both;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+#else
+    return float_to_half(low) | (u32)float_to_half(high) << 16;
+#endif
+}
+
 // (x - bias) * scale + offset, on two halves.
 FN u32 dequant_half2(u32 x, u32 bias, u32 scale, u32 offset) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(x) : "r"(bias));

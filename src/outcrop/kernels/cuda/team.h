@@ -20,6 +20,8 @@ FN int lanes() { return 32; }
 FN Team this_team() { return {(int)blockIdx.x, (int)blockIdx.y, (int)gridDim.x, (int)gridDim.y, dynamic_shared()}; }
 FN void sync_team() { __syncthreads(); }
 FN void sync_warp() { __syncwarp(); }
+FN bool team_any(bool mine) { return __syncthreads_or(mine); }  // It is also a barrier.
+FN bool warp_any(bool mine) { return __any_sync(~0u, mine); }
 FN int atomic_add(int* counter, int n) { return atomicAdd(counter, n); }
 FN void await_inputs() { await_previous(), release_next(); }
 

@@ -118,6 +118,21 @@ FN float fast_silu(float x) { return __fdividef(x, 1 + fast_exp(-x)); }
 // For numbers below a million that are not negative.
 FN int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
+// A half with none of these bits is below 2^-13. A row of only such values would lose digits as subnormals.
+constexpr u32 HALF_LARGE_BITS = 0x7800;
+constexpr u32 HALF_INFINITY = 0x7c00;
+
+// The power of two by which a row of inputs is divided before it is rounded to fp16, given its largest magnitude. The
+// row's results are multiplied by it again. It is 1 for a row that fp16 holds well, and otherwise it brings the largest
+// value between 2^14 and 2^15. It depends on no other row, so a token's results do not depend on its neighbours.
+FN float row_scale(float peak) {
+    u32 half = float_to_half(peak);
+    bool in_range = (half & HALF_LARGE_BITS) && half < HALF_INFINITY;
+    if (in_range || peak == 0) return 1;
+    int exponent = float_to_bits(peak) >> 23;
+    return bits_to_float(max(exponent - 14, 1) << 23);
+}
+
 // Eight inputs from column c. Loading is apart from the rest, so that several loads can be in flight.
 struct Inputs {
     float4 x[2], up[2];
@@ -131,12 +146,29 @@ struct Inputs {
         }
     }
 
-    template <bool ACTIVE>
-    FN uint4 activated(const Matmul& a) {
+    FN void activate(const Matmul& a) {
         float *v = (float*)x, gain = a.swiglu ? 1 : a.silu_gain;
-        if (ACTIVE && gain) UNROLL
-            for (int i = 0; i < 8; i++) v[i] = fast_silu(gain * v[i]) * ((float*)up)[i];
-        return {pack_half2(v[0], v[1]), pack_half2(v[2], v[3]), pack_half2(v[4], v[5]), pack_half2(v[6], v[7])};
+        if (!gain) return;
+        UNROLL for (int i = 0; i < 8; i++)
+            v[i] = fast_silu(gain * v[i]) * ((float*)up)[i];
+    }
+
+    // The largest magnitude among these and `so_far`.
+    FN float peak(float so_far) const {
+        UNROLL for (int i = 0; i < 8; i++)
+            so_far = fmaxf(so_far, fabsf(((const float*)x)[i]));
+        return so_far;
+    }
+
+    FN void divide(float power_of_two) {
+        float inverse = bits_to_float(2 * float_to_bits(1.0f) - float_to_bits(power_of_two));
+        UNROLL for (int i = 0; i < 8; i++)
+            ((float*)x)[i] *= inverse;
+    }
+
+    FN uint4 as_halves() const {
+        return {pack_half2_unclipped(x[0].x, x[0].y), pack_half2_unclipped(x[0].z, x[0].w),
+                pack_half2_unclipped(x[1].x, x[1].y), pack_half2_unclipped(x[1].z, x[1].w)};
     }
 };
 
