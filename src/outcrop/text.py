@@ -1,4 +1,4 @@
-"""The one place where the user's bytes become text: files, pipes and arguments.
+"""The one place where the user's bytes become text: files and pipes.
 
 Text is UTF-8, or UTF-16 that starts with a byte order mark, whatever the locale. Line endings become "\\n".
 """
@@ -34,6 +34,21 @@ def read_stream(stream: io.BufferedIOBase, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise ValueError(f"it has over {max_bytes:,} bytes")
     return "".join(decode([data]))
+
+
+def read_lines(stream: io.BufferedIOBase, max_line_length: int) -> Iterator[str]:
+    """Each line without its ending, as soon as it has arrived."""
+    unfinished = io.StringIO()
+    for piece in decode(iter(stream.read1, b"")):
+        *line_ends, rest = piece.split("\n")
+        for line_end in line_ends:
+            yield unfinished.getvalue() + line_end
+            unfinished = io.StringIO()
+        unfinished.write(rest)
+        if unfinished.tell() > max_line_length:
+            raise ValueError(f"a line has over {max_line_length:,} characters")
+    if unfinished.tell():
+        yield unfinished.getvalue()
 
 
 def read_text(name: str | Path) -> str:

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import types
 from contextlib import contextmanager
 from dataclasses import make_dataclass
 from pathlib import Path
@@ -40,14 +39,18 @@ def prompts(stand_in):
     return ["".join(chr(t) if t < 256 else "|" for t in run.request.prompt) for run in stand_in.latest.runs]
 
 
+def piped(data):
+    return io.TextIOWrapper(io.BytesIO(data))
+
+
 @contextmanager
-def process(*args):
+def process(*args, stdin=subprocess.DEVNULL):
     """The command as its own process, over the scripted engine."""
     command, pipe = [sys.executable, "-m", "support.scripted", *args], subprocess.PIPE
     with subprocess.Popen(
         command,
         cwd=TESTS,
-        stdin=pipe,
+        stdin=stdin,
         stdout=pipe,
         stderr=pipe,
         text=True,
@@ -207,7 +210,7 @@ def test_a_terminal_is_not_driven_by_the_model_or_by_labels(stand_in, model, cap
 
 def test_run_continues_standard_input_where_there_is_no_template(stand_in, tmp_path, capsys, monkeypatch):
     model = scripted.write_model(tmp_path / "m.gguf", {"tokenizer.chat_template": None})
-    monkeypatch.setattr(sys, "stdin", io.StringIO("a"))
+    monkeypatch.setattr(sys, "stdin", piped(b"a"))
     assert main(["run", "-m", str(model), "-c", "4", "-"]) == 0
     out, err = capsys.readouterr()
     assert (out, "no chat template" in err, "context is full" in err) == ("bcd\n", True, True)
@@ -215,14 +218,14 @@ def test_run_continues_standard_input_where_there_is_no_template(stand_in, tmp_p
 
 def test_run_keeps_reasoning_off_stdout_and_within_its_budget(stand_in, model, capsys):
     stand_in.script = b"<think>hm</think> A"
-    assert main(["run", "-m", model, "--reasoning-budget", "5", "1"]) == 0
+    assert main(["run", "-m", model, "--reasoning-budget", "50", "1"]) == 0
     out, err = capsys.readouterr()
     assert (out, "hm\n\n" in err, stand_in.latest.runs[0].request.guide is None) == ("A\n", True, False)
 
 
 def test_chat_keeps_a_history_without_reasoning_or_refused_turns(stand_in, model, capsys, monkeypatch):
     stand_in.script = b"<think>hm</think> A"
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"1\n\n{'x' * 600}\n2\n/clear\n3\n/exit\n4\n"))
+    monkeypatch.setattr(sys, "stdin", piped(f"1\n\n{'x' * 600}\n2\n/clear\n3\n/exit\n4\n".encode()))
     assert main(["chat", "-m", model]) == 0
     turn = "|user\n{}|\n|assistant\n".format
     assert prompts(stand_in) == [turn(1), turn(1) + "A|\n" + turn(2), turn(3)]
@@ -238,7 +241,7 @@ def test_bench(stand_in, model, capsys, monkeypatch):
         speeds = {"prefill_tps": 900.0, "decode_tps": 80.25, "hit_rate": 0.75, "bandwidth": lanes}
         return record(device="GPU", threads=8, prompt_tokens=prompt, answer_tokens=answer, **speeds)
 
-    monkeypatch.setitem(sys.modules, "outcrop.cli.bench", types.SimpleNamespace(measure=measure))
+    monkeypatch.setattr("outcrop.cli.bench.measure", measure)
     assert main(["bench", "-m", model]) == 0
     assert re.search(r"900.0 .* 384 tokens.*80.2 .* 75.0%.*PCIe +12.5 +50.0 +25%", capsys.readouterr().out, re.DOTALL)
     assert main(["bench", "-m", model, "--json", "-c", "4096"]) == 0
@@ -284,10 +287,13 @@ def test_serve_stops_cleanly_in_the_middle_of_an_answer(model, ending):
         assert (child.wait(PATIENCE), child.stderr.read()) == (0, waiting)
 
 
-@pytest.mark.parametrize(("args", "status"), [(["run", "x"], 130), (["chat"], 0)])
-def test_ctrl_c_ends_a_run_but_only_an_answer_in_chat(model, args, status):
-    with process("--stall", *args, "-m", model) as child:
-        print("x", file=child.stdin, flush=True)
+@pytest.mark.parametrize(
+    ("args", "stdin", "status"), [(["run", "x"], subprocess.DEVNULL, 130), (["chat"], subprocess.PIPE, 0)]
+)
+def test_ctrl_c_ends_a_run_but_only_an_answer_in_chat(model, args, stdin, status):
+    with process("--stall", *args, "-m", model, stdin=stdin) as child:
+        if child.stdin:
+            print("Hello", file=child.stdin, flush=True)
         assert child.stdout.readline() == "so far\n"
         child.send_signal(signal.SIGINT)
         _, err = child.communicate(timeout=PATIENCE)

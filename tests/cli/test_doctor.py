@@ -7,7 +7,9 @@ import pytest
 from huggingface_hub import constants
 from support.emulator import Emulator
 
-from outcrop.cli import doctor, main
+from outcrop.cli import main
+from outcrop.cli.commands import doctor
+from outcrop.cli.suggestion import suggest
 from outcrop.errors import OutcropError
 from outcrop.kernels.cuda import card
 from outcrop.memory.plan.needs import GIB
@@ -90,9 +92,9 @@ def test_missing_nvrtc_is_a_problem_only_for_a_gpu(examine, monkeypatch):
     ],
 )
 def test_the_suggested_file(ram, vram, quant, fits):
-    said = doctor.suggest(ram * GIB, vram * GIB, 10**12)
+    said = suggest(ram * GIB, vram * GIB, 10**12)
     assert (said.split()[0].partition(":")[2], "on the disk" not in said, "lacks" in said) == (quant, fits, False)
 
 
 def test_a_small_disk_is_pointed_out():
-    assert "lacks 11.3 GB" in doctor.suggest(120 * GIB, 0, 100 * 10**9)
+    assert "lacks 11.3 GB" in suggest(120 * GIB, 0, 100 * 10**9)

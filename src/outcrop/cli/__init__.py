@@ -1,43 +1,46 @@
 """The `outcrop` command: it picks the command, and turns errors into plain words."""
 
 import errno
-import io
+import importlib
 import logging
-import os
-import signal
 import sys
 from collections.abc import Sequence
 
 from outcrop.cli.arguments import parse
-from outcrop.cli.terminal import Log, say
+from outcrop.cli.terminal import Log, say, set_encodings
 from outcrop.errors import OutcropError
+
+EXIT_INTERRUPTED = 130  # Ctrl-C may come in the middle of an import, so its handling imports nothing.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    set_encodings()
     logging.basicConfig(handlers=[Log()], format="%(message)s")
     try:
         args = parse(argv)
         logging.getLogger("outcrop").setLevel(logging.INFO)
         logging.getLogger("outcrop.requests").setLevel(logging.INFO if args.command == "serve" else logging.WARNING)
-        from outcrop.cli import commands  # after parsing: its imports take longer than --help may
-
-        getattr(commands, args.command)(args)
+        importlib.import_module(f"outcrop.cli.commands.{args.command}").main(args)
         sys.stdout.flush()
     except OutcropError as error:
         say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         say("")
-        return 128 + signal.SIGINT
+        return EXIT_INTERRUPTED
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
-        if error.errno == errno.EPIPE:  # the reader has gone, as `head` does
-            return 128 + signal.SIGPIPE
-        say(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
-        return 1
+        return _report_failed_write(error)
     return 0
+
+
+def _report_failed_write(error: OSError) -> int:
+    """Returns the exit status."""
+    from outcrop import system  # This is late to keep --help quick.
+
+    system.discard_stdout()
+    if error.errno == errno.EPIPE:  # The reader has gone, as `head` does.
+        return system.EXIT_BROKEN_PIPE
+    say(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
+    return 1

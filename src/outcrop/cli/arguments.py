@@ -27,6 +27,14 @@ def _engine_flags(parser: argparse.ArgumentParser) -> None:
     flags.add(parser.add_argument_group("engine"), Config.declared())
 
 
+def _text(argument: str) -> str:
+    """Python keeps the bytes that the locale cannot decode as surrogates. They are read as UTF-8."""
+    try:
+        return argument.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("it is not UTF-8 text; convert it, or set the locale that it is in") from None
+
+
 def _logit_bias(text: str) -> tuple[int, float]:
     token, _, amount = text.partition("=")
     try:
@@ -39,9 +47,11 @@ def _answer_flags(parser: argparse.ArgumentParser) -> None:
     from outcrop.cli import flags
 
     group = parser.add_argument_group("answers", "Sampling defaults come from the model file.")
-    group.add_argument("--system", metavar="TEXT", help="the system message")
+    group.add_argument("--system", type=_text, metavar="TEXT", help="the system message")
     flags.add(group, {"max_tokens": flags.MAX_TOKENS, **flags.SAMPLING}, show_defaults=False)
-    group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; repeatable")
+    group.add_argument(
+        "--stop", action="append", type=_text, metavar="TEXT", help="end the answer before this; repeatable"
+    )
     group.add_argument(
         "--logit-bias",
         action="append",
@@ -53,8 +63,9 @@ def _answer_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
-    _model_flags(parser, "PROMPT")
-    parser.add_argument("prompt", metavar="PROMPT", help="the question; - reads it from standard input")
+    _model_flags(parser, "[PROMPT]")
+    question = "the question, which follows any text that is piped in; - reads a terminal too"
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", default="", type=_text, help=question)
     _answer_flags(parser)
     _engine_flags(parser)
 

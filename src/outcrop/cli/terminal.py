@@ -1,12 +1,21 @@
 """What the commands print. Text from users, files and models is shown, never interpreted."""
 
+import io
 import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These are all but tab and newline.
+
+
+def set_encodings() -> None:
+    """A pipe or a file gets UTF-8 in every locale. So does a terminal whose locale is unset, and so claims ASCII."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            keeps_locale = stream.isatty() and stream.encoding != "ascii"
+            stream.reconfigure(encoding=stream.encoding if keeps_locale else "utf-8", errors="replace")
 
 
 def plain(text: str) -> str:
@@ -27,8 +36,9 @@ class Log(logging.Handler):
     """Looks up stderr each time, because a progress bar replaces it in order to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # a closed pipe or a full disk must not stop the thread that logs
-            say(f"{record.levelname.lower()}: " * (record.levelno > logging.INFO) + self.format(record))
+        with suppress(OSError):  # A closed pipe or a full disk must not stop the thread that logs.
+            level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+            say(level + self.format(record))
 
 
 @contextmanager
@@ -37,15 +47,18 @@ def bars(*, in_bytes: bool) -> Iterator[Callable[[str, int, int], None]]:
 
     Where stderr is no terminal, it names each label once.
     """
-    from rich import progress as rich  # here, to keep --help quick
+    from rich import progress as rich  # This is late to keep --help quick.
     from rich.console import Console
 
     amounts = (rich.DownloadColumn(), rich.TransferSpeedColumn()) if in_bytes else (rich.MofNCompleteColumn(),)
-    columns = rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), *amounts
-    console = Console(stderr=True)
-    display = rich.Progress(
-        *columns, rich.TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
+    columns = (
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(),
+        *amounts,
+        rich.TimeRemainingColumn(),
     )
+    console = Console(stderr=True)
+    display = rich.Progress(*columns, console=console, transient=True, redirect_stdout=False)
     tasks: dict[str, rich.TaskID] = {}
 
     def progress(label: str, done: int, total: int) -> None:

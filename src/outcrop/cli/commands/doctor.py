@@ -1,0 +1,167 @@
+"""`outcrop doctor`: what this machine has, whether it works, and which Flash-Next file suits it."""
+
+import os
+import shutil
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import constants
+
+from outcrop import system
+from outcrop.cli import selftest
+from outcrop.cli.bench import PROBE_BYTES, read_speed
+from outcrop.cli.suggestion import suggest
+from outcrop.cli.terminal import plain
+from outcrop.errors import OutcropError
+from outcrop.experts.disk import READERS
+from outcrop.files.disk import nearest
+from outcrop.kernels.cpu.pool import INSTRUCTIONS, Pool
+from outcrop.kernels.cuda import card, compiler
+from outcrop.kernels.device import Device, Gpu
+from outcrop.memory.plan.needs import GIB, MIB
+
+DISK_PROBE_MIB = 256
+OLDEST_ARCHITECTURE = 75  # This is Turing, which NVRTC is tried on where there is no GPU.
+LABEL_WIDTH = 15
+
+
+def _disk_speed(folder: Path) -> str:
+    """Reads a new file the way experts are read: in parallel, past the page cache."""
+    with tempfile.NamedTemporaryFile(dir=folder) as probe, system.File.open(Path(probe.name)) as cached:
+        direct = cached.direct()
+        if direct is None:
+            return "Its file system has no direct reads, so experts will pass through the page cache"
+        with direct:
+            probe.writelines(os.urandom(MIB) for _ in range(DISK_PROBE_MIB))  # Some disks compress.
+            system.sync(probe)
+            return f"Reads {_parallel_read_speed(direct) / 1e9:.1f} GB/s"
+
+
+def _parallel_read_speed(file: system.File) -> float:
+    """In bytes a second."""
+
+    def read_share(reader: int) -> int:
+        buffer = system.allocate(MIB)
+        return sum(file.read_into(block * MIB, buffer) for block in range(reader, DISK_PROBE_MIB, READERS))
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(READERS) as readers:
+        total_bytes = sum(readers.map(read_share, range(READERS)))
+        return total_bytes / (time.perf_counter() - start)
+
+
+class Doctor:
+    """The checks. Each returns its finding, or raises `OutcropError` if something is broken.
+
+    It holds the worker pool, the GPU once `card` has found one, and a buffer for timing reads. `opened` closes them.
+    `problems` has the label of each check that has failed. Only the main thread may use it.
+    """
+
+    def __init__(self, opened: ExitStack) -> None:
+        self._opened = opened
+        self.problems: list[str] = []
+        self.gpu: Gpu | None = None
+        self.free_ram = system.available_ram()
+        self.free_vram = 0
+        self._models = Path(constants.HF_HUB_CACHE)
+        self.free_disk = shutil.disk_usage(nearest(self._models)).free
+        self.pool = Pool(system.usable_cores())
+        opened.callback(self.pool.close)
+        self._probe = system.allocate(min(PROBE_BYTES, self.free_ram // 4))
+        self._probe[:] = 7  # Pages that were never written would all be one page of zeros.
+
+    def show(self, label: str, check: Callable[[], str]) -> None:
+        try:
+            finding = check()
+        except OutcropError as error:
+            self.problems.append(label)
+            finding = f"PROBLEM: {error}"
+        indented = finding.replace("\n", "\n" + " " * LABEL_WIDTH)
+        print(plain(label.ljust(LABEL_WIDTH) + indented), flush=True)
+
+    def cpu(self) -> str:
+        finding = f"{self.pool.threads} usable cores, {self.pool.instructions} kernels"
+        if self.pool.instructions == INSTRUCTIONS[0]:
+            finding += "\nWithout AVX2, experts on the CPU are much slower."
+        return finding
+
+    def memory(self) -> str:
+        finding = f"{self.free_ram / GIB:.1f} GiB free"
+        limit = system.ram_limit()
+        if limit:
+            finding += f", under a control group's limit of {limit / GIB:.1f} GiB"
+        speed = read_speed(self.pool, self._probe.ctypes.data, self._probe.size, 16 * self.pool.threads)
+        finding += f". Reads {speed:.1f} GB/s"
+        if not system.has_huge_pages():
+            finding += "\nTransparent huge pages are off. Set them to madvise."
+        return finding
+
+    def disk(self) -> str:
+        try:
+            speed = _disk_speed(nearest(self._models))
+        except OSError as error:
+            raise OutcropError(f"Cannot write to {self._models}: {error.strerror}. Point HF_HOME elsewhere.") from None
+        return f"{self.free_disk / 1e9:.1f} GB free for {self._models}. {speed}"
+
+    def card(self) -> str:
+        try:
+            self.gpu = card.Card()
+        except card.NoCardError as error:
+            return f"{error} Models will run on the CPU."
+        self._opened.callback(self.gpu.close)
+        self.free_vram = sum(self.gpu.memory())
+        driver = system.nvidia_driver() or "version unknown"
+        return f"{self.gpu.name}, {self.free_vram / GIB:.1f} GiB free, driver {driver}"
+
+    def nvrtc(self) -> str:
+        from cuda.bindings import nvrtc
+
+        architecture = getattr(self.gpu, "architecture", OLDEST_ARCHITECTURE)
+        try:
+            _, major, minor = nvrtc.nvrtcVersion()
+        except (RuntimeError, OSError):
+            if not self.gpu:
+                return "It does not load, but only a GPU needs it."
+            raise OutcropError(
+                "It does not load. Run `pip install --force-reinstall 'nvidia-cuda-nvrtc<13.1'`."
+            ) from None
+        compiler.build(compiler.Kernel("probe", "Copy", 256), architecture)
+        return f"{major}.{minor}, and it compiles for sm_{architecture}"
+
+    def pcie(self, gpu: Gpu) -> str:
+        if not gpu.pin(self._probe):
+            return "The system will not pin RAM, so the CPU will compute every expert that VRAM lacks."
+        speed = read_speed(gpu, self._probe.ctypes.data, self._probe.size, 8 * gpu.processors)
+        return f"Pinned {self._probe.size / GIB:.1f} GiB of RAM, which the card reads at {speed:.1f} GB/s"
+
+    def self_test(self, device: Device) -> str:
+        error = selftest.difference(device)
+        found = f"{device.name} differs from the portable CPU kernels by {error:.0e}"
+        if np.isnan(error) or error > selftest.TOLERANCE:
+            remedy = "Upgrade the driver, or use --device cpu." if device is self.gpu else "Install Outcrop again."
+            raise OutcropError(f"{found}, so its answers would be wrong. {remedy}")
+        return f"Passed: {found}"
+
+
+def main(_: Namespace) -> None:
+    with ExitStack() as opened:
+        doctor = Doctor(opened)
+        doctor.show("CPU", doctor.cpu)
+        doctor.show("RAM", doctor.memory)
+        doctor.show("Disk", doctor.disk)
+        doctor.show("GPU", doctor.card)
+        doctor.show("NVRTC", doctor.nvrtc)
+        doctor.show("CPU self-test", lambda: doctor.self_test(doctor.pool))
+        gpu = doctor.gpu
+        if gpu and "NVRTC" not in doctor.problems:
+            doctor.show("PCIe", lambda: doctor.pcie(gpu))
+            doctor.show("GPU self-test", lambda: doctor.self_test(gpu))
+        doctor.show("Flash-Next", lambda: suggest(doctor.free_ram, doctor.free_vram, doctor.free_disk))
+    if doctor.problems:
+        raise OutcropError(f"These checks found a problem: {', '.join(doctor.problems)}.")

@@ -1,0 +1,52 @@
+"""`outcrop run`: one answer."""
+
+import threading
+from argparse import Namespace
+from dataclasses import replace
+
+from outcrop.chat.conversation import Conversation
+from outcrop.cli import flags, stdin
+from outcrop.cli.answer import AnswerPrinter, opening_messages
+from outcrop.cli.loading import load
+from outcrop.cli.terminal import say
+from outcrop.config import Config
+from outcrop.errors import RequestError
+
+SILENT_WAIT_SECONDS = 2
+
+
+def main(args: Namespace) -> None:
+    # There is no next turn, and a prompt cache would still take RAM, and time to pin.
+    config = replace(flags.options(Config, args), prompt_cache=0)
+    options = flags.answer_options(args) | {"cache_prompt": False}
+    prompt = _prompt(args.prompt)
+    with load(args.model, config) as runtime:
+        if runtime.template or args.system is not None:
+            messages = [*opening_messages(args.system), {"role": "user", "content": prompt}]
+            generation = runtime.prepare_chat(Conversation(messages=messages), **options)
+        else:
+            say("warning: The model has no chat template, so it continues the prompt instead of answering it.")
+            generation = runtime.prepare(runtime.encode(prompt), **options)
+        AnswerPrinter().show(generation)
+
+
+def _prompt(argument: str) -> str:
+    """The piped text, then a blank line, then the question. Either may be absent."""
+    question = "" if argument == "-" else argument
+    piped = _read_stdin() if argument == "-" or not stdin.is_terminal() else ""
+    if question and piped.strip():
+        return piped.rstrip("\n") + "\n\n" + question
+    if not question and not piped:
+        raise RequestError("The prompt is empty. Give a question, pipe a text to standard input, or both.")
+    return question or piped
+
+
+def _read_stdin() -> str:
+    """A slow program's output cannot be told from a pipe that nobody writes to, so this waits, and says why."""
+    remedy = "Ctrl-D ends it." if stdin.is_terminal() else "If nothing is piped, add </dev/null to the command."
+    notice = threading.Timer(SILENT_WAIT_SECONDS, say, [f"Waiting for the end of standard input. {remedy}"])
+    notice.start()
+    try:
+        return stdin.read_all()
+    finally:
+        notice.cancel()
