@@ -18,6 +18,7 @@ YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.o
         ({"context_length": 262144}, None, 32768, 32768),
         ({"context_length": 262144}, 0, 262144, 262144),
         ({"context_length": 40960} | YARN, 200000, 200000, 131072),
+        ({"context_length": 4096} | YARN, 200000, 200000, 4096),
     ],
 )
 def test_a_sequence_is_limited_by_the_pool_and_by_the_trained_context(keys, asked, pool, sequence):

@@ -46,7 +46,7 @@ class Capacity:
             mirror_pages = max(ceil_div(config.kv_resident, PAGE), 1)
         return cls(
             pool_tokens=pool_tokens,
-            trained_tokens=max(context_length, _yarn_tokens(settings)),
+            trained_tokens=_trained_tokens(settings, context_length),
             sequences=config.parallel,
             mirror_pages=mirror_pages,
             keeps_checkpoints=bool(config.prompt_cache),
@@ -98,9 +98,11 @@ class Capacity:
         return MAX_RECURRENT_DRAFT if recurrent else MAX_DRAFT
 
 
-def _yarn_tokens(settings: Settings) -> int:
-    """How far YaRN stretches the context. Qwen's instructions for it leave `context_length` as it was."""
+def _trained_tokens(settings: Settings, context_length: int) -> int:
+    """YaRN stretches the context, and Qwen's instructions for turning it on leave `context_length` as it was."""
     if settings.choice("rope.scaling.type", "linear", "yarn", "none") != "yarn":
-        return 0
+        return context_length
     original = settings.count("rope.scaling.original_context_length", most=MAX_CONTEXT)
-    return int(original * settings.real("rope.scaling.factor", 1, least=0))
+    if context_length < original:  # It was lowered on purpose, as conversion does for a sliding window.
+        return context_length
+    return max(context_length, int(original * settings.real("rope.scaling.factor", 1, least=0)))

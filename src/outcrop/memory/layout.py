@@ -8,15 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.config import Config
-from outcrop.files.gguf import ModelFile, Tensor
-from outcrop.files.quants import QUANTS
+from outcrop.files.gguf import QUANTS, ModelFile, Tensor
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, round_up
-from outcrop.kernels.ops import Constants, Hot, cached_bytes
+from outcrop.kernels.ops import Constants, KvMirror, cached_bytes
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.settings import Settings
 
+MAX_BLOCKS = 1024
+KV_TYPES = {"fp16": QUANTS["F16"], "int8": QUANTS["Q8_0"], "f32": QUANTS["F32"]}
+FLOAT_BYTES = 4
+PAGE_ALIGNMENT = 16  # Pages are copied in vectors of this many bytes.
+
 Ids = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +31,8 @@ class Table:
     tensor: Tensor
     per_token: int = 1
     lookback: int = 0
-    rows_of: Callable[[Ids], Ids] = lambda tokens: tokens  # given `lookback` earlier ids too, -1 before the start
+    rows_of: Callable[[Ids], Ids] = lambda tokens: tokens
+    """Gives the rows of some tokens. They follow `lookback` earlier ids, which are -1 before the sequence's start."""
 
     @property
     def cols(self) -> int:
@@ -37,78 +43,114 @@ class Table:
 class Experts:
     """One layer's routed experts. Each is one blob of `nbytes`, into which the matrices are offsets."""
 
-    index: int  # among the layers that have experts
+    index: int
+    """The layer's place among those that have experts."""
     count: int
     top_k: int
-    inner: Linear  # gate, then up
-    outer: Linear
+    gate_up: Linear
+    down: Linear
     nbytes: int
-    sources: tuple[tuple[Tensor, int], ...]  # and where in the blob each goes
+    sources: tuple[tuple[Tensor, int], ...]
+    """The tensors that the blobs are read from, each with the offset of its part in a blob."""
+
+    @property
+    def inner(self) -> Linear:  # OLD
+        return self.gate_up
+
+    @property
+    def outer(self) -> Linear:  # OLD
+        return self.down
 
 
 class Layout:
+    """Collects a model's declarations, and gives each its place in a region.
+
+    A model says what one token or one sequence needs, and `capacity` says how many of those the engine holds. The
+    layout owns the regions, whose addresses are 0 until `memory.load.allocate`. One thread builds the model and calls
+    `finish`. After the allocation nothing changes, and any thread may read it.
+    """
+
     def __init__(self, file: ModelFile, config: Config, head: bool = True) -> None:
-        self.file, self.settings = file, Settings(file)
-        self.capacity = capacity = Capacity.of(config, self.settings)
-        blocks = self.settings.count("block_count", most=1024)
+        """Without `head`, an MTP head in the file is left unused."""
+        self.file = file
+        self.settings = Settings(file)
+        self.capacity = Capacity.of(config, self.settings)
+
+        blocks = self.settings.count("block_count", most=MAX_BLOCKS)
         beyond = next((name for name in file.tensors if name.startswith(f"blk.{blocks}.")), None)
         self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
-        self.layers = blocks - self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        self.has_head = head and self.layers < blocks and config.spec != 0
-        self.context, self.sequences, self.page_count = capacity.pool_tokens, capacity.sequences, capacity.pages
-        self.state_slots, self.mark_slots = capacity.running_states, capacity.checkpoint_states
-        self.draft_slots, self.head_rows = capacity.draft_states, capacity.mtp_rows
-        self.hot_pages = capacity.mirror_pages
-        self.state_bytes = 0  # of one slot, which holds every layer's state
-        self.paged: list[tuple[Array, int]] = []  # each cache, and its bytes per page
-        self.kv_type = QUANTS[{"fp16": "F16", "int8": "Q8_0", "f32": "F32"}[config.kv]]
+        mtp_layers = self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.layers = blocks - mtp_layers
+        self.has_head = head and mtp_layers > 0 and config.spec != 0
+
+        self.kv_type = KV_TYPES[config.kv]
         self.index_type = QUANTS["F32" if config.kv == "f32" else "F16"]
-        self.weights, self.kv, self.state = Region(), Region(), Region()
-        # Sparse attention reads little of a long context. That lies in RAM, and a GPU has copies of its hot blocks.
-        self.far_kv, self.hot_kv, self.hot_tags = Region(), Region(), Region()
+
+        self.weights = Region()
+        self.kv = Region()
+        self.state = Region()
+        # Sparse attention reads little of a long context. That KV lies in RAM, and a GPU mirrors the blocks in use.
+        self.host_kv = Region()
+        self.kv_mirror = Region()
+        self.mirror_tags = Region()
+
         self.constants = Constants(self.weights)
         self.copied: list[tuple[Tensor, Array]] = []
-        self.computed: list[tuple[Callable[[], NDArray[np.float32]], Array]] = []
+        """The tensors that are copied to the device as they are, each with its place."""
+        self.computed: list[tuple[Callable[[], Floats], Array]] = []
+        """The vectors that are computed while loading, each with its place."""
+        self.paged: list[tuple[Array, int]] = []
+        """Every layer's caches, each with its bytes per page."""
+        self.state_bytes = 0
+        """The size of one state buffer, which holds the recurrent state of all layers."""
         self.tables: list[Table] = []
         self.experts: list[Experts] = []
         self._declared: set[str] = set()
+
+        # OLD
+        capacity = self.capacity
+        self.context, self.sequences, self.page_count = capacity.pool_tokens, capacity.sequences, capacity.pages
+        self.state_slots, self.mark_slots = capacity.running_states, capacity.checkpoint_states
+        self.draft_slots, self.head_rows = capacity.draft_states, capacity.mtp_rows
+        self.far_kv, self.hot_kv, self.hot_tags = self.host_kv, self.kv_mirror, self.mirror_tags
 
     @property
     def max_draft(self) -> int:
         """The most draft tokens in a step."""
         return self.capacity.max_draft(recurrent=self.state_bytes > 0)
 
-    depth = max_draft
+    depth = max_draft  # OLD
 
-    def state_address(self, slot: int) -> int:
-        return self.state.base + slot * self.state_bytes
+    def state_address(self, buffer: int) -> int:
+        return self.state.base + buffer * self.state_bytes
 
     def has(self, name: str) -> bool:
         return name in self.file.tensors
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """Axes of length 1 are ignored, and -1 matches any length."""
+        """Declares a tensor of that shape, in which axes of length 1 are ignored, and -1 matches any length."""
         self.settings.require(self.has(name), f"it lacks the tensor {name}")
         tensor = self.file.tensors[name]
-        found, wanted = ([n for n in dims if n != 1] for dims in (tensor.shape, shape))
-        matches = len(found) == len(wanted) and all(b in (a, -1) for a, b in zip(found, wanted, strict=True))
-        self.settings.require(matches, f"{name} has the shape {tensor.shape}, where its metadata implies {shape}")
+        problem = f"{name} has the shape {tensor.shape}, where its metadata implies {shape}"
+        self.settings.require(_has_shape(tensor, shape), problem)
         self._declared.add(name)
         return tensor
 
     def linear(self, cols: int, parts: Mapping[str, int]) -> Linear:
-        """Matrices that share an input, by name and number of rows."""
-        tensors = [self.tensor(f"{name}.weight", rows, cols) for name, rows in parts.items()]
-        linear, places = _stack(self.weights, tensors, list(parts.values()), cols)
-        self.copied += zip(tensors, places, strict=True)
+        """Declares matrices that share an input, by name and number of rows."""
+        tensors = {self.tensor(f"{name}.weight", rows, cols): rows for name, rows in parts.items()}
+        linear, places = _stack(self.weights, tensors, cols)
+        self.copied += places.items()
         return linear
 
-    def floats(self, name: str, *shape: int) -> Callable[[], NDArray[np.float32]]:
+    def floats(self, name: str, *shape: int) -> Callable[[], Floats]:
+        """Declares an unquantised tensor, and returns the function that reads it."""
         tensor = self.tensor(name, *shape)
         self.settings.require(tensor.quant.block == 1, f"{name} is quantised, and must be F32, F16 or BF16")
 
-        def read() -> NDArray[np.float32]:
-            self.file.read_into(tensor, 0, raw := np.empty(tensor.nbytes, np.uint8))
+        def read() -> Floats:
+            raw = np.empty(tensor.nbytes, np.uint8)
+            self.file.read_into(tensor, 0, raw)
             if tensor.quant.name == "BF16":
                 return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
             return raw.view(f"f{tensor.quant.size}").astype(np.float32)
@@ -116,70 +158,105 @@ class Layout:
         return read
 
     def vector(self, name: str, *shape: int) -> Array:
+        """Declares an unquantised tensor, which the device holds as F32."""
         return self.constant(math.prod(shape), self.floats(name, *shape))
 
-    def constant(self, length: int, compute: Callable[[], NDArray[np.float32]]) -> Array:
-        self.computed.append((compute, array := self.weights.rows(1, length)))
+    def constant(self, length: int, compute: Callable[[], Floats]) -> Array:
+        """Declares F32 values that are computed while loading."""
+        array = self.weights.rows(1, length)
+        self.computed.append((compute, array))
         return array
 
     def table(self, table: Table) -> Table:
         self.tables.append(table)
         return table
 
-    def routed(self, block: str, width: int, hidden: int, count: int, top_k: int) -> Experts:
-        fused = self.has(f"{block}ffn_gate_up_exps.weight")
-        inner = {"gate_up": 2 * hidden} if fused else {"gate": hidden, "up": hidden}
-        tensors = [self.tensor(f"{block}ffn_{name}_exps.weight", count, rows, width) for name, rows in inner.items()]
-        down, blob = self.tensor(f"{block}ffn_down_exps.weight", count, width, hidden), Region()
-        first, places = _stack(blob, tensors, list(inner.values()), width)
-        second, (last,) = _stack(blob, [down], [width], hidden)
-        sources = tuple(zip([*tensors, down], [place.offset for place in (*places, last)], strict=True))
-        nbytes = round_up(blob.used, ALIGNMENT)
-        self.experts.append(Experts(len(self.experts), count, top_k, first, second, nbytes, sources))
-        return self.experts[-1]
+    def routed(self, prefix: str, width: int, hidden: int, count: int, top_k: int) -> Experts:
+        """Declares a layer's experts. A file may hold the gate and up matrices as one tensor or as two."""
+        fused = self.has(f"{prefix}ffn_gate_up_exps.weight")
+        parts = {"gate_up": 2 * hidden} if fused else {"gate": hidden, "up": hidden}
+        gate_up_tensors = {
+            self.tensor(f"{prefix}ffn_{name}_exps.weight", count, rows, width): rows for name, rows in parts.items()
+        }
+        down_tensor = self.tensor(f"{prefix}ffn_down_exps.weight", count, width, hidden)
+        blob = Region()
+        gate_up, gate_up_places = _stack(blob, gate_up_tensors, width)
+        down, down_places = _stack(blob, {down_tensor: width}, hidden)
+        experts = Experts(
+            index=len(self.experts),
+            count=count,
+            top_k=top_k,
+            gate_up=gate_up,
+            down=down,
+            nbytes=round_up(blob.used, ALIGNMENT),
+            sources=tuple((tensor, place.offset) for tensor, place in (gate_up_places | down_places).items()),
+        )
+        self.experts.append(experts)
+        return experts
+
+    def index_keys(self, dim: int, block_tokens: int) -> Array:
+        """Declares an indexer's cache, which has one key for each block of tokens."""
+        return self._paged(self.kv, PAGE // block_tokens * self.index_type.nbytes(dim))
+
+    def cache(self, heads: int, dim: int, block_tokens: int = 0) -> tuple[Array, KvMirror | None]:
+        """Declares a layer's keys and values. With `block_tokens`, they are read sparsely, in blocks of that size."""
+        page_bytes = PAGE * heads * cached_bytes(self.kv_type, dim)
+        mirror_pages = self.capacity.mirror_pages
+        if not block_tokens or not mirror_pages:
+            return self._paged(self.kv, page_bytes), None
+        mirror_tokens = mirror_pages * PAGE
+        tag_bytes = np.int32().nbytes * mirror_tokens // block_tokens
+        tags = self.mirror_tags.take(tag_bytes)
+        wants = self.kv_mirror.take(tag_bytes)
+        rows = self.kv_mirror.take(mirror_pages * page_bytes)
+        return self._paged(self.host_kv, page_bytes), KvMirror(rows, tags, wants, mirror_tokens, block_tokens)
 
     def _paged(self, region: Region, page_bytes: int) -> Array:
-        self.settings.require(page_bytes % 16 == 0, "a layer's page of keys is not a multiple of 16 bytes")
-        self.paged.append((array := region.take(self.page_count * page_bytes), page_bytes))
+        problem = f"a layer's page of keys is not a multiple of {PAGE_ALIGNMENT} bytes"
+        self.settings.require(page_bytes % PAGE_ALIGNMENT == 0, problem)
+        array = region.take(self.capacity.pages * page_bytes)
+        self.paged.append((array, page_bytes))
         return array
 
-    def index_keys(self, dim: int, ratio: int) -> Array:
-        """A key for every `ratio` tokens."""
-        return self._paged(self.kv, PAGE // ratio * self.index_type.nbytes(dim))
-
-    def cache(self, heads: int, dim: int, ratio: int = 0) -> tuple[Array, Hot | None]:
-        """Keys and values. With a `ratio`, they are read sparsely, in blocks of that many tokens."""
-        page_bytes, cells = PAGE * heads * cached_bytes(self.kv_type, dim), self.hot_pages * PAGE
-        if not (ratio and cells):
-            return self._paged(self.kv, page_bytes), None
-        tags, wants = (region.take(4 * cells // ratio) for region in (self.hot_tags, self.hot_kv))
-        hot = Hot(self.hot_kv.take(self.hot_pages * page_bytes), tags, wants, cells, ratio)
-        return self._paged(self.far_kv, page_bytes), hot
-
     def recurrent(self, values: int) -> Array:
-        """That many floats in every state slot."""
-        start, self.state_bytes = self.state_bytes, round_up(self.state_bytes + 4 * values, ALIGNMENT)
-        self.state.size, self.state.stride = self.draft_slots.stop * self.state_bytes, self.state_bytes // 4
+        """Declares that many floats in every state buffer."""
+        start = self.state_bytes
+        self.state_bytes = round_up(start + FLOAT_BYTES * values, ALIGNMENT)
+        self.state.size = self.capacity.all_states * self.state_bytes
+        self.state.stride = self.state_bytes // FLOAT_BYTES
         return Array(self.state, start, values)
 
     def finish(self) -> None:
-        """An unknown tensor would silently change the model's results, unless it is a draft head's."""
+        """Refuses what the file holds and the model has not used, since its results would silently be wrong."""
         for name in self.file.tensors.keys() - self._declared:
-            kind, number, *_ = *name.split("."), ""
-            drafts = kind == "blk" and number.isdecimal() and int(number) >= self.layers
-            self.settings.require(drafts, f"Outcrop has no use for its tensor {name!r:.80}")
+            self.settings.require(self._is_in_mtp_head(name), f"Outcrop has no use for its tensor {name!r:.80}")
+        self.settings.refuse_unread(self.capacity.sequence_tokens)
+
+    def _is_in_mtp_head(self, name: str) -> bool:
+        kind, _, rest = name.partition(".")
+        number = rest.partition(".")[0]
+        return kind == "blk" and number.isdecimal() and int(number) >= self.layers
 
 
-def _stack(region: Region, tensors: list[Tensor], rows: list[int], cols: int) -> tuple[Linear, list[Array]]:
-    """Neighbours of one type become one matrix, and so one launch."""
+def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    found = [length for length in tensor.shape if length != 1]
+    wanted = [length for length in shape if length != 1]
+    return len(found) == len(wanted) and all(b in (a, -1) for a, b in zip(found, wanted, strict=True))
+
+
+def _stack(region: Region, tensors: Mapping[Tensor, int], cols: int) -> tuple[Linear, dict[Tensor, Array]]:
+    """Places tensors with those numbers of rows. Neighbours of one type become one matrix, and so one launch."""
     matrices: list[Matrix] = []
-    places = []
-    for tensor, count in zip(tensors, rows, strict=True):
-        if matrices and (last := matrices[-1]).quant == tensor.quant:
-            places.append(last.data.at(last.nbytes))
-            matrices[-1], region.used = replace(last, rows=last.rows + count), last.data.offset
-            region.take(matrices[-1].nbytes)
+    places = {}
+    for tensor, rows in tensors.items():
+        if matrices and matrices[-1].quant == tensor.quant:
+            previous = matrices.pop()
+            places[tensor] = previous.data.at(previous.nbytes)
+            matrix = replace(previous, rows=previous.rows + rows)
+            region.used = previous.data.offset  # The grown matrix takes the previous one's place.
+            region.take(matrix.nbytes)
         else:
-            places.append(region.take(count * tensor.quant.nbytes(cols)))
-            matrices.append(Matrix(places[-1], tensor.quant, count, cols))
+            places[tensor] = region.take(rows * tensor.quant.nbytes(cols))
+            matrix = Matrix(places[tensor], tensor.quant, rows, cols)
+        matrices.append(matrix)
     return tuple(matrices), places

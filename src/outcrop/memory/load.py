@@ -10,29 +10,35 @@ from outcrop.kernels.device import Device, Gpu
 from outcrop.kernels.memory import Array
 from outcrop.memory.layout import Layout
 
-PIECE = 16 << 20
+PIECE_BYTES = 16 << 20  # Each reader holds one piece in RAM at a time.
 
 
 def allocate(layout: Layout, device: Device) -> None:
     for region in (layout.weights, layout.kv, layout.state):
         region.base = device.allocate(region.size)
-    if layout.far_kv.size:
-        layout.far_kv.base = device.allocate_shared(layout.far_kv.size).ctypes.data
-        for region in (layout.hot_kv, layout.hot_tags) if isinstance(device, Gpu) else ():
+    if not layout.host_kv.size:
+        return
+    layout.host_kv.base = device.allocate_shared(layout.host_kv.size).ctypes.data
+    if isinstance(device, Gpu):
+        for region in (layout.kv_mirror, layout.mirror_tags):
             region.base = device.allocate(region.size)
 
 
 def load(layout: Layout, device: Device, readers: ThreadPoolExecutor, advance: Callable[[int], None]) -> None:
+    """`advance` is told the size of each piece that has been copied."""
     layout.constants.upload(device)
     for compute, array in layout.computed:
         device.write(array.address, compute())
 
     def copy(piece: tuple[Tensor, Array, int]) -> int:
         tensor, array, start = piece
-        layout.file.read_into(tensor, start, data := np.empty(min(PIECE, tensor.nbytes - start), np.uint8))
+        data = np.empty(min(PIECE_BYTES, tensor.nbytes - start), np.uint8)
+        layout.file.read_into(tensor, start, data)
         device.write(array.address + start, data)
         return data.nbytes
 
-    pieces = [(tensor, array, start) for tensor, array in layout.copied for start in range(0, tensor.nbytes, PIECE)]
-    for done in readers.map(copy, pieces):
-        advance(done)
+    pieces = [
+        (tensor, array, start) for tensor, array in layout.copied for start in range(0, tensor.nbytes, PIECE_BYTES)
+    ]
+    for nbytes in readers.map(copy, pieces):
+        advance(nbytes)

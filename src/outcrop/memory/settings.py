@@ -1,59 +1,143 @@
 """A model's own numbers, from its metadata, checked as they are read."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import numpy as np
 
 from outcrop.errors import ModelError
 from outcrop.files.gguf import ModelFile
 
+MAX_REAL = 1e30  # Kernels hold real numbers in F32.
+
+# GGUF keys that change a model's results but bring no tensor, each with the values at which it changes nothing. Keys
+# that bring tensors need no entry, since a tensor that the model does not declare is refused.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "activation_sparsity_scale": (),
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (0, 1),
+    "attention.qk_clip": (0,),
+    "attention.rope_pattern": (True,),
+    "attention.shared_kv_layers": (0,),
+    "attention.temperature_length": (0,),
+    "attention.temperature_scale": (0,),
+    "attention.value_scale": (0, 1),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_gating_func": (0, 1, 3),  # These mean unset, softmax before the choice, and softmax after it.
+    "expert_group_count": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "final_logit_sigmoid_capping": (0,),
+    "final_logit_softcapping": (0,),
+    "hidden_activation": ("silu", "swiglu"),
+    "logit_scale": (0, 1),
+    "loop.count": (0, 1),
+    "num_loops": (0, 1),
+    "rescale_every_n_layers": (0,),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0, 1),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "router_logit_softcapping": (0,),
+    "swiglu_clamp": (0,),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
+    "swin_norm": (False,),
+    "use_parallel_residual": (False,),
+}
+SLIDING_WINDOW = "attention.sliding_window"
+
 
 class Settings:
-    """Keys are given without the architecture's prefix."""
+    """Reads keys by their names without the architecture's prefix, and remembers which it has read.
+
+    It belongs to the thread that builds the model.
+    """
 
     def __init__(self, file: ModelFile) -> None:
         self._file = file
+        self._layer: int | None = None
+        self._read: set[str] = set()
+
+    def of_layer(self, layer: int) -> Self:
+        """The same settings, where `count` and `real` take that layer's value if the file lists one for each."""
+        view = copy.copy(self)
+        view._layer = layer
+        return view
 
     def __contains__(self, key: str) -> bool:
-        return self.raw(key) is not None
+        return self._peek(key) is not None
 
-    def raw(self, key: str) -> Any:
-        return self._file.metadata.get(f"{self._file.architecture}.{key}")
-
-    def error(self, problem: str) -> ModelError:
-        return ModelError(
-            f"{self._file.path} is not a {self._file.architecture} model that Outcrop can run: {problem}. "
-            "Download or convert it again, or choose another file."
-        )
+    def error(self, problem: str, remedy: str = "Download or convert it again, or choose another file.") -> ModelError:
+        file = self._file
+        return ModelError(f"{file.path} is not a {file.architecture} model that Outcrop can run: {problem}. {remedy}")
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:
             raise self.error(problem)
 
     def count(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 20) -> int:
-        value = self.raw(key) if key in self else default
-        if isinstance(value, np.ndarray) and len(set(value.tolist())) == 1:  # given per layer
-            value = value.tolist()[0]
-        self.require(value is not None, f"it lacks {key}")
+        value = self._scalar(key, default)
         self.require(isinstance(value, int) and least <= value <= most, f"{key} is not from {least} to {most:,}")
-        return int(value or 0)
+        return int(value)
 
-    def real(self, key: str, default: float | None = None, least: float = 1e-30) -> float:
-        """Within what kernels can hold in F32."""
-        value = self.raw(key) if key in self else default
-        self.require(value is not None, f"it lacks {key}")
-        self.require(isinstance(value, int | float) and least <= value <= 1e30, f"{key} is not from {least} to 1e30")
-        return float(value or 0)
+    def real(self, key: str, default: float | None = None, least: float = 1 / MAX_REAL) -> float:
+        value = self._scalar(key, default)
+        within = isinstance(value, int | float) and least <= value <= MAX_REAL
+        self.require(within, f"{key} is not from {least:g} to {MAX_REAL:g}")
+        return float(value)
 
     def choice(self, key: str, *names: str) -> str:
         """The first name is the default."""
-        value = self.raw(key) if key in self else names[0]
+        value = self._value(key, names[0])
         self.require(isinstance(value, str) and value in names, f"{key} is {value!r:.40}, not {' or '.join(names)}")
         return str(value)
 
     def counts(self, key: str, length: int = 0) -> list[int]:
         """An array of at least `length` whole numbers, none negative."""
-        value = self.raw(key)
+        value = self._value(key, None)
         whole = isinstance(value, np.ndarray) and value.dtype.kind in "iub" and (value >= 0).all()
         self.require(whole and len(value) >= length, f"{key} is not a list of {length or 'some'} whole numbers")
         return [int(item) for item in value]
+
+    def refuse_unread(self, sequence_tokens: int) -> None:
+        """Refuses a model that has been built without a key that would change its results."""
+        for key, neutral in NEUTRAL_VALUES.items():
+            for value in self._unread_values(key):
+                if value not in neutral:
+                    problem = f"it sets {key} to {value!r:.40}, which Outcrop does not apply to this architecture"
+                    raise self.error(problem, "Choose another model.")
+        for window in self._unread_values(SLIDING_WINDOW):
+            self.require(isinstance(window, int), f"{SLIDING_WINDOW} is not a whole number")
+            if 0 < window < sequence_tokens:
+                problem = f"it sets {SLIDING_WINDOW} to {window}, which Outcrop does not apply to this architecture"
+                raise self.error(problem, f"With --max-context {window}, the window makes no difference.")
+
+    def _unread_values(self, key: str) -> list[Any]:
+        if key in self._read or key not in self:
+            return []
+        value = self._peek(key)
+        return value.tolist() if isinstance(value, np.ndarray) else [value]
+
+    def _peek(self, key: str) -> Any:
+        return self._file.metadata.get(f"{self._file.architecture}.{key}")
+
+    def _value(self, key: str, default: object) -> Any:
+        self._read.add(key)
+        return self._peek(key) if key in self else default
+
+    def _scalar(self, key: str, default: float | None) -> Any:
+        value = self._value(key, default)
+        self.require(value is not None, f"it lacks {key}")
+        if not isinstance(value, np.ndarray):
+            return value
+        per_layer = value.tolist()
+        if len(set(per_layer)) == 1:
+            return per_layer[0]
+        if self._layer is None:
+            raise self.error(f"{key} must be the same in all layers")
+        self.require(self._layer < len(per_layer), f"{key} has no value for layer {self._layer}")
+        return per_layer[self._layer]
