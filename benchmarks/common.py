@@ -12,10 +12,11 @@ from queue import SimpleQueue
 import race
 
 from outcrop.config import Config
+from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Request, Timings, Token
-from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
 from outcrop.files.head import attach
+from outcrop.runner.runner import Runner
 from outcrop.sampling import Sampling
 
 GREEDY = Sampling(temperature=0)
@@ -36,10 +37,10 @@ def parse(options):
     return dict(option.split("=", 1) for option in options)
 
 
-def engine(model, **options):
+def engine(model, make_runner=Runner, **options):
     file, config = ModelFile(Path(model)), Config(**options)
     attach(file, config)
-    return closing(Scheduler(file, config))
+    return closing(EngineLoop.open(file, config, make_runner=make_runner))
 
 
 def ids(scheduler, first, length):

@@ -11,7 +11,6 @@ import statistics
 import textwrap
 import time
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 
@@ -48,9 +47,9 @@ def main() -> None:
     parser.add_argument("--round", type=int, default=3000, help="characters in a tool round")
     args = parser.parse_args()
     known = []
-    engine = SimpleNamespace(known=lambda: known[-8:], context=2**30, on_gpu=False, submit=None, close=lambda: None)
-    with patch("outcrop.engine.scheduler.Scheduler", return_value=engine):
-        runtime = Runtime(args.model, Config(chat_template_file=args.chat_template_file))
+    engine = SimpleNamespace(known=lambda: known[-8:], context=2**30, vocab_size=2**30, on_gpu=False, summary="")
+    vars(engine).update(failure=None, watch=lambda seconds: None)
+    runtime = Runtime(args.model, Config(chat_template_file=args.chat_template_file), open_loop=lambda *_: engine)
     messages = [{"role": "system", "content": TEXT[:7000]}, {"role": "user", "content": "Tidy this up."}]
     tools, times = [tool(number) for number in range(12)], []
     while runtime.count(Conversation(messages=messages, tools=tools)) < args.tokens:

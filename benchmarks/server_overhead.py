@@ -12,32 +12,35 @@ import http.client
 import json
 import multiprocessing
 import statistics
-import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from functools import partial
 
 from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Conversation
 from outcrop.config import Config, Serving
+from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Finished
+from outcrop.runner.runner import Runner
 from outcrop.server.app import Server
 
 ROUTES = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/completion")
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
-def pace(runner, hold):
-    run = runner.run
+def paced_loop(hold):
+    """Returns what opens an engine whose steps each take `hold[0]` seconds."""
 
-    def paced(*args):
-        began = time.perf_counter()
-        result = run(*args)
-        time.sleep(max(began + hold[0] - time.perf_counter(), 0))
-        return result
+    class Paced(Runner):
+        def run(self, *args):
+            began = time.perf_counter()
+            result = super().run(*args)
+            time.sleep(max(began + hold[0] - time.perf_counter(), 0))
+            return result
 
-    runner.run = paced
+    return partial(EngineLoop.open, make_runner=Paced)
 
 
 def direct(runtime, options):
@@ -69,15 +72,14 @@ def main():
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    sys.setswitchinterval(0.0005)  # as `outcrop serve` does
+    hold = [1 / args.speed]
     config = Config(device="cpu", threads=1, spec=0, max_context=args.tokens + 512, cache_spill_mib=0, quiet=True)
     with (
-        closing(Runtime(args.model, config)) as runtime,
+        closing(Runtime(args.model, config, open_loop=paced_loop(hold))) as runtime,
         Server(Serving(port=0)) as server,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
     ):
         server.serve(runtime)
-        pace(runtime.scheduler.runner, hold := [1 / args.speed])
         (letter,) = runtime.tokenize("a", add_special=False)  # so that every token makes an event
         options = {"max_tokens": args.tokens, "temperature": 0, "logit_bias": {letter: 1000}}
         hold[0] -= statistics.median(direct(runtime, options) for _ in range(3)) / 1e3 - hold[0]  # Python's share

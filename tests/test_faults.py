@@ -21,8 +21,8 @@ from support.scripted import PATIENCE
 from outcrop.cache.disk import record
 from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config
+from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Request
-from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
 
 # The command, with a fault: a limit on the size of files, or a signal at the nth call of a function.
@@ -143,11 +143,15 @@ def test_a_conversion_that_is_cut_off_leaves_nothing(tmp_path, monkeypatch):
 def test_a_model_that_is_emptied_while_in_use_fails_clearly_and_its_conversations_are_saved(tmp_path):
     path = shutil.copy(tiny_file(HYBRID), tmp_path / "m.gguf")
     config = Config(**OPTIONS | {"parallel": 1, "cache_dir": tmp_path / "cache"})
-    with ModelFile(path) as file, closing(Scheduler(file, config)) as scheduler:
-        with scheduler._changed:  # the second follows the first at once
+    with ModelFile(path) as file, closing(EngineLoop.open(file, config)) as scheduler:
+
+        def send_both():
+            """The second follows the first at once."""
             Reply(scheduler, Request(text(0, 70), 1), lambda event: hasattr(event, "timings") and os.truncate(path, 0))
-            second = Reply(scheduler, Request(text(1, 20), 1))
-        with pytest.raises(AssertionError, match=r"Failed.*m\.gguf any more\. Check that it is whole"):
+            return Reply(scheduler, Request(text(1, 20), 1))
+
+        second = scheduler.call(send_both)
+        with pytest.raises(AssertionError, match=r"Failed.*m\.gguf was overwritten or cut short"):
             second.wait()
     assert len(list(tmp_path.rglob("*.manifest"))) == 1
 

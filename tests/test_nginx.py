@@ -34,8 +34,8 @@ class Cluster:
         for _ in range(3):
             self.servers.append(server := stack.enter_context(Server(Serving(port=0, allow_host=(NAME,)))))
             server.serve(runtime := stack.enter_context(closing(Runtime(model, Config(quiet=True)))))
-            runtime.scheduler.script = [*b"ok"]
-            self.engines.append(runtime.scheduler)
+            runtime.loop.script = [*b"ok"]
+            self.engines.append(runtime.loop)
         addresses = (server.url.removeprefix("http://") for server in self.servers)
         block = re.search(r"```nginx\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
         block, count = re.subn(r"(?<=server )[\d.]+:8080", lambda _: next(addresses), block)

@@ -16,9 +16,14 @@ class RequestError(OutcropError):
 class ContextOverflowError(RequestError):
     """A prompt leaves no room for an answer."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
+    def __init__(self, prompt_tokens: int, context: int, trained: bool = False) -> None:
+        """`trained` says that the context is the longest that the model was trained for."""
+        remedy = "Shorten the prompt or raise --max-context."
+        if trained:
+            remedy = "The model was trained for no more, so shorten the prompt."
         super().__init__(
             f"request ({prompt_tokens} tokens) exceeds the available context size; maximum context length is "
-            f"{context} tokens. Shorten the prompt or raise --max-context."
+            f"{context} tokens. {remedy}"
         )
-        self.prompt_tokens, self.context = prompt_tokens, context
+        self.prompt_tokens = prompt_tokens
+        self.context = context

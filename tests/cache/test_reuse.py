@@ -213,6 +213,6 @@ def test_on_a_gpu(gpu, monkeypatch, caplog, pinned, window):
 @pytest.mark.parametrize("name", [HYBRID, ATTENTION])
 def test_requests_that_start_together_read_their_shared_prefix_once(name, window):
     with Talker(name, max_context=1024, prefill_window=window) as talker:
-        with talker.scheduler._changed:  # the engine sees all three at once
-            replies = [talker.send([*text(1, 200), 300 + i, *text(i, 20)]) for i in range(3)]
+        # The engine sees all three at once.
+        replies = talker.scheduler.call(lambda: [talker.send([*text(1, 200), 300 + i, *text(i, 20)]) for i in range(3)])
         assert [talker.check(reply).cached for reply in replies] == [0, 200, 200]

@@ -10,11 +10,10 @@ from support import mtp
 from support.cached import ATTENTION, HYBRID, OPTIONS, Reply, path_of, text
 from support.converted import TOKENS, tiny_file
 from support.edited import Copy
-from support.steps import Talk, logits, running
+from support.steps import Talk, logits, open_rigged, running
 
 from outcrop.config import Config
 from outcrop.engine.request import Failed, Request, Scored
-from outcrop.engine.scheduler import Scheduler
 from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import SequenceMemory
@@ -25,7 +24,7 @@ from outcrop.sampling import Sampling
 @contextmanager
 def serving(path, **options):
     with ModelFile(path) as file:
-        scheduler = Scheduler(file, Config(**OPTIONS | {"cache_spill_mib": 0} | options))
+        scheduler = open_rigged(file, Config(**OPTIONS | {"cache_spill_mib": 0} | options))
         try:
             yield scheduler
         finally:
@@ -176,8 +175,12 @@ def test_a_head_that_lacks_a_tensor_is_left_out_unless_it_was_asked_for(tmp_path
 def test_a_head_that_gives_no_numbers_harms_no_answer_and_is_soon_left_alone(tmp_path):
     copy = Copy(path_of("qwen4exp+head"))
     copy.tensors["blk.4.nextn.eh_proj.weight"][:] = np.nan
-    _, scheduler = drafted(copy.write(tmp_path / "m.gguf"))
-    assert scheduler._drafter._odds.of(("head", 0), 0.8) < 0.5
+    drafted(path := copy.write(tmp_path / "m.gguf"))
+    kinds = []
+    with serving(path) as scheduler:
+        scheduler.runner.before = lambda work: kinds.append(type(work))
+        answers(scheduler, [Request(text(0, 10), 200, Sampling(temperature=5, top_k=0, seed=0))])
+    assert DraftStep in kinds[:10] and kinds[-100:].count(DraftStep) < 25
 
 
 def test_state_without_the_heads_is_not_reused(tmp_path):
@@ -203,6 +206,7 @@ class Cycle:
 
     def accept(self, token):
         self.count += 1
+        return token
 
 
 @pytest.mark.parametrize("name", [HYBRID, "qwen4exp+head"])

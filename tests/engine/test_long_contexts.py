@@ -64,7 +64,7 @@ def test_running_sequences_share_the_pages_of_a_prefix(name, caplog):
 @pytest.mark.parametrize("window", [0, 512])
 def test_a_slow_prompt_leaves_an_answer_its_turn(monkeypatch, window):
     """Every step overruns, so the prompt moves by the least that it can between two tokens."""
-    monkeypatch.setattr("outcrop.engine.steps.TURN_SECONDS", 1e-6)
+    monkeypatch.setattr("outcrop.engine.batching.MAX_DECODE_STALL_SECONDS", 1e-6)
     with Talker(HYBRID, prefill=64, prefill_window=window, max_context=1024, spec=0) as talker:
         order, prompt = [], []
 
@@ -88,8 +88,8 @@ def test_long_and_short_prompts_take_turns(window):
         def send(seed, length):
             return talker.send(text(seed, length), 1, lambda event: ended.extend([seed] * isinstance(event, Token)))
 
-        with talker.scheduler._changed:  # the engine sees them all at once
-            replies = [send(0, 200), *(send(seed, 32) for seed in range(1, 13))]
+        # The engine sees them all at once.
+        replies = talker.scheduler.call(lambda: [send(0, 200), *(send(seed, 32) for seed in range(1, 13))])
         for reply in replies:
             talker.check(reply)
     assert 3 < ended.index(0) < 9

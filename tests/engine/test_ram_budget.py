@@ -11,7 +11,7 @@ import json, sys
 from outcrop import Engine, system
 options = json.loads(sys.argv[2])
 with Engine(sys.argv[1], device="cpu", deterministic=True, max_context=1024, prefill=64, **options) as engine:
-    plan = engine._runtime.scheduler.loaded.plan
+    plan = engine._runtime.loop.loaded.plan
     *chunks, last = engine.generate("Granite, basalt and slate are rocks. " * 15, temperature=0, max_tokens=8)
     print(json.dumps({
         "text": "".join(chunk.text for chunk in chunks), "peak": 1024 * system._status("status", "VmHWM:"),

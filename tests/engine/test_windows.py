@@ -3,18 +3,19 @@
 import logging
 import os
 import shutil
+import threading
 from contextlib import closing
 
 import pytest
 from support.apis import eventually
 from support.converted import TOKENS, tiny_file
-from test_scheduler import Answer, greedy, serving
+from test_loop import Answer, greedy, serving
 
 from outcrop import system
 from outcrop.config import Config
+from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Progress, Token
-from outcrop.engine.scheduler import Scheduler
-from outcrop.errors import ModelError
+from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.needs import GIB
 
@@ -51,9 +52,8 @@ def test_windows_give_the_same_tokens_and_steady_progress(window):
 def test_another_stream_decodes_between_layers():
     with serving(MODEL, prefill_window=256, prompt_cache=0) as scheduler:
         talker = Answer(scheduler, greedy(TOKENS[:5], 30), Token)
-        reader = Answer(scheduler, greedy(LONG))
-        counts, emit = [], scheduler._waiting[0].emit
-        scheduler._waiting[0].emit = lambda event: (counts.append(len(talker.events)), emit(event))
+        counts = []
+        reader = Answer(scheduler, greedy(LONG), watch=lambda event: counts.append(len(talker.events)))
         talker.resume.set()
         assert (talker.tokens, reader.tokens) == (alone(greedy(TOKENS[:5], 30)), alone(greedy(LONG)))
     assert progress(reader) == [22, 45, 67, 90] and len(set(counts[:LAYERS])) == LAYERS
@@ -68,11 +68,23 @@ def test_cancelling_takes_effect_between_layers():
         assert second.tokens == alone(greedy(LONG))
 
 
+def refuses(loop):
+    """Whether it is closing. If it is not, the request that asked is cancelled before it can run."""
+    try:
+        loop.submit(greedy(), lambda event: None)()
+    except OutcropError:
+        return True
+    return False
+
+
 def test_closing_ends_an_open_window():
     with serving(MODEL, prefill_window=256) as scheduler:
         answer = Answer(scheduler, greedy(LONG), Progress)
-        scheduler._closing = True
+        closer = threading.Thread(target=scheduler.close)
+        closer.start()
+        eventually(lambda: refuses(scheduler))
         answer.resume.set()
+        closer.join()
     assert (answer.reason, answer.tokens, progress(answer)) == ("cancelled", [], [22, 45])
 
 
@@ -111,7 +123,7 @@ def test_each_window_reads_the_experts_on_the_disk_once(caplog):
 def test_a_file_that_is_cut_short_gives_a_clear_error(tmp_path, window):
     path = shutil.copy(tiny_file(MODEL), tmp_path / "m.gguf")
     config = Config(device="cpu", prefill=16, prefill_window=window, resident_budget_gib=share_of_experts(0.7))
-    with ModelFile(path) as file, closing(Scheduler(file, config)) as scheduler:
+    with ModelFile(path) as file, closing(EngineLoop.open(file, config)) as scheduler:
         scheduler.answers = []
         os.truncate(path, max(tensor.offset for key, tensor in file.tensors.items() if "_exps" in key))
         (failed,) = Answer(scheduler, greedy(LONG)).of(Failed)

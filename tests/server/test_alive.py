@@ -14,10 +14,10 @@ from support.apis import APIS, body, eventually, every_api, streamed_or_not
 from support.converted import tiny_file
 from support.emulator import Emulator
 from support.scripted import PATIENCE, WAIT
+from support.steps import open_rigged
 
 from outcrop.errors import OutcropError
 from outcrop.kernels.device import OutOfMemoryError
-from outcrop.runner import devices
 from outcrop.server import messages
 
 REAL = {"device": "cpu", "threads": 1, "max_context": 2048, "parallel": 1, "prefill": 32, "prefill_window": 0}
@@ -38,31 +38,30 @@ def client(running):
 
 
 @pytest.fixture
-def engine(client, monkeypatch, tmp_path):
-    stand_in = scripted.install(monkeypatch)
-    client.load(scripted.write_model(tmp_path / "m.gguf"), parallel=1, max_context=100_000)
+def engine(client, tmp_path):
+    stand_in = scripted.stand_in()
+    client.load(scripted.write_model(tmp_path / "m.gguf"), stand_in, parallel=1, max_context=100_000)
     return stand_in
 
 
 @pytest.fixture
 def real(client):
-    client.load(tiny_file("qwen4exp"), **REAL)
-    return client.runtime.scheduler
+    client.load(tiny_file("qwen4exp"), open_rigged, **REAL)
+    return client.runtime.loop
 
 
 @contextmanager
 def held_before(scheduler, step, then=lambda: None):
     """Stops the real engine before its n-th step. Gives an event that is set when it gets there."""
-    start, reached, released, count = scheduler.runner.run, threading.Event(), threading.Event(), iter(range(10**9))
+    reached, released, count = threading.Event(), threading.Event(), iter(range(10**9))
 
-    def held(*args, **kwargs):
+    def held(work):
         if next(count) == step:
             reached.set()
             released.wait(PATIENCE)
             then()
-        return start(*args, **kwargs)
 
-    scheduler.runner.run = held
+    scheduler.runner.before = held
     try:
         yield reached
     finally:
@@ -148,7 +147,7 @@ def test_fault_29_queued_requests_do_not_outlive_their_clients(client, real):
 
 @every_api
 @streamed_or_not
-def test_fault_33_a_dead_engine_fails_those_who_wait_and_its_health(client, real, api, stream):
+def test_fault_33_a_dead_engine_fails_those_who_wait_and_is_replaced(client, real, api, stream):
     def refuse():
         raise OutOfMemoryError("no memory left")
 
@@ -158,9 +157,19 @@ def test_fault_33_a_dead_engine_fails_those_who_wait_and_its_health(client, real
             eventually(lambda: load(client) == (1, 1))
         for reply in (each.result() for each in replies):
             assert (reply.status_code, "no memory left" in reply.text) == (200 if stream else 500, True)
-    for refused in (client.get("/health"), client.post(APIS[api], json=body(api, stream=stream))):
+    assert load(client) == (0, 0) and client.get("/health").is_success
+    assert client.ask(api, stream, limit=1).prompt and client.runtime.loop is not real
+
+
+def test_an_engine_that_cannot_be_replaced_fails_its_health(client, engine, monkeypatch):
+    def refuse(*_):
+        raise OutOfMemoryError("no memory left")
+
+    monkeypatch.setattr(engine, "__init__", refuse)
+    engine.latest.failure = OutcropError("the GPU has gone")
+    eventually(lambda: client.runtime.status().failure)
+    for refused in (client.get("/health"), *(client.post(path, json=body(api)) for api, path in APIS.items())):
         assert (refused.status_code, "no memory left" in refused.text) == (503, True)
-    assert load(client) == (0, 0)
 
 
 def test_a_full_queue_takes_several_answers_whole_or_not_at_all(client, engine):
@@ -193,26 +202,26 @@ def test_a_client_that_stops_reading_holds_up_nobody(client, engine):
 
 
 def test_an_unloaded_model_comes_back_with_its_conversations(client, real):
-    residence, sent = client.runtime.unloader, {"prompt": [*range(200)], "n_predict": 1, "return_tokens": True}
+    supervisor, sent = client.runtime.supervisor, {"prompt": [*range(200)], "n_predict": 1, "return_tokens": True}
     sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
     ram = weakref.ref(real.cache.archive.arena.ram)
-    residence.unload_after(PATIENCE)
+    supervisor.unload_after(PATIENCE)
     assert not client.get("/props").json()["is_sleeping"]
-    residence.unload_after(0)
+    supervisor.unload_after(0)
     assert ram() is None
     assert all(client.get(path).is_success for path in ("/health", "/slots", "/metrics", "/v1/models", "/monitor"))
     for bad in (body("chat", LONG * 3), body("chat", top_p=7)):
         assert client.post(APIS["chat"], json=bad | {"stream": True}).status_code == 400
     assert client.get("/props").json()["is_sleeping"]
     assert client.post("/completion", json=sent).json()["tokens_cached"] == 200
-    assert client.runtime.scheduler is not real
+    assert client.runtime.loop is not real
 
 
 def test_unloading_frees_the_card(client, gpu, monkeypatch):
     close, closed = gpu.close, []
     monkeypatch.setattr(gpu, "close", lambda card: closed.append(close(card)))
     client.load(tiny_file("qwen4exp-odd"), device="cuda", threads=1, max_context=64, prefill=4, vram_budget_gib=1)
-    client.runtime.unloader.unload_after(0)
+    client.runtime.supervisor.unload_after(0)
     assert len(closed) == 1
     assert client.post("/completion", json={"prompt": [1], "n_predict": 1}).json()["tokens_predicted"] == 1
 
@@ -228,24 +237,24 @@ def test_a_card_that_is_taken_while_unloaded_gives_errors_until_it_is_free(clien
     monkeypatch.setattr("outcrop.kernels.cuda.card.Card", open_card)
     client.load(tiny_file("qwen4exp-odd"), threads=1, max_context=64, prefill=4, vram_reserve_mib=0)
     sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
-    client.runtime.unloader.unload_after(0)
+    client.runtime.supervisor.unload_after(0)
     free = left
     refused = client.post("/completion", json=sent)
     assert (refused.status_code, "ran out of memory" in refused.text) == (500, True)
     assert client.get("/health").is_success
     free = 1 << 30
     assert client.post("/completion", json=sent).json()["tokens_cached"] == 10
-    assert client.runtime.scheduler.on_gpu
+    assert client.runtime.loop.on_gpu
 
 
 def test_loading_again_keeps_streams_alive_and_can_be_retried(client, engine, monkeypatch, caplog):
-    residence, opening, gate = client.runtime.unloader, engine.__init__, threading.Event()
+    supervisor, opening, gate = client.runtime.supervisor, engine.__init__, threading.Event()
     engine.script = [WAIT]
     with unread(client, APIS["chat"], body("chat")):
         eventually(lambda: engine.latest.runs)
-        residence.unload_after(0)
+        supervisor.unload_after(0)
         assert not engine.latest.closed
-    eventually(lambda: residence.unload_after(0) or engine.latest.closed)
+    eventually(lambda: supervisor.unload_after(0) or engine.latest.closed)
 
     def taken(*_):
         raise OutcropError("the card is full")
@@ -264,20 +273,19 @@ def test_loading_again_keeps_streams_alive_and_can_be_retried(client, engine, mo
     assert len(engine.latest.runs) == 1
 
 
-def test_closing_does_not_wait_for_the_model_to_load_again(client, real, monkeypatch):
-    def survey(*args):
+def test_closing_does_not_wait_for_the_model_to_load_again(client, engine, monkeypatch):
+    def load_for_ever(self, file, config, progress):
         reached.set()
-        eventually(lambda: residence._closing)
-        return devices.survey(*args)
+        eventually(lambda: progress("Loading", 0, 1))
 
-    residence, reached = client.runtime.unloader, threading.Event()
-    residence.unload_after(0)
-    monkeypatch.setattr("outcrop.runner.load.survey", survey)
+    first, reached = client.runtime.loop, threading.Event()
+    client.runtime.supervisor.unload_after(0)
+    monkeypatch.setattr(engine, "__init__", load_for_ever)
     with ThreadPoolExecutor(1) as other:
         reply = other.submit(client.post, "/completion", json={"prompt": [1]})
         assert reached.wait(PATIENCE)
         client.runtime.close()
-    assert "The engine is closing" in reply.result().text and residence.scheduler is real
+    assert "The engine is closing" in reply.result().text and client.runtime.loop is first
 
 
 def test_draining_lets_answers_end_and_turns_others_away(client, engine, monkeypatch):

@@ -37,7 +37,7 @@ def load(running, monkeypatch, tmp_path):
         changes["tokenizer.ggml.token_type"] = [*scripted.METADATA["tokenizer.ggml.token_type"], 1]
         changes["tokenizer.chat_template"] = template or apis.qwen_template()
         running.load(scripted.write_model(tmp_path / "m.gguf", changes), **{"max_context": 40000} | options)
-        return running.runtime.scheduler
+        return running.runtime.loop
 
     scripted.install(monkeypatch)
     yield load
@@ -60,7 +60,7 @@ def says(engine, answer, thought="Hm."):
 
 
 def prompts(client):
-    return [client.runtime.tokenizer.decode(run.request.prompt) for run in client.runtime.scheduler.runs]
+    return [client.runtime.tokenizer.decode(run.request.prompt) for run in client.runtime.loop.runs]
 
 
 @every_api
@@ -472,7 +472,7 @@ def test_infill_uses_the_models_own_markers(running, load, tmp_path):
     changes = {"tokenizer.ggml.tokens": [*scripted.TOKENS, *marks]}
     changes["tokenizer.ggml.token_type"] = [*scripted.METADATA["tokenizer.ggml.token_type"], 3, 3, 3]
     running.load(scripted.write_model(tmp_path / "fim.gguf", changes))
-    running.runtime.scheduler.script = b"x"
+    running.runtime.loop.script = b"x"
     assert running.post("/infill", json=asked).json()["content"] == "x"
     assert running.openai.completions.create(model="", prompt="def f(", suffix="):").choices[0].text == "x"
     assert prompts(running) == ["{}def f({}):{}".format(*marks)] * 2

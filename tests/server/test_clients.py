@@ -80,7 +80,7 @@ class Dictation:
 
 def dictate(runtime, call):
     """Has the model make this call, and then answer its result. Gives each turn's guide, tokens and timings."""
-    submit, turns = runtime.scheduler.submit, []
+    submit, turns = runtime.loop.submit, []
 
     def dictated(request, emit):
         prompt = runtime.tokenizer.decode(request.prompt)
@@ -98,7 +98,7 @@ def dictate(runtime, call):
 
         return submit(replace(request, guide=guide), watched)
 
-    runtime.scheduler.submit = dictated
+    runtime.loop.submit = dictated
     return turns
 
 

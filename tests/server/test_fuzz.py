@@ -33,7 +33,7 @@ def test_schemathesis_finds_no_5xx(client, tmp_path):
     command += ["--exclude-path=/slots", "--generation-database=none", "--no-shrink"]  # it gives 503 when asked to
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout
-    assert client.runtime.scheduler.runs
+    assert client.runtime.loop.runs
 
 
 def places(value):

@@ -38,7 +38,7 @@ def engine(running, monkeypatch, tmp_path):
     model = scripted.write_model(tmp_path / "m.gguf", {"tokenizer.ggml.add_bos_token": True})
     with closing(Runtime(model, Config())) as runtime:
         running[0].serve(runtime)
-        yield runtime.scheduler
+        yield runtime.loop
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def test_every_route_but_health_needs_a_key(client):
         assert {(each.status_code, each.json()["error"]["type"]) for each in refusals} == {
             (401, "authentication_error")
         }
-    assert client.runtime.scheduler.runs == []
+    assert client.runtime.loop.runs == []
     right = [{"Authorization": "bearer one"}, {"x-api-key": "thrée".encode()}]
     for headers in (*right, {"Authorization": "Bearer another", "x-api-key": "two"}):
         assert client.post(APIS["chat"], json=body("chat"), headers=headers).is_success

@@ -175,9 +175,9 @@ class Client(httpx.Client):
         lines = (line.removeprefix("llamacpp:").split() for line in self.get("/metrics").text.splitlines())
         return {words[0]: float(words[1]) for words in lines if words[0] != "#"}
 
-    def load(self, model, **options):
+    def load(self, model, open_loop=None, **options):
         """A context in which the server has this model."""
-        self.server.serve(runtime := Runtime(model, Config(**options)))
+        self.server.serve(runtime := Runtime(model, Config(**options), open_loop=open_loop))
         return closing(runtime)
 
 

@@ -7,8 +7,8 @@ from queue import SimpleQueue
 import numpy as np
 
 from outcrop.config import Config
+from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Request, Token
-from outcrop.engine.scheduler import Scheduler
 from outcrop.files.gguf import ModelFile
 from outcrop.sampling import Sampling
 from support import mtp
@@ -54,13 +54,13 @@ class Reply:
 class Talker:
     def __init__(self, name, **options):
         self._file, self.options = ModelFile(path_of(name)), OPTIONS | {"cache_spill_mib": 0} | options
-        self._cold = Scheduler(self._file, Config(**self.options | {"prompt_cache": 0, "parallel": 1, "spec": 0}))
-        self.scheduler = Scheduler(self._file, Config(**self.options))
+        self._cold = EngineLoop.open(self._file, Config(**self.options | {"prompt_cache": 0, "parallel": 1, "spec": 0}))
+        self.scheduler = EngineLoop.open(self._file, Config(**self.options))
 
     def restart(self, **options):
         self.scheduler.close()
         assert self.scheduler.failure is None
-        self.scheduler = Scheduler(self._file, Config(**self.options | options))
+        self.scheduler = EngineLoop.open(self._file, Config(**self.options | options))
 
     def send(self, prompt, count=4, until=lambda event: False, among=(), **fields):
         sampling = Sampling(temperature=0, logit_bias=dict.fromkeys(among, 100))

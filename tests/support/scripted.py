@@ -1,4 +1,4 @@
-"""A scripted stand-in for the scheduler, and model files that hold only a vocabulary.
+"""A scripted stand-in for the engine's loop, and model files that hold only a vocabulary.
 
 `python -m support.scripted ARGS` is the `outcrop` command on top of the stand-in.
 """
@@ -8,11 +8,11 @@ import math
 import random
 import sys
 import threading
-import types
 
 import gguf
 import numpy as np
 
+from outcrop.api import supervisor
 from outcrop.chat.bpe import BYTE_OF
 from outcrop.engine.request import Failed, Finished, Progress, Scored, SlotInfo, Timings, Token
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
@@ -71,7 +71,7 @@ def obey(guide, wanted, rng):
     return guide.accept(wanted)
 
 
-class Scheduler:
+class ScriptedLoop:
     """Answers with `script`: token ids, WAIT, an Event to wait for, or an error to fail with.
 
     It obeys the request's mask, as a real model must, and wants to end once the script has run out. Without a script
@@ -150,6 +150,15 @@ class Scheduler:
                     return finished("eos")
         return finished("limit")
 
+    def overflow(self, prompt_tokens):
+        return ContextOverflowError(prompt_tokens, self.context)
+
+    def watch(self, seconds):
+        pass
+
+    def inherit(self, earlier):
+        pass
+
     def known(self):
         return [np.array(tokens, np.int32) for tokens in self.cached]
 
@@ -163,19 +172,22 @@ class Scheduler:
             run.cancelled.set()
 
 
+def stand_in(**attributes):
+    """A fresh class, to be given to `Runtime` as `open_loop`."""
+    return type("ScriptedLoop", (ScriptedLoop,), attributes)
+
+
 def install(monkeypatch=None):
-    """Puts a fresh stand-in class where the real scheduler is imported from, and returns it."""
-    module = types.ModuleType("outcrop.engine.scheduler")
-    module.Scheduler = type("Scheduler", (Scheduler,), {})
-    (monkeypatch.setitem if monkeypatch else dict.__setitem__)(sys.modules, module.__name__, module)
-    return module.Scheduler
+    """Makes a fresh stand-in the default `open_loop`, and returns it."""
+    (monkeypatch.setattr if monkeypatch else setattr)(supervisor, "open_engine_loop", loop := stand_in())
+    return loop
 
 
 if __name__ == "__main__":
     from outcrop.cli import main
 
-    stand_in = install()
+    installed = install()
     if sys.argv[1] == "--stall":
-        stand_in.script = [*b"so far\n", WAIT]
+        installed.script = [*b"so far\n", WAIT]
         del sys.argv[1]
     sys.exit(main())

@@ -1,10 +1,12 @@
 """Drives the runner directly, to get the logits of every position."""
 
 from contextlib import closing, contextmanager
+from functools import partial
 
 import numpy as np
 
 from outcrop.config import Config
+from outcrop.engine.loop import EngineLoop
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import Pools
 from outcrop.runner.load import load
@@ -13,13 +15,21 @@ from outcrop.runner.work import BatchItem, SampleSpec, Step, WindowTurn
 
 
 class Rig(Runner):
-    """A runner that shows the model that it was given."""
+    """A runner that shows the model that it was given, and calls `before` with each piece of work."""
 
     def __init__(self, loaded):
         super().__init__(loaded)
         self.loaded = loaded
         self.plan = loaded.plan
         self.layout = loaded.layout
+        self.before = lambda work: None
+
+    def run(self, work, *rest):
+        self.before(work)
+        return super().run(work, *rest)
+
+
+open_rigged = partial(EngineLoop.open, make_runner=Rig)
 
 
 @contextmanager

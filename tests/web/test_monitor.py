@@ -1,5 +1,6 @@
 """The monitor's data and its page, on the real engine."""
 
+import time
 from base64 import b64decode
 
 import httpx
@@ -57,7 +58,7 @@ def test_figures_add_up_and_hold_no_text(serve):
     assert np.bincount(tiers).tolist() == [0, 0, plan["ram_slots"], plan["ssd_slots"]]
     total = {key: sum(sample[key] for sample in samples) for key in samples[0]}
     assert (total["written"], total["read"]) == (28, sum(row["prompt"] - row["reused"] for row in requests))
-    needs = server.service.runtime.scheduler.monitor.plan.needs
+    needs = server.service.runtime.loop.monitor.plan.needs
     assert total["ram"] + total["ssd"] == 28 * needs.top_k * sum(needs.expert_sizes) and total["ssd"] > 0
     assert [row["answer"] for row in requests] == [10, 20] and "confidential" not in reply.text
 
@@ -73,13 +74,13 @@ def test_tables_are_read_only_for_a_watcher_and_when_they_have_changed(serve, mo
 
 
 def test_watching_neither_keeps_the_model_loaded_nor_wakes_it(serve, visit):
-    residence = (server := serve(ATTENTION)).service.runtime.unloader
-    used, page = residence._used, visit(server)
+    supervisor = (server := serve(ATTENTION)).service.runtime.supervisor
+    started = time.monotonic()
+    page = visit(server)
     expect(page.locator("#tiers")).to_contain_text("RAM")
-    assert residence._used == used
-    residence.unload_after(0)
+    supervisor.unload_after(time.monotonic() - started)
     expect(page.locator("#state")).to_contain_text("unloaded")
-    assert residence.unloaded
+    assert supervisor.unloaded
     ask(server, "a")
     expect(page.locator("#requests li")).to_have_count(1)
 

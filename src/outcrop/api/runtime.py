@@ -3,19 +3,18 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from outcrop.api.generation import Generation
-from outcrop.api.idle import IdleUnloader
 from outcrop.api.options import ServerOptions, answer_options, file_sampling
 from outcrop.api.prompt import Prompt, checked_parts
 from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
+from outcrop.api.supervisor import OpenLoop, Supervisor
 from outcrop.chat import infill
 from outcrop.chat.answer.constraint import guide
 from outcrop.chat.answer.format import AnswerFormat
@@ -34,7 +33,7 @@ from outcrop.files.locate import locate
 
 if TYPE_CHECKING:
     from outcrop.chat.answer.grammar import Grammars
-    from outcrop.engine.scheduler import Scheduler
+    from outcrop.engine.loop import EngineLoop
 
 IN_PROCESS = ServerOptions()
 MAX_COUNTED = 1 << 19  # `tokenize` and `count` encode this many tokens, or the context if that is more.
@@ -56,8 +55,15 @@ class Runtime:
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], config: Config, progress: Callable[[str, int, int], None] | None = None
+        self,
+        model: str | os.PathLike[str],
+        config: Config,
+        progress: Callable[[str, int, int], None] | None = None,
+        *,
+        idle_unload: float | None = None,
+        open_loop: OpenLoop | None = None,
     ) -> None:
+        """`idle_unload` is in seconds. `open_loop` loads the model, at first and whenever it is loaded again."""
         if not isinstance(model, str | os.PathLike):
             raise ModelError(f"The model must be a path or owner/repo[:quant], not {type(model).__name__}.")
         source = read_template(config.chat_template_file) if config.chat_template_file else None
@@ -67,13 +73,8 @@ class Runtime:
             attach(file, config, progress)
             with _naming(file.path):
                 self.tokenizer = Tokenizer(file.metadata)
-            from outcrop.engine.scheduler import Scheduler  # late, so that a bad file is reported without delay
-
-            scheduler = Scheduler(file, config, progress)
-            # After unloading, `auto` would take a full card for none, and leave a busy server on the CPU for good.
-            again = replace(config, device="cuda") if scheduler.on_gpu else config
-            self.unloader = IdleUnloader(scheduler, partial(Scheduler, file, again))
-            opened.callback(self.unloader.close)
+            self.supervisor = Supervisor(file, config, progress, idle_unload, open_loop)
+            opened.callback(self.supervisor.close)
             with _naming(file.path):
                 self.tokenizer.wait()
             source = source or file.metadata.get("tokenizer.chat_template")
@@ -83,13 +84,14 @@ class Runtime:
             self.name = file.path.name
             self.config = config
             self.sampling = file_sampling(file.metadata)  # These are the defaults for every answer.
-            self.slots = SlotControl(self.unloader)
+            self.slots = SlotControl(self.supervisor)
             self._turns = Turns(self.template, self.tokenizer)
             self._opened: ExitStack | None = opened.pop_all()
 
     @property
-    def scheduler(self) -> "Scheduler":
-        return self.unloader.scheduler
+    def loop(self) -> "EngineLoop":
+        """The current one. While the model is unloaded it is closed."""
+        return self.supervisor.loop
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -103,20 +105,21 @@ class Runtime:
             opened.close()
 
     def status(self) -> Status:
-        scheduler = self.scheduler
+        loop = self.loop
         return Status(
-            loaded=not self.unloader.unloaded,
-            failure=scheduler.failure,
-            summary=scheduler.summary,
-            context=scheduler.context,
-            vocab_size=scheduler.vocab_size,
+            loaded=not self.supervisor.unloaded,
+            failure=self.supervisor.failure,
+            summary=loop.summary,
+            context=loop.context,
+            vocab_size=loop.vocab_size,
         )
 
-    def activity(self) -> Activity:
+    def activity(self, scope: str = "") -> Activity:
         """It may wait a moment for the engine to read its expert tables."""
-        monitor = self.scheduler.monitor
-        experts = None if self.unloader.unloaded else monitor.experts()
-        return Activity(plan=monitor.plan, experts=experts, samples=monitor.samples(), requests=monitor.requests())
+        monitor = self.loop.monitor
+        experts = None if self.supervisor.unloaded else monitor.experts()
+        samples = monitor.samples(scope)
+        return Activity(plan=monitor.plan, experts=experts, samples=samples, requests=monitor.requests(scope))
 
     def _render(self, conversation: Conversation) -> tuple[RenderedPrompt, AnswerFormat]:
         if not self.prompter:
@@ -152,20 +155,32 @@ class Runtime:
                 return tokens
         raise RequestError(f"The text has more than {limit:,} tokens. Send it in parts.")
 
+    @contextmanager
+    def _within_context(self) -> Iterator[int]:
+        """Gives the limit for a prompt. The tokenizer cannot know which remedy an overflow has, so this adds it."""
+        try:
+            yield self.loop.context
+        except ContextOverflowError as error:
+            raise self.loop.overflow(error.prompt_tokens) from None
+
     def encode(self, content: str | Sequence[int | str], constraint: Constraint | None = None) -> Prompt:
         """A prompt to be continued, from what `tokenize` takes."""
         status = self.status()
         parts = checked_parts(content, status.vocab_size)
+        with self._within_context() as limit:
+            tokens = self.tokenizer.encode(parts, add_special=True, limit=limit)
         return Prompt(
-            self.tokenizer.encode(parts, add_special=True, limit=status.context),
+            tokens,
             from_text=all(isinstance(part, str) for part in parts),
             answer_format=AnswerFormat(constraint=constraint),
         )
 
     def encode_infill(self, gap: infill.Gap, constraint: Constraint | None = None) -> Prompt:
         """A prompt whose answer fills a gap in a file, and ends where another file would begin."""
+        with self._within_context() as limit:
+            tokens = infill.encode(self.tokenizer, gap, limit)
         return Prompt(
-            infill.encode(self.tokenizer, gap, self.status().context),
+            tokens,
             answer_format=AnswerFormat(constraint=constraint),
             extra_end_tokens=infill.endings(self.tokenizer),
         )
@@ -173,7 +188,8 @@ class Runtime:
     def encode_chat(self, conversation: Conversation) -> Prompt:
         """A prompt for the assistant's next turn, whose reasoning and tool calls will be parsed."""
         rendered, answer_format = self._render(conversation)
-        tokens = rendered.encode(self.tokenizer, self.status().context).tolist()
+        with self._within_context() as limit:
+            tokens = rendered.encode(self.tokenizer, limit).tolist()
         return Prompt(tokens, from_text=True, answer_format=answer_format)
 
     def prepare_chat(self, conversation: Conversation, /, **options: object) -> Generation:
@@ -191,10 +207,10 @@ class Runtime:
         cache_prompt = chosen.cache_prompt and not server.score_prompt
         tokens = prompt.tokens
         if cache_prompt and prompt.from_text:
-            tokens = realign(np.array(tokens, np.int32), self.scheduler.known(), self.tokenizer).tolist()
+            tokens = realign(np.array(tokens, np.int32), self.loop.known(), self.tokenizer).tolist()
         context = self.status().context
         if len(tokens) >= context:  # The engine checks this too, but only after a grammar has been compiled.
-            raise ContextOverflowError(len(tokens), context)
+            raise self.loop.overflow(len(tokens))
         root, turns = self._turns.find(tokens) if cache_prompt else (0, [])
         end_tokens = self.tokenizer.end_tokens | prompt.extra_end_tokens
         request = Request(
@@ -211,4 +227,4 @@ class Runtime:
             guide=guide(prompt.answer_format, lambda: self._grammars, self.tokenizer),
             score_prompt=server.score_prompt,
         )
-        return Generation(request, chosen.stop, self.tokenizer, self.unloader.submit, prompt.answer_format)
+        return Generation(request, chosen.stop, self.tokenizer, self.supervisor.submit, prompt.answer_format)

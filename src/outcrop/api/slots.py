@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from outcrop.api.idle import IdleUnloader
+from outcrop.api.supervisor import Supervisor
 from outcrop.cache.snapshot import CacheError
 from outcrop.engine.request import SlotInfo
 from outcrop.errors import RequestError
@@ -14,28 +14,28 @@ class SlotControl:
     Listing returns at once. An action loads an unloaded model, and waits until the engine is between two steps.
     """
 
-    def __init__(self, unloader: IdleUnloader) -> None:
-        self._unloader = unloader
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
 
     def list(self) -> list[SlotInfo]:
-        return self._unloader.scheduler.slots()
+        return self._supervisor.loop.slots()
 
     def erase(self, slot: int) -> int:
         """Returns how many tokens the slot held."""
-        with self._unloader.loaded() as scheduler:
-            return scheduler.erase_slot(slot)
+        with self._supervisor.loaded() as loop:
+            return loop.erase_slot(slot)
 
     def save(self, slot: int, path: Path) -> tuple[int, int]:
         """Returns the file's tokens and bytes, as does `restore`."""
         try:
-            with self._unloader.loaded() as scheduler:
-                return scheduler.save_slot(slot, path)
+            with self._supervisor.loaded() as loop:
+                return loop.save_slot(slot, path)
         except CacheError as error:  # The file that the caller named is at fault, not the engine.
             raise RequestError(str(error)) from error
 
     def restore(self, slot: int, path: Path) -> tuple[int, int]:
         try:
-            with self._unloader.loaded() as scheduler:
-                return scheduler.restore_slot(slot, path)
+            with self._supervisor.loaded() as loop:
+                return loop.restore_slot(slot, path)
         except CacheError as error:
             raise RequestError(str(error)) from error

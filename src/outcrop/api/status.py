@@ -12,8 +12,8 @@ from outcrop.memory.plan.plan import Plan
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    loaded: bool  # It is false after an idle unload, until the next request.
-    failure: OutcropError | None  # This is why the engine has stopped, if it has.
+    loaded: bool  # It is false from an idle unload until the next request, and while a failed engine is replaced.
+    failure: OutcropError | None  # This is why the engine has stopped for good, if it has.
     summary: str  # One line for people names the device, the threads and the context.
     context: int  # One sequence may have this many tokens.
     vocab_size: int

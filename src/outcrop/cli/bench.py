@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from outcrop import system
+from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Event, Failed, Finished, Request, Timings, Token
-from outcrop.engine.scheduler import Scheduler
 from outcrop.kernels.args import struct
 from outcrop.kernels.device import Device, Launch
 from outcrop.runner.loaded import LoadedModel
 from outcrop.runner.work import Cost
 from outcrop.sampling import Sampling
 
-PROBE_BYTES = 1 << 30  # far beyond any cache
+FIRST_TOKEN = 1000
+PROBE_BYTES = 1 << 30  # This is far more than any cache holds.
+PROBE_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -35,25 +37,28 @@ class Report:
     bandwidth: tuple[Bandwidth, ...]
 
 
-def measure(scheduler: Scheduler, prompt_tokens: int = 2048, answer_tokens: int = 128) -> Report:
+def measure(loop: EngineLoop, prompt_tokens: int = 2048, answer_tokens: int = 128) -> Report:
     """Prompts are runs of token ids. One request warms the machine and the cache, and another on new ids is timed."""
-    loaded = scheduler.loaded
-    for first in (1000, 1000 + scheduler.vocab_size // 2):
-        prompt = [(first + i) % scheduler.vocab_size for i in range(prompt_tokens)]
-        timings, before, after = _answer(
-            scheduler, Request(prompt, answer_tokens, Sampling(temperature=0), cache_prompt=False)
-        )
-    steps, seconds = answer_tokens - 1, timings.predicted_ms / 1e3
-    dense = steps * sum(tensor.nbytes for tensor, _ in loaded.layout.copied)
-    cost = after.minus(before)
-    hits, pulls, misses = cost.hit_bytes, cost.pull_bytes, cost.miss_bytes
-    moved = {"VRAM": dense + hits + pulls, "PCIe": pulls, "RAM": pulls + misses}
-    if not loaded.gpu:
-        moved = {"RAM": dense + misses}
-    ceilings = _ceilings(loaded)
+    loaded = loop.loaded
+    for first in (FIRST_TOKEN, FIRST_TOKEN + loop.vocab_size // 2):
+        prompt = [(first + i) % loop.vocab_size for i in range(prompt_tokens)]
+        timings, cost = _answer(loop, Request(prompt, answer_tokens, Sampling(temperature=0), cache_prompt=False))
+
+    steps = answer_tokens - 1  # The first token comes with the prompt.
+    seconds = timings.predicted_ms / 1e3
+    dense_bytes = steps * sum(tensor.nbytes for tensor, _ in loaded.layout.copied)
+    if loop.on_gpu:
+        moved = {
+            "VRAM": dense_bytes + cost.hit_bytes + cost.pull_bytes,
+            "PCIe": cost.pull_bytes,
+            "RAM": cost.pull_bytes + cost.miss_bytes,
+        }
+    else:
+        moved = {"RAM": dense_bytes + cost.miss_bytes}
+    ceilings = loop.call(lambda: _ceilings(loaded))
     return Report(
         loaded.device.name,
-        scheduler.threads,
+        loaded.threads,
         prompt_tokens,
         answer_tokens,
         prefill_tps=1e3 * prompt_tokens / timings.prompt_ms,
@@ -63,40 +68,48 @@ def measure(scheduler: Scheduler, prompt_tokens: int = 2048, answer_tokens: int 
     )
 
 
-def _answer(scheduler: Scheduler, request: Request) -> tuple[Timings, Cost, Cost]:
-    """Also returns the lanes' totals at the first token and at the end."""
-    events, marks = SimpleQueue[Event](), list[Cost]()
+def _answer(loop: EngineLoop, request: Request) -> tuple[Timings, Cost]:
+    """Also returns the cost of the steps after the first token."""
+    events: SimpleQueue[Event] = SimpleQueue()
+    at_first_token: Cost | None = None
 
     def emit(event: Event) -> None:
-        if isinstance(event, Token) and not marks:
-            marks.append(scheduler.runner.total_cost)
+        nonlocal at_first_token
+        if at_first_token is None and isinstance(event, Token):
+            at_first_token = loop.runner.total_cost
         events.put(event)
 
-    scheduler.submit(request, emit)
-    while not isinstance(event := events.get(), Finished):
+    loop.submit(request, emit)
+    while True:
+        event = events.get()
         if isinstance(event, Failed):
             raise event.error
-    return event.timings, marks[0], scheduler.runner.total_cost
+        if isinstance(event, Finished):
+            assert at_first_token is not None
+            return event.timings, loop.runner.total_cost.minus(at_first_token)
 
 
 def _ceilings(loaded: LoadedModel) -> dict[str, float]:
-    """Read speeds in GB/s: of RAM by the pool, and of VRAM and pinned RAM by the GPU."""
+    """Returns read speeds in GB/s: of RAM by the pool, and of VRAM and pinned RAM by the GPU."""
     size = min(PROBE_BYTES, system.available_ram() // 4)
-    ram = loaded.gpu.allocate_shared(size) if loaded.gpu else loaded.pool.allocate_shared(size)
-    ram[:] = 7
-    found = {"RAM": read_speed(loaded.pool, ram.ctypes.data, size, 16 * loaded.pool.threads)}
+    ram = loaded.device.allocate_shared(size)
+    ram[:] = 7  # Untouched pages would all be the same page of zeros.
+    ceilings = {"RAM": read_speed(loaded.pool, ram.ctypes.data, size, 16 * loaded.pool.threads)}
     if loaded.gpu:
-        teams, weights = 8 * loaded.gpu.processors, loaded.layout.weights
-        size_there, address = max((weights.size, weights.base), (loaded.plan.arena, loaded.arena))
-        found["VRAM"] = read_speed(loaded.gpu, address, min(size_there, 4 * PROBE_BYTES), teams)
-        found["PCIe"] = read_speed(loaded.gpu, ram.ctypes.data, size, teams)
-    return found
+        teams = 8 * loaded.gpu.processors
+        weights = loaded.layout.weights
+        largest_size, address = max((weights.size, weights.base), (loaded.plan.arena, loaded.arena))
+        ceilings["VRAM"] = read_speed(loaded.gpu, address, min(largest_size, 4 * PROBE_BYTES), teams)
+        ceilings["PCIe"] = read_speed(loaded.gpu, ram.ctypes.data, size, teams)
+    return ceilings
 
 
 def read_speed(device: Device, address: int, size: int, teams: int) -> float:
+    """Returns the best of a few tries, in GB/s."""
     args = struct("Copy", source=address, target=device.allocate(1), bytes=size)
-    (program,), times = device.prepare([[Launch("probe", args, (teams,))]]), []
-    for _ in range(4):
+    (program,) = device.prepare([[Launch("probe", args, (teams,))]])
+    times = []
+    for _ in range(PROBE_REPEATS):
         start = time.perf_counter()
         device.start(program)
         device.wait()

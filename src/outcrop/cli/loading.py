@@ -14,7 +14,7 @@ from outcrop.memory.plan.report import as_table
 
 
 @contextmanager
-def load(model: str, config: Config) -> Iterator[Runtime]:
+def load(model: str, config: Config, idle_unload: float | None = None) -> Iterator[Runtime]:
     """Before a large download it shows the memory plan, so that the user can still choose another file."""
     with outline(model) as header_only:
         if header_only:
@@ -22,7 +22,7 @@ def load(model: str, config: Config) -> Iterator[Runtime]:
                 say(line)
             say("Ctrl-C stops the download, and the next run carries on from there.")
     with bars(in_bytes=True) as progress:
-        runtime = Runtime(model, config, progress)
+        runtime = Runtime(model, config, progress, idle_unload=idle_unload)
     with closing(runtime):
         say(f"{runtime.name}: {runtime.status().summary}")
         yield runtime

@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out: token ids, never text."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -12,6 +12,8 @@ from outcrop.errors import OutcropError
 from outcrop.sampling import Sampling
 
 _request_ids = itertools.count()
+
+FinishReason = Literal["eos", "limit", "context", "cancelled"]
 
 
 class TokenConstraint(Protocol):
@@ -33,35 +35,40 @@ class TokenConstraint(Protocol):
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
-    max_tokens: int | None = None  # None: until the context is full; 0: only read the prompt
+    max_tokens: int | None = None  # None answers until the context is full, and 0 only prefills the prompt.
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] = frozenset()
-    n_probs: int = 0
-    cache_prompt: bool = True  # False: reuse nothing, keep nothing, and lose nobody else's conversation
-    slot: int | None = None  # None: the engine chooses
-    scope: str = ""  # requests see only what was cached in their own scope; the empty scope is the only user
-    root: int = 0  # where the system prompt and tools end, or 0
-    turns: Sequence[int] = ()  # where each assistant turn starts, the one to be generated too
+    n_probs: int = 0  # Each token comes with the log-probabilities of this many of the likeliest.
+    cache_prompt: bool = True  # If false, it reuses nothing, keeps nothing, and loses nobody else's conversation.
+    slot: int | None = None  # None lets the engine choose.
+    scope: str = ""  # A request sees only what was cached in its own scope. The empty scope is that of the only user.
+    root: int = 0  # The system prompt and the tools end here. It is 0 if that is not known.
+    turns: Sequence[int] = ()  # Each assistant turn starts at one of these, including the one to be generated.
     guide: TokenConstraint | None = None
-    score_prompt: bool = False  # reads the whole prompt anew, and emits `Scored` before the first token
+    score_prompt: bool = False  # If true, the whole prompt is computed anew, and `Scored` precedes the first token.
     id: int = field(default_factory=_request_ids.__next__, compare=False)  # A copy of a request keeps its id.
 
 
 @dataclass(frozen=True)
 class Timings:
-    prompt_n: int = 0  # without the reused tokens
-    prompt_ms: float = 0.0  # from admission to the first token
+    """The names are those of the `timings` in an HTTP reply."""
+
+    prompt_n: int = 0  # This leaves out the reused tokens, which are `cache_n`.
+    prompt_ms: float = 0.0  # It runs from admission to the first token.
     predicted_n: int = 0
-    predicted_ms: float = 0.0  # from the first token to the last
+    predicted_ms: float = 0.0  # It runs from the first token to the last.
     cache_n: int = 0
-    prompt_transfer_ms: float = 0.0  # of the prompt's own steps: waiting for experts, and the products beside that
+    # These three divide the time of the prompt's own steps.
+    prompt_transfer_ms: float = 0.0  # This is the wait for experts, and the matmuls that ran beside it.
     prompt_gpu_ms: float = 0.0
-    prompt_cpu_ms: float = 0.0  # with a GPU, only what that had to wait for
-    expert_pcie_bytes: int = 0  # these four are for the prompt
-    expert_refill_bytes: int = 0  # the size of the slots that it took out of service
+    prompt_cpu_ms: float = 0.0  # With a GPU, this is only what the GPU had to wait for.
+    # These four are for the prompt.
+    expert_pcie_bytes: int = 0
+    expert_refill_bytes: int = 0  # This much of the GPU's expert cache was lent, and has to be filled again.
     expert_disk_bytes: int = 0
     os_read_bytes: int = 0
-    expert_hit_rate: float | None = None  # for the answer; PCIe pulls count as misses. None without a VRAM cache
+    # These three are for the answer.
+    expert_hit_rate: float | None = None  # Pulls over PCIe count as misses. It is None without a GPU.
     draft_n: int = 0
     draft_n_accepted: int = 0
 
@@ -69,18 +76,19 @@ class Timings:
 @dataclass(frozen=True)
 class SlotInfo:
     id: int
-    tokens: int  # of the conversation that it holds
+    tokens: int  # The conversation that it holds is this long.
     busy: bool
-    request: Request | None = None  # the one that it runs, as it was submitted
+    request: Request | None = None  # It is running this request.
+    scope: str = ""  # The conversation belongs to this scope.
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Another chunk of the prompt has been read."""
+    """Another chunk of the prompt has been prefilled."""
 
     processed: int
     total: int
-    cached: int = 0  # of those processed
+    cached: int = 0  # This many of the processed tokens were reused.
 
 
 @dataclass(frozen=True)
@@ -101,7 +109,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Finished:
-    reason: Literal["eos", "limit", "context", "cancelled"]
+    reason: FinishReason
     timings: Timings
 
 
@@ -110,4 +118,5 @@ class Failed:
     error: OutcropError
 
 
-Event = Progress | Scored | Token | Finished | Failed  # every request ends with exactly one Finished or Failed
+Event = Progress | Scored | Token | Finished | Failed  # Every request ends with exactly one Finished or Failed.
+Emit = Callable[[Event], None]

@@ -1,199 +1,422 @@
-"""The engine's thread: requests and errands come from other threads, and are taken up between steps."""
+"""Decides who runs next, and takes in the results."""
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
 
-from outcrop.cache.policy import Tokens
-from outcrop.cache.prompt_cache import PromptCache
-from outcrop.cache.snapshot import CacheError
-from outcrop.config import Config
-from outcrop.engine.drafts import Drafter
-from outcrop.engine.monitor import Monitor
-from outcrop.engine.request import Event, Request, SlotInfo
-from outcrop.engine.roster import Roster
-from outcrop.engine.sampling import Sampler
-from outcrop.engine.sequence import Sequence
-from outcrop.engine.steps import Steps
-from outcrop.errors import ContextOverflowError, OutcropError, RequestError
-from outcrop.files.gguf import ModelFile
-from outcrop.runner.copier import StateCopier
-from outcrop.runner.load import load
-from outcrop.runner.runner import Runner
+from outcrop.cache.misses import RESUMED
+from outcrop.engine import batching
+from outcrop.engine.drafts.drafter import Drafter
+from outcrop.engine.outbox import Outbox
+from outcrop.engine.protocols import RunnerView, SlotCache
+from outcrop.engine.request import Failed, Finished, FinishReason, Progress, Scored, Token
+from outcrop.engine.sampling import with_probabilities
+from outcrop.engine.sequence import Phase, Sequence
+from outcrop.errors import OutcropError
+from outcrop.runner.work import BatchItem, DraftStep, Refill, Result, Step, WindowTurn, Work
 
 log = logging.getLogger("outcrop")
-CLOSED = "The engine is closed. Start another."
-MOST_PROBS = 1000
-PROFILE_SECONDS = 60  # between saves of the expert profile
-SETTLE_SECONDS = 0.05  # left to copies that are under way, before an idle engine waits for them
+MIN_AWAITED_PREFIX = 128  # A request waits for a running prompt that is computing this many tokens of their prefix.
+MAX_PAUSE_SECONDS = 30  # A paused window slows other sequences, so it waits only this long for a retry while they run.
 
-T = TypeVar("T")
+
+@dataclass(slots=True)
+class OpenWindow:
+    sequence: Sequence
+    item: BatchItem
+    progress: int = 0  # The work done on the sequence, counted in tokens.
+    paused_at: float = 0.0  # This counts only while the sequence is PAUSED.
 
 
 class Scheduler:
+    """Owns the queues, and is the only one to change a sequence's phase.
+
+    A sequence is in `waiting` while it is WAITING, and in `running` while it is in PREFILL or DECODE. Both have the
+    next in line first. At most one window is open, and only its sequence can be PAUSED.
+
+    The engine's thread calls `next`, has that work run, and calls `finish` before it calls anything else here. Any
+    thread may call `add`, and may copy the two queues.
+    """
+
     def __init__(
-        self, file: ModelFile, config: Config, progress: Callable[[str, int, int], None] | None = None
+        self,
+        runner: RunnerView,
+        cache: SlotCache,
+        drafter: Drafter,
+        outbox: Outbox,
+        on_end: Callable[[Sequence, Finished | Failed], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        with ExitStack() as opened:
-            self.loaded = loaded = load(file, config, progress)
-            opened.callback(loaded.close)
-            self.runner = runner = Runner(loaded)
-            opened.callback(runner.close)
-            self.cache = PromptCache(
-                StateCopier(loaded.layout, loaded.device, loaded.gpu, loaded.pool.threads, loaded.plan.prompt_cache),
-                config,
-            )
-            opened.pop_all()
-        self.context, self.vocab_size = runner.limits.context, runner.limits.vocabulary
-        self.on_gpu, self.threads, self.summary = runner.limits.on_gpu, loaded.threads, loaded.summary
-        self.failure: OutcropError | None = None
-        self._drafter = Drafter(runner, self.cache, config)
-        self._errands = deque[tuple[Callable[[], Any], Future[Any]]]()
-        self._roster = Roster(self.cache, runner)
-        self.monitor = Monitor(runner, loaded.plan, self._roster, self._wake)
-        self._waiting, self._running = self._roster.waiting, self._roster.running
-        self._steps = Steps(runner, self.cache, self._roster, self._drafter, self.monitor)
-        self._steps.quiet = config.quiet
-        self._changed, self._closing = threading.Condition(), False
-        self._profile_saved = time.monotonic()
-        self._thread = threading.Thread(target=self._serve, name="outcrop-engine", daemon=True)
-        self._thread.start()
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self._runner = runner
+        self._limits = runner.limits
+        self._cache = cache
+        self._drafter = drafter
+        self._outbox = outbox
+        self._on_end = on_end
+        self._clock = clock
+        self._refused: set[Sequence] = set()  # They found no room, and no slot has been released since.
+        self._window: OpenWindow | None = None
+        self._window_ran_last = False
+        self._batch: list[Sequence] = []  # These are the sequences of the latest step, in the order of its items.
+        self._drafting = False  # The drafter has begun on a step that has not finished.
+        self._budget = batching.PrefillBudget()
+        self._chunk_order = batching.PromptOrder()
+        self._window_order = batching.PromptOrder()
 
-    def check(self, request: Request) -> Sampler:
-        """Raises if the request is invalid. It works on a closed engine too."""
-        prompt = request.prompt
-        if not len(prompt):
-            raise RequestError("The prompt is empty. Give at least one token.")
-        if len(prompt) >= self.context:
-            raise ContextOverflowError(len(prompt), self.context)
-        if min(prompt) < 0 or max(prompt) >= self.vocab_size:
-            raise RequestError(f"The prompt has a token id outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
-        if not 0 <= request.n_probs <= MOST_PROBS:
-            raise RequestError(f"n_probs must be from 0 to {MOST_PROBS}, not {request.n_probs}.")
-        if (request.max_tokens or 0) < 0:
-            raise RequestError(f"max_tokens must be at least 0, not {request.max_tokens}.")
-        if request.slot is not None:
-            self.cache.check_slot(request.slot)
-        return Sampler(request.sampling, self.vocab_size)
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
 
-    def submit(self, request: Request, emit: Callable[[Event], None]) -> Callable[[], None]:
-        """Returns a function that cancels. `emit` is called on the engine's thread, and must only enqueue."""
-        if request.score_prompt and request.cache_prompt:
-            request = replace(request, cache_prompt=False)
-        sequence = Sequence(request, emit, self.check(request), list(request.prompt))
-        self._enqueue(self._waiting, sequence)
-        return partial(setattr, sequence, "cancelled", True)
+    def next(self) -> Work | None:
+        """Returns None only if no sequence waits or runs, and no expert slot can be refilled."""
+        if self._drafting:
+            return self._next_for_drafts()
+        self._end_cancelled()
+        self._expire_pause()
+        self._make_room()
+        self._admit()
 
-    def slots(self) -> list[SlotInfo]:
-        runs = {sequence.slot.id: sequence.request for sequence in [*self._running]}
-        return [SlotInfo(slot.id, slot.memory.length, slot.id in runs, runs.get(slot.id)) for slot in self.cache.slots]
+        # A window's turns alternate with steps, for as long as there are both.
+        work: Work | None
+        if self._window_ran_last:
+            work = self._next_step() or self._next_window_turn()
+        else:
+            work = self._next_window_turn() or self._next_step()
+        self._window_ran_last = isinstance(work, WindowTurn)
+        if work is None and self._runner.can_refill:
+            return Refill()
+        return work
 
-    def known(self) -> list[Tokens]:
-        """The tokens of every conversation that could be reused."""
-        return self.cache.conversations()
+    def finish(self, work: Work, result: Result) -> None:
+        """Commits the work, which has succeeded, and posts its events."""
+        if isinstance(work, Step):
+            self._finish_step(work, result)
+        elif isinstance(work, DraftStep):
+            self._drafter.finish_head_run(result)
+        elif isinstance(work, WindowTurn):
+            self._finish_window_turn(result)
 
-    def save_slot(self, slot: int, path: Path) -> tuple[int, int]:
-        """Returns its tokens and bytes, as does `restore_slot`."""
-        return self.call(partial(self.cache.save, slot, path))
+    def let_go_of_slots(self) -> None:
+        """Leaves only the running sequences' slots in use, so that others can be saved, restored or erased."""
+        self._drafting = False  # Drafts borrow idle slots' state buffers. They will be made again.
+        self._drop_paused()
 
-    def restore_slot(self, slot: int, path: Path) -> tuple[int, int]:
-        return self.call(partial(self.cache.restore, slot, path))
+    def cancel_all(self) -> None:
+        for sequence in (*self.running, *self.waiting):
+            self._end(sequence, "cancelled")
+        self.let_go_of_slots()
 
-    def erase_slot(self, slot: int) -> int:
-        return self.call(partial(self.cache.erase, slot))
+    def forget_all(self) -> None:
+        """Empties the queues after a failure. It posts nothing, and touches neither the runner nor the cache."""
+        for sequence in (*self.running, *self.waiting):
+            sequence.leave(Phase.ENDED)
+        self.running.clear()
+        self.waiting.clear()
 
-    def call(self, work: Callable[[], T]) -> T:
-        """Has it done between two steps."""
-        self._enqueue(self._errands, (work, result := Future[T]()))
-        return result.result()
+    # Admission and preemption
 
-    def _enqueue(self, queue: deque[T], item: T) -> None:
-        with self._changed:
-            if self.failure or self._closing:
-                raise self.failure or OutcropError(CLOSED)
-            queue.append(item)
-            self._changed.notify()
+    def _end_cancelled(self) -> None:
+        for sequence in (*self.running, *self.waiting):
+            if sequence.cancelled:
+                self._end(sequence, "cancelled")
 
-    def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
-        self._thread.join()
-        self.cache.close()
-        self.runner.close()
-        self.loaded.close()
-        self.cache.free()
-
-    def _serve(self) -> None:
-        try:
-            while self._has_work():
-                self._run_errands()
-                self._admit()
-                self._steps.advance()
-                self.monitor.tick()
-            self._end_all()
-            self.cache.flush()
-            self.runner.save_profile()
-        except Exception as error:
-            log.error("The engine stopped: %s", error, exc_info=not isinstance(error, OutcropError))
-            self.failure = error if isinstance(error, OutcropError) else OutcropError(f"The engine stopped: {error!r}.")
-            self._end_all()
-            with suppress(OutcropError):  # the device may be what failed
-                self.cache.work_while_idle()
-
-    def _end_all(self) -> None:
-        with self._changed:
-            for sequence in [*self._running, *self._waiting]:
-                self._steps.end(sequence, self.failure or "cancelled")
-            for _, result in self._errands:
-                result.set_exception(self.failure or OutcropError(CLOSED))
-            self._errands.clear()
-        self._roster.drop_paused()
-        self._steps.deliver()
-
-    def _has_work(self) -> bool:
-        def due() -> object:
-            asked = self._errands or self._closing or self.monitor.wanted
-            return self._running or self._waiting or asked or self._steps.may_refill
-
-        if self.cache.untidy or not self._running:
-            self._steps.deliver()
-            self.cache.tidy()
-        if not self._running and not self._waiting and time.monotonic() - self._profile_saved > PROFILE_SECONDS:
-            self.runner.save_profile()
-            self._profile_saved = time.monotonic()
-        with self._changed:
-            idle = not self._changed.wait_for(due, SETTLE_SECONDS)
-        if idle:
-            self.cache.work_while_idle()
-        with self._changed:
-            self._changed.wait_for(due)
-            return not self._closing
-
-    def _run_errands(self) -> None:
-        while self._errands:
-            self._roster.drop_paused()
-            work, result = self._errands[0]  # it stays there for `_end_all` if the engine fails
-            try:
-                result.set_result(work())
-            except (RequestError, CacheError) as error:
-                result.set_exception(error)
-            self._errands.popleft()
+    def _make_room(self) -> None:
+        """Gives each running sequence pages for all its tokens. If the pool runs out, the newest is preempted."""
+        index = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            if self._cache.grow(sequence.slot, len(sequence.tokens)):
+                index += 1
+            elif not self._drop_paused():
+                newest = self.running.pop()
+                self._release(newest, Phase.WAITING)
+                self.waiting.appendleft(newest)
+                log.warning("The context is full, so a request waits for others to end. Raise --max-context.")
 
     def _admit(self) -> None:
-        with self._changed:
-            for sequence in [each for each in (*self._running, *self._waiting) if each.cancelled]:
-                self._steps.end(sequence, "cancelled")
-        self._roster.admit()
+        """First come, first served. Only one that waits for a particular running sequence can be overtaken."""
+        for sequence in tuple(self.waiting):
+            if self._waits_for_its_slot(sequence) or self._waits_for_a_prefix(sequence):
+                continue
+            if sequence in self._refused:
+                break
+            if self._resume_paused(sequence) or self._acquire(sequence):
+                self.running.append(sequence)
+                self.waiting.remove(sequence)
+            elif self.running:
+                self._refused.add(sequence)
+                break
+            else:
+                self._end(sequence, OutcropError("The request does not fit the KV cache. Raise --max-context."))
+
+    def _waits_for_its_slot(self, sequence: Sequence) -> bool:
+        wanted = sequence.request.slot
+        return wanted is not None and any(other.slot_id == wanted for other in self.running)
+
+    def _waits_for_a_prefix(self, sequence: Sequence) -> bool:
+        """Sub-agents that start together share a long prefix. One computes it, and the others then reuse it."""
+        for leader in self.running:
+            if leader.phase is not Phase.PREFILL:
+                continue
+            computed = leader.memory.length
+            shared = self._cache.shared_prefix(sequence.query, leader.slot)
+            if shared <= computed or shared - leader.usage.reused < MIN_AWAITED_PREFIX:
+                continue
+            if self._window and self._window.sequence is leader:
+                computed += self._window.item.count  # An open window can take no further checkpoint.
+            if shared > computed:
+                self._cache.add_checkpoint(leader.slot, shared)
+            return True
+        return False
+
+    def _acquire(self, sequence: Sequence) -> bool:
+        began = time.perf_counter()
+        self._drop_paused()
+        slot = self._cache.acquire(sequence.query)
+        if slot is None:
+            return False
+        sequence.usage.admit(began, slot.memory.length, slot.why)
+        sequence.enter(slot)
+        return True
+
+    def _end(self, sequence: Sequence, cause: FinishReason | OutcropError) -> None:
+        event: Finished | Failed
+        if isinstance(cause, OutcropError):
+            event = Failed(cause)
+        else:
+            prompt_tokens = len(sequence.request.prompt) if sequence.prompt_done else sequence.memory.length
+            event = Finished(cause, sequence.usage.timings(prompt_tokens, sequence.generated, self._limits.on_gpu))
+
+        if sequence.phase is Phase.WAITING:
+            self.waiting.remove(sequence)
+            self._refused.discard(sequence)
+            sequence.leave(Phase.ENDED)
+        else:
+            self.running.remove(sequence)
+            if self._window and self._window.sequence is sequence and cause == "cancelled" and sequence.slot.keeps:
+                sequence.phase = Phase.PAUSED
+                self._window.paused_at = self._clock()
+                self._refused.clear()
+            else:
+                self._release(sequence, Phase.ENDED, trusted=isinstance(event, Finished))
+        self._on_end(sequence, event)
+        self._outbox.post(sequence, event)
+
+    def _release(self, sequence: Sequence, phase: Phase, trusted: bool = True) -> None:
+        """The prompt cache keeps what the sequence computed, if that is `trusted`."""
+        if self._window and self._window.sequence is sequence:
+            self._runner.close_window()
+            self._window = None
+        self._cache.release(sequence.slot, sequence.tokens if trusted else [])
+        sequence.leave(phase)
+        self._refused.clear()
+
+    # A paused window. Clients that time out in a long prompt send it again, and it must not start afresh each time.
+
+    def _paused_window(self) -> OpenWindow | None:
+        if self._window and self._window.sequence.phase is Phase.PAUSED:
+            return self._window
+        return None
+
+    def _resume_paused(self, sequence: Sequence) -> bool:
+        """Hands the paused window and its slot to the sequence, if that is a retry of the same prompt."""
+        window = self._paused_window()
+        if not window:
+            return False
+        paused = window.sequence
+        request = sequence.request
+        may_reuse = request.cache_prompt and request.scope == paused.request.scope
+        if not (may_reuse and request.slot in (None, paused.slot_id) and sequence.tokens == paused.tokens):
+            return False
+        sequence.usage.admit(time.perf_counter(), window.progress, RESUMED)
+        sequence.enter(paused.slot)
+        paused.leave(Phase.ENDED)
+        window.sequence = sequence
+        window.item = sequence.batch_item(window.item.count, window.item.marks)
+        return True
+
+    def _expire_pause(self) -> None:
+        """No prompt can run while a window is open, so a pause also ends as soon as one needs to."""
+        window = self._paused_window()
+        if window and self.running:
+            too_long = self._clock() - window.paused_at > MAX_PAUSE_SECONDS
+            if too_long or self._prompts():
+                self._drop_paused()
+
+    def _drop_paused(self) -> bool:
+        """Returns whether there was a paused window."""
+        window = self._paused_window()
+        if window:
+            self._release(window.sequence, Phase.ENDED)
+        return window is not None
+
+    # Choosing the work
+
+    def _prompts(self) -> list[Sequence]:
+        """Returns the running sequences that need more than one row, oldest first."""
+        return [sequence for sequence in self.running if sequence.phase is Phase.PREFILL and sequence.pending > 1]
+
+    def _next_window_turn(self) -> WindowTurn | None:
+        if not self._window:
+            self._window = self._open_window()
+        if not self._window or self._paused_window():
+            return None
+        return WindowTurn(self._window.item, batching.MAX_DECODE_STALL_SECONDS)
+
+    def _open_window(self) -> OpenWindow | None:
+        """None opens unless the oldest prompt wants one, since a prompt that does not must wait for its end."""
+        limits = self._limits
+        prompts = self._prompts()
+        if not prompts or not batching.wants_window(prompts[0], limits):
+            return None
+        sequence = self._window_order.next([each for each in prompts if batching.wants_window(each, limits)])[0]
+        count = min(sequence.pending, limits.window_tokens)
+        self._read_ahead(sequence, skip=0, count=count + limits.window_tokens)
+        return OpenWindow(sequence, self._batch_item(sequence, count))
+
+    def _next_step(self) -> Step | DraftStep | None:
+        if not self._may_draft():
+            return self._next_plain_step()
+        self._batch = self.running.copy()
+        self._drafter.begin(self._batch)
+        self._drafting = True
+        return self._next_for_drafts()
+
+    def _may_draft(self) -> bool:
+        """Drafts would add little to a step that prefills. They also need a step's marks for themselves."""
+        if not self._limits.draft_depth or self._window or not self.running:
+            return False
+        return all(each.phase is Phase.DECODE and not each.slot.checkpoint_pending for each in self.running)
+
+    def _next_for_drafts(self) -> Step | DraftStep:
+        return self._drafter.next_head_run() or Step(self._drafter.items(), may_refill=True)
+
+    def _next_plain_step(self) -> Step | None:
+        """Sequences that need one row go first. Prompts wait while a window is open, or if they want one."""
+        limits = self._limits
+        prompts = self._prompts()
+        sequences = [sequence for sequence in self.running if sequence.pending == 1]
+        decoding = any(sequence.prompt_done for sequence in sequences)
+        if prompts and not self._window:
+            sequences += self._chunk_order.next([each for each in prompts if not batching.wants_window(each, limits)])
+        rows = min(limits.step_rows, self._budget.step_rows(len(self.running), decoding))
+        counts = batching.share_rows(sequences, rows, limits.step_samples - len(self.running), limits.chunk)
+        if not counts:
+            return None
+        items = []
+        for sequence, count in counts.items():
+            items.append(self._batch_item(sequence, count))
+            if count < sequence.pending:
+                self._read_ahead(sequence, skip=count, count=limits.chunk)
+        self._batch = list(counts)
+        # While there is a prompt, slots that were refilled would only be lent again.
+        return Step(items, may_refill=not prompts)
+
+    def _batch_item(self, sequence: Sequence, count: int) -> BatchItem:
+        return sequence.batch_item(count, self._cache.checkpoints_due(sequence.slot, count))
+
+    def _read_ahead(self, sequence: Sequence, skip: int, count: int) -> None:
+        """Has the tables' rows read in the background, for the `count` tokens after the next `skip`."""
+        first = sequence.memory.length + skip
+        start = max(first, sequence.read_ahead_to)
+        end = min(first + count, len(sequence.tokens))
+        if start < end:
+            sequence.read_ahead_to = end
+            self._runner.read_ahead(sequence.tokens, start, end)
+
+    # Taking in results
+
+    def _finish_window_turn(self, result: Result) -> None:
+        window = self._window
+        assert window
+        window.sequence.usage.charge(result.cost)
+        if result.window_progress is None:
+            self._window = None
+            self._commit(window.sequence, window.item, result.tokens, range(len(result.tokens)))
+            self._deliver_before_refill()
+        else:
+            window.progress = result.window_progress
+            self._report_progress(window.sequence, window.progress)
+
+    def _finish_step(self, step: Step, result: Result) -> None:
+        rows = sum([item.count for item in step.items])
+        seconds = result.cost.busy_ns / 1e9
+        drafting = self._drafting
+        self._drafting = False
+        if drafting:
+            self._drafter.costs.time_step(rows, rows > len(step.items), seconds)
+        else:
+            self._drafter.costs.interrupt()
+            self._budget.time_step(rows, seconds, prefilling=not step.may_refill)
+
+        had_prompt = False
+        first_sample = 0
+        for sequence, item in zip(self._batch, step.items, strict=True):
+            samples = range(first_sample, first_sample + len(item.samples))
+            first_sample = samples.stop
+            had_prompt = had_prompt or not sequence.prompt_done
+            sequence.usage.charge(result.cost)
+            if drafting:
+                standing = self._drafter.commit(sequence, item, result.tokens[samples.start : samples.stop])
+                self._extend_answer(sequence, result.tokens, samples[:standing])
+            else:
+                self._commit(sequence, item, result.tokens, samples)
+        if had_prompt:
+            self._deliver_before_refill()
+
+    def _deliver_before_refill(self) -> None:
+        """Events usually leave once the next step has started. A first token must not wait for a refill to start."""
+        if self._runner.can_refill:
+            self._outbox.deliver()
+
+    def _commit(self, sequence: Sequence, item: BatchItem, tokens: list[int], samples: range) -> None:
+        """Takes in an item without drafts. `samples` are the places in `tokens` that are its own."""
+        start = sequence.memory.length
+        self._cache.commit(sequence.slot, item.count)
+        if sequence.phase is Phase.PREFILL:
+            self._report_progress(sequence, sequence.memory.length)
+            if sequence.scoring:
+                samples = self._score(sequence, start, samples)
+            if sequence.pending:
+                return
+            sequence.usage.end_prompt()
+            sequence.phase = Phase.DECODE
+        self._extend_answer(sequence, tokens, samples)
+
+    def _report_progress(self, sequence: Sequence, processed: int) -> None:
+        """Progress never goes back, even if a preempted prompt is computed again."""
+        usage = sequence.usage
+        if not sequence.prompt_done and processed > usage.progress:
+            usage.progress = processed
+            self._outbox.post(sequence, Progress(processed, len(sequence.tokens), usage.reused))
+
+    def _score(self, sequence: Sequence, start: int, samples: range) -> range:
+        """Scores the prompt's token after each row from `start` on. Returns the samples that remain for the answer."""
+        following = sequence.tokens[start + 1 : start + 1 + len(samples)]
+        pairs = zip(samples, following, strict=False)
+        sequence.scores[start:] = [self._with_probabilities(sequence, sample, token)() for sample, token in pairs]
+        if not sequence.pending:
+            self._outbox.post(sequence, Scored(tuple(sequence.scores)))
+        return range(0) if sequence.request.max_tokens == 0 else samples[len(following) :]
+
+    def _extend_answer(self, sequence: Sequence, tokens: list[int], samples: range) -> None:
+        for sample in samples:
+            token = sequence.append(tokens[sample])
+            if token is None:
+                break
+            if sequence.request.n_probs:
+                self._outbox.post(sequence, self._with_probabilities(sequence, sample, token))
+            else:
+                self._outbox.post(sequence, Token(token))
+        cause = sequence.error or sequence.finish_reason(self._limits.context)
+        if cause:
+            self._end(sequence, cause)
+
+    def _with_probabilities(self, sequence: Sequence, sample: int, token: int) -> Callable[[], Token]:
+        """The logits are read now. The arithmetic can wait until the next step runs."""
+        count = min(sequence.request.n_probs, self._limits.vocabulary)
+        return partial(with_probabilities, token, self._runner.logits(sample), count)

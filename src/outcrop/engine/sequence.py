@@ -1,176 +1,193 @@
 """One request while the engine works on it."""
 
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+import logging
+from collections.abc import Mapping
+from enum import Enum, auto
 
 import numpy as np
+from numpy.typing import NDArray
 
-from outcrop import system
-from outcrop.cache.misses import Why
 from outcrop.cache.query import Query
 from outcrop.cache.slots import Slot
-from outcrop.engine.lookup import Lookup
-from outcrop.engine.request import Event, Finished, Request, Timings, Token
+from outcrop.engine.drafts.lookup import Lookup
+from outcrop.engine.request import FinishReason, Request, Token
 from outcrop.engine.sampling import Sampler
+from outcrop.engine.usage import Usage
 from outcrop.errors import OutcropError
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.work import BatchItem, SampleSpec
 
-Reason = Literal["eos", "limit", "context", "cancelled"]
-NO_TOKEN = np.zeros(0, np.uint32)  # a mask
+log = logging.getLogger("outcrop")
+NO_TOKEN_ALLOWED = np.zeros(0, np.uint32)
 
 
-def no_slot() -> Slot:
-    return Slot(-1, SequenceMemory([]))
+class Phase(Enum):
+    """A sequence goes down this list, and may skip. Only preemption takes it back, to WAITING."""
+
+    WAITING = auto()  # It has no slot.
+    PREFILL = auto()  # It has a slot, and is catching up on its prompt, or on all its tokens after a preemption.
+    DECODE = auto()  # Its memory holds all its tokens but the latest.
+    PAUSED = auto()  # Its request was cancelled in a window. The slot and the window are kept for a retry.
+    ENDED = auto()
 
 
-@dataclass(eq=False)
+def _allows(mask: NDArray[np.uint32] | None, token: int) -> bool:
+    if mask is None:
+        return True
+    word, bit = divmod(token, 32)
+    return word < len(mask) and bool(mask[word] >> bit & 1)
+
+
+def _constraint_error(error: Exception) -> OutcropError:
+    """Even a fault in a constraint's own code ends only its answer."""
+    if isinstance(error, OutcropError):
+        return error
+    log.error("A request's grammar failed.", exc_info=error)
+    return OutcropError(f"The request's grammar failed: {error!r}.")
+
+
 class Sequence:
-    request: Request
-    emit: Callable[[Event], None]
-    sampler: Sampler
-    tokens: list[int]  # the prompt, then the answer
-    cancelled: bool = False
-    slot: Slot = field(default_factory=no_slot)
-    cached: int = 0  # tokens of the prompt that it did not have to read
-    why: Why | None = None  # that many, and no more
-    hinted: int = 0  # tokens whose table rows have been asked for
-    reported: int = 0  # the prompt's progress, which stays put while it is read again
-    admitted: float | None = None
-    prompt_read: float | None = None
-    os_read: tuple[int, int] = (0, 0)  # the process's count at those two moments
-    prompt_cost: Counter[str] = field(default_factory=Counter)  # the runner's totals over the steps it was in
-    answer_cost: Counter[str] = field(default_factory=Counter)
-    lookup: Lookup = field(default_factory=Lookup)
-    scores: list[Token] = field(default_factory=list)  # of the prompt's tokens so far, if they are wanted
-    error: OutcropError | None = None  # ends it after the step
+    """Owns a request's tokens, its sampler and its accounts. It holds a slot in PREFILL, DECODE and PAUSED.
+
+    Only the scheduler changes it, on the engine's thread, except that any thread may call `cancel`.
+    """
+
+    def __init__(self, request: Request, sampler: Sampler) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)  # The answer is appended.
+        self.phase = Phase.WAITING
+        self.cancelled = False
+        self.error: OutcropError | None = None  # It ends the sequence after the current step.
+        self.memory = SequenceMemory([])  # This is the slot's, while there is one.
+        self.slot_id: int | None = None
+        self.query = self._query()
+        self.usage = Usage()
+        self.lookup = Lookup()
+        self.scores: list[Token] = []  # For each token of the prompt so far but the first, if the request wants that.
+        self.read_ahead_to = 0  # The tables' rows have been asked for up to this token.
+        self._sampler = sampler
+        self._slot: Slot | None = None
+
+    def _query(self) -> Query:
+        request = self.request
+        return Query(
+            self.tokens,
+            prompt_length=len(request.prompt),
+            scope=request.scope,
+            root=request.root,
+            turns=request.turns,
+            slot=request.slot,
+            use_cache=request.cache_prompt,
+        )
+
+    def cancel(self) -> None:
+        self.cancelled = True
 
     @property
-    def holding(self) -> SequenceMemory:
-        return self.slot.memory
-
-    def query(self) -> Query:
-        asked = self.request
-        return Query(
-            self.tokens, len(asked.prompt), asked.scope, asked.root, asked.turns, asked.slot, asked.cache_prompt
-        )
+    def slot(self) -> Slot:
+        assert self._slot is not None, f"A sequence has no slot in the phase {self.phase.name}."
+        return self._slot
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def unread(self) -> int:
-        return len(self.tokens) - self.holding.length
+    def pending(self) -> int:
+        """How many of its tokens have yet to go through the model."""
+        return len(self.tokens) - self.memory.length
 
     @property
-    def answering(self) -> bool:
-        return self.unread == 1 and bool(self.prompt_read) and not self.slot.checkpoint_pending
+    def prompt_done(self) -> bool:
+        """Whether its prompt has been through the model. That stays true if it is preempted."""
+        return self.usage.prompt_done_at is not None
 
     @property
     def scoring(self) -> bool:
-        return self.request.score_prompt and not self.prompt_read
+        return self.request.score_prompt and not self.prompt_done
 
-    def admit(self, slot: Slot, cached: int, began: float) -> None:
-        self.slot = slot
-        if not self.admitted:
-            self.admitted, self.cached, self.os_read = began, cached, (system.bytes_read(), 0)
-            self.why = slot.why
+    def enter(self, slot: Slot) -> None:
+        self._slot = slot
+        self.slot_id = slot.id
+        self.memory = slot.memory
+        self.phase = Phase.PREFILL
 
-    def end_prompt(self) -> None:
-        if not self.prompt_read:
-            self.prompt_read, self.os_read = time.perf_counter(), (self.os_read[0], system.bytes_read())
+    def leave(self, phase: Phase) -> None:
+        """Lets go of its slot, and goes to WAITING or ENDED."""
+        self._slot = None
+        self.slot_id = None
+        self.memory = SequenceMemory([])
+        self.phase = phase
+        if phase is Phase.WAITING:
+            self.query = self._query()
 
-    def part(self, count: int, marks: Mapping[int, int]) -> BatchItem:
-        draws = [self.draw([])] if count == self.unread and self.request.max_tokens != 0 else []
-        if self.scoring:  # only a row that draws gets logits
-            draws = [SampleSpec()] * (count - len(draws)) + draws
-        return BatchItem(self.tokens, self.holding, count, draws, marks)
+    def batch_item(self, count: int, marks: Mapping[int, int]) -> BatchItem:
+        """Describes its next `count` tokens. If they are its last, a new token is sampled after them."""
+        samples = []
+        if count == self.pending and self.request.max_tokens != 0:
+            samples.append(self.sample_spec([]))
+        if self.scoring:
+            # Only a row that samples gets logits.
+            samples = [SampleSpec()] * (count - len(samples)) + samples
+        return BatchItem(self.tokens, self.memory, count, samples, marks)
 
-    def draw(self, ahead: list[int]) -> SampleSpec:
-        """For the token after its own and a draft. A guide that fails after a draft has only cut it short."""
+    def sample_spec(self, draft: list[int]) -> SampleSpec:
+        """Says how to pick the token that follows its own tokens and then the draft."""
         mask = None
-        if (guide := self.request.guide) and not self.error:
+        if self.request.guide and not self.error:
             try:
-                mask = guide.allowed(ahead)
-            except OutcropError as error:
-                self.error, mask = None if ahead else error, NO_TOKEN
-        return self.sampler.draw(self.generated + len(ahead), self.tokens, ahead, mask)
+                mask = self.request.guide.allowed(draft)
+            except Exception as error:
+                mask = NO_TOKEN_ALLOWED
+                failure = _constraint_error(error)
+                if not draft:  # After a draft, the failure only cuts the draft short.
+                    self.error = failure
+        return self._sampler.draw(self.generated + len(draft), self.tokens, draft, mask)
 
-    def draws(self, draft: list[int], known: list[SampleSpec]) -> list[SampleSpec]:
-        """One for its next token, and one after each of the draft's that the guide allows. `known` are the first."""
+    def verifying_specs(self, draft: list[int], known: list[SampleSpec]) -> list[SampleSpec]:
+        """Returns a spec for its next token, and one after each token of the draft as far as the constraint allows.
 
-        def after(count: int) -> SampleSpec:
-            return known[count] if count < len(known) else self.draw(draft[:count])
-
-        draws = [after(0)]
-        for count, token in enumerate(draft, 1):
-            mask = draws[-1].mask
-            allowed = mask is None or (token < 32 * len(mask) and mask[token // 32] >> token % 32 & 1)
-            if not allowed or (draw := after(count)).mask is NO_TOKEN:
+        `known` holds the first of those specs, if they have been made already.
+        """
+        specs = [known[0] if known else self.sample_spec([])]
+        for length, token in enumerate(draft, 1):
+            if not _allows(specs[-1].mask, token):
                 break
-            draws.append(draw)
-        return draws
+            spec = known[length] if length < len(known) else self.sample_spec(draft[:length])
+            if spec.mask is NO_TOKEN_ALLOWED:
+                break
+            specs.append(spec)
+        return specs
 
-    def accept(self, token: int) -> bool:
-        """Otherwise it has an error."""
+    def append(self, sampled: int) -> int | None:
+        """Returns the token that it took, which a constraint may have put in the place of an end token.
+
+        It returns None, and takes nothing, if it has an error. The sampler gives -1 if it found no token.
+        """
+        constraint = self.request.guide
+        if self.error:
+            return None
+        if sampled < 0:
+            if constraint:
+                message = "The grammar allows no token here. Check it, and logit_bias and ignore_eos."
+            else:
+                message = "The model's output is not a number, so its file may be damaged. Download it again."
+            self.error = OutcropError(message)
+            return None
         try:
-            if token < 0 and self.request.guide:
-                raise OutcropError("The grammar allows no token here. Check it, and logit_bias and ignore_eos.")
-            if token < 0:
-                raise OutcropError("The model's output is not a number, so its file may be damaged. Download it again.")
-            if self.request.guide and not self.error:
-                self.request.guide.accept(token)
-        except OutcropError as error:
-            self.error = self.error or error
-        if not self.error:
-            self.tokens.append(token)
-        return not self.error
+            token = constraint.accept(sampled) if constraint else sampled
+        except Exception as error:
+            self.error = _constraint_error(error)
+            return None
+        self.tokens.append(token)
+        return token
 
-    def reason_to_end(self, context: int) -> Reason | None:
-        if self.generated and self.tokens[-1] in self.request.end_tokens:
+    def finish_reason(self, context: int) -> FinishReason | None:
+        generated = self.generated
+        if generated and self.tokens[-1] in self.request.end_tokens:
             return "eos"
-        if self.generated == self.request.max_tokens:
+        if generated == self.request.max_tokens:
             return "limit"
-        return "context" if len(self.tokens) >= context else None
-
-    def finished(self, reason: Reason, on_gpu: bool) -> Finished:
-        now, prompt, answer = time.perf_counter(), self.prompt_cost, self.answer_cost
-        start, middle = self.admitted or now, self.prompt_read or now
-        computing = prompt["busy_ns"] - prompt["transfer_ns"]
-        cpu = prompt["cpu_ns"] + prompt["host_ns"] if on_gpu else computing
-        lookups = answer["hits"] + answer["pulls"] + answer["misses"]
-        timings = Timings(
-            prompt_n=max((len(self.request.prompt) if self.prompt_read else self.holding.length) - self.cached, 0),
-            cache_n=self.cached,
-            prompt_ms=1e3 * (middle - start),
-            predicted_n=self.generated,
-            predicted_ms=1e3 * (now - middle),
-            prompt_transfer_ms=prompt["transfer_ns"] / 1e6,
-            prompt_gpu_ms=max(computing - cpu, 0) / 1e6,
-            prompt_cpu_ms=cpu / 1e6,
-            expert_pcie_bytes=prompt["pull_bytes"],
-            expert_refill_bytes=prompt["lent_bytes"],
-            expert_disk_bytes=prompt["disk_bytes"],
-            os_read_bytes=(self.os_read[1] or system.bytes_read()) - self.os_read[0] if self.admitted else 0,
-            expert_hit_rate=answer["hits"] / lookups if lookups and on_gpu else None,
-            draft_n=answer["drafted"],
-            draft_n_accepted=answer["accepted"],
-        )
-        return Finished(reason, timings)
-
-
-def log_line(event: Finished, why: Why | None) -> str:
-    t, because = event.timings, f" ({why})" if why else ""
-    hits = "" if t.expert_hit_rate is None else f", hits {t.expert_hit_rate:.1%}"
-    hits += f", {t.draft_n_accepted} of {t.draft_n} drafts right" * bool(t.draft_n)
-    return (
-        f"prompt {t.prompt_n} tokens in {t.prompt_ms:.0f} ms (transfer {t.prompt_transfer_ms:.0f}, GPU "
-        f"{t.prompt_gpu_ms:.0f}, CPU {t.prompt_cpu_ms:.0f}), {t.cache_n} reused{because}; "
-        f"experts {t.expert_pcie_bytes / 1e6:.0f} MB over PCIe, "
-        f"{t.expert_refill_bytes / 1e6:.0f} refilled, {t.expert_disk_bytes / 1e6:.0f} from disk, the OS read "
-        f"{t.os_read_bytes / 1e6:.0f}; answer {t.predicted_n} tokens in {t.predicted_ms:.0f} ms{hits}; {event.reason}"
-    )
+        if len(self.tokens) >= context:
+            return "context"
+        return None

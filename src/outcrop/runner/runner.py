@@ -43,15 +43,22 @@ class Runner:
         self._read_ahead = fixed_pool(READ_AHEAD_THREADS, "outcrop-read-ahead")
 
     def run(self, work: Work, meanwhile: Callable[[], None] = _nothing) -> Result:
-        """`meanwhile` is called once, before the wait for the device. It must not raise or use the device."""
-        if isinstance(work, Step):
-            result = self._run_step(work, meanwhile)
-        elif isinstance(work, DraftStep):
-            result = self._run_draft_step(work, meanwhile)
-        elif isinstance(work, WindowTurn):
-            result = self._run_window_turn(work, meanwhile)
-        else:
-            result = self._refill(meanwhile)
+        """`meanwhile` is called once before the wait for the device, and must neither raise nor use the device.
+
+        A `DraftStep` is too short to hide other work, and does not call it. If the model's file has been written to,
+        there is no result, and that is the error whatever else went wrong.
+        """
+        try:
+            if isinstance(work, Step):
+                result = self._run_step(work, meanwhile)
+            elif isinstance(work, DraftStep):
+                result = self._run_draft_step(work)
+            elif isinstance(work, WindowTurn):
+                result = self._run_window_turn(work, meanwhile)
+            else:
+                result = self._refill(meanwhile)
+        finally:
+            self._loaded.layout.file.check_unchanged()
         self.total_cost = self.total_cost.plus(result.cost)
         return result
 
@@ -77,10 +84,9 @@ class Runner:
             result.cost = result.cost._replace(lent_bytes=lent_bytes)
         return result
 
-    def _run_draft_step(self, step: DraftStep, meanwhile: Callable[[], None]) -> Result:
+    def _run_draft_step(self, step: DraftStep) -> Result:
         assert self._loaded.mtp_head, "This model has no MTP head."
         self._launcher.start(self._loaded.mtp_head, step.items, "draft", freeze_experts=self._window is not None)
-        meanwhile()
         result = self._launcher.finish()
         result.confidences = self._loaded.step_buffers.confidences(len(result.tokens))
         return result

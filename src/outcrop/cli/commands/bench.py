@@ -19,7 +19,7 @@ def main(args: Namespace) -> None:
         answer_tokens = min(ANSWER_TOKENS, context // 2)
         prompt_tokens = min(PROMPT_TOKENS, context - answer_tokens)
         say("Measuring...")
-        report = bench.measure(runtime.scheduler, prompt_tokens, answer_tokens)
+        report = bench.measure(runtime.loop, prompt_tokens, answer_tokens)
     if args.json:
         print(json.dumps({"model": runtime.name, **asdict(report)}))
     else:

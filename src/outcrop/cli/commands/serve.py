@@ -1,7 +1,7 @@
-"""`outcrop serve`: the HTTP server, until a signal ends it."""
+"""`outcrop serve`: the HTTP server, until a signal ends it or the engine fails for good."""
 
 import gc
-import sys
+import os
 import time
 from argparse import Namespace
 from contextlib import suppress
@@ -11,6 +11,7 @@ from outcrop.cli import flags
 from outcrop.cli.loading import load
 from outcrop.cli.terminal import say
 from outcrop.config import Config, Serving
+from outcrop.engine.stall import StalledError
 from outcrop.server.app import Server
 
 
@@ -24,24 +25,28 @@ def main(args: Namespace) -> None:
     system.on_terminate(_interrupt)
     if args.unneeded:
         say(f"Outcrop does not need these options of llama-server, and ignores them: {' '.join(args.unneeded)}")
-    with suppress(KeyboardInterrupt), Server(serving) as server, load(args.model, config) as runtime:
-        # The engine's thread needs the GIL between steps of a few milliseconds. So it must not wait Python's usual
-        # 5 ms for a handler to let go, nor for a collection that walks everything loaded so far.
-        sys.setswitchinterval(0.0005)
+    failure = None
+    with (
+        suppress(KeyboardInterrupt),
+        Server(serving) as server,
+        load(args.model, config, serving.idle_unload) as runtime,
+    ):
+        # A collection that walked everything loaded so far would hold up the engine's thread between two steps.
         gc.freeze()
         runtime.sampling = runtime.sampling.updated(flags.given(flags.SAMPLING, args))
         system.on_terminate(start_draining)
         server.serve(runtime)
         say(f"Listening on {server.url}")
-        failure = None
-        while not server.service.draining:
+        while not server.service.draining and not failure:
             time.sleep(0.2)
-            if not failure and (failure := runtime.scheduler.failure):  # stay, so that clients and /health learn why
-                say(f"error: The engine has stopped, and the server needs a restart: {failure}")
-            if serving.idle_unload:
-                runtime.unloader.unload_after(serving.idle_unload)
+            failure = runtime.status().failure
         server.drain()
         system.on_terminate(lambda: None)  # Closing saves the prompt cache, which must not be cut short.
+    if isinstance(failure, StalledError):
+        say(f"error: {failure}")
+        os._exit(1)  # Python's own exit would wait for the threads that have hung.
+    if failure:
+        raise failure  # The exit status tells a supervisor such as systemd to start another process.
 
 
 def _interrupt() -> None:

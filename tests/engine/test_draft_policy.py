@@ -4,21 +4,21 @@ import random
 
 import pytest
 
-from outcrop.engine.lookup import LONGEST, SHORTEST, Lookup
-from outcrop.engine.pace import Odds, Pace
+from outcrop.engine.drafts.cost_model import AcceptRates, DraftCostModel
+from outcrop.engine.drafts.lookup import MAX_SEARCHED_MATCH, MIN_MATCH, Lookup
 
 
 def speed(row_cost, rate, depth=None):
     """Tokens per unit of time, with noisy steps on a base that drifts. Without a depth, the policy chooses."""
-    rng, pace, odds, tokens, spent = random.Random(0), Pace(), Odds(), 0, 0.0
+    rng, costs, rates, tokens, spent = random.Random(0), DraftCostModel(), AcceptRates(), 0, 0.0
     for step in range(4000):
-        chances = [odds.of("guess", 0.8) ** n for n in range(1, 9)]
-        chosen = pace.depths([chances], 0 if pace.unsure else 8)[0] if depth is None else depth
+        chances = [rates.of("guess", 0.8) ** n for n in range(1, 9)]
+        chosen = costs.depths([chances], 0 if costs.needs_plain_step else 8)[0] if depth is None else depth
         right = next(n for n in range(chosen + 2) if n > chosen or rng.random() > rate)
         for n in range(min(right, chosen) + 1):
-            odds.learn("guess", n < right)
+            rates.learn("guess", n < right)
         cost = 1 + row_cost * chosen
-        pace.time_step(1 + chosen, chosen > 0, cost * rng.uniform(0.8, 1.2) * (1 + step // 500 % 2))
+        costs.time_step(1 + chosen, chosen > 0, cost * rng.uniform(0.8, 1.2) * (1 + step // 500 % 2))
         tokens, spent = tokens + 1 + min(right, chosen), spent + cost
     return tokens / spent
 
@@ -31,7 +31,7 @@ def test_the_depth_is_near_the_best_and_never_much_worse_than_none(row_cost, rat
 
 
 def test_room_goes_to_the_likeliest_tokens():
-    assert Pace().depths([[0.9, 0.8, 0.7], [0.85, 0.5], [], [0.01]], 3, fixed=True) == [2, 1, 0, 0]
+    assert DraftCostModel().depths([[0.9, 0.8, 0.7], [0.85, 0.5], [], [0.01]], 3, fixed=True) == [2, 1, 0, 0]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -42,11 +42,11 @@ def test_lookup(seed):
         return next(n for n in range(end + 1) if n == end or tokens[end - 1 - n] != tokens[-1 - n])
 
     while len(tokens) < 300:
-        draft, matched = lookup(tokens, 5)
-        best = max((min(match(end), LONGEST) for end in range(1, len(tokens))), default=0)
-        assert bool(draft) == (best >= SHORTEST)
+        draft, matched = lookup.guess(tokens, 5)
+        best = max((min(match(end), MAX_SEARCHED_MATCH) for end in range(1, len(tokens))), default=0)
+        assert bool(draft) == (best >= MIN_MATCH)
         assert not draft or any(match(e) >= matched and tokens[e : e + 5] == draft for e in range(1, len(tokens)))
-        if longest < SHORTEST:  # it had no source to stay with
+        if longest < MIN_MATCH:  # it had no source to stay with
             assert matched == best
         tokens += draft[: rng.randrange(4)] or [rng.randrange(6)]
         longest = matched

@@ -1,4 +1,4 @@
-"""The scheduler, over real tiny models on the CPU."""
+"""The engine's loop, over real tiny models on the CPU."""
 
 import logging
 import math
@@ -13,8 +13,8 @@ from support.converted import TOKENS, tiny_file
 from support.scripted import PATIENCE
 
 from outcrop.config import Config
+from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Progress, Request, Token
-from outcrop.engine.scheduler import Scheduler
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
 from outcrop.sampling import Sampling
@@ -33,7 +33,8 @@ def seeded(seed, prompt=PROMPT, max_tokens=20):
 class Answer:
     """A submitted request. The engine is held at the first event of the type `pause`, until `resume` is set."""
 
-    def __init__(self, scheduler, request, pause=()):
+    def __init__(self, scheduler, request, pause=(), watch=lambda event: None):
+        self.watch = watch
         self.events, self.pause = [], pause
         self.paused, self.resume, self.ended = threading.Event(), threading.Event(), threading.Event()
         self.cancel = scheduler.submit(request, self.emit)
@@ -41,6 +42,7 @@ class Answer:
         assert not pause or self.paused.wait(PATIENCE)
 
     def emit(self, event):
+        self.watch(event)
         self.events.append(event)
         if isinstance(event, self.pause):
             self.paused.set()
@@ -66,7 +68,7 @@ def serving(name=MODEL, **options):
     """Also checks that every request ends exactly once, with its last event."""
     options = {"device": "cpu", "threads": 1, "kv": "f32", "deterministic": True, "prefill": 16} | options
     with ModelFile(tiny_file(name)) as file:
-        scheduler = Scheduler(file, Config(**{"max_context": 256, "cache_spill_mib": 0} | options))
+        scheduler = EngineLoop.open(file, Config(**{"max_context": 256, "cache_spill_mib": 0} | options))
         scheduler.answers = []
         try:
             yield scheduler

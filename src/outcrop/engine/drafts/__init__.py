@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at each answer's next few tokens, which one step then verifies together."""

@@ -1,0 +1,107 @@
+"""Drafts from a model's multi-token prediction (MTP) head, which guesses one token in each run."""
+
+from collections.abc import Hashable
+
+from outcrop.engine.drafts.cost_model import AcceptRates, DraftCostModel
+from outcrop.engine.drafts.draft import Draft
+from outcrop.engine.sequence import Sequence
+from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.work import BatchItem, DraftStep, Result
+
+PRIOR_RATE = 0.8  # A head is taken to be right this often, until that has been measured.
+CONFIDENCE_BANDS = 5  # Each band of the head's own confidence has its own accept rate.
+
+
+def _depth_kind(depth: int) -> Hashable:
+    """The first and second guesses have an accept rate each, and all later ones share a third."""
+    return "head", min(depth, 2)
+
+
+class MtpRound:
+    """The runs of the head before one step. They replace the drafts from lookups that the head is likely to beat.
+
+    Each run adds a token to every draft that is still growing. It writes only to state buffers that the step will
+    overwrite anyway, so a round can be given up at any time. Only the engine's thread may call it.
+    """
+
+    def __init__(
+        self,
+        drafts: dict[Sequence, Draft],
+        spare_states: list[int],
+        max_sequences: int,
+        min_confidence: float,
+        rates: AcceptRates,
+        costs: DraftCostModel,
+    ) -> None:
+        """The step has room for as many draft tokens as there are `spare_states`."""
+        self.runs = 0
+        self._drafts = drafts
+        self._min_confidence = min_confidence
+        self._rates = rates
+        self._costs = costs
+        first_rate = rates.of(_depth_kind(0), PRIOR_RATE)
+        beaten = [
+            sequence
+            for sequence, draft in drafts.items()
+            if draft.max_tokens and first_rate > max(draft.chances, default=0)
+        ]
+        self._spare_states = dict(zip(beaten[:max_sequences], spare_states, strict=False))
+        self._growing = list(self._spare_states)
+        self._max_rows = len(drafts) + len(spare_states)
+        # These describe the step as it would be with the guesses so far.
+        self._rows = len(drafts)
+        self._expected_tokens = float(len(drafts))
+        self._best_chance = 1.0  # that a draft which is still growing is right to its end
+
+    def next(self, min_runs: float) -> DraftStep | None:
+        """Returns the next run, or None if there is nothing to guess, or after `min_runs` if a guess would not pay."""
+        del self._growing[self._max_rows - self._rows :]
+        if not self._growing:
+            return None
+        chance = self._best_chance * self._rates.of(_depth_kind(self.runs), PRIOR_RATE)
+        share_of_run = 1 / len(self._growing)
+        optional = self.runs >= min_runs
+        if optional and not self._costs.pays(chance, self._rows, self._expected_tokens, self.runs, share_of_run):
+            return None
+        if not self.runs:
+            for sequence in self._growing:
+                self._drafts[sequence] = Draft(self._drafts[sequence].max_tokens)
+        return DraftStep([self._item(sequence) for sequence in self._growing])
+
+    def _item(self, sequence: Sequence) -> BatchItem:
+        """The first run reads the committed state. Then the head's state alternates between two other buffers."""
+        draft = self._drafts[sequence]
+        committed, scratch = sequence.memory.slots
+        spare = self._spare_states[sequence]
+        if not draft.tokens:
+            states = [committed, scratch]
+        elif len(draft.tokens) % 2:
+            states = [scratch, spare]
+        else:
+            states = [spare, scratch]
+        memory = SequenceMemory(states, sequence.memory.pages, sequence.memory.length + len(draft.tokens))
+        sample = sequence.sample_spec(draft.tokens)
+        draft.samples.append(sample)
+        return BatchItem(sequence.tokens, memory, 1, [sample], drafts=draft.tokens)
+
+    def finish(self, result: Result) -> None:
+        self._costs.time_head(result.cost.busy_ns / 1e9)
+        depth_kind = _depth_kind(self.runs)
+        guessed = self._growing
+        self.runs += 1
+        self._growing = []
+        self._best_chance = 0.0
+        for sequence, token, confidence in zip(guessed, result.tokens, result.confidences, strict=True):
+            usable = token >= 0 and token not in sequence.request.end_tokens and confidence >= self._min_confidence
+            if not usable:
+                # This counts as a wrong guess, or a head that never gives a draft would be run for ever.
+                self._rates.learn(depth_kind, right=False)
+                continue
+            confidence_kind = ("confidence", int(CONFIDENCE_BANDS * confidence))
+            draft = self._drafts[sequence]
+            draft.add(token, self._rates.of(confidence_kind, max(confidence, 0.5)), confidence_kind, depth_kind)
+            self._rows += 1
+            self._expected_tokens += draft.chances[-1]
+            self._best_chance = max(self._best_chance, draft.chances[-1])
+            if self.runs < draft.max_tokens:
+                self._growing.append(sequence)

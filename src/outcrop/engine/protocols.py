@@ -1,0 +1,52 @@
+"""What the scheduler asks of its neighbours. Tests give it stand-ins that need no weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop.cache.query import Query
+from outcrop.cache.slots import Slot
+from outcrop.runner.work import Limits
+
+
+class RunnerView(Protocol):
+    """A `Runner` without `run`: the scheduler only says what is to be run."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def can_refill(self) -> bool: ...
+
+    def logits(self, sample: int) -> NDArray[np.float32]: ...
+
+    def read_ahead(self, tokens: Sequence[int], start: int, end: int) -> None: ...
+
+    def close_window(self) -> None: ...
+
+
+class SpareStates(Protocol):
+    def borrow(self) -> list[int]: ...
+
+
+class SlotCache(Protocol):
+    """The part of `PromptCache` that running sequences use."""
+
+    @property
+    def states(self) -> SpareStates: ...
+
+    def acquire(self, query: Query, /) -> Slot | None: ...
+
+    def grow(self, slot: Slot, length: int, /) -> bool: ...
+
+    def shared_prefix(self, query: Query, slot: Slot, /) -> int: ...
+
+    def add_checkpoint(self, slot: Slot, position: int, /) -> None: ...
+
+    def checkpoints_due(self, slot: Slot, count: int, /) -> Mapping[int, int]: ...
+
+    def commit(self, slot: Slot, count: int, state: int | None = None, /) -> None: ...
+
+    def release(self, slot: Slot, tokens: list[int], /) -> None: ...
