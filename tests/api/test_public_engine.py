@@ -180,7 +180,7 @@ def test_text_is_realigned_and_marked_unless_it_opts_out(engine, stand_in):
 
 def test_chat_gives_reasoning_and_calls_apart(engine, stand_in):
     stand_in.script = [THINK, *b'Hm.</think>So.<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>']
-    tools = [{"type": "function", "function": {"name": "f"}}]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {}}}}}]
     chunks = list(engine.chat([{"role": "user", "content": "hi"}], tools=tools))
     first, *_, last = deltas = [delta for chunk in chunks for delta in chunk.tool_calls]
     assert ("".join(c.reasoning for c in chunks), text(chunks), chunks[-1].finish_reason) == (

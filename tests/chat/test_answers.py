@@ -5,11 +5,11 @@ import random
 from itertools import pairwise
 
 import pytest
-from support.chatting import ask, joined, play, refused, tool
+from support.chatting import ask, joined, play, refused, say, tool
 
-from outcrop.chat import formats
 from outcrop.chat.answer.format import AnswerFormat
-from outcrop.chat.answer.parser import Parser
+from outcrop.chat.answer.parser import AnswerParser
+from outcrop.chat.dialects import DIALECTS, QWEN_XML
 from outcrop.chat.tools import read_tools
 
 STRING = {"type": "string"}
@@ -24,8 +24,8 @@ def xml(name, **values):
 
 
 def parse(expected, pieces, finished=True):
-    parser = Parser(expected)
-    steps = [*map(parser.feed, pieces), parser.feed("", last=True, finished=finished)]
+    parser = AnswerParser(expected)
+    steps = [*(parser.feed(piece.encode()) for piece in pieces), parser.end(finished=finished)]
     calls = joined([delta for step in steps for delta in step.calls])
     return "".join(step.reasoning for step in steps), "".join(step.text for step in steps), calls
 
@@ -67,7 +67,8 @@ def test_row_12_parallel_calls_in_each_format(load, family, text):
     assert (answer.finish, len(set(answer.ids))) == ("tool_calls", 2)
     assert refused(runtime, ask(tools=TOOLS), text) is None
     assert refused(runtime, ask(tools=TOOLS), text.replace("path", "oath")).startswith("oath")
-    assert "stop" in refused(runtime, ask(tools=TOOLS, parallel_tool_calls=False), text)
+    alone = say(runtime, ask(tools=TOOLS, parallel_tool_calls=False), runtime.tokenizer.encode(text))
+    assert (alone.text, alone.calls, alone.finish) == ("OK.", CALLS[:1], "tool_calls")
 
 
 @pytest.mark.parametrize("lead", ["{", "<|python_tag|>{", '{"type": "function", '])
@@ -176,21 +177,23 @@ def test_markup_that_is_not_a_call_is_text(load):
         assert read(runtime, text, **fields).text == text
 
 
-FORMATS = [each for each in vars(formats).values() if isinstance(each, formats.Format)]
-
-
-@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.sign)
-def test_any_text_parses_alike_however_it_is_cut(form):
-    rng, closed = random.Random(0), 0
+@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+def test_any_text_parses_alike_however_it_is_cut(dialect):
+    rng, closed, form = random.Random(0), 0, dialect.calls
     tools = tuple(read_tools(TOOLS).values())
-    whole = xml("write", path="a", n="[1]") if form.xml else form.openers[0] + form.write([c[:2] for c in CALLS])
-    scraps = [*form.openers, *form.tails, "<think>", "</think>", "</parameter>\n", "<parameter=n>", *'\n "\\{}[]<,é']
+    in_json = form.openers[0] + form.write([call[:2] for call in CALLS])
+    whole = xml("write", path="a", n="[1]") if dialect is QWEN_XML else in_json
+    scraps = [*form.openers, *form.tails, form.closer, "<think>", "</think>", "[/THINK]", "</parameter>\n", "```"]
+    scraps += ["<parameter=n>", '{"arguments": {}', *'\n "\\{}[]<,é`']
     for _ in range(600):
         a, b = sorted(rng.choices(range(len(whole)), k=2))
         text = "".join(rng.choices([*scraps, whole[:a], whole[:b], whole[a:], *[whole] * 6], k=rng.randrange(7)))
-        expected = AnswerFormat(reasoning=rng.choice(["open", "possible", "over"]), format=form, tools=tools)
+        reasoning = rng.choice(["open", "possible", "over"]) if dialect.reasoning else "over"
+        expected = AnswerFormat(reasoning=reasoning, dialect=dialect, tools=tools, parallel_calls=rng.random() < 0.8)
+        finished = rng.random() < 0.8
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=4)), len(text)]
-        result = parse(expected, [text])
-        assert parse(expected, text) == parse(expected, [text[a:b] for a, b in pairwise(cuts)]) == result, text
+        result = parse(expected, [text], finished)
+        assert parse(expected, text, finished) == result, text
+        assert parse(expected, [text[a:b] for a, b in pairwise(cuts)], finished) == result, text
         closed += sum(isinstance(json.loads(arguments), dict) for _, arguments, done in result[2] if done)
     assert closed > 50

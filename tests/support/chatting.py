@@ -1,6 +1,7 @@
 """Real chat templates over a vocabulary of bytes, and answers played through their guide and parser."""
 
 import json
+import random
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from outcrop.chat.conversation import Conversation
 from outcrop.config import Config
 from outcrop.engine.request import Finished, Timings, Token
 from support import llamacpp
-from support.scripted import END, METADATA, TOKENS, write_model
+from support.scripted import END, METADATA, TOKENS, obey, permits, write_model
 
 TEMPLATES = {
     "qwen-xml": "Qwen3.5-4B",
@@ -26,7 +27,7 @@ TEMPLATES = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 CONTROLS = ["<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
-WORDS = ["</think>", "<tool_call>", "</tool_call>", '>\n{"']
+WORDS = ["</think>", "<tool_call>", "</tool_call>", '>\n{"', ']{"m']
 
 
 def source(name):
@@ -37,11 +38,12 @@ def source(name):
     return (llamacpp.source() / f"models/templates/{name}.jinja").read_text()
 
 
-def load(folder, template, **options):
-    """The scripted scheduler must be installed."""
-    changes = {
-        "tokenizer.ggml.tokens": TOKENS + CONTROLS + WORDS,
-        "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3] * len(CONTROLS) + [4] * len(WORDS),
+def load(folder, template, words=(), metadata=None, **options):
+    """The scripted scheduler must be installed. `words` are more tokens."""
+    words = [*WORDS, *words]
+    changes = (metadata or {}) | {
+        "tokenizer.ggml.tokens": TOKENS + CONTROLS + words,
+        "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3] * len(CONTROLS) + [4] * len(words),
         "tokenizer.chat_template": source(template),
     }
     return Runtime(write_model(folder / "m.gguf", changes), Config(**{"max_context": 2**20} | options))
@@ -56,10 +58,6 @@ def ask(**fields):
     return Conversation(**{"messages": [{"role": "user", "content": "Go."}]} | fields)
 
 
-def permits(mask, token):
-    return mask is None or (token // 32 < len(mask) and bool(mask[token // 32] >> token % 32 & 1))
-
-
 def refused(runtime, conversation, text):
     """The rest of the text from the first token that the guide does not allow, or None if it can all be said."""
     guide = runtime.prepare_chat(conversation).request.guide
@@ -67,8 +65,19 @@ def refused(runtime, conversation, text):
     for place, token in enumerate(tokens):
         if not permits(guide.allowed(), token):
             return runtime.tokenizer.decode(tokens[place:-1])
-        guide.accept(token)
+        if guide.accept(token) != token:
+            return runtime.tokenizer.decode(tokens[place:-1])
     return None
+
+
+def say(runtime, conversation, tokens, **options):
+    """The answer that a client gets from a model that wants to say these tokens and end, but obeys the mask."""
+    generation, rng, said = runtime.prepare_chat(conversation, **options), random.Random(0), []
+    for wanted in [*tokens, *[END] * 200]:
+        if (token := obey(generation.request.guide, wanted, rng)) == END:
+            return play(generation, said)
+        said.append(token)
+    return play(generation, said, "limit")
 
 
 def play(generation, tokens, reason="eos"):

@@ -21,7 +21,7 @@ class Prompt:
         """The request's field that holds the whole answer to a grammar, if there is one."""
         if self.answer_format.constraint:
             return self.answer_format.constraint.field
-        return "tool_choice" if self.answer_format.choice == "required" else None
+        return "tool_choice" if self.answer_format.tool_choice == "required" else None
 
 
 def checked_parts(content: str | Sequence[int | str], vocab_size: int) -> list[int | str]:

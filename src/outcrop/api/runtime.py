@@ -16,7 +16,7 @@ from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
 from outcrop.api.supervisor import OpenLoop, Supervisor
 from outcrop.chat import infill
-from outcrop.chat.answer.constraint import guide
+from outcrop.chat.answer.constraint import constrain
 from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.chat.prompt.prompter import Prompter
@@ -224,7 +224,7 @@ class Runtime:
             scope=server.scope,
             root=root,
             turns=turns,
-            guide=guide(prompt.answer_format, lambda: self._grammars, self.tokenizer),
+            guide=constrain(prompt.answer_format, lambda: self._grammars, self.tokenizer),
             score_prompt=server.score_prompt,
         )
         return Generation(request, chosen.stop, self.tokenizer, self.supervisor.submit, prompt.answer_format)

@@ -2,27 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
+from outcrop.chat import schemas
 from outcrop.chat.conversation import Json
+from outcrop.chat.syntax.markup import MAX_NAME, NAME_CHARACTER
 from outcrop.errors import RequestError
 
-WORD = re.compile(r"[\w.:/-]{1,256}")  # a name that every format can hold
-MAX_TOOLS, MAX_VARIANTS = 1024, 256
-TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-
-
-def type_of(value: object) -> str:
-    return TYPES.get(type(value), "null")
-
-
-def _typed(schema: Json, key: str, kind: type) -> Any:
-    """Schemas are not validated, so a keyword of the wrong type counts as absent."""
-    return value if isinstance(value := schema.get(key), kind) else kind()
+VALID_NAME = re.compile(f"{NAME_CHARACTER}{{1,{MAX_NAME}}}")
+MAX_TOOLS = 1024
+NO_DEFAULT = object()
 
 
 @dataclass(frozen=True)
@@ -40,73 +32,72 @@ class Tool:
         return {"type": "function", "function": function}
 
     @cached_property
+    def shapes(self) -> list[Json]:
+        """The objects of which the arguments are one. A tool whose list of properties is empty takes no arguments."""
+        shapes: list[Json] = []
+        for variant in schemas.variants(self.parameters, self.parameters):
+            closed = {"additionalProperties": False} if variant.get("properties") == {} else {}
+            shapes.append({**closed, **variant, "type": "object"})
+        return shapes
+
+    @cached_property
+    def merged_shape(self) -> Json:
+        """One object that allows all that the shapes do, for a syntax that has no unions of arguments."""
+        options: dict[str, dict[int, object]] = {}
+        for shape in self.shapes:
+            for key, schema in schemas.properties(shape).items():
+                options.setdefault(key, {})[id(schema)] = schema
+        properties = {}
+        for key, by_id in options.items():
+            distinct = list(by_id.values())
+            properties[key] = distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+        always = set.intersection(*(set(schemas.required(shape)) for shape in self.shapes))
+        return {"properties": properties, "required": [key for key in properties if key in always]}
+
+    @property
     def properties(self) -> dict[str, Any]:
-        return dict(_typed(self.parameters, "properties", dict))
+        properties: dict[str, Any] = self.merged_shape["properties"]
+        return properties
 
     @cached_property
-    def required(self) -> list[Any]:
-        return list(_typed(self.parameters, "required", list))
+    def required(self) -> frozenset[str]:
+        return frozenset(self.merged_shape["required"])
 
     @cached_property
-    def _defaults(self) -> dict[str, Any]:
-        """For each argument, the value that leaving it out stands for, or `...`."""
-        return {
-            key: schema.get("default", ...) if isinstance(schema, dict) and key not in self.required else ...
-            for key, schema in self.properties.items()
-        }
+    def takes_others(self) -> bool:
+        return any(map(schemas.takes_others, self.shapes))
+
+    def takes(self, key: str, written: Collection[str]) -> bool:
+        """Whether this argument may follow those."""
+        return key not in written and (key in self.properties or self.takes_others)
+
+    def missing(self, written: Collection[str]) -> bool:
+        """Whether a required argument is not among those."""
+        return not self.required.issubset(written)
 
     def variants(self, key: str) -> list[Json]:
-        """The schemas of which an argument fits one, without unions or references. Each has at most one `type`."""
-        budget = iter(range(MAX_VARIANTS))  # references can form cycles
+        """The schemas of which an argument fits one."""
+        other = self.shapes[0].get("additionalProperties")
+        return schemas.variants(self.properties.get(key, other), self.parameters)
 
-        def expand(schema: object) -> Iterator[Json]:
-            if not isinstance(schema, dict) or next(budget, None) is None:
-                yield {}
-                return
-            rest = {k: v for k, v in schema.items() if k not in ("$ref", "anyOf", "oneOf", "allOf")}
-            if reference := _typed(schema, "$ref", str):
-                target: Any = self.parameters
-                for step in reference.split("/")[1:]:
-                    target = target.get(step) if isinstance(target, Mapping) else None
-                options = [target]
-            elif kinds := _typed(rest, "type", list):
-                options = [{"type": kind} for kind in kinds]
-                del rest["type"]
-            else:
-                options = [*_typed(schema, "anyOf", list), *_typed(schema, "oneOf", list)]
-                options = options or _typed(schema, "allOf", list)[:1]
-            if not options:
-                yield rest
-            for option in options:
-                yield from ({**variant, **rest} for variant in expand(option))
-
-        return list(islice(expand(self.properties.get(key)), MAX_VARIANTS))
-
-    def types(self, key: str) -> set[str]:
-        """The JSON types that an argument may have. Integers count as numbers."""
-        found = set[str]()
-        for variant in self.variants(key):
-            if values := choices(variant):
-                found.update(map(type_of, values))
-            elif kind := _typed(variant, "type", str):
-                found.add("number" if kind == "integer" else kind)
-            else:
-                found.update(TYPES.values(), ["null"])
-        return found
+    @cached_property
+    def _defaults(self) -> dict[str, object]:
+        """For each argument, the value that leaving it out stands for."""
+        defaults = dict.fromkeys(self.properties, NO_DEFAULT)
+        for key, schema in self.properties.items():
+            if isinstance(schema, dict) and key not in self.required:
+                defaults[key] = schema.get("default", NO_DEFAULT)
+        return defaults
 
     def tidy(self, arguments: Json) -> Json:
         """A past call's arguments in the schema's order and without defaults, however the client rewrote them."""
         tidied = {}
         for key, default in self._defaults.items():
-            if key in arguments and (type(value := arguments[key]) is not type(default) or value != default):
-                tidied[key] = value
+            if key in arguments and (type(arguments[key]) is not type(default) or arguments[key] != default):
+                tidied[key] = arguments[key]
         for key in sorted(arguments.keys() - self._defaults.keys(), key=str):
             tidied[key] = arguments[key]
         return tidied
-
-
-def choices(schema: Json) -> list[Any]:
-    return [schema["const"]] if "const" in schema else list(_typed(schema, "enum", list))
 
 
 def as_json(value: object, field: str) -> str:
@@ -124,14 +115,14 @@ def read_tools(given: Sequence[Json]) -> dict[str, Tool]:
         function = entry.get("function") if isinstance(entry, Mapping) else None
         if not isinstance(function, Mapping):
             raise RequestError(f'tools[{place}] must be like {{"type": "function", "function": {{"name": ...}}}}.')
-        name, description = function.get("name"), function.get("description") or ""
-        parameters = function.get("parameters") or {"type": "object", "properties": {}}
-        if not isinstance(name, str) or not WORD.fullmatch(name) or name in tools:
+        name = function.get("name")
+        if not isinstance(name, str) or not VALID_NAME.fullmatch(name) or name in tools:
             raise RequestError(f"tools[{place}] needs a name of its own, of up to 256 letters, digits and _-.:/ signs.")
+        description = function.get("description") or ""
+        parameters = function.get("parameters") or {"type": "object", "properties": {}}
         if not isinstance(description, str) or not isinstance(parameters, Mapping):
             raise RequestError(f"The tool {name} needs text as its description, and a JSON schema as its parameters.")
         as_json(parameters, f"The schema of the tool {name}")
-        tools[name] = Tool(
-            name, description, parameters, bool(function.get("strict")), bool(entry.get("defer_loading"))
-        )
+        strict = bool(function.get("strict"))
+        tools[name] = Tool(name, description, parameters, strict, deferred=bool(entry.get("defer_loading")))
     return tools

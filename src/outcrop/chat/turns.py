@@ -6,6 +6,7 @@ from os.path import commonprefix
 
 import numpy as np
 
+from outcrop.chat.dialects import REASONING_OPENERS
 from outcrop.chat.prompt.template import Template
 from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.errors import OutcropError
@@ -33,7 +34,9 @@ class Turns:
 
     def _marker(self, text: str) -> list[int]:
         """From the opening control token, without what depends on the turn: thinking, and space that text may join."""
-        ids = self._tokenizer.encode(text.partition("<think>")[0].rstrip())
+        for opener in REASONING_OPENERS:
+            text = text.partition(opener)[0]
+        ids = self._tokenizer.encode(text.rstrip())
         while ids and (ids[0] in self._tokenizer.end_tokens or not self._tokenizer.is_control(ids[0])):
             del ids[0]
         return ids

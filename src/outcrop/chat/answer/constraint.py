@@ -1,9 +1,9 @@
-"""Holds an answer to its grammar, its tools and its reasoning budget, and leaves the rest of it free."""
+"""The mask: holds an answer to its schema, its tools' arguments and its reasoning budget, and leaves the rest free."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.chat.answer.format import AnswerFormat
-from outcrop.chat.formats import NAME
+from outcrop.chat.answer.parser import AnswerParser
+from outcrop.chat.syntax.calls import Entry
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.errors import RequestError
 
@@ -21,123 +22,213 @@ if TYPE_CHECKING:
     from outcrop.chat.answer.grammar import Grammars
 
 Mask = NDArray[np.uint32]
-TAIL = 512  # bytes in which a marker is looked for
+TOKEN_BYTES = array("i").itemsize
 
 
-def _mask(size: int, tokens: Sequence[int]) -> Mask:
-    mask = np.zeros((size + 31) // 32, np.uint32)
+def _mask(vocabulary_size: int, tokens: Iterable[int]) -> Mask:
+    mask = np.zeros((vocabulary_size + 31) // 32, np.uint32)
     for token in tokens:
         mask[token // 32] |= 1 << token % 32
     return mask
 
 
-def _trigger(expected: AnswerFormat) -> re.Pattern[bytes]:
-    """Matches up to where the grammar of the calls takes over. An unmarked call is known by its tool's name."""
-    form = expected.format
-    pattern = "|".join(map(re.escape, form.openers))
-    if "" in form.openers:
-        heads, names = (head.partition(NAME)[0] for head in form.heads), (tool.name for tool in expected.tools)
-        pattern = rf'\A\s*(?:{pattern})(?=(?:{"|".join(map(re.escape, heads))})(?:{"|".join(map(re.escape, names))})")'
-    return re.compile(pattern.encode())
+def _packed(tokens: Iterable[int]) -> bytes:
+    """Packed ids are immutable, and quick to extend and compare."""
+    return array("i", tokens).tobytes()
 
 
-class AnswerGuide:
-    """A `TokenConstraint`. While several grammars could still fit, a token is allowed if one of them takes it."""
+def spell(tokenizer: Tokenizer, data: bytes) -> list[int]:
+    """Plain tokens for these bytes; one for each byte where the tokenizer would normalise the text."""
+    return tokenizer.spell(data) or [token for byte in data for token in tokenizer.spell(bytes([byte]))]
 
-    def __init__(self, expected: AnswerFormat, grammars: Grammars, tokenizer: Tokenizer) -> None:
-        self._expected, self._grammars, self._tokenizer = expected, grammars, tokenizer
-        self._demanded: list[LLMatcher] = []  # the answer must fit one of these from its start
-        self._lazy: tuple[re.Pattern[bytes], LLMatcher] | None = None
-        if expected.constraint:
-            self._demanded.append(grammars.answer(expected.constraint))
-        if expected.tools:
-            lazy = expected.choice == "auto" and not expected.constraint
-            calls = grammars.calls(expected.format, expected.tools, parallel=expected.parallel, opened=lazy)
-            if lazy:
-                self._lazy = _trigger(expected), calls
-            else:
-                self._demanded = [*self._demanded * (expected.choice == "auto"), calls]
-        # A turn that owes an answer of some form must not end inside its reasoning.
-        self._thinking_mask = ~_mask(len(tokenizer), list(tokenizer.end_tokens)) if self._demanded else None
-        openers = [tokenizer.special[each] for each in expected.format.openers if each in tokenizer.special]
-        self._text_mask = ~_mask(len(tokenizer), openers) if expected.choice == "none" and openers else None
-        self._phase, self._spent, self._tail = expected.reasoning, 0, b""
+
+class Grammar:
+    """Owns a copy of a matcher, and moves it to whatever path of packed tokens it is asked about. One thread uses it.
+
+    So an answer and its drafts share one matcher, whose lexer states are built only once.
+    """
+
+    def __init__(self, shared: LLMatcher) -> None:
+        self._matcher = shared.deep_copy()
+        self._path = b""
+
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error()
+
+    def fits(self, path: bytes) -> bool:
+        if not path.startswith(self._path):
+            length = min(len(path), len(self._path))
+            differ = np.frombuffer(path[:length], np.int32) != np.frombuffer(self._path[:length], np.int32)
+            shared = int(differ.argmax()) * TOKEN_BYTES if differ.any() else length
+            self._matcher.rollback((len(self._path) - shared) // TOKEN_BYTES)
+            self._path = path[:shared]
+        tokens = array("i", path[len(self._path) :]).tolist()
+        taken = self._matcher.try_consume_tokens(tokens) if tokens else 0
+        self._path = path[: len(self._path) + taken * TOKEN_BYTES]
+        return taken == len(tokens) and not self._matcher.is_error()
+
+    def allowed(self, path: bytes) -> Mask | None:
+        """None if the path does not fit, or if the grammar has proved too costly."""
+        if not self.fits(path):
+            return None
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        return None if self._matcher.is_error() else mask
+
+
+class AnswerConstraint:
+    """A `TokenConstraint`. It is built on the caller's thread, and then used only by the engine's.
+
+    It owns a parser, which alone knows where the answer is. `_paths` has the grammars that apply there, each with the
+    tokens that it has to take. A token is allowed if one of them allows it.
+    """
+
+    def __init__(self, answer_format: AnswerFormat, grammars: Callable[[], Grammars], tokenizer: Tokenizer) -> None:
+        self._format = answer_format
+        self._tokenizer = tokenizer
+        self._syntax = answer_format.dialect.calls
+        self._reasoning = answer_format.dialect.reasoning
+        self._parser = AnswerParser(answer_format)
+        self._only_end = _mask(len(tokenizer), tokenizer.end_tokens)
+        self._no_opener = self._mask_without_openers() if answer_format.tool_choice == "none" else None
+        self._calls = Grammar(grammars().calls(answer_format)) if answer_format.tools else None
+        self._demands: dict[Grammar, bytes] = {}  # The answer's text must fit one of these from its start.
+        if answer_format.constraint:
+            schema = Grammar(grammars().answer(answer_format.constraint))
+            if answer_format.tool_choice != "required":
+                self._demands[schema] = b""
+        if self._calls and answer_format.demanded:
+            self._demands[self._calls] = self._path_to(None)
+        self._paths = {} if self._parser.thinking else self._demands
+        if self._paths and self._reasoning and answer_format.reasoning == "possible" and answer_format.reasoning_budget:
+            self._paths = self._paths | {Grammar(grammars().exactly(self._reasoning.opener)): b""}
+        self._entry: Entry | None = None  # This is the parser's entry that `_paths` follows.
         self._forced: Sequence[int] = ()
-        self._matchers = [each.deep_copy() for each in self._demanded if self._phase != "open"]
-        if self._matchers and self._phase == "possible" and expected.budget:
-            self._matchers.append(grammars.exactly(expected.thoughts.opener).deep_copy())
+        self._reasoning_tokens = 0
+        self._draft: tuple[list[int], AnswerConstraint] | None = None  # This is the latest draft, and its state.
+
+    def _mask_without_openers(self) -> Mask | None:
+        special = self._tokenizer.special
+        openers = [special[opener] for opener in self._syntax.openers if opener in special] if self._syntax else []
+        return ~_mask(len(self._tokenizer), openers) if openers else None
+
+    def _path_to(self, entry: Entry | None) -> bytes:
+        assert self._syntax
+        text = self._parser.bytes_from(entry.offset) if entry else b""
+        return _packed(spell(self._tokenizer, self._syntax.prelude(self._format.tools, entry).encode() + text))
+
+    def _is_promised(self) -> bool:
+        """Whether the request was promised that what is being written fits its grammar."""
+        return self._format.demanded or (self._entry is not None and self._entry.tool.strict)
 
     def allowed(self, ahead: Sequence[int] = ()) -> Mask | None:
         if ahead:
-            draft = copy(self)
-            draft._matchers = [matcher.deep_copy() for matcher in self._matchers]
-            for token in ahead:
-                draft.accept(token)
-            return draft.allowed()
+            return self._after(list(ahead)).allowed()
         if self._forced:
             return _mask(len(self._tokenizer), self._forced[:1])
-        if self._matchers:
-            masks = [np.frombuffer(matcher.compute_bitmask(), np.uint32) for matcher in self._matchers]
-            if not any(matcher.is_error() for matcher in self._matchers):
-                mask: Mask = np.bitwise_or.reduce(masks)
-                return mask
-            self._give_up(self._matchers)
-        return self._thinking_mask if self._phase == "open" else self._text_mask
+        if self._paths:
+            return self._allowed_by_grammars()
+        if self._parser.is_done:
+            return self._only_end
+        if self._format.demanded and not self._parser.thinking and not self._parser.may_end:
+            return ~self._only_end
+        if self._no_opener is not None and not self._parser.thinking and not self._parser.in_code():
+            return self._no_opener
+        return None
 
-    def _give_up(self, failed: list[LLMatcher]) -> None:
-        """A grammar can prove too costly midway. That only ends the answer if its form was promised."""
-        self._matchers = []
-        if self._demanded or any(tool.strict for tool in self._expected.tools):
-            reason = " ".join(next(filter(None, (each.get_error() for each in failed)), "").split())[:200]
+    def _after(self, ahead: list[int]) -> AnswerConstraint:
+        """The state after a draft. The engine asks about each of a draft's prefixes in turn, so one state is kept."""
+        if self._draft and self._draft[0] == ahead[: len(self._draft[0])]:
+            taken, state = self._draft
+        else:
+            taken = []
+            state = copy(self)
+            state._parser = self._parser.fork()
+        for token in ahead[len(taken) :]:
+            state.accept(token)
+        self._draft = (ahead, state)
+        return state
+
+    def _allowed_by_grammars(self) -> Mask | None:
+        paths = {}
+        union = None if self._is_promised() else self._only_end  # A call that the model ends early is reported as cut.
+        for grammar, path in self._paths.items():
+            mask = grammar.allowed(path)
+            if mask is not None:
+                paths[grammar] = path
+                union = mask if union is None else union | mask
+        if not paths and self._is_promised():
+            error = " ".join(" ".join(grammar.error for grammar in self._paths).split())
+            reason = error[:200] or "the model wrote past it"
             raise RequestError(f"The answer's schema or grammar failed midway ({reason}). Simplify it.")
+        self._paths = paths
+        return union if paths else None
 
     def accept(self, token: int) -> int:
+        self._draft = None
+        if token in self._tokenizer.end_tokens:
+            if not self._parser.thinking or self._ends_with_call():
+                return token
+            self._forced = self._closer()
+            token = self._forced[0]
         self._advance(token)
         return token
 
+    def _ends_with_call(self) -> bool:
+        """A model may go from reasoning to its calls without closing it. No grammar has held those calls."""
+        return not self._format.demanded and bool(self._parser.fork().end(finished=True).calls)
+
+    def _spelled(self, markup: str) -> list[int]:
+        if markup in self._tokenizer.special:
+            return [self._tokenizer.special[markup]]
+        return spell(self._tokenizer, markup.encode())
+
+    def _closer(self) -> list[int]:
+        assert self._reasoning
+        return self._spelled(self._reasoning.closer)
+
     def _advance(self, token: int) -> None:
-        if token in self._tokenizer.end_tokens:
-            return
-        if forced := bool(self._forced):
+        parser = self._parser
+        was_thinking = parser.thinking
+        was_forced = bool(self._forced)
+        if was_forced:
             self._forced = self._forced[1:]
-        elif before := self._matchers:
-            self._matchers = [matcher for matcher in before if matcher.consume_token(token)]
-            if not self._matchers:
-                self._give_up(before)
-        if self._phase == "over" and (self._matchers or not self._lazy):
+        elif self._paths:
+            self._paths = {grammar: path + _packed([token]) for grammar, path in self._paths.items()}
+        piece = self._tokenizer.piece(token)
+        if not self._tokenizer.is_control(token) or parser.reads(piece.decode()):
+            parser.feed(piece)
+        if parser.thinking:
+            self._paths = {}
+            if was_thinking:
+                self._reasoning_tokens += 1
+            if 0 <= self._format.reasoning_budget <= self._reasoning_tokens and not was_forced:
+                assert self._reasoning
+                self._forced = self._spelled(self._reasoning.padding) + self._closer()
+        elif was_thinking:
+            self._begin_answer()
+        if parser.entry is not self._entry:
+            self._entry = parser.entry
+            self._paths = {self._calls: self._path_to(self._entry)} if self._calls and self._entry else {}
+
+    def _begin_answer(self) -> None:
+        """The token that closed the reasoning may hold more. Only the grammars that take those bytes are left."""
+        assert self._reasoning
+        if not self._demands:
             return
-        tags, budget = self._expected.thoughts, self._expected.budget
-        self._tail = self._tail[-TAIL:] + self._tokenizer.piece(token)
-        if self._phase == "open":
-            self._spent += 1
-        elif self._phase == "possible":
-            if (start := self._tail.lstrip()).startswith(opener := tags.opener.encode()):
-                self._phase, self._tail, self._matchers = "open", start.removeprefix(opener), []
-            elif not opener.startswith(start):
-                self._phase = "over"
-        if self._phase == "open":
-            _, closed, rest = self._tail.partition(tags.closer.encode())
-            if closed:
-                self._phase, self._tail = "over", rest.lstrip()
-                if not rest and (forced or self._demanded):
-                    self._forced = self._grammars.spell(2 * tags.pad.encode())
-                self._matchers = self._started(self._demanded, self._tail) or self._started(self._demanded, b"")
-            elif 0 <= budget <= self._spent and not forced:
-                special = self._tokenizer.special.get(tags.closer)
-                closer = self._grammars.spell(tags.closer.encode()) if special is None else [special]
-                self._forced = self._grammars.spell(tags.pad.encode()) + closer
-        if self._phase == "over" and self._lazy and (found := self._lazy[0].search(self._tail)):
-            self._matchers = self._started([self._lazy[1]], self._tail[found.end() :])
-            self._tail = b"."  # any text, so that what follows is not taken for the answer's start
-
-    def _started(self, shared: list[LLMatcher], begun: bytes) -> list[LLMatcher]:
-        """A token that completes a marker may hold more. Only grammars that take those bytes are left."""
-        copies, tokens = (matcher.deep_copy() for matcher in shared), self._grammars.spell(begun)
-        return [matcher for matcher in copies if matcher.consume_tokens(tokens)]
+        begun = self._parser.bytes_from(self._parser.answer_start).lstrip()
+        if not begun:
+            self._forced = self._spelled(self._reasoning.gap)
+        tokens = _packed(spell(self._tokenizer, begun))
+        paths = {grammar: path + tokens for grammar, path in self._demands.items()}
+        self._paths = {grammar: path for grammar, path in paths.items() if grammar.fits(path)} or self._demands
 
 
-def guide(expected: AnswerFormat, grammars: Callable[[], Grammars], tokenizer: Tokenizer) -> AnswerGuide | None:
-    """None if there is nothing to enforce."""
-    limited = expected.budget >= 0 and expected.reasoning != "over"
-    needed = limited or expected.constraint or expected.tools or expected.choice == "none"
-    return AnswerGuide(expected, grammars(), tokenizer) if needed else None
+def constrain(
+    answer_format: AnswerFormat, grammars: Callable[[], Grammars], tokenizer: Tokenizer
+) -> AnswerConstraint | None:
+    """None if there is nothing to watch over. `grammars` is called only if a grammar is needed."""
+    has_rules = answer_format.constraint or answer_format.tools or answer_format.tool_choice == "none"
+    if has_rules or answer_format.reasoning != "over":
+        return AnswerConstraint(answer_format, grammars, tokenizer)
+    return None

@@ -1,27 +1,30 @@
 """Splits an answer into reasoning, text and tool calls while it is written, however it is cut into pieces.
 
-The parser is a coroutine that reads like one for a whole text. A bare `yield` waits for more.
+This is the only state machine for an answer. The mask runs one too, and applies the grammar wherever `entry` says.
 """
 
-import json
+from __future__ import annotations
+
+import codecs
 import secrets
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cache
-from typing import TypeVar
+
+import regex
 
 from outcrop.chat.answer.format import AnswerFormat
-from outcrop.chat.answer.stops import unfinished
+from outcrop.chat.answer.markdown import CodeTracker, Place
 from outcrop.chat.conversation import CallDelta
-from outcrop.chat.formats import ARGUMENTS_END, ID, KEY, NAME, VALUE_END
-from outcrop.chat.tokenizer import any_of
-from outcrop.chat.tools import WORD, Tool, choices, type_of
+from outcrop.chat.syntax.calls import NOTHING, ArgumentReader, Call, CallSyntax, Entry
+from outcrop.chat.syntax.reader import Match, NeedMore, Pattern, Reader
+from outcrop.chat.syntax.reasoning import ReasoningSyntax
+from outcrop.chat.tools import Tool
 
-T = TypeVar("T")
-Waits = Generator[None, None, T]
-Sink = Callable[[str], object]
-PYTHON = {"True": "true", "False": "false", "None": "null"}  # as some templates write past calls
-_finder = cache(any_of)
+NEWLINES = regex.compile(r"\n*+(?=[\s\S])")
+SENTENCE_ENDS = (". ", "! ", "? ")
+UNNAMED = Tool("", "", {})  # This stands for the tool of a call whose name follows its arguments.
 
 
 @dataclass
@@ -31,236 +34,384 @@ class Parsed:
     calls: list[CallDelta] = field(default_factory=list)
 
 
-def _discard(text: str) -> None:
-    """A sink that keeps nothing."""
+class Phase(Enum):
+    START = auto()  # Reasoning may open here.
+    REASONING_START = auto()
+    ANSWER_START = auto()  # Reasoning has just closed.
+    PROSE = auto()  # It is in reasoning or in text.
+    ARGUMENTS = auto()
+    CALL_END = auto()
+    NEXT_CALL = auto()
+    DONE = auto()  # Whatever still comes is left out.
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+class Proof(Enum):
+    """What must turn out true of something that looks like a call, for it to be one. It must be whole in any case."""
+
+    WHOLE = auto()
+    CLOSED = auto()  # Its closer follows it.
+    CLOSED_OR_LAST = auto()
+    LAST = auto()  # The model ends its turn with it.
 
 
-def _json_type(text: str) -> str | None:
-    try:
-        return type_of(json.loads(text, parse_constant=int))  # `int` refuses NaN and Infinity, as JSON does
-    except (ValueError, RecursionError):
-        return None
+@dataclass(frozen=True)
+class Trial:
+    """A run of calls that is held back until it is proved, and is otherwise read again as prose."""
+
+    proof: Proof
+    start: int  # The prose resumes here, at the white space before the run.
+    head_end: int
+    earlier_calls: int
+    searched: int  # The reasoning's closer does not begin between `start` and this.
 
 
-class Reader:
-    """A text that is still growing, and a place in it."""
-
-    def __init__(self) -> None:
-        self.text, self.at, self.ended = "", 0, False
-        self.starved = False  # it has looked past the end
-
-    def peek(self) -> Waits[str]:
-        """The next character, or nothing at the end."""
-        while self.at == len(self.text) and not self.ended:
-            yield
-        self.starved |= self.at == len(self.text)
-        return self.text[self.at : self.at + 1]
-
-    def skip_space(self) -> Waits[None]:
-        while (yield from self.peek()).isspace():
-            self.at += 1
-
-    def take(self, *patterns: str, exact: bool = False) -> Waits[str | None]:
-        """Reads the first pattern that fits, ignoring white space, and gives its NAME or "". Else it reads nothing."""
-        start = self.at
-        for pattern in patterns:
-            name = ""
-            for wanted in pattern if exact else "".join(pattern.split()):
-                if not exact:
-                    yield from self.skip_space()
-                if wanted in (NAME, ID):
-                    word = self.at
-                    while WORD.match((yield from self.peek())):
-                        self.at += 1
-                    name += self.text[word : self.at] * (wanted == NAME)
-                elif (yield from self.peek()) == wanted:
-                    self.at += 1
-                else:
-                    break
-            else:
-                return name
-            self.at = start
-        return None
-
-    def until(self, markers: tuple[str, ...], sink: Sink, *, trim: bool = False) -> Waits[str | None]:
-        """Passes on all before the first marker, and gives that marker, still unread. `trim` holds back the white
-        space before it, which is left unread too."""
-        words, longest = sorted(markers), max(map(len, markers), default=0)
-        while True:
-            tail = max(self.at, len(self.text) - longest)
-            certain = len(self.text) if self.ended else tail + unfinished(self.text[tail:], words)
-            found = _finder(markers).search(self.text, self.at)
-            marker = found[0] if found and found.start() <= certain else None
-            text = self.text[self.at : found.start() if found and marker else certain]
-            text = text.rstrip() if trim and (marker or not self.ended) else text
-            self.at += len(text)
-            sink(text)
-            if marker or self.ended:
-                return marker
-            yield
-
-    def json(self, sink: Sink) -> Waits[bool]:
-        """Passes on an object or array as it is written, and tells whether it was complete and valid."""
-        start, depth, inside, escaped = self.at, 0, False, False
-        while (yield from self.peek()):
-            begin = self.at
-            for character in self.text[begin:]:
-                self.at += 1
-                if inside:
-                    inside, escaped = escaped or character != '"', not escaped and character == "\\"
-                else:
-                    inside, depth = character == '"', depth + (character in "{[") - (character in "}]")
-                if not depth:
-                    sink(self.text[begin : self.at])
-                    return _json_type(self.text[start : self.at]) is not None
-            sink(self.text[begin:])
-        return False
+@cache
+def _landmarks(reasoning: ReasoningSyntax | None, calls: CallSyntax | None) -> Pattern:
+    """Matches what interrupts prose: the group `closer`, or a call's head."""
+    closer = regex.escape(reasoning.closer) if reasoning else NOTHING.pattern
+    return regex.compile(f"(?P<closer>{closer})" + (f"|{calls.first_head.pattern}" if calls else ""))
 
 
-class Parser:
-    def __init__(self, expected: AnswerFormat) -> None:
-        self._expected, self._format = expected, expected.format
-        self._tools = {tool.name: tool for tool in expected.tools}
-        self._openers = tuple(filter(None, self._format.openers)) if self._tools else ()
-        self._reader, self._out = Reader(), Parsed()
-        self._deltas = list[CallDelta]()  # not yet given out
-        self._count, self._tentative, self._finished = 0, False, False
-        self.called = False  # there were calls, and the last one closed
-        self.thinking = expected.reasoning == "open"
-        self._steps = self._answer()
+class AnswerParser:
+    """Owns the text of one answer, and what is known of it. One thread uses it, and `fork` gives an independent one.
+
+    What it has given out is never taken back. Each step either completes or raises `NeedMore`, and may be run again.
+    """
+
+    def __init__(self, answer_format: AnswerFormat) -> None:
+        self.thinking = answer_format.reasoning == "open"
+        self.answer_start = 0  # This is the offset after the reasoning's closer.
+        self.entry: Entry | None = None  # The grammar holds the text from here on.
+        self.call_count = 0
+        self.call_is_open = False  # The latest call has not been closed, and it never will be once the phase is DONE.
+        self._format = answer_format
+        self._reasoning = answer_format.dialect.reasoning
+        self._syntax = answer_format.dialect.calls if answer_format.tools else None
+        self._tools = {tool.name: tool for tool in answer_format.tools}
+        self._prose_landmarks = _landmarks(None, self._syntax) if self._syntax else None
+        self._reasoning_landmarks = _landmarks(self._reasoning, self._syntax)
+        self._reader = Reader(answer_format.begun)
+        self._undecoded = b""  # These bytes are the start of a character.
+        self._phase = {"possible": Phase.START, "open": Phase.REASONING_START}.get(answer_format.reasoning, Phase.PROSE)
+        self._searched = self._reader.at  # No landmark that is still to be judged begins before this.
+        self._code = CodeTracker(0)
+        self._has_text = bool(answer_format.begun.strip())
+        self._tool = UNNAMED  # This is the latest call's.
+        self._arguments: ArgumentReader | None = None
+        self._closer_seen = False  # The latest call had its closer.
+        self._trial: Trial | None = None
+        self._deltas: list[CallDelta] = []  # These are not yet given out.
+        self._out = Parsed()
+
+    def fork(self) -> AnswerParser:
+        twin = copy(self)
+        twin._reader = copy(self._reader)
+        twin._code = copy(self._code)
+        twin._arguments = copy(self._arguments)
+        twin._deltas = self._deltas.copy()
+        twin._out = Parsed()
+        return twin
+
+    @property
+    def in_text(self) -> bool:
+        return not self.thinking and self._phase in (Phase.START, Phase.ANSWER_START, Phase.PROSE)
+
+    @property
+    def is_done(self) -> bool:
+        return self._phase is Phase.DONE
+
+    @property
+    def may_end(self) -> bool:
+        """False inside a raw string, where no grammar applies, until tags that could end the call have come."""
+        return self._arguments is None or self._arguments.may_end
+
+    def in_code(self) -> bool:
+        return copy(self._code).place(self._reader.text, len(self._reader.text)) is not Place.PROSE
+
+    def bytes_from(self, offset: int) -> bytes:
+        return self._reader.text[offset:].encode(errors="replace") + self._undecoded
 
     def reads(self, control: str) -> bool:
-        """Whether a control token is part of the markup, and so must be fed as its text."""
-        form, tags = self._format, self._expected.thoughts
-        calls = (*form.openers, *form.heads, *form.tails) if self._tools else ()
-        thoughts = (tags.opener, tags.closer) if self._expected.reasoning != "over" else ()
-        return any(control in markup for markup in (*calls, *thoughts))
+        """Whether a control token must be fed as its text. In a call, it is part of a value."""
+        return self._phase is Phase.ARGUMENTS or self._format.dialect.shows(control)
 
-    def feed(self, text: str, *, last: bool = False, finished: bool = False) -> Parsed:
-        """What is now certain. `finished` says that the model ended its turn, and was not cut short."""
+    def feed(self, data: bytes) -> Parsed:
+        """What has now become certain."""
+        data = self._undecoded + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._undecoded = data[used:]
         self._reader.text += text
-        self._reader.ended, self._finished = last, finished
-        next(self._steps, None)
-        out, self._out = self._out, Parsed()
-        if not self._tentative:
-            out.calls, self._deltas = self._deltas, []
+        return self._run()
+
+    def end(self, *, finished: bool) -> Parsed:
+        """All that was held back. `finished` says that the model ended its turn, and was not cut short."""
+        self._reader.text += self._undecoded.decode(errors="replace")
+        self._undecoded = b""
+        self._reader.ended = True
+        self._reader.finished = finished
+        return self._run()
+
+    def release_space(self) -> str:
+        """The white space at the end of the text, which was held back in case a call would follow it."""
+        held = self._reader.text[self._reader.at :]
+        if self._phase is not Phase.PROSE or self.thinking or held.strip():
+            return ""
+        self._reader.at += len(held)
+        return held
+
+    def _run(self) -> Parsed:
+        try:
+            while self._phase is not Phase.DONE:
+                self._step()
+        except NeedMore:
+            pass
+        out = self._out
+        self._out = Parsed()
+        given = self._trial.earlier_calls if self._trial else self.call_count
+        if self._deltas and self._deltas[0].index < given:
+            out.calls = [delta for delta in self._deltas if delta.index < given]
+            del self._deltas[: len(out.calls)]
         return out
 
-    def _think(self, text: str) -> None:
-        self._out.reasoning += text
+    def _step(self) -> None:
+        if self._trial and self.thinking and self._reasoning_closes():
+            self._dismiss(self._trial.head_end)
+        match self._phase:
+            case Phase.PROSE:
+                self._read_prose()
+            case Phase.ARGUMENTS:
+                self._read_arguments()
+            case Phase.START:
+                self._read_start()
+            case Phase.REASONING_START:
+                # Spaces stay, since they may continue a thought that the prompt began.
+                self._begin_prose(self._reader.skip(NEWLINES, self._reader.at))
+            case Phase.ANSWER_START:
+                assert self._reasoning
+                start = self._reader.after_space(self._reader.at)
+                self._begin_prose(self._reader.skip(self._reasoning.gap_pattern, start))
+            case Phase.CALL_END:
+                self._read_call_end()
+            case Phase.NEXT_CALL:
+                self._read_next_call()
 
-    def _say(self, text: str) -> None:
-        self._out.text += text
-
-    def _argue(self, text: str) -> None:
-        if text:
-            self._deltas.append(CallDelta(self._count - 1, arguments=text))
-
-    def _pass_on(self, marker: str, start: int, sink: Sink) -> None:
-        """A marker that opened no call is text, with the space before it."""
-        self._reader.at = self._reader.text.index(marker, start) + len(marker)
-        sink(self._reader.text[start : self._reader.at])
-
-    def _answer(self) -> Waits[None]:
-        reader, expected, openers = self._reader, self._expected, self._openers
-        if self.thinking or (
-            expected.reasoning == "possible" and (yield from reader.take(expected.thoughts.opener)) is not None
-        ):
+    def _read_start(self) -> None:
+        opened = self._reader.look(self._reasoning.opening, self._reader.at) if self._reasoning else None
+        if opened:
+            self._reader.at = opened.end()
             self.thinking = True
-            yield from self._reasoning()
+        self._phase = Phase.REASONING_START if opened else Phase.PROSE
+
+    def _begin_prose(self, offset: int) -> None:
+        self._reader.at = offset
+        self._searched = offset
+        self._code = CodeTracker(offset)
+        self._phase = Phase.PROSE
+
+    def _read_prose(self) -> None:
+        reader = self._reader
+        landmarks = self._reasoning_landmarks if self.thinking else self._prose_landmarks
+        found = None
+        if landmarks:
+            self._searched, found = reader.find(landmarks, self._searched)
+        else:
+            self._searched = len(reader.text)
+        prose = reader.text[reader.at : self._searched]
+        if landmarks and (found or not reader.ended):
+            prose = prose.rstrip()  # White space before a landmark is part of the markup.
+        reader.at += len(prose)
+        if self.thinking:
+            self._out.reasoning += prose
+        elif prose:
+            self._out.text += prose
+            self._has_text = True
+        if not found and not reader.ended:
+            raise NeedMore
+        if not found:
+            self._phase = Phase.DONE
+        elif found["closer"]:
+            reader.at = found.end()
+            self.answer_start = found.end()
             self.thinking = False
-            yield from reader.skip_space()
-        if self._tools and (expected.constraint or "" in self._format.openers):
-            yield from self._calls()
-            openers = ()
-        while opener := (yield from reader.until(openers, self._say, trim=bool(openers))):
-            start = reader.at
-            if not (yield from self._calls()):
-                self._pass_on(opener, start, self._say)
+            self._phase = Phase.ANSWER_START
+        elif not self._try_first_call(found):
+            self._searched = found.end()
 
-    def _reasoning(self) -> Waits[None]:
-        """A model may go from reasoning to its calls without closing it. Calls count here only if they end the turn."""
-        reader, closer = self._reader, self._expected.thoughts.closer
-        while (yield from reader.peek()) == "\n":  # not spaces, which may continue a thought that the prompt began
-            reader.at += 1
-        while marker := (yield from reader.until((closer, *self._openers), self._think, trim=True)):
-            if marker == closer:
-                yield from reader.take(closer)
+    def _try_first_call(self, head: Match) -> bool:
+        """Opens the call that this head in prose begins, for good or on trial. False means that it is only prose."""
+        assert self._syntax
+        text = self._reader.text
+        tool = self._tool_of(head)
+        place = self._code.place(text, head.start())
+        is_first = not self._has_text and not self.thinking
+        marked = head["opener"] is not None or (is_first and "" in self._syntax.openers)
+        if tool is None:
+            return False
+        if self._format.demanded and not self.thinking:
+            if marked and is_first:
+                self._open_call(head, tool, None)
+            return marked and is_first
+        if place is Place.FENCE:
+            return False
+        preceding = text[self._reader.at : head.start()]  # This is the white space before it.
+        starts_line = is_first or "\n" in preceding or text.endswith("\n", 0, head.start())
+        follows_word = text.endswith(" ", 0, head.start()) and not text.endswith(SENTENCE_ENDS, 0, head.start())
+        in_sentence = follows_word and not starts_line and "\n" not in head[0]
+        in_doubt = self.thinking or place is Place.AFTER_BACKTICK
+        if tool.strict and marked and not in_sentence and not in_doubt:  # The grammar must not miss the first token.
+            self._open_call(head, tool, None)
+            return True
+        opening = self._reader.look(self._syntax.arguments.opening, head.end())
+        if not opening:
+            return False
+        proof = None
+        if in_doubt:
+            proof = Proof.LAST
+        elif not marked and self._syntax.looks_like_data:
+            proof = Proof.CLOSED_OR_LAST if starts_line else Proof.CLOSED
+        elif in_sentence and "\n" not in opening[0]:
+            proof = Proof.WHOLE
+        self._open_call(head, tool, proof)
+        return True
+
+    def _tool_of(self, head: Match) -> Tool | None:
+        return UNNAMED if head["name"] is None else self._tools.get(head["name"])
+
+    def _open_call(self, head: Match, tool: Tool, proof: Proof | None) -> None:
+        assert self._syntax
+        if tool is UNNAMED:
+            proof = proof or Proof.WHOLE
+        if self.call_count and not self._format.parallel_calls:
+            if self._trial:
+                self._end_run()
                 return
-            start, self._tentative = reader.at, True
-            called = (yield from self._calls()) and self.called and not (yield from reader.peek())
-            self._tentative = False
-            if not (called and self._finished and closer not in reader.text[start:]):
-                self._deltas, self._count, self.called = [], 0, False
-                self._pass_on(marker, start, self._think)
+            if not proof:
+                self.entry = None
+                self._phase = Phase.DONE
+                return
+        if proof and not self._trial:
+            self._trial = Trial(proof, self._reader.at, head.end(), self.call_count, head.end())
+        self._reader.at = head.end()
+        self._tool = tool
+        must_be_last = self._trial is not None and self._trial.proof is Proof.LAST
+        call = Call(self._syntax, tool, self._tools, tool.strict or self._format.demanded, must_be_last)
+        self._arguments = self._syntax.arguments.reader(call, head.end())
+        self._deltas.append(CallDelta(self.call_count, f"call_{secrets.token_hex(12)}", tool.name))
+        self.call_count += 1
+        self.call_is_open = True
+        self._phase = Phase.ARGUMENTS
 
-    def _calls(self) -> Waits[bool]:
-        """Reads a run of calls and the space after it, or nothing if no declared tool is called here."""
-        reader, form, before = self._reader, self._format, self._count
-        leads = [opener + form.before for opener in form.openers]
-        while leads:
-            start = reader.at
-            name = yield from reader.take(*(lead + head for lead in leads for head in form.heads))
-            if name is None or name not in self._tools:
-                reader.at = start
-                break
-            self._deltas.append(CallDelta(self._count, f"call_{secrets.token_hex(12)}", name))
-            self._count += 1
-            yield from reader.skip_space()
-            if form.xml:
-                self.called = yield from self._xml(self._tools[name])
-            else:
-                self.called = (yield from reader.peek()) == "{" and (yield from reader.json(self._argue))
-            if not self.called:
-                if not self._tentative:  # what follows a broken call cannot be told from its arguments
-                    yield from reader.until((), _discard)
+    def _is_masked(self) -> bool:
+        """A call on trial may be prose, which the mask must leave alone. A strict tool's is held where it is likely."""
+        return self._trial is None or (self._tool.strict and self._trial.proof is not Proof.LAST)
+
+    def _write_arguments(self, text: str) -> None:
+        if text:
+            self._deltas.append(CallDelta(self.call_count - 1, arguments=text))
+
+    def _read_arguments(self) -> None:
+        assert self._arguments
+        try:
+            whole = self._arguments.read(self._reader, self._write_arguments)
+        finally:
+            self.entry = self._arguments.entry if self._is_masked() else None
+        self._arguments = None
+        if not whole or not self._format.demanded:
+            self.entry = None
+        if self._trial and (not whole or (self._tool.strict and not self._is_masked())):
+            self._dismiss(self._trial.head_end)
+        elif not whole:
+            self._phase = Phase.DONE  # What follows a broken call cannot be told from its arguments.
+        else:
+            self._deltas.append(CallDelta(self.call_count - 1, closed=True))
+            self.call_is_open = False
+            self._phase = Phase.CALL_END
+
+    def _read_call_end(self) -> None:
+        assert self._syntax
+        reader = self._reader
+        tail = reader.look(self._syntax.tail, reader.at)
+        after_tail = tail.end() if tail else reader.at
+        after_closer = reader.skip(self._syntax.closing, after_tail)
+        if self._trial and self._tool is UNNAMED and not self._name_call(tail):
+            self._dismiss(self._trial.head_end)
+            return
+        self._closer_seen = after_closer > after_tail
+        if reader.was_cut_in(self._syntax.tail, reader.at) and not tail:
+            after_closer = len(reader.text)
+        if reader.was_cut_in(self._syntax.closing, after_tail):
+            after_closer = len(reader.text)
+        reader.at = after_closer
+        self._phase = Phase.NEXT_CALL
+
+    def _name_call(self, tail: Match | None) -> bool:
+        """Takes a call's name from its tail. No grammar has held its arguments, so a strict tool's does not count."""
+        tool = self._tools.get(tail["name"]) if tail else None
+        if not tool or tool.strict:
+            return False
+        self._deltas = [replace(delta, name=tool.name) if delta.name == "" else delta for delta in self._deltas]
+        return True
+
+    def _read_next_call(self) -> None:
+        assert self._syntax
+        reader = self._reader
+        head = reader.look(self._syntax.next_head, reader.at)
+        tool = self._tool_of(head) if head else None
+        if head and tool:
+            promised = tool.strict or self._format.demanded
+            if promised or reader.look(self._syntax.arguments.opening, head.end()):
+                self._open_call(head, tool, None)
+                return
+        if reader.was_cut_in(self._syntax.next_head, reader.at) or (head and reader.ended and not reader.finished):
+            reader.at = len(reader.text)  # All that is left is markup that was cut short.
+        self._end_run()
+
+    def _end_run(self) -> None:
+        assert self._syntax
+        reader = self._reader
+        end = reader.skip(self._syntax.ending, reader.at)
+        is_last = reader.is_blank_from(end)
+        if self._trial and not self._is_proved(self._trial, is_last and reader.finished):
+            self._dismiss(end)
+            return
+        self._trial = None
+        self.entry = None
+        self._begin_prose(end if self._has_text else reader.after_space(end))
+        if is_last:
+            self._phase = Phase.DONE
+
+    def _is_proved(self, trial: Trial, ends_turn: bool) -> bool:
+        if trial.earlier_calls and not self._format.parallel_calls:
+            return False
+        match trial.proof:
+            case Proof.WHOLE:
                 return True
-            self._deltas.append(CallDelta(self._count - 1, closed=True))
-            reader.starved = False
-            yield from reader.take(*form.tails)
-            leads = [] if form.between is None else [form.between]
-        if self._count > before:
-            yield from reader.take(form.after)
-            yield from reader.skip_space()
-            if reader.starved:  # all that is left is markup that was cut short
-                reader.at = len(reader.text)
-        return self._count > before
+            case Proof.CLOSED:
+                return self._closer_seen
+            case Proof.CLOSED_OR_LAST:
+                return self._closer_seen or ends_turn
+            case Proof.LAST:
+                return ends_turn
 
-    def _xml(self, tool: Tool) -> Waits[bool]:
-        reader, comma = self._reader, ""
-        self._argue("{")
-        while (yield from reader.take(KEY)) is not None:
-            key = list[str]()
-            if not (yield from reader.until((">",), key.append)):
-                return False
-            yield from reader.take(">\n", ">", exact=True)
-            self._argue(f"{comma}{_quoted(''.join(key))}: ")
-            if not (yield from self._value(tool, "".join(key))) or (yield from reader.take(VALUE_END)) is None:
-                return False
-            comma = ", "
-        if closed := (yield from reader.take(ARGUMENTS_END)) is not None:
-            self._argue("}")
-        return closed
+    def _reasoning_closes(self) -> bool:
+        """A call that closed reasoning has only quoted is none."""
+        assert self._trial and self._reasoning
+        text = self._reader.text
+        if text.find(self._reasoning.closer, self._trial.searched) >= 0:
+            return True
+        searched = max(self._trial.searched, len(text) - len(self._reasoning.closer))
+        self._trial = replace(self._trial, searched=searched)
+        return False
 
-    def _value(self, tool: Tool, key: str) -> Waits[bool]:
-        """Strings are written raw and other values as JSON, so only the schema tells `123` from "123"."""
-        reader, ends, start = self._reader, ("\n" + VALUE_END, VALUE_END), self._reader.at
-        types = tool.types(key)
-        if "string" not in types and (yield from reader.peek()) in ("{", "["):
-            return (yield from reader.json(self._argue))
-        null = "null" in types and (yield from reader.take(*("null" + end for end in ends), exact=True)) is not None
-        reader.at = start
-        if types - {"null"} == {"string"} and not null:
-            self._argue('"')
-            end = yield from reader.until(ends, lambda text: self._argue(_quoted(text)[1:-1]))
-            self._argue('"' if end else "")
-        elif end := (yield from reader.until(ends, _discard)):
-            text = reader.text[start : reader.at]
-            literal = PYTHON.get(text.strip(), text.strip())
-            listed = any(text in choices(variant) for variant in tool.variants(key))
-            self._argue(literal if _json_type(literal) in types - {"string"} and not listed else _quoted(text))
-        return bool(end)
+    def _dismiss(self, search_from: int) -> None:
+        """Takes the run on trial for prose, in which no call begins before `search_from`."""
+        assert self._trial
+        self.call_count = self._trial.earlier_calls
+        self.call_is_open = False
+        self.entry = None
+        self._deltas = [delta for delta in self._deltas if delta.index < self.call_count]
+        self._reader.at = self._trial.start
+        self._searched = search_from
+        self._arguments = None
+        self._trial = None
+        self._phase = Phase.PROSE

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 
 def unfinished(text: str, words: Sequence[str]) -> int:
@@ -14,23 +15,36 @@ def unfinished(text: str, words: Sequence[str]) -> int:
 
 
 class TextStream:
-    """The result does not depend on how the text is cut up: the stop string that is complete first wins."""
+    """Owns the end of an answer's text that may be the start of a stop string. One thread uses it.
+
+    The result does not depend on how the text is cut up: the stop string that is complete first wins.
+    """
 
     def __init__(self, stops: Iterable[str] = ()) -> None:
+        self.stopped_by: str | None = None
         self._stops = sorted(filter(None, stops))
         self._held = ""
-        self.stopped_by: str | None = None
+        self._visible: list[bool] = []  # This has an entry for each character that is held.
 
-    def feed(self, more: str, *, last: bool = False) -> str:
-        """The text that is now certain. With `last`, all that was held back."""
+    def watches(self, control: str) -> bool:
+        """Whether a stop string holds this control token, or names a good part of it, as `<|im_end` does."""
+        return any(control in stop or (stop in control and 2 * len(stop) > len(control)) for stop in self._stops)
+
+    def feed(self, more: str, *, last: bool = False, visible: bool = True) -> str:
+        """The text that is now certain; with `last`, all of it. Text that is not `visible` only serves to match."""
         if self.stopped_by:
             return ""
-        text = self._held + more
         if not self._stops:
-            return text
-        if found := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            _, start, self.stopped_by = min(found)
-            return text[:start]
-        certain = len(text) if last else unfinished(text, self._stops)
+            return more
+        text = self._held + more
+        self._visible += [visible] * len(more)
+        starts = {stop: text.find(stop) for stop in self._stops}
+        matches = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
+        if matches:
+            _, certain, self.stopped_by = min(matches)
+        else:
+            certain = len(text) if last else unfinished(text, self._stops)
+        shown = "".join(compress(text[:certain], self._visible))
         self._held = text[certain:]
-        return text[:certain]
+        del self._visible[:certain]
+        return shown

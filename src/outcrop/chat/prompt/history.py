@@ -8,17 +8,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from outcrop.chat.conversation import Json
+from outcrop.chat.syntax.reasoning import ReasoningSyntax
 from outcrop.chat.tools import Tool, as_json
 from outcrop.errors import RequestError
 
 Message = dict[str, Any]
-MAPPING = (dict, Mapping)  # the first is much quicker to test for
-MAX_ARGUMENTS = 1 << 20  # characters that are parsed, which holds the GIL
-MAX_REORDERED = 256  # results that a later one may pass, so that sorting them takes linear time
+MAPPING = (dict, Mapping)  # The first is much quicker to test for.
+MAX_ARGUMENTS = 1 << 20  # Arguments of more characters are not parsed, since parsing holds the GIL.
+MAX_REORDERED = 256  # A result may pass this many earlier ones, so that sorting them takes linear time.
 ROLES = ("system", "developer", "user", "assistant", "tool")
+UNKNOWN_CALL = "call99999"
 
 
-def _text(content: object, role: str, tools: Mapping[str, Tool], field: str) -> str:
+def _text(content: object, tools: Mapping[str, Tool], field: str, *, is_question: bool) -> str:
+    """A part that is not text becomes a placeholder, except in the question, which could not be answered without it."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
@@ -31,12 +34,13 @@ def _text(content: object, role: str, tools: Mapping[str, Tool], field: str) -> 
         if kind == "text":
             texts.append(part["text"])
         elif kind == "tool_reference":
-            tool = tools.get(name := str(part.get("tool_name")))
+            name = str(part.get("tool_name"))
+            tool = tools.get(name)
             definition = "\n" + as_json(tool.shown, field) if tool and tool.deferred else ""
             texts.append(f"The tool {name} can now be called.{definition}")
         else:
             what = "image" if "image" in kind else kind[:40]
-            if role != "tool":
+            if is_question:
                 raise RequestError(f"{field} has a part of type {what}, but Outcrop reads only text. Leave it out.")
             texts.append(f"[{what} left out: this model reads only text]")
     return "\n".join(texts)
@@ -44,49 +48,89 @@ def _text(content: object, role: str, tools: Mapping[str, Tool], field: str) -> 
 
 def _call(call: object, number: int, tools: Mapping[str, Tool], field: str) -> Message:
     function = call.get("function") if isinstance(call, MAPPING) else None
-    if not isinstance(function, MAPPING) or not isinstance(name := function.get("name"), str):
+    if not isinstance(function, MAPPING) or not isinstance(function.get("name"), str):
         raise RequestError(f'{field}.tool_calls must each be like {{"function": {{"name": ..., "arguments": ...}}}}.')
-    arguments = given = function.get("arguments") or {}
+    name = function["name"]
+    given = function.get("arguments") or {}
+    arguments = given
     if isinstance(given, str):
         try:
             arguments = json.loads(given) if len(given) <= MAX_ARGUMENTS else None
         except (ValueError, RecursionError):
             arguments = None
-    if not isinstance(arguments, MAPPING):  # a call that was cut short must not spoil the rest of its conversation
+    if not isinstance(arguments, MAPPING):  # A call that was cut short must not spoil the rest of its conversation.
         arguments = {"incomplete_arguments": given}
-    arguments = tools[name].tidy(arguments) if name in tools else arguments
+    if name in tools:
+        arguments = tools[name].tidy(arguments)
     # Clients' ids vary, and Mistral's templates take only nine letters and digits.
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tidy(messages: Iterable[Json], tools: Mapping[str, Tool], template: str) -> list[Message]:
+def _set_reasoning(message: Message, reasoning: str, syntax: ReasoningSyntax | None) -> None:
+    """Some clients send reasoning back in its tags, at the start of the text."""
+    tagged = syntax.split(message["content"]) if syntax else None
+    if tagged:
+        reasoning = reasoning or tagged[0]
+        message["content"] = tagged[1]
+    # Without this field, Qwen's templates take all that comes before a closer in the text for reasoning, and drop it.
+    if reasoning or (syntax and syntax.closer in message["content"]):
+        message["reasoning_content"] = reasoning
+
+
+def _question(messages: list[Json]) -> int | None:
+    """The place of the user message that is to be answered now. One that follows results only carries their images."""
+    spoken = [place for place, message in enumerate(messages) if message["role"] not in ("system", "developer")]
+    roles = [messages[place]["role"] for place in spoken[-2:]]
+    return spoken[-1] if roles[-1:] == ["user"] and roles != ["tool", "user"] else None
+
+
+def _insert_result(tidied: list[Message], result: Message) -> None:
+    """Most templates show no ids, which leaves the model only the order. So results take their calls' order."""
+    place = len(tidied)
+    lowest = max(place - MAX_REORDERED, 0)
+    while place > lowest and tidied[place - 1]["role"] == "tool":
+        if tidied[place - 1]["tool_call_id"] <= result["tool_call_id"]:
+            break
+        place -= 1
+    tidied.insert(place, result)
+
+
+def tidy(
+    messages: Iterable[Json], tools: Mapping[str, Tool], template_source: str, syntax: ReasoningSyntax | None
+) -> list[Message]:
     """Content as text, calls with parsed arguments, results in their calls' order, and one leading system message."""
     messages = list(messages) if isinstance(messages, Iterable) else []
     if not messages or not all(isinstance(m, MAPPING) and isinstance(m.get("role"), str) for m in messages):
         raise RequestError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
-    result, ids, count = list[Message](), dict[str, str](), 0
+    question = _question(messages)
+    tidied: list[Message] = []
+    call_ids: dict[str, str] = {}  # This maps the client's ids to ours.
+    call_count = 0
     for place, given in enumerate(messages):
-        field, role = f"messages[{place}]", "system" if given["role"] == "developer" else given["role"]
-        if role not in ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
+        field = f"messages[{place}]"
+        role = "system" if given["role"] == "developer" else given["role"]
+        if role not in ROLES and f"'{role}'" not in template_source and f'"{role}"' not in template_source:
             raise RequestError(f"{field} has the role {role!r:.40}. Use one of {', '.join(ROLES)}.")
-        message = {**given, "role": role, "content": _text(given.get("content"), role, tools, field)}
-        calls, reasoning = message.pop("tool_calls", None) or (), message.pop("reasoning_content", None) or ""
+        content = _text(given.get("content"), tools, field, is_question=place == question)
+        message = {**given, "role": role, "content": content}
+        calls = message.pop("tool_calls", None) or ()
+        reasoning = message.pop("reasoning_content", None) or ""
         if not isinstance(calls, list | tuple) or not isinstance(reasoning, str):
             raise RequestError(f"{field} needs a list as its tool_calls, and text as its reasoning_content.")
-        if role == "assistant" and reasoning:
-            message["reasoning_content"] = reasoning
-        for call in calls if role == "assistant" else ():
-            message.setdefault("tool_calls", []).append(tidied := _call(call, count, tools, field))
-            ids[str(call.get("id"))], count = tidied["id"], count + 1
-        at = len(result)
-        if role == "tool":  # most templates show no ids, which leaves the model only the order
-            own = message["tool_call_id"] = ids.get(str(given.get("tool_call_id")), "call99999")
-            while at and result[at - 1]["role"] == role:
-                if result[at - 1]["tool_call_id"] <= own or len(result) - at == MAX_REORDERED:
-                    break
-                at -= 1
-        result.insert(at, message)
-    leading = next((place for place, message in enumerate(result) if message["role"] != "system"), len(result))
+        if role == "assistant":
+            _set_reasoning(message, reasoning, syntax)
+            for call in calls:
+                ours = _call(call, call_count, tools, field)
+                message.setdefault("tool_calls", []).append(ours)
+                call_ids[str(call.get("id"))] = ours["id"]
+                call_count += 1
+        if role == "tool":
+            message["tool_call_id"] = call_ids.get(str(given.get("tool_call_id")), UNKNOWN_CALL)
+            _insert_result(tidied, message)
+        else:
+            tidied.append(message)
+    leading = next((place for place, message in enumerate(tidied) if message["role"] != "system"), len(tidied))
     if leading > 1:
-        result[:leading] = [{**result[0], "content": "\n\n".join(m["content"] for m in result[:leading])}]
-    return result
+        content = "\n\n".join(message["content"] for message in tidied[:leading])
+        tidied[:leading] = [{**tidied[0], "content": content}]
+    return tidied

@@ -1,32 +1,27 @@
-"""From a conversation to a prompt: finds out what a template can do, and makes up for what it cannot."""
+"""From a conversation to a prompt, and to the format of the answer that it asks for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-from outcrop.chat import formats
-from outcrop.chat.answer.format import AnswerFormat, Thoughts
+from outcrop.chat.answer.format import AnswerFormat, ReasoningState, ToolChoice
 from outcrop.chat.conversation import Conversation, Json
 from outcrop.chat.prompt import history
+from outcrop.chat.prompt.abilities import QUESTION, find_abilities, probe
+from outcrop.chat.prompt.detection import detect
+from outcrop.chat.prompt.fitting import Fitter
 from outcrop.chat.prompt.history import Message
-from outcrop.chat.prompt.template import RenderedPrompt, Template, Verbatim
+from outcrop.chat.prompt.template import RenderedPrompt, Template
 from outcrop.chat.tokenizer import Tokenizer
-from outcrop.chat.tools import Tool, as_json, read_tools
+from outcrop.chat.tools import Tool, read_tools
 from outcrop.errors import RequestError
 
+log = logging.getLogger(__name__)
+
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-PROBE = "outcrop_probe"
-
-
-@dataclass(frozen=True)
-class Abilities:
-    """What a template does by itself."""
-
-    tools: bool  # it lists them
-    calls: bool  # it shows past ones
-    notes: bool  # it shows a later system message in its place
-    repeats: bool  # it lets a role speak twice in a row
+ENDING_CHARACTERS = 256  # A tag that ends a prompt is looked for in this many.
 
 
 @dataclass(frozen=True)
@@ -49,165 +44,136 @@ def _allowed(tools: dict[str, Tool], names: Sequence[str] | None) -> dict[str, T
     return {name: tool for name, tool in tools.items() if name in names}
 
 
-def _choose(choice: str | Json, tools: dict[str, Tool]) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"]]:
-    if choice == "auto" or (choice == "none" and not tools):
-        return tuple(tools.values()), "auto"
-    if choice == "none":
+def _callable_tools(conversation: Conversation, declared: dict[str, Tool]) -> tuple[tuple[Tool, ...], ToolChoice]:
+    choice = conversation.tool_choice
+    tools = _allowed(declared, conversation.allowed_tools)
+    if choice in ("auto", "none") and not declared:
+        return (), "auto"
+    if choice == "none" or (choice == "auto" and not tools):
         return (), "none"
+    if choice == "auto":
+        return tuple(tools.values()), "auto"
     if choice == "required" and tools:
         return tuple(tools.values()), "required"
     function = choice.get("function") if isinstance(choice, Mapping) else None
-    if isinstance(function, Mapping) and (tool := tools.get(str(function.get("name")))):
-        return (tool,), "required"
+    name = str(function.get("name")) if isinstance(function, Mapping) else None
+    if name in tools:
+        return (tools[name],), "required"
     raise RequestError("tool_choice must be auto or none; or, with tools, required or one of those tools.")
 
 
 class Prompter:
-    def __init__(self, template: Template, tokenizer: Tokenizer, variables: Json, budget: int) -> None:
-        self._template, self._variables, self._budget = template, variables, budget
-        self.format = formats.detect(template.source)
-        self._thoughts = Thoughts("[THINK]", "[/THINK]", "") if "[THINK]" in template.source else Thoughts()
-        self._thinks = self._thoughts.opener in template.source or self._thoughts.opener in tokenizer.special
+    """Owns what is known of one template, which it probes when it is built. Any thread may call it."""
 
-    def _probe(self, *messages: Json, **variables: Any) -> str:
-        """What the template makes of a question and these messages, or nothing if it refuses them."""
-        try:
-            opening = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
-            return self._template.render([*opening, *messages], variables).text
-        except RequestError:
-            return ""
-
-    @cached_property
-    def _able(self) -> Abilities:
-        call = {"id": "call00000", "type": "function", "function": {"name": PROBE, "arguments": {}}}
-        called = {"role": "assistant", "content": "", "tool_calls": [call]}
-        noted = self._probe({"role": "assistant", "content": "ANSWER"}, {"role": "system", "content": PROBE})
-        return Abilities(
-            tools=PROBE in self._probe(tools=[Tool(PROBE, "d", {"type": "object", "properties": {}}).shown]),
-            calls=PROBE in self._probe(called, {"role": "tool", "content": "r", "tool_call_id": call["id"]}),
-            notes=PROBE in noted.partition("ANSWER")[2],
-            repeats=PROBE in self._probe({"role": "user", "content": PROBE}),
-        )
-
-    @cached_property
-    def capabilities(self) -> Capabilities:
-        thought = {"role": "assistant", "content": "a", "reasoning_content": PROBE}
-        return Capabilities(
-            supports_system_role=bool(self._probe()),
-            supports_tools=True,
-            supports_tool_calls=True,
-            supports_parallel_tool_calls=self.format.between is not None,
-            supports_preserve_reasoning=PROBE in self._probe(thought, {"role": "user", "content": "q"}),
+    def __init__(self, template: Template, tokenizer: Tokenizer, variables: Json, reasoning_budget: int) -> None:
+        """`variables` and `reasoning_budget` are the defaults for every conversation."""
+        self._template = template
+        self._variables = variables
+        self._reasoning_budget = reasoning_budget
+        detected = detect(template, tokenizer)
+        if detected.unknown:
+            log.warning(
+                "Outcrop does not know how this model's chat template writes %s, so clients get that as plain text. "
+                "If the model knows another format, give its template with --chat-template-file.",
+                " and ".join(detected.unknown),
+            )
+        self.dialect = detected.dialect
+        abilities = find_abilities(template)
+        self._fitter = Fitter(template, abilities, self.dialect)
+        calls = self.dialect.calls
+        self.capabilities = Capabilities(
+            supports_system_role=abilities.system,
+            supports_tools=calls is not None,
+            supports_tool_calls=calls is not None,
+            supports_parallel_tool_calls=calls is not None and calls.between is not None,
+            supports_preserve_reasoning=abilities.past_reasoning and self.dialect.reasoning is not None,
         )
 
     @cached_property
     def _efforts(self) -> dict[str, str]:
         """For each effort, the next higher that the template takes, or else its highest."""
-        taken = [effort for effort in EFFORTS[1:] if self._probe(reasoning_effort=effort)] or list(EFFORTS)
-        return {e: next((t for t in EFFORTS[rank:] if t in taken), taken[-1]) for rank, e in enumerate(EFFORTS)}
+        taken = [effort for effort in EFFORTS[1:] if probe(self._template, [QUESTION], reasoning_effort=effort)]
+        taken = taken or list(EFFORTS)
+        nearest = {}
+        for rank, effort in enumerate(EFFORTS):
+            nearest[effort] = next((higher for higher in EFFORTS[rank:] if higher in taken), taken[-1])
+        return nearest
 
-    def _controls(self, conversation: Conversation) -> tuple[dict[str, Any], int]:
-        """The template's variables, and the reasoning budget."""
-        effort, thinking, budget = conversation.reasoning_effort, conversation.thinking, conversation.reasoning_budget
+    def _budget(self, conversation: Conversation) -> int:
+        effort = conversation.reasoning_effort
+        budget = conversation.reasoning_budget
         if effort not in (None, *EFFORTS):
             raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.40}.")
         if budget is not None and (not isinstance(budget, int) or budget < -1):
             raise RequestError(f"reasoning_budget must be a number of tokens, or -1 for no limit, not {budget!r:.40}.")
+        if conversation.thinking is False or effort == "none":
+            return 0
+        return self._reasoning_budget if budget is None else budget
+
+    def _template_variables(self, conversation: Conversation, budget: int) -> dict[str, Any]:
         own = conversation.variables
         if not isinstance(own, Mapping) or not all(isinstance(name, str) for name in own):
             raise RequestError('chat_template_kwargs must be a mapping like {"enable_thinking": False}.')
-        if thinking is False or effort == "none":
-            budget = 0
-        elif budget is None:
-            budget = self._budget
-        variables = dict(self._variables)
-        if not budget or thinking or effort:
-            variables["enable_thinking"] = bool(budget)
-        if budget and effort:
-            variables["reasoning_effort"] = self._efforts[effort]
-        return variables | dict(own), budget
-
-    def _teach(self, messages: list[Message], tools: list[Json]) -> None:
-        """Says how to call tools, where a template that writes no calls does not, or only in its own system message."""
-        has_system, lists = messages[0]["role"] == "system", self._able.tools
-        if lists and (self._able.calls or not has_system):
-            return
-        listed = "\n".join(["These are your tools:", *(as_json(tool, "tools") for tool in tools), ""]) * (not lists)
-        example = self.format.openers[0] + self.format.write([("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
-        own = messages[0]["content"] + "\n\n" if has_system else ""
-        lesson = f"{self._template.quote(own + listed)}When a tool is needed, respond with {example}"
-        messages[:has_system] = [{"role": "system", "content": Verbatim(lesson)}]
-
-    def _fitted(self, messages: list[Message]) -> Iterator[tuple[Message, bool]]:
-        """Each message in a form that the template shows, and whether it must join the one before, if that can be."""
-        able, previous = self._able, None
-        for place, message in enumerate(messages):
-            role, calls, joins = message["role"], message.get("tool_calls", ()), False
-            if role == "system" and place and not able.notes:
-                # As a turn of its own it would count as a new question, and some templates drop reasoning before one.
-                role, joins = "tool" if previous == "tool" else "user", True
-                message = {**message, "role": role}
-            elif role == "tool" and not able.tools:
-                result = f"<tool_response>\n{message['content']}\n</tool_response>"
-                role, joins, message = "user", True, {"role": "user", "content": result}
-            elif calls and not able.calls:
-                named = [(c["function"]["name"], as_json(c["function"]["arguments"], "arguments")) for c in calls]
-                said, written = map(self._template.quote, (message["content"], self.format.write(named)))
-                message = {
-                    "role": role,
-                    "content": Verbatim(said + "\n" * bool(said) + self.format.openers[0] + written),
-                }
-            elif calls and self.format.between is None:
-                yield from (({**message, "tool_calls": [call]}, False) for call in calls[:-1])
-                message = {**message, "tool_calls": calls[-1:]}
-            yield message, role == previous and (joins or (role == "user" and not able.repeats))
-            previous = role
-
-    def _fit(self, messages: list[Message]) -> list[Message]:
-        turns = list[list[Message]]()
-        for message, joins in self._fitted(messages):
-            if not joins:
-                turns.append([])
-            turns[-1].append(message)
-        return [{**t[0], "content": "\n\n".join(m["content"] for m in t)} if t[1:] else t[0] for t in turns]
+        variables = {**self._variables, "add_generation_prompt": conversation.add_generation_prompt}
+        if budget == 0 or conversation.thinking or conversation.reasoning_effort:
+            variables["enable_thinking"] = budget != 0
+        if budget != 0 and conversation.reasoning_effort:
+            variables["reasoning_effort"] = self._efforts[conversation.reasoning_effort]
+        return variables | dict(own)
 
     def render(self, conversation: Conversation) -> tuple[RenderedPrompt, AnswerFormat]:
-        tools = read_tools(conversation.tools)
-        callable_tools, choice = _choose(conversation.tool_choice, _allowed(tools, conversation.allowed_tools))
-        variables, budget = self._controls(conversation)
-        messages = history.tidy(conversation.messages, tools, self._template.source)
-        continues = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        begun = messages.pop() if continues and conversation.add_generation_prompt else {}
-        if begun.get("content") and conversation.constraint:
+        declared = read_tools(conversation.tools)
+        tools, tool_choice = _callable_tools(conversation, declared)
+        if tool_choice == "required" and not self.dialect.calls:
             raise RequestError(
-                f"{conversation.constraint.field} cannot apply to an answer that is already begun. Drop one of them."
+                "tool_choice demands a call, but Outcrop does not know how this model's chat template writes one. "
+                "Use tool_choice auto, or another template with --chat-template-file."
             )
-        messages = self._fit(messages)
-        if shown := [tool.shown for tool in tools.values() if not tool.deferred]:
-            self._teach(messages, shown)
-        given = {"tools": shown or None, "add_generation_prompt": conversation.add_generation_prompt}
-        prompt = self._template.render(messages, given | variables)
-        prompt, reasoning = self._begin(prompt, begun.get("reasoning_content", ""), begun.get("content", ""), budget)
-        parallel = bool(conversation.parallel_tool_calls)
+        budget = self._budget(conversation)
+        variables = self._template_variables(conversation, budget)
+        messages = history.tidy(conversation.messages, declared, self._template.source, self.dialect.reasoning)
+        begun = self._take_begun_answer(messages, conversation)
+        shown = [tool.shown for tool in declared.values() if not tool.deferred]
+        prompt = self._template.render(self._fitter.fit(messages, shown), {"tools": shown or None} | variables)
+        said = begun.get("content", "")
+        prompt, reasoning = self._begin_answer(prompt, begun.get("reasoning_content", ""), said, budget)
         return prompt, AnswerFormat(
-            self._thoughts, reasoning, budget, self.format, callable_tools, choice, parallel, conversation.constraint
+            dialect=self.dialect,
+            reasoning=reasoning,
+            reasoning_budget=budget,
+            begun=said,
+            tools=tools if self.dialect.calls else (),
+            tool_choice=tool_choice,
+            parallel_calls=bool(conversation.parallel_tool_calls),
+            constraint=conversation.constraint,
         )
 
-    def _begin(
+    def _take_begun_answer(self, messages: list[Message], conversation: Conversation) -> Message:
+        """Removes and gives a last message of the assistant's, which is to be continued. Else it is empty."""
+        last = messages[-1]
+        if len(messages) == 1 or last["role"] != "assistant" or "tool_calls" in last:
+            return {}
+        if not conversation.add_generation_prompt:
+            return {}
+        if last["content"] and conversation.constraint:
+            field = conversation.constraint.field
+            raise RequestError(f"{field} cannot apply to an answer that is already begun. Drop one of them.")
+        return messages.pop()
+
+    def _begin_answer(
         self, prompt: RenderedPrompt, thought: str, said: str, budget: int
-    ) -> tuple[RenderedPrompt, Literal["possible", "open", "over"]]:
+    ) -> tuple[RenderedPrompt, ReasoningState]:
         """Adds what the assistant has already thought and said, and tells where that leaves its reasoning."""
-        tags, quote, ending = self._thoughts, self._template.quote, prompt.text[-64:].rstrip()
-        if said.startswith(tags.opener):
-            thought, _, said = said.removeprefix(tags.opener).partition(tags.closer)
-            thought, said = thought.lstrip() or tags.pad, said.lstrip()
-        opened = ending.endswith(tags.opener)
-        if not self._thinks or ending.endswith(tags.closer) or (said and not thought and not opened):
+        tags = self.dialect.reasoning
+        quote = self._template.quote
+        ending = prompt.text[-ENDING_CHARACTERS:].rstrip()
+        if not tags or ending.endswith(tags.closer):
             return prompt.followed_by(quote(said)), "over"
+        opened = ending.endswith(tags.opener)
         if not opened and not thought:
-            return prompt, "possible"
-        more = (tags.opener + tags.pad) * (not opened)
-        if budget and not said:
-            return prompt.followed_by(more + quote(thought)), "open"
-        closing = tags.pad + tags.closer + 2 * tags.pad
-        return prompt.followed_by(more + quote(thought.strip()) + closing + quote(said)), "over"
+            return prompt.followed_by(quote(said)), "over" if said else "possible"
+        opening = "" if opened else tags.opener + tags.padding
+        if budget != 0 and not said:
+            return prompt.followed_by(opening + quote(thought)), "open"
+        closing = tags.padding + tags.closer + tags.gap
+        return prompt.followed_by(opening + quote(thought.strip()) + closing + quote(said)), "over"

@@ -10,29 +10,29 @@ from itertools import accumulate
 from typing import Any, NoReturn
 
 import jinja2
+import numpy as np
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from outcrop.chat.answer.stops import unfinished
 from outcrop.chat.tokenizer import Tokenizer, Tokens, any_of
 from outcrop.errors import ModelError, OutcropError, RequestError
 from outcrop.text import read_text
 
-# Put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged through
-# whatever a template does to text (JSON, repr, changes of case), and no message can guess them.
+# This is put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged
+# through whatever a template does to text (JSON, repr, changes of case), and no message can guess them.
 MARK = f"{secrets.randbits(128):039}"
-_DICT_ATTRIBUTES = frozenset(dir(dict))
+BOS_SEARCH = 16  # A template's own BOS is looked for among this many tokens.
+TOKEN_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 
 @dataclass(frozen=True)
 class RenderedPrompt:
     text: str
-    quoted: frozenset[int]  # offsets at which a control token's text came from a message, and is only text
+    quoted: frozenset[int]  # At these offsets, a control token's text came from a message, and is only text.
 
     def followed_by(self, marked: str) -> "RenderedPrompt":
         parts = marked.split(MARK)
@@ -40,7 +40,18 @@ class RenderedPrompt:
         return RenderedPrompt(self.text + "".join(parts), self.quoted | {len(self.text) + place for place in places})
 
     def encode(self, tokenizer: Tokenizer, limit: int | None = None) -> Tokens:
-        return tokenizer.encode_array(self.text, quoted=self.quoted, limit=limit)
+        """A model that asks for BOS gets exactly one, whether or not its template writes it."""
+        tokens = tokenizer.encode_array(self.text, quoted=self.quoted, limit=limit)
+        if not tokenizer.opening:
+            return tokens
+        bos = tokenizer.opening[0]
+        first = 0  # This is the first token that is neither BOS nor white space before a BOS.
+        for place, token in enumerate(tokens[:BOS_SEARCH].tolist()):
+            if token == bos:
+                first = place + 1
+            elif tokenizer.piece(token).strip():
+                break
+        return np.insert(tokens[first:], 0, bos)
 
 
 class Verbatim(str):
@@ -66,64 +77,59 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _sandbox() -> ImmutableSandboxedEnvironment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _tojson
+    return sandbox
+
+
 def read_template(name: str) -> str:
     try:
-        if not (source := read_text(name)).strip():
+        source = read_text(name)
+        if not source.strip():
             raise ValueError("it is empty")
-        _Sandbox().parse(source)
+        _sandbox().parse(source)
     except (OSError, ValueError, RecursionError, jinja2.TemplateError) as error:
         raise OutcropError(f"--chat-template-file {name} cannot be used ({error}). Give a Jinja template.") from None
     return source
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's own rules, with short cuts for what they always allow: a long conversation takes thousands a turn."""
-
-    def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        self.filters["tojson"] = _tojson
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) in (LoopContext, Namespace) and attribute[0] != "_":
-            found = getattr(obj, attribute, self)
-            if found is not self:
-                return found
-        return super().getattr(obj, attribute)
-
-    def call(self, context: Context, function: Any, /, *args: Any, _loop_vars: Any = None, **kwargs: Any) -> Any:
-        if type(function) is Macro and not kwargs:
-            return function(context.eval_ctx, *args)
-        return super().call(context, function, *args, _loop_vars=_loop_vars, **kwargs)
-
-
 class Template:
+    """Owns one compiled template. Only the template's own text yields control tokens. Any thread may call it."""
+
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self.source, self._tokenizer = source, tokenizer
+        self.source = source
+        self._controls = tokenizer.controls
         self._find_control = any_of(tokenizer.controls)
         self._initials = {control[0] for control in tokenizer.controls}
         self._longest = max(map(len, tokenizer.controls), default=1)
-        names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-        self._tokens = {names[name]: tokenizer.decode([i]) for name, i in tokenizer.named.items() if name in names}
+        self._tokens = {
+            variable: tokenizer.decode([tokenizer.named[name]])
+            for name, variable in TOKEN_VARIABLES.items()
+            if name in tokenizer.named
+        }
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
-        """Compiled on first use, so that a model with a broken template can still continue text."""
+        """It is compiled on first use, so that a model with a broken template can still continue text."""
         helpers = {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return _Sandbox().from_string(self.source, helpers | self._tokens)
+        return _sandbox().from_string(self.source, helpers | self._tokens)
 
     def quote(self, text: str) -> str:
         """Templates trim and join strings, so the start of a control token at the end of one is marked too."""
-        for initial in self._initials:  # most text has none, and nothing finds that out faster
+        for initial in self._initials:  # Most text has none, and nothing finds that out faster.
             if initial in text:
                 break
         else:
             return text
-        tail = (body := text.rstrip())[-self._longest :]
-        if not self._initials.isdisjoint(tail) and (start := unfinished(tail, self._tokenizer.controls)) < len(tail):
-            start += len(body) - len(tail)
-            text = text[:start] + MARK + text[start:]
+        body = text.rstrip()
+        tail = body[-self._longest :]
+        if not self._initials.isdisjoint(tail):
+            start = len(body) - len(tail) + unfinished(tail, self._controls)
+            if start < len(body):
+                text = text[:start] + MARK + text[start:]
         return self._find_control.sub(lambda match: MARK + match[0], text)
 
     def _mark(self, whole: Any) -> Any:
@@ -133,7 +139,7 @@ class Template:
         def mark(value: Any) -> Any:
             if isinstance(value, (list, tuple)):
                 return [mark(item) for item in value]
-            if isinstance(value, (dict, Mapping)):  # the first is much quicker to test for
+            if isinstance(value, (dict, Mapping)):  # The first is much quicker to test for.
                 return {mark_key(key): quote(item) if type(item) is str else mark(item) for key, item in value.items()}
             return quote(value) if isinstance(value, str) and type(value) is not Verbatim else value
 
@@ -151,7 +157,7 @@ class Template:
             raise ModelError(
                 f"The model's chat template is broken or unsafe ({error}). Give another with --chat-template-file."
             ) from error
-        except Exception as error:  # a template can fail in any way on messages that it did not expect
+        except Exception as error:  # A template can fail in any way on messages that it did not expect.
             reason = str(error).replace(MARK, "")
             raise RequestError(f"The model's chat template does not accept these messages: {reason}") from error
         return RenderedPrompt("", frozenset()).followed_by(marked)

@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 import pytest
-from support.chatting import TEMPLATES, ask, permits, play, refused, tool
-from support.scripted import END
+from support.chatting import TEMPLATES, ask, play, refused, tool
+from support.scripted import END, permits
 
 from outcrop.chat.conversation import Constraint
 from outcrop.errors import RequestError
@@ -55,27 +55,30 @@ def test_whatever_is_allowed_is_a_valid_call_or_answer(load, family):
                 else found.pop("n") in range(10) and found in ({}, {"mode": "x"}, {"mode": "y"})
             )
         named = ask(tools=TOOLS, tool_choice={"function": {"name": "g"}}, parallel_tool_calls=False)
-        assert walk(runtime, runtime.prepare_chat(named), rng).calls == [("g", "{}", True)]
+        ((name, arguments, closed),) = walk(runtime, runtime.prepare_chat(named), rng).calls
+        assert (name, json.loads(arguments), closed) == ("g", {}, True)
         answer = walk(runtime, runtime.prepare_chat(ask(tools=TOOLS, constraint=JSON)), rng)
         assert answer.calls if answer.finish == "tool_calls" else json.loads(answer.text)["n"] in range(10)
 
 
 def test_free_stretches_have_no_mask(load):
     runtime = load("qwen-xml")
-    assert runtime.prepare_chat(ask()).request.guide is None
+    assert runtime.prepare_chat(ask(thinking=False)).request.guide is None
     guide = runtime.prepare_chat(ask(tools=TOOLS)).request.guide
-    for token in runtime.tokenizer.encode("A <tool_call> here is only a thought.</think>\n\nText <tool_call>"):
+    for token in runtime.tokenizer.encode(
+        "A <tool_call> is a thought.</think>\n\nText <tool_call>\n<function=f>\n<parameter"
+    ):
         assert guide.allowed() is None
         guide.accept(token)
-    assert not permits(guide.allowed(), END)
+    assert [token for token in range(256) if permits(guide.allowed(), token)] == [*b"="]
 
 
-def test_a_token_may_reach_past_the_opener(load):
-    runtime = load("smollm")
+def test_a_token_may_reach_past_the_start_of_the_arguments(load):
+    runtime = load("mistral")
     guide = runtime.prepare_chat(ask(tools=TOOLS)).request.guide
-    for token in [*b"<tool_call", runtime.tokenizer.special['>\n{"']]:
+    for token in [*b"[TOOL_CALLS]f[ARGS", runtime.tokenizer.special[']{"m']]:
         guide.accept(token)
-    assert [token for token in range(256) if permits(guide.allowed(), token)] == [*b"n"]
+    assert [token for token in range(256) if permits(guide.allowed(), token)] == [*b"o"]
 
 
 @pytest.mark.parametrize(("family", "opening"), [("qwen-xml", ""), ("qwen-json", "<think>")])
@@ -94,11 +97,11 @@ def test_the_budget_forces_the_closing_tag(load, family, opening):
     assert refused(runtime, ask(), opening + "abc\n</think>\n\nA long answer.") is None
     assert refused(runtime, ask(), opening + "a</think>A long answer.") is None
     assert refused(runtime, ask(reasoning_budget=4), opening + "abcde") == "e"
-    assert runtime.prepare_chat(ask(reasoning_budget=-1)).request.guide is None
+    assert refused(runtime, ask(reasoning_budget=-1), opening + "abcdefgh</think>A") is None
 
 
 def test_xml_arguments_come_in_any_order_but_once_and_complete(load):
-    runtime, asked = load("qwen-coder"), ask(tools=TOOLS)
+    runtime, asked = load("qwen-coder"), ask(tools=TOOLS, tool_choice="required")
     n, mode = "<parameter=n>\n1\n</parameter>\n", "<parameter=mode>\nx\n</parameter>\n"
     for body, fits in [(n + mode, True), (mode + n, True), (n, True), (mode, False), (n + n, False), ("", False)]:
         assert (refused(runtime, asked, f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>") is None) == fits
@@ -143,7 +146,9 @@ def test_row_15_large_and_odd_tools_are_taken_unless_they_are_strict(load, famil
 
     assert refused(runtime, ask(tools=tools), call("t29", '[{"s": "abc"}]')) is None
     assert refused(runtime, ask(tools=tools), call("t29", '[{"s": 5}]')).startswith("5")
-    assert refused(runtime, ask(tools=tools), call("odd", "5")) is None
+    assert refused(runtime, ask(tools=tools), call("odd", '["any"]')) is None
+    assert refused(runtime, ask(tools=tools), call("odd", "5")).startswith("5")
+    assert refused(runtime, ask(tools=tools), call("deep", "5")) is None
     with pytest.raises(RequestError, match="strict tool odd's schema cannot be enforced"):
         runtime.prepare_chat(ask(tools=[strict(odd)]))
 
@@ -170,4 +175,4 @@ def test_row_15_large_and_odd_tools_are_taken_unless_they_are_strict(load, famil
 )
 def test_row_15_an_output_that_cannot_be_enforced_is_refused_by_its_field(load, kind, source):
     with pytest.raises(RequestError, match=r"^the_field "):
-        load("smollm").prepare_chat(ask(constraint=Constraint(kind, source, "the_field")))
+        load("smollm").prepare_chat(ask(constraint=Constraint(kind, source, "the_field", strict=True)))

@@ -1,0 +1,37 @@
+"""How a family marks the reasoning that comes before its answer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import regex
+
+from outcrop.chat.syntax import markup
+from outcrop.chat.syntax.reader import Pattern
+
+
+@dataclass(frozen=True)
+class ReasoningSyntax:
+    opener: str
+    closer: str
+    padding: str = ""  # The template writes this inside each tag.
+    gap: str = ""  # The template writes this between the closer and the answer.
+
+    @cached_property
+    def opening(self) -> Pattern:
+        return regex.compile(rf"\s*{regex.escape(self.opener)}")
+
+    @cached_property
+    def gap_pattern(self) -> Pattern:
+        return regex.compile(markup.pattern(self.gap))
+
+    def split(self, content: str) -> tuple[str, str] | None:
+        """The reasoning and the text of a message that starts with its reasoning in tags, closed or not."""
+        opened = self.opening.match(content)
+        if not opened:
+            return None
+        reasoning, closer, text = content[opened.end() :].partition(self.closer)
+        reasoning = reasoning.lstrip("\n")
+        return reasoning.rstrip() if closer else reasoning, text.lstrip()
+
+
+THINK_TAGS = ReasoningSyntax("<think>", "</think>", padding="\n", gap="\n\n")
