@@ -37,9 +37,10 @@ def test_token_ids_are_taken_as_they_are(engine, stand_in):
     assert stand_in.latest.runs[0].request.prompt == [7, 96]
 
 
-def test_chat_leaves_bos_to_the_template(engine, stand_in):
+def test_chat_gets_the_bos_that_its_template_lacks(engine, stand_in):
     list(engine.chat([{"role": "user", "content": "hi"}], chat_template_kwargs={"thinking": True}, max_tokens=0))
-    assert stand_in.latest.runs[0].request.prompt == [START, *b"user\n", HI, END, 10, START, *b"assistant\n", THINK]
+    rendered = [START, *b"user\n", HI, END, 10, START, *b"assistant\n", THINK]
+    assert stand_in.latest.runs[0].request.prompt == [BOS, *rendered]
 
 
 def test_messages_may_come_from_an_iterator(engine, stand_in):
@@ -161,7 +162,7 @@ def test_a_model_without_a_template_only_generates(stand_in, tmp_path):
 
 
 def test_text_is_realigned_and_marked_unless_it_opts_out(engine, stand_in):
-    opening = [START, *b"system\nS", END, *b"\n"]
+    opening = [BOS, START, *b"system\nS", END, *b"\n"]
     asked = [*opening, START, *b"user\nQ", END, *b"\n"]
     stand_in.cached = [said := [*asked, START, *b"assistant\nhi"]]
     turns = {"system": "S", "user": "Q", "assistant": "hi"}
