@@ -12,7 +12,6 @@ import webencodings
 from outcrop import system
 
 MAX_FILE_BYTES = 1 << 20
-NOT_TEXT = "it is not UTF-8 text, nor UTF-16 with a byte order mark"
 
 
 def decode(chunks: Iterable[bytes]) -> Iterator[str]:
@@ -22,10 +21,10 @@ def decode(chunks: Iterable[bytes]) -> Iterator[str]:
         pieces, _ = webencodings.iter_decode(chunks, "utf-8", errors="strict")
         for piece in pieces:
             if "\0" in piece:
-                raise ValueError(NOT_TEXT)
+                raise ValueError("it is not UTF-8 text: it has a NUL byte, like binary data or unmarked UTF-16")
             yield line_endings.decode(piece)
     except UnicodeError:
-        raise ValueError(NOT_TEXT) from None
+        raise ValueError("it is not UTF-8 text, nor UTF-16 with a byte order mark") from None
     yield line_endings.decode("", final=True)
 
 
