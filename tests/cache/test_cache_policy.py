@@ -13,7 +13,7 @@ from outcrop.cache.policy import INTERVAL, Entry, eviction_order, place, reusabl
 from outcrop.cache.snapshot import Shape, Snapshot
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
-from outcrop.runner.recorder import Recorder
+from outcrop.runner.recorder import declare
 
 TOKENS, SHAPE = np.arange(200, dtype=np.int32), Shape("00", "tiny", 4000, 3 * 4096)
 
@@ -61,7 +61,7 @@ def test_pages_are_named_by_everything_before_them():
 def test_other_weights_have_another_fingerprint(tmp_path):
     def fingerprint():
         with ModelFile(path) as file:
-            return shape_of(Recorder(file, Config()).layout, "").fingerprint
+            return shape_of(declare(file, Config()).layout, "").fingerprint
 
     path = shutil.copy(tiny_file("llama"), tmp_path / "m.gguf")
     os.utime(path, (0, 0))

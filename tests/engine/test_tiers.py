@@ -91,11 +91,11 @@ def counting(runner):
 @pytest.mark.parametrize("how", [{}, {"stages": 1}, {"in_ram": True}], ids=str)
 def test_a_window_moves_each_missing_expert_once(planned, how):
     with planned(**how) as runner:
-        talk, sent = Talk(runner, TOKENS), getattr(runner.loaded.gpu, "sent", 0)
+        talk, sent = Talk(runner, TOKENS), getattr(runner.loaded.device, "sent", 0)
         with counting(runner) as moved:
             agree(talk.window(90), 90)
         assert moved == {"pcie": ALL - 20, "disk": 0}
-        assert not hasattr(runner.loaded.gpu, "sent") or runner.loaded.gpu.sent - sent == (ALL - 20) * runner.blob
+        assert not hasattr(runner.loaded.device, "sent") or runner.loaded.device.sent - sent == (ALL - 20) * runner.blob
         agree(talk.step(1), 91)
 
 

@@ -1,18 +1,23 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from outcrop.kernels.cpu.ops import CpuOps
+from outcrop.kernels import structs
+from outcrop.kernels.constants import Constants
 from outcrop.kernels.cpu.pool import INSTRUCTIONS, Pool, instruction_sets
-from outcrop.kernels.cuda.ops import CudaOps
-from outcrop.kernels.memory import Array, Region
-from outcrop.kernels.ops import Constants
+from outcrop.kernels.matmul import Matmul, Routing
+from outcrop.kernels.memory import Array, Matrix, Region
+from outcrop.kernels.ops import Ops
 
 
 class Bench:
     """Runs single operations on one device."""
 
     def __init__(self, device):
-        self.device, self.memory = device, Region(device.allocate(256 << 20))
+        self.device = device
+        self.on_cpu = isinstance(device, Pool)
+        self.memory = Region(device.allocate(256 << 20))
         self.buffers = Region(device.allocate(256 << 20))
         self.constants = Constants(self.memory)
         self.constants.upload(device)
@@ -32,15 +37,50 @@ class Bench:
         self.device.read(array.address, out := np.empty((rows, array.stride), dtype))
         return out[:, : array.cols]
 
-    def ops(self, rows, bucket=None, deterministic=False):
+    def ops(self, rows, bucket=None, deterministic=False, **capabilities):
+        """Given other capabilities, it chooses the kernels and grids as it would for such a device."""
+        backend = replace(self.device.backend, capabilities=replace(self.device.capabilities, **capabilities))
         bucket = bucket or 1 << (rows - 1).bit_length()
-        common = bucket, self.put(np.int32([rows])), self.buffers, self.constants, deterministic
-        if isinstance(self.device, Pool):
-            return CpuOps(*common, threads=self.device.threads)
-        return CudaOps(*common, processors=self.device.processors, shared_limit=self.device.shared_limit)
+        emitter = backend.emitter(bucket, self.buffers, self.constants, deterministic)
+        return Ops(emitter, size=self.put(np.int32([rows])))
+
+    def with_batch(self, ops, rows, first_rows, pages=None):
+        batch = structs.Batch(
+            size=ops.size,
+            rows=self.put(rows),
+            sequences=self.put(rows[first_rows]),
+            pages=None if pages is None else self.put(pages),
+            page_stride=0 if pages is None else pages.shape[1],
+        )
+        return replace(ops, batch=batch, sequences=len(first_rows))
+
+    def routed_matmul(self, ops, x, blobs, quant, rows, ids, experts, per_token):
+        """Multiplies by the experts in `blobs`, of a layer that has `experts`. `ids` is [token, choice]."""
+        chosen = ids.ravel()
+        jobs = []
+        for expert, blob in enumerate(blobs):
+            weights = self.put(blob)
+            end = int((chosen <= expert).sum())
+            for first in range((chosen < expert).sum(), end, ops.emitter.job_tokens):
+                count = min(ops.emitter.job_tokens, end - first)
+                jobs.append(structs.Job(weights=weights, source=None, first=first, count=count).as_record())
+        all_jobs = np.zeros(512, structs.Job.dtype)
+        all_jobs[: len(jobs)] = jobs
+        routes = structs.Routes(
+            sizes=self.put(np.int32([len(jobs), len(chosen)])),
+            jobs=self.put(all_jobs),
+            order=self.put(np.argsort(chosen, kind="stable").astype(np.int32)),
+            weights=None,
+        )
+        top_k = ids.shape[1]
+        matrix = Matrix(Array(Region(), 0), quant, rows, x.shape[1])
+        out = ops.emitter.new(rows, top_k)
+        routing = Routing(routes, experts, top_k, per_token)
+        ops.emitter.matmul(Matmul(ops.size, self.rows(x), (matrix,), out, routing=routing))
+        return out
 
     def run(self, ops):
-        self.device.run(ops.launches)
+        self.device.run(ops.emitter.launches)
 
 
 @pytest.fixture(scope="module", params=[*INSTRUCTIONS, "GPU"])

@@ -1,6 +1,5 @@
 """The GPU kernels through NVRTC, which needs no card."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
@@ -8,63 +7,54 @@ import pytest
 
 from outcrop import system
 from outcrop.errors import OutcropError
-from outcrop.files.quants import QUANTS
+from outcrop.files.gguf import QUANTS
+from outcrop.kernels import structs, table
 from outcrop.kernels.cuda import compiler
-from outcrop.kernels.cuda.compiler import Kernel
+from outcrop.kernels.cuda.compiler import EntryPoint
+from outcrop.kernels.table import Kernel, Requires
 
 ARCHITECTURES = (75, 86, 89, 90, 120)
-# Values for each template parameter. The first is compiled for every architecture, and the others take turns.
-VALUES = {
-    "F": sorted(QUANTS, key=lambda name: name != "Q4_K"),
-    "KV": ["F16", "F32", "Q8_0"],
-    "TILES": ["4", "1"],
-    "N": ["4", "1", "2"],
-    "RUN": ["8", "1"],
-    "DIM": ["256", "128", "64"],
-    "KEYS": ["128", "32", "256"],
-    "TOKENS": ["128", "64"],
+# Values for each template parameter that is a number. The first is compiled for every architecture.
+NUMBERS = {
+    "attend_tiles": [[256, 128, 64]],
+    "conv_vec4": [[8, 1]],
+    "delta_columns": [[128, 32, 256]],
+    "gemm": [[128, 64]],
+    "hyper_down": [[4, 1, 2]],
+    "hyper_up": [[4, 1, 2]],
+    "index_tiles": [[256, 128, 64], [4, 1]],
 }
-SOURCE = "".join(
-    path.read_text() for part in ("common", "cuda") for path in (compiler.SOURCES.parent / part).glob("*.h")
-)
-ENTRIES = sorted(
-    re.findall(r"^(?:template <(.*)>\s)?FN void (\w+)\(const (\w+)& \w+, Team \w+\)", SOURCE, re.MULTILINE)
-)
-SMALL = Kernel("copy", "Copy", 256)
+GPU_KERNELS = [kernel for kernel in table.KERNELS if kernel.requires is not Requires.HOST]
+SMALL = EntryPoint(table.COPY)
 
 
-def instances(parameters, name, args):
+def instances(kernel):
+    """Every value of the first template parameter occurs once, and those of the others take turns."""
+    parameters = NUMBERS.get(kernel.name, [])
+    if kernel.formats:
+        formats = sorted(kernel.formats, key=lambda name: name != "Q4_K")
+        parameters = [[QUANTS[name] for name in formats], *parameters]
     if not parameters:
-        return [Kernel(name, args, 256)]
-    first, *others = (VALUES[parameter.split()[1]] for parameter in parameters.split(","))
-    if name == "matmul_exact":  # it reads single values
-        first = [quant for quant in first if QUANTS[quant].block == 1]
-    if name.startswith(("index_", "attend_tiles")):  # the indexer is never int8, and tensor cores never take f32
-        first = [value for value in first if value != ("F32" if name == "attend_tiles" else "Q8_0")]
-    return [
-        Kernel(f"{name}<{', '.join(values)}>", args, 256) for values in zip(first, *map(cycle, others), strict=False)
-    ]
+        return [EntryPoint(kernel)]
+    first, *others = parameters
+    return [EntryPoint(kernel.of(*values)) for values in zip(first, *map(cycle, others), strict=False)]
 
 
-def test_the_search_finds_the_kernels():
-    assert {"copy", "attend_tiles", "gemv", "gemm_small", "gemm"} <= {name for _, name, _ in ENTRIES}
-
-
-@pytest.mark.parametrize("entry", ENTRIES, ids=[name for _, name, _ in ENTRIES])
-def test_kernels_compile(entry):
-    first, *others = instances(*entry)
+@pytest.mark.parametrize("kernel", GPU_KERNELS, ids=lambda kernel: kernel.name)
+def test_kernels_compile(kernel):
+    first, *others = instances(kernel)
     jobs = [(first, architecture) for architecture in ARCHITECTURES] + list(zip(others, cycle(ARCHITECTURES)))
     with ThreadPoolExecutor(min(system.usable_cores(), 8)) as pool:
         codes = list(pool.map(compiler.build, *zip(*jobs, strict=True)))
-    for (kernel, _), code in zip(jobs, codes, strict=True):
-        assert code.startswith(b"\x7fELF") and f".text.{kernel.symbol}\0".encode() in code
+    for (entry, _), code in zip(jobs, codes, strict=True):
+        assert code.startswith(b"\x7fELF") and f".text.{entry.symbol}\0".encode() in code
     assert len(set(codes)) == len(jobs)
 
 
-@pytest.mark.parametrize(("kernel", "architecture"), [(Kernel("absent", "Copy", 256), 90), (SMALL, 11)])
+@pytest.mark.parametrize(("kernel", "architecture"), [(Kernel("absent", structs.Copy), 90), (table.COPY, 11)])
 def test_a_failure_names_the_kernel_and_a_remedy(kernel, architecture):
-    with pytest.raises(OutcropError, match=f"{kernel.function} does not compile for sm_{architecture}.*--device cpu"):
-        compiler.build(kernel, architecture)
+    with pytest.raises(OutcropError, match=f"{kernel.name} does not compile for sm_{architecture}.*--device cpu"):
+        compiler.build(EntryPoint(kernel), architecture)
 
 
 @pytest.fixture
@@ -82,10 +72,26 @@ def builds(tmp_path, monkeypatch):
 
 
 def test_the_cache_tells_kernels_architectures_and_sources_apart(builds, monkeypatch):
-    jobs = [(SMALL, 90), (SMALL, 86), (Kernel("copy", "Copy", 1024), 90), (Kernel("probe", "Copy", 256), 90)]
+    jobs = [(SMALL, 90), (SMALL, 86), (EntryPoint(table.COPY, 1024), 90), (EntryPoint(table.PROBE), 90)]
     assert [compiler.cached(*job) for job in jobs * 2] == builds * 2
-    monkeypatch.setattr(compiler, "_sources_digest", lambda: b"edited")
+    monkeypatch.setattr(compiler, "sources_digest", lambda: b"edited")
     assert compiler.cached(SMALL, 90) == builds[4]
+
+
+@pytest.mark.parametrize("change", ["library", "package", "options"])
+def test_another_compiler_or_other_options_compile_again(builds, monkeypatch, change):
+    before = compiler.cached(SMALL, 90)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "compiler_version", compiler.compiler_version.__wrapped__)
+        assert compiler.cached(SMALL, 90) == before
+        if change == "library":
+            patch.setattr("cuda.bindings.nvrtc.nvrtcVersion", lambda: (0, 99, 1))
+        elif change == "package":
+            patch.setattr("importlib.metadata.version", lambda name: "13.0.999")
+        else:
+            patch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, "-use_fast_math"))
+        assert compiler.cached(SMALL, 90) == builds[1] != before
+    assert compiler.cached(SMALL, 90) == before
 
 
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])

@@ -5,11 +5,10 @@ import pytest
 from support import llamacpp
 from support.formats import random_matrix
 
-from outcrop.files.quants import QUANTS
-from outcrop.kernels.args import record, struct
-from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.memory import Array, Matrix, Region
-from outcrop.kernels.ops import Routed
+from outcrop.files.gguf import QUANTS
+from outcrop.kernels.matmul import Matmul
+from outcrop.kernels.memory import Matrix
+from outcrop.kernels.specs import Activation, HyperSpec, HyperWeights
 
 each_format = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
 
@@ -36,7 +35,8 @@ def test_the_oracle_agrees_with_ggml(quant):
 def test_rows_unpack(bench, quant):
     cols = 3 * max(quant.block, 32)
     raw, values = random_matrix(quant, 3, cols, np.random.default_rng(1))
-    out = (ops := bench.ops(3)).unpack(bench.put(raw), quant, cols, copies=2, gain=0.5)
+    ops = bench.ops(3)
+    out = ops.unpack(bench.put(raw), quant, cols, copies=2, gain=0.5)
     bench.run(ops)
     assert error(bench.get(out, 3), np.tile(values / 2, 2)) < 1e-6
 
@@ -50,11 +50,11 @@ def test_matmul(bench, quant):
         ops, out = bench.ops(tokens), bench.rows(np.full((tokens + 1, rows + 1), np.nan))
         ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
         runs.append((ops, out, x @ values.T))
-    bench.device.run([launch for ops, _, _ in runs for launch in ops.launches])
+    bench.device.run([launch for ops, _, _ in runs for launch in ops.emitter.launches])
     for _, out, expected in runs:
         found = bench.get(out, len(expected) + 1)
         # Tensor cores round each weight to fp16.
-        assert error(found[:-1, :-1], expected) < (5e-5 if isinstance(bench.device, Pool) else 3e-3)
+        assert error(found[:-1, :-1], expected) < (5e-5 if bench.on_cpu else 3e-3)
         assert np.isnan(found[-1]).all() and np.isnan(found[:, -1]).all()
 
 
@@ -66,7 +66,8 @@ def test_parts_of_different_types_with_an_activation(bench, tokens):
         raw, matrix = random_matrix(QUANTS[name], rows, 256, rng)
         parts.append(Matrix(bench.put(raw), QUANTS[name], rows, 256))
         values.append(matrix)
-    out = (ops := bench.ops(tokens)).matmul(bench.rows(x), tuple(parts), swiglu=True)
+    ops = bench.ops(tokens)
+    out = ops.matmul(bench.rows(x), tuple(parts), activation=Activation.SWIGLU)
     bench.run(ops)
     found = np.split(bench.get(out, tokens), np.cumsum([len(matrix) for matrix in values])[:-1], 1)
     hidden = x[:, :256] / (1 + np.exp(-x[:, :256])) * x[:, 256:]
@@ -80,7 +81,8 @@ def test_deterministic_rows_do_not_depend_on_their_neighbours(bench, name):
     weights = (Matrix(bench.put(random_matrix(quant, 20, 3072, rng)[0]), quant, 20, 3072),)
     x, found = rng.standard_normal((43, 3072)), []
     for first in (42, 40, 0):
-        out = (ops := bench.ops(43 - first, deterministic=True)).matmul(bench.rows(x[first:]), weights)
+        ops = bench.ops(43 - first, deterministic=True)
+        out = ops.matmul(bench.rows(x[first:]), weights)
         bench.run(ops)
         found.append(bench.get(out, 43 - first)[-1].tobytes())
     assert found[0] == found[1] == found[2]
@@ -92,7 +94,8 @@ def test_a_hyper_connections_mix(bench, name, tokens):
     (raw, values), normed = random_matrix(quant, 4 * width, 96, rng), rng.standard_normal((tokens, 4 * width))
     low, out = rng.standard_normal((tokens, 96)) / values.std(), bench.rows(np.zeros((tokens, width)))
     up = (Matrix(bench.put(raw), quant, 4 * width, 96),)
-    (ops := bench.ops(tokens)).hyper_mix(bench.rows(normed), bench.rows(low), up, out)
+    ops = bench.ops(tokens)
+    ops.emitter.hyper_mix(ops.size, bench.rows(normed), bench.rows(low), up, out)
     bench.run(ops)
     gates = (low / 4 / (1 + np.exp(-np.clip(low / 4, -80, 80)))) @ values.T
     assert error(bench.get(out, tokens), (normed / (1 + np.exp(-gates))).reshape(tokens, 4, -1).mean(1)) < 0.05
@@ -101,25 +104,27 @@ def test_a_hyper_connections_mix(bench, name, tokens):
 @pytest.mark.parametrize(("tokens", "pending", "writes"), [(1, 1, 4), (2, 0, 4), (3, 1, 0), (4, 1, 4), (5, 1, 4)])
 def test_a_whole_hyper_connection(bench, tokens, pending, writes):
     rng, quant, width, rank, ops = np.random.default_rng(7), QUANTS["BF16"], 768, 128, bench.ops(tokens)
-    x, delta = rng.standard_normal((ops.rows, 4, width)) * [[1], [2], [3], [4]], rng.standard_normal((ops.rows, width))
-    low, weight = 4 * rng.standard_normal((ops.rows, rank + 4)), rng.standard_normal((4, width))
+    x, delta = (
+        rng.standard_normal((ops.emitter.rows, 4, width)) * [[1], [2], [3], [4]],
+        rng.standard_normal((ops.emitter.rows, width)),
+    )
+    low, weight = 4 * rng.standard_normal((ops.emitter.rows, rank + 4)), rng.standard_normal((4, width))
     shapes = (rank + writes, 4 * width), (4 * width, rank)
     raws = [(rng.standard_normal(shape, np.float32) / np.float32(shape[1] ** 0.5)).view(np.uint32) for shape in shapes]
     down, up = ((raw & 0xFFFF0000).view(np.float32) for raw in raws)
     first, second = ((Matrix(bench.put((raw >> 16).astype(np.uint16)), quant, *raw.shape),) for raw in raws)
-    held, sums, out = bench.rows(x.reshape(ops.rows, -1)), bench.rows(low), bench.rows(np.zeros((ops.rows, width)))
-    with ops.fusing():
-        added, inject = bench.rows(delta) if pending else None, sums.split(rank, 4)[1]
-        normed = ops.norm(held, bench.put(np.float32(weight)), 1e-6, 4, added, inject=inject)
-        ops.hyper_mix(normed, ops.matmul(normed, first, sums), second, out)
+    held, sums = bench.rows(x.reshape(ops.emitter.rows, -1)), bench.rows(low)
+    _, inject = sums.split(rank, 4)
+    weights = HyperWeights(bench.put(np.float32(weight)), first, second)
+    out = ops.hyper_read(HyperSpec(width, 4, rank, 1e-6), held, bench.rows(delta) if pending else None, sums, weights)
     bench.run(ops)
-    assert (len(ops.launches) == 2) == (tokens <= 4 and not isinstance(bench.device, Pool))
+    assert (len(ops.emitter.launches) == 2) == (tokens <= 4 and not bench.on_cpu)
     x[:tokens] += (pending * 2 / (1 + np.exp(-low[:, rank:, None] / 4)) * delta[:, None])[:tokens]
-    normed = (x / np.sqrt((x * x).mean(2, keepdims=True) + 1e-6) * weight).reshape(ops.rows, -1)[:tokens]
+    normed = (x / np.sqrt((x * x).mean(2, keepdims=True) + 1e-6) * weight).reshape(ops.emitter.rows, -1)[:tokens]
     low[:tokens, : rank + writes] = normed @ down.T
     gates = (low[:tokens, :rank] / 4 / (1 + np.exp(-low[:tokens, :rank] / 4))) @ up.T
     assert error(bench.get(out, tokens), (normed / (1 + np.exp(-gates))).reshape(tokens, 4, -1).mean(1)) < 2e-3
-    assert error(bench.get(held, ops.rows), x.reshape(ops.rows, -1)) < 1e-5
+    assert error(bench.get(held, ops.emitter.rows), x.reshape(ops.emitter.rows, -1)) < 1e-5
     assert error(bench.get(inject, tokens), low[:tokens, rank:]) < 2e-3
 
 
@@ -128,40 +133,35 @@ def test_experts_with_any_number_of_rows(bench, tokens, bucket):
     """Every token takes expert 0 and one of three others."""
     rng, quant, ops = np.random.default_rng(6), QUANTS["IQ2_XS"], bench.ops(tokens, bucket)
     raws, values = zip(*(random_matrix(quant, 40, 512, rng) for _ in range(4)), strict=True)
-    x, ids = exact_inputs(tokens, 512, rng), np.stack([np.zeros(tokens, int), rng.integers(1, 4, tokens)], 1).ravel()
-    order, jobs = np.argsort(ids, kind="stable").astype(np.int32), np.zeros(512, record("Job"))
-    runs = [
-        (bench.put(raws[e]).address, 0, first, min(ops.job_tokens, (ids <= e).sum() - first))
-        for e in range(4)
-        for first in range((ids < e).sum(), (ids <= e).sum(), ops.job_tokens)
-    ]
-    jobs[: len(runs)] = runs
-    sizes = bench.put(np.int32([len(runs), len(ids)]))
-    routed = Routed(struct("Routes", sizes=sizes, jobs=bench.put(jobs), order=bench.put(order)), 32, 2, True)
-    out = ops.matmul(bench.rows(x), (Matrix(Array(Region(), 0), quant, 40, 512),), routed=routed)
+    x = exact_inputs(tokens, 512, rng)
+    ids = np.stack([np.zeros(tokens, int), rng.integers(1, 4, tokens)], 1)
+    out = bench.routed_matmul(ops, x, raws, quant, 40, ids, experts=32, per_token=True)
     bench.run(ops)
-    assert error(bench.get(out, len(ids)), np.stack([values[e] @ x[i // 2] for i, e in enumerate(ids)])) < 3e-3
+    expected = np.stack([values[expert] @ x[pair // 2] for pair, expert in enumerate(ids.ravel())])
+    assert error(bench.get(out, ids.size), expected) < 3e-3
 
 
 def test_a_few_long_rows_for_many_tokens(bench):
     rng, quant = np.random.default_rng(7), QUANTS["BF16"]
     (raw, values), x = random_matrix(quant, 21, 1344, rng), exact_inputs(40, 1344, rng)
-    out = (ops := bench.ops(40)).matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 21, 1344),))
+    ops = bench.ops(40)
+    out = ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 21, 1344),))
     bench.run(ops)
     assert error(bench.get(out, 40), x @ values.T) < 3e-3
 
 
-@pytest.mark.parametrize("beside", [False, True])
+@pytest.mark.parametrize("overlapping", [False, True])
 @pytest.mark.parametrize(
     ("processors", "tokens", "cols"),
     [(28, 1, 512), (28, 1, 2048), (28, 150, 512), (28, 100, 1024), (4, 3, 6400), (4, 1, 6400), (8, 1, 6400)],
 )
-def test_the_shapes_of_other_cards(bench, monkeypatch, processors, tokens, cols, beside):
-    monkeypatch.setattr(bench.device, "processors", processors, raising=False)
-    monkeypatch.setattr(bench.device, "shared_limit", 99 << 10, raising=False)
+def test_the_shapes_of_other_cards(bench, processors, tokens, cols, overlapping):
     rng, quant = np.random.default_rng(8), QUANTS["Q5_K"]
     (raw, values), x = random_matrix(quant, 70, cols, rng), exact_inputs(tokens, cols, rng)
-    out = (ops := bench.ops(tokens)).matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 70, cols),), beside=beside)
+    ops = bench.ops(tokens, processors=processors, shared_bytes=99 << 10)
+    out = ops.new(70)
+    weights = (Matrix(bench.put(raw), quant, 70, cols),)
+    ops.emitter.matmul(Matmul(ops.size, bench.rows(x), weights, out, inputs_ready=overlapping))
     bench.run(ops)
     assert error(bench.get(out, tokens), x @ values.T) < 3e-3
 
@@ -172,6 +172,7 @@ def test_an_input_that_is_not_a_number_is_not_lost(bench, tokens, col):
     rng, quant = np.random.default_rng(9), QUANTS["Q8_0"]
     weights, x = Matrix(bench.put(random_matrix(quant, 5, 64, rng)[0]), quant, 5, 64), np.ones((tokens, 64))
     x[0, col] = np.nan
-    out = (ops := bench.ops(tokens)).matmul(bench.rows(x), (weights,))
+    ops = bench.ops(tokens)
+    out = ops.matmul(bench.rows(x), (weights,))
     bench.run(ops)
     assert np.isnan(bench.get(out, tokens)).all(1).tolist() == [True] + [False] * (tokens - 1)

@@ -5,9 +5,9 @@ import pytest
 from support.formats import random_matrix
 
 from outcrop.files.gguf import QUANTS
-from outcrop.kernels.args import record, struct
-from outcrop.kernels.memory import Array, Matrix, Region
-from outcrop.kernels.ops import Routed
+from outcrop.kernels import structs, table
+from outcrop.kernels.memory import Matrix
+from outcrop.kernels.specs import Activation, DeltaNetSpec, DeltaRule
 
 pytestmark = pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
 
@@ -47,9 +47,8 @@ def random_weights(bench, quant, rows, cols, rng):
         pytest.param("Q8_0", 40, 16, 2304, 2, id="many tokens, blocks share a row"),
     ],
 )
-def test_a_matmul_keeps_rows_of_every_size(bench, monkeypatch, name, tokens, rows, cols, processors):
-    monkeypatch.setattr(bench.device, "processors", processors)
-    rng, ops = np.random.default_rng(0), bench.ops(tokens)
+def test_a_matmul_keeps_rows_of_every_size(bench, name, tokens, rows, cols, processors):
+    rng, ops = np.random.default_rng(0), bench.ops(tokens, processors=processors)
     weights, values = random_weights(bench, QUANTS[name], rows, cols, rng)
     x = rows_of_every_size(tokens, cols, rng)
     out = ops.matmul(bench.rows(x), weights)
@@ -73,7 +72,7 @@ def test_swiglu_of_values_that_are_each_in_range(bench, tokens):
     rng, ops = np.random.default_rng(2), bench.ops(tokens)
     weights, values = random_weights(bench, Q8_0, 20, 128, rng)
     x = rng.standard_normal((tokens, 256)) * np.resize([1e4, 1.0, 1e-4], tokens)[:, None]
-    out = ops.matmul(bench.rows(x), weights, swiglu=True)
+    out = ops.matmul(bench.rows(x), weights, activation=Activation.SWIGLU)
     bench.run(ops)
     assert worst_error(bench.get(out, tokens), (silu(x[:, :128]) * x[:, 128:]) @ values.T) < ROUNDING
 
@@ -84,16 +83,10 @@ def test_experts_keep_rows_of_every_size(bench, tokens, per_token):
     """Every token takes two of three experts."""
     rng, ops = np.random.default_rng(3), bench.ops(tokens)
     raws, values = zip(*(random_matrix(Q8_0, 20, 128, rng) for _ in range(3)), strict=True)
-    ids = np.concatenate([rng.permutation(3)[:2] for _ in range(tokens)])
-    jobs = np.zeros(128, record("Job"))
-    for expert, raw in enumerate(raws):
-        jobs[expert] = bench.put(raw).address, 0, (ids < expert).sum(), (ids == expert).sum()
-    order = np.argsort(ids, kind="stable").astype(np.int32)
-    routes = struct("Routes", sizes=bench.put(np.int32([3, len(ids)])), jobs=bench.put(jobs), order=bench.put(order))
+    choices = np.stack([rng.permutation(3)[:2] for _ in range(tokens)])
+    ids = choices.ravel()
     x = rows_of_every_size(tokens if per_token else len(ids), 128, rng)
-    out = ops.matmul(
-        bench.rows(x), (Matrix(Array(Region(), 0), Q8_0, 20, 128),), routed=Routed(routes, 3, 2, per_token)
-    )
+    out = bench.routed_matmul(ops, x, raws, Q8_0, 20, choices, experts=3, per_token=per_token)
     bench.run(ops)
     inputs = x.repeat(2, 0) if per_token else x
     expected = np.stack([values[expert] @ row for expert, row in zip(ids, inputs, strict=True)])
@@ -108,7 +101,9 @@ def test_a_hyper_connections_gates(bench, tokens):
     low, normed = 4e6 * rng.standard_normal((tokens, 32)), rng.standard_normal((tokens, 64))
     low[1::2] /= 1e6
     out = bench.rows(np.zeros((tokens, 16)))
-    ops.hyper_mix(bench.rows(normed), bench.rows(low), (Matrix(bench.put(up), QUANTS["F16"], 64, 32),), out)
+    ops.emitter.hyper_mix(
+        ops.size, bench.rows(normed), bench.rows(low), (Matrix(bench.put(up), QUANTS["F16"], 64, 32),), out
+    )
     bench.run(ops)
     gates = 1 / (1 + np.exp(-silu(low / 4) @ up.T))
     assert worst_error(bench.get(out, tokens), (normed * gates).reshape(tokens, 4, 16).mean(1)) < ROUNDING
@@ -134,8 +129,10 @@ def test_the_delta_rule_over_a_long_step(bench, where, size):
     """The large number is in one column of one head. A checkpoint is taken after it."""
     tokens, dim, marked = 37, 128, 30
     rng, ops = np.random.default_rng(6), bench.ops(tokens)
-    rows = np.array([(9 + i, 0, 0, tokens, 0, 1, 2 * dim * dim * (i == marked)) for i in range(tokens)], record("Row"))
-    ops.batch = struct("Batch", size=ops.size, rows=bench.put(rows), sequences=bench.put(rows[:1]))
+    rows = np.array(
+        [(9 + i, 0, 0, tokens, 0, 1, 2 * dim * dim * (i == marked)) for i in range(tokens)], structs.Row.dtype
+    )
+    ops = bench.with_batch(ops, rows, [0])
     qkv, states = rng.standard_normal((tokens, 4, dim)) / dim**0.5, rng.standard_normal((3, 2, dim, dim))
     if where == "state":
         states[0, 1, 77, 5] = size
@@ -145,9 +142,11 @@ def test_the_delta_rule_over_a_long_step(bench, where, size):
     rate, bias = -rng.random(2) / 4, rng.standard_normal(2)
     inputs = {"qkv": qkv.reshape(tokens, -1), "beta": beta, "alpha": alpha, "rate": rate, "bias": bias}
     inputs = {name: bench.rows(x) for name, x in (inputs | {"state": states.reshape(3, -1)}).items()}
-    out = ops.delta(key_heads=1, value_heads=2, key_dim=dim, value_dim=dim, **inputs)
+    spec = DeltaNetSpec(key_heads=1, key_dim=dim, value_heads=2, value_dim=dim, conv_taps=4, silu_gate=True, eps=1e-6)
+    rule = DeltaRule(inputs["rate"], inputs["bias"], inputs["state"])
+    out = ops.delta_rule(spec, inputs["qkv"], inputs["beta"], inputs["alpha"], rule)
     bench.run(ops)
-    assert ops.launches[-1].kernel == "delta_chunks"
+    assert ops.emitter.launches[-1].kernel == table.DELTA_CHUNKS
 
     state, expected = states[1], []
     state[:] = states[0]

@@ -3,16 +3,19 @@
 import numpy as np
 import pytest
 
-from outcrop.kernels.args import record
+from outcrop.kernels import structs
+from outcrop.kernels.specs import SampleBuffers
 
 
 def sample(bench, logits, rows, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0, adjustments=()):
     keys = np.random.default_rng(0).integers(0, 2**63, rows)
-    samplers = np.array([(k, temperature, top_p, min_p, top_k, len(adjustments), 0) for k in keys], record("Sampler"))
-    changes = np.zeros((rows, len(logits)), record("Adjustment"))
-    changes[:, : len(adjustments)] = np.array(list(adjustments), record("Adjustment"))
+    samplers = np.array(
+        [(k, temperature, top_p, min_p, top_k, len(adjustments), 0) for k in keys], structs.Sampler.dtype
+    )
+    changes = np.zeros((rows, len(logits)), structs.Adjustment.dtype)
+    changes[:, : len(adjustments)] = np.array(list(adjustments), structs.Adjustment.dtype)
     ops, tokens, values = bench.ops(rows), bench.rows(np.zeros(rows)), bench.rows(np.tile(logits, (rows, 1)))
-    ops.sample(values, samplers=bench.put(samplers), adjustments=bench.put(changes), tokens=tokens)
+    ops.sample(values, SampleBuffers(bench.put(samplers), bench.put(changes), masks=None, tokens=tokens))
     bench.run(ops)
     np.testing.assert_array_equal(bench.get(values, rows)[-1], np.float32(logits))
     return bench.get(tokens, 1, np.int32)[0]

@@ -13,12 +13,11 @@ from support.converted import NAMES, TOKENS, tiny_file
 from support.edited import Copy
 from support.steps import Rig, logits, running
 
-from outcrop.config import Config
 from outcrop.files.convert import convert
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.args import PAGE
-from outcrop.memory.layout import Layout
-from outcrop.models.ngram import Ngrams
+from outcrop.memory.settings import Settings
+from outcrop.models.text.qwen4exp import read_ngrams
 
 SEQUENCES = [TOKENS + TOKENS[::-2], TOKENS[99:28:-1]]  # of three pages and of two
 MIXED = [(37, 5), (1, 1), (2, 0), (23, 41), (1, 1), (1, 3), (0, 1)]  # borders before, at and after a page's
@@ -154,10 +153,7 @@ def test_the_ngram_hash_of_the_published_model():
     }
     with ModelFile(tiny_file("qwen4exp")) as file:
         file.metadata |= {f"qwen4exp.ple.{key}": value for key, value in published.items()}
-        file.metadata["qwen4exp.embedding_length_per_layer_input"] = 8  # so that 16 heads fill the tiny width
-        name = "per_layer_token_embd.weight"
-        file.tensors[name] = replace(file.tensors[name], shape=(320_001_536, 8))
-        rows_of = Ngrams(Layout(file, Config()), "blk.1.").table.rows_of
+        rows_of = read_ngrams(Settings(file)).hash
     rows = rows_of(np.array([-1, -1, 100, 200, 300, 248044, 100]))
     assert rows[2, [0, 7, 8, 15]].tolist() == [6129193, 149309416, 172664702, 311036336]
     assert rows[4].tolist() == rows[0].tolist()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from outcrop.engine.request import Token
 from outcrop.errors import RequestError
-from outcrop.kernels.args import record
+from outcrop.kernels import structs
 from outcrop.runner.work import SampleSpec
 from outcrop.sampling import Sampling
 
@@ -62,7 +62,7 @@ class Sampler:
             count = answered[token]
             penalty = options.presence_penalty + count * options.frequency_penalty if count else 0.0
             rows.append((token, self._biases.get(token, 0), options.repeat_penalty, penalty))
-        return np.array(rows, record("Adjustment"))
+        return np.array(rows, structs.Adjustment.dtype)
 
     def draw(
         self, index: int, tokens: Sequence[int], ahead: Sequence[int], mask: NDArray[np.uint32] | None

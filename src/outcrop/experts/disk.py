@@ -1,69 +1,114 @@
-"""Experts from the model's own files, by parallel reads that bypass the page cache."""
+"""Reads experts from the model's own files, in parallel and past the page cache."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextlib import ExitStack
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.errors import ModelError
-from outcrop.kernels.args import record, struct
+from outcrop.kernels import structs, table
 from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.device import Launch
+from outcrop.kernels.memory import Array
+from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Experts, Layout
+from outcrop.threads import fixed_pool
 
-READERS = 8  # reads in flight, at least
-SCRATCH = (1 << 20) + 3 * 4096  # see disk.h
+READERS = 8  # At least this many reads are in flight, however few cores there are.
+READS_PER_TASK = 4
+READ_SCRATCH_BYTES = (1 << 20) + 3 * 4096
+NO_FILE = -1
 
 T = TypeVar("T")
-Reads = Sequence[tuple[int, int]]  # address, expert
+
+
+class Read(NamedTuple):
+    target: int  # The expert's blob goes to this address in RAM.
+    expert: int
+
+
+Reads = Sequence[Read]
 
 
 class Disk:
-    def __init__(self, layout: Layout, pool: Pool) -> None:
-        self._file, self._pool, self._failed = layout.file, pool, np.zeros(1, np.int32)
-        self.readers = ThreadPoolExecutor(max(system.usable_cores(), READERS), "outcrop-reader")
-        descriptor = layout.file.fileno
-        plain = {descriptor(tensor) for layer in layout.experts for tensor, _ in layer.sources}
-        self._direct = {each: system.open_direct(each) for each in plain}
-        self._sources = [
-            np.array(
-                [
-                    (t.offset, t.nbytes // layer.count, at, descriptor(t), self._direct[descriptor(t)])
-                    for t, at in layer.sources
-                ],
-                record("Source"),
-            )
-            for layer in layout.experts
-        ]
+    """Owns the reader threads, and a handle on each shard that bypasses the page cache. Any thread may read.
 
-    def launch(self, layer: Experts, teams: int, **fields: Any) -> Launch:
+    Once a read has failed, every later `check` raises.
+    """
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        self._file = layout.file
+        self._pool = pool
+        self._failed = np.zeros(1, np.int32)
+        shards = {layout.file.shard(tensor) for layer in layout.experts for tensor, _ in layer.sources}
+        with ExitStack() as resources:
+            self._direct: dict[system.File, system.File] = {}
+            for shard in shards:
+                direct = shard.direct()
+                if direct is not None:
+                    self._direct[shard] = resources.enter_context(direct)
+            self._sources = [self._describe_sources(layer) for layer in layout.experts]
+            self.readers = fixed_pool(max(system.usable_cores(), READERS), "outcrop-reader")
+            resources.callback(self.readers.shutdown, cancel_futures=True)
+            self._resources = resources.pop_all()
+        self.bypasses_page_cache = len(self._direct) == len(shards)
+
+    def _describe_sources(self, layer: Experts) -> NDArray[np.void]:
+        sources = []
+        for tensor, offset_in_blob in layer.sources:
+            shard = self._file.shard(tensor)
+            source = structs.Source(
+                offset=tensor.offset,
+                bytes=tensor.nbytes // layer.count,
+                at=offset_in_blob,
+                file=shard.fileno(),
+                direct=self._direct[shard].fileno() if shard in self._direct else NO_FILE,
+            )
+            sources.append(source.as_record())
+        return np.array(sources, structs.Source.dtype)
+
+    def launch(
+        self,
+        layer: Experts,
+        teams: int,
+        reads: Array | int,
+        count: Array | int,
+        ahead: bool = False,
+        keep: bool = False,
+    ) -> Launch:
+        """A launch for the pool, which finds its `Read` records and their count at those addresses when it runs."""
         sources = self._sources[layer.index]
-        args = struct(
-            "ReadExperts", sources=sources.ctypes.data, parts=len(sources), failed=self._failed.ctypes.data, **fields
+        args = structs.ReadExperts(
+            sources=sources.ctypes.data,
+            parts=len(sources),
+            reads=reads,
+            size=count,
+            failed=self._failed.ctypes.data,
+            ahead=ahead,
+            keep=keep,
         )
-        return Launch("read_experts", args, (teams,), shared=SCRATCH)
+        return Launch(table.READ_EXPERTS, args, (teams,), shared=READ_SCRATCH_BYTES)
 
     def read(self, layer: Experts, reads: Reads, ahead: bool = False, keep: bool = False) -> Reads:
-        """On this thread. `ahead` gives way to other reads, and `keep` goes through the page cache."""
-        records, size = np.array(list(reads), record("Read")), np.array([len(reads)], np.int32)
-        self._pool.run_here(
-            self.launch(layer, 1, reads=records.ctypes.data, size=size.ctypes.data, ahead=ahead, keep=keep)
-        )
+        """Reads on this thread, and returns `reads`. `ahead` gives way to others, and `keep` uses the page cache."""
+        records = np.zeros(len(reads), structs.Read.dtype)
+        records["target"] = [read.target for read in reads]
+        records["expert"] = [read.expert for read in reads]
+        count = np.array([len(reads)], np.int32)
+        self._pool.run_here(self.launch(layer, 1, records.ctypes.data, count.ctypes.data, ahead, keep))
         self.check()
         return reads
 
     def in_parallel(self, work: Callable[[Reads], T], reads: Reads) -> Iterator[T]:
-        return self.readers.map(work, [reads[i : i + 4] for i in range(0, len(reads), 4)])
+        """Starts `work` on the reader threads, a few reads to each call, and yields the results in order."""
+        tasks = [reads[start : start + READS_PER_TASK] for start in range(0, len(reads), READS_PER_TASK)]
+        return self.readers.map(work, tasks)
 
     def check(self) -> None:
         if self._failed[0]:
             raise ModelError(f"Cannot read experts from {self._file.path}. Check that it is whole, and the disk.")
 
     def close(self) -> None:
-        self.readers.shutdown(cancel_futures=True)
-        while self._direct:
-            if (descriptor := self._direct.popitem()[1]) >= 0:
-                os.close(descriptor)
+        self._resources.close()

@@ -1,80 +1,20 @@
-"""Records a layer's routed experts: on the CPU alone, or as hits, PCIe pulls and CPU misses at once."""
+"""Records a layer's mixture of experts: on the CPU alone, or as hits, PCIe pulls and CPU misses at once."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from outcrop.experts.cpu_lane import CpuLane
 from outcrop.experts.disk import Disk
 from outcrop.experts.tiers import Tiers
-from outcrop.kernels.args import offset_of, record, struct
-from outcrop.kernels.cpu.ops import CpuOps
-from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.device import Gpu, Launch
-from outcrop.kernels.memory import Array, Region
-from outcrop.kernels.ops import Constants, Ops, Routed
+from outcrop.experts.work_lists import VALUE_BYTES, WorkLists
+from outcrop.kernels import structs
+from outcrop.kernels.matmul import Matmul
+from outcrop.kernels.memory import Array, Linear
+from outcrop.kernels.ops import Ops
+from outcrop.kernels.specs import Activation, RouterSpec, SharedExpert
 from outcrop.memory.layout import Experts
 
-PATIENCE = 60 * 10**9  # nanoseconds that the GPU waits for the CPU before the step fails
-
-
-class Lists:
-    """What the dispatch kernel writes for one device."""
-
-    def __init__(self, region: Region, layer: Experts, rows: int, tile: int) -> None:
-        pairs, self.sizes = rows * layer.top_k, region.take(12)
-        self.jobs = region.take((layer.count + pairs // tile) * record("Job").itemsize)
-        self.order, self.weights = region.take(4 * pairs), region.take(4 * pairs)
-        self.reads, self.read_count = region.take(layer.count * record("Read").itemsize), self.sizes.at(8)
-
-    @property
-    def routes(self) -> Any:
-        return struct("Routes", sizes=self.sizes, jobs=self.jobs, order=self.order, weights=self.weights)
-
-    def read(self, disk: Disk, layer: Experts, threads: int) -> Launch:
-        return disk.launch(layer, threads, reads=self.reads, size=self.read_count)
-
-    def gate_up(self, ops: Ops, layer: Experts, x: Array) -> Array:
-        """Gate and up of each listed pair's expert, into that pair's row."""
-        return ops.matmul(x, layer.inner, routed=Routed(self.routes, layer.count, layer.top_k, per_token=True))
-
-    def down(self, ops: Ops, layer: Experts, hidden: Array) -> Array:
-        routed = Routed(self.routes, layer.count, layer.top_k, per_token=False)
-        return ops.matmul(hidden, layer.outer, swiglu=True, routed=routed)
-
-
-class CpuLane:
-    """The CPU's side of the mailbox: the RAM that both devices use, and a program for each dispatch."""
-
-    def __init__(self, layers: list[Experts], rows: int, threads: int, deterministic: bool) -> None:
-        self.threads, self.deterministic, self.programs = threads, deterministic, list[list[Launch]]()
-        self.shared, self.own = Region(), Region()
-        self.mailbox, self.lists = (
-            self.shared.take(record("Mailbox").itemsize),
-            Lists(self.shared, layers[0], rows, rows),
-        )
-        self.x, self.out = (self.shared.rows(rows, layers[0].outer[0].rows) for _ in range(2))
-        self.constants = Constants(self.own)
-        for layer in layers:
-            self.record(layer, rows, None)  # only to size the buffers
-        self.programs.clear()
-
-    def allocate(self, gpu: Gpu, pool: Pool) -> None:
-        self.shared.base, self.own.base = (
-            gpu.allocate_shared(self.shared.size).ctypes.data,
-            pool.allocate(self.own.size),
-        )
-        self.constants.upload(pool)
-
-    def record(self, layer: Experts, rows: int, disk: Disk | None) -> int:
-        size = self.mailbox.at(offset_of("Mailbox", "rows"))
-        ops = CpuOps(rows, size, self.own, self.constants, self.deterministic, threads=self.threads)
-        if disk:
-            ops.launches.append(self.lists.read(disk, layer, self.threads))
-            ops.emit("announce_reads", struct("AwaitExperts", mailbox=self.mailbox), (1,))
-        with self.own.scope():
-            y = self.lists.down(ops, layer, self.lists.gate_up(ops, layer, self.x))
-            ops.combine(self.out, weights=self.lists.weights, y=y, top_k=layer.top_k)
-        self.programs.append(ops.launches)
-        return len(self.programs) - 1
+CPU_TIMEOUT_NS = 60 * 10**9  # The step fails if the GPU has waited this long for the CPU.
+PULL_BY_COST = -1.0
 
 
 @dataclass(frozen=True)
@@ -83,97 +23,140 @@ class ExpertRuntime:
 
     tiers: Tiers
     disk: Disk
-    cpu: CpuLane | None
-    pull_share: float | None
-
-
-@dataclass(frozen=True)
-class Work:
-    layer: Experts
-    x: Array
-    lists: Lists
-    args: Any
-
-    @property
-    def waiting(self) -> dict[str, object]:
-        """The arguments of a kernel that waits for the CPU."""
-        return {"lanes": self.args.lanes, "mailbox": self.args.mailbox, "timeout_ns": PATIENCE}
+    cpu: CpuLane | None  # It is None if the CPU runs the whole step.
+    pull_share: float | None  # This share of the misses crosses PCIe. None leaves it to the measured costs.
 
 
 @dataclass(frozen=True)
 class Lanes:
+    """It lasts for one recording. Without a `runtime` the launches cannot run, and serve only to size the buffers."""
+
     ops: Ops
-    terms: Array
-    homes: ExpertRuntime | None  # None only counts the buffers
-    stage_slots: int = 0  # just below the buffers
-    given: Array | None = None  # in a window
+    cache_state: Array
+    runtime: ExpertRuntime | None
+    stage_slots: int = 0  # A long step pulls experts to a stage of this size, which lies just below its buffers.
+    prefetched: Array | None = None  # In a window, it holds the addresses of the experts that were brought ahead.
 
-    def dispatch(self, layer: Experts, x: Array, logits: Array) -> Work:
-        ops, take = self.ops, self.ops.buffers.take
-        lists, ids = Lists(ops.buffers, layer, ops.rows, ops.job_tokens), take(4 * ops.rows * layer.top_k)
-        route = struct(
-            "Route",
+    def moe(
+        self, layer: Experts, router: RouterSpec, x: Array, logits: Array, out: Array, shared: SharedExpert | None
+    ) -> None:
+        """out = the weighted sum of the experts that the logits choose for each row of x, and of the shared one.
+
+        The shared expert's two matmuls overlap the dispatch and the routed experts' first matmul.
+        """
+        ops = self.ops
+        lists = WorkLists(ops.emitter.buffers, layer, ops.emitter.rows, ops.emitter.job_tokens)
+        dispatch = self._dispatch(layer, router, x, logits, lists)
+        shared_hidden = None
+        if shared:
+            shared_hidden = self._overlapping_matmul(x, shared.gate_up, Activation.NONE)
+        self._bring_experts(layer, lists, dispatch)
+        hidden = lists.gate_up(ops, layer, x)
+        shared_out = None
+        if shared and shared_hidden:
+            shared_out = self._overlapping_matmul(shared_hidden, shared.down, Activation.SWIGLU)
+        outputs = lists.down(ops, layer, hidden)
+        if self.stage_slots:
+            keep_count = dispatch.moves + VALUE_BYTES
+            ops.emitter.move(keep_count, dispatch.keeps, teams_per_copy=16, at_once=16)
+        args = structs.Combine(
             size=ops.size,
-            logits=logits,
-            ids=ids,
             weights=lists.weights,
-            experts=layer.count,
-            top_k=layer.top_k,
+            y=outputs,
+            shared=shared_out,
+            shared_gate=shared.gate if shared else None,
+            cpu_out=self._cpu.out if self._cpu else None,
+            out=out,
+            cost=dispatch.cost,
+            lanes=dispatch.lanes,
+            mailbox=dispatch.mailbox,
+            timeout_ns=CPU_TIMEOUT_NS,
+            cols=out.cols,
+            top_k=router.top_k,
         )
-        if not ops.thin:
-            ops.emit("route", route, (1, ops.rows), 32)
-        pulls, keeps = (take(layer.count * record("Copy").itemsize) for _ in range(2))
-        args = struct(
-            "Dispatch", route=route, local=lists.routes, x=x, cache_state=self.terms, pulls=pulls, keeps=keeps,
-            moves=take(8), short_step=ops.thin, job_tokens=ops.job_tokens, cols=x.cols, **self._homes(layer, lists),
-        )  # fmt: skip
-        ops.emit("dispatch", args, (1,), 512 if ops.thin else 1024, 64 + 52 * layer.count)
-        return Work(layer, x, lists, args)
+        ops.emitter.combine(args)
 
-    def _homes(self, layer: Experts, lists: Lists) -> dict[str, object]:
-        if not (homes := self.homes):
-            return {}
-        tiers, cpu, passing = homes.tiers, homes.cpu, homes.tiers.plan.transit_bytes // layer.nbytes
-        stage = self.ops.buffers.base - self.stage_slots * tiers.plan.needs.largest
-        readers, share = cpu.lists if cpu else lists, 1 if self.ops.deterministic else homes.pull_share
-        fields = {
-            "tiers": tiers.struct(layer, passing, stage=stage, stage_slots=self.stage_slots, prefetched=self.given),
-            "cost": tiers.cost(layer, self.ops.rows),
-            "lanes": tiers.lanes,
-            "reads": readers.reads,
-            "read_count": readers.read_count,
-            "pull_share": -1 if share is None else share,
-        }
-        if cpu:
-            program = cpu.record(layer, self.ops.rows, self._disk)
-            fields |= {"cpu": cpu.lists.routes, "cpu_x": cpu.x, "mailbox": cpu.mailbox, "program": program}
-        return fields
+    @property
+    def _cpu(self) -> CpuLane | None:
+        return self.runtime.cpu if self.runtime else None
 
     @property
     def _disk(self) -> Disk | None:
-        """None if no step can find an expert there. A window brings its own."""
-        return self.homes.disk if self.homes and self.homes.tiers.plan.transit.slots and not self.given else None
+        """It is None if the step cannot find an expert there: all are in memory, or a window has brought them."""
+        if self.runtime and self.runtime.tiers.plan.transit.slots and self.prefetched is None:
+            return self.runtime.disk
+        return None
 
-    def start(self, work: Work) -> Array:
-        """Brings the experts that this device computes, and returns their gate and up."""
-        ops, args = self.ops, work.args
-        if self._disk:
-            if isinstance(ops, CpuOps):
-                ops.launches.append(work.lists.read(self._disk, work.layer, ops.threads))
-            ops.emit("await_experts", struct("AwaitExperts", **work.waiting), (1,), 32)
-        if self.stage_slots:
-            ops.emit("move", struct("Move", size=args.moves, copies=args.pulls), (16, 8), 512)
-            ops.emit("await_experts", struct("AwaitExperts", **work.waiting), (1,), 32)
-        return work.lists.gate_up(ops, work.layer, work.x)
+    def _overlapping_matmul(self, x: Array, weights: Linear, activation: Activation) -> Array:
+        """x must be older than the previous launch."""
+        out = self.ops.new(sum(matrix.rows for matrix in weights))
+        self.ops.emitter.matmul(Matmul(self.ops.size, x, weights, out, activation, inputs_ready=True))
+        return out
 
-    def finish(
-        self, work: Work, hidden: Array, out: Array, shared: Array | None = None, gate: Array | None = None
-    ) -> None:
-        ops, cpu = self.ops, self.homes and self.homes.cpu
-        y = work.lists.down(ops, work.layer, hidden)
+    def _dispatch(
+        self, layer: Experts, router: RouterSpec, x: Array, logits: Array, lists: WorkLists
+    ) -> structs.Dispatch:
+        """Records the choice of experts, and the kernel that shares them among the lanes."""
+        emitter = self.ops.emitter
+        take = emitter.buffers.take
+        runtime = self.runtime
+        cpu = self._cpu
+        reader_lists = cpu.lists if cpu else lists
+        route = structs.Route(
+            size=self.ops.size,
+            logits=logits,
+            ids=take(emitter.rows * router.top_k * VALUE_BYTES),
+            weights=lists.weights,
+            experts=router.experts,
+            top_k=router.top_k,
+        )
+        args = structs.Dispatch(
+            route=route,
+            x=x,
+            cols=x.cols,
+            local=lists.routes,
+            short_step=emitter.short_step,
+            job_tokens=emitter.job_tokens,
+            cache_state=self.cache_state,
+            pulls=take(layer.count * structs.Copy.dtype.itemsize),
+            keeps=take(layer.count * structs.Copy.dtype.itemsize),
+            moves=take(2 * VALUE_BYTES),
+            reads=reader_lists.reads,
+            read_count=reader_lists.read_count,
+            pull_share=self._pull_share,
+            tiers=self._tiers_args(runtime.tiers, layer) if runtime else None,
+            cost=runtime.tiers.cost(layer, emitter.rows) if runtime else None,
+            lanes=runtime.tiers.lane_totals if runtime else None,
+            cpu=cpu.lists.routes if cpu else None,
+            cpu_x=cpu.x if cpu else None,
+            mailbox=cpu.mailbox if cpu else None,
+            program=cpu.add_program(layer, emitter.rows, self._disk) if cpu else 0,
+        )
+        emitter.dispatch(args)
+        return args
+
+    @property
+    def _pull_share(self) -> float:
+        if self.ops.emitter.deterministic:
+            return 1.0  # One device computes all of a layer's experts.
+        if self.runtime and self.runtime.pull_share is not None:
+            return self.runtime.pull_share
+        return PULL_BY_COST
+
+    def _tiers_args(self, tiers: Tiers, layer: Experts) -> structs.Tiers:
+        stage = self.ops.emitter.buffers.base - self.stage_slots * tiers.plan.needs.largest
+        return tiers.args(layer, stage, self.stage_slots, self.prefetched)
+
+    def _bring_experts(self, layer: Experts, lists: WorkLists, dispatch: structs.Dispatch) -> None:
+        """Records the reads from the disk and the pulls to the stage, which must end before the matmuls start."""
+        emitter = self.ops.emitter
+        waiting = structs.AwaitExperts(lanes=dispatch.lanes, mailbox=dispatch.mailbox, timeout_ns=CPU_TIMEOUT_NS)
+        disk = self._disk
+        if disk:
+            if self._cpu is None:  # Otherwise the CPU lane reads them.
+                teams = emitter.capabilities.processors
+                emitter.launches.append(disk.launch(layer, teams, lists.reads, lists.read_count))
+            emitter.await_experts(waiting)
         if self.stage_slots:
-            ops.emit("move", struct("Move", size=work.args.moves + 4, copies=work.args.keeps), (16, 16), 512)
-        ops.combine(
-            out, weights=work.lists.weights, y=y, top_k=work.layer.top_k, shared=shared, shared_gate=gate,
-            cost=work.args.cost, cpu_out=cpu and cpu.out, **work.waiting,
-        )  # fmt: skip
+            emitter.move(dispatch.moves, dispatch.pulls, teams_per_copy=16, at_once=8)
+            emitter.await_experts(waiting)

@@ -1,23 +1,36 @@
-"""Cache slots that prompts have borrowed, and their return to service."""
+"""The cache slots that prompts have borrowed, and their return to service."""
 
 import time
+from typing import NamedTuple
 
 import numpy as np
 
-from outcrop.experts.tiers import Tiers
-from outcrop.kernels.device import Gpu
+from outcrop.experts.tiers import NOWHERE, Tiers
 from outcrop.trace import Trace
 
 
-class Loans:
-    """Slots come back one per layer at a time, by copies that run beside a step and are published after it."""
+class Refill(NamedTuple):
+    layer: int
+    expert: int
+    slot: int  # It is counted within the layer.
+    ram_slot: int
 
-    def __init__(self, tiers: Tiers, gpu: Gpu, trace: Trace) -> None:
-        self._tiers, self._gpu, self._trace = tiers, gpu, trace
-        self.slots = tiers.plan.cache_slots  # in service
-        self.refill_bytes = 0
-        self._chosen: list[tuple[int, int, int]] = []  # slot, expert, and its place in RAM
-        self._end, self._started = 0, 0.0
+
+class Loans:
+    """Owns the number of slots in service. Only the runner's thread may change it, but any may read it.
+
+    The slots in service are always the first ones. Lent slots come back one for each layer at a time, in three stages:
+    `choose` before a step, `send` while it runs, and `publish` after it.
+    """
+
+    def __init__(self, tiers: Tiers, trace: Trace) -> None:
+        self.slots = tiers.plan.cache_slots
+        self.refill_bytes = 0  # It counts all refills since loading.
+        self._tiers = tiers
+        self._trace = trace
+        self._refills: list[Refill] = []
+        self._returning = range(0)
+        self._send_time = 0.0
 
     @property
     def outstanding(self) -> bool:
@@ -27,34 +40,38 @@ class Loans:
         self.slots = min(self.slots, kept)
 
     def choose(self) -> None:
-        """Before the step: for each layer, the hottest expert that RAM has and VRAM lacks."""
-        tiers, places = self._tiers, self._tiers.places(self.slots)
-        best = np.where((places.slot < 0) & (places.ram >= 0), places.heat, -1).argmax(1).tolist()
-        self._end = min(self.slots + len(tiers.layers), tiers.plan.cache_slots)
-        for slot in range(self.slots, self._end):
-            at = (i := slot % len(tiers.layers)), best[i]
-            if places.slot[at] < 0 <= places.ram[at] and tiers.cached(tiers.layers[i]):
-                self._chosen.append((slot, best[i], int(places.ram[at])))
+        """Picks for each layer the hottest expert that RAM has and VRAM lacks. A slot without one returns empty."""
+        tiers = self._tiers
+        layers = len(tiers.layers)
+        places = tiers.places(self.slots)
+        eligible = (places.slot == NOWHERE) & (places.ram != NOWHERE)
+        hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
+        self._returning = range(self.slots, min(self.slots + layers, tiers.plan.cache_slots))
+        for dealt in self._returning:
+            slot, layer = divmod(dealt, layers)
+            expert = hottest[layer]
+            if eligible[layer, expert] and tiers.cached(tiers.layers[layer]):
+                self._refills.append(Refill(layer, expert, slot, int(places.ram[layer, expert])))
 
     def send(self) -> None:
-        tiers, self._started = self._tiers, time.perf_counter()
-        for slot, _, ram in self._chosen:
-            layer = tiers.layers[slot % len(tiers.layers)]
-            self._gpu.send(
-                tiers.slot_address(layer, slot // len(tiers.layers)), tiers.ram_address(layer, ram), layer.nbytes
-            )
+        tiers = self._tiers
+        self._send_time = time.perf_counter()
+        for refill in self._refills:
+            layer = tiers.layers[refill.layer]
+            tiers.send_to_vram(layer, refill.slot, refill.ram_slot)
             self.refill_bytes += layer.nbytes
 
     def publish(self) -> None:
-        """After the step, which may have pulled one of them itself, or put another expert where it was being read."""
-        if not self._end:
+        """A refill is dropped if the step pulled that expert itself, or put another where it was being read from."""
+        if not self._returning:
             return
-        self._gpu.wait_for_sends()
+        self._tiers.device.wait_for_sends()
         places = self._tiers.places(self.slots)
-        for slot, expert, ram in self._chosen:
-            rank, i = divmod(slot, len(self._tiers.layers))
-            if places.slot[i, expert] < 0 and places.ram[i, expert] == ram:
-                places.slot[i, expert] = rank
+        for layer, expert, slot, ram_slot in self._refills:
+            if places.slot[layer, expert] == NOWHERE and places.ram[layer, expert] == ram_slot:
+                places.slot[layer, expert] = slot
         self._tiers.set_slots(places.slot)
-        self._trace.add("PCIe", "refill", self._started, experts=len(self._chosen))
-        self.slots, self._end, self._chosen = self._end, 0, []
+        self._trace.add("PCIe", "refill", self._send_time, experts=len(self._refills))
+        self.slots = self._returning.stop
+        self._returning = range(0)
+        self._refills = []

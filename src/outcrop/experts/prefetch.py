@@ -1,14 +1,14 @@
 """Brings a whole layer's missing experts for a window: from the disk to RAM, and from RAM to a stage in VRAM."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.experts.disk import Disk
-from outcrop.experts.tiers import Places, Tiers
-from outcrop.kernels.device import Gpu
+from outcrop.experts.disk import Disk, Read
+from outcrop.experts.tiers import NOWHERE, Places, Tiers
 from outcrop.memory.layout import Experts
 from outcrop.memory.plan.plan import Window
 from outcrop.trace import Trace
@@ -16,53 +16,81 @@ from outcrop.trace import Trace
 
 @dataclass(frozen=True)
 class Delivery:
-    given: NDArray[np.int64]  # see `Tiers` in args.h
+    addresses: NDArray[np.int64]  # They are coded as `Tiers.prefetched` in args.h says.
     pcie_bytes: int
     disk_bytes: int
 
 
+@dataclass
+class _Copy:
+    target: int
+    source: int
+    size: int
+
+
 @dataclass(frozen=True)
-class Feed:
+class Prefetcher:
+    """It lasts for one window, during which no expert moves. One thread calls it, for the layers in their order."""
+
     tiers: Tiers
     disk: Disk
     window: Window
-    places: Places  # no expert moves while a window is open
+    places: Places
     trace: Trace
 
     def __call__(self, layer: Experts) -> Delivery:
-        """If the stage is too small, it takes those from the disk and then the lowest numbers; the rest stay in RAM."""
-        tiers, window, size = self.tiers, self.window, layer.nbytes
-        plan, transit, ram_of = tiers.plan, tiers.plan.transit, self.places.ram[layer.index]
-        missing = np.flatnonzero(self.places.slot[layer.index] < 0)
-        absent, present = missing[ram_of[missing] < 0].tolist(), missing[ram_of[missing] >= 0].tolist()
-        area = (transit.slots - transit.paused) // (transit.areas or 1)
-        if len(absent) > area:
-            raise AssertionError(f"{len(absent)} experts are on the disk, and the plan has room for {area}")
-        start = tiers.transit + (transit.paused + layer.index % (transit.areas or 1) * area) * plan.needs.largest
-        reads, given = [(start + i * size, e) for i, e in enumerate(absent)], np.zeros(layer.count, np.int64)
-        given[absent] = [-address for address, _ in reads]
-        stage = tiers.arena + plan.arena - window.base - (1 + layer.index % window.stages) * window.stage_bytes
-        staged = [*absent, *present][: window.stage_bytes // size * tiers.cached(layer)]
-        given[staged] = stage + size * np.arange(len(staged))
+        """A stage that is too small takes those from the disk first. The experts that it cannot take stay in RAM."""
+        ram_slots = self.places.ram[layer.index]
+        missing = np.flatnonzero(self.places.slot[layer.index] == NOWHERE)
+        on_disk = missing[ram_slots[missing] == NOWHERE].tolist()
+        in_ram = missing[ram_slots[missing] != NOWHERE].tolist()
+
+        transit = self._transit_address(layer, len(on_disk))
+        reads = [Read(transit + index * layer.nbytes, expert) for index, expert in enumerate(on_disk)]
+        stage_room = self.window.stage_bytes // layer.nbytes if self.tiers.cached(layer) else 0
+        staged = [*on_disk, *in_ram][:stage_room]
+        addresses = np.zeros(layer.count, np.int64)
+        addresses[on_disk] = [-read.target for read in reads]
+        addresses[staged] = self._stage_address(layer) + layer.nbytes * np.arange(len(staged))
+
+        def send(sources: Iterable[tuple[int, int]]) -> None:
+            """Each is an address in RAM, and the expert that lies there."""
+            targets = ((int(addresses[expert]), source) for source, expert in sources)
+            self._send([_Copy(target, source, layer.nbytes) for target, source in targets if target > 0])
+
         arriving = self.disk.in_parallel(partial(self.disk.read, layer, ahead=True), reads)
         with self.trace.span("PCIe", f"layer {layer.index}", experts=len(staged)):
-            self._send([(tiers.ram_address(layer, int(ram_of[e])), e) for e in staged[len(absent) :]], given, size)
+            send((self.tiers.ram_address(layer, int(ram_slots[expert])), expert) for expert in staged[len(on_disk) :])
             if reads:
                 with self.trace.span("disk", f"layer {layer.index}", experts=len(reads)):
-                    for done in arriving:
-                        self._send([(address, e) for address, e in done if given[e] > 0], given, size)
-            if isinstance(tiers.device, Gpu):
-                tiers.device.wait_for_sends()
-        return Delivery(given, len(staged) * size, len(reads) * size)
+                    for arrived in arriving:
+                        send(arrived)
+            self.tiers.device.wait_for_sends()
+        return Delivery(addresses, len(staged) * layer.nbytes, len(reads) * layer.nbytes)
 
-    def _send(self, sources: list[tuple[int, int]], given: NDArray[np.int64], size: int) -> None:
+    def _transit_address(self, layer: Experts, experts: int) -> int:
+        """The start of the RAM for this layer's experts from the disk. The layers take the areas in turn."""
+        plan = self.tiers.plan
+        areas = max(plan.transit.areas, 1)
+        area_slots = (plan.transit.slots - plan.transit.paused) // areas
+        if experts > area_slots:
+            raise AssertionError(f"{experts} experts are on the disk, and the plan has room for {area_slots}")
+        first_slot = plan.transit.paused + layer.index % areas * area_slots
+        return self.tiers.transit + first_slot * plan.needs.largest
+
+    def _stage_address(self, layer: Experts) -> int:
+        """The layers take the stages in turn."""
+        end = self.tiers.arena + self.tiers.plan.arena - self.window.base
+        return end - (1 + layer.index % self.window.stages) * self.window.stage_bytes
+
+    def _send(self, copies: list[_Copy]) -> None:
         """Neighbours in both memories go as one copy."""
-        runs: list[list[int]] = []
-        for source, expert in sources:
-            if runs and source == runs[-1][1] + runs[-1][2] and given[expert] == runs[-1][0] + runs[-1][2]:
-                runs[-1][2] += size
+        merged: list[_Copy] = []
+        for copy in copies:
+            last = merged[-1] if merged else None
+            if last and copy.source == last.source + last.size and copy.target == last.target + last.size:
+                last.size += copy.size
             else:
-                runs.append([int(given[expert]), source, size])
-        if isinstance(gpu := self.tiers.device, Gpu):
-            for run in runs:
-                gpu.send(*run)
+                merged.append(copy)
+        for copy in merged:
+            self.tiers.device.send(copy.target, copy.source, copy.size)

@@ -5,52 +5,73 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.errors import OutcropError
-from outcrop.experts.disk import Disk, Reads
-from outcrop.kernels.args import record, struct
-from outcrop.kernels.device import Bytes, Device, Gpu
+from outcrop.experts.disk import Disk, Read, Reads
+from outcrop.kernels import structs
+from outcrop.kernels.device import Device
+from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, Array, Region
-from outcrop.kernels.ops import THIN_ROWS
 from outcrop.memory.layout import Experts
+from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.plan import Plan
 
 log = logging.getLogger("outcrop")
-PCIE_GUESS, CORE_GUESS = 25.0, 3.0  # bytes per nanosecond, until the lanes have been timed
-COST_ROWS = 1, 2, THIN_ROWS + 1  # the lanes are timed apart for steps of at least these sizes
+
+NOWHERE = -1
+# These guesses, in bytes per nanosecond, serve until the lanes have been timed.
+PCIE_SPEED = 25.0
+CORE_SPEED = 3.0
+# The lanes are timed apart for three classes of steps, which have at least these numbers of rows.
+COST_CLASS_ROWS = (1, 2, SHORT_STEP_ROWS + 1)
 
 
 @dataclass(frozen=True)
 class Places:
-    """The tables at one moment, [layer, expert]. A place is -1 for none."""
+    """The tables at one moment. Each is [layer, expert], and slots are counted within their layer."""
 
-    slot: NDArray[np.int32]
-    ram: NDArray[np.int32]
-    heat: NDArray[np.float32]
+    slot: NDArray[np.int32]  # The expert's slot in VRAM, or NOWHERE.
+    ram: NDArray[np.int32]  # Its slot in RAM, or NOWHERE.
+    heat: NDArray[np.float32]  # A count of its uses that fades.
 
 
 class Tiers:
+    """Owns the RAM that holds experts, and the tables on the device that say where each expert is.
+
+    The slots in VRAM lie at the start of the arena. While a step runs the tables belong to its dispatch kernels, so the
+    runner's thread reads and writes them only between steps. Any thread may ask for an address.
+    """
+
     def __init__(self, layers: list[Experts], plan: Plan, device: Device, arena: int, deterministic: bool) -> None:
-        self.layers, self.plan, self.device, self.arena = layers, plan, device, arena
-        self.shape, self._deterministic = (len(layers), layers[0].count), deterministic
+        self.layers = layers
+        self.plan = plan
+        self.device = device
+        self.arena = arena
+        self.shape = (len(layers), layers[0].count)
+        self._deterministic = deterministic
+
+        # The three tables of `Places` are adjacent, so that one copy reads them all.
         tables = Region()
         self._table_bytes = 4 * len(layers) * layers[0].count
-        self._places, self.lanes = tables.take(3 * self._table_bytes), tables.take(record("Lanes").itemsize)
-        self._costs = tables.take(len(COST_ROWS) * len(layers) * record("Cost").itemsize)
+        self._places = tables.take(3 * self._table_bytes)
+        self.lane_totals = tables.take(structs.Lanes.dtype.itemsize)
+        self._costs = tables.take(len(COST_CLASS_ROWS) * len(layers) * structs.Cost.dtype.itemsize)
         tables.base = device.allocate(tables.size)
+
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
         self.ram_slots = [layer.count - plan.needs.share(plan.unbacked, layer.index) for layer in layers]
-        self._ram = [system.allocate(n * layer.nbytes + SLACK) for n, layer in zip(self.ram_slots, layers, strict=True)]
+        self._ram = [system.allocate(self.ram_slots[layer.index] * layer.nbytes + SLACK) for layer in layers]
         self.pinned = [False] * len(layers)
 
     def cached(self, layer: Experts) -> bool:
-        """Whether the GPU computes any of this layer's experts. To be deterministic, it computes all or none."""
-        return self.pinned[layer.index] or (isinstance(self.device, Gpu) and not self._deterministic)
+        """Whether a GPU computes any of this layer's experts. To be deterministic, it must be able to compute all."""
+        if self._deterministic:
+            return self.pinned[layer.index]
+        return self.device.capabilities.has_vram
 
     def slot_address(self, layer: Experts, slot: int) -> int:
         return self.arena + self.plan.needs.slot_bytes(slot * len(self.layers) + layer.index)
@@ -58,73 +79,118 @@ class Tiers:
     def ram_address(self, layer: Experts, slot: int) -> int:
         return self._ram[layer.index].ctypes.data + slot * layer.nbytes
 
+    def send_to_vram(self, layer: Experts, slot: int, ram_slot: int) -> None:
+        """The copy is complete after the device's `wait_for_sends`."""
+        self.device.send(self.slot_address(layer, slot), self.ram_address(layer, ram_slot), layer.nbytes)
+
     def cost(self, layer: Experts, rows: int) -> Array:
-        kind = bisect_right(COST_ROWS, rows) - 1
-        return self._costs.at((kind * len(self.layers) + layer.index) * record("Cost").itemsize)
+        """The place of the layer's measured times, for steps of that size."""
+        cost_class = bisect_right(COST_CLASS_ROWS, rows) - 1
+        return self._costs.at((cost_class * len(self.layers) + layer.index) * structs.Cost.dtype.itemsize)
 
-    def struct(self, layer: Experts, transit_slots: int, **fields: object) -> Any:
+    def args(self, layer: Experts, stage: int, stage_slots: int, prefetched: Array | None) -> structs.Tiers:
+        """Describes one layer to the dispatch kernel. It must be called after `fill`."""
         row = self._places.at(4 * layer.index * layer.count)
-        return struct(
-            "Tiers", slots=self.slot_address(layer, 0), slot_stride=self.plan.needs.slot_bytes(len(self.layers)),
-            ram=self.ram_address(layer, 0), ram_slots=self.ram_slots[layer.index], transit=self.transit,
-            transit_slots=transit_slots, slot_of=row, ram_of=row.at(self._table_bytes),
-            heat=row.at(2 * self._table_bytes), bytes=layer.nbytes, layer=layer.index, layers=len(self.layers),
-            cached=self.cached(layer), pinned=self.pinned[layer.index], **fields,
-        )  # fmt: skip
+        return structs.Tiers(
+            layer=layer.index,
+            layers=len(self.layers),
+            bytes=layer.nbytes,
+            slots=self.slot_address(layer, 0),
+            slot_stride=self.plan.needs.slot_bytes(len(self.layers)),
+            stage=stage,
+            stage_slots=stage_slots,
+            ram=self.ram_address(layer, 0),
+            ram_slots=self.ram_slots[layer.index],
+            transit=self.transit,
+            transit_slots=self.plan.transit_bytes // layer.nbytes,
+            slot_of=row,
+            ram_of=row.at(self._table_bytes),
+            heat=row.at(2 * self._table_bytes),
+            prefetched=prefetched,
+            cached=self.cached(layer),
+            pinned=self.pinned[layer.index],
+        )
 
-    def places(self, slots: int) -> Places:
-        """Between steps, with only the first `slots` in service."""
-        self.device.read(self._places.address, raw := np.empty((3, *self.shape), np.int32))
-        raw[0][raw[0] * len(self.layers) + np.arange(len(self.layers))[:, None] >= slots] = -1
-        return Places(raw[0], raw[1], raw[2].view(np.float32))
+    def places(self, slots_in_service: int) -> Places:
+        """An expert whose slot is lent counts as not being in VRAM."""
+        tables = np.empty((3, *self.shape), np.int32)
+        self.device.read(self._places.address, tables)
+        slot_of, ram_of, heat = tables
+        layers = len(self.layers)
+        dealt = slot_of * layers + np.arange(layers)[:, None]
+        slot_of[dealt >= slots_in_service] = NOWHERE
+        return Places(slot_of, ram_of, heat.view(np.float32))
 
     def set_slots(self, slot_of: NDArray[np.int32]) -> None:
         self.device.write(self._places.address, slot_of)
 
     def fill(self, disk: Disk, heat: NDArray[np.float32], advance: Callable[[int], None]) -> None:
-        """Hottest first: VRAM's slots, those that get lent last; then RAM. `advance` is told of bytes read."""
-        plan, share = self.plan, self.plan.needs.share
-        slot_of, ram_of = np.full((2, *self.shape), -1, np.int32)
-        keep = not plan.transit.slots  # a model that fits starts from the page cache next time
+        """Reads the experts, and writes the tables. `advance` is told of the bytes that have been read."""
+        places = Places(np.full(self.shape, NOWHERE, np.int32), np.full(self.shape, NOWHERE, np.int32), heat)
         for layer in self.layers:
-            order, i = np.argsort(-heat[layer.index], kind="stable"), layer.index
-            slot_of[i, order[: share(plan.cache_slots, i)]] = range(share(plan.cache_slots, i))
-            first = share(min(plan.unbacked, plan.cache_slots), i)
-            in_ram = np.sort(order[first : first + self.ram_slots[i]])
-            ram_of[i, in_ram] = range(len(in_ram))
-            reads = [(self.ram_address(layer, r), e) for r, e in enumerate(in_ram.tolist())]
-            for done in disk.in_parallel(partial(disk.read, layer, keep=keep), reads):
-                advance(len(done) * layer.nbytes)
-            reads = [(self.slot_address(layer, s), e) for s, e in enumerate(order[:first].tolist())]
-            for done in disk.in_parallel(partial(self._read_to_vram, disk, layer, keep), reads):
-                advance(len(done) * layer.nbytes)
-        if isinstance(gpu := self.device, Gpu):
-            self._pin(gpu)
-            for layer, slots, rams in zip(self.layers, slot_of, ram_of, strict=True):
-                for e in np.flatnonzero((slots >= 0) & (rams >= 0)):
-                    gpu.send(
-                        self.slot_address(layer, int(slots[e])), self.ram_address(layer, int(rams[e])), layer.nbytes
-                    )
-            gpu.wait_for_sends()
-        self.device.write(self._places.address, np.stack([slot_of, ram_of, heat.view(np.int32)]))
-        costs = [(each.nbytes / PCIE_GUESS, each.nbytes / CORE_GUESS / plan.hardware.threads) for each in self.layers]
-        self.device.write(self._costs.address, np.array(costs * len(COST_ROWS), record("Cost")))
+            self._place(layer, places)
+            self._read_layer(disk, layer, places, advance)
+        if self.device.capabilities.has_vram:
+            self._pin()  # Pages that are already filled pin many times faster.
+            self._send_copies(places)
+        self.device.write(self._places.address, np.stack([places.slot, places.ram, heat.view(np.int32)]))
+        self._guess_costs()
+
+    def _place(self, layer: Experts, places: Places) -> None:
+        """The hottest experts get the slots that are lent last. If RAM is short, it holds no copies of those."""
+        plan = self.plan
+        hottest_first = np.argsort(-places.heat[layer.index], kind="stable")
+        in_vram = hottest_first[: plan.needs.share(plan.cache_slots, layer.index)]
+        only_in_vram = plan.needs.share(min(plan.unbacked, plan.cache_slots), layer.index)
+        in_ram = np.sort(hottest_first[only_in_vram : only_in_vram + self.ram_slots[layer.index]])
+        places.slot[layer.index, in_vram] = np.arange(len(in_vram))
+        places.ram[layer.index, in_ram] = np.arange(len(in_ram))
+
+    def _read_layer(self, disk: Disk, layer: Experts, places: Places, advance: Callable[[int], None]) -> None:
+        keep = not self.plan.transit.slots  # A model that fits in memory starts from the page cache next time.
+        to_ram = []
+        to_vram = []
+        both_places = zip(places.slot[layer.index].tolist(), places.ram[layer.index].tolist(), strict=True)
+        for expert, (slot, ram_slot) in enumerate(both_places):
+            if ram_slot != NOWHERE:
+                to_ram.append(Read(self.ram_address(layer, ram_slot), expert))
+            elif slot != NOWHERE:
+                to_vram.append(Read(self.slot_address(layer, slot), expert))
+        for done in disk.in_parallel(partial(disk.read, layer, keep=keep), to_ram):
+            advance(len(done) * layer.nbytes)
+        for done in disk.in_parallel(partial(self._read_to_vram, disk, layer, keep), to_vram):
+            advance(len(done) * layer.nbytes)
 
     def _read_to_vram(self, disk: Disk, layer: Experts, keep: bool, reads: Reads) -> Reads:
-        blob: Bytes = np.zeros(layer.nbytes, np.uint8)
-        for address, expert in reads:
-            disk.read(layer, [(blob.ctypes.data, expert)], keep=keep)
-            self.device.write(address, blob)
+        """The targets of these reads are in VRAM, so each passes through a buffer."""
+        blob = np.zeros(layer.nbytes, np.uint8)
+        for read in reads:
+            disk.read(layer, [Read(blob.ctypes.data, read.expert)], keep=keep)
+            self.device.write(read.target, blob)
         return reads
 
-    def _pin(self, gpu: Gpu) -> None:
-        """After reading: pages that are already filled pin many times faster."""
-        self.pinned = [gpu.pin(ram) for ram in self._ram]
-        if not (loose := [ram.nbytes for ram, pinned in zip(self._ram, self.pinned, strict=True) if not pinned]):
+    def _send_copies(self, places: Places) -> None:
+        """Fills the slots in VRAM whose experts are in RAM too."""
+        for layer, slots, ram_slots in zip(self.layers, places.slot, places.ram, strict=True):
+            for expert in np.flatnonzero((slots != NOWHERE) & (ram_slots != NOWHERE)):
+                self.send_to_vram(layer, int(slots[expert]), int(ram_slots[expert]))
+        self.device.wait_for_sends()
+
+    def _guess_costs(self) -> None:
+        sizes = np.array([layer.nbytes for layer in self.layers])
+        costs = np.zeros((len(COST_CLASS_ROWS), len(self.layers)), structs.Cost.dtype)
+        costs["pull"] = sizes / PCIE_SPEED
+        costs["cpu"] = sizes / CORE_SPEED / self.plan.hardware.threads
+        self.device.write(self._costs.address, costs)
+
+    def _pin(self) -> None:
+        self.pinned = [self.device.pin(ram) for ram in self._ram]
+        unpinned = [ram.nbytes for ram, pinned in zip(self._ram, self.pinned, strict=True) if not pinned]
+        if not unpinned:
             return
         problem = (
-            f"The system would not pin the RAM of {len(loose)} of {len(self._ram)} layers' experts "
-            f"({sum(loose) / 2**30:.1f} GiB). The limit is on host memory, not VRAM."
+            f"The system would not pin the RAM of {len(unpinned)} of {len(self._ram)} layers' experts "
+            f"({sum(unpinned) / GIB:.1f} GiB). The limit is on host memory, not VRAM."
         )
         if self._deterministic and self.plan.unbacked:
             raise OutcropError(f"{problem} --deterministic then needs every expert in RAM: try --resident-experts.")

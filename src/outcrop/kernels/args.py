@@ -1,58 +1,94 @@
-"""The structs of common/args.h as ctypes classes, so that they are written down once."""
+"""Reads the constants and structs of common/args.h, so that they are written down once. `structs` has the classes."""
 
 import ctypes
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from outcrop.kernels.memory import Array
 
-_SOURCE = re.sub(r"//.*", "", (Path(__file__).parent / "common/args.h").read_text())
+_SOURCE = re.sub(r"//.*", "", (Path(__file__).parent / "common/args.h").read_text(encoding="utf-8"))
+_SCALARS: dict[str, type[Any]] = {
+    "int": ctypes.c_int32,
+    "u32": ctypes.c_uint32,
+    "i64": ctypes.c_int64,
+    "u64": ctypes.c_uint64,
+    "float": ctypes.c_float,
+}
 
 
-def _constant(name: str) -> int:
-    return int(re.findall(rf"{name} = (\d+)", _SOURCE)[0])
+def constant(name: str) -> int:
+    """The value of a `constexpr` that is a plain number."""
+    (value,) = re.findall(rf"\b{name} = (\d+)[,;]", _SOURCE)
+    return int(value)
 
 
-PAGE, HYPER_DOWN_ROWS, HYPER_UP_COLS = _constant("PAGE"), _constant("HYPER_DOWN_ROWS"), _constant("HYPER_UP_COLS")
+PAGE = constant("PAGE")
 
 
-def _parse() -> dict[str, Any]:
-    types: dict[str, Any] = {"int": ctypes.c_int32, "float": ctypes.c_float, "u32": ctypes.c_uint32}
-    types |= {"i64": ctypes.c_int64, "u64": ctypes.c_uint64}
-    for name, body in re.findall(r"^struct (\w+) \{(.*?)^\};", _SOURCE, re.DOTALL | re.MULTILINE):
-        fields = []
-        for kind, declared in re.findall(r"^ *(?:const )?(\w+)([^(\n]*);", body, re.MULTILINE):
-            for star, field, length in re.findall(r"(\*?) *(\w+)(?:\[(\d+)\])?", declared):
-                single = ctypes.c_uint64 if star else types[kind]
-                fields.append((field, single * int(length) if length else single))
-        types[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": (), "types": dict(fields)})
-    return types
+class Field(NamedTuple):
+    name: str
+    kind: str  # A scalar's or a struct's name in C++, or "pointer".
+    length: int | None  # It is None unless the field is an array.
 
 
-_STRUCTS = _parse()
-_STRUCTS["Terms"] = _STRUCTS["CacheState"]  # until runner/step_buffers.py has moved
+def declared_structs() -> dict[str, list[Field]]:
+    """A struct comes after those that it contains. Lines with parentheses are methods, and are skipped."""
+    structs: dict[str, list[Field]] = {}
+    for struct, body in re.findall(r"^struct (\w+) \{(.*?)^\};", _SOURCE, re.DOTALL | re.MULTILINE):
+        structs[struct] = [
+            Field(name, "pointer" if star else kind, int(length) if length else None)
+            for kind, declarators in re.findall(r"^    (?:const )?(\w+)([^(\n]*);", body, re.MULTILINE)
+            for star, name, length in re.findall(r"(\*?) *(\w+)(?:\[(\d+)\])?", declarators)
+        ]
+    return structs
 
 
-def struct(name: str, /, **fields: object) -> Any:
-    """An `Array` fills a pointer or a `View`. What is None or left out is zero."""
-    made = _STRUCTS[name]()
-    for field, value in fields.items():
-        is_view = made.types[field] is _STRUCTS["View"]
-        if isinstance(value, Array):
-            value = (value.address, value.stride or value.region.stride) if is_view else value.address
-        if value is not None:
-            setattr(made, field, value)
-    return made
+class Struct(ctypes.Structure):
+    """Every field must be given, by name. An `Array` fills a pointer or a `View`, and None makes a field zero."""
+
+    dtype: ClassVar[np.dtype[np.void]]
+    _types: ClassVar[dict[str, type[Any]]]
+
+    def __init__(self, **fields: object) -> None:
+        if fields.keys() != self._types.keys():
+            wrong = ", ".join(sorted(fields.keys() ^ self._types.keys()))
+            raise TypeError(f"These fields of {type(self).__name__} are missing or unknown: {wrong}")
+        super().__init__(**fields)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        field_type = self._types[name]
+        if value is None:
+            value = field_type.from_buffer_copy(bytes(ctypes.sizeof(field_type)))
+        elif isinstance(value, Array) and issubclass(field_type, Struct):
+            value = field_type(data=value.address, stride=value.stride or value.region.stride)
+        elif isinstance(value, Array):
+            value = value.address
+        super().__setattr__(name, value)
+
+    @classmethod
+    def offset_of(cls, field: str) -> int:
+        return int(getattr(cls, field).offset)
+
+    def clone(self) -> Self:
+        return type(self).from_buffer_copy(self)
+
+    def as_record(self) -> tuple[Any, ...]:
+        """The values of a flat struct, in the form that a numpy array of `dtype` takes."""
+        return tuple([getattr(self, name) for name in self._types])
 
 
-def record(name: str) -> np.dtype[np.void]:
-    """A struct as a numpy type."""
-    dtype: np.dtype[np.void] = np.dtype(_STRUCTS[name])
-    return dtype
-
-
-def offset_of(name: str, field: str) -> int:
-    return int(getattr(_STRUCTS[name], field).offset)
+def struct_classes() -> dict[str, type[Struct]]:
+    types = _SCALARS | {"pointer": ctypes.c_uint64}
+    classes: dict[str, type[Struct]] = {}
+    for name, fields in declared_structs().items():
+        field_types = {
+            field.name: types[field.kind] * field.length if field.length else types[field.kind] for field in fields
+        }
+        made: type[Struct] = type(name, (Struct,), {"_fields_": list(field_types.items()), "_types": field_types})
+        made.dtype = np.dtype(made)
+        types[name] = made
+        classes[name] = made
+    return classes

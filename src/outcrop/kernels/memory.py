@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from outcrop.files.quants import Quant
+from outcrop.files.gguf import Quant
 
 ALIGNMENT = 256
-SLACK = 256  # kernels may read this far past the end of a matrix
+SLACK = 256  # Kernels may read this far past the end of a matrix.
 
 
 def round_up(n: int, step: int) -> int:
@@ -20,12 +20,15 @@ def ceil_div(n: int, step: int) -> int:
 
 @dataclass(eq=False)
 class Region:
-    """One allocation, handed out from its start. `base` is 0 until it exists."""
+    """One allocation, handed out from its start, by the thread that loads the model.
+
+    `base` is 0 until the memory exists. `size` is the most that was ever in use, and so what must be allocated.
+    """
 
     base: int = 0
     size: int = 0
     used: int = 0
-    stride: int = 0  # in values, for its arrays that have none of their own
+    stride: int = 0  # Its arrays that have no stride of their own take this one.
 
     def take(self, nbytes: int) -> "Array":
         start = round_up(self.used, ALIGNMENT)
@@ -48,10 +51,12 @@ class Region:
 
 @dataclass(frozen=True)
 class Array:
+    """A place in a region. If it holds rows, they have `cols` values of 4 bytes, and start `stride` values apart."""
+
     region: Region
     offset: int
     cols: int = 0
-    stride: int = 0  # in values
+    stride: int = 0
 
     @property
     def address(self) -> int:
@@ -62,7 +67,12 @@ class Array:
 
     def split(self, *widths: int) -> list["Array"]:
         """Adjacent runs of columns."""
-        return [Array(self.region, self.offset + 4 * sum(widths[:i]), n, self.stride) for i, n in enumerate(widths)]
+        runs = []
+        offset = self.offset
+        for width in widths:
+            runs.append(Array(self.region, offset, width, self.stride))
+            offset += 4 * width
+        return runs
 
 
 @dataclass(frozen=True)
@@ -77,4 +87,4 @@ class Matrix:
         return self.rows * self.quant.nbytes(self.cols)
 
 
-Linear = tuple[Matrix, ...]  # matrices of different types that share an input; their outputs are adjacent
+Linear = tuple[Matrix, ...]  # Matrices of different types share an input, and their outputs are adjacent.

@@ -1,319 +1,425 @@
 """The operations that models are written in. Each call records launches; nothing runs until a device replays them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Self
 
-from outcrop.files.quants import Quant
-from outcrop.kernels.args import struct
-from outcrop.kernels.codebooks import codebooks
-from outcrop.kernels.device import Device, Launch
-from outcrop.kernels.memory import Array, Linear, Matrix, Region, ceil_div, round_up
+from outcrop.files.gguf import Quant
+from outcrop.kernels import structs
+from outcrop.kernels.emitter import Emitter
+from outcrop.kernels.matmul import Matmul
+from outcrop.kernels.memory import Array, Linear
+from outcrop.kernels.specs import (
+    Activation,
+    Angles,
+    AttentionInput,
+    AttentionSpec,
+    Convolution,
+    DeltaNetSpec,
+    DeltaRule,
+    HyperSpec,
+    HyperWeights,
+    IndexCache,
+    IndexerInput,
+    IndexerSpec,
+    KvCache,
+    MtpNorms,
+    NgramNorms,
+    Picks,
+    Rope,
+    SampleBuffers,
+)
 
-THIN_ROWS = 32  # steps up to this size are bound by reading weights; longer ones by arithmetic
-SCORED_ROWS = 256  # rows whose indexer scores are held at once
-
-
-def cached_bytes(kv: Quant, dim: int) -> int:
-    """Of one head's key and values: see `KvEntry` in attention.h."""
-    return kv.nbytes(2 * dim) if kv.block == 1 else round_up(2 * dim + 2 * ceil_div(2 * dim, 32), 8)
-
-
-class Constants:
-    """What kernels need besides their arguments."""
-
-    def __init__(self, region: Region) -> None:
-        self.codebooks = region.take(codebooks().nbytes)
-        self.arrivals = region.rows(8, 512)  # counters that return to 0, a row for each product in flight
-
-    def upload(self, device: Device) -> None:
-        device.write(self.codebooks.address, codebooks())
-
-
-@dataclass(frozen=True)
-class Rope:
-    frequencies: Array
-    adjacent: bool  # pairs are (2i, 2i + 1), not (i, i + pairs)
-    gain: float = 1.0
-
-    def struct(self) -> Any:
-        pairs = self.frequencies.cols
-        return struct("Rope", frequencies=self.frequencies, pairs=pairs, adjacent=self.adjacent, gain=self.gain)
+SCORED_ROWS = 256  # The indexer's scores are held for this many rows at once.
+CONV_TEAM_COLS = 256  # A team takes this many columns of a convolution that has no heads.
 
 
 @dataclass(frozen=True)
-class KvMirror:
-    """See `KvMirror` in args.h."""
+class Ops:
+    """An operation says what is computed, the same for every device. Its emitter chooses the kernels and the grids.
 
-    cache: Array
-    tags: Array
-    claims: Array
-    cells: int
-    ratio: int
+    An array has a row for each token of the step. Those that operations return last until the enclosing `scope` ends.
+    """
 
+    emitter: Emitter
+    size: Array  # It holds the number of rows in use.
+    batch: structs.Batch | None = None  # Operations that use positions or state need it.
+    sequences: int = 1  # The batch has at most this many.
 
-@dataclass(frozen=True)
-class Routed:
-    """Work lists that make a product run over experts."""
+    def new(self, cols: int) -> Array:
+        return self.emitter.new(cols)
 
-    routes: Any
-    experts: int
-    top_k: int
-    per_token: bool  # the input has a row per token, not per pair
+    def scope(self) -> AbstractContextManager[None]:
+        """The arrays that are made inside are free again afterwards."""
+        return self.emitter.buffers.scope()
 
+    def with_rows(self, rows: int, size: Array) -> Self:
+        """Continues the same recording on another number of rows."""
+        return replace(self, emitter=replace(self.emitter, rows=rows), size=size)
 
-@dataclass
-class Ops(ABC):
-    rows: int  # the bucket: at most this many are in use
-    size: Array  # how many are
-    buffers: Region
-    constants: Constants
-    deterministic: bool
-    batch: Any = None
-    sequences: int = 1  # in the batch, at most
-    launches: list[Launch] = field(default_factory=list)
-
-    @property
-    def thin(self) -> bool:
-        return self.rows <= THIN_ROWS
-
-    @property
-    @abstractmethod
-    def job_tokens(self) -> int:
-        """The most rows of one expert that a job may hold."""
-
-    @abstractmethod
-    def slices(self, cols: int) -> int:
-        """Teams that share one row of elementwise work."""
-
-    @abstractmethod
-    def splits(self, kv_heads: int) -> int:
-        """Teams that share one head's keys."""
-
-    @abstractmethod
-    def multiply(self, parts: list[tuple[Matrix, Any]], routed: Routed | None) -> None:
-        """Records products that share an input, given their `Matmul` structs."""
-
-    def emit(self, kernel: str, args: Any, grid: tuple[int, ...], threads: int = 256, shared: int = 0) -> None:
-        self.launches.append(Launch(kernel, args, grid, min(round_up(threads, 32), 1024), shared, self.thin))
-
-    @contextmanager
-    def fusing(self) -> Iterator[None]:
-        """Fewer kernels may do what is recorded inside. A result that is used there may then never be stored."""
-        yield
-
-    def new(self, cols: int, per_row: int = 1) -> Array:
-        return self.buffers.rows(self.rows * per_row, cols)
-
-    def copy(self, source: Array, target: Array, nbytes: int) -> None:
-        self.emit("copy", struct("Copy", source=source, target=target, bytes=nbytes), (ceil_div(nbytes, 16384),))
+    # ---- Rows
 
     def unpack(self, packed: Array, quant: Quant, cols: int, copies: int = 1, gain: float = 1.0) -> Array:
-        """Rows of a table, which lie in shared RAM, as floats."""
+        """Quantised rows in shared RAM as floats, times `gain`, and repeated `copies` times side by side."""
+        emitter = self.emitter
         out = self.new(cols * copies)
-        with self.buffers.scope():
-            near = self.buffers.take(nbytes := self.rows * quant.nbytes(cols))
-            self.copy(packed, near, nbytes)
-            args = struct(
-                "Unpack", size=self.size, source=near, codebooks=self.constants.codebooks, out=out, cols=cols, gain=gain
+        with self.scope():
+            nbytes = emitter.rows * quant.nbytes(cols)
+            on_device = emitter.buffers.take(nbytes)
+            emitter.copy(packed, on_device, nbytes)
+            args = structs.Unpack(
+                size=self.size, source=on_device, codebooks=emitter.constants.codebooks, out=out, cols=cols, gain=gain
             )
-            self.emit(f"unpack<{quant.name}>", args, (copies, self.rows), 128)
+            emitter.unpack(quant, args, copies)
         return out
 
     def gather(self, x: Array, index: Array) -> Array:
         out = self.new(x.cols)
-        self.emit(
-            "gather", struct("Gather", size=self.size, index=index, x=x, out=out, cols=x.cols), (1, self.rows), 1024
-        )
+        self.emitter.gather(structs.Gather(size=self.size, index=index, x=x, out=out, cols=x.cols))
         return out
+
+    def sample(self, logits: Array, buffers: SampleBuffers) -> None:
+        args = structs.Sample(
+            size=self.size,
+            samplers=buffers.samplers,
+            adjustments=buffers.adjustments,
+            masks=buffers.masks,
+            logits=logits,
+            scratch=self.new(4 * logits.cols),
+            tokens=buffers.tokens,
+            chances=buffers.probabilities,
+            vocabulary=logits.cols,
+        )
+        self.emitter.sample(args)
+
+    # ---- Matmuls
 
     def matmul(
-        self,
-        x: Array,
-        weights: Linear,
-        out: Array | None = None,
-        *,
-        swiglu: bool = False,
-        silu: float = 0.0,
-        beside: bool = False,
-        routed: Routed | None = None,
-        mix: Array | None = None,
+        self, x: Array, weights: Linear, out: Array | None = None, activation: Activation = Activation.NONE
     ) -> Array:
-        """activation(x) times the transposed weights. `swiglu` takes x as [gate | up], and `silu` scales x first.
-
-        With `beside` it may overlap the previous launch, so x must be older than that. `mix` is for `hyper_mix`.
-        """
-        widths = [matrix.rows for matrix in weights]
-        out = out or self.new(sum(widths), routed.top_k if routed else 1)
-        parts, routes = list[tuple[Matrix, Any]](), routed and routed.routes
-        for matrix, y in zip(weights, out.split(*widths), strict=True):
-            args = struct(
-                "Matmul", size=self.size, weights=matrix.data, codebooks=self.constants.codebooks, x=x, y=y,
-                rows=matrix.rows, cols=matrix.cols, swiglu=swiglu, silu_gain=silu,
-                inputs_ready=beside or bool(parts), routes=routes, mix=mix,
-                pairs_per_row=routed.top_k if routed and routed.per_token else 1,
-            )  # fmt: skip
-            parts.append((matrix, args))
-        self.multiply(parts, routed)
+        """activation(x) times the transposed weights."""
+        if out is None:
+            out = self.new(sum(matrix.rows for matrix in weights))
+        self.emitter.matmul(Matmul(self.size, x, weights, out, activation))
         return out
 
-    product = matmul  # until models/feed_forward.py has moved
+    def matmul_streams(self, x: Array, weights: Linear, out: Array) -> None:
+        """x and out each hold several streams side by side. Each stream is multiplied by the same weights."""
+        streams = x.cols // weights[0].cols
+        sources = x.split(*[x.cols // streams] * streams)
+        targets = out.split(*[out.cols // streams] * streams)
+        for stream, (source, target) in enumerate(zip(sources, targets, strict=True)):
+            self.emitter.matmul(Matmul(self.size, source, weights, target, inputs_ready=stream > 0))
 
-    def norm(
-        self,
-        x: Array,
-        weight: Array | None,
-        eps: float,
-        streams: int = 1,
-        delta: Array | None = None,
-        gain: float = 1.0,
-        inject: Array | None = None,
-    ) -> Array:
-        """Adds `delta` to each stream of x in place. Returns each stream's rms norm, or x if there is no weight."""
-        out, cols = self.new(x.cols) if weight else x, x.cols // streams
-        args = struct(
-            "Norm", size=self.size, x=x, addend=delta, inject=inject, out=out, weight=weight, cols=cols,
-            streams=streams, gain=gain, eps=eps,
-        )  # fmt: skip
-        self.emit_norm(args)
+    # ---- Residual streams
+
+    def add_norm(self, x: Array, delta: Array | None, weight: Array | None, eps: float, gain: float = 1.0) -> Array:
+        """Adds gain * delta to x in place. Returns rms_norm(x) * weight, or x if there is no weight."""
+        out = x if weight is None else self.new(x.cols)
+        args = structs.Norm(
+            size=self.size,
+            x=x,
+            addend=delta,
+            inject=None,
+            out=out,
+            weight=weight,
+            cols=x.cols,
+            streams=1,
+            gain=gain,
+            eps=eps,
+        )
+        self.emitter.norm(args)
         return out
 
-    def emit_norm(self, args: Any) -> None:
-        self.emit("norm", args, (args.streams, self.rows), ceil_div(args.cols, 4))
+    def hyper_add(self, spec: HyperSpec, x: Array, delta: Array, low: Array) -> None:
+        """Adds delta to each stream of x in place, with the weights that the last `hyper_read` left in `low`."""
+        self._hyper_norm(spec, x, delta, low, None)
 
-    def hyper_mix(self, normed: Array, low: Array, up: Linear, out: Array) -> None:
-        """The mean of the streams, each gated by the sigmoid of a product."""
-        gate = self.matmul(low, up, silu=out.cols / normed.cols)
-        streams, slices = normed.cols // out.cols, self.slices(out.cols)
-        args = struct("HyperMix", size=self.size, normed=normed, gate=gate, out=out, cols=out.cols, streams=streams)
-        self.emit("hyper_mix", args, (slices, self.rows), shared=4 * ceil_div(out.cols, slices))
+    def hyper_read(self, spec: HyperSpec, x: Array, delta: Array | None, low: Array, weights: HyperWeights) -> Array:
+        """Does `hyper_add` if there is a delta, and returns a gated mean of the normed streams. It overwrites `low`."""
+        mixed = self.new(spec.width)
+        with self.scope(), self.emitter.fusing():
+            normed = self._hyper_norm(spec, x, delta, low, weights.norm)
+            self.matmul(normed, weights.down, low)
+            self.emitter.hyper_mix(self.size, normed, low, weights.up, mixed)
+        return mixed
 
-    def ngram_gate(self, x: Array, key: Array, value: Array, norms: list[Array], eps: float) -> Array:
+    def _hyper_norm(self, spec: HyperSpec, x: Array, delta: Array | None, low: Array, weight: Array | None) -> Array:
+        out = x if weight is None else self.new(spec.cols)
+        _, write_weights = low.split(spec.rank, spec.streams)
+        args = structs.Norm(
+            size=self.size,
+            x=x,
+            addend=delta,
+            inject=write_weights,
+            out=out,
+            weight=weight,
+            cols=spec.width,
+            streams=spec.streams,
+            gain=1.0,
+            eps=spec.eps,
+        )
+        self.emitter.norm(args)
+        return out
+
+    def ngram_gate(self, x: Array, key: Array, value: Array, norms: NgramNorms, eps: float) -> Array:
+        """Adds `value` to each stream of x, gated by how well the stream matches `key`. Returns that term, normed."""
         out = self.new(x.cols)
-        args = struct(
-            "NgramGate", size=self.size, x=x, key=key, value=value, out=out, key_norm=norms[0], query_norm=norms[1],
-            out_norm=norms[2], cols=value.cols, eps=eps,
-        )  # fmt: skip
-        self.emit("ngram_gate", args, (x.cols // value.cols, self.rows), ceil_div(value.cols, 4))
+        args = structs.NgramGate(
+            size=self.size,
+            x=x,
+            key=key,
+            value=value,
+            out=out,
+            key_norm=norms.key,
+            query_norm=norms.query,
+            out_norm=norms.output,
+            cols=value.cols,
+            eps=eps,
+        )
+        self.emitter.ngram_gate(args, streams=x.cols // value.cols)
         return out
 
-    def conv(
-        self,
-        x: Array,
-        taps: Array,
-        state: Array,
-        dilation: int = 1,
-        head: int = 256,
-        unit_cols: int = 0,
-        add_to: Array | None = None,
+    # ---- Recurrent layers
+
+    def add_convolved(self, target: Array, x: Array, convolution: Convolution) -> None:
+        """target += silu(convolution(x))"""
+        self._convolve(x, convolution, target, accumulate=True, head_cols=CONV_TEAM_COLS, unit_cols=0)
+
+    def _convolve(
+        self, x: Array, convolution: Convolution, out: Array, *, accumulate: bool, head_cols: int, unit_cols: int
+    ) -> None:
+        """Each head among the first `unit_cols` columns of the result is scaled to length 1."""
+        args = structs.Conv(
+            batch=self.batch,
+            x=x,
+            out=out,
+            state=convolution.recent,
+            taps=convolution.taps,
+            cols=x.cols,
+            width=convolution.taps.cols // x.cols,
+            dilation=convolution.dilation,
+            accumulate=accumulate,
+            head_cols=head_cols,
+            unit_cols=unit_cols,
+        )
+        self.emitter.conv(args)
+
+    def delta_rule(self, spec: DeltaNetSpec, qkv: Array, beta: Array, alpha: Array, rule: DeltaRule) -> Array:
+        """Writes each token's key and value into the state, and returns what its query then reads."""
+        out = self.new(spec.value_cols)
+        args = structs.Delta(
+            batch=self.batch,
+            qkv=qkv,
+            beta=beta,
+            alpha=alpha,
+            out=out,
+            state=rule.state,
+            rate=rule.rate,
+            bias=rule.bias,
+            key_heads=spec.key_heads,
+            value_heads=spec.value_heads,
+            key_dim=spec.key_dim,
+            value_dim=spec.value_dim,
+        )
+        self.emitter.delta(args, self.sequences)
+        return out
+
+    def delta_net(self, spec: DeltaNetSpec, x: Array, convolution: Convolution, rule: DeltaRule, norm: Array) -> Array:
+        """A convolution, the delta rule, and a gated norm of each head. x's columns are as `spec.widths` says."""
+        qkv, gate, beta, alpha = x.split(*spec.widths)
+        with self.emitter.fusing():
+            convolved = self.new(qkv.cols)
+            self._convolve(
+                qkv, convolution, convolved, accumulate=False, head_cols=spec.key_dim, unit_cols=spec.qk_cols
+            )
+            out = self.delta_rule(spec, convolved, beta, alpha, rule)
+            args = structs.GatedNorm(
+                size=self.size, x=out, gate=gate, weight=norm, cols=spec.value_dim, silu=spec.silu_gate, eps=spec.eps
+            )
+            self.emitter.gated_norm(args, spec.value_heads)
+        return out
+
+    def mtp_inputs(self, embedded: Array, hidden: Array | None, last: Array, norms: MtpNorms, eps: float) -> Array:
+        """[rms_norm(embedded) | rms_norm(the previous token's hidden state)], for each stream of that state.
+
+        A sequence's first row finds that state in `last`, which is recurrent, and the others find it in `hidden`.
+        """
+        out = self.new(2 * last.cols)
+        args = structs.MtpInputs(
+            batch=self.batch,
+            embedded=embedded,
+            x=hidden,
+            state=last,
+            out=out,
+            embedding_norm=norms.embedding,
+            norm=norms.hidden,
+            cols=embedded.cols,
+            eps=eps,
+        )
+        self.emitter.mtp_inputs(args, streams=last.cols // embedded.cols)
+        return out
+
+    def save_last_row(self, x: Array, state: Array) -> None:
+        """Makes each sequence's last row its recurrent state."""
+        self.emitter.save_last_row(structs.SaveLastRow(batch=self.batch, x=x, state=state, cols=x.cols))
+
+    # ---- Attention
+
+    def angles(self, rope: Rope) -> Angles:
+        out = self.new(2 * rope.frequencies.cols)
+        self.emitter.angles(structs.Angles(batch=self.batch, rope=_rope_args(rope), out=out))
+        return Angles(rope, out)
+
+    def store_kv(self, angles: Angles, x: AttentionInput) -> Array:
+        """Norms and rotates the queries and the keys, and caches the keys and the values. Returns the queries."""
+        spec = x.spec
+        q, k, v = x.qkv.split(*spec.widths)
+        out = self.new(spec.heads * spec.head_dim)
+        args = structs.Rotate(
+            batch=self.batch,
+            rope=_rope_args(angles.rope),
+            angles=angles.values,
+            q=q,
+            k=k,
+            v=v,
+            out=out,
+            q_norm=x.norms.query if x.norms else None,
+            k_norm=x.norms.key if x.norms else None,
+            cache=x.cache.pages,
+            mirror=self._mirror_args(x.cache),
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            dim=spec.head_dim,
+            q_step=spec.query_stride,
+            scale=spec.scale,
+            eps=spec.eps,
+        )
+        self.emitter.rotate(x.cache.quant, args)
+        return out
+
+    def store_indexed_kv(self, angles: Angles, x: AttentionInput, index: IndexerInput) -> tuple[Array, Array]:
+        """Does `store_kv`, and the same for an indexer. Returns the queries of both."""
+        index_q, index_k = index.qk.split(*index.spec.widths)
+        with self.emitter.fusing():
+            queries = self.store_kv(angles, x)
+            self._store_index_keys(angles.rope, index, index_k)
+            index_queries = self._rotate_index_queries(angles, index, index_q)
+        return queries, index_queries
+
+    def _store_index_keys(self, rope: Rope, index: IndexerInput, k: Array) -> None:
+        args = structs.IndexKeys(
+            batch=self.batch,
+            rope=_rope_args(rope),
+            x=k,
+            state=index.cache.open_block,
+            norm=index.norms.key,
+            keys=index.cache.keys,
+            dim=index.spec.head_dim,
+            ratio=index.spec.block_tokens,
+            eps=index.spec.eps,
+        )
+        self.emitter.index_keys(index.cache.quant, args)
+
+    def _rotate_index_queries(self, angles: Angles, index: IndexerInput, q: Array) -> Array:
+        out = self.new(q.cols)
+        args = structs.Rotate(
+            batch=self.batch,
+            rope=_rope_args(angles.rope),
+            angles=angles.values,
+            q=q,
+            k=None,
+            v=None,
+            out=out,
+            q_norm=index.norms.query,
+            k_norm=None,
+            cache=None,
+            mirror=None,
+            heads=index.spec.heads,
+            kv_heads=0,
+            dim=index.spec.head_dim,
+            q_step=index.spec.head_dim,
+            scale=1.0,
+            eps=index.spec.eps,
+        )
+        self.emitter.rotate(index.cache.quant, args)
+        return out
+
+    def pick_blocks(self, spec: IndexerSpec, cache: IndexCache, queries: Array) -> Picks:
+        emitter = self.emitter
+        blocks = self.new(spec.top_blocks)
+        rows = min(emitter.rows, SCORED_ROWS)
+        with self.scope():
+            scores = emitter.buffers.rows(rows, cache.context // spec.block_tokens)
+            for first_row in range(0, emitter.rows, rows):
+                args = structs.IndexScores(
+                    batch=self.batch,
+                    q=queries,
+                    scores=scores,
+                    keys=cache.keys,
+                    picks=blocks,
+                    heads=spec.heads,
+                    dim=spec.head_dim,
+                    ratio=spec.block_tokens,
+                    budget=spec.top_blocks,
+                    first_row=first_row,
+                )
+                emitter.index_scores(cache.quant, args, rows)
+                emitter.index_picks(args, rows)
+        return Picks(spec, blocks)
+
+    def attend(
+        self, spec: AttentionSpec, cache: KvCache, queries: Array, gate: Array | None, picks: Picks | None = None
     ) -> Array:
-        """SiLU of a causal convolution per column. Each `head` columns below `unit_cols` are scaled to length 1."""
-        out = add_to or self.new(x.cols)
-        args = struct(
-            "Conv", batch=self.batch, x=x, out=out, state=state, taps=taps, cols=x.cols, width=taps.cols // x.cols,
-            dilation=dilation, accumulate=bool(add_to), head_cols=head, unit_cols=unit_cols,
-        )  # fmt: skip
-        self.emit_conv(args)
+        """Causal attention over the cache, or only over the picked blocks and the last, incomplete one.
+
+        The queries come from `store_kv`. `gate` starts at the first head's gate, and has the spec's `query_stride`.
+        """
+        out = self.new(spec.heads * spec.head_dim)
+        args = structs.Attend(
+            batch=self.batch,
+            q=queries,
+            gate=gate,
+            gate_step=spec.query_stride,
+            out=out,
+            cache=cache.pages,
+            mirror=self._mirror_args(cache),
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            dim=spec.head_dim,
+            picks=picks.blocks if picks else None,
+            ratio=picks.spec.block_tokens if picks else 0,
+            budget=picks.spec.top_blocks if picks else 0,
+            # The emitter fills in the rest.
+            partial=None,
+            stats=None,
+            splits=0,
+            tile_step=0,
+            joined=False,
+        )
+        self.emitter.attend(cache.quant, args, self.sequences)
         return out
 
-    def emit_conv(self, args: Any) -> None:
-        self.emit("conv", args, (ceil_div(args.cols, args.head_cols), self.rows), args.head_cols, 4 * args.head_cols)
-
-    def delta(self, **fields: Any) -> Array:
-        """The gated delta rule; the fields are those of the `Delta` struct."""
-        out = self.new(fields["value_heads"] * fields["value_dim"])
-        self.emit_delta(struct("Delta", batch=self.batch, out=out, **fields))
-        return out
-
-    def emit_delta(self, args: Any) -> None:
-        self.emit("delta", args, (args.value_heads, self.sequences))
-
-    def join(self, embedded: Array, x: Array | None, state: Array, norms: list[Array], eps: float) -> Array:
-        out = self.new(2 * state.cols)
-        args = struct(
-            "MtpInputs", batch=self.batch, embedded=embedded, x=x, state=state, out=out, embedding_norm=norms[0],
-            norm=norms[1], cols=embedded.cols, eps=eps,
-        )  # fmt: skip
-        self.emit("mtp_inputs", args, (state.cols // embedded.cols, self.rows), ceil_div(embedded.cols, 4))
-        return out
-
-    def remember(self, x: Array, state: Array) -> None:
-        """Makes each sequence's last row its state."""
-        self.emit(
-            "save_last_row",
-            struct("SaveLastRow", batch=self.batch, x=x, state=state, cols=x.cols),
-            (self.slices(x.cols), self.rows),
+    def _mirror_args(self, cache: KvCache) -> structs.KvMirror | None:
+        """A device that computes in RAM has no use for copies of what lies there."""
+        mirror = cache.mirror
+        if mirror is None or not self.emitter.capabilities.has_vram:
+            return None
+        return structs.KvMirror(
+            cache=mirror.cache, tags=mirror.tags, claims=mirror.claims, cells=mirror.cells, ratio=mirror.ratio
         )
 
-    def gated_norm(self, x: Array, gate: Array, weight: Array, eps: float, silu: bool) -> None:
-        args = struct("GatedNorm", size=self.size, x=x, gate=gate, weight=weight, cols=weight.cols, silu=silu, eps=eps)
-        self.emit_gated_norm(args, x.cols // weight.cols)
 
-    def emit_gated_norm(self, args: Any, heads: int) -> None:
-        self.emit("gated_norm", args, (heads, self.rows), args.cols)
-
-    def angles(self, rope: Rope) -> Array:
-        out = self.new(2 * rope.frequencies.cols)
-        self.emit("angles", struct("Angles", batch=self.batch, rope=rope.struct(), out=out), (1, self.rows), 64)
-        return out
-
-    def rotate(self, kv: Quant, rope: Rope, **fields: Any) -> Array:
-        """Norms and rotates queries, which it returns, and keys, which it caches. See the `Rotate` struct."""
-        out = self.new(fields["heads"] * fields["dim"])
-        args = struct("Rotate", batch=self.batch, rope=rope.struct(), out=out, **fields)
-        self.emit(f"rotate<{kv.name}>", args, (args.heads + args.kv_heads, self.rows), args.dim // 2, 8 * args.dim)
-        return out
-
-    def index_keys(self, kv: Quant, rope: Rope, **fields: Any) -> None:
-        args = struct("IndexKeys", batch=self.batch, rope=rope.struct(), **fields)
-        self.emit(f"index_keys<{kv.name}>", args, (1, self.rows), args.dim, 8 * args.dim)
-
-    def index_picks(self, kv: Quant, context: int, **fields: Any) -> Array:
-        """Each row's best blocks; the fields are those of the `IndexScores` struct."""
-        picks = self.new(fields["budget"])
-        with self.buffers.scope():
-            scores = self.buffers.rows(rows := min(self.rows, SCORED_ROWS), context // fields["ratio"])
-            for first in range(0, self.rows, rows):
-                args = struct("IndexScores", batch=self.batch, scores=scores, picks=picks, first_row=first, **fields)
-                self.emit_scores(kv, args, rows)
-                self.emit("index_picks", args, (1, rows), 1024 if self.thin else 512, 4112)
-        return picks
-
-    def emit_scores(self, kv: Quant, args: Any, rows: int) -> None:
-        self.emit(f"index_scores<{kv.name}>", args, (self.splits(1), rows), 256, 32 * args.dim)
-
-    def attend(self, kv: Quant, **fields: Any) -> Array:
-        """Attention over the cache; the fields are those of the `Attend` struct."""
-        heads, dim = fields["heads"], fields["dim"]
-        out, splits = self.new(heads * dim), 1 if self.deterministic else self.splits(fields["kv_heads"])
-        with self.buffers.scope():
-            partial, stats = self.new(heads * splits * dim), self.new(heads * splits * 2)
-            args = struct("Attend", batch=self.batch, out=out, partial=partial, stats=stats, splits=splits, **fields)
-            self.emit_attend(kv, args)
-            if not args.joined:
-                self.emit("attend_join", args, (heads, self.rows), dim, 4 * splits)
-        return out
-
-    def mirror(self, mirror: KvMirror | None) -> Any:
-        """As an argument. The CPU has no use for copies."""
-        return None
-
-    def emit_attend(self, kv: Quant, args: Any) -> None:
-        self.emit(f"attend<{kv.name}>", args, (args.splits * args.kv_heads, self.rows), 256, 128 * args.dim + 512)
-
-    def combine(self, out: Array, **fields: Any) -> None:
-        self.emit_combine(struct("Combine", size=self.size, out=out, cols=out.cols, **fields))
-
-    def emit_combine(self, args: Any) -> None:
-        slices = self.slices(args.cols)
-        self.emit("combine", args, (slices, self.rows), shared=4 * ceil_div(args.cols, slices))
-
-    def sample(self, logits: Array, **fields: Any) -> None:
-        scratch = self.new(4 * logits.cols)
-        args = struct("Sample", size=self.size, logits=logits, scratch=scratch, vocabulary=logits.cols, **fields)
-        self.emit("sample", args, (1, self.rows), 1024, 4 * ceil_div(logits.cols, 256) + 4)
+def _rope_args(rope: Rope) -> structs.Rope:
+    return structs.Rope(
+        frequencies=rope.frequencies, pairs=rope.frequencies.cols, adjacent=rope.adjacent, gain=rope.gain
+    )
 
 
-Hot = KvMirror  # until memory/layout.py has moved
+# OLD: until memory/layout.py and engine/ have moved.
+from outcrop.kernels.constants import Constants as Constants  # noqa: E402
+from outcrop.kernels.emitter import SHORT_STEP_ROWS  # noqa: E402
+from outcrop.kernels.specs import KvMirror as KvMirror  # noqa: E402
+from outcrop.kernels.specs import cached_bytes as cached_bytes  # noqa: E402
+
+THIN_ROWS = SHORT_STEP_ROWS

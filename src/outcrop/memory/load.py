@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from outcrop.files.gguf import Tensor
-from outcrop.kernels.device import Device, Gpu
+from outcrop.kernels.device import Device
 from outcrop.kernels.memory import Array
 from outcrop.memory.layout import Layout
 
@@ -19,7 +19,7 @@ def allocate(layout: Layout, device: Device) -> None:
     if not layout.host_kv.size:
         return
     layout.host_kv.base = device.allocate_shared(layout.host_kv.size).ctypes.data
-    if isinstance(device, Gpu):
+    if device.capabilities.has_vram:
         for region in (layout.kv_mirror, layout.mirror_tags):
             region.base = device.allocate(region.size)
 

@@ -7,21 +7,26 @@ from typing import Protocol
 from outcrop.experts.lanes import Lanes
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
+from outcrop.kernels.specs import Angles
 from outcrop.memory.layout import Table
 
 
 @dataclass
 class Step:
+    """It lasts for one recording, on the thread that loads the model."""
+
     ops: Ops
     experts: Lanes
-    rows_of: Mapping[Table, Array]  # each table's rows for the step's tokens, still packed
-    angles: Array = field(init=False)
-    tables: set[Table] = field(default_factory=set)  # those looked up so far
+    table_rows: Mapping[Table, Array]  # Each table's rows for the step's tokens, still quantised.
+    angles: Angles = field(init=False)  # The decoder sets them before it calls a block.
+    used_tables: set[Table] = field(default_factory=set)
 
     def lookup(self, table: Table, copies: int = 1, gain: float = 1.0) -> Array:
-        self.tables.add(table)
-        return self.ops.unpack(self.rows_of[table], table.tensor.quant, table.cols, copies, gain)
+        """Each token's rows of the table, as floats, repeated `copies` times side by side."""
+        self.used_tables.add(table)
+        return self.ops.unpack(self.table_rows[table], table.tensor.quant, table.cols, copies, gain)
 
 
 class Block(Protocol):
-    def __call__(self, step: Step, x: Array, out: Array) -> None: ...
+    def __call__(self, step: Step, x: Array, out: Array) -> None:
+        """Records out = block(x). What it takes from the step's buffers is free again afterwards."""

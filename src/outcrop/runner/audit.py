@@ -3,7 +3,7 @@
 import logging
 
 from outcrop import system
-from outcrop.kernels.device import Gpu
+from outcrop.kernels.device import Device
 from outcrop.memory.plan.needs import MIB
 from outcrop.memory.plan.plan import Plan
 
@@ -17,9 +17,9 @@ RAM_NOISE = 512 * MIB
 class Audit:
     """Warns of at most one difference in its life. It is made once all is allocated, and used by one thread."""
 
-    def __init__(self, plan: Plan, gpu: Gpu | None) -> None:
+    def __init__(self, plan: Plan, device: Device) -> None:
         self._plan = plan
-        self._gpu = gpu
+        self._device = device
         self._warned = False
         self.check_vram("After loading")
         self._check_ram("After loading")
@@ -31,10 +31,9 @@ class Audit:
             self._warn(when, "RAM", held, planned, "Lower --resident-budget-gib if RAM runs short.")
 
     def check_vram(self, when: str) -> None:
-        if not self._gpu or self._warned:
+        if not self._plan.has_vram or self._warned:
             return
-        free, _ = self._gpu.memory()
-        held = self._gpu.first_free - free + self._plan.hardware.driver
+        held = self._device.first_free - self._device.memory().free + self._plan.hardware.driver
         planned = self._plan.vram
         if abs(held - planned) > max(TOLERANCE * planned, VRAM_NOISE):
             advice = "Another program may have taken or freed some; --vram-reserve-mib leaves room for that."

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop import system
-from outcrop.kernels.args import record, struct
-from outcrop.kernels.device import Bytes, Device, Gpu, Launch
+from outcrop.kernels import structs, table
+from outcrop.kernels.device import Bytes, Device
+from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout
 
 log = logging.getLogger("outcrop")
@@ -18,7 +19,7 @@ Addresses = NDArray[np.int64]
 
 
 class StateCopier:
-    def __init__(self, layout: Layout, device: Device, gpu: Gpu | None, threads: int, ram_bytes: int) -> None:
+    def __init__(self, layout: Layout, device: Device, gpu: Device | None, threads: int, ram_bytes: int) -> None:
         self.layout = layout
         self._device = device
         self._gpu = gpu
@@ -34,11 +35,11 @@ class StateCopier:
             log.warning("The prompt cache's RAM cannot be pinned, so it is slower. A lower --cache-ram may help.")
         self._bases = np.array([cache.address for cache, _ in layout.paged], np.int64)
         self._sizes = np.array([nbytes for _, nbytes in layout.paged], np.int64)
-        shared = device.allocate_shared(16 + BATCH * record("Copy").itemsize)
+        shared = device.allocate_shared(16 + BATCH * structs.Copy.dtype.itemsize)
         self._count, self._copies = shared[:4].view(np.int32), shared[16:].view(np.int64).reshape(BATCH, 3)
-        args = struct("Move", size=shared.ctypes.data, copies=self._copies.ctypes.data)
-        grid = (2, 2 * gpu.processors) if gpu else (1, 4 * threads)
-        (self._program,) = device.prepare([[Launch("move", args, grid)]])
+        args = structs.Move(size=shared.ctypes.data, copies=self._copies.ctypes.data)
+        grid = (2, 2 * gpu.capabilities.processors) if gpu else (1, 4 * threads)
+        (self._program,) = device.prepare([[Launch(table.MOVE, args, grid)]])
 
     def pages(self, pages: Sequence[int]) -> Addresses:
         """Where each layer's part of each page is on the device."""

@@ -1,62 +1,85 @@
 """Opens the devices that the options ask for, and describes them to the planner."""
 
 import logging
+from contextlib import closing
 
 from outcrop import system
 from outcrop.config import Config
 from outcrop.errors import OutcropError
 from outcrop.files.gguf import ModelFile
-from outcrop.kernels.capabilities import cpu_capabilities, cuda_capabilities
-from outcrop.kernels.device import Gpu
+from outcrop.kernels.backend import Backend
+from outcrop.kernels.capabilities import Capabilities, cpu_capabilities, cuda_capabilities
+from outcrop.kernels.cpu.backend import CpuBackend
+from outcrop.kernels.cuda.backend import CudaBackend
+from outcrop.kernels.device import Device, Vram
 from outcrop.memory.plan.needs import GIB, MIB, Hardware
 from outcrop.memory.plan.plan import Plan
 from outcrop.memory.plan.planner import make_plan
-from outcrop.runner.recorder import Recorder
+from outcrop.runner.recorder import Recorder, declare
 
 log = logging.getLogger("outcrop")
-IMAGINED_CARD, IMAGINED_DRIVER = {"processors": 64, "shared_limit": 99 << 10}, 300 * MIB
+IMAGINED_DRIVER_BYTES = 300 * MIB
 
 
-def open_gpu(config: Config) -> Gpu | None:
+def open_gpu(config: Config) -> Device | None:
+    """Returns None if the model is to run on the CPU. Only `--device cuda` makes a missing card an error."""
     if config.device == "cpu":
         return None
-    from outcrop.kernels.cuda.card import Card, NoCardError  # late, since the bindings are slow to import
+    from outcrop.kernels.cuda.card import Card, NoCardError  # The driver's bindings are slow to import.
 
     try:
         return Card()
+    except NoCardError as error:
+        if config.device == "cuda":
+            raise OutcropError(f"{error} Use --device cpu.") from None
     except OutcropError as error:
         if config.device == "cuda":
-            raise OutcropError(f"{error} Use --device cpu.") if isinstance(error, NoCardError) else error from None
-        if not isinstance(error, NoCardError):
-            log.warning("Running on the CPU. %s", error)
-        return None
+            raise
+        log.warning("Running on the CPU. %s", error)
+    return None
 
 
-def survey(recorder: Recorder, gpu: Gpu | None, imagine: bool = False) -> Hardware:
-    """Also tells the recorder what it records for. Beside a GPU, one thread only launches steps and waits."""
-    config, vram, driver = recorder.config, 0, 0
-    if gpu:
-        recorder.card = {"processors": gpu.processors, "shared_limit": gpu.shared_limit}
-        free, driver = gpu.memory()
-        vram = free + driver
-    elif imagine:
-        recorder.card, vram, driver = IMAGINED_CARD, int((config.vram_budget_gib or 0) * GIB), IMAGINED_DRIVER
-    recorder.threads = max((config.threads or system.usable_cores()) - bool(recorder.card), 1)
-    device = cuda_capabilities() if recorder.card else cpu_capabilities(recorder.threads)
-    return Hardware(device, system.available_ram(), recorder.threads, vram, driver, imagine, system.resident_bytes())
+def pool_threads(config: Config, beside_gpu: bool) -> int:
+    """Beside a GPU, one thread only launches steps and waits for them."""
+    threads = config.threads or system.usable_cores()
+    return max(threads - 1, 1) if beside_gpu else threads
+
+
+def survey(device: Capabilities, vram: Vram, threads: int, imagined: bool = False) -> Hardware:
+    return Hardware(
+        device=device,
+        ram=system.available_ram(),
+        threads=threads,
+        vram=vram.free + vram.driver,
+        driver=vram.driver,
+        imagined=imagined,
+        process=system.resident_bytes(),
+    )
 
 
 def plan_only(file: ModelFile, config: Config) -> Plan:
     """The plan that an engine would follow now. Given a budget, `cuda` need not be there."""
-    recorder, gpu, imagine = Recorder(file, config), None, False
+    declared = declare(file, config)
+    backend, hardware = _look_at_machine(config)
+    return make_plan(Recorder(declared, backend, hardware.threads).needs(), hardware, config)
+
+
+def _look_at_machine(config: Config) -> tuple[Backend, Hardware]:
     try:
         gpu = open_gpu(config)
     except OutcropError as error:
-        if not (imagine := config.vram_budget_gib is not None):
+        if config.vram_budget_gib is None:
             raise OutcropError(f"{error} To plan for a card that is not here, give --vram-budget-gib.") from None
-    try:
-        hardware = survey(recorder, gpu, imagine)
-    finally:
-        if gpu:
-            gpu.close()
-    return make_plan(recorder.needs(), hardware, config)
+        return imagine_gpu(config, config.vram_budget_gib)
+    threads = pool_threads(config, beside_gpu=gpu is not None)
+    if gpu is None:
+        backend = CpuBackend(cpu_capabilities(threads))
+        return backend, survey(backend.capabilities, Vram(free=0, driver=0), threads)
+    with closing(gpu):
+        return gpu.backend, survey(gpu.capabilities, gpu.memory(), threads)
+
+
+def imagine_gpu(config: Config, vram_gib: float) -> tuple[Backend, Hardware]:
+    backend = CudaBackend(cuda_capabilities())
+    vram = Vram(free=int(vram_gib * GIB) - IMAGINED_DRIVER_BYTES, driver=IMAGINED_DRIVER_BYTES)
+    return backend, survey(backend.capabilities, vram, pool_threads(config, beside_gpu=True), imagined=True)

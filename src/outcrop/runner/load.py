@@ -14,9 +14,9 @@ from outcrop.experts.loans import Loans
 from outcrop.experts.tiers import Tiers
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.device import Device, Gpu, OutOfMemoryError
+from outcrop.kernels.device import Device, OutOfMemoryError
+from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import Region
-from outcrop.kernels.ops import THIN_ROWS
 from outcrop.memory import load as weights
 from outcrop.memory.layout import Experts, Layout
 from outcrop.memory.plan.needs import MIB, Hardware
@@ -24,9 +24,9 @@ from outcrop.memory.plan.plan import Bucket, Plan
 from outcrop.memory.plan.planner import make_plan
 from outcrop.memory.plan.report import as_table
 from outcrop.runner.audit import Audit
-from outcrop.runner.devices import open_gpu, survey
+from outcrop.runner.devices import open_gpu, pool_threads, survey
 from outcrop.runner.loaded import LayerProgram, LoadedModel, Program
-from outcrop.runner.recorder import Recorder, Recording
+from outcrop.runner.recorder import Recorder, Recording, declare
 from outcrop.runner.step_buffers import StepBuffers
 from outcrop.runner.work import Limits
 from outcrop.system import user_path
@@ -44,28 +44,29 @@ def load(
 
     By default a step can sample one token for each sequence and each draft token. `step_samples` sets another number.
     """
-    recorder = Recorder(file, config, step_samples)
-    layout = recorder.layout
+    declared = declare(file, config)
+    layout = declared.layout
     with ExitStack() as resources:
         trace = Trace(user_path(config.trace) if config.trace else None)
         resources.callback(trace.close)
         gpu = open_gpu(config)
         if gpu:
             resources.callback(gpu.close)
-        hardware = survey(recorder, gpu)
-        pool = Pool(hardware.threads)
+        pool = Pool(pool_threads(config, beside_gpu=gpu is not None))
         resources.callback(pool.close)  # It must close before the GPU, whose shared RAM holds the mailbox.
         disk = Disk(layout, pool)
         resources.callback(disk.close)
         device = gpu or pool
 
-        plan, arena = _allocate(recorder, hardware, device, gpu)
+        hardware = survey(device.capabilities, device.memory(), pool.threads)
+        recorder = Recorder(declared, device.backend, pool.threads, step_samples)
+        plan, arena = _allocate(recorder, hardware, device)
         _log_plan(plan, config)
 
         count_bytes = _byte_counter(layout, plan, progress)
         weights.load(layout, device, disk.readers, count_bytes)
         rows = plan.buckets[-1].rows
-        step_buffers = recorder.exchange(rows)
+        step_buffers = recorder.step_buffers(rows)
         step_buffers.allocate(device, pool)
         parked_residuals = None
         if plan.window and plan.window.in_ram:
@@ -76,9 +77,9 @@ def load(
         if layout.experts:
             tiers = Tiers(layout.experts, plan, device, arena, config.deterministic)
             experts = ExpertRuntime(tiers, disk, recorder.cpu_lane(rows), config.pcie_frac)
-            if gpu and experts.cpu:
-                experts.cpu.allocate(gpu, pool)
-                loans = Loans(tiers, gpu, trace)
+            if experts.cpu:
+                experts.cpu.allocate(device, pool)
+                loans = Loans(tiers, trace)
             tiers.fill(disk, profile.load(file, tiers.shape), count_bytes)
 
         steps, layers, mtp_head = _record(recorder, plan, arena, step_buffers, experts, device)
@@ -87,15 +88,14 @@ def load(
 
         return LoadedModel(
             config=config,
-            limits=_limits(recorder, plan, on_gpu=gpu is not None),
+            limits=_limits(recorder, plan),
             layout=layout,
             plan=plan,
             device=device,
-            gpu=gpu,
             pool=pool,
             disk=disk,
             trace=trace,
-            audit=Audit(plan, gpu),
+            audit=Audit(plan, device),
             arena=arena,
             step_buffers=step_buffers,
             parked_residuals=parked_residuals,
@@ -108,21 +108,21 @@ def load(
         )
 
 
-def _allocate(recorder: Recorder, hardware: Hardware, device: Device, gpu: Gpu | None) -> tuple[Plan, int]:
+def _allocate(recorder: Recorder, hardware: Hardware, device: Device) -> tuple[Plan, int]:
     """Returns the plan and the address of its arena. If the GPU refuses the arena, it plans again for less VRAM."""
     needs = recorder.needs()
     first_plan = make_plan(needs, hardware, recorder.config)
     plan = first_plan
     try:
         weights.allocate(recorder.layout, device)
-        arena = _try_arena(plan, device, gpu)
+        arena = _try_arena(plan, device)
         while arena is None:
             less_vram = max(plan.vram - max(plan.arena // 8, MIB), MIB)
             smaller = make_plan(needs, replace(hardware, vram=less_vram), replace(recorder.config, vram_reserve_mib=0))
-            if not gpu or smaller.arena >= plan.arena:
+            if not plan.has_vram or smaller.arena >= plan.arena:
                 raise OutOfMemoryError(f"{device.name} has too little free memory for this model.")
             plan = smaller
-            arena = _try_arena(plan, device, gpu)
+            arena = _try_arena(plan, device)
     except OutOfMemoryError as error:
         raise OutcropError(" ".join(map(str, (error, *plan.warnings)))) from None
     if plan is not first_plan:
@@ -136,13 +136,11 @@ def _allocate(recorder: Recorder, hardware: Hardware, device: Device, gpu: Gpu |
     return plan, arena
 
 
-def _try_arena(plan: Plan, device: Device, gpu: Gpu | None) -> int | None:
+def _try_arena(plan: Plan, device: Device) -> int | None:
     """Returns None if there is no room for the arena, or none would be left for the graphs."""
     try:
-        if gpu:
-            free, _ = gpu.memory()
-            if free < plan.arena + plan.graphs:
-                return None
+        if plan.has_vram and device.memory().free < plan.arena + plan.graphs:
+            return None
         return device.allocate(plan.arena)
     except OutOfMemoryError:
         return None
@@ -181,19 +179,19 @@ def _record(
 
     recordings: list[Recording] = []
     for bucket in plan.buckets:
-        recordings.append(recorder.record(bucket.rows, scratch(bucket), step_buffers, experts, bucket.stage_slots))
+        recordings.append(recorder.record_step(bucket.rows, scratch(bucket), step_buffers, experts, bucket.stage_slots))
     largest = plan.buckets[-1]
     window_layers = len(recorder.model.layers) if plan.window else 0
     for layer in range(window_layers):
-        recordings.append(recorder.record(largest.rows, scratch(largest), step_buffers, experts, 0, layer))
-    if recorder.model.head:
+        recordings.append(recorder.record_window_layer(layer, largest.rows, scratch(largest), step_buffers, experts))
+    if recorder.model.draft_head:
         recordings.append(recorder.record_draft(scratch(plan.buckets[0]), step_buffers, experts))
 
     # One call prepares them all, so that a GPU compiles their kernels in parallel.
     prepared = device.prepare([recording.launches for recording in recordings])
     programs = [Program(*pair) for pair in zip(prepared, recordings, strict=True)]
 
-    mtp_head = programs.pop() if recorder.model.head else None
+    mtp_head = programs.pop() if recorder.model.draft_head else None
     steps = programs[: len(plan.buckets)]
     experts_of = {_layer_number(each): each for each in recorder.layout.experts}
     layers = [LayerProgram(program, experts_of.get(layer)) for layer, program in enumerate(programs[len(steps) :])]
@@ -206,22 +204,22 @@ def _layer_number(experts: Experts) -> int:
     return int(tensor.name.split(".")[1])
 
 
-def _limits(recorder: Recorder, plan: Plan, on_gpu: bool) -> Limits:
+def _limits(recorder: Recorder, plan: Plan) -> Limits:
     layout = recorder.layout
     step_rows = plan.buckets[-1].rows
     return Limits(
         context=layout.capacity.sequence_tokens,
         vocabulary=recorder.model.vocabulary,
         step_rows=step_rows,
-        step_samples=recorder.outputs,
+        step_samples=recorder.samples,
         chunk=plan.chunk,
         window_tokens=plan.window_tokens,
         experts=plan.needs.experts,
         experts_per_token=plan.needs.top_k,
         draft_depth=layout.max_draft,
-        draft_rows=min(step_rows, recorder.outputs, THIN_ROWS),
-        mtp_sequences=layout.capacity.mtp_rows if recorder.model.head else 0,
+        draft_rows=min(step_rows, recorder.samples, SHORT_STEP_ROWS),
+        mtp_sequences=layout.capacity.mtp_rows if recorder.model.draft_head else 0,
         state_base=layout.state_address(0),
         state_bytes=layout.state_bytes,
-        on_gpu=on_gpu,
+        on_gpu=plan.has_vram,
     )

@@ -9,7 +9,7 @@ from outcrop.experts.disk import Disk
 from outcrop.experts.lanes import ExpertRuntime
 from outcrop.experts.loans import Loans
 from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.device import Bytes, Device, Gpu
+from outcrop.kernels.device import Bytes, Device
 from outcrop.memory.layout import Experts, Layout
 from outcrop.memory.plan.plan import Plan
 from outcrop.runner.audit import Audit
@@ -48,7 +48,6 @@ class LoadedModel:
     layout: Layout
     plan: Plan
     device: Device  # the GPU if there is one, and otherwise the pool
-    gpu: Gpu | None
     pool: Pool
     disk: Disk
     trace: Trace
@@ -64,14 +63,18 @@ class LoadedModel:
     resources: ExitStack
 
     @property
+    def gpu(self) -> Device | None:  # OLD
+        return self.device if self.plan.has_vram else None
+
+    @property
     def threads(self) -> int:
         """Beside a GPU, one more thread launches the steps."""
-        return self.pool.threads + 1 if self.gpu else self.pool.threads
+        return self.pool.threads + 1 if self.plan.has_vram else self.pool.threads
 
     @property
     def summary(self) -> str:
         summary = f"{self.device.name}, {self.threads} threads, context {self.layout.capacity.pool_tokens:,}"
-        if self.gpu and self.plan.needs.all_slots:
+        if self.plan.has_vram and self.plan.needs.all_slots:
             summary += f", {self.plan.cache_slots:,} of {self.plan.needs.all_slots:,} experts in VRAM"
         return summary
 

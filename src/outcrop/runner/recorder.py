@@ -1,140 +1,192 @@
 """Records a model's steps as launches. Before anything is allocated, the same recording tells the planner its needs."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
-from outcrop import models
 from outcrop.config import Config
 from outcrop.errors import ModelError
-from outcrop.experts.lanes import CpuLane, ExpertRuntime, Lanes
+from outcrop.experts.cpu_lane import CpuLane
+from outcrop.experts.lanes import ExpertRuntime, Lanes
 from outcrop.files.gguf import ModelFile
-from outcrop.kernels.args import record, struct
-from outcrop.kernels.cpu.ops import CpuOps
-from outcrop.kernels.cuda.ops import CudaOps
-from outcrop.kernels.device import Launch
-from outcrop.kernels.memory import Array, Region, round_up
-from outcrop.kernels.ops import Ops
+from outcrop.kernels import structs
+from outcrop.kernels.backend import Backend
+from outcrop.kernels.emitter import FLOAT_BYTES
+from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
+from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout, Table
 from outcrop.memory.plan.needs import Needs
+from outcrop.models import registry
+from outcrop.models.registry import Model
 from outcrop.models.step import Step
-from outcrop.runner.step_buffers import StepBuffers
+from outcrop.runner.step_buffers import StepBuffers, Uploaded
 
 log = logging.getLogger("outcrop")
-SAMPLING = "samplers", "adjustments", "masks", "tokens"
-SCORED = 4  # further outputs, at least, for a prompt whose tokens are all scored
+
+MIN_SPARE_SAMPLES = 4  # Even without drafts, a prompt whose tokens are all scored advances this many in a step.
+MAX_PARKING_TEAMS = 512
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A model as its file and the options describe it, whatever the device."""
+
+    config: Config
+    layout: Layout
+    model: Model
+
+
+def declare(file: ModelFile, config: Config) -> Declared:
+    """A faulty MTP head is left out with a warning, unless the user chose it."""
+    registry.check_architecture(file)
+    layout = Layout(file, config)
+    try:
+        return Declared(config, layout, registry.build(layout))
+    except ModelError as error:
+        if not layout.has_head or config.mtp:
+            raise
+        layout = Layout(file, config, head=False)
+        model = registry.build(layout)  # This raises again, unless the fault was the head's.
+        log.warning("Drafts do without the MTP head, since with it %s", error)
+        return Declared(config, layout, model)
 
 
 @dataclass(frozen=True)
 class Recording:
     launches: list[Launch]
-    tables: set[Table]  # whose rows it needs
+    tables: set[Table]  # Their rows must be in the step buffers before it runs.
     residual: Array
     logits: Array | None
 
 
 class Recorder:
-    def __init__(self, file: ModelFile, config: Config, outputs: int | None = None) -> None:
-        """A step draws up to `outputs` tokens: by default, one per sequence and draft."""
-        self._build = models.builder(file)
-        self.config, self.layout = config, Layout(file, config)
-        try:
-            self.model = self._build(self.layout)
-        except ModelError as error:
-            if not self.layout.has_head or config.mtp:
-                raise
-            self.layout = Layout(file, config, head=False)
-            self.model = self._build(self.layout)  # raises again, unless the fault was the head's
-            log.warning("Drafts do without the MTP head, since with it %s", error)
-        self.outputs = outputs or config.parallel + max(self.layout.depth, SCORED)
-        self.residual_cols = self.model.width * self.model.final.streams
-        self.threads, self.card = 1, dict[str, int]()  # the fields that `CudaOps` adds, or none for the CPU
+    """Records one model for one backend. It does not change after it is made, and the loading thread uses it.
 
-    def exchange(self, rows: int) -> StepBuffers:
-        return StepBuffers(self.layout, self.model.vocabulary, rows, self.outputs)
+    Each recording takes its scratch memory from the region that it is given. Without `experts` it cannot run, but it
+    leaves that region as large as the real one must be.
+    """
+
+    def __init__(self, declared: Declared, backend: Backend, pool_threads: int, samples: int | None = None) -> None:
+        """A step samples up to `samples` tokens. The default is one for each sequence and each draft token."""
+        self.config = declared.config
+        self.layout = declared.layout
+        self.model = declared.model
+        self.samples = samples or self.config.parallel + max(self.layout.max_draft, MIN_SPARE_SAMPLES)
+        self._backend = backend
+        self._pool_threads = pool_threads
+
+    def step_buffers(self, rows: int) -> StepBuffers:
+        return StepBuffers(self.layout, self.model.vocabulary, rows, self.samples)
 
     def cpu_lane(self, rows: int) -> CpuLane | None:
-        layers = self.layout.experts
-        return CpuLane(layers, rows, self.threads, self.config.deterministic) if self.card and layers else None
+        """There is none unless the CPU computes experts beside another device."""
+        if not self._backend.capabilities.has_vram or not self.layout.experts:
+            return None
+        return CpuLane(self.layout.experts, rows, self._pool_threads, self.config.deterministic)
+
+    def record_step(
+        self, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None, stage_slots: int = 0
+    ) -> Recording:
+        """A whole step, from the tokens' embeddings to the sampled tokens."""
+        uploaded = self._upload(rows, scratch, buffers)
+        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts, stage_slots), buffers.rows_of)
+        x = self.model.embedding(step)
+        self.model.run(step, x, self.model.layers)
+        logits = self._sample(step, x, uploaded, buffers)
+        return self._finish(step, buffers, x, logits)
+
+    def record_window_layer(
+        self, layer: int, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None
+    ) -> Recording:
+        """One layer of a window. Between the layers, the residuals are parked outside the step's scratch memory."""
+        uploaded = self._upload(rows, scratch, buffers)
+        ops = uploaded.ops
+        lanes = Lanes(ops, uploaded.cache_state, experts, prefetched=buffers.prefetched)
+        step = Step(ops, lanes, buffers.rows_of)
+        teams = min(rows, MAX_PARKING_TEAMS)
+        if layer == 0:
+            x = self.model.embedding(step)
+        else:
+            x = ops.new(self.model.residual_cols)
+            ops.emitter.move(uploaded.one, uploaded.unpark, teams_per_copy=teams, at_once=1)
+        self.model.run(step, x, [self.model.layers[layer]])
+        logits = None
+        if layer == len(self.model.layers) - 1:
+            logits = self._sample(step, x, uploaded, buffers)
+        else:
+            ops.emitter.move(uploaded.one, uploaded.park, teams_per_copy=teams, at_once=1)
+        return self._finish(step, buffers, x, logits)
+
+    def record_draft(self, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None) -> Recording:
+        """One token of the draft head for each sequence, with its probability."""
+        assert self.model.draft_head, "This model has no draft head."
+        uploaded = self._upload(self.layout.capacity.mtp_rows, scratch, buffers)
+        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts), buffers.rows_of)
+        logits = self.model.draft_head.draft(step)
+        step.ops.sample(logits, buffers.for_sampling(with_probabilities=True))
+        return self._finish(step, buffers, logits, logits)
+
+    def _upload(self, rows: int, scratch: Region, buffers: StepBuffers) -> Uploaded:
+        return buffers.upload(self._backend.emitter(rows, scratch, self.layout.constants, self.config.deterministic))
+
+    def _sample(self, step: Step, x: Array, uploaded: Uploaded, buffers: StepBuffers) -> Array:
+        """Records all that follows the last layer, and returns the logits. Only the rows that are sampled get any."""
+        if self.model.draft_head:
+            self.model.draft_head.follow(step, x)
+        ops = step.ops.with_rows(min(step.ops.emitter.rows, self.samples), uploaded.sample_count)
+        logits = self.model.logits(ops, ops.gather(x, uploaded.sampled_rows))
+        ops.sample(logits, buffers.for_sampling(with_probabilities=False))
+        return logits
+
+    def _finish(self, step: Step, buffers: StepBuffers, residual: Array, logits: Array | None) -> Recording:
+        emitter = step.ops.emitter
+        experts = step.experts.runtime
+        if experts:
+            emitter.copy(experts.tiers.lane_totals, buffers.lanes, structs.Lanes.dtype.itemsize)
+        return Recording(emitter.launches, step.used_tables, residual, logits)
 
     def needs(self) -> Needs:
-        exchange, drafting = self.exchange(1), Region()
-        if self.model.head:
-            self.record_draft(drafting, exchange)
+        buffers = self.step_buffers(1)
+        launches = len(self.record_step(1, Region(), buffers, None).launches)
+        draft_scratch = Region()
+        if self.model.draft_head:
+            self.record_draft(draft_scratch, buffers, None)
 
         @cache
-        def buffers(rows: int) -> int:
-            self.record(rows, region := Region(), exchange)
-            return max(region.size, drafting.size)
+        def scratch_bytes(rows: int) -> int:
+            scratch = Region()
+            self.record_step(rows, scratch, buffers, None)
+            return max(scratch.size, draft_scratch.size)
 
         @cache
-        def host_buffers(rows: int) -> int:
+        def host_bytes(rows: int) -> int:
             lane = self.cpu_lane(rows)
-            return self.exchange(rows).region.size + (lane.shared.size + lane.own.size if lane else 0)
+            return self.step_buffers(rows).region.size + (lane.nbytes if lane else 0)
 
         def under(config: Config) -> Needs:
             layout = Layout(self.layout.file, config, self.layout.has_head)
-            return sized(layout, self._build(layout).head_bytes)
+            return needs_of(layout, registry.build(layout))
 
-        def sized(layout: Layout, head: int) -> Needs:
-            hot, layers = (layout.hot_kv.size + layout.hot_tags.size) * bool(self.card), layout.experts
+        def needs_of(layout: Layout, model: Model) -> Needs:
+            kv_bytes = layout.kv.size
+            if self._backend.capabilities.has_vram:
+                kv_bytes += layout.kv_mirror.size + layout.mirror_tags.size
             return Needs(
-                weights=layout.weights.size, kv=layout.kv.size + hot, state=layout.state.size, context=layout.context,
-                sequences=layout.sequences, expert_sizes=tuple(layer.nbytes for layer in layers),
-                experts=layers[0].count if layers else 0, top_k=layers[0].top_k if layers else 0,
-                residual=4 * round_up(self.residual_cols, 64), launches=launches, buffers=buffers,
-                host_buffers=host_buffers, under=under, far_kv=layout.far_kv.size, head=head,
-            )  # fmt: skip
+                weights=layout.weights.size,
+                kv=kv_bytes,
+                state=layout.state.size,
+                context=layout.capacity.pool_tokens,
+                sequences=layout.capacity.sequences,
+                expert_sizes=tuple(layer.nbytes for layer in layout.experts),
+                experts=layout.experts[0].count if layout.experts else 0,
+                top_k=layout.experts[0].top_k if layout.experts else 0,
+                residual=round_up(FLOAT_BYTES * model.residual_cols, ALIGNMENT),
+                launches=launches,
+                buffers=scratch_bytes,
+                host_buffers=host_bytes,
+                under=under,
+                far_kv=layout.host_kv.size,
+                head=model.draft_head.weight_bytes if model.draft_head else 0,
+            )
 
-        launches = len(self.record(1, Region(), exchange).launches)
-        return sized(self.layout, self.model.head_bytes)
-
-    def _ops(self, rows: int, buffers: Region) -> Ops:
-        common = rows, Array(buffers, 0), buffers, self.layout.constants, self.config.deterministic
-        if self.card:
-            return CudaOps(*common, processors=self.card["processors"], shared_limit=self.card["shared_limit"])
-        return CpuOps(*common, threads=self.threads)
-
-    def record_draft(self, buffers: Region, exchange: StepBuffers, homes: ExpertRuntime | None = None) -> Recording:
-        ops = self._ops(self.layout.head_rows, buffers)
-        step = Step(ops, Lanes(ops, exchange.upload(ops)["terms"], homes), exchange.rows_of)
-        logits = self.model.draft(step)
-        ops.sample(logits, **{name: exchange.at[name] for name in (*SAMPLING, "chances")})
-        return self._recording(step, exchange, logits, logits)
-
-    def _recording(self, step: Step, exchange: StepBuffers, residual: Array, logits: Array | None) -> Recording:
-        if homes := step.experts.homes:
-            step.ops.copy(homes.tiers.lanes, exchange.at["lanes"], record("Lanes").itemsize)
-        return Recording(step.ops.launches, step.tables, residual, logits)
-
-    def record(
-        self,
-        rows: int,
-        buffers: Region,
-        exchange: StepBuffers,
-        homes: ExpertRuntime | None = None,
-        stage_slots: int = 0,
-        layer: int | None = None,
-    ) -> Recording:
-        """A whole step, or with `layer` one of a window's, which fetches and parks its residuals."""
-        model, ops = self.model, self._ops(rows, buffers)
-        layers, near = range(len(model.layers)), exchange.upload(ops)
-        first, last, given = (0, layers[-1], None) if layer is None else (layer, layer, exchange.at["given"])
-        step, logits = Step(ops, Lanes(ops, near["terms"], homes, stage_slots, given), exchange.rows_of), None
-
-        def park(which: int) -> None:
-            copies = near["parking"].at(which * record("Copy").itemsize)
-            ops.emit("move", struct("Move", size=near["one"], copies=copies), (min(rows, 512), 1), 512)
-
-        x = model.embed(step) if first == 0 else ops.new(self.residual_cols)
-        if first > 0:
-            park(0)
-        model.run(step, x, model.layers[first : last + 1])
-        if last < layers[-1]:
-            park(1)
-        else:
-            model.follow(step, x)
-            head = replace(ops, rows=min(rows, exchange.outputs), size=near["outputs"])  # with the same launches
-            logits = model.logits(head, head.gather(x, near["wanted"]))
-            head.sample(logits, **{name: exchange.at[name] for name in SAMPLING})
-        return self._recording(step, exchange, x, logits)
+        return needs_of(self.layout, self.model)

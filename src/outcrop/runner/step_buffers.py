@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.kernels.args import record, struct
+from outcrop.kernels import structs
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
+from outcrop.kernels.emitter import Emitter
 from outcrop.kernels.memory import Array, Region, ceil_div
 from outcrop.kernels.ops import Ops
+from outcrop.kernels.specs import SampleBuffers
 from outcrop.memory.layout import Layout, Table
 from outcrop.runner.tables import TableReader
 from outcrop.runner.work import BatchItem, Cost, SampleSpec
@@ -22,15 +25,27 @@ INT = np.dtype(np.int32)
 FLOAT = np.dtype(np.float32)
 
 
+@dataclass(frozen=True)
+class Uploaded:
+    """The parts of a step's description in the device's copy of it, and operations on the batch that it describes."""
+
+    ops: Ops
+    cache_state: Array
+    sample_count: Array
+    sampled_rows: Array
+    unpark: Array  # These two are a window's copies of its residuals, each as a list whose length is at `one`.
+    park: Array
+    one: Array
+
+
 class StepBuffers:
     """Owns one block of RAM that the device can reach, and knows where each part of it lies.
 
-    Steps are recorded against `at` and `rows_of`, which exist before `allocate`. The buffers describe one step at a
+    Steps can be recorded against it before `allocate`. The buffers describe one step at a
     time, and must not be written while it runs. Only the runner's thread may call it.
     """
 
-    def __init__(self, layout: Layout, vocabulary: int, rows: int, outputs: int) -> None:
-        self.outputs = outputs
+    def __init__(self, layout: Layout, vocabulary: int, rows: int, samples: int) -> None:
         self.region = Region()
         self.readers: dict[Table, TableReader] = {}
         self._layout = layout
@@ -40,25 +55,27 @@ class StepBuffers:
         self._shapes: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
             # These are copied to the device at the start of each step, as far as the rows of its bucket.
             "sizes": (INT, (2,)),  # the numbers of rows and of samples
-            "terms": (record("CacheState"), (1,)),
-            "wanted": (INT, (outputs,)),  # the row of each sample
-            "parking": (record("Copy"), (2,)),  # a window's residuals, in and out
+            "cache_state": (structs.CacheState.dtype, (1,)),
+            "sampled_rows": (INT, (samples,)),  # the row of each sample
+            "parking": (structs.Copy.dtype, (2,)),  # a window's residuals, in and out
             "one": (INT, (1,)),  # the number of copies in each of those two
-            "sequences": (record("Row"), (layout.capacity.sequences,)),
+            "sequences": (structs.Row.dtype, (layout.capacity.sequences,)),
             "pages": (INT, (layout.capacity.sequences, layout.capacity.pages)),
-            "rows": (record("Row"), (rows,)),
+            "rows": (structs.Row.dtype, (rows,)),
             # Kernels use the rest where it lies.
-            "samplers": (record("Sampler"), (outputs,)),
-            "adjustments": (record("Adjustment"), (outputs, vocabulary)),
-            "masks": (np.dtype(np.uint32), (outputs, ceil_div(vocabulary, 32))),
-            "chances": (FLOAT, (outputs,)),
-            "tokens": (INT, (outputs,)),
-            "lanes": (record("Lanes"), (1,)),
-            "given": (np.dtype(np.int64), (experts,)),  # where a window has staged each expert of its layer
+            "samplers": (structs.Sampler.dtype, (samples,)),
+            "adjustments": (structs.Adjustment.dtype, (samples, vocabulary)),
+            "masks": (np.dtype(np.uint32), (samples, ceil_div(vocabulary, 32))),
+            "chances": (FLOAT, (samples,)),
+            "tokens": (INT, (samples,)),
+            "lanes": (structs.Lanes.dtype, (1,)),
+            "prefetched": (np.dtype(np.int64), (experts,)),  # where a window has staged each expert of its layer
         }
-        self.at: dict[str, Array] = {}
+        self._at: dict[str, Array] = {}
         for name, (dtype, shape) in self._shapes.items():
-            self.at[name] = self.region.take(dtype.itemsize * math.prod(shape))
+            self._at[name] = self.region.take(dtype.itemsize * math.prod(shape))
+        self.lanes = self._at["lanes"]
+        self.prefetched = self._at["prefetched"]
         self.rows_of: dict[Table, Array] = {}
         for table in layout.tables:
             self.rows_of[table] = self.region.take(rows * table.tensor.quant.nbytes(table.cols))
@@ -68,7 +85,7 @@ class StepBuffers:
         self.region.base = ram.ctypes.data
         views = self._views
         for name, (dtype, shape) in self._shapes.items():
-            views[name] = np.ndarray(shape, dtype, ram, self.at[name].offset)
+            views[name] = np.ndarray(shape, dtype, ram, self._at[name].offset)
         # A view of a struct's field takes longer to make than to use.
         views["sequence_counts"] = views["sequences"]["count"]
         views["positions"] = views["rows"]["position"]
@@ -79,24 +96,41 @@ class StepBuffers:
         for table, rows in self.rows_of.items():
             self.readers[table] = TableReader(self._layout, table, pool, self._rows, rows)
 
-    def upload(self, ops: Ops) -> dict[str, Array]:
-        """Records the copy to the device, points `ops` at it, and returns where its parts will be."""
-        nbytes = self.at["rows"].offset + ops.rows * record("Row").itemsize
-        copy = ops.buffers.take(nbytes)
-        ops.copy(self.at["sizes"], copy, nbytes)
-        parts = {name: copy.at(array.offset) for name, array in self.at.items() if array.offset < nbytes}
-        parts["outputs"] = parts["sizes"].at(INT.itemsize)
-        ops.size = parts["sizes"]
-        ops.sequences = min(self._layout.capacity.sequences, ops.rows)
-        ops.batch = struct(
-            "Batch",
-            size=parts["sizes"],
-            rows=parts["rows"],
-            sequences=parts["sequences"],
-            pages=parts["pages"],
-            page_stride=self._layout.capacity.pages,
+    def upload(self, emitter: Emitter) -> Uploaded:
+        """Records the copy of the step's description to the device, with which every step starts."""
+        nbytes = self._at["rows"].offset + emitter.rows * structs.Row.dtype.itemsize
+        copy = emitter.buffers.take(nbytes)
+        emitter.copy(self._at["sizes"], copy, nbytes)
+
+        def copied(name: str) -> Array:
+            return copy.at(self._at[name].offset)
+
+        capacity = self._layout.capacity
+        batch = structs.Batch(
+            size=copied("sizes"),
+            rows=copied("rows"),
+            sequences=copied("sequences"),
+            pages=copied("pages"),
+            page_stride=capacity.pages,
         )
-        return parts
+        return Uploaded(
+            ops=Ops(emitter, copied("sizes"), batch, min(capacity.sequences, emitter.rows)),
+            cache_state=copied("cache_state"),
+            sample_count=copied("sizes").at(INT.itemsize),
+            sampled_rows=copied("sampled_rows"),
+            unpark=copied("parking"),
+            park=copied("parking").at(structs.Copy.dtype.itemsize),
+            one=copied("one"),
+        )
+
+    def for_sampling(self, with_probabilities: bool) -> SampleBuffers:
+        return SampleBuffers(
+            samplers=self._at["samplers"],
+            adjustments=self._at["adjustments"],
+            masks=self._at["masks"],
+            tokens=self._at["tokens"],
+            probabilities=self._at["chances"] if with_probabilities else None,
+        )
 
     def write_batch(self, items: Sequence[BatchItem], tables: Collection[Table]) -> tuple[int, int]:
         """Describes a step, and reads its tokens' rows of these tables. Returns its numbers of rows and samples."""
@@ -124,7 +158,15 @@ class StepBuffers:
         state_in, state_out = memory.slots
         if position == 0:
             state_in = -1
-        row = (position, sequence, first_row, item.count, state_in, state_out, 0)
+        row = structs.Row(
+            position=position,
+            sequence=sequence,
+            first=first_row,
+            count=item.count,
+            state_in=state_in,
+            state_out=state_out,
+            mark=0,
+        ).as_record()
         views["sequences"][sequence] = row
         if item.count == 1:
             views["rows"][first_row] = row
@@ -140,8 +182,17 @@ class StepBuffers:
     def _write_sample(self, sample: int, row: int, spec: SampleSpec) -> None:
         views = self._views
         adjusted = 0 if spec.adjustments is None else len(spec.adjustments)
-        views["wanted"][sample] = row
-        views["samplers"][sample] = (*spec.sampler, adjusted, spec.mask is not None)
+        views["sampled_rows"][sample] = row
+        key, temperature, top_p, min_p, top_k = spec.sampler
+        views["samplers"][sample] = structs.Sampler(
+            key=key,
+            temperature=temperature,
+            top_p=top_p,
+            min_p=min_p,
+            top_k=top_k,
+            adjusted=adjusted,
+            masked=spec.mask is not None,
+        ).as_record()
         if adjusted:
             views["adjustments"][sample, :adjusted] = spec.adjustments
         if spec.mask is not None:
@@ -150,14 +201,16 @@ class StepBuffers:
             words[len(spec.mask) :] = 0
 
     def write_cache_state(self, slots_in_service: int, freeze_experts: bool) -> None:
-        self._views["terms"][0] = (slots_in_service, freeze_experts)
+        self._views["cache_state"][0] = structs.CacheState(slots=slots_in_service, frozen=freeze_experts).as_record()
 
     def write_staged_experts(self, addresses: NDArray[np.int64]) -> None:
-        self._views["given"][:] = addresses
+        self._views["prefetched"][:] = addresses
 
     def write_parking(self, parked: int, residual: int, nbytes: int) -> None:
         """A window's layer starts by copying its residuals from the address `parked`, and ends by copying them back."""
-        self._views["parking"][:] = [(parked, residual, nbytes), (residual, parked, nbytes)]
+        unpark = structs.Copy(source=parked, target=residual, bytes=nbytes)
+        park = structs.Copy(source=residual, target=parked, bytes=nbytes)
+        self._views["parking"][:] = [unpark.as_record(), park.as_record()]
 
     def tokens(self, samples: int) -> list[int]:
         tokens: list[int] = self._views["tokens"][:samples].tolist()

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import ModelError
-from outcrop.kernels.args import struct
+from outcrop.kernels import structs
 from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.device import Launch
 from outcrop.kernels.memory import Array
+from outcrop.kernels.table import READ_ROWS, Launch
 from outcrop.memory.layout import Ids, Layout, Table
 
 # Few reads take one team. From the first of these counts on each thread has a team, and from the second it has four.
@@ -35,8 +35,7 @@ class TableReader:
     def _launch(self, indices: Ids, status: NDArray[np.int32], out: Array | None, teams: int) -> Launch:
         """Without `out`, the kernel only tells the system that the rows will be needed."""
         tensor = self._table.tensor
-        args = struct(
-            "ReadRows",
+        args = structs.ReadRows(
             index=indices.ctypes.data,
             out=out,
             offset=tensor.offset,
@@ -46,7 +45,7 @@ class TableReader:
             bytes=tensor.quant.nbytes(tensor.shape[-1]),
             per_row=self._table.per_token,
         )
-        return Launch("read_rows", args, (teams,))
+        return Launch(READ_ROWS, args, (teams,))
 
     def _row_indices(self, ids: Sequence[int]) -> Ids:
         return self._table.rows_of(np.array(ids, np.int64)).ravel()

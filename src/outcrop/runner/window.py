@@ -6,7 +6,7 @@ import time
 from collections import deque
 from concurrent.futures import Executor, Future, wait
 
-from outcrop.experts.prefetch import Delivery, Feed
+from outcrop.experts.prefetch import Delivery, Prefetcher
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.launcher import Launcher
 from outcrop.runner.loaded import LoadedModel
@@ -34,7 +34,7 @@ class Window:
         self._done = 0  # tokens that have passed through the current layer
 
         tiers = loaded.experts.tiers
-        self._feed = Feed(tiers, loaded.disk, plan.window, tiers.places(slots_in_service), loaded.trace)
+        self._prefetch = Prefetcher(tiers, loaded.disk, plan.window, tiers.places(slots_in_service), loaded.trace)
         self._stages = plan.window.stages
         self._unordered = deque(layer.experts for layer in loaded.layers if layer.experts)
         self._deliveries: deque[Future[Delivery]] = deque()  # The first is for the next layer that has experts.
@@ -49,7 +49,7 @@ class Window:
     def _order_experts(self) -> None:
         """Each delivery occupies a stage, from the time that it sets out until its layer is done."""
         while self._unordered and len(self._deliveries) < self._stages:
-            self._deliveries.append(self._feeder.submit(self._feed, self._unordered.popleft()))
+            self._deliveries.append(self._feeder.submit(self._prefetch, self._unordered.popleft()))
 
     def advance(self, item: BatchItem, seconds: float) -> Result:
         """Runs the rest of one layer, or as much of it as starts within that time."""
@@ -87,7 +87,7 @@ class Window:
         cost = Cost(transfer_ns=waited_ns, busy_ns=waited_ns)
         if arrived:
             delivery = coming.result()
-            self._loaded.step_buffers.write_staged_experts(delivery.given)
+            self._loaded.step_buffers.write_staged_experts(delivery.addresses)
             if not self._done:
                 cost = cost._replace(pull_bytes=delivery.pcie_bytes, disk_bytes=delivery.disk_bytes)
         return arrived, cost

@@ -7,9 +7,11 @@ import tempfile
 import threading
 from pathlib import Path
 
+from outcrop.kernels.capabilities import cuda_capabilities
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.cuda import compiler
-from outcrop.kernels.device import Gpu, OutOfMemoryError
+from outcrop.kernels.cuda.backend import CudaBackend
+from outcrop.kernels.device import Device, OutOfMemoryError, Vram
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -std=c++17 -shared -fPIC -mf16c -w -fno-strict-aliasing -fvisibility=hidden -fsanitize=alignment"
@@ -17,7 +19,7 @@ _entries, _running = {}, threading.Lock()  # all emulators share one set of fibe
 
 
 def build(kernels):
-    kernels = sorted({(k.symbol, k.args, k.body) for k in kernels if k.symbol not in _entries})
+    kernels = sorted({(k.symbol, k.args_type, k.body) for k in kernels if k.symbol not in _entries})
     if not kernels:
         return
     source = '#include "kernels.cu"\n' + "".join(
@@ -32,8 +34,9 @@ def build(kernels):
     _entries.update({symbol: (library.launch, library[symbol]) for symbol, _, _ in kernels})
 
 
-class Emulator(Gpu):
-    name, processors, shared_limit = "emulated GPU", 1, 64 << 10
+class Emulator(Device):
+    name = "emulated GPU"
+    backend = CudaBackend(cuda_capabilities(processors=1, shared_bytes=64 << 10, architecture=75))
 
     def __init__(self, vram=8 << 30, pinnable=1 << 40):
         self.vram, self.pinnable, self.allocated = vram, pinnable, 0
@@ -42,7 +45,7 @@ class Emulator(Gpu):
         self.sent, self._sends, self._fetches = 0, [], []
 
     def memory(self):
-        return self.vram - self.allocated, 0
+        return Vram(self.vram - self.allocated, 0)
 
     def pin(self, ram):
         self.pinnable -= ram.nbytes
@@ -64,7 +67,7 @@ class Emulator(Gpu):
         self._host.read(address, out)
 
     def prepare(self, programs):
-        build(compiler.Kernel.of(launch) for launches in programs for launch in launches)
+        build(compiler.EntryPoint.of(launch) for launches in programs for launch in launches)
         return [list(launches) for launches in programs]
 
     def start(self, program):
@@ -73,8 +76,8 @@ class Emulator(Gpu):
     def wait(self):
         launches, self._started = self._started, []
         for launch in launches:
-            assert launch.shared <= self.shared_limit and launch.threads % 32 == 0 and all(launch.grid)
-            run, entry = _entries[compiler.Kernel.of(launch).symbol]
+            assert launch.shared <= self.capabilities.shared_bytes and launch.threads % 32 == 0 and all(launch.grid)
+            run, entry = _entries[compiler.EntryPoint.of(launch).symbol]
             with _running:
                 run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)
 

@@ -21,9 +21,10 @@ from outcrop.cli.terminal import plain
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import READERS
 from outcrop.files.disk import nearest
+from outcrop.kernels import table
 from outcrop.kernels.cpu.pool import INSTRUCTIONS, Pool
 from outcrop.kernels.cuda import card, compiler
-from outcrop.kernels.device import Device, Gpu
+from outcrop.kernels.device import Device
 from outcrop.memory.plan.needs import GIB, MIB
 
 DISK_PROBE_MIB = 256
@@ -66,7 +67,7 @@ class Doctor:
     def __init__(self, opened: ExitStack) -> None:
         self._opened = opened
         self.problems: list[str] = []
-        self.gpu: Gpu | None = None
+        self.gpu: Device | None = None
         self.free_ram = system.available_ram()
         self.free_vram = 0
         self._models = Path(constants.HF_HUB_CACHE)
@@ -131,13 +132,13 @@ class Doctor:
             raise OutcropError(
                 "It does not load. Run `pip install --force-reinstall 'nvidia-cuda-nvrtc<13.1'`."
             ) from None
-        compiler.build(compiler.Kernel("probe", "Copy", 256), architecture)
+        compiler.build(compiler.EntryPoint(table.PROBE), architecture)
         return f"{major}.{minor}, and it compiles for sm_{architecture}"
 
-    def pcie(self, gpu: Gpu) -> str:
+    def pcie(self, gpu: Device) -> str:
         if not gpu.pin(self._probe):
             return "The system will not pin RAM, so the CPU will compute every expert that VRAM lacks."
-        speed = read_speed(gpu, self._probe.ctypes.data, self._probe.size, 8 * gpu.processors)
+        speed = read_speed(gpu, self._probe.ctypes.data, self._probe.size, 8 * gpu.capabilities.processors)
         return f"Pinned {self._probe.size / GIB:.1f} GiB of RAM, which the card reads at {speed:.1f} GB/s"
 
     def self_test(self, device: Device) -> str:

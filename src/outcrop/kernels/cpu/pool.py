@@ -11,12 +11,17 @@ from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.errors import OutcropError
-from outcrop.kernels.device import Bytes, Device, Launch, OutOfMemoryError
+from outcrop.kernels.capabilities import cpu_capabilities
+from outcrop.kernels.cpu.backend import CpuBackend
+from outcrop.kernels.device import Bytes, Device, OutOfMemoryError, Vram
+from outcrop.kernels.table import Launch
 
 INSTRUCTIONS = ("portable", "AVX2", "AVX-512 VNNI")
 
 
 class _Op(ctypes.Structure):
+    """It mirrors `Op` in pool.cpp, as `_Program` mirrors `Program`."""
+
     _fields_ = (("kernel", c_void_p), ("args", c_void_p), ("width", c_int), ("height", c_int), ("shared", c_int64))
 
 
@@ -31,40 +36,56 @@ def _library() -> ctypes.CDLL:
     except OSError as error:
         raise OutcropError(f"Outcrop's CPU kernels do not load ({error}). Install it again with pip.") from error
     library.find_kernel.argtypes = (c_int, c_char_p)
-    library.find_kernel.restype = library.pool_start.restype = c_void_p
+    library.find_kernel.restype = c_void_p
+    library.pool_start.restype = c_void_p
     return library
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this CPU runs, the best last."""
+    """The instruction sets that this CPU runs, with the best last."""
     return INSTRUCTIONS[: _library().best_instructions() + 1]
 
 
 @cache
 def _kernel(instructions: str, name: str) -> int:
-    if not (address := _library().find_kernel(INSTRUCTIONS.index(instructions), name.encode())):
-        raise KeyError(name)
+    address = _library().find_kernel(INSTRUCTIONS.index(instructions), name.encode())
+    if not address:
+        raise OutcropError(f"Outcrop's CPU library lacks the kernel {name}. Install Outcrop again with pip.")
     return int(address)
 
 
 class Pool(Device):
+    """Owns the native worker threads, and keeps alive whatever they have pointers into.
+
+    Beside a GPU it also serves that GPU's requests. Only `run_here` and the copies may be called by any thread.
+    """
+
     def __init__(self, threads: int, instructions: str | None = None) -> None:
-        self.threads, self.instructions = threads, instructions or instruction_sets()[-1]
+        self.threads = threads
+        self.instructions = instructions or instruction_sets()[-1]
+        self.backend = CpuBackend(cpu_capabilities(threads))
         self.name = f"CPU ({self.instructions})"
         self._pool: c_void_p | None = c_void_p(_library().pool_start(threads))
-        self._held: list[object] = []  # what native code has pointers into
+        self._held: list[object] = []
         self._started: list[_Program] = []
-        self._busy = False
+        self._expects_requests = False
+
+    def memory(self) -> Vram:
+        return Vram(free=0, driver=0)
 
     def allocate(self, size: int) -> int:
         return self.allocate_shared(size).ctypes.data
 
     def allocate_shared(self, size: int) -> Bytes:
         try:
-            self._held.append(ram := system.allocate(size))
+            ram = system.allocate(size)
         except (OSError, OverflowError):
             raise OutOfMemoryError(f"The system refused {size / 2**30:.1f} GiB of RAM.") from None
+        self._held.append(ram)
         return ram
+
+    def pin(self, ram: Bytes) -> bool:
+        return True
 
     def write(self, address: int, data: NDArray[Any]) -> None:
         ctypes.memmove(address, data.ctypes.data, data.nbytes)
@@ -72,29 +93,48 @@ class Pool(Device):
     def read(self, address: int, out: NDArray[Any]) -> None:
         ctypes.memmove(out.ctypes.data, address, out.nbytes)
 
+    def send(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def wait_for_sends(self) -> None:
+        """A send is complete when it returns."""
+
+    def fetch(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def wait_for_fetches(self) -> None:
+        """A fetch is complete when it returns."""
+
     def _op(self, launch: Launch) -> _Op:
         width, height = (*launch.grid, 1)[:2]
         return _Op(
-            _kernel(self.instructions, launch.kernel), ctypes.addressof(launch.args), width, height, launch.shared
+            kernel=_kernel(self.instructions, launch.function),
+            args=ctypes.addressof(launch.args),
+            width=width,
+            height=height,
+            shared=launch.shared,
         )
 
     def run_here(self, launch: Launch) -> None:
-        """On the calling thread, whatever the pool is doing."""
+        """Runs the launch on the calling thread, whatever the pool is doing."""
         _library().run_here(ctypes.byref(self._op(launch)))
 
     def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
-        prepared = [_Program((_Op * len(launches))(*map(self._op, launches)), len(launches)) for launches in programs]
+        prepared = []
+        for launches in programs:
+            ops = (_Op * len(launches))(*map(self._op, launches))
+            prepared.append(_Program(ops=ops, count=len(launches)))
         self._held.append((programs, prepared))
         return prepared
 
     def start(self, program: Any) -> None:
-        self._started.append(program)  # the thread that waits is one of the workers
+        self._started.append(program)  # It runs in `wait`, since the thread that waits is one of the workers.
 
     def wait(self) -> None:
         _library().pool_set_busy(self._pool, True)
         while self._started:
             _library().pool_run(self._pool, ctypes.byref(self._started.pop(0)))
-        _library().pool_set_busy(self._pool, self._busy)
+        _library().pool_set_busy(self._pool, self._expects_requests)
 
     def serve(self, mailbox: int, programs: Sequence[Sequence[Launch]]) -> None:
         """From now on, runs the program that the GPU names in the mailbox, while `expect_requests` is on."""
@@ -102,7 +142,7 @@ class Pool(Device):
         _library().pool_serve(self._pool, c_void_p(mailbox), table, len(programs))
 
     def expect_requests(self, expected: bool) -> None:
-        self._busy = expected
+        self._expects_requests = expected
         _library().pool_set_busy(self._pool, expected)
 
     def close(self) -> None:

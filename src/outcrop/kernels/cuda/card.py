@@ -13,56 +13,80 @@ from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.errors import OutcropError
+from outcrop.kernels.capabilities import cuda_capabilities
 from outcrop.kernels.cuda import compiler
-from outcrop.kernels.device import Bytes, Gpu, Launch, OutOfMemoryError
+from outcrop.kernels.cuda.backend import CudaBackend
+from outcrop.kernels.device import Bytes, Device, OutOfMemoryError, Vram
+from outcrop.kernels.table import Launch
 
-CONTEXT_LIMIT = 768 << 20  # VRAM in use beyond this, before anything is allocated, is taken to be other programs'
+OLDEST_ARCHITECTURE = 75  # This is Turing.
+OLDEST_DRIVER_API = 13000
+# If more VRAM than this is in use before anything is allocated, the rest is taken to be other programs'.
+MAX_CONTEXT_BYTES = 768 << 20
+# The driver sets a stack aside for every thread that the card can hold, and grows it for a kernel that needs more.
+STACK_BYTES = 128
+NON_BLOCKING_STREAM = 1  # Such a stream never waits for the others.
 
 
 class NoCardError(OutcropError):
     """There is no card that Outcrop can use."""
 
 
-class Card(Gpu):
+class Card(Device):
+    """Owns the primary context of the first card, and every handle that is made in it.
+
+    Programs run on one stream, and sends and fetches on two others. A thread binds the context at its first call.
+    """
+
     def __init__(self) -> None:
         self._thread = threading.local()
-        self._functions: dict[compiler.Kernel, Any] = {}
+        self._functions: dict[compiler.EntryPoint, Any] = {}
         try:
             (status,) = driver.cuInit(0)
         except (RuntimeError, OSError) as error:
             raise NoCardError("No NVIDIA driver is installed.") from error
         if status:
             raise NoCardError(f"The NVIDIA driver finds no card ({status.name}).")
-        self._card, attributes = driver.cuDeviceGet(0)[1], driver.CUdevice_attribute
-
-        def attribute(name: str) -> int:
-            return int(driver.cuDeviceGetAttribute(getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), self._card)[1])
-
+        self._card = driver.cuDeviceGet(0)[1]
         self.name = driver.cuDeviceGetName(128, self._card)[1].split(b"\0")[0].decode()
-        self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        self.processors = attribute("MULTIPROCESSOR_COUNT")
-        self.shared_limit = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._can_pin = attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")
-        if self.architecture < 75 or driver.cuDriverGetVersion()[1] < 13000:
+        major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        self.architecture = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        if self.architecture < OLDEST_ARCHITECTURE or driver.cuDriverGetVersion()[1] < OLDEST_DRIVER_API:
             raise OutcropError(
                 f"Outcrop needs a Turing card or later and NVIDIA driver 580 or later, and found {self.name}. "
                 "Upgrade the driver, or use --device cpu."
             )
+        capabilities = cuda_capabilities(
+            processors=self._attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            architecture=self.architecture,
+            pins_ram=bool(self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")),
+        )
+        self.backend = CudaBackend(capabilities)
+        self._open_context()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(driver.cuDeviceGetAttribute(attribute, self._card)[1])
+
+    def _open_context(self) -> None:
+        """If this fails half way it releases the context, which would otherwise hold its VRAM."""
         driver.cuDevicePrimaryCtxSetFlags(self._card, driver.CUctx_flags.CU_CTX_SCHED_YIELD)
         status, self._context = driver.cuDevicePrimaryCtxRetain(self._card)
         self._check("cuDevicePrimaryCtxRetain", status)
-        with ExitStack() as self._cleanup:  # a context that stayed open would hold its VRAM
+        with ExitStack() as self._cleanup:
             self._cleanup.callback(driver.cuDevicePrimaryCtxRelease, self._card)
-            # The driver sets a stack aside for every thread that the card can hold, and grows it for a larger need.
-            self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, 128)
+            self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES)
             self._stream = self._make("cuStreamCreate", "cuStreamDestroy", 0)
-            self._sends = self._make("cuStreamCreate", "cuStreamDestroy", 1)  # 1: it never waits for the others
-            self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", 1)
+            self._sends = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
+            self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
             free, total = self.call("cuMemGetInfo")
             self._cleanup = self._cleanup.pop_all()
-        self.first_free, self._context_bytes = free, min(total - free, CONTEXT_LIMIT)
+        self.first_free = free
+        self._context_bytes = min(total - free, MAX_CONTEXT_BYTES)
 
     def call(self, function: str, *args: object) -> list[Any]:
+        """Calls a function of the driver, and returns its results."""
         if not hasattr(self._thread, "bound"):
             self._thread.bound = driver.cuCtxSetCurrent(self._context)
         status, *results = getattr(driver, function)(*args)
@@ -79,12 +103,14 @@ class Card(Gpu):
             raise OutcropError(f"{self.name} failed in {function} with {status.name}. Restart, or use --device cpu.")
 
     def _make(self, create: str, destroy: str, *args: object) -> Any:
+        """Makes a handle that `close` destroys."""
         (handle,) = self.call(create, *args)
         self._cleanup.callback(getattr(driver, destroy), handle)
         return handle
 
-    def memory(self) -> tuple[int, int]:
-        return self.call("cuMemGetInfo")[0], self._context_bytes
+    def memory(self) -> Vram:
+        free, _ = self.call("cuMemGetInfo")
+        return Vram(free, self._context_bytes)
 
     def allocate(self, size: int) -> int:
         address = self._make("cuMemAlloc", "cuMemFree", size or 1)
@@ -99,47 +125,57 @@ class Card(Gpu):
         return ram
 
     def pin(self, ram: Bytes) -> bool:
-        self.wait()  # binds this thread
+        self.wait()  # This binds the context to the calling thread.
         flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP
-        if not self._can_pin or driver.cuMemHostRegister(ram.ctypes.data, ram.nbytes, flags)[0]:
+        if not self.capabilities.pins_ram or driver.cuMemHostRegister(ram.ctypes.data, ram.nbytes, flags)[0]:
             return False
         self._cleanup.callback(lambda: driver.cuMemHostUnregister(ram.ctypes.data))
         return True
 
     def write(self, address: int, data: NDArray[Any]) -> None:
         self.call("cuMemcpyHtoD", address, data.ctypes.data, data.nbytes)
-        self.call("cuStreamSynchronize", 0)  # from pageable RAM, that call returns before the copy ends
+        self.call("cuStreamSynchronize", 0)  # From pageable RAM, the call above returns before the copy ends.
 
     def read(self, address: int, out: NDArray[Any]) -> None:
         self.call("cuMemcpyDtoH", out.ctypes.data, address, out.nbytes)
 
     def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
-        wanted = {compiler.Kernel.of(launch) for launches in programs for launch in launches} - self._functions.keys()
-        with ThreadPoolExecutor(system.usable_cores()) as pool:
-            codes = list(pool.map(lambda kernel: compiler.cached(kernel, self.architecture), wanted))
-        attributes = driver.CUfunction_attribute
-        for kernel, code in zip(wanted, codes, strict=True):
-            module = self._make("cuModuleLoadData", "cuModuleUnload", code)
-            (function,) = self.call("cuModuleGetFunction", module, kernel.symbol.encode())
-            (fixed,) = self.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self.call("cuFuncSetAttribute", function, limit, self.shared_limit - fixed)
-            self._functions[kernel] = function
+        used = {compiler.EntryPoint.of(launch) for launches in programs for launch in launches}
+        missing = list(used - self._functions.keys())
+        with ThreadPoolExecutor(system.usable_cores()) as compilers:
+            cubins = list(compilers.map(lambda entry: compiler.cached(entry, self.architecture), missing))
+        for entry, cubin in zip(missing, cubins, strict=True):
+            self._functions[entry] = self._load_function(entry, cubin)
         return [self._capture(launches) for launches in programs]
+
+    def _load_function(self, entry: compiler.EntryPoint, cubin: bytes) -> Any:
+        """The function may use all the shared memory that its own variables leave."""
+        attributes = driver.CUfunction_attribute
+        module = self._make("cuModuleLoadData", "cuModuleUnload", cubin)
+        (function,) = self.call("cuModuleGetFunction", module, entry.symbol.encode())
+        (static_bytes,) = self.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, limit, self.capabilities.shared_bytes - static_bytes)
+        return function
 
     def _capture(self, launches: Sequence[Launch]) -> Any:
         overlap = driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         config = driver.CUlaunchConfig()
-        config.hStream, config.attrs, config.blockDimY, config.blockDimZ = self._stream, [overlap], 1, 1
+        config.hStream = self._stream
+        config.attrs = [overlap]
+        config.blockDimY = 1
+        config.blockDimZ = 1
         self.call("cuStreamBeginCapture", self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        for i, launch in enumerate(launches):
+        for index, launch in enumerate(launches):
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
-            config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared
-            config.numAttrs = int(i > 0 and launch.overlaps and self.architecture >= 90)
+            config.blockDimX = launch.threads
+            config.sharedMemBytes = launch.shared
+            overlaps = index > 0 and launch.overlaps and self.capabilities.overlaps_launches
+            config.numAttrs = 1 if overlaps else 0
             parameters = ctypes.c_void_p(ctypes.addressof(launch.args))
-            function = self._functions[compiler.Kernel.of(launch)]
+            function = self._functions[compiler.EntryPoint.of(launch)]
             self.call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
         (graph,) = self.call("cuStreamEndCapture", self._stream)
         program = self._make("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)

@@ -1,47 +1,98 @@
-"""Runs of launches that fewer kernels can do. In a short step a kernel costs more for being one than for its work."""
+"""Runs of launches that fewer kernels can do. In a short step, a launch costs more than a small kernel's work."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, cast
 
-from outcrop.kernels.args import HYPER_DOWN_ROWS, HYPER_UP_COLS, struct
-from outcrop.kernels.device import Launch
+from outcrop.files.gguf import QUANTS
+from outcrop.kernels import structs, table
+from outcrop.kernels.args import constant
+from outcrop.kernels.emitter import FLOAT_BYTES
+from outcrop.kernels.matmul import MIXED_STREAMS
 from outcrop.kernels.memory import ceil_div
+from outcrop.kernels.table import Kernel, Launch
 
-STATIC_BYTES = 8 << 10  # at most, of the hyper kernels' own shared variables
-BF16_MATMULS = "gemv<BF16>", "gemm_small<BF16>"
+HYPER_DOWN_ROWS = constant("HYPER_DOWN_ROWS")
+HYPER_UP_COLS = constant("HYPER_UP_COLS")
+HYPER_MAX_ROWS = 4
+HYPER_STATIC_BYTES = 8 << 10  # The hyper kernels' own shared variables take no more.
+DELTA_NET_MAX_ROWS = 8
+DELTA_NET_SHARED_BYTES = 32 << 10
+
+_BF16 = QUANTS["BF16"]
+_F16 = QUANTS["F16"]
+
+# A pattern lists the kernels that may stand at each place of a run.
+Pattern = Sequence[Sequence[Kernel[Any]]]
+_BF16_MATMULS = (table.GEMV.of(_BF16), table.GEMM_SMALL.of(_BF16))
+_HYPER_CONNECTION: Pattern = ([table.NORM_VEC4], _BF16_MATMULS, _BF16_MATMULS)
+_DELTA_NET: Pattern = ([table.CONV_VEC4.of(1)], [table.DELTA_COLUMNS.of(128)], [table.GATED_NORM_VEC4])
+_ROTATIONS: Pattern = (
+    [table.ROTATE.of(QUANTS[name]) for name in table.ROTATE_INDEXED.formats],
+    [table.INDEX_KEYS.of(_F16)],
+    [table.ROTATE.of(_F16)],
+)
 
 
 def fused(launches: list[Launch], rows: int, shared_limit: int) -> list[Launch]:
-    match [launch.kernel for launch in launches]:
-        case ["norm_vec4", down, up] if rows <= 4 and down in BF16_MATMULS and up in BF16_MATMULS:
-            return _hyper_connection(launches, rows, shared_limit)
-        case ["conv_vec4<1>", "delta_columns<128>", "gated_norm_vec4"] if rows <= 8:
-            return _delta_net(launches)
-        case [_, "index_keys<F16>", "rotate<F16>"]:
-            return _rotations(launches)
+    """A run that no fused kernel suits comes back as it is."""
+    if rows <= HYPER_MAX_ROWS and _matches(launches, _HYPER_CONNECTION):
+        return _hyper_connection(launches, rows, shared_limit)
+    if rows <= DELTA_NET_MAX_ROWS and _matches(launches, _DELTA_NET):
+        return _delta_net(launches)
+    if _matches(launches, _ROTATIONS):
+        return _rotations(launches)
     return launches
 
 
+def _matches(launches: list[Launch], pattern: Pattern) -> bool:
+    if len(launches) != len(pattern):
+        return False
+    return all(launch.kernel in kernels for launch, kernels in zip(launches, pattern, strict=True))
+
+
 def _hyper_connection(launches: list[Launch], rows: int, shared_limit: int) -> list[Launch]:
-    norm, down, up = (launch.args for launch in launches)
-    cols, rank, tokens = norm.cols, up.cols, 1 << (rows - 1).bit_length()
-    shared = 2 * HYPER_DOWN_ROWS * cols, 8 * HYPER_UP_COLS * rank + 4 * tokens * rank
-    if cols % 256 or rank % 64 or down.rows + 2 > cols or max(shared) + STATIC_BYTES > shared_limit:
+    norm = cast(structs.Norm, launches[0].args)
+    down = cast(structs.Matmul, launches[1].args)
+    up = cast(structs.Matmul, launches[2].args)
+    width = norm.cols
+    rank = up.cols
+    tokens = 1 << (rows - 1).bit_length()
+    down_shared = HYPER_DOWN_ROWS * _BF16.nbytes(width)
+    up_shared = MIXED_STREAMS * HYPER_UP_COLS * _BF16.nbytes(rank) + FLOAT_BYTES * tokens * rank
+    fits_shared = max(down_shared, up_shared) + HYPER_STATIC_BYTES <= shared_limit
+    fits_scratch = down.rows + 2 <= width  # See `Hyper` in args.h for what the norm's output then holds.
+    if width % 256 or rank % 64 or not fits_shared or not fits_scratch:
         return launches
-    args = struct("Hyper", norm=norm, down=down.weights, up=up.weights, out=up.y, rank=rank, down_rows=down.rows)
+    args = structs.Hyper(norm=norm, down=down.weights, up=up.weights, out=up.y, rank=rank, down_rows=down.rows)
+    down_grid = ceil_div(down.rows, HYPER_DOWN_ROWS), MIXED_STREAMS
+    up_grid = (ceil_div(width, HYPER_UP_COLS),)
     return [
-        Launch(f"hyper_down<{tokens}>", args, (ceil_div(down.rows, HYPER_DOWN_ROWS), 4), cols // 8, shared[0], True),
-        Launch(f"hyper_up<{tokens}>", args, (ceil_div(cols, HYPER_UP_COLS),), 16 * HYPER_UP_COLS, shared[1], True),
+        Launch(table.HYPER_DOWN.of(tokens), args, down_grid, width // 8, down_shared, overlaps=True),
+        Launch(table.HYPER_UP.of(tokens), args, up_grid, 16 * HYPER_UP_COLS, up_shared, overlaps=True),
     ]
 
 
 def _delta_net(launches: list[Launch]) -> list[Launch]:
-    conv, delta, norm = (launch.args for launch in launches)
-    args, sequences = struct("DeltaNet", conv=conv, delta=delta, norm=norm), launches[1].grid[1]
-    return [Launch("delta_net", args, (delta.value_heads, sequences), 256, 32 << 10, True)]
+    args = structs.DeltaNet(
+        conv=cast(structs.Conv, launches[0].args),
+        delta=cast(structs.Delta, launches[1].args),
+        norm=cast(structs.GatedNorm, launches[2].args),
+    )
+    _, sequences = launches[1].grid
+    grid = args.delta.value_heads, sequences
+    return [Launch(table.DELTA_NET, args, grid, 256, DELTA_NET_SHARED_BYTES, overlaps=True)]
 
 
 def _rotations(launches: list[Launch]) -> list[Launch]:
-    first, (rotate, keys, queries) = launches[0], (launch.args for launch in launches)
-    args, teams = struct("RotateIndexed", rotate=rotate, keys=keys, queries=queries), sum(x.grid[0] for x in launches)
-    kernel, shared = first.kernel.replace("rotate", "rotate_indexed"), max(each.shared for each in launches)
-    return [replace(first, kernel=kernel, args=args, grid=(teams, first.grid[1]), shared=shared)]
+    """The three do not depend on each other, so one grid holds all their teams."""
+    first = launches[0]
+    args = structs.RotateIndexed(
+        rotate=cast(structs.Rotate, first.args),
+        keys=cast(structs.IndexKeys, launches[1].args),
+        queries=cast(structs.Rotate, launches[2].args),
+    )
+    kernel = replace(table.ROTATE_INDEXED, template=first.kernel.template)
+    grid = sum(launch.grid[0] for launch in launches), first.grid[1]
+    shared = max(launch.shared for launch in launches)
+    return [Launch(kernel, args, grid, first.threads, shared, first.overlaps)]

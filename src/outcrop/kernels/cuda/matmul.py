@@ -1,165 +1,324 @@
-"""Which kernel runs a product on the GPU, and how its blocks divide the matrix. The sizes were tuned on an H200."""
+"""Which kernel runs a matmul on the GPU, and how its blocks divide the matrix. The sizes were tuned on an H200.
+
+    gemv          one token for each job, as integer dot products
+    gemm_small    up to 8 tokens for each job, on tensor cores
+    gemm          64 or 128 tokens for each job, on tensor cores, from inputs that were packed first
+    matmul_exact  short steps of F32 weights, and rows of any length
+
+A job is a run of tokens that are multiplied by the same matrix.
+"""
 
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
-from outcrop.files.quants import Quant
-from outcrop.kernels.codebooks import codebook_bytes
-from outcrop.kernels.memory import Matrix, ceil_div, round_up
-from outcrop.kernels.ops import Ops, Routed
+from outcrop.files.gguf import Quant
+from outcrop.kernels import structs, table
+from outcrop.kernels.constants import MAX_SPLIT_BLOCKS, codebook_bytes
+from outcrop.kernels.emitter import FLOAT_BYTES, MAX_THREADS, Emitter
+from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul, Routing
+from outcrop.kernels.memory import Array, Matrix, ceil_div, round_up
 
-FEW_BYTES, AT_ONCE_BYTES = 24 << 10, 160 << 10  # of a gemv on one processor
-GEMM_SMALL_WARPS = 24  # per processor, up to which gemm_small splits its rows
-INPUT_BYTES = 20 << 10  # that gemm_small stages at once, so that several blocks share a processor
-GEMM_SHAPES = (128, 8), (64, 8), (64, 4), (64, 2)  # tokens and warps, best first
-STATIC_BYTES = 2048  # at most, of a kernel's own shared variables
+WARP = 32
+HALF_BYTES = 2
+COPY_ALIGNMENT = 16  # Weights go to shared memory in aligned pieces of this many bytes.
+STATIC_BYTES = 2048  # No kernel's own shared variables take more.
+TILE_ROWS = 16  # A warp multiplies this many rows of the matrix on tensor cores.
+SMALL_JOB_TOKENS = 8
+
+GEMV_MAX_COLS = 32768
+GEMV_INT8_GROUP_BYTES = GROUP + FLOAT_BYTES  # A group of inputs is rounded to int8, and has a scale.
+GEMV_SMALL_BYTES = 24 << 10  # With less than this for each processor, a gemv's time is its latency.
+GEMV_AT_ONCE_BYTES = 160 << 10  # A processor fetches up to this much before it computes.
+
+GEMM_SMALL_WARPS = 24  # Rows are shared among warps until each processor has this many.
+GEMM_SMALL_INPUT_BYTES = 20 << 10  # No more inputs are staged at once, so that several blocks share a processor.
+
+GEMM_SHAPES = ((128, 8), (64, 8), (64, 4), (64, 2))  # These are a block's tokens and warps, with the best first.
+GEMM_CHUNK_COLS = 128
+GEMM_ALIGNMENT = 1024
+GEMM_MIN_SPLIT_COLS = 512
 
 
-def _pitch(quant: Quant, cols: int) -> int:
-    """Room for a staged row at any alignment. An odd multiple of 16 bytes spreads rows over the banks."""
-    return 16 * (ceil_div(quant.nbytes(cols) + 19, 16) | 1)
-
-
-def _log2(n: int) -> int:
-    return max(n, 1).bit_length() - 1
+def emit_matmul(emitter: Emitter, matmul: Matmul) -> None:
+    routing = matmul.routing
+    packed = None
+    # The kernels of a short step overlap, so one's scratch memory must not be handed to the next.
+    with nullcontext() if emitter.short_step else emitter.buffers.scope():
+        for matrix, args in matmul.parts(emitter.constants):
+            args.inputs_ready = args.inputs_ready and emitter.short_step
+            # The experts of a layer's first matmul are known only once the dispatch kernel has ended.
+            args.weights_ready = not (routing and routing.input_per_token)
+            part = _Part(emitter, routing, matrix, args)
+            whole_groups = matrix.cols % GROUP == 0
+            if whole_groups and emitter.job_tokens > SMALL_JOB_TOKENS:
+                packed = packed or _pack_inputs(emitter, args, matmul.input_rows(emitter.rows))
+                args.packed, args.input_scales = packed
+                _emit_gemm(part)
+            elif whole_groups and _suits_gemv(part):
+                _emit_gemv(part)
+            elif whole_groups and matrix.quant.name != "F32":
+                _emit_gemm_small(part)
+            else:
+                _emit_exact(part)
 
 
 @dataclass(frozen=True)
-class Matmuls:
-    ops: Ops
-    processors: int
-    shared_limit: int
-    routed: Routed | None
+class _Part:
+    """One matrix of a matmul."""
 
-    def record(self, parts: list[tuple[Matrix, Any]]) -> None:
-        ops, packed = self.ops, None
-        with nullcontext() if ops.thin else ops.buffers.scope():  # kernels that overlap must not share memory
-            for matrix, args in parts:
-                args.inputs_ready &= ops.thin
-                args.weights_ready = not (self.routed and self.routed.per_token)
-                if ops.job_tokens > 8 and matrix.cols % 32 == 0:
-                    if packed is None:
-                        self._pack(args)
-                        packed = args
-                    args.packed = packed.packed
-                    args.input_scales = packed.input_scales
-                    self._gemm(matrix, args)
-                elif self._suits_gemv(matrix, args):
-                    self._gemv(matrix, args)
-                elif matrix.quant.name == "F32" or matrix.cols % 32:
-                    grid = ceil_div(matrix.rows, 8), self._jobs(ops.job_tokens if self.routed else 8)
-                    ops.emit(f"matmul_exact<{matrix.quant.name}>", args, grid)
-                else:
-                    self._gemm_small(matrix, args)
+    emitter: Emitter
+    routing: Routing | None
+    matrix: Matrix
+    args: structs.Matmul
 
-    def _jobs(self, tokens: int) -> int:
-        if not self.routed:
-            return ceil_div(self.ops.rows, tokens)
-        pairs = self.ops.rows * self.routed.top_k
-        return min(pairs, self.routed.experts + pairs // tokens)
+    @property
+    def quant(self) -> Quant:
+        return self.matrix.quant
 
-    def _room(self, quant: Quant) -> int:
-        """A block's shared memory, besides its codebook."""
-        return self.shared_limit - STATIC_BYTES - codebook_bytes(quant.name)
+    @property
+    def processors(self) -> int:
+        return self.emitter.capabilities.processors
 
-    @staticmethod
-    def _gemv_sizes(matrix: Matrix, args: Any) -> tuple[int, int, int]:
-        """The rows of a block are a multiple of the first. Then its bytes for inputs, and for each row."""
-        groups, row_bytes = matrix.cols // 32, matrix.quant.nbytes(matrix.cols)
-        activated = 4 * matrix.cols * bool(args.swiglu or args.silu_gain)
-        inputs = round_up(36 * groups, 16) if matrix.quant.block > 1 else activated
-        return 16 // math.gcd(16, row_bytes), inputs, (row_bytes + 4 * (groups | 1)) * (4 if args.mix.data else 1)
+    @property
+    def shared_limit(self) -> int:
+        return self.emitter.capabilities.shared_bytes
 
-    def _suits_gemv(self, matrix: Matrix, args: Any) -> bool:
-        """Nearly every job must have one token, and a block must hold whole rows from a multiple of 16 bytes on."""
-        ops, routed = self.ops, self.routed
-        lone = ops.rows == 1 or (routed and ops.thin and 4 * ops.rows * routed.top_k <= routed.experts)
-        if not lone or ops.deterministic or matrix.cols % 32 or matrix.cols > 32768:
-            return False
-        step, inputs, per_row = self._gemv_sizes(matrix, args)
-        aligned = not args.mix.data or matrix.rows // 4 % step == 0
-        return aligned and 16 + inputs + step * per_row <= self._room(matrix.quant)
+    @property
+    def shared_room(self) -> int:
+        """The shared memory that a block has for weights and inputs."""
+        return self.shared_limit - STATIC_BYTES - codebook_bytes(self.quant)
 
-    def _gemv(self, matrix: Matrix, args: Any) -> None:
-        quant, groups, jobs, streams = matrix.quant, matrix.cols // 32, self._jobs(8), 4 if args.mix.data else 1
-        step, inputs, per_row = self._gemv_sizes(matrix, args)
-        args.gemv.input_bytes, rows = inputs, matrix.rows // streams
-        each = jobs * rows * per_row // self.processors
-        blocks: float  # for a processor
-        if each > min(AT_ONCE_BYTES, self.shared_limit // 2 + (32 << 10)):  # blocks take turns as the next ones load
-            threads, blocks = 320, ceil_div(each, self.shared_limit // 4)
-        elif quant.block > 1 and each > FEW_BYTES:  # all of it is fetched at once, and unpacking takes the time
-            threads, blocks = min(round_up(640, groups), 1024), 1
-        elif quant.block > 1 and args.inputs_ready and groups >= 64:  # it leaves half the processors to its neighbours
-            threads, blocks = 320, 0.5
-        else:
-            threads, blocks = 160, 1 if groups > 160 else 2
-        threads = round_up(max(threads // groups, 1) * groups, 32)
-        share = round_up(ceil_div(rows, max(int(blocks * self.processors) // jobs, 1)), step)
-        args.gemv.block_rows = min(share, (self._room(quant) - 16 - args.gemv.input_bytes) // per_row // step * step)
-        args.gemv.lane_bits = _log2(min(threads // (args.gemv.block_rows * streams), 32 // streams))
-        shared = codebook_bytes(quant.name) + 16 + args.gemv.input_bytes + args.gemv.block_rows * per_row
-        self.ops.emit(f"gemv<{quant.name}>", args, (ceil_div(rows, args.gemv.block_rows), jobs), threads, shared)
+    @property
+    def mixes(self) -> bool:
+        return self.args.mix.data != 0
 
-    def _gemm_small(self, matrix: Matrix, args: Any) -> None:
-        """To be deterministic, nothing that orders a sum may depend on the number of rows."""
-        ops, routed, quant, room = self.ops, self.routed, matrix.quant, self._room(matrix.quant)
-        tiles, jobs, chunk = ceil_div(matrix.rows, 16), self._jobs(8), 256 if quant.nbytes(256) <= 224 else 128
-        chunks, tokens, args.gemm.pitch = ceil_div(matrix.cols, chunk), min(ops.rows, 8), _pitch(quant, chunk)
-        warps = next(n for n in (8, 4, 2, 1) if 32 * n * args.gemm.pitch + 16 * chunk <= room)
-        # With few tiles, several warps share each one's chunks.
-        work = tiles * (jobs if not ops.deterministic else routed.top_k if routed else 1)
-        ways = 1 << _log2(min(GEMM_SMALL_WARPS * self.processors // work, 2 * chunks - 1, warps))
-        may_split = not (routed or ops.deterministic or args.mix.data)
-        if may_split and chunks > 16 and self.processors < ceil_div(tiles * ways, warps) * jobs < 2 * self.processors:
-            ways = max(ways // 2, 1)  # some processors would take twice as long as the rest
-        args.gemm.warp_bits, blocks, turns = _log2(ways), ceil_div(tiles * ways, warps), ceil_div(chunks, ways)
-        # With fewer still, so do several blocks.
-        few = may_split and blocks * jobs < min(self.processors, 512) and turns > 3
-        splits = ceil_div(turns, ceil_div(turns, 4 * self.processors // (blocks * jobs))) if few else 1
-        if splits > 1:
-            arrivals = ops.constants.arrivals
-            args.partial = ops.new(splits * matrix.rows).address
-            args.arrivals = arrivals.at(len(ops.launches) % 8 * 4 * arrivals.stride).address
-        # Shared memory has each warp's next chunks, and as many columns of the inputs as fit.
-        args.gemm.block_cols, args.gemm.stages = ceil_div(turns, splits) * ways * chunk, min(ceil_div(turns, splits), 2)
-        staged = 16 * args.gemm.pitch * args.gemm.stages * warps
-        args.gemm.staged_cols = min(
-            args.gemm.block_cols, chunks * chunk, min(INPUT_BYTES, room - staged) // (2 * tokens * chunk) * chunk
-        )
-        shared = codebook_bytes(quant.name) + staged + 2 * tokens * args.gemm.staged_cols
-        if self.processors < blocks * jobs <= 2 * self.processors and not (routed and args.weights_ready):
-            shared = max(shared, self.shared_limit // 3)  # or the first processors to fall idle would take three each
-        ops.emit(f"gemm_small<{quant.name}>", args, (blocks, jobs, splits), 32 * warps, shared)
+    def jobs(self, job_tokens: int) -> int:
+        """The most jobs that a step can have. Each expert's last job may be part empty."""
+        if not self.routing:
+            return ceil_div(self.emitter.rows, job_tokens)
+        pairs = self.emitter.rows * self.routing.top_k
+        return min(pairs, self.routing.experts + pairs // job_tokens)
 
-    def _pack(self, args: Any) -> None:
-        inputs = self.ops.rows * (self.routed.top_k if self.routed and not self.routed.per_token else 1)
-        args.packed = self.ops.buffers.take(2 * inputs * round_up(args.cols, 128)).address
-        args.input_scales = self.ops.buffers.take(4 * inputs).address
-        self.ops.emit("pack_inputs", args, (inputs,), min(args.cols // 8, 256))
+    def emit(
+        self, kernel: table.Kernel[structs.Matmul], grid: tuple[int, ...], threads: int, shared: int, at_least: int = 0
+    ) -> None:
+        """The block's shared memory holds the codebook and then `shared` bytes, and is padded to `at_least`."""
+        self.emitter.emit(kernel, self.args, grid, threads, max(codebook_bytes(self.quant) + shared, at_least))
 
-    def _gemm(self, matrix: Matrix, args: Any) -> None:
-        ops, quant = self.ops, matrix.quant
-        args.gemm.pitch = _pitch(quant, max(quant.block, 128))
-        for tokens, warps in GEMM_SHAPES:
-            staged = 1024 + 512 * tokens + 16 * warps * args.gemm.pitch  # the first is for alignment
-            suits = tokens == ops.job_tokens if self.routed else tokens == 64 or ops.rows > 64
-            if suits and staged <= self._room(quant):
-                break
-        else:
-            raise AssertionError(f"No gemm of {quant.name} fits in {self.shared_limit} bytes")
-        blocks, jobs = ceil_div(matrix.rows, 16 * warps), self._jobs(tokens)
-        # With few rows and few tokens, the blocks would leave most of the card idle.
-        splits = 1 if self.routed or args.mix.data else min(2 * self.processors // (blocks * jobs), matrix.cols // 512)
-        args.gemm.block_cols = round_up(ceil_div(matrix.cols, max(splits, 1)), 256)
-        splits, summing = ceil_div(matrix.cols, args.gemm.block_cols), type(args).from_buffer_copy(args)
-        if splits > 1:
-            parts = ops.new(matrix.rows, splits)
-            args.y = summing.x = parts.address, parts.stride
-            summing.gemm.splits = splits
-        shared = codebook_bytes(quant.name) + staged
-        ops.emit(f"gemm<{quant.name}, {tokens}>", args, (blocks, jobs, splits), 32 * warps, shared)
-        if splits > 1:
-            ops.emit("sum_splits", summing, (1, ops.rows), min(matrix.rows, 1024))
+
+def _pitch(quant: Quant, cols: int) -> int:
+    """Room for a staged row at any alignment. An odd multiple of 16 bytes spreads the rows over the banks."""
+    return COPY_ALIGNMENT * (ceil_div(quant.nbytes(cols) + 19, COPY_ALIGNMENT) | 1)
+
+
+def _floor_log2(n: int) -> int:
+    return max(n, 1).bit_length() - 1
+
+
+def _emit_exact(part: _Part) -> None:
+    """Each of a block's 8 warps takes one row."""
+    jobs = part.jobs(part.emitter.job_tokens if part.routing else SMALL_JOB_TOKENS)
+    part.emit(table.MATMUL_EXACT.of(part.quant), (ceil_div(part.matrix.rows, 8), jobs), 8 * WARP, 0)
+
+
+# ---- gemv
+
+
+@dataclass(frozen=True)
+class _GemvSizes:
+    """A block holds the inputs and whole rows in shared memory. With a mix, a row here is one of each stream."""
+
+    streams: int
+    rows: int
+    row_multiple: int  # A block's rows are a multiple of this, so that they start on an aligned address.
+    row_bytes: int  # They include a partial sum for each group.
+    input_bytes: int
+    max_block_rows: int
+
+
+def _gemv_sizes(part: _Part) -> _GemvSizes:
+    matrix = part.matrix
+    groups = matrix.cols // GROUP
+    streams = MIXED_STREAMS if part.mixes else 1
+    weight_bytes = part.quant.nbytes(matrix.cols)
+    if part.quant.block > 1:
+        input_bytes = round_up(GEMV_INT8_GROUP_BYTES * groups, COPY_ALIGNMENT)
+    elif part.args.swiglu or part.args.silu_gain:
+        input_bytes = FLOAT_BYTES * matrix.cols
+    else:
+        input_bytes = 0  # Plain floats are read where they lie.
+    row_multiple = COPY_ALIGNMENT // math.gcd(COPY_ALIGNMENT, weight_bytes)
+    row_bytes = streams * (weight_bytes + FLOAT_BYTES * (groups | 1))
+    fitting_rows = (part.shared_room - COPY_ALIGNMENT - input_bytes) // row_bytes
+    return _GemvSizes(
+        streams=streams,
+        rows=matrix.rows // streams,
+        row_multiple=row_multiple,
+        row_bytes=row_bytes,
+        input_bytes=input_bytes,
+        max_block_rows=fitting_rows // row_multiple * row_multiple,
+    )
+
+
+def _suits_gemv(part: _Part) -> bool:
+    """Nearly every job must have one token, and a block must have room for some rows."""
+    emitter = part.emitter
+    routing = part.routing
+    sparse = routing is not None and emitter.short_step and 4 * emitter.rows * routing.top_k <= routing.experts
+    if not (emitter.rows == 1 or sparse) or emitter.deterministic or part.matrix.cols > GEMV_MAX_COLS:
+        return False
+    sizes = _gemv_sizes(part)
+    streams_aligned = not part.mixes or sizes.rows % sizes.row_multiple == 0
+    return streams_aligned and sizes.max_block_rows > 0
+
+
+def _gemv_occupancy(part: _Part, processor_bytes: int) -> tuple[int, float]:
+    """About how many threads a block gets, and how many blocks a processor gets."""
+    groups = part.matrix.cols // GROUP
+    quantised = part.quant.block > 1
+    if processor_bytes > min(GEMV_AT_ONCE_BYTES, part.shared_limit // 2 + (32 << 10)):
+        return 320, ceil_div(processor_bytes, part.shared_limit // 4)  # Some blocks compute while the next ones load.
+    if quantised and processor_bytes > GEMV_SMALL_BYTES:
+        return min(round_up(640, groups), MAX_THREADS), 1  # All is fetched at once, and decoding takes the time.
+    if quantised and part.args.inputs_ready and groups >= 64:
+        return 320, 0.5  # It leaves half the processors to the kernels that it overlaps.
+    return 160, 1 if groups > 160 else 2
+
+
+def _emit_gemv(part: _Part) -> None:
+    sizes = _gemv_sizes(part)
+    groups = part.matrix.cols // GROUP
+    jobs = part.jobs(SMALL_JOB_TOKENS)
+    processor_bytes = jobs * sizes.rows * sizes.row_bytes // part.processors
+    wanted_threads, processor_blocks = _gemv_occupancy(part, processor_bytes)
+    threads = round_up(max(wanted_threads // groups, 1) * groups, WARP)  # A thread keeps to one group of columns.
+    job_blocks = max(int(processor_blocks * part.processors) // jobs, 1)
+    block_rows = min(round_up(ceil_div(sizes.rows, job_blocks), sizes.row_multiple), sizes.max_block_rows)
+    row_lanes = min(threads // (block_rows * sizes.streams), WARP // sizes.streams)
+    part.args.gemv = structs.GemvShape(
+        block_rows=block_rows, input_bytes=sizes.input_bytes, lane_bits=_floor_log2(row_lanes)
+    )
+    shared = COPY_ALIGNMENT + sizes.input_bytes + block_rows * sizes.row_bytes
+    part.emit(table.GEMV.of(part.quant), (ceil_div(sizes.rows, block_rows), jobs), threads, shared)
+
+
+# ---- gemm_small
+
+
+def _emit_gemm_small(part: _Part) -> None:
+    """A warp takes a tile of rows through its columns, a chunk at a time."""
+    emitter = part.emitter
+    matrix = part.matrix
+    jobs = part.jobs(SMALL_JOB_TOKENS)
+    tiles = ceil_div(matrix.rows, TILE_ROWS)
+    chunk_cols = 256 if part.quant.nbytes(256) <= 224 else 128
+    chunks = ceil_div(matrix.cols, chunk_cols)
+    pitch = _pitch(part.quant, chunk_cols)
+
+    # A block must hold two chunks for each of its warps, and one chunk of the inputs.
+    input_chunk_bytes = HALF_BYTES * SMALL_JOB_TOKENS * chunk_cols
+    warps = next(n for n in (8, 4, 2, 1) if n * 2 * TILE_ROWS * pitch + input_chunk_bytes <= part.shared_room)
+    tile_warps = _warps_per_tile(part, tiles, chunks, warps)
+    blocks = ceil_div(tiles * tile_warps, warps)
+    rounds = ceil_div(chunks, tile_warps)
+    splits = _column_splits(part, blocks * jobs, rounds)
+    if splits > 1:
+        part.args.partial = emitter.new(splits * matrix.rows)
+        part.args.arrivals = emitter.constants.arrival_counters(len(emitter.launches))
+
+    # Shared memory has each warp's next chunks, and as many columns of the inputs as fit.
+    block_rounds = ceil_div(rounds, splits)
+    block_cols = block_rounds * tile_warps * chunk_cols
+    stages = min(block_rounds, 2)
+    weight_bytes = warps * stages * TILE_ROWS * pitch
+    column_bytes = HALF_BYTES * min(emitter.rows, SMALL_JOB_TOKENS)
+    fitting_chunks = min(GEMM_SMALL_INPUT_BYTES, part.shared_room - weight_bytes) // (column_bytes * chunk_cols)
+    staged_cols = min(block_cols, min(chunks, fitting_chunks) * chunk_cols)
+    part.args.gemm = structs.GemmShape(
+        block_cols=block_cols,
+        staged_cols=staged_cols,
+        pitch=pitch,
+        stages=stages,
+        warp_bits=_floor_log2(tile_warps),
+        splits=0,  # The kernel takes them from its grid.
+    )
+
+    # With two blocks or fewer for each processor, padding stops the first ones to fall idle from taking three each.
+    follows_experts = part.routing is not None and part.args.weights_ready
+    padded = part.processors < blocks * jobs <= 2 * part.processors and not follows_experts
+    shared = weight_bytes + column_bytes * staged_cols
+    at_least = part.shared_limit // 3 if padded else 0
+    part.emit(table.GEMM_SMALL.of(part.quant), (blocks, jobs, splits), WARP * warps, shared, at_least)
+
+
+def _may_split(part: _Part) -> bool:
+    return not (part.routing or part.emitter.deterministic or part.mixes)
+
+
+def _warps_per_tile(part: _Part, tiles: int, chunks: int, block_warps: int) -> int:
+    """With few tiles, several warps share each one's chunks."""
+    jobs = part.jobs(SMALL_JOB_TOKENS)
+    if part.emitter.deterministic:
+        # The result orders a sum, so it must not depend on the rows of the step.
+        jobs = part.routing.top_k if part.routing else 1
+    wanted = GEMM_SMALL_WARPS * part.processors // (tiles * jobs)
+    tile_warps = 1 << _floor_log2(min(wanted, 2 * chunks - 1, block_warps))
+    blocks = ceil_div(tiles * tile_warps, block_warps) * jobs
+    if _may_split(part) and chunks > 16 and part.processors < blocks < 2 * part.processors:
+        return max(tile_warps // 2, 1)  # Otherwise some processors would take twice as long as the rest.
+    return tile_warps
+
+
+def _column_splits(part: _Part, blocks: int, rounds: int) -> int:
+    """With fewer blocks than processors, several blocks share each tile's chunks too."""
+    if not _may_split(part) or blocks >= min(part.processors, MAX_SPLIT_BLOCKS) or rounds <= 3:
+        return 1
+    block_rounds = ceil_div(rounds, 4 * part.processors // blocks)
+    return ceil_div(rounds, block_rounds)
+
+
+# ---- gemm
+
+
+def _pack_inputs(emitter: Emitter, args: structs.Matmul, rows: int) -> tuple[Array, Array]:
+    """Returns the buffers of the activated inputs in fp16, and of each row's scale. The caller puts them in `args`."""
+    packed = emitter.buffers.take(HALF_BYTES * rows * round_up(args.cols, GEMM_CHUNK_COLS))
+    scales = emitter.buffers.take(FLOAT_BYTES * rows)
+    emitter.emit(table.PACK_INPUTS, args, (rows,), min(args.cols // 8, 256))
+    return packed, scales
+
+
+def _gemm_shape(part: _Part, pitch: int) -> tuple[int, int, int]:
+    """A block's tokens, its warps, and its shared memory, which has two chunks of inputs and one of weights."""
+    for tokens, warps in GEMM_SHAPES:
+        shared = GEMM_ALIGNMENT + 2 * HALF_BYTES * GEMM_CHUNK_COLS * tokens + warps * TILE_ROWS * pitch
+        suits = tokens == part.emitter.job_tokens if part.routing else tokens == 64 or part.emitter.rows > 64
+        if suits and shared <= part.shared_room:
+            return tokens, warps, shared
+    raise AssertionError(f"No gemm of {part.quant.name} fits in {part.shared_limit} bytes")
+
+
+def _emit_gemm(part: _Part) -> None:
+    emitter = part.emitter
+    matrix = part.matrix
+    args = part.args
+    args.gemm.pitch = _pitch(part.quant, max(part.quant.block, GEMM_CHUNK_COLS))
+    tokens, warps, shared = _gemm_shape(part, args.gemm.pitch)
+    blocks = ceil_div(matrix.rows, TILE_ROWS * warps)
+    jobs = part.jobs(tokens)
+
+    # With few rows and few tokens, most of the card would be idle unless blocks shared the columns.
+    wanted_splits = 1
+    if _may_split(part):
+        wanted_splits = max(min(2 * part.processors // (blocks * jobs), matrix.cols // GEMM_MIN_SPLIT_COLS), 1)
+    args.gemm.block_cols = round_up(ceil_div(matrix.cols, wanted_splits), 256)
+    splits = ceil_div(matrix.cols, args.gemm.block_cols)
+    part.emit(table.GEMM.of(part.quant, tokens), (blocks, jobs, splits), WARP * warps, shared)
+    if splits > 1:
+        partial_sums = emitter.new(matrix.rows, splits)
+        summing = args.clone()
+        summing.x = partial_sums
+        summing.gemm.splits = splits
+        args.y = partial_sums
+        emitter.emit(table.SUM_SPLITS, summing, (1, emitter.rows), min(matrix.rows, MAX_THREADS))

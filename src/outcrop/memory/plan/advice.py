@@ -9,7 +9,7 @@ from typing import Any
 
 from outcrop.config import Config
 from outcrop.kernels.capabilities import cpu_capabilities
-from outcrop.kernels.ops import THIN_ROWS
+from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.memory.plan.arrange import arrange, wanted_chunk
 from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.plan import Plan
@@ -104,7 +104,7 @@ def _giving_experts_more_ram(kind: Shortfall, plan: Plan, config: Config) -> Ite
     if config.cache_ram and (reads_the_disk or kind is Shortfall.RAM):
         yield "cache_ram", _halves(config.cache_ram, 1)
     if kind is Shortfall.LEND:
-        yield "prefill", _halves(plan.chunk, THIN_ROWS)
+        yield "prefill", _halves(plan.chunk, SHORT_STEP_ROWS)
         yield "prefill_window", _halves(plan.window_tokens, plan.chunk)
     if reads_the_disk and config.expert_cache is not None:
         yield "expert_cache", ["auto"]

@@ -1,7 +1,7 @@
 """Tries each way to read prompts within a budget of VRAM and of RAM, and keeps the one that should be fastest."""
 
 from outcrop.config import AutoChunk, Config
-from outcrop.kernels.ops import THIN_ROWS
+from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.memory.plan.cost import price
 from outcrop.memory.plan.needs import Hardware, Needs
 from outcrop.memory.plan.plan import Plan
@@ -31,9 +31,9 @@ def arrange(needs: Needs, hardware: Hardware, config: Config) -> Plan:
         plans = [fit_ram(plan, config) for plan in fit_vram(needs, hardware, config, chunk)]
         fitting += [plan for plan in plans if _within_vram(plan) and not _ram_excess(plan)]
         # A chunk below the one that was asked for, or below a short step, is only a last resort.
-        if fitting and (isinstance(config.prefill, int) or chunk <= THIN_ROWS):
+        if fitting and (isinstance(config.prefill, int) or chunk <= SHORT_STEP_ROWS):
             break
-        if chunk <= THIN_ROWS:
+        if chunk <= SHORT_STEP_ROWS:
             fallbacks.append(plans[0])
     if not fitting:
         return min([plan for plan in fallbacks if _within_vram(plan)] or fallbacks, key=_ram_excess)

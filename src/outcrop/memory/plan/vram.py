@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from outcrop.config import Config
+from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, round_up
-from outcrop.kernels.ops import THIN_ROWS
 from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Window
 
@@ -51,7 +51,7 @@ class _Arena:
 
         # The lists have an entry for each bucket. All short steps get buffers of one size, so that they never borrow.
         self.rows = doublings(1, max(chunk, needs.sequences))
-        short_buffers = max(needs.buffers(rows) for rows in self.rows if rows <= THIN_ROWS)
+        short_buffers = max(needs.buffers(rows) for rows in self.rows if rows <= SHORT_STEP_ROWS)
         self.buffers = [max(short_buffers, needs.buffers(rows)) for rows in self.rows]
 
         if self.has_vram:
@@ -72,7 +72,7 @@ class _Arena:
         self.loans = []
         for rows, buffers in zip(self.rows, self.buffers, strict=True):
             stage_slots = 0
-            if rows > THIN_ROWS and not self.holds_all_experts:
+            if rows > SHORT_STEP_ROWS and not self.holds_all_experts:
                 stage_slots = min(self._stage_slots(buffers, stages=1), rows * needs.top_k)
             self.stage_slots.append(stage_slots)
             self.loans.append(buffers + stage_slots * needs.largest + SLACK)

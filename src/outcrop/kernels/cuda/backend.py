@@ -1,0 +1,161 @@
+"""Which GPU kernel runs an operation, and on what grid. The sizes were tuned on an H200."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from outcrop.files.gguf import Quant
+from outcrop.kernels import structs, table
+from outcrop.kernels.args import PAGE
+from outcrop.kernels.backend import Backend
+from outcrop.kernels.cuda.fusions import fused
+from outcrop.kernels.cuda.matmul import SMALL_JOB_TOKENS, WARP, emit_matmul
+from outcrop.kernels.emitter import Emitter
+from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul
+from outcrop.kernels.memory import Array, Linear, ceil_div, round_up
+from outcrop.kernels.specs import cached_bytes
+
+BLOCKS_PER_PROCESSOR = 8  # Kernels that read keys are split until they have about this many.
+MAX_KEY_SPLITS = 72
+TILE_ROWS = 16  # A warp multiplies this many rows on tensor cores.
+VEC4_THREADS = 128
+VEC4_BLOCK_COLS = 4 * VEC4_THREADS
+
+
+def _vec4_aligned(cols: int, *views: structs.View) -> bool:
+    """Whether a kernel can load and store four floats at a time."""
+    return cols % 4 == 0 and all(view.data % 16 == 0 and view.stride % 4 == 0 for view in views)
+
+
+class CudaEmitter(Emitter):
+    @property
+    def job_tokens(self) -> int:
+        if self.short_step or self.deterministic:
+            return SMALL_JOB_TOKENS
+        if self.rows >= 2048 and self.capabilities.shared_bytes >= 128 << 10:
+            return 128
+        return 64
+
+    def row_slices(self, cols: int) -> int:
+        return ceil_div(cols, 256 if self.short_step else 1024)
+
+    def key_splits(self, kv_heads: int) -> int:
+        blocks = BLOCKS_PER_PROCESSOR * self.capabilities.processors
+        return max(1, min(MAX_KEY_SPLITS, blocks // (self.rows * kv_heads)))
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        first = len(self.launches)
+        yield
+        if not self.deterministic:  # Fused kernels order their sums in other ways.
+            self.launches[first:] = fused(self.launches[first:], self.rows, self.capabilities.shared_bytes)
+
+    def matmul(self, matmul: Matmul) -> None:
+        emit_matmul(self, matmul)
+
+    # ---- Rows
+
+    def norm(self, args: structs.Norm) -> None:
+        """In the fast kernel each thread holds four values of the row."""
+        if args.cols <= 4096 and _vec4_aligned(args.cols, args.x, args.addend, args.out):
+            self.emit(table.NORM_VEC4, args, (args.streams, self.rows), args.cols // 4)
+        else:
+            super().norm(args)
+
+    def hyper_mix(self, size: Array, normed: Array, low: Array, up: Linear, out: Array) -> None:
+        """At the usual sizes the matmul's kernel does the mix as well."""
+        (matrix,) = up
+        usual_streams = normed.cols == MIXED_STREAMS * out.cols and out.cols % 4 == 0
+        if usual_streams and matrix.cols % GROUP == 0 and matrix.quant.name != "F32":
+            self.matmul(Matmul(size, low, up, out, silu_gain=1 / MIXED_STREAMS, mix=normed))
+        else:
+            super().hyper_mix(size, normed, low, up, out)
+
+    def combine(self, args: structs.Combine) -> None:
+        if _vec4_aligned(args.cols, args.y, args.shared, args.out):
+            blocks = ceil_div(args.cols, VEC4_BLOCK_COLS) + 1  # The extra block keeps the lanes' accounts.
+            self.emit(table.COMBINE_VEC4, args, (blocks, self.rows), VEC4_THREADS)
+        else:
+            super().combine(args)
+
+    # ---- Recurrent layers
+
+    def conv(self, args: structs.Conv) -> None:
+        """The fast kernel is a delta net's: it has four taps, and a warp for each head of 128 columns."""
+        usual_taps = args.width == 4 and args.dilation == 1 and not args.accumulate
+        usual_heads = args.head_cols == 4 * WARP and args.cols % VEC4_BLOCK_COLS == 0
+        if usual_taps and usual_heads and _vec4_aligned(args.cols, args.x, args.out):
+            block_rows = 1 if self.short_step else 8
+            grid = args.cols // VEC4_BLOCK_COLS, ceil_div(self.rows, block_rows)
+            self.emit(table.CONV_VEC4.of(block_rows), args, grid, VEC4_THREADS)
+        else:
+            super().conv(args)
+
+    def delta(self, args: structs.Delta, sequences: int) -> None:
+        """A block of `delta_chunks` takes 64 of a head's values, and one of `delta_columns` takes 16."""
+        values = args.value_heads * args.value_dim
+        may_round = not self.short_step and not self.deterministic and self.can_run(table.DELTA_CHUNKS)
+        if may_round and args.key_dim == 128 and args.value_dim % 64 == 0:
+            self.emit(table.DELTA_CHUNKS, args, (values // 64, sequences), 128)
+        elif args.key_dim % WARP == 0 and args.key_dim <= 256 and args.value_dim % 16 == 0:
+            self.emit(table.DELTA_COLUMNS.of(args.key_dim), args, (values // 16, sequences), 64)
+        else:
+            super().delta(args, sequences)
+
+    def gated_norm(self, args: structs.GatedNorm, heads: int) -> None:
+        """The fast kernel has a warp for each head of 128 columns."""
+        block_heads = VEC4_THREADS // WARP
+        if args.cols == 4 * WARP and heads % block_heads == 0 and _vec4_aligned(args.cols, args.x, args.gate):
+            self.emit(table.GATED_NORM_VEC4, args, (heads // block_heads, self.rows), VEC4_THREADS)
+        else:
+            super().gated_norm(args, heads)
+
+    # ---- Attention
+
+    def index_scores(self, quant: Quant, args: structs.IndexScores, rows: int) -> None:
+        if quant.name != "F16" or args.dim % 32 or not self.can_run(table.INDEX_TILES):
+            super().index_scores(quant, args, rows)
+            return
+        tiles = 1 if self.short_step or args.dim > 128 else 4
+        tokens_per_tile = 2 if args.heads <= 4 else 1
+        row_groups = ceil_div(rows, tiles * tokens_per_tile)
+        splits = ceil_div(BLOCKS_PER_PROCESSOR * self.capabilities.processors, max(row_groups, 4))
+        self.emit(table.INDEX_TILES.of(args.dim, tiles), args, (splits, row_groups), 128)
+
+    def attend_splits(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
+        if args.mirror.cells and self.short_step:
+            self._mirror_picked_blocks(quant, args)
+        elif args.mirror.cells:
+            self._mirror_all_pages(quant, args, sequences)
+        usual_heads = args.dim % 64 == 0 and args.dim <= 256
+        if usual_heads and table.ATTEND_TILES.takes(quant) and self.can_run(table.ATTEND_TILES):
+            self._attend_tiles(quant, args)
+        else:
+            super().attend_splits(quant, args, sequences)
+
+    def _attend_tiles(self, quant: Quant, args: structs.Attend) -> None:
+        """A tile's rows are query heads that share keys. Tokens share a tile only in a long step of dense attention."""
+        group = args.heads // args.kv_heads
+        args.tile_step = round_up(group, TILE_ROWS) if args.picks or self.short_step else group
+        args.joined = args.splits == 1 and _vec4_aligned(args.gate_step, args.gate)
+        warps = 1 if self.short_step else 4
+        grid = ceil_div(self.rows * args.tile_step, TILE_ROWS * warps), args.splits * args.kv_heads
+        self.emit(table.ATTEND_TILES.of(quant, args.dim), args, grid, WARP * warps)
+
+    def _mirror_picked_blocks(self, quant: Quant, args: structs.Attend) -> None:
+        blocks = args.budget + 1  # Each row also reads its last, incomplete block.
+        self.emit(table.CLAIM_MIRROR_BLOCKS, args, (1, self.rows), blocks)
+        self.emit(table.MIRROR_BLOCKS.of(quant), args, (blocks, self.rows), 512)
+
+    def _mirror_all_pages(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
+        """A long step reads most blocks, so its sequences' pages are copied to a buffer, and it attends to that."""
+        page_bytes = PAGE * args.kv_heads * cached_bytes(quant, args.dim)
+        pages = self.buffers.take(args.batch.page_stride * page_bytes)
+        copying = args.clone()
+        copying.mirror.cache = pages
+        self.emit(table.MIRROR_PAGES.of(quant), copying, (32, sequences), 512)
+        args.cache = pages
+        args.mirror.tags = None
+
+
+class CudaBackend(Backend):
+    emitter_class = CudaEmitter

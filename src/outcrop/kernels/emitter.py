@@ -1,0 +1,185 @@
+"""Turns kernels' arguments into launches: which kernel runs, and on what grid."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from outcrop.files.gguf import Quant
+from outcrop.kernels import structs, table
+from outcrop.kernels.capabilities import Capabilities
+from outcrop.kernels.constants import Constants
+from outcrop.kernels.matmul import Matmul
+from outcrop.kernels.memory import Array, Linear, Region, ceil_div, round_up
+from outcrop.kernels.table import Args, Kernel, Launch
+
+SHORT_STEP_ROWS = 32  # A step of up to this many rows is bound by reading weights, and a longer one by arithmetic.
+MAX_THREADS = 1024
+FLOAT_BYTES = 4
+
+_COPY_BYTES_PER_TEAM = 16384
+_INDEX_PICKS_BYTES = 4112
+_DISPATCH_FIXED_BYTES = 64
+_DISPATCH_EXPERT_BYTES = 52
+
+
+@dataclass(frozen=True)
+class Emitter(ABC):
+    """Owns the launches of one recording, and hands out its buffers. One thread uses it.
+
+    The methods here choose the portable kernels of common/. Each backend overrides those that it has faster ones for.
+    Arguments are not copied, so a later change to a struct reaches every launch that was given it.
+    """
+
+    capabilities: Capabilities
+    rows: int  # The step's bucket. At most this many rows are in use.
+    buffers: Region
+    constants: Constants
+    deterministic: bool
+    launches: list[Launch] = field(default_factory=list)
+
+    @property
+    def short_step(self) -> bool:
+        return self.rows <= SHORT_STEP_ROWS
+
+    @property
+    @abstractmethod
+    def job_tokens(self) -> int:
+        """The most rows of one expert that a job may hold."""
+
+    @abstractmethod
+    def row_slices(self, cols: int) -> int:
+        """The number of teams that share one row of elementwise work."""
+
+    @abstractmethod
+    def key_splits(self, kv_heads: int) -> int:
+        """The number of teams that share one head's keys."""
+
+    @abstractmethod
+    def matmul(self, matmul: Matmul) -> None: ...
+
+    def can_run(self, kernel: Kernel[Args]) -> bool:
+        return kernel.requires.met_by(self.capabilities)
+
+    def emit(
+        self, kernel: Kernel[Args], args: Args, grid: tuple[int, ...], threads: int = 256, shared: int = 0
+    ) -> None:
+        if not self.can_run(kernel):
+            raise ValueError(f"The kernel {kernel.name} cannot run on {self.capabilities}")
+        threads = min(round_up(threads, self.capabilities.warp_size), MAX_THREADS)
+        # In a long step, kernels that started early would crowd onto the first processors to fall idle.
+        self.launches.append(Launch(kernel, args, grid, threads, shared, overlaps=self.short_step))
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        """Fewer kernels may do what is recorded inside. A result that is used there may then never be stored."""
+        yield
+
+    def new(self, cols: int, per_row: int = 1) -> Array:
+        """A buffer of floats with `per_row` rows for each row of the step."""
+        return self.buffers.rows(self.rows * per_row, cols)
+
+    # ---- Copies and rows
+
+    def copy(self, source: Array, target: Array, nbytes: int) -> None:
+        args = structs.Copy(source=source, target=target, bytes=nbytes)
+        self.emit(table.COPY, args, (ceil_div(nbytes, _COPY_BYTES_PER_TEAM),))
+
+    def move(self, count: Array | int, copies: Array | int, teams_per_copy: int, at_once: int) -> None:
+        """Does the copies of a list that is written only when the step runs."""
+        self.emit(table.MOVE, structs.Move(size=count, copies=copies), (teams_per_copy, at_once), 512)
+
+    def unpack(self, quant: Quant, args: structs.Unpack, copies: int) -> None:
+        self.emit(table.UNPACK.of(quant), args, (copies, self.rows), 128)
+
+    def gather(self, args: structs.Gather) -> None:
+        self.emit(table.GATHER, args, (1, self.rows), MAX_THREADS)
+
+    def norm(self, args: structs.Norm) -> None:
+        self.emit(table.NORM, args, (args.streams, self.rows), ceil_div(args.cols, 4))
+
+    def hyper_mix(self, size: Array, normed: Array, low: Array, up: Linear, out: Array) -> None:
+        """out = the mean over the streams of normed * sigmoid(up(silu(low / streams)))"""
+        streams = normed.cols // out.cols
+        gate = self.new(normed.cols)
+        self.matmul(Matmul(size, low, up, gate, silu_gain=1 / streams))
+        args = structs.HyperMix(size=size, normed=normed, gate=gate, out=out, cols=out.cols, streams=streams)
+        self._emit_sliced(table.HYPER_MIX, args, out.cols)
+
+    def _emit_sliced(self, kernel: Kernel[Args], args: Args, cols: int) -> None:
+        """Each team sums its slice of a row in shared memory."""
+        slices = self.row_slices(cols)
+        self.emit(kernel, args, (slices, self.rows), shared=FLOAT_BYTES * ceil_div(cols, slices))
+
+    def ngram_gate(self, args: structs.NgramGate, streams: int) -> None:
+        self.emit(table.NGRAM_GATE, args, (streams, self.rows), ceil_div(args.cols, 4))
+
+    def sample(self, args: structs.Sample) -> None:
+        shared = FLOAT_BYTES * (ceil_div(args.vocabulary, 256) + 1)
+        self.emit(table.SAMPLE, args, (1, self.rows), MAX_THREADS, shared)
+
+    # ---- Recurrent layers
+
+    def conv(self, args: structs.Conv) -> None:
+        grid = ceil_div(args.cols, args.head_cols), self.rows
+        self.emit(table.CONV, args, grid, args.head_cols, FLOAT_BYTES * args.head_cols)
+
+    def delta(self, args: structs.Delta, sequences: int) -> None:
+        self.emit(table.DELTA, args, (args.value_heads, sequences))
+
+    def gated_norm(self, args: structs.GatedNorm, heads: int) -> None:
+        self.emit(table.GATED_NORM, args, (heads, self.rows), args.cols)
+
+    def mtp_inputs(self, args: structs.MtpInputs, streams: int) -> None:
+        self.emit(table.MTP_INPUTS, args, (streams, self.rows), ceil_div(args.cols, 4))
+
+    def save_last_row(self, args: structs.SaveLastRow) -> None:
+        self.emit(table.SAVE_LAST_ROW, args, (self.row_slices(args.cols), self.rows))
+
+    # ---- Attention
+
+    def angles(self, args: structs.Angles) -> None:
+        self.emit(table.ANGLES, args, (1, self.rows), 64)
+
+    def rotate(self, quant: Quant, args: structs.Rotate) -> None:
+        grid = args.heads + args.kv_heads, self.rows
+        self.emit(table.ROTATE.of(quant), args, grid, args.dim // 2, 2 * FLOAT_BYTES * args.dim)
+
+    def index_keys(self, quant: Quant, args: structs.IndexKeys) -> None:
+        self.emit(table.INDEX_KEYS.of(quant), args, (1, self.rows), args.dim, 2 * FLOAT_BYTES * args.dim)
+
+    def index_scores(self, quant: Quant, args: structs.IndexScores, rows: int) -> None:
+        self.emit(table.INDEX_SCORES.of(quant), args, (self.key_splits(1), rows), 256, 32 * args.dim)
+
+    def index_picks(self, args: structs.IndexScores, rows: int) -> None:
+        self.emit(table.INDEX_PICKS, args, (1, rows), MAX_THREADS if self.short_step else 512, _INDEX_PICKS_BYTES)
+
+    def attend(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
+        """Several teams may each take a share of the keys, and then a second kernel joins their results."""
+        args.splits = 1 if self.deterministic else self.key_splits(args.kv_heads)
+        with self.buffers.scope():
+            args.partial = self.new(args.heads * args.splits * args.dim)
+            args.stats = self.new(args.heads * args.splits * 2)
+            self.attend_splits(quant, args, sequences)
+            if not args.joined:
+                self.emit(table.ATTEND_JOIN, args, (args.heads, self.rows), args.dim, FLOAT_BYTES * args.splits)
+
+    def attend_splits(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
+        """Fills `partial` and `stats`, or else writes `out` and sets `joined`."""
+        grid = args.splits * args.kv_heads, self.rows
+        self.emit(table.ATTEND.of(quant), args, grid, 256, 128 * args.dim + 512)
+
+    # ---- Experts
+
+    def dispatch(self, args: structs.Dispatch) -> None:
+        """In a short step the one team of the dispatch kernel also chooses the experts, which saves a launch."""
+        if not self.short_step:
+            self.emit(table.ROUTE, args.route, (1, self.rows), 32)
+        shared = _DISPATCH_FIXED_BYTES + _DISPATCH_EXPERT_BYTES * args.route.experts
+        self.emit(table.DISPATCH, args, (1,), 512 if self.short_step else MAX_THREADS, shared)
+
+    def await_experts(self, args: structs.AwaitExperts) -> None:
+        self.emit(table.AWAIT_EXPERTS, args, (1,), 32)
+
+    def combine(self, args: structs.Combine) -> None:
+        self._emit_sliced(table.COMBINE, args, args.cols)

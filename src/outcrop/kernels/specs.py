@@ -1,0 +1,257 @@
+"""What models tell the operations: specs, which are plain numbers, and records of the arrays that belong together."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from outcrop.files.gguf import Quant
+from outcrop.kernels.memory import Array, Linear, ceil_div, round_up
+
+
+class Activation(Enum):
+    """What a matmul applies to its input first."""
+
+    NONE = auto()
+    SWIGLU = auto()  # The input is [gate | up], and becomes silu(gate) * up.
+
+
+# ---- Attention
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Array
+    adjacent: bool  # The pairs are (2i, 2i + 1), and otherwise (i, i + pairs).
+    gain: float = 1.0
+
+
+@dataclass(frozen=True)
+class Angles:
+    """The cosines and then the sines of each row's position."""
+
+    rope: Rope
+    values: Array
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # It multiplies the scores.
+    eps: float  # It belongs to the norms of queries and keys, if there are any.
+    gated: bool = False  # Each head's query is followed by as many values, whose sigmoids scale its output.
+
+    @property
+    def query_stride(self) -> int:
+        """The number of values from one head's query to the next."""
+        return 2 * self.head_dim if self.gated else self.head_dim
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The number of columns of the queries, the keys and the values."""
+        kv_cols = self.kv_heads * self.head_dim
+        return self.heads * self.query_stride, kv_cols, kv_cols
+
+
+@dataclass(frozen=True)
+class IndexerSpec:
+    """Sparse attention scores each complete block of tokens by its pooled key, and reads only the best blocks."""
+
+    heads: int
+    head_dim: int
+    block_tokens: int
+    top_blocks: int
+    eps: float
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The number of columns of the queries and of the key, which all heads share."""
+        return self.heads * self.head_dim, self.head_dim
+
+
+@dataclass(frozen=True)
+class QkNorms:
+    """The weights of the norm of each query head, and of each key head."""
+
+    query: Array
+    key: Array
+
+
+@dataclass(frozen=True)
+class KvMirror:
+    """Copies in VRAM of the recently read blocks of a KV cache that lies in RAM. See `KvMirror` in args.h."""
+
+    cache: Array
+    tags: Array
+    claims: Array
+    cells: int
+    ratio: int
+
+
+@dataclass(frozen=True)
+class KvCache:
+    pages: Array
+    quant: Quant
+    mirror: KvMirror | None = None
+
+
+def cached_bytes(quant: Quant, head_dim: int) -> int:
+    """The size of one token's key and value for one head. It is the stride of `KvEntry` in common/attention.h."""
+    values = 2 * head_dim
+    if quant.block == 1:
+        return quant.nbytes(values)
+    scales = ceil_div(values, 32)
+    return round_up(values + 2 * scales, 8)
+
+
+@dataclass(frozen=True)
+class IndexCache:
+    keys: Array  # The pages hold one key for each complete block.
+    quant: Quant
+    open_block: Array  # The keys of the incomplete block are recurrent state.
+    context: int  # A sequence has at most this many tokens.
+
+
+@dataclass(frozen=True)
+class AttentionInput:
+    spec: AttentionSpec
+    qkv: Array  # Its columns are divided as `spec.widths` says.
+    norms: QkNorms | None
+    cache: KvCache
+
+
+@dataclass(frozen=True)
+class IndexerInput:
+    spec: IndexerSpec
+    qk: Array  # Its columns are divided as `spec.widths` says.
+    norms: QkNorms
+    cache: IndexCache
+
+
+@dataclass(frozen=True)
+class Picks:
+    """The blocks that each row attends to."""
+
+    spec: IndexerSpec
+    blocks: Array
+
+
+# ---- Recurrent layers
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution of each column, followed by SiLU."""
+
+    taps: Array  # [column, tap], with the oldest tap first.
+    recent: Array  # The inputs that later rows still need are recurrent state.
+    dilation: int = 1
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    conv_taps: int
+    silu_gate: bool  # The output's gate is a SiLU, and otherwise a sigmoid.
+    eps: float
+
+    @property
+    def qk_cols(self) -> int:
+        return 2 * self.key_heads * self.key_dim
+
+    @property
+    def value_cols(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def widths(self) -> tuple[int, int, int, int]:
+        """The number of columns of [queries | keys | values], of the output's gate, of beta and of alpha."""
+        return self.qk_cols + self.value_cols, self.value_cols, self.value_heads, self.value_heads
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Each head's state decays by exp(rate * softplus(alpha + bias)) before a token is written into it."""
+
+    rate: Array
+    bias: Array
+    state: Array  # [value head, value, key]
+
+
+# ---- Residual streams
+
+
+@dataclass(frozen=True)
+class HyperSpec:
+    """A residual of several streams, which hyper-connections read and write."""
+
+    width: int  # Each stream has this many columns.
+    streams: int
+    rank: int
+    eps: float
+
+    @property
+    def cols(self) -> int:
+        return self.streams * self.width
+
+    @property
+    def low_cols(self) -> int:
+        """The down projection gives the low-rank values, and then each stream's weight for the next write."""
+        return self.rank + self.streams
+
+
+@dataclass(frozen=True)
+class HyperWeights:
+    norm: Array
+    down: Linear
+    up: Linear
+
+
+@dataclass(frozen=True)
+class NgramNorms:
+    key: Array
+    query: Array
+    output: Array
+
+
+@dataclass(frozen=True)
+class MtpNorms:
+    embedding: Array
+    hidden: Array
+
+
+# ---- Experts
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """Each token takes the `top_k` experts with the highest logits, weighted by the softmax of those logits."""
+
+    experts: int
+    top_k: int
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """An expert that every token uses. The sigmoid of `gate`, which has one column, scales its output."""
+
+    gate_up: Linear
+    down: Linear
+    gate: Array
+
+
+# ---- Sampling
+
+
+@dataclass(frozen=True)
+class SampleBuffers:
+    """Each has an entry for every row of the logits. See `Sample` in args.h."""
+
+    samplers: Array
+    adjustments: Array
+    masks: Array | None  # It may be None only if no sampler is masked.
+    tokens: Array
+    probabilities: Array | None = None

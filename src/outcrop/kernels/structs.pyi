@@ -1,0 +1,456 @@
+# scripts/struct_stubs.py writes this file from common/args.h, which explains the fields.
+
+from typing import Generic, TypeAlias, TypeVar, dataclass_transform
+
+from outcrop.kernels.args import Struct
+from outcrop.kernels.memory import Array
+
+_Got = TypeVar("_Got")
+_Given = TypeVar("_Given")
+
+class _Field(Generic[_Got, _Given]):
+    def __get__(self, instance: object, owner: type) -> _Got: ...
+    def __set__(self, instance: object, value: _Given) -> None: ...
+
+_Pointer: TypeAlias = _Field[int, Array | int | None]
+_View: TypeAlias = _Field[View, View | Array | None]
+
+@dataclass_transform(kw_only_default=True)
+class _Struct(Struct): ...
+
+class View(_Struct):
+    data: _Pointer
+    stride: int
+
+class Row(_Struct):
+    position: int
+    sequence: int
+    first: int
+    count: int
+    state_in: int
+    state_out: int
+    mark: int
+
+class Batch(_Struct):
+    size: _Pointer
+    rows: _Pointer
+    sequences: _Pointer
+    pages: _Pointer
+    page_stride: int
+
+class Copy(_Struct):
+    source: _Pointer
+    target: _Pointer
+    bytes: int
+
+class Unpack(_Struct):
+    size: _Pointer
+    source: _Pointer
+    codebooks: _Pointer
+    out: _View
+    cols: int
+    gain: float
+
+class Gather(_Struct):
+    size: _Pointer
+    index: _Pointer
+    x: _View
+    out: _View
+    cols: int
+
+class Norm(_Struct):
+    size: _Pointer
+    x: _View
+    addend: _View
+    inject: _View
+    out: _View
+    weight: _Pointer
+    cols: int
+    streams: int
+    gain: float
+    eps: float
+
+class HyperMix(_Struct):
+    size: _Pointer
+    normed: _View
+    gate: _View
+    out: _View
+    cols: int
+    streams: int
+
+class Hyper(_Struct):
+    norm: _Field[Norm, Norm | None]
+    down: _Pointer
+    up: _Pointer
+    out: _View
+    rank: int
+    down_rows: int
+
+class NgramGate(_Struct):
+    size: _Pointer
+    x: _View
+    key: _View
+    value: _View
+    out: _View
+    key_norm: _Pointer
+    query_norm: _Pointer
+    out_norm: _Pointer
+    cols: int
+    eps: float
+
+class GatedNorm(_Struct):
+    size: _Pointer
+    x: _View
+    gate: _View
+    weight: _Pointer
+    cols: int
+    silu: int
+    eps: float
+
+class Conv(_Struct):
+    batch: _Field[Batch, Batch | None]
+    x: _View
+    out: _View
+    state: _View
+    taps: _Pointer
+    cols: int
+    width: int
+    dilation: int
+    accumulate: int
+    head_cols: int
+    unit_cols: int
+
+class Delta(_Struct):
+    batch: _Field[Batch, Batch | None]
+    qkv: _View
+    beta: _View
+    alpha: _View
+    out: _View
+    state: _View
+    rate: _Pointer
+    bias: _Pointer
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+class DeltaNet(_Struct):
+    conv: _Field[Conv, Conv | None]
+    delta: _Field[Delta, Delta | None]
+    norm: _Field[GatedNorm, GatedNorm | None]
+
+class MtpInputs(_Struct):
+    batch: _Field[Batch, Batch | None]
+    embedded: _View
+    x: _View
+    state: _View
+    out: _View
+    embedding_norm: _Pointer
+    norm: _Pointer
+    cols: int
+    eps: float
+
+class SaveLastRow(_Struct):
+    batch: _Field[Batch, Batch | None]
+    x: _View
+    state: _View
+    cols: int
+
+class KvMirror(_Struct):
+    cache: _Pointer
+    tags: _Pointer
+    claims: _Pointer
+    cells: int
+    ratio: int
+
+class Rope(_Struct):
+    frequencies: _Pointer
+    pairs: int
+    adjacent: int
+    gain: float
+
+class Angles(_Struct):
+    batch: _Field[Batch, Batch | None]
+    rope: _Field[Rope, Rope | None]
+    out: _View
+
+class Rotate(_Struct):
+    batch: _Field[Batch, Batch | None]
+    rope: _Field[Rope, Rope | None]
+    angles: _View
+    q: _View
+    k: _View
+    v: _View
+    out: _View
+    q_norm: _Pointer
+    k_norm: _Pointer
+    cache: _Pointer
+    mirror: _Field[KvMirror, KvMirror | None]
+    heads: int
+    kv_heads: int
+    dim: int
+    q_step: int
+    scale: float
+    eps: float
+
+class IndexKeys(_Struct):
+    batch: _Field[Batch, Batch | None]
+    rope: _Field[Rope, Rope | None]
+    x: _View
+    state: _View
+    norm: _Pointer
+    keys: _Pointer
+    dim: int
+    ratio: int
+    eps: float
+
+class RotateIndexed(_Struct):
+    rotate: _Field[Rotate, Rotate | None]
+    keys: _Field[IndexKeys, IndexKeys | None]
+    queries: _Field[Rotate, Rotate | None]
+
+class IndexScores(_Struct):
+    batch: _Field[Batch, Batch | None]
+    q: _View
+    scores: _View
+    keys: _Pointer
+    picks: _Pointer
+    heads: int
+    dim: int
+    ratio: int
+    budget: int
+    first_row: int
+
+class Attend(_Struct):
+    batch: _Field[Batch, Batch | None]
+    q: _View
+    gate: _View
+    out: _View
+    cache: _Pointer
+    mirror: _Field[KvMirror, KvMirror | None]
+    picks: _Pointer
+    partial: _Pointer
+    stats: _Pointer
+    heads: int
+    kv_heads: int
+    dim: int
+    splits: int
+    ratio: int
+    budget: int
+    gate_step: int
+    tile_step: int
+    joined: int
+
+class Job(_Struct):
+    weights: _Pointer
+    source: _Pointer
+    first: int
+    count: int
+
+class Routes(_Struct):
+    sizes: _Pointer
+    jobs: _Pointer
+    order: _Pointer
+    weights: _Pointer
+
+class GemvShape(_Struct):
+    block_rows: int
+    input_bytes: int
+    lane_bits: int
+
+class GemmShape(_Struct):
+    block_cols: int
+    staged_cols: int
+    pitch: int
+    stages: int
+    warp_bits: int
+    splits: int
+
+class Matmul(_Struct):
+    size: _Pointer
+    routes: _Field[Routes, Routes | None]
+    weights: int
+    codebooks: _Pointer
+    x: _View
+    y: _View
+    mix: _View
+    packed: _Pointer
+    input_scales: _Pointer
+    partial: _Pointer
+    arrivals: _Pointer
+    rows: int
+    cols: int
+    pairs_per_row: int
+    swiglu: int
+    silu_gain: float
+    gemv: _Field[GemvShape, GemvShape | None]
+    gemm: _Field[GemmShape, GemmShape | None]
+    weights_ready: int
+    inputs_ready: int
+
+class Mailbox(_Struct):
+    request: int
+    program: int
+    rows: int
+    gap: None
+    read: int
+    reply: int
+    nanoseconds: float
+
+class Lanes(_Struct):
+    hits: int
+    pulls: int
+    misses: int
+    hit_bytes: int
+    pull_bytes: int
+    miss_bytes: int
+    disk_bytes: int
+    transfer_ns: int
+    cpu_ns: int
+    started: int
+    arrived: int
+    ticket: int
+    posted: int
+    reading: int
+    pulled: int
+    moved: int
+    failed: int
+    cpu_work: float
+    credit: float
+
+class Cost(_Struct):
+    pull: float
+    cpu: float
+
+class Route(_Struct):
+    size: _Pointer
+    logits: _View
+    ids: _Pointer
+    weights: _Pointer
+    experts: int
+    top_k: int
+
+class CacheState(_Struct):
+    slots: int
+    frozen: int
+
+class Read(_Struct):
+    target: _Pointer
+    expert: int
+
+class Tiers(_Struct):
+    slots: _Pointer
+    stage: _Pointer
+    ram: _Pointer
+    transit: _Pointer
+    slot_of: _Pointer
+    ram_of: _Pointer
+    heat: _Pointer
+    prefetched: _Pointer
+    bytes: int
+    slot_stride: int
+    stage_slots: int
+    ram_slots: int
+    transit_slots: int
+    layer: int
+    layers: int
+    cached: int
+    pinned: int
+
+class Dispatch(_Struct):
+    route: _Field[Route, Route | None]
+    tiers: _Field[Tiers, Tiers | None]
+    local: _Field[Routes, Routes | None]
+    cpu: _Field[Routes, Routes | None]
+    x: _View
+    cpu_x: _View
+    cache_state: _Pointer
+    cost: _Pointer
+    lanes: _Pointer
+    mailbox: _Pointer
+    pulls: _Pointer
+    keeps: _Pointer
+    moves: _Pointer
+    reads: _Pointer
+    read_count: _Pointer
+    short_step: int
+    job_tokens: int
+    cols: int
+    program: int
+    pull_share: float
+
+class AwaitExperts(_Struct):
+    lanes: _Pointer
+    mailbox: _Pointer
+    timeout_ns: int
+
+class Move(_Struct):
+    size: _Pointer
+    copies: _Pointer
+
+class Combine(_Struct):
+    size: _Pointer
+    weights: _Pointer
+    y: _View
+    shared: _View
+    shared_gate: _View
+    cpu_out: _View
+    out: _View
+    cost: _Pointer
+    lanes: _Pointer
+    mailbox: _Pointer
+    timeout_ns: int
+    cols: int
+    top_k: int
+
+class Sampler(_Struct):
+    key: int
+    temperature: float
+    top_p: float
+    min_p: float
+    top_k: int
+    adjusted: int
+    masked: int
+
+class Adjustment(_Struct):
+    token: int
+    bias: float
+    repeat: float
+    penalty: float
+
+class Sample(_Struct):
+    size: _Pointer
+    samplers: _Pointer
+    adjustments: _Pointer
+    masks: _Pointer
+    logits: _View
+    scratch: _View
+    tokens: _Pointer
+    chances: _Pointer
+    vocabulary: int
+
+class ReadRows(_Struct):
+    index: _Pointer
+    out: _Pointer
+    offset: int
+    failed: _Pointer
+    size: _Pointer
+    file: int
+    bytes: int
+    per_row: int
+
+class Source(_Struct):
+    offset: int
+    bytes: int
+    at: int
+    file: int
+    direct: int
+
+class ReadExperts(_Struct):
+    sources: _Pointer
+    reads: _Pointer
+    size: _Pointer
+    failed: _Pointer
+    parts: int
+    ahead: int
+    keep: int

@@ -1,0 +1,1 @@
+"""The parts that architectures share. Each is given plain numbers, and reads no metadata."""

@@ -1,0 +1,95 @@
+"""Grouped-query attention: dense, or sparse over the blocks that an indexer picks."""
+
+from outcrop.kernels.memory import Array
+from outcrop.kernels.specs import (
+    AttentionInput,
+    AttentionSpec,
+    IndexCache,
+    IndexerInput,
+    IndexerSpec,
+    KvCache,
+    QkNorms,
+)
+from outcrop.memory.layout import Layout
+from outcrop.models.step import Step
+
+
+def _qk_norms(layout: Layout, prefix: str, head_dim: int) -> QkNorms:
+    return QkNorms(
+        query=layout.vector(f"{prefix}q_norm.weight", head_dim),
+        key=layout.vector(f"{prefix}k_norm.weight", head_dim),
+    )
+
+
+def _qkv_rows(prefix: str, spec: AttentionSpec) -> dict[str, int]:
+    return {f"{prefix}attn_{name}": rows for name, rows in zip("qkv", spec.widths, strict=True)}
+
+
+def _gate(spec: AttentionSpec, qkv: Array) -> Array | None:
+    """The first head's gate follows its query."""
+    return qkv.split(spec.head_dim, spec.head_dim)[1] if spec.gated else None
+
+
+class Attention:
+    def __init__(self, layout: Layout, prefix: str, width: int, spec: AttentionSpec, qk_norm: bool = False) -> None:
+        self._spec = spec
+        self._qkv = layout.linear(width, _qkv_rows(prefix, spec))
+        self._output = layout.linear(spec.heads * spec.head_dim, {f"{prefix}attn_output": width})
+        self._norms = _qk_norms(layout, f"{prefix}attn_", spec.head_dim) if qk_norm else None
+        pages, _ = layout.cache(spec.kv_heads, spec.head_dim)
+        self._cache = KvCache(pages, layout.kv_type)
+
+    def _project(self, step: Step, x: Array) -> AttentionInput:
+        return AttentionInput(self._spec, step.ops.matmul(x, self._qkv), self._norms, self._cache)
+
+    def store(self, step: Step, x: Array) -> None:
+        """Caches the keys and values, and attends to nothing."""
+        step.ops.store_kv(step.angles, self._project(step, x))
+
+    def __call__(self, step: Step, x: Array, out: Array) -> None:
+        ops = step.ops
+        inputs = self._project(step, x)
+        queries = ops.store_kv(step.angles, inputs)
+        attended = ops.attend(self._spec, self._cache, queries, _gate(self._spec, inputs.qkv))
+        ops.matmul(attended, self._output, out)
+
+
+class SparseAttention:
+    """The indexer has queries and keys of its own, which come from the same matmul. All queries and keys are normed."""
+
+    def __init__(self, layout: Layout, prefix: str, width: int, spec: AttentionSpec, indexer: IndexerSpec) -> None:
+        self._spec = spec
+        self._indexer = indexer
+        self._index_norms = _qk_norms(layout, f"{prefix}indexer.", indexer.head_dim)
+        self._index_cache = IndexCache(
+            keys=layout.index_keys(indexer.head_dim, indexer.block_tokens),
+            quant=layout.index_type,
+            open_block=layout.recurrent((indexer.block_tokens - 1) * indexer.head_dim),
+            context=layout.capacity.pool_tokens,
+        )
+        index_rows = {f"{prefix}indexer.{name}_proj": rows for name, rows in zip("qk", indexer.widths, strict=True)}
+        self._inputs = layout.linear(width, _qkv_rows(prefix, spec) | index_rows)
+        self._output = layout.linear(spec.heads * spec.head_dim, {f"{prefix}attn_output": width})
+        self._norms = _qk_norms(layout, f"{prefix}attn_", spec.head_dim)
+        pages, mirror = layout.cache(spec.kv_heads, spec.head_dim, indexer.block_tokens)
+        self._cache = KvCache(pages, layout.kv_type, mirror)
+
+    def _project(self, step: Step, x: Array) -> tuple[AttentionInput, IndexerInput]:
+        projected = step.ops.matmul(x, self._inputs)
+        qkv, index_qk = projected.split(sum(self._spec.widths), sum(self._indexer.widths))
+        return (
+            AttentionInput(self._spec, qkv, self._norms, self._cache),
+            IndexerInput(self._indexer, index_qk, self._index_norms, self._index_cache),
+        )
+
+    def store(self, step: Step, x: Array) -> None:
+        """Caches the keys and values and the indexer's keys, and attends to nothing."""
+        step.ops.store_indexed_kv(step.angles, *self._project(step, x))
+
+    def __call__(self, step: Step, x: Array, out: Array) -> None:
+        ops = step.ops
+        inputs, index_inputs = self._project(step, x)
+        queries, index_queries = ops.store_indexed_kv(step.angles, inputs, index_inputs)
+        picks = ops.pick_blocks(self._indexer, self._index_cache, index_queries)
+        attended = ops.attend(self._spec, self._cache, queries, _gate(self._spec, inputs.qkv), picks)
+        ops.matmul(attended, self._output, out)

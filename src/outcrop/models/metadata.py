@@ -1,0 +1,99 @@
+"""Reads the groups of keys that GGUF defines for all architectures. Each architecture asks for those that it has."""
+
+import math
+
+from outcrop.kernels.specs import AttentionSpec, DeltaNetSpec, RouterSpec
+from outcrop.memory.settings import Settings
+from outcrop.models.blocks.feed_forward import MoeSpec
+from outcrop.models.blocks.residual import StreamSpec
+from outcrop.models.blocks.rope import RopeSpec, Yarn
+
+# The kernels hold these in registers or shared memory.
+MAX_HEAD_DIM = 256
+MAX_DELTA_KEY_DIM = 1024
+MAX_EXPERTS = 1024
+MAX_TOP_K = 64
+
+
+def read_eps(settings: Settings) -> float:
+    return settings.real("attention.layer_norm_rms_epsilon")
+
+
+def read_stream(settings: Settings, gain: float = 1.0) -> StreamSpec:
+    return StreamSpec(settings.count("embedding_length"), read_eps(settings), gain)
+
+
+def read_attention(settings: Settings, gated: bool = False) -> AttentionSpec:
+    heads = settings.count("attention.head_count")
+    kv_heads = settings.count("attention.head_count_kv", heads)
+    settings.require(heads % kv_heads == 0, "its query heads do not divide among its key heads")
+    head_dim = settings.count("attention.key_length", settings.count("embedding_length") // heads, most=MAX_HEAD_DIM)
+    return AttentionSpec(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        scale=settings.real("attention.scale", head_dim**-0.5),
+        eps=read_eps(settings),
+        gated=gated,
+    )
+
+
+def read_rope(settings: Settings, head_dim: int, adjacent: bool = False) -> RopeSpec:
+    pairs = settings.count("rope.dimension_count", head_dim, least=2, most=head_dim) // 2
+    base = settings.real("rope.freq_base", 10000.0)
+    settings.require(base > 1, "rope.freq_base is not above 1")
+    scaling = settings.choice("rope.scaling.type", "linear", "yarn", "none")
+    factor = 1.0 if scaling == "none" else _read_rope_factor(settings)
+    yarn = None
+    gain = settings.real("rope.scaling.attn_factor", 1.0)
+    if scaling == "yarn":
+        yarn = Yarn(
+            trained_context=settings.count("rope.scaling.original_context_length", most=1 << 30),
+            beta_fast=settings.real("rope.scaling.yarn_beta_fast", 32.0),
+            beta_slow=settings.real("rope.scaling.yarn_beta_slow", 1.0),
+            truncate=bool(settings.count("rope.scaling.yarn_truncate", 1, least=0, most=1)),
+        )
+        gain *= settings.real("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return RopeSpec(pairs, base, adjacent, factor, yarn, gain)
+
+
+def _read_rope_factor(settings: Settings) -> float:
+    """Older files have another key for it, or write 0 for no scaling."""
+    older = settings.real("rope.scale_linear", 0, least=0)
+    factor = settings.real("rope.scaling.factor", older, least=0) or 1.0
+    settings.require(factor >= 1e-3, "its rope scaling factor is nearly 0")
+    return factor
+
+
+def read_moe(settings: Settings, shared: bool = False) -> MoeSpec:
+    experts = settings.count("expert_count", most=MAX_EXPERTS)
+    top_k = settings.count("expert_used_count", most=min(experts, MAX_TOP_K))
+    hidden_key = "expert_feed_forward_length" if "expert_feed_forward_length" in settings else "feed_forward_length"
+    return MoeSpec(
+        router=RouterSpec(experts, top_k),
+        hidden=settings.count(hidden_key),
+        shared_hidden=settings.count("expert_shared_feed_forward_length") if shared else None,
+    )
+
+
+def read_delta_net(settings: Settings, silu_gate: bool) -> DeltaNetSpec:
+    """GGUF stores a delta net's sizes under the keys of Mamba."""
+    value_heads = settings.count("ssm.time_step_rank")
+    value_cols = settings.count("ssm.inner_size")
+    settings.require(value_cols % value_heads == 0, "its delta net's width does not divide among its heads")
+    return DeltaNetSpec(
+        key_heads=settings.count("ssm.group_count"),
+        key_dim=settings.count("ssm.state_size", most=MAX_DELTA_KEY_DIM),
+        value_heads=value_heads,
+        value_dim=value_cols // value_heads,
+        conv_taps=settings.count("ssm.conv_kernel"),
+        silu_gate=silu_gate,
+        eps=read_eps(settings),
+    )
+
+
+def is_recurrent(settings: Settings, layer: int) -> bool:
+    """Whether this layer of a hybrid model has a delta net in place of attention."""
+    if "attention.recurrent_layers" in settings:
+        return bool(settings.counts("attention.recurrent_layers", layer + 1)[layer])
+    return (layer + 1) % settings.count("full_attention_interval") != 0

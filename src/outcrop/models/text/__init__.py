@@ -1,0 +1,1 @@
+"""One file for each architecture, under the name that GGUF gives it."""
