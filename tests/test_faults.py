@@ -63,7 +63,7 @@ def leftovers(folder):
     [
         "files.gguf:ModelFile read_into",
         "experts.disk:Disk read",
-        "engine.recorder:Recorder record",
+        "runner.recorder:Recorder record_step",
         "engine.window:Window advance",
         "engine.drafts:Drafter propose",
         "cache.archive:RamStore close",

@@ -10,8 +10,8 @@ from outcrop.config import Config
 from outcrop.engine.request import Progress, Token
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.planner import make_plan
-from outcrop.runner.devices import survey
-from outcrop.runner.recorder import Recorder
+from outcrop.runner.devices import imagine_gpu
+from outcrop.runner.recorder import Recorder, declare
 
 STEPS = [(40, 3), (1, 1), (3, 1), (1, 1)]
 
@@ -105,8 +105,9 @@ def test_no_room_for_conversations_is_said_once_if_it_was_chosen(caplog):
 @pytest.mark.parametrize("change", [{"kv": "int8"}, {"kv_resident": 1024}, {"spec": 0}], ids=str)
 def test_a_plan_that_just_overflows_advises_a_smaller_cache_or_no_drafts(change):
     def plan(gib, **options):
-        recorder = Recorder(file, config := Config(max_context=4096, vram_budget_gib=gib, prefill=1, **options))
-        hardware = survey(recorder, None, imagine=True)
+        config = Config(max_context=4096, vram_budget_gib=gib, prefill=1, **options)
+        backend, hardware = imagine_gpu(config, gib)
+        recorder = Recorder(declare(file, config), backend, hardware.threads)
         return make_plan(recorder.needs(), hardware, config)
 
     with ModelFile(path_of("qwen4exp+head")) as file:

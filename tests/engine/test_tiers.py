@@ -62,17 +62,17 @@ def check_tiers(runner):
     loaded = runner.loaded
     tiers = loaded.experts.tiers
     places = runner.expert_places()
-    for layer, slots, rams in zip(tiers.layers, places.slot.tolist(), places.ram.tolist(), strict=True):
-        assert sorted(r for r in rams if r >= 0) == list(range(tiers.ram_slots[layer.index]))
+    for layer, slots, rams in zip(tiers.layers, places.vram.tolist(), places.ram.tolist(), strict=True):
+        assert sorted(r for r in rams if r >= 0) == list(range(tiers.ram_frames[layer.index]))
         for expert, (slot, ram) in enumerate(zip(slots, rams, strict=True)):
-            copies = [(loaded.device, tiers.slot_address(layer, slot))] * (slot >= 0)
+            copies = [(loaded.device, tiers.vram_address(layer, slot))] * (slot >= 0)
             for device, address in copies + [(loaded.pool, tiers.ram_address(layer, ram))] * (ram >= 0):
                 for tensor, at in layer.sources:
                     stored, held = np.empty((2, size := tensor.nbytes // EXPERTS), np.uint8)
                     runner.layout.file.read_into(tensor, expert * size, stored)
                     device.read(address + at, held)
                     assert stored.tobytes() == held.tobytes()
-    return places.slot >= 0, places.ram >= 0
+    return places.vram >= 0, places.ram >= 0
 
 
 def agree(found, position):

@@ -109,7 +109,7 @@ def test_each_window_reads_the_experts_on_the_disk_once(caplog):
     with caplog.at_level(logging.INFO), serving(name, **options) as scheduler:
         answer, plan = Answer(scheduler, request), scheduler.loaded.plan
         assert answer.tokens == expected
-        direct = min(scheduler.loaded.disk._direct.values()) >= 0 and system.bytes_read()
+        direct = scheduler.loaded.disk.bypasses_page_cache and system.bytes_read()
     t = timings(answer)
     assert t.expert_disk_bytes == 2 * plan.needs.slot_bytes(plan.ssd_slots) > 0
     assert not direct or t.expert_disk_bytes <= t.os_read_bytes < 1.5 * t.expert_disk_bytes
@@ -144,7 +144,7 @@ def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
         runner, plan, prompt = scheduler.runner, scheduler.loaded.plan, TOKENS[:50]
         kept = plan.window_slots(50)
         answer = Answer(scheduler, greedy(prompt, 1), Token)
-        assert scheduler.loaded.loans.refill_bytes == 0 and scheduler.loaded.loans.slots == kept < plan.cache_slots
+        assert scheduler.loaded.loans.refill_bytes == 0 and scheduler.loaded.loans.frames == kept < plan.cache_slots
         answer.resume.set()
         assert answer.tokens == alone(greedy(prompt, 1))
         eventually(lambda: runner.slots_in_service == plan.cache_slots)
@@ -157,7 +157,7 @@ def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
 def test_vram_that_differs_from_the_plan_is_one_warning(lending, caplog):
     with serving(MODEL, prompt_cache=0, **lending) as scheduler:
         assert "in use" not in caplog.text
-        scheduler.loaded.gpu.first_free += GIB  # as if another program had taken that much
+        scheduler.loaded.device.first_free += GIB  # as if another program had taken that much
         for length in (41, 50):
             assert timings(Answer(scheduler, greedy(TOKENS[:length], 1))).expert_refill_bytes
     assert caplog.text.count("in use") == caplog.text.count("At a loan") == 1

@@ -97,8 +97,8 @@ def test_on_a_gpu_a_window_shows_as_lent(gpu):
         talker.restart(expert_cache=None, vram_budget_gib=(roomy.vram - roomy.needs.slot_bytes(40)) / 2**30)
         monitor, loans = talker.scheduler.monitor, talker.scheduler.loaded.loans
         talker.send(text(1, 50), until=lambda event: isinstance(event, Progress)).wait()
-        lent = monitor.plan.cache_slots - loans.slots
-        assert np.bincount(monitor.experts().ravel() >> 6)[:2].tolist() == [loans.slots, lent] and lent
+        lent = monitor.plan.cache_slots - loans.frames
+        assert np.bincount(monitor.experts().ravel() >> 6)[:2].tolist() == [loans.frames, lent] and lent
 
 
 def test_the_page_draws_it_all(serve, visit):

@@ -7,8 +7,9 @@ from queue import SimpleQueue
 from outcrop import system
 from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Event, Failed, Finished, Request, Timings, Token
-from outcrop.kernels.args import struct
-from outcrop.kernels.device import Device, Launch
+from outcrop.kernels import structs
+from outcrop.kernels.device import Device
+from outcrop.kernels.table import PROBE, Launch
 from outcrop.runner.loaded import LoadedModel
 from outcrop.runner.work import Cost
 from outcrop.sampling import Sampling
@@ -95,19 +96,19 @@ def _ceilings(loaded: LoadedModel) -> dict[str, float]:
     ram = loaded.device.allocate_shared(size)
     ram[:] = 7  # Untouched pages would all be the same page of zeros.
     ceilings = {"RAM": read_speed(loaded.pool, ram.ctypes.data, size, 16 * loaded.pool.threads)}
-    if loaded.gpu:
-        teams = 8 * loaded.gpu.processors
+    if loaded.plan.has_vram:
+        teams = 8 * loaded.device.capabilities.processors
         weights = loaded.layout.weights
         largest_size, address = max((weights.size, weights.base), (loaded.plan.arena, loaded.arena))
-        ceilings["VRAM"] = read_speed(loaded.gpu, address, min(largest_size, 4 * PROBE_BYTES), teams)
-        ceilings["PCIe"] = read_speed(loaded.gpu, ram.ctypes.data, size, teams)
+        ceilings["VRAM"] = read_speed(loaded.device, address, min(largest_size, 4 * PROBE_BYTES), teams)
+        ceilings["PCIe"] = read_speed(loaded.device, ram.ctypes.data, size, teams)
     return ceilings
 
 
 def read_speed(device: Device, address: int, size: int, teams: int) -> float:
     """Returns the best of a few tries, in GB/s."""
-    args = struct("Copy", source=address, target=device.allocate(1), bytes=size)
-    (program,) = device.prepare([[Launch("probe", args, (teams,))]])
+    args = structs.Copy(source=address, target=device.allocate(1), bytes=size)
+    (program,) = device.prepare([[Launch(PROBE, args, (teams,))]])
     times = []
     for _ in range(PROBE_REPEATS):
         start = time.perf_counter()

@@ -93,9 +93,7 @@ class EngineLoop:
                 file.check_unchanged()  # If the file was written to meanwhile, that explains any other error.
             runner = make_runner(loaded)
             opened.callback(runner.close)
-            copier = StateCopier(
-                loaded.layout, loaded.device, loaded.gpu, loaded.pool.threads, loaded.plan.prompt_cache
-            )
+            copier = StateCopier(loaded.layout, loaded.device, loaded.plan.prompt_cache)
             cache = PromptCache(copier, config)
             opened.callback(cache.close)
             loop = cls(loaded, runner, cache)

@@ -70,7 +70,7 @@ def cells(places: Places, lent: list[int]) -> NDArray[np.uint8]:
     `lent` is each layer's number of lent slots. The tables forget who had those, so they are shown with the layer's
     hottest experts in RAM, which will get them.
     """
-    tier = np.select([places.slot >= 0, places.ram >= 0], [VRAM, RAM], SSD)
+    tier = np.select([places.vram >= 0, places.ram >= 0], [VRAM, RAM], SSD)
     in_ram = tier == RAM
     rank = np.argsort(np.where(in_ram, -places.heat, np.inf), stable=True).argsort()
     tier[in_ram & (rank < np.array(lent)[:, None])] = LENT

@@ -34,7 +34,7 @@ class Lanes:
     ops: Ops
     cache_state: Array
     runtime: ExpertRuntime | None
-    stage_slots: int = 0  # A long step pulls experts to a stage of this size, which lies just below its buffers.
+    stage_frames: int = 0  # A long step pulls experts to a stage of this size, which lies just below its buffers.
     prefetched: Array | None = None  # In a window, it holds the addresses of the experts that were brought ahead.
 
     def moe(
@@ -56,7 +56,7 @@ class Lanes:
         if shared and shared_hidden:
             shared_out = self._overlapping_matmul(shared_hidden, shared.down, Activation.SWIGLU)
         outputs = lists.down(ops, layer, hidden)
-        if self.stage_slots:
+        if self.stage_frames:
             keep_count = dispatch.moves + VALUE_BYTES
             ops.emitter.move(keep_count, dispatch.keeps, teams_per_copy=16, at_once=16)
         args = structs.Combine(
@@ -144,8 +144,8 @@ class Lanes:
         return PULL_BY_COST
 
     def _tiers_args(self, tiers: Tiers, layer: Experts) -> structs.Tiers:
-        stage = self.ops.emitter.buffers.base - self.stage_slots * tiers.plan.needs.largest
-        return tiers.args(layer, stage, self.stage_slots, self.prefetched)
+        stage = self.ops.emitter.buffers.base - self.stage_frames * tiers.plan.needs.largest
+        return tiers.args(layer, stage, self.stage_frames, self.prefetched)
 
     def _bring_experts(self, layer: Experts, lists: WorkLists, dispatch: structs.Dispatch) -> None:
         """Records the reads from the disk and the pulls to the stage, which must end before the matmuls start."""
@@ -157,6 +157,6 @@ class Lanes:
                 teams = emitter.capabilities.processors
                 emitter.launches.append(disk.launch(layer, teams, lists.reads, lists.read_count))
             emitter.await_experts(waiting)
-        if self.stage_slots:
+        if self.stage_frames:
             emitter.move(dispatch.moves, dispatch.pulls, teams_per_copy=16, at_once=8)
             emitter.await_experts(waiting)

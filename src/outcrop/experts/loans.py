@@ -1,4 +1,4 @@
-"""The cache slots that prompts have borrowed, and their return to service."""
+"""The cache frames that prompts have borrowed, and their return to service."""
 
 import time
 from typing import NamedTuple
@@ -12,19 +12,19 @@ from outcrop.trace import Trace
 class Refill(NamedTuple):
     layer: int
     expert: int
-    slot: int  # It is counted within the layer.
-    ram_slot: int
+    frame: int  # It is counted within the layer.
+    ram_frame: int
 
 
 class Loans:
-    """Owns the number of slots in service. Only the runner's thread may change it, but any may read it.
+    """Owns the number of frames in service. Only the runner's thread may change it, but any may read it.
 
-    The slots in service are always the first ones. Lent slots come back one for each layer at a time, in three stages:
-    `choose` before a step, `send` while it runs, and `publish` after it.
+    The frames in service are always the first ones. Lent frames come back one for each layer at a time, in three
+    parts: `choose` before a step, `send` while it runs, and `publish` after it.
     """
 
     def __init__(self, tiers: Tiers, trace: Trace) -> None:
-        self.slots = tiers.plan.cache_slots
+        self.frames = tiers.plan.cache_slots
         self.refill_bytes = 0  # It counts all refills since loading.
         self._tiers = tiers
         self._trace = trace
@@ -34,31 +34,31 @@ class Loans:
 
     @property
     def outstanding(self) -> bool:
-        return self.slots < self._tiers.plan.cache_slots
+        return self.frames < self._tiers.plan.cache_slots
 
     def lend(self, kept: int) -> None:
-        self.slots = min(self.slots, kept)
+        self.frames = min(self.frames, kept)
 
     def choose(self) -> None:
-        """Picks for each layer the hottest expert that RAM has and VRAM lacks. A slot without one returns empty."""
+        """Picks for each layer the hottest expert that RAM has and VRAM lacks. A frame without one returns empty."""
         tiers = self._tiers
         layers = len(tiers.layers)
-        places = tiers.places(self.slots)
-        eligible = (places.slot == NOWHERE) & (places.ram != NOWHERE)
+        places = tiers.places(self.frames)
+        eligible = (places.vram == NOWHERE) & (places.ram != NOWHERE)
         hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
-        self._returning = range(self.slots, min(self.slots + layers, tiers.plan.cache_slots))
+        self._returning = range(self.frames, min(self.frames + layers, tiers.plan.cache_slots))
         for dealt in self._returning:
-            slot, layer = divmod(dealt, layers)
+            frame, layer = divmod(dealt, layers)
             expert = hottest[layer]
             if eligible[layer, expert] and tiers.cached(tiers.layers[layer]):
-                self._refills.append(Refill(layer, expert, slot, int(places.ram[layer, expert])))
+                self._refills.append(Refill(layer, expert, frame, int(places.ram[layer, expert])))
 
     def send(self) -> None:
         tiers = self._tiers
         self._send_time = time.perf_counter()
         for refill in self._refills:
             layer = tiers.layers[refill.layer]
-            tiers.send_to_vram(layer, refill.slot, refill.ram_slot)
+            tiers.send_to_vram(layer, refill.frame, refill.ram_frame)
             self.refill_bytes += layer.nbytes
 
     def publish(self) -> None:
@@ -66,12 +66,12 @@ class Loans:
         if not self._returning:
             return
         self._tiers.device.wait_for_sends()
-        places = self._tiers.places(self.slots)
-        for layer, expert, slot, ram_slot in self._refills:
-            if places.slot[layer, expert] == NOWHERE and places.ram[layer, expert] == ram_slot:
-                places.slot[layer, expert] = slot
-        self._tiers.set_slots(places.slot)
+        places = self._tiers.places(self.frames)
+        for layer, expert, frame, ram_frame in self._refills:
+            if places.vram[layer, expert] == NOWHERE and places.ram[layer, expert] == ram_frame:
+                places.vram[layer, expert] = frame
+        self._tiers.set_vram_frames(places.vram)
         self._trace.add("PCIe", "refill", self._send_time, experts=len(self._refills))
-        self.slots = self._returning.stop
+        self.frames = self._returning.stop
         self._returning = range(0)
         self._refills = []

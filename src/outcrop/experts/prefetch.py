@@ -40,10 +40,10 @@ class Prefetcher:
 
     def __call__(self, layer: Experts) -> Delivery:
         """A stage that is too small takes those from the disk first. The experts that it cannot take stay in RAM."""
-        ram_slots = self.places.ram[layer.index]
-        missing = np.flatnonzero(self.places.slot[layer.index] == NOWHERE)
-        on_disk = missing[ram_slots[missing] == NOWHERE].tolist()
-        in_ram = missing[ram_slots[missing] != NOWHERE].tolist()
+        ram_frames = self.places.ram[layer.index]
+        missing = np.flatnonzero(self.places.vram[layer.index] == NOWHERE)
+        on_disk = missing[ram_frames[missing] == NOWHERE].tolist()
+        in_ram = missing[ram_frames[missing] != NOWHERE].tolist()
 
         transit = self._transit_address(layer, len(on_disk))
         reads = [Read(transit + index * layer.nbytes, expert) for index, expert in enumerate(on_disk)]
@@ -60,7 +60,7 @@ class Prefetcher:
 
         arriving = self.disk.in_parallel(partial(self.disk.read, layer, ahead=True), reads)
         with self.trace.span("PCIe", f"layer {layer.index}", experts=len(staged)):
-            send((self.tiers.ram_address(layer, int(ram_slots[expert])), expert) for expert in staged[len(on_disk) :])
+            send((self.tiers.ram_address(layer, int(ram_frames[expert])), expert) for expert in staged[len(on_disk) :])
             if reads:
                 with self.trace.span("disk", f"layer {layer.index}", experts=len(reads)):
                     for arrived in arriving:
@@ -72,11 +72,11 @@ class Prefetcher:
         """The start of the RAM for this layer's experts from the disk. The layers take the areas in turn."""
         plan = self.tiers.plan
         areas = max(plan.transit.areas, 1)
-        area_slots = (plan.transit.slots - plan.transit.paused) // areas
-        if experts > area_slots:
-            raise AssertionError(f"{experts} experts are on the disk, and the plan has room for {area_slots}")
-        first_slot = plan.transit.paused + layer.index % areas * area_slots
-        return self.tiers.transit + first_slot * plan.needs.largest
+        area_frames = (plan.transit.slots - plan.transit.paused) // areas
+        if experts > area_frames:
+            raise AssertionError(f"{experts} experts are on the disk, and the plan has room for {area_frames}")
+        first_frame = plan.transit.paused + layer.index % areas * area_frames
+        return self.tiers.transit + first_frame * plan.needs.largest
 
     def _stage_address(self, layer: Experts) -> int:
         """The layers take the stages in turn."""

@@ -1,4 +1,7 @@
-"""The experts in VRAM and in RAM. Python fills both and their tables; then the dispatch kernel keeps them."""
+"""The experts in VRAM and in RAM. Python fills both and their tables; then the dispatch kernel keeps them.
+
+A frame is the room for one expert. VRAM's frames are dealt to the layers in turn, so the last of all are adjacent.
+"""
 
 import logging
 from bisect import bisect_right
@@ -32,18 +35,18 @@ COST_CLASS_ROWS = (1, 2, SHORT_STEP_ROWS + 1)
 
 @dataclass(frozen=True)
 class Places:
-    """The tables at one moment. Each is [layer, expert], and slots are counted within their layer."""
+    """The tables at one moment. Each is [layer, expert], and frames are counted within their layer."""
 
-    slot: NDArray[np.int32]  # The expert's slot in VRAM, or NOWHERE.
-    ram: NDArray[np.int32]  # Its slot in RAM, or NOWHERE.
+    vram: NDArray[np.int32]  # The expert's frame in VRAM, or NOWHERE.
+    ram: NDArray[np.int32]  # Its frame in RAM, or NOWHERE.
     heat: NDArray[np.float32]  # A count of its uses that fades.
 
 
 class Tiers:
     """Owns the RAM that holds experts, and the tables on the device that say where each expert is.
 
-    The slots in VRAM lie at the start of the arena. While a step runs the tables belong to its dispatch kernels, so the
-    runner's thread reads and writes them only between steps. Any thread may ask for an address.
+    The frames in VRAM lie at the start of the arena. While a step runs the tables belong to its dispatch kernels, so
+    the runner's thread reads and writes them only between steps. Any thread may ask for an address.
     """
 
     def __init__(self, layers: list[Experts], plan: Plan, device: Device, arena: int, deterministic: bool) -> None:
@@ -63,8 +66,8 @@ class Tiers:
         tables.base = device.allocate(tables.size)
 
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
-        self.ram_slots = [layer.count - plan.needs.share(plan.unbacked, layer.index) for layer in layers]
-        self._ram = [system.allocate(self.ram_slots[layer.index] * layer.nbytes + SLACK) for layer in layers]
+        self.ram_frames = [layer.count - plan.needs.share(plan.unbacked, layer.index) for layer in layers]
+        self._ram = [system.allocate(self.ram_frames[layer.index] * layer.nbytes + SLACK) for layer in layers]
         self.pinned = [False] * len(layers)
 
     def cached(self, layer: Experts) -> bool:
@@ -73,34 +76,34 @@ class Tiers:
             return self.pinned[layer.index]
         return self.device.capabilities.has_vram
 
-    def slot_address(self, layer: Experts, slot: int) -> int:
-        return self.arena + self.plan.needs.slot_bytes(slot * len(self.layers) + layer.index)
+    def vram_address(self, layer: Experts, frame: int) -> int:
+        return self.arena + self.plan.needs.slot_bytes(frame * len(self.layers) + layer.index)
 
-    def ram_address(self, layer: Experts, slot: int) -> int:
-        return self._ram[layer.index].ctypes.data + slot * layer.nbytes
+    def ram_address(self, layer: Experts, frame: int) -> int:
+        return self._ram[layer.index].ctypes.data + frame * layer.nbytes
 
-    def send_to_vram(self, layer: Experts, slot: int, ram_slot: int) -> None:
+    def send_to_vram(self, layer: Experts, frame: int, ram_frame: int) -> None:
         """The copy is complete after the device's `wait_for_sends`."""
-        self.device.send(self.slot_address(layer, slot), self.ram_address(layer, ram_slot), layer.nbytes)
+        self.device.send(self.vram_address(layer, frame), self.ram_address(layer, ram_frame), layer.nbytes)
 
     def cost(self, layer: Experts, rows: int) -> Array:
         """The place of the layer's measured times, for steps of that size."""
         cost_class = bisect_right(COST_CLASS_ROWS, rows) - 1
         return self._costs.at((cost_class * len(self.layers) + layer.index) * structs.Cost.dtype.itemsize)
 
-    def args(self, layer: Experts, stage: int, stage_slots: int, prefetched: Array | None) -> structs.Tiers:
+    def args(self, layer: Experts, stage: int, stage_frames: int, prefetched: Array | None) -> structs.Tiers:
         """Describes one layer to the dispatch kernel. It must be called after `fill`."""
         row = self._places.at(4 * layer.index * layer.count)
         return structs.Tiers(
             layer=layer.index,
             layers=len(self.layers),
             bytes=layer.nbytes,
-            slots=self.slot_address(layer, 0),
+            slots=self.vram_address(layer, 0),
             slot_stride=self.plan.needs.slot_bytes(len(self.layers)),
             stage=stage,
-            stage_slots=stage_slots,
+            stage_slots=stage_frames,
             ram=self.ram_address(layer, 0),
-            ram_slots=self.ram_slots[layer.index],
+            ram_slots=self.ram_frames[layer.index],
             transit=self.transit,
             transit_slots=self.plan.transit_bytes // layer.nbytes,
             slot_of=row,
@@ -111,18 +114,18 @@ class Tiers:
             pinned=self.pinned[layer.index],
         )
 
-    def places(self, slots_in_service: int) -> Places:
-        """An expert whose slot is lent counts as not being in VRAM."""
+    def places(self, frames_in_service: int) -> Places:
+        """An expert whose frame is lent counts as not being in VRAM."""
         tables = np.empty((3, *self.shape), np.int32)
         self.device.read(self._places.address, tables)
-        slot_of, ram_of, heat = tables
+        frame_of, ram_of, heat = tables
         layers = len(self.layers)
-        dealt = slot_of * layers + np.arange(layers)[:, None]
-        slot_of[dealt >= slots_in_service] = NOWHERE
-        return Places(slot_of, ram_of, heat.view(np.float32))
+        dealt = frame_of * layers + np.arange(layers)[:, None]
+        frame_of[dealt >= frames_in_service] = NOWHERE
+        return Places(frame_of, ram_of, heat.view(np.float32))
 
-    def set_slots(self, slot_of: NDArray[np.int32]) -> None:
-        self.device.write(self._places.address, slot_of)
+    def set_vram_frames(self, frame_of: NDArray[np.int32]) -> None:
+        self.device.write(self._places.address, frame_of)
 
     def fill(self, disk: Disk, heat: NDArray[np.float32], advance: Callable[[int], None]) -> None:
         """Reads the experts, and writes the tables. `advance` is told of the bytes that have been read."""
@@ -133,29 +136,29 @@ class Tiers:
         if self.device.capabilities.has_vram:
             self._pin()  # Pages that are already filled pin many times faster.
             self._send_copies(places)
-        self.device.write(self._places.address, np.stack([places.slot, places.ram, heat.view(np.int32)]))
+        self.device.write(self._places.address, np.stack([places.vram, places.ram, heat.view(np.int32)]))
         self._guess_costs()
 
     def _place(self, layer: Experts, places: Places) -> None:
-        """The hottest experts get the slots that are lent last. If RAM is short, it holds no copies of those."""
+        """The hottest experts get the frames that are lent last. If RAM is short, it holds no copies of those."""
         plan = self.plan
         hottest_first = np.argsort(-places.heat[layer.index], kind="stable")
         in_vram = hottest_first[: plan.needs.share(plan.cache_slots, layer.index)]
         only_in_vram = plan.needs.share(min(plan.unbacked, plan.cache_slots), layer.index)
-        in_ram = np.sort(hottest_first[only_in_vram : only_in_vram + self.ram_slots[layer.index]])
-        places.slot[layer.index, in_vram] = np.arange(len(in_vram))
+        in_ram = np.sort(hottest_first[only_in_vram : only_in_vram + self.ram_frames[layer.index]])
+        places.vram[layer.index, in_vram] = np.arange(len(in_vram))
         places.ram[layer.index, in_ram] = np.arange(len(in_ram))
 
     def _read_layer(self, disk: Disk, layer: Experts, places: Places, advance: Callable[[int], None]) -> None:
         keep = not self.plan.transit.slots  # A model that fits in memory starts from the page cache next time.
         to_ram = []
         to_vram = []
-        both_places = zip(places.slot[layer.index].tolist(), places.ram[layer.index].tolist(), strict=True)
-        for expert, (slot, ram_slot) in enumerate(both_places):
-            if ram_slot != NOWHERE:
-                to_ram.append(Read(self.ram_address(layer, ram_slot), expert))
-            elif slot != NOWHERE:
-                to_vram.append(Read(self.slot_address(layer, slot), expert))
+        both_places = zip(places.vram[layer.index].tolist(), places.ram[layer.index].tolist(), strict=True)
+        for expert, (frame, ram_frame) in enumerate(both_places):
+            if ram_frame != NOWHERE:
+                to_ram.append(Read(self.ram_address(layer, ram_frame), expert))
+            elif frame != NOWHERE:
+                to_vram.append(Read(self.vram_address(layer, frame), expert))
         for done in disk.in_parallel(partial(disk.read, layer, keep=keep), to_ram):
             advance(len(done) * layer.nbytes)
         for done in disk.in_parallel(partial(self._read_to_vram, disk, layer, keep), to_vram):
@@ -170,10 +173,10 @@ class Tiers:
         return reads
 
     def _send_copies(self, places: Places) -> None:
-        """Fills the slots in VRAM whose experts are in RAM too."""
-        for layer, slots, ram_slots in zip(self.layers, places.slot, places.ram, strict=True):
-            for expert in np.flatnonzero((slots != NOWHERE) & (ram_slots != NOWHERE)):
-                self.send_to_vram(layer, int(slots[expert]), int(ram_slots[expert]))
+        """Fills the frames in VRAM whose experts are in RAM too."""
+        for layer, frames, ram_frames in zip(self.layers, places.vram, places.ram, strict=True):
+            for expert in np.flatnonzero((frames != NOWHERE) & (ram_frames != NOWHERE)):
+                self.send_to_vram(layer, int(frames[expert]), int(ram_frames[expert]))
         self.device.wait_for_sends()
 
     def _guess_costs(self) -> None:

@@ -416,10 +416,7 @@ def _rope_args(rope: Rope) -> structs.Rope:
     )
 
 
-# OLD: until memory/layout.py and engine/ have moved.
+# OLD: until memory/layout.py has moved.
 from outcrop.kernels.constants import Constants as Constants  # noqa: E402
-from outcrop.kernels.emitter import SHORT_STEP_ROWS  # noqa: E402
 from outcrop.kernels.specs import KvMirror as KvMirror  # noqa: E402
 from outcrop.kernels.specs import cached_bytes as cached_bytes  # noqa: E402
-
-THIN_ROWS = SHORT_STEP_ROWS

@@ -19,18 +19,17 @@ Addresses = NDArray[np.int64]
 
 
 class StateCopier:
-    def __init__(self, layout: Layout, device: Device, gpu: Device | None, threads: int, ram_bytes: int) -> None:
+    def __init__(self, layout: Layout, device: Device, ram_bytes: int) -> None:
         self.layout = layout
         self._device = device
-        self._gpu = gpu
         self.device_name = device.name
-        self.on_gpu = gpu is not None
+        self.on_gpu = device.capabilities.has_vram
         try:
             self.ram = system.allocate(ram_bytes)
         except (OSError, OverflowError):
             log.warning("The system refused the prompt cache's RAM, so only slots are reused. Lower --cache-ram.")
             self.ram = system.allocate(0)
-        self.direct = not gpu or not len(self.ram) or gpu.pin(self.ram)  # kernels can reach that RAM
+        self.direct = not len(self.ram) or device.pin(self.ram)  # kernels can reach that RAM
         if not self.direct:
             log.warning("The prompt cache's RAM cannot be pinned, so it is slower. A lower --cache-ram may help.")
         self._bases = np.array([cache.address for cache, _ in layout.paged], np.int64)
@@ -38,7 +37,8 @@ class StateCopier:
         shared = device.allocate_shared(16 + BATCH * structs.Copy.dtype.itemsize)
         self._count, self._copies = shared[:4].view(np.int32), shared[16:].view(np.int64).reshape(BATCH, 3)
         args = structs.Move(size=shared.ctypes.data, copies=self._copies.ctypes.data)
-        grid = (2, 2 * gpu.capabilities.processors) if gpu else (1, 4 * threads)
+        processors = device.capabilities.processors
+        grid = (2, 2 * processors) if self.on_gpu else (1, 4 * processors)
         (self._program,) = device.prepare([[Launch(table.MOVE, args, grid)]])
 
     def pages(self, pages: Sequence[int]) -> Addresses:
@@ -63,14 +63,13 @@ class StateCopier:
 
     def fetch_state(self, source: int, target: int) -> None:
         """To RAM. On a GPU it runs beside the next step, and is complete after `wait`."""
-        if self._gpu and self.direct:
-            self._gpu.fetch(target, source, self.layout.state_bytes)
+        if self.on_gpu and self.direct:
+            self._device.fetch(target, source, self.layout.state_bytes)
         else:
             self.copy_state(source, target)
 
     def wait(self) -> None:
-        if self._gpu:
-            self._gpu.wait_for_fetches()
+        self._device.wait_for_fetches()
 
     def _unpinned(self, address: int, size: int) -> Bytes | None:
         offset = address - self.ram.ctypes.data

@@ -34,7 +34,7 @@ class Launcher:
         self._name = name
         self._began = time.perf_counter()
         self._rows, self._samples = self._buffers.write_batch(items, program.recording.tables)
-        self._buffers.write_cache_state(loans.slots if loans else 0, freeze_experts)
+        self._buffers.write_cache_state(loans.frames if loans else 0, freeze_experts)
         self._described = time.perf_counter()
         self._loaded.pool.expect_requests(loans is not None)
         self._loaded.device.start(program.prepared)

@@ -63,10 +63,6 @@ class LoadedModel:
     resources: ExitStack
 
     @property
-    def gpu(self) -> Device | None:  # OLD
-        return self.device if self.plan.has_vram else None
-
-    @property
     def threads(self) -> int:
         """Beside a GPU, one more thread launches the steps."""
         return self.pool.threads + 1 if self.plan.has_vram else self.pool.threads

@@ -85,11 +85,11 @@ class Recorder:
         return CpuLane(self.layout.experts, rows, self._pool_threads, self.config.deterministic)
 
     def record_step(
-        self, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None, stage_slots: int = 0
+        self, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None, stage_frames: int = 0
     ) -> Recording:
         """A whole step, from the tokens' embeddings to the sampled tokens."""
         uploaded = self._upload(rows, scratch, buffers)
-        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts, stage_slots), buffers.rows_of)
+        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames), buffers.rows_of)
         x = self.model.embedding(step)
         self.model.run(step, x, self.model.layers)
         logits = self._sample(step, x, uploaded, buffers)

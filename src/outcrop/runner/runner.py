@@ -113,9 +113,9 @@ class Runner:
     def _lend_all_but(self, kept_slots: int) -> int:
         """Returns the size of the expert slots that this takes out of service."""
         loans = self._loaded.loans
-        if not loans or kept_slots >= loans.slots:
+        if not loans or kept_slots >= loans.frames:
             return 0
-        lent_bytes = self._loaded.plan.needs.between(kept_slots, loans.slots)
+        lent_bytes = self._loaded.plan.needs.between(kept_slots, loans.frames)
         loans.lend(kept_slots)
         self._loaded.audit.check_vram("At a loan")
         return lent_bytes
@@ -124,7 +124,7 @@ class Runner:
     def slots_in_service(self) -> int:
         """How many of the GPU's expert slots are not lent."""
         loans = self._loaded.loans
-        return loans.slots if loans else 0
+        return loans.frames if loans else 0
 
     @property
     def can_refill(self) -> bool:
