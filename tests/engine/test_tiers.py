@@ -13,6 +13,7 @@ from support.steps import Talk, running
 
 from outcrop.kernels.device import OutOfMemoryError
 from outcrop.memory.plan import arrange
+from outcrop.memory.plan.plan import Transit, Window
 from outcrop.runner.work import Refill, WindowTurn
 
 NAME, LAYERS, EXPERTS = "qwen4exp-small", 4, 16  # its rows are too odd for tensor cores, so every path is exact
@@ -40,10 +41,10 @@ def planned(gpu, monkeypatch):
                 max(bucket.buffers for bucket in made.buckets),
                 stage * needs.largest * (device == "cuda"),
             )
-            window = arrange.Window(96, base + EXPERTS * needs.largest, stages, stage_bytes, in_ram)
+            window = Window(96, base + EXPERTS * needs.largest, stages, stage_bytes, in_ram)
             buckets = [replace(b, slots=cached if b.rows <= 32 else kept) for b in made.buckets]
             absent = -(-unbacked // LAYERS) - kept // LAYERS
-            transit = arrange.Transit(3 * absent, absent, 2) if unbacked > kept else arrange.Transit()
+            transit = Transit(3 * absent, absent, 2) if unbacked > kept else Transit()
             arena = (needs.slot_bytes(kept) + window.loan(needs, 96) + needs.between(kept, cached)) // 256 * 256 + 256
             made = replace(made, arena=arena, buckets=tuple(buckets), window=window, unbacked=unbacked, transit=transit)
             monkeypatch.setattr(type(made), "window_slots", lambda *_: kept)
