@@ -23,7 +23,7 @@ add_compile_options(-O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-st
 find_package(Threads REQUIRED)
 
 set(CPU src/outcrop/kernels/cpu)
-add_library(outcrop_cpu MODULE ${CPU}/pool.cpp)
+add_library(outcrop_cpu MODULE ${CPU}/pool.cpp ${CPU}/disk.cpp)
 target_link_libraries(outcrop_cpu PRIVATE Threads::Threads)
 
 # The kernels, once per instruction set. The pool picks one at run time.

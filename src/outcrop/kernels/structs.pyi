@@ -70,6 +70,27 @@ class Norm(_Struct):
     gain: float
     eps: float
 
+class GatedNorm(_Struct):
+    size: _Pointer
+    x: _View
+    gate: _View
+    weight: _Pointer
+    cols: int
+    silu: int
+    eps: float
+
+class NgramGate(_Struct):
+    size: _Pointer
+    x: _View
+    key: _View
+    value: _View
+    out: _View
+    key_norm: _Pointer
+    query_norm: _Pointer
+    out_norm: _Pointer
+    cols: int
+    eps: float
+
 class HyperMix(_Struct):
     size: _Pointer
     normed: _View
@@ -85,27 +106,6 @@ class Hyper(_Struct):
     out: _View
     rank: int
     down_rows: int
-
-class NgramGate(_Struct):
-    size: _Pointer
-    x: _View
-    key: _View
-    value: _View
-    out: _View
-    key_norm: _Pointer
-    query_norm: _Pointer
-    out_norm: _Pointer
-    cols: int
-    eps: float
-
-class GatedNorm(_Struct):
-    size: _Pointer
-    x: _View
-    gate: _View
-    weight: _Pointer
-    cols: int
-    silu: int
-    eps: float
 
 class Conv(_Struct):
     batch: _Field[Batch, Batch | None]

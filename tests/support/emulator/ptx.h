@@ -40,75 +40,110 @@ static struct {
     u32 x, y, z;
 } threadIdx, blockIdx, blockDim, gridDim;
 
-enum State { READY, AT_WARP, AT_BLOCK, DONE };
+// ---- Threads
+
+enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE, STATES };
+
+// One thread of the block that is running.
 static struct Fiber {
     void* stack_pointer;
     State state;
-    int turn;
+    // Lanes exchange values through these. Two buffers take turns, since a lane may go on to its next exchange before
+    // the others have read its last.
     alignas(16) u32 offered[2][8];
-    std::vector<std::pair<void*, const void*>> copies;
-    size_t grouped, older;  // how many of the copies are in groups, and in all groups but the last
+    int turn;
+    std::vector<std::pair<void*, const void*>> copies;  // Those that have not landed, as target and source.
+    size_t committed;                                   // How many of them are in groups.
+    size_t older;                                       // How many are in all groups but the last.
     alignas(16) u8 stack[1 << 15];
 } fibers[1024];
-static void *scheduler, *arguments;
+
+static void* scheduler_stack_pointer;
 static void (*kernel)(void*);
+static void* arguments;
 alignas(16) static u8 shared_memory[256 << 10];
 
+// Saves the registers that a call must preserve on this stack, and goes on from another stack that was left so.
+constexpr int SAVED_REGISTERS = 6;
 extern "C" void switch_fiber(void** save, void* load);
 asm(".hidden switch_fiber; switch_fiber: push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15;"
     "mov %rsp, (%rdi); mov %rsi, %rsp; pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx; ret");
 
 static void suspend(State state) {
     fibers[threadIdx.x].state = state;
-    switch_fiber(&fibers[threadIdx.x].stack_pointer, scheduler);
+    switch_fiber(&fibers[threadIdx.x].stack_pointer, scheduler_stack_pointer);
 }
 
-static void fiber_main() { kernel(arguments), suspend(DONE); }
+static void fiber_main() {
+    kernel(arguments);
+    suspend(DONE);
+}
 
-// Returns whether the warp stopped at a block's barrier.
-static bool run_warp(int first) {
+// Lays out the stack so that switch_fiber() returns into fiber_main().
+static void reset(Fiber& fiber) {
+    void** top = (void**)(fiber.stack + sizeof fiber.stack) - 2;
+    *top = (void*)fiber_main;
+    fiber.stack_pointer = top - SAVED_REGISTERS;
+    fiber.state = READY;
+    fiber.turn = 0;
+    fiber.copies.clear();
+    fiber.committed = 0;
+    fiber.older = 0;
+}
+
+// Runs a warp until it ends or reaches a barrier of the block, and returns whether it was the latter.
+static bool run_warp(int first_thread) {
     for (;;) {
-        int counts[4] = {};
-        for (int t = first + 31; t >= first; t--) {
-            if (fibers[t].state != DONE) threadIdx.x = t, switch_fiber(&scheduler, fibers[t].stack_pointer);
+        int counts[STATES] = {};
+        for (int t = first_thread + 31; t >= first_thread; t--) {
+            if (fibers[t].state != DONE) {
+                threadIdx.x = t;
+                switch_fiber(&scheduler_stack_pointer, fibers[t].stack_pointer);
+            }
             counts[fibers[t].state]++;
         }
-        if (!counts[AT_WARP]) return counts[AT_BLOCK];
-        CHECK(counts[AT_WARP] == 32);
+        if (counts[AT_WARP_BARRIER] == 0) return counts[AT_BLOCK_BARRIER] > 0;
+        CHECK(counts[AT_WARP_BARRIER] == 32);
     }
 }
 
+// Blocks run one at a time, the last first. From one barrier to the next, warps run first to last and last to first in
+// turn, so that a missing barrier shows whichever way its data flows.
 extern "C" __attribute__((visibility("default"))) void launch(void (*entry)(void*), void* args, u32 x, u32 y, u32 z,
                                                               u32 threads, u32 shared) {
-    kernel = entry, arguments = args, gridDim = {x, y, z}, blockDim = {threads, 1, 1};
+    constexpr int GUARD_BYTES = 4096;
+    kernel = entry;
+    arguments = args;
+    gridDim = {x, y, z};
+    blockDim = {threads, 1, 1};
     for (u32 block = x * y * z; block--;) {
         blockIdx = {block % x, block / x % y, block / x / y};
-        memset(shared_memory, 0xff, shared + 4096);
-        for (u32 t = 0; t < threads; t++) {
-            void** top = (void**)(fibers[t].stack + sizeof fibers[t].stack) - 2;
-            *top = (void*)fiber_main;
-            fibers[t].stack_pointer = top - 6, fibers[t].state = READY, fibers[t].turn = 0, fibers[t].copies.clear();
-            fibers[t].grouped = fibers[t].older = 0;
-        }
-        for (int pass = block, waiting = 1; waiting; pass++) {
-            waiting = 0;
+        memset(shared_memory, 0xff, shared + GUARD_BYTES);
+        for (u32 t = 0; t < threads; t++) reset(fibers[t]);
+        bool waiting = true;
+        for (int pass = block; waiting; pass++) {
+            waiting = false;
             for (u32 t = 0; t < threads; t += 32) waiting |= run_warp(pass % 2 ? t : threads - 32 - t);
         }
-        for (u32 i = shared; i < shared + 4096; i++) CHECK(shared_memory[i] == 0xff);
+        for (u32 i = shared; i < shared + GUARD_BYTES; i++) CHECK(shared_memory[i] == 0xff);
     }
 }
 
-// Every lane offers a value; the result gives any lane's.
+// Every lane of the warp offers a value. The result is a function that gives any lane's.
 template <class T>
 auto offer(T value) {
-    int turn = fibers[threadIdx.x].turn ^= 1;
-    memcpy(fibers[threadIdx.x].offered[turn], &value, sizeof value);
-    suspend(AT_WARP);
+    Fiber& self = fibers[threadIdx.x];
+    self.turn ^= 1;
+    int turn = self.turn;
+    memcpy(self.offered[turn], &value, sizeof value);
+    suspend(AT_WARP_BARRIER);
     return [=](int lane) { return *(const T*)fibers[threadIdx.x / 32 * 32 + lane].offered[turn]; };
 }
 
-FN void __syncthreads() { suspend(AT_BLOCK); }
-FN void __syncwarp() { suspend(AT_WARP); }
+// ---- CUDA's built-ins
+
+FN void __syncthreads() { suspend(AT_BLOCK_BARRIER); }
+FN void __syncwarp() { suspend(AT_WARP_BARRIER); }
 FN void __threadfence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 FN void __threadfence_system() { __threadfence(); }
 template <class T>
@@ -145,7 +180,7 @@ FN bool __syncthreads_or(bool x) {
     __syncthreads();
     return any;
 }
-FN int atomicAdd(int* p, int n) { return (*p += n) - n; }
+FN int atomicAdd(int* p, int n) { return std::exchange(*p, *p + n); }
 FN u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 FN float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
 FN int __popc(u32 x) { return __builtin_popcount(x); }
@@ -158,6 +193,8 @@ FN u32 __byte_perm(u32 low, u32 high, u32 which) {
     for (int i = 0; i < 4; i++) picked |= (u32)((low | (u64)high << 32) >> 8 * (which >> 4 * i & 7) & 255) << 8 * i;
     return picked;
 }
+
+// ---- The functions of kernels/cuda/ptx.h, which explains them
 
 FN u8* dynamic_shared() { return shared_memory; }
 FN u32 shared_offset(const void* shared) { return (u64)shared; }
@@ -174,17 +211,23 @@ FN void copy_async(void* shared, const void* global) {
 
 FN void commit_copies() {
     Fiber& self = fibers[threadIdx.x];
-    self.older = std::exchange(self.grouped, self.copies.size());
+    self.older = self.committed;
+    self.committed = self.copies.size();
 }
 
 FN void wait_older_copies() {
     Fiber& self = fibers[threadIdx.x];
     for (size_t i = 0; i < self.older; i++) memcpy(self.copies[i].first, self.copies[i].second, 16);
     self.copies.erase(self.copies.begin(), self.copies.begin() + self.older);
-    self.grouped -= std::exchange(self.older, 0);
+    self.committed -= self.older;
+    self.older = 0;
 }
 
-FN void wait_copies() { commit_copies(), commit_copies(), wait_older_copies(); }
+FN void wait_copies() {
+    commit_copies();
+    commit_copies();  // This empty group makes all the copies older ones.
+    wait_older_copies();
+}
 
 FN float half_to_float(u16 h) { return _cvtsh_ss(h); }
 FN u16 float_to_half(float x) { return _cvtss_sh(x, 0); }

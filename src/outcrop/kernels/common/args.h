@@ -1,32 +1,49 @@
-// The arguments of every kernel, and the records that they share with Python.
-// kernels/args.py reads this file: keep to plain fields, and to one line for anything with parentheses.
+// The arguments of every kernel, and the records that the kernels share with Python.
+//
+// kernels/args.py reads this file. Inside a struct, keep to plain fields, and to one line for each method.
+//
+// A step is recorded once for a bucket of row counts, so most kernels are launched for more rows than are in use. They
+// read the true count from `size`, and a team whose row lies beyond it does nothing.
 #pragma once
 
-constexpr int PAGE = 64;  // tokens per KV page
+constexpr int PAGE = 64;  // Tokens in a page of the KV cache.
 
-struct View {  // rows of floats
+// Sizes that Python needs for its launches. Each is used or checked where its layout is defined.
+constexpr int DISPATCH_FIXED_BYTES = 64;     // Shared memory for dispatch.
+constexpr int DISPATCH_EXPERT_BYTES = 52;    // It needs this much more for each expert.
+constexpr int INDEX_PICKS_BYTES = 4112;      // Shared memory for index_picks.
+constexpr int READ_SCRATCH_BYTES = 1060864;  // Shared memory for read_experts.
+constexpr int CPU_INPUT_GROUP_BYTES = 44;    // 32 inputs, as the CPU packs them for quantised weights.
+constexpr int CPU_TILE_ROWS = 16;            // Rows of weights that the CPU takes at a time.
+constexpr int CPU_TILE_TOKENS = 128;         // Tokens that meet them. This many packed rows stay in a core's L2 cache.
+
+// A matrix of floats whose rows are `stride` floats apart. An optional one is absent if it has no data.
+struct View {
     float* data;
     i64 stride;
     FN float* operator[](i64 row) const { return data + row * stride; }
+    FN explicit operator bool() const { return data; }
 };
 
-// One token of a step. A sequence's rows are adjacent.
+// One token of a step. The rows of one sequence are adjacent.
 struct Row {
     int position, sequence;
-    int first, count;         // its sequence's rows in this step
-    int state_in, state_out;  // recurrent state slots; state_in is -1 at the start of a sequence
-    i64 mark;                 // unless 0, the state after this row is also stored this many floats from state_out
+    int first, count;         // The rows that its sequence has in this step.
+    int state_in, state_out;  // Slots of recurrent state. state_in is -1 at the start of a sequence.
+    i64 mark;  // Unless it is 0, the state after this row is also stored this many floats from state_out.
 };
 
+// A cell is a token's place in the KV pool: its page times PAGE, plus its place in that page.
 struct Batch {
-    const int* size;  // rows in use; a step is recorded for a bucket of sizes
+    const int* size;
     const Row* rows;
-    const Row* sequences;  // each one's first row; count is 0 for an absent one
-    const int* pages;
+    const Row* sequences;  // The first row of each. An absent sequence has a count of 0.
+    const int* pages;      // [sequence, page_stride]: the page tables.
     int page_stride;
     FN i64 cell(int seq, int at) const { return (i64)pages[seq * page_stride + at / PAGE] * PAGE + at % PAGE; }
 };
 
+// Both addresses are multiples of 16, and the copy is rounded up to a multiple of 16 bytes.
 struct Copy {
     const u8* source;
     u8* target;
@@ -37,41 +54,37 @@ struct Copy {
 
 struct Unpack {
     const int* size;
-    const u8* source;  // packed rows, `cols` values each
+    const u8* source;  // Quantised rows of `cols` values each.
     const u8* codebooks;
     View out;
     int cols;
     float gain;
 };
 
-struct Gather {
+struct Gather {  // out[row] = x[index[row]]
     const int* size;
     const int* index;
     View x, out;
     int cols;
 };
 
+// x += gain * addend, in place, and then out = rms_norm(x) * weight. Either part is optional. A row of x is `streams`
+// runs of `cols` values, which are normed apart. With `inject`, each stream takes its own gain from there.
 struct Norm {
     const int* size;
-    View x, addend, inject, out;  // x += gain * delta, weighted by inject if there is one; out = rms(x) * weight
+    View x, addend, inject, out;
     const float* weight;
     int cols, streams;
     float gain, eps;
 };
 
-struct HyperMix {
+struct GatedNorm {  // x = rms_norm(x) * weight * sigmoid(gate), for each head of `cols` values.
     const int* size;
-    View normed, gate, out;
-    int cols, streams;
-};
-
-constexpr int HYPER_DOWN_ROWS = 10, HYPER_UP_COLS = 20;  // for each block of hyper_down, and of hyper_up
-
-struct Hyper {  // a norm of 4 streams, the low-rank product of that, and the mix
-    Norm norm;  // its `out` is scratch: for each stream the product's terms, the norm's scale, and the gain of `delta`
-    const u8 *down, *up;
-    View out;
-    int rank, down_rows;  // of `down`; those past the rank go to `inject`
+    View x, gate;
+    const float* weight;
+    int cols;
+    int silu;  // The gate goes through SiLU instead.
+    float eps;
 };
 
 struct NgramGate {
@@ -82,28 +95,44 @@ struct NgramGate {
     float eps;
 };
 
-struct GatedNorm {
+// ---- Hyper-connections, which hyper_connection.h explains
+
+constexpr int HYPER_STREAMS = 4;     // The GPU's fused kernels serve this number of streams only.
+constexpr int HYPER_DOWN_ROWS = 10;  // Rows of `down` for one block of hyper_down.
+constexpr int HYPER_UP_COLS = 20;    // Columns of `out` for one block of hyper_up.
+
+struct HyperMix {  // out = the mean over the streams of normed * sigmoid(gate)
     const int* size;
-    View x, gate;
-    const float* weight;
-    int cols, silu;
-    float eps;
+    View normed, gate, out;
+    int cols, streams;
+};
+
+struct Hyper {
+    Norm norm;            // Its `out` is only scratch memory between the two kernels.
+    const u8 *down, *up;  // BF16 matrices: [down_rows, streams * cols] and [streams * cols, rank].
+    View out;
+    int rank;
+    int down_rows;  // The results of those past the rank go to norm.inject.
 };
 
 // ---- Recurrent layers
 
-struct Conv {
+struct Conv {  // out = silu(a causal convolution of each column of x)
     Batch batch;
     View x, out, state;
-    const float* taps;  // [cols, width], oldest first
-    int cols, width, dilation, accumulate;
-    int head_cols, unit_cols;  // a team takes `head_cols` columns; heads below `unit_cols` are scaled to length 1
+    const float* taps;  // [cols, width], the oldest first.
+    int cols, width, dilation;
+    int accumulate;  // The result is added to `out`.
+    int head_cols;   // One team takes this many columns.
+    int unit_cols;   // Each head below this column is scaled to length 1.
 };
 
 struct Delta {
     Batch batch;
-    View qkv, beta, alpha, out, state;  // a state is [value head, value, key]
-    const float *rate, *bias;
+    View qkv;  // All query heads, then all key heads, then all value heads. Queries and keys have length 1.
+    View beta, alpha, out;
+    View state;                // [slot, value head, value, key]
+    const float *rate, *bias;  // Per value head; see log_decay().
     int key_heads, value_heads, key_dim, value_dim;
 };
 
@@ -113,8 +142,9 @@ struct DeltaNet {
     GatedNorm norm;
 };
 
-struct MtpInputs {  // for a draft head: out = [rms(embedded) | rms(the row before in x)] per stream, each with its
-                    // weights
+// The input of an MTP head. For each stream: [rms_norm(embedded) * embedding_norm | rms_norm(the row before in x) *
+// norm].
+struct MtpInputs {
     Batch batch;
     View embedded, x, state, out;
     const float *embedding_norm, *norm;
@@ -122,42 +152,47 @@ struct MtpInputs {  // for a draft head: out = [rms(embedded) | rms(the row befo
     float eps;
 };
 
-struct SaveLastRow {
+struct SaveLastRow {  // Each sequence's last row of x becomes its state.
     Batch batch;
     View x, state;
     int cols;
 };
 
-// ---- Attention
+// ---- Attention. Sparse attention reads the KV cache in blocks of `ratio` tokens, at most `budget` of them per row.
 
-struct KvMirror {  // copies in VRAM of some blocks of a KV cache that lies in RAM
+// A direct-mapped cache, in VRAM, of some blocks of a KV cache that lies in RAM. It is absent if it has no tags.
+struct KvMirror {
     void* cache;
-    int *tags, *claims;  // per place: the number of the block that is there, plus 1; the cell that a step has asked for
+    int* tags;    // Per place: tag() of the block that is there, or 0.
+    int* claims;  // Per place: the first cell of the block that the present step wants there.
     int cells, ratio;
     FN int place(int cell) const { return (u32)cell % cells / ratio; }
-    FN bool has(int cell) const { return tags && tags[place(cell)] == (u32)cell / ratio + 1; }
+    FN u32 tag(int cell) const { return (u32)cell / ratio + 1; }
+    FN bool has(int cell) const { return tags && tags[place(cell)] == tag(cell); }
 };
 
 struct Rope {
     const float* frequencies;
-    int pairs, adjacent;
+    int pairs;
+    int adjacent;  // Pair i is values 2i and 2i + 1, and not i and i + pairs.
     float gain;
 };
 
 struct Angles {
     Batch batch;
     Rope rope;
-    View out;  // cosines, then sines
+    View out;  // The cosines, then the sines.
 };
 
 struct Rotate {
     Batch batch;
     Rope rope;
     View angles, q, k, v, out;
-    const float *q_norm, *k_norm;
-    void* cache;  // [page, head, token] of KvEntry
+    const float *q_norm, *k_norm;  // Both are optional.
+    void* cache;                   // [page, head, token] of KvEntry
     KvMirror mirror;
-    int heads, kv_heads, dim, q_step;
+    int heads, kv_heads, dim;
+    int q_step;  // Floats from one head of q to the next.
     float scale, eps;
 };
 
@@ -174,115 +209,142 @@ struct IndexKeys {
 struct RotateIndexed {
     Rotate rotate;
     IndexKeys keys;
-    Rotate queries;  // the indexer's
+    Rotate queries;  // These are the indexer's queries.
 };
 
 struct IndexScores {
     Batch batch;
-    View q, scores;  // scores are of the rows from first_row on
+    View q;
+    View scores;  // [row - first_row, block]
     const void* keys;
-    int* picks;  // [row, budget], ascending; unwritten where every block fits
+    int* picks;  // [row, budget], ascending. A row whose blocks all fit in the budget is left unwritten.
     int heads, dim, ratio, budget, first_row;
 };
 
+// A row's keys are shared out among `splits` teams, and attend_join puts their results together.
 struct Attend {
     Batch batch;
     View q, gate, out;
     const void* cache;
     KvMirror mirror;
-    const int* picks;
-    float* partial;  // [row, head, split, dim], not yet divided
-    float* stats;    // [row, head, split]: the highest score and the sum of weights
+    const int* picks;  // Without these, attention is dense.
+    float* partial;    // [row, head, split, dim]: weighted sums of values, not yet divided by the sum of the weights.
+    float* stats;      // [row, head, split, 2]: the highest score, and the sum of the weights.
     int heads, kv_heads, dim, splits, ratio, budget, gate_step;
-    int tile_step;  // on tensor cores: tile rows from one token to the next
-    int joined;     // there is one split, and its kernel writes `out` itself
+    int tile_step;  // On tensor cores: rows of a tile from one token to the next.
+    int joined;     // There is one split, and its kernel writes `out` itself.
 };
 
-// ---- Products
+// ---- Matmuls
 
-struct Job {  // up to one tile of rows for one expert
+// Some tokens that meet one matrix. On the GPU, a job can also bring its expert from RAM: see pull_rows().
+// Experts are aligned, so the lowest bit of `source` is free. It asks for the old contents of `weights` to go to RAM.
+struct Job {
     u8* weights;
-    const u8* source;  // if set, the kernel first pulls the weights from here; if odd, it swaps the two
-    int first, count;  // in Routes.order
+    const u8* source;  // If it is set, the kernel first copies the weights from here.
+    int first, count;  // A range of Routes.order.
+    FN bool swaps() const { return (u64)source & 1; }
+    FN const u8* swap_source() const { return source - 1; }
 };
 
-struct Routes {  // a pair is token * top_k + choice
-    int* sizes;  // jobs, pairs
+FN const u8* job_source(const u8* expert, bool swap) { return expert + (swap ? 1 : 0); }
+
+// One device's work in a layer of experts. A pair is a token and one of its experts: token * top_k + choice.
+struct Routes {
+    int* sizes;
     Job* jobs;
-    int* order;      // pairs, grouped by expert
-    float* weights;  // per pair; negative if the other device computes it
+    int* order;      // This device's pairs, grouped by expert.
+    float* weights;  // The router's weight for every pair; see runs_elsewhere().
+    FN int& job_count() const { return sizes[0]; }
+    FN int& pair_count() const { return sizes[1]; }
 };
+
+// A router's weight is at least this, so that its sign is free to say that the other device computes the pair.
+constexpr float MIN_ROUTER_WEIGHT = 1e-30f;
+FN bool runs_elsewhere(float weight) { return weight < 0; }
+FN float with_other_device(float weight) { return -weight; }
 
 struct GemvShape {
-    int block_rows;   // of the matrix, for one block
-    int input_bytes;  // of shared memory for the inputs
-    int lane_bits;    // 2^lane_bits lanes sum one row
+    int block_rows;   // Rows of the matrix for one block.
+    int input_bytes;  // Shared memory for the inputs.
+    int lane_bits;    // 2^lane_bits lanes sum one row.
 };
 
 struct GemmShape {
-    int block_cols;   // of the matrix, for one block
-    int staged_cols;  // of the inputs, in shared memory at once
-    int pitch;        // bytes between staged rows of weights
-    int stages;       // staged chunks of weights per warp
-    int warp_bits;    // 2^warp_bits warps share one tile
-    int splits;       // blocks that share one row's columns
+    int block_cols;   // Columns of the matrix for one block.
+    int staged_cols;  // gemm_small: columns of the inputs that are in shared memory at once.
+    int pitch;        // Bytes between rows of weights in shared memory.
+    int stages;       // gemm_small: chunks of weights that a warp has in shared memory.
+    int warp_bits;    // gemm_small: 2^warp_bits warps share one tile.
+    int splits;       // sum_splits: blocks that shared one row's columns.
 };
 
-struct Matmul {  // y = activation(x) . weights^T
+// y = activation(x) . weights^T, for a matrix of `rows` by `cols`.
+struct Matmul {
     const int* size;
-    Routes routes;  // if it has jobs, `weights` is an offset into each one's, and y has a row per pair
-    i64 weights;
+    Routes routes;  // With jobs, `weights` is an offset into each job's expert, and y has a row for each pair.
+    i64 weights;    // Without them, it is the matrix's address.
     const u8* codebooks;
     View x, y;
-    View mix;             // if set, y is the mean over 4 streams of this times the sigmoid of the product
-    void* packed;         // x after the activation, in the form that the kernel multiplies
-    float* input_scales;  // for gemm: the power of two by which each row of `packed` was divided
-    float* partial;
-    int* arrivals;
+    View mix;      // If it is set, this is a hyper-connection's last matmul, and y is the HyperMix of its results.
+    void* packed;  // x after the activation, as pack_inputs leaves it.
+    float* input_scales;  // For gemm: the power of two by which each row of `packed` was divided.
+    float* partial;       // For gemm_small: [token, split, row], if several blocks share a row's columns.
+    int* arrivals;        // Counts those blocks as they end, and returns to 0.
     int rows, cols;
-    int pairs_per_row;  // of x
-    int swiglu;         // x is [gate | up]
-    float silu_gain;    // if not 0: the activation is silu(x * this)
+    int pairs_per_row;  // Pairs that share one row of x: top_k if x has a row per token, and otherwise 1.
+    int swiglu;         // A row of x is [gate | up], and the activation is silu(gate) * up.
+    float silu_gain;    // Unless it is 0, the activation is silu(x * silu_gain).
     GemvShape gemv;
     GemmShape gemm;
-    int weights_ready, inputs_ready;  // the weights are known, or x too, before the previous kernel ends
+    int weights_ready;  // The weights may be fetched before the previous kernel has ended.
+    int inputs_ready;   // So may x.
+    FN bool routed() const { return routes.jobs; }
+    FN bool has_input_per_pair() const { return routed() && pairs_per_row == 1; }
+    FN bool activates() const { return swiglu || silu_gain; }
 };
 
 // ---- Experts
 
-struct Mailbox {  // in RAM that the GPU can reach
+// The GPU asks, and the CPU's pool answers, by writing a ticket. It lies in RAM that the GPU can reach.
+struct Mailbox {
     u32 request;
     int program, rows;
-    int gap[13];      // a cache line for each direction
-    u32 read, reply;  // the request whose experts are off the disk, and the one that is done
-    float nanoseconds;
+    int gap[13];        // It gives each direction a cache line of its own.
+    u32 read;           // The last request whose experts have come from the disk.
+    u32 reply;          // The last request that is done.
+    float nanoseconds;  // The time that it took.
 };
 
-// Running totals, of distinct experts per layer and step, and the hand-over in progress.
+// Running totals, in which an expert counts once per layer and step, and the state of the layer in progress.
 struct Lanes {
     i64 hits, pulls, misses, hit_bytes, pull_bytes, miss_bytes, disk_bytes;
-    i64 transfer_ns, cpu_ns;  // spent waiting for experts to arrive, and for the CPU lane
-    u64 started, arrived;
-    u32 ticket;
-    int posted, reading, pulled, moved, failed;
-    float cpu_work, credit;
+    i64 transfer_ns, cpu_ns;  // Time spent waiting for experts to arrive, and for the CPU lane.
+    u64 started, arrived;     // When this layer was dispatched, and when its experts were last waited for.
+    u32 ticket;               // The number of the latest request.
+    int posted;               // This layer has sent a request.
+    int reading, pulled;      // This layer's experts that come from the disk, and over PCIe.
+    int moved;                // Those of the pulled that `move` copies before the matmuls start.
+    int failed;               // The CPU did not answer in time, or RAM had no room for an expert.
+    float cpu_work;           // This layer's work for the CPU, in experts of one row.
+    float credit;             // The fraction of a pull that a fixed pull_share has left over.
 };
 
-struct Cost {  // nanoseconds per expert of one layer, in steps of about one size
+struct Cost {  // Nanoseconds per expert of one layer, in steps of about one size.
     float pull, cpu;
 };
 
 struct Route {
     const int* size;
     View logits;
-    int* ids;
-    float* weights;
+    int* ids;        // [row, top_k]
+    float* weights;  // [row, top_k]
     int experts, top_k;
 };
 
-struct CacheState {  // of one step
-    int slots;       // in service, over all layers; the rest are lent
-    int frozen;      // no expert may change its place
+struct CacheState {  // The experts' cache in VRAM, during one step.
+    int slots;       // Frames in service, over all layers. The rest are lent.
+    int frozen;      // No expert may change its place.
 };
 
 struct Read {
@@ -292,37 +354,47 @@ struct Read {
 
 // Where one layer's experts are.
 struct Tiers {
-    u8 *slots, *stage;      // in VRAM: the cache, and room for a long step's misses
-    u8 *ram, *transit;      // in RAM: the cache, and room for experts that only pass through from the disk
-    int *slot_of, *ram_of;  // -1 for none
-    float* heat;            // decayed count of uses
-    const i64* prefetched;  // per expert, if a window brought it: its address in VRAM, or minus that in RAM
+    u8 *slots, *stage;      // In VRAM: the cache, and room for a long step's misses.
+    u8 *ram, *transit;      // In RAM: the cache, and room for experts that only pass through from the disk.
+    int *slot_of, *ram_of;  // Per expert: its frame in each cache, or -1.
+    float* heat;            // Per expert: a count of its uses that decays.
+    const i64* prefetched;  // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
     i64 bytes, slot_stride;
     int stage_slots, ram_slots, transit_slots;
-    int layer, layers, cached, pinned;
+    int layer, layers;
+    int cached;  // This layer has frames in VRAM.
+    int pinned;  // The GPU can read this layer's RAM.
 };
 
+FN bool prefetched_to_vram(i64 entry) { return entry > 0; }
+FN u8* prefetched_ram_address(i64 entry) { return (u8*)-entry; }
+
 struct Dispatch {
-    Route route;  // in a long step the ids are already there
+    Route route;  // In a long step, `route` has run already.
     Tiers tiers;
-    Routes local, cpu;
+    Routes local, cpu;  // The work of the device that dispatches, and of the CPU lane.
     View x, cpu_x;
     const CacheState* cache_state;
     Cost* cost;
     Lanes* lanes;
-    Mailbox* mailbox;  // null on the CPU alone
-    Copy *pulls, *keeps;
-    int* moves;  // how many of those two
+    Mailbox* mailbox;     // It is null if the CPU runs the whole model.
+    Copy *pulls, *keeps;  // From RAM to the stage before the matmuls, and from the stage to frames after them.
+    int* moves;           // The lengths of those two lists.
     Read* reads;
     int* read_count;
-    int short_step, job_tokens, cols, program;
-    float pull_share;  // negative: by cost
+    int short_step;
+    int job_tokens;  // The most tokens in one local job.
+    int cols;
+    int program;       // What the CPU lane runs for this layer.
+    float pull_share;  // The share of the misses to pull. If it is negative, the lanes' costs decide.
+    FN bool has_cpu_lane() const { return mailbox; }
+    FN bool has_fixed_share() const { return pull_share >= 0; }
 };
 
 struct AwaitExperts {
     Lanes* lanes;
     Mailbox* mailbox;
-    i64 timeout_ns;  // nanoseconds
+    i64 timeout_ns;
 };
 
 struct Move {
@@ -330,6 +402,7 @@ struct Move {
     const Copy* copies;
 };
 
+// out = the weighted sum of a token's pairs in y + the CPU lane's sum + sigmoid(shared_gate) * shared
 struct Combine {
     const int* size;
     const float* weights;
@@ -344,9 +417,11 @@ struct Combine {
 // ---- Sampling
 
 struct Sampler {
-    u64 key;
+    u64 key;  // It seeds the noise.
     float temperature, top_p, min_p;
-    int top_k, adjusted, masked;
+    int top_k;
+    int adjusted;  // The number of this row's adjustments.
+    int masked;    // This row has a mask.
 };
 
 struct Adjustment {
@@ -358,27 +433,33 @@ struct Sample {
     const int* size;
     const Sampler* samplers;
     const Adjustment* adjustments;  // [row, vocabulary]
-    const u32* masks;               // [row, token / 32]: a bit for each token that is allowed
-    View logits, scratch;           // scratch is 4 * vocabulary wide
-    int* tokens;                    // -1 where the best logit is not a finite number
-    float* chances;                 // if set: each token's probability
+    const u32* masks;               // [row, token / 32]: a bit for each token that is allowed.
+    View logits;
+    View scratch;    // [row, 4 * vocabulary]
+    int* tokens;     // A token is -1 where the best logit is not a finite number.
+    float* chances;  // If it is set, it receives each token's probability.
     int vocabulary;
 };
 
-// ---- CPU only
+// ---- Reading the model's files, on the CPU only
 
 struct ReadRows {
     const i64* index;
-    u8* out;  // null only asks the system to read them ahead
-    i64 offset;
+    u8* out;     // If it is null, the system is only asked to read the rows ahead.
+    i64 offset;  // The table's place in the file.
     int* failed;
     const int* size;
-    int file, bytes, per_row;
+    int file;
+    int bytes;    // The size of a row of the table.
+    int per_row;  // Rows of the table for each row of the step.
 };
 
-struct Source {             // one of the tensors that experts are made of
-    i64 offset, bytes, at;  // of the first expert in the file; of each; of its place in the blob
-    int file, direct;       // descriptors: plain, and one that bypasses the page cache or -1
+struct Source {  // One of the tensors that a layer's experts are made of.
+    i64 offset;  // The first expert's place in the file.
+    i64 bytes;   // The size of each expert's part.
+    i64 at;      // That part's place in an expert in memory.
+    int file;
+    int direct;  // A descriptor of the same file that bypasses the page cache, or -1.
 };
 
 struct ReadExperts {
@@ -386,7 +467,7 @@ struct ReadExperts {
     const Read* reads;
     const int* size;
     int* failed;
-    int parts;
-    int ahead;  // not needed yet: gives way to other reads
-    int keep;   // through the page cache
+    int parts;  // The number of sources.
+    int ahead;  // These experts are not needed yet, so other reads go first.
+    int keep;   // The reads go through the page cache.
 };

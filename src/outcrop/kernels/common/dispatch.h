@@ -1,230 +1,367 @@
 // From a step's chosen experts to work lists: where each expert is, who computes it, and what the tiers keep.
 //
+// A frame is room for one expert. An expert in VRAM is a hit. Any other is a miss, which is either pulled over PCIe or
+// left to the CPU.
+//
 // VRAM and RAM are both caches that evict their coldest. A victim in VRAM that has no copy in RAM trades places with
-// the newcomer, so an expert that was in memory stays there, and slots that had a copy in RAM always have one.
+// the newcomer, so an expert that was in memory stays there, and frames that had a copy in RAM always have one.
 #pragma once
 
-constexpr float HALF_LIFE = 64;    // tokens; the best of 1 to 256 in a replay of the yardstick's routes
-constexpr float KEEP_LEAD = 2;     // uses by which a miss must beat its victim to be pulled whatever that costs
-constexpr float EXTRA_ROW = 0.2f;  // the CPU's time for each further row of an expert, against the first
+constexpr float HALF_LIFE = 64;    // Heat halves in this many tokens. It did best of 1 to 256 on recorded routes.
+constexpr float KEEP_LEAD = 2;     // A miss that is this much hotter than its victim is pulled, whatever that costs.
+constexpr float EXTRA_ROW = 0.2f;  // The CPU's time for each further row of an expert, relative to the first.
 
-// sorted[i] is the index with the i-th highest key, for i below `wanted` at least. Keys are from ranked().
+// Sets sorted[i] to the index with the i-th highest key, at least for each i below `wanted`. Keys are from ranked().
+// The caller must sync the team before it reads them.
 template <class Key>
 FN void rank(int* sorted, int n, int wanted, Key key) {
-    if (wanted > 8) {
+    constexpr int MAX_ONE_BY_ONE = 8;
+    if (wanted > MAX_ONE_BY_ONE) {
         FEW(i, n) {
             int place = 0;
             u64 mine = key(i);
-            for (int j = 0; j < n; j++) place += key(j) > mine;
+            for (int j = 0; j < n; j++) place += key(j) > mine ? 1 : 0;
             sorted[place] = i;
         }
     } else if (warp() == 0) {
         u64 last = ~0ull;
-        UNROLL_BY(1) for (int i = 0; i < min(wanted, n); i++)
-            sorted[i] = index_of(last = warp_max(n, (u64)0, [&](int j) { return key(j) < last ? key(j) : 0; }));
+        UNROLL_BY(1) for (int i = 0; i < min(wanted, n); i++) {
+            last = warp_max(n, (u64)0, [&](int j) { return key(j) < last ? key(j) : 0; });
+            sorted[i] = index_of(last);
+        }
     }
 }
 
-// One layer's state in the team's shared memory: 52 bytes per expert, and the counters.
+// One layer's dispatch. Every thread of the team has its own Dispatcher, and they all point to the same tables in
+// shared memory: the counters, and then 12 arrays with room for every expert. No tier has more frames than there are
+// experts.
 struct Dispatcher {
-    enum { JOBS, PAIRS, CPU_JOBS, CPU_PAIRS, HITS, MISSES, PULLS, CROSSINGS, MOVES, KEEPS, READS, IN_TRANSIT };
-    static constexpr int COUNTERS = 16;
+    enum Counter {
+        JOBS,        // In the local list.
+        PAIRS,       // In the local list.
+        CPU_JOBS,    // In the CPU lane's list.
+        CPU_PAIRS,   // In the CPU lane's list.
+        HITS,        // Experts in a frame.
+        MISSES,      // Experts that are not in VRAM.
+        PULLS,       // Misses that the GPU computes.
+        CROSSINGS,   // Times that an expert crosses PCIe. One that is read in place crosses once for each job.
+        MOVES,       // Entries of a.pulls.
+        KEEPS,       // Entries of a.keeps.
+        READS,       // Misses that are only on the disk.
+        IN_TRANSIT,  // Those of them that RAM does not keep.
+        COUNTERS = 16
+    };
+    static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
+    static constexpr float IN_USE = HUGE_FLOAT;  // The heat of a frame that this step needs.
+
     const Dispatch& a;
     const Tiers& tiers;
-    int rows, n, live;
+    int rows, experts;
+    int live_frames;  // This layer's frames in VRAM that are not lent.
     bool frozen;
     int* counter;
-    u8** home;                               // per expert: where RAM has it now, if anywhere
-    int *uses, *next, *on_cpu, *slot, *ram;  // per expert
-    float *heat, *slot_heat;
-    int *owner, *coldest;  // per slot of the tier that is choosing victims
-    int *missed, *best;
+    // These have an entry for each expert.
+    u8** ram_address;  // Where a miss is in RAM, or will be once it is read.
+    int* uses;         // Its pairs in this step.
+    int* next_pair;    // Where its next pair goes in Routes.order.
+    int* on_cpu;
+    int *frame, *ram_frame;  // Its frames at the start of the step, or -1.
+    float* heat;
+    // These have an entry for each frame of the tier that rank_frames() was last called for.
+    float* frame_heat;
+    int* owner;
+    int* coldest;
+    // These are lists.
+    int* missed;  // The experts that missed.
+    int* best;    // First the experts that are only on the disk, and later the indices of `missed`, best first.
+    static_assert(COUNTERS * sizeof(int) == DISPATCH_FIXED_BYTES);
+    static_assert(sizeof(u8*) + 11 * sizeof(int) == DISPATCH_EXPERT_BYTES);
 
     FN Dispatcher(const Dispatch& args, u8* shared)
-        : a(args), tiers(args.tiers), rows(*a.route.size), n(a.route.experts) {
-        CacheState cache_state = *a.cache_state;
-        frozen = cache_state.frozen,
-        live = tiers.cached ? (cache_state.slots + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
-        counter = (int*)shared, home = (u8**)(counter + COUNTERS);
-        uses = (int*)(home + n), next = uses + n, on_cpu = next + n, slot = on_cpu + n, ram = slot + n;
-        owner = ram + n, coldest = owner + n, missed = coldest + n, best = missed + n;
-        heat = (float*)(best + n), slot_heat = heat + n;
+        : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
+        CacheState cache = *a.cache_state;
+        frozen = cache.frozen;
+        // The frames in service are dealt to the layers in turn.
+        live_frames = tiers.cached ? (cache.slots + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
+        counter = (int*)shared;
+        ram_address = (u8**)(counter + COUNTERS);
+        uses = (int*)(ram_address + experts);
+        next_pair = uses + experts;
+        on_cpu = next_pair + experts;
+        frame = on_cpu + experts;
+        ram_frame = frame + experts;
+        owner = ram_frame + experts;
+        coldest = owner + experts;
+        missed = coldest + experts;
+        best = missed + experts;
+        heat = (float*)(best + experts);
+        frame_heat = heat + experts;
     }
 
-    FN u8* slot_address(int s) const { return tiers.slots + s * tiers.slot_stride; }
-    FN int miss(int i) const { return missed[best[i]]; }
+    // Adds to a counter, and returns what it was before.
+    FN int count(Counter which, int n = 1) { return atomic_add(counter + which, n); }
+
+    FN u8* frame_address(int f) const { return tiers.slots + f * tiers.slot_stride; }
+    FN int ranked_miss(int i) const { return missed[best[i]]; }
     FN float cpu_work(int e) const { return 1 + EXTRA_ROW * (uses[e] - 1); }
 
+    // Lists the jobs of expert e, and reserves room for its pairs.
     FN void enlist(int e, u8* weights, const u8* source = nullptr, bool cpu = false) {
-        int tile = cpu ? uses[e] : a.job_tokens, jobs = ceil_div(uses[e], tile);
-        int job = atomic_add(counter + (cpu ? CPU_JOBS : JOBS), jobs),
-            first = atomic_add(counter + (cpu ? CPU_PAIRS : PAIRS), uses[e]);
-        UNROLL_BY(1) for (int j = 0; j < jobs; j++)
-            (cpu ? a.cpu : a.local).jobs[job + j] =
-                Job{weights, source, first + j * tile, min(tile, uses[e] - j * tile)};
-        next[e] = first, on_cpu[e] = cpu;
+        int job_tokens = cpu ? uses[e] : a.job_tokens;
+        int jobs = ceil_div(uses[e], job_tokens);
+        int first_job = count(cpu ? CPU_JOBS : JOBS, jobs);
+        int first_pair = count(cpu ? CPU_PAIRS : PAIRS, uses[e]);
+        const Routes& routes = cpu ? a.cpu : a.local;
+        UNROLL_BY(1) for (int j = 0; j < jobs; j++) {
+            int done = j * job_tokens;
+            routes.jobs[first_job + j] = Job{weights, source, first_pair + done, min(job_tokens, uses[e] - done)};
+        }
+        next_pair[e] = first_pair;
+        on_cpu[e] = cpu;
     }
 
+    FN void enlist_on_cpu(int e) { enlist(e, ram_address[e], nullptr, true); }
+
+    // It reads nothing that the previous kernel writes.
     FN void load_tables() {
         FEW(i, COUNTERS) counter[i] = 0;
-        FEW(e, n) {
-            uses[e] = 0, slot[e] = tiers.slot_of[e], ram[e] = tiers.ram_of[e], heat[e] = tiers.heat[e];
-            if (slot[e] >= live) slot[e] = tiers.slot_of[e] = -1;  // its slot is lent
+        FEW(e, experts) {
+            uses[e] = 0;
+            frame[e] = tiers.slot_of[e];
+            ram_frame[e] = tiers.ram_of[e];
+            heat[e] = tiers.heat[e];
+            bool lent = frame[e] >= live_frames;
+            if (lent) frame[e] = tiers.slot_of[e] = -1;
         }
     }
 
-    // A long step counts as its tokens would have, had each expert's uses been spread evenly over it.
+    // Also brings the heat up to date. A long step counts as its tokens would have one by one, had each expert's uses
+    // been spread evenly over it.
     FN void find_misses() {
-        float fade = exp2f(-rows / HALF_LIFE), worth = (1 - fade) / (rows * (1 - exp2f(-1 / HALF_LIFE)));
-        FEW(e, n) {
-            tiers.heat[e] = heat[e] = heat[e] * fade + uses[e] * worth;
-            if (!uses[e] || slot[e] >= 0) continue;
+        float fade = exp2f(-rows / HALF_LIFE);
+        float heat_per_use = (1 - fade) / (rows * (1 - exp2f(-1 / HALF_LIFE)));
+        FEW(e, experts) {
+            tiers.heat[e] = heat[e] = heat[e] * fade + uses[e] * heat_per_use;
+            if (!uses[e] || frame[e] >= 0) continue;
             i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
-            if (prefetched > 0) {
+            if (prefetched_to_vram(prefetched)) {
                 enlist(e, (u8*)prefetched);
                 continue;
             }
-            missed[atomic_add(counter + MISSES, 1)] = e;
-            home[e] = ram[e] >= 0 ? tiers.ram + ram[e] * tiers.bytes : (u8*)-prefetched;
-            if (!home[e]) best[atomic_add(counter + READS, 1)] = e;
+            missed[count(MISSES)] = e;
+            ram_address[e] =
+                ram_frame[e] >= 0 ? tiers.ram + ram_frame[e] * tiers.bytes : prefetched_ram_address(prefetched);
+            if (!ram_address[e]) best[count(READS)] = e;
         }
     }
 
-    // Orders the slots of one tier, coldest first. An empty one is colder than any other.
+    // Fills `owner` and `frame_heat` for one tier, and the first `wanted` entries of `coldest`.
     template <class Heat>
-    FN void rank_slots(int slots, int wanted, const int* place, Heat heat_of) {
-        FEW(s, slots) owner[s] = -1, slot_heat[s] = -HUGE_FLOAT;
+    FN void rank_frames(int frames, int wanted, const int* frame_of, Heat heat_of) {
+        FEW(f, frames) {
+            owner[f] = -1;
+            frame_heat[f] = EMPTY;
+        }
         sync_team();
-        FEW(e, n)
-            if (place[e] >= 0 && slots) owner[place[e]] = e, slot_heat[place[e]] = heat_of(e);
+        FEW(e, experts) {
+            if (frame_of[e] >= 0 && frames) {
+                owner[frame_of[e]] = e;
+                frame_heat[frame_of[e]] = heat_of(e);
+            }
+        }
         sync_team();
-        rank(coldest, slots, wanted, [&](int s) { return ranked(-slot_heat[s], s); });
+        rank(coldest, frames, wanted, [&](int f) { return ranked(-frame_heat[f], f); });
         sync_team();
     }
 
-    // Finds RAM for the experts that must come from the disk. A prompt's only pass through, or it would flush the rest.
+    // Finds RAM for the experts that must come from the disk. Those of a long step only pass through, or they would
+    // flush the cache.
     FN void plan_reads() {
-        int slots = a.short_step && !frozen ? tiers.ram_slots : 0;
-        // Copies of what VRAM holds go first, those of the slots that get lent last.
-        rank_slots(slots, counter[READS], ram, [&](int e) {
-            return slot[e] >= 0 ? (float)(slot[e] - n) : uses[e] ? HUGE_FLOAT : heat[e];
+        int frames = a.short_step && !frozen ? tiers.ram_slots : 0;
+        rank_frames(frames, counter[READS], ram_frame, [&](int e) {
+            // Copies of what VRAM holds are evicted first. Of those, the last to go are of the frames that get lent.
+            if (frame[e] >= 0) return (float)(frame[e] - experts);
+            return uses[e] ? IN_USE : heat[e];
         });
         FEW(i, counter[READS]) {
-            int e = best[i], r = i < slots && slot_heat[coldest[i]] < HUGE_FLOAT ? coldest[i] : -1;
-            if (r >= 0) {
-                if (owner[r] >= 0) ram[owner[r]] = tiers.ram_of[owner[r]] = -1;
-                ram[e] = tiers.ram_of[e] = r, home[e] = tiers.ram + r * tiers.bytes;
+            int e = best[i];
+            int f = i < frames && frame_heat[coldest[i]] < IN_USE ? coldest[i] : -1;
+            if (f >= 0) {
+                if (owner[f] >= 0) ram_frame[owner[f]] = tiers.ram_of[owner[f]] = -1;
+                ram_frame[e] = tiers.ram_of[e] = f;
+                ram_address[e] = tiers.ram + f * tiers.bytes;
             } else {
-                int at = atomic_add(counter + IN_TRANSIT, 1);
-                home[e] = tiers.transit + (at < tiers.transit_slots ? at : 0) * tiers.bytes;
+                int place = count(IN_TRANSIT);  // If there is no such place, account() fails the step.
+                ram_address[e] = tiers.transit + (place < tiers.transit_slots ? place : 0) * tiers.bytes;
             }
-            a.reads[i] = Read{home[e], e};
+            a.reads[i] = Read{ram_address[e], e};
         }
         sync_team();
     }
 
     // How many of the misses, best first, cross PCIe: the split at which both lanes end soonest.
     FN int count_pulls(int misses, Cost cost, float& credit) const {
-        int limit = tiers.pinned ? misses : 0, pulls = 0;
-        if (a.pull_share >= 0) {
+        int limit = tiers.pinned ? misses : 0;
+        int pulls = 0;
+        if (a.has_fixed_share()) {
             credit += a.pull_share * misses;
-            pulls = (int)credit, credit -= pulls;
+            pulls = (int)credit;
+            credit -= pulls;
             return min(pulls, limit);
         }
         auto worth_keeping = [&](int i) {
-            return a.short_step && !frozen && i < live && heat[miss(i)] > slot_heat[coldest[i]] + KEEP_LEAD;
+            return a.short_step && !frozen && i < live_frames &&
+                   heat[ranked_miss(i)] > frame_heat[coldest[i]] + KEEP_LEAD;
         };
-        float cpu = 0;
-        for (int i = 0; i < misses; i++) cpu += cost.cpu * cpu_work(miss(i));
-        while (pulls < limit && ((pulls + 1) * cost.pull < cpu || worth_keeping(pulls)))
-            cpu -= cost.cpu * cpu_work(miss(pulls++));
+        float cpu_ns = 0;
+        for (int i = 0; i < misses; i++) cpu_ns += cost.cpu * cpu_work(ranked_miss(i));
+        while (pulls < limit && ((pulls + 1) * cost.pull < cpu_ns || worth_keeping(pulls))) {
+            cpu_ns -= cost.cpu * cpu_work(ranked_miss(pulls));
+            pulls++;
+        }
         return pulls;
     }
 
-    // The i-th best miss meets the i-th coldest slot. In a short step it goes straight there; in a long one to the
-    // stage, and on to the slot afterwards. With nowhere to go, it is read from RAM where it lies. The products
-    // pull it themselves, unless several jobs need it.
+    // Gives the i-th best miss to the GPU, where it may take the i-th coldest frame. In a short step it goes straight
+    // there. In a long one it goes to the stage, and on to the frame afterwards, since the victim may be in use. With
+    // nowhere to go, it is read from RAM where it lies.
     FN void pull(int i) {
-        int e = miss(i), s = i < live && !frozen ? coldest[i] : -1, victim = s < 0 ? -1 : owner[s],
-            jobs = ceil_div(uses[e], a.job_tokens);
-        bool staged = i < tiers.stage_slots, swap = victim >= 0 && ram[victim] < 0 && ram[e] >= 0;
-        bool keep = s >= 0 && (a.short_step && ram[e] >= 0 ? slot_heat[s] < HUGE_FLOAT : heat[e] > slot_heat[s]);
+        int e = ranked_miss(i);
+        int f = i < live_frames && !frozen ? coldest[i] : -1;
+        int victim = f < 0 ? -1 : owner[f];
+        int jobs = ceil_div(uses[e], a.job_tokens);
+        bool staged = i < tiers.stage_slots;
+        bool swap = victim >= 0 && ram_frame[victim] < 0 && ram_frame[e] >= 0;
+
+        // In a short step an expert from RAM's cache takes any frame that is not in use. Others must be the hotter.
+        bool keep = f >= 0 && (a.short_step && ram_frame[e] >= 0 ? frame_heat[f] < IN_USE : heat[e] > frame_heat[f]);
+        // Only a matmul can swap, and a second job would swap the two back.
         keep &= swap ? a.short_step && jobs == 1 : a.short_step || staged;
         if (keep) {
-            tiers.slot_of[e] = s;
+            tiers.slot_of[e] = f;
             if (victim >= 0) tiers.slot_of[victim] = -1;
-            if (swap) tiers.ram_of[victim] = ram[e], tiers.ram_of[e] = -1;
+            if (swap) {
+                tiers.ram_of[victim] = ram_frame[e];
+                tiers.ram_of[e] = -1;
+            }
         }
-        atomic_add(counter + CROSSINGS, staged ? 1 : jobs);
-        if (!staged) return keep ? enlist(e, slot_address(s), home[e] + swap) : enlist(e, home[e]);
+        count(CROSSINGS, staged ? 1 : jobs);
+        if (!staged) {
+            if (keep) {
+                enlist(e, frame_address(f), job_source(ram_address[e], swap));
+            } else {
+                enlist(e, ram_address[e]);
+            }
+            return;
+        }
         u8* stage = tiers.stage + i * tiers.bytes;
-        if (keep) a.keeps[atomic_add(counter + KEEPS, 1)] = Copy{stage, slot_address(s), tiers.bytes};
-        if (jobs > 1) a.pulls[atomic_add(counter + MOVES, 1)] = Copy{home[e], stage, tiers.bytes};
-        enlist(e, stage, jobs > 1 ? nullptr : home[e]);
+        if (keep) a.keeps[count(KEEPS)] = Copy{stage, frame_address(f), tiers.bytes};
+        // The matmuls pull an expert themselves, unless several jobs need it.
+        if (jobs > 1) a.pulls[count(MOVES)] = Copy{ram_address[e], stage, tiers.bytes};
+        enlist(e, stage, jobs > 1 ? nullptr : ram_address[e]);
     }
 
     FN void share_misses(Cost cost, float& credit) {
         int misses = counter[MISSES];
-        if (!a.mailbox) {
-            FEW(i, misses) enlist(missed[i], home[missed[i]]);
+        if (!a.has_cpu_lane()) {
+            FEW(i, misses) enlist(missed[i], ram_address[missed[i]]);
             return;
         }
+        // The best misses have the most rows. Heat stays below 4 * HALF_LIFE, so it only breaks ties.
         rank(best, misses, misses,
              [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), i); });
-        rank_slots(frozen ? 0 : live, misses, slot,
-                   [&](int e) { return uses[e] && a.short_step ? HUGE_FLOAT : heat[e]; });
+        rank_frames(frozen ? 0 : live_frames, misses, frame,
+                    [&](int e) { return uses[e] && a.short_step ? IN_USE : heat[e]; });
         if (team_rank() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
         sync_team();
         FEW(i, misses) {
-            if (i < counter[PULLS])
+            if (i < counter[PULLS]) {
                 pull(i);
-            else
-                enlist(miss(i), home[miss(i)], nullptr, true);
+            } else {
+                enlist_on_cpu(ranked_miss(i));
+            }
         }
-        sync_team();  // pulls come before hits in the job list, so that they start first
+        sync_team();  // Pulls come before hits in the list of jobs, so that they start first.
     }
 
+    FN void enlist_hits() {
+        FEW(e, experts) {
+            if (uses[e] && frame[e] >= 0) {
+                count(HITS);
+                enlist(e, frame_address(frame[e]));
+            }
+        }
+    }
+
+    // Puts each pair into the room that enlist() has reserved for its expert.
+    FN void list_pairs(int pairs) {
+        FEW(pair, pairs) {
+            int e = a.route.ids[pair];
+            (on_cpu[e] ? a.cpu : a.local).order[atomic_add(next_pair + e, 1)] = pair;
+            if (on_cpu[e]) a.local.weights[pair] = with_other_device(a.local.weights[pair]);
+        }
+    }
+
+    // One thread updates the totals, and stores the lengths of the lists.
     FN void account(Lanes totals) {
-        int hits = counter[HITS], pulled = counter[PULLS], left = counter[MISSES] - pulled;
-        totals.hits += hits, totals.pulls += pulled, totals.misses += left;
-        totals.hit_bytes += hits * tiers.bytes, totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
-        totals.miss_bytes += left * tiers.bytes, totals.disk_bytes += counter[READS] * tiers.bytes;
+        int hits = counter[HITS];
+        int pulled = counter[PULLS];
+        int left = counter[MISSES] - pulled;
+        totals.hits += hits;
+        totals.pulls += pulled;
+        totals.misses += left;
+        totals.hit_bytes += hits * tiers.bytes;
+        totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
+        totals.miss_bytes += left * tiers.bytes;
+        totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = left + EXTRA_ROW * (counter[CPU_PAIRS] - left);
-        totals.pulled = pulled, totals.moved = counter[MOVES];
-        totals.reading = counter[READS], totals.posted = a.mailbox && (left || counter[READS]),
-        totals.ticket += totals.posted;
-        totals.failed |= max(counter[IN_TRANSIT], min(counter[READS], 1)) > tiers.transit_slots;  // against the plan
+        totals.pulled = pulled;
+        totals.moved = counter[MOVES];
+        totals.reading = counter[READS];
+        totals.posted = a.has_cpu_lane() && (left || counter[READS]);
+        if (totals.posted) totals.ticket++;
+        // A plan without room for transit has recorded no reads at all, so then any read is one too many.
+        int transit_needed = max(counter[IN_TRANSIT], min(counter[READS], 1));
+        totals.failed |= transit_needed > tiers.transit_slots;
         totals.started = totals.arrived = now_ns();
         *a.lanes = totals;
-        a.local.sizes[0] = counter[JOBS], a.local.sizes[1] = counter[PAIRS];
-        a.moves[0] = counter[MOVES], a.moves[1] = counter[KEEPS];
-        if (totals.posted || !a.mailbox) *a.read_count = totals.failed ? 0 : counter[READS];
+        a.local.job_count() = counter[JOBS];
+        a.local.pair_count() = counter[PAIRS];
+        a.moves[0] = counter[MOVES];
+        a.moves[1] = counter[KEEPS];
+        // With a CPU lane this lies in RAM, so it is written only if the CPU will look.
+        if (totals.posted || !a.has_cpu_lane()) *a.read_count = totals.failed ? 0 : counter[READS];
     }
 
+    // Sends the CPU its weights and inputs, and then the request. Only the rows that it needs cross PCIe.
     FN void post() {
         int top_k = a.route.top_k;
-        FEW(p, rows * top_k) a.cpu.weights[p] = -a.local.weights[p];
-        for (int first = 0; first < rows; first += n) {  // only the rows that the CPU needs cross PCIe
-            int count = min(n, rows - first);
-            FEW(r, count) {
-                missed[r] = 0;
-                for (int k = 0; k < top_k; k++) missed[r] |= a.local.weights[(first + r) * top_k + k] < 0;
+        FEW(pair, rows * top_k) a.cpu.weights[pair] = with_other_device(a.local.weights[pair]);
+        int* needed = missed;  // That list is done with, and has room for a flag for `experts` rows at a time.
+        for (int first = 0; first < rows; first += experts) {
+            int n = min(experts, rows - first);
+            FEW(r, n) {
+                needed[r] = false;
+                for (int k = 0; k < top_k; k++) needed[r] |= runs_elsewhere(a.local.weights[(first + r) * top_k + k]);
             }
             sync_team();
             int chunks = ceil_div(a.cols, 4);
-            EACH(i, count * chunks)
-                if (missed[i / chunks])
-                    ((Chunk*)a.cpu_x[first + i / chunks])[i % chunks] =
-                        ((const Chunk*)a.x[first + i / chunks])[i % chunks];
+            EACH(i, n * chunks) {
+                int r = i / chunks;
+                if (needed[r]) ((Chunk*)a.cpu_x[first + r])[i % chunks] = ((const Chunk*)a.x[first + r])[i % chunks];
+            }
             sync_team();
         }
-        if (team_rank()) return;
-        a.cpu.sizes[0] = counter[CPU_JOBS], a.cpu.sizes[1] = counter[CPU_PAIRS];
-        a.mailbox->program = a.program, a.mailbox->rows = rows;
+        if (team_rank() != 0) return;
+        a.cpu.job_count() = counter[CPU_JOBS];
+        a.cpu.pair_count() = counter[CPU_PAIRS];
+        a.mailbox->program = a.program;
+        a.mailbox->rows = rows;
         store_release(&a.mailbox->request, a.lanes->ticket);
     }
 };
 
+// One team does it all. It loads the layer's tables while the router's matmul may still be running.
 FN void dispatch(const Dispatch& a, Team t) {
     Dispatcher d(a, t.shared);
     int pairs = d.rows * a.route.top_k;
@@ -232,25 +369,21 @@ FN void dispatch(const Dispatch& a, Team t) {
     d.load_tables();
     await_inputs();
     Lanes totals = *a.lanes;
-    if (a.short_step)
-        WARPS(r, d.rows) choose(a.route, r, a.route.logits[r]);
+    if (a.short_step) {
+        WARPS(row, d.rows) choose(a.route, row, a.route.logits[row]);
+    }
     sync_team();
-    EACH(p, pairs) atomic_add(d.uses + a.route.ids[p], 1);
+    EACH(pair, pairs) atomic_add(d.uses + a.route.ids[pair], 1);
     sync_team();
     d.find_misses();
     sync_team();
     if (d.counter[d.READS]) d.plan_reads();
     if (d.counter[d.MISSES]) d.share_misses(cost, totals.credit);
-    FEW(e, d.n)
-        if (d.uses[e] && d.slot[e] >= 0) atomic_add(d.counter + d.HITS, 1), d.enlist(e, d.slot_address(d.slot[e]));
+    d.enlist_hits();
     sync_team();
-    FEW(p, pairs) {
-        int e = a.route.ids[p];
-        (d.on_cpu[e] ? a.cpu : a.local).order[atomic_add(d.next + e, 1)] = p;
-        if (d.on_cpu[e]) a.local.weights[p] = -a.local.weights[p];
-    }
+    d.list_pairs(pairs);
     if (team_rank() == 0) d.account(totals);
-    if (!a.mailbox || !(d.counter[d.CPU_JOBS] || d.counter[d.READS])) return;
+    if (!a.has_cpu_lane() || !(d.counter[d.CPU_JOBS] || d.counter[d.READS])) return;
     sync_team();
     d.post();
 }

@@ -2,18 +2,20 @@
 // step loses nothing. A row's mark takes a checkpoint on the way.
 #pragma once
 
-// The inputs of the last `length` tokens, oldest first.
+// The rows of x of one sequence, reaching back `length` tokens before the step. The state holds those, oldest first.
+// An index counts from the sequence's first row in this step, so it is negative for a row in the state.
 struct History {
     View x, state;
     Row row;
     int length, cols;
 
-    // Null before the start of the sequence. `index` counts from the sequence's first row in this step.
+    // It is null before the start of the sequence.
     FN const float* at(int index) const {
         if (index >= 0) return x[row.first + index];
         return row.state_in < 0 ? nullptr : state[row.state_in] + (length + index) * cols;
     }
 
+    // Stores n columns of the history that ends with `row`, if that is the sequence's last row or has a mark.
     FN void save(int index, int first_col, int n) const {
         auto store = [&](float* out) {
             for (int j = 0; j < length; j++) {
@@ -26,36 +28,47 @@ struct History {
     }
 };
 
+// Team x takes one head of row y.
 FN void conv(const Conv& a, Team t) {
     if (t.y >= *a.batch.size) return;
     History history{a.x, a.state, a.batch.rows[t.y], (a.width - 1) * a.dilation, a.cols};
-    int index = t.y - history.row.first, at = t.x * a.head_cols, n = min(a.head_cols, a.cols - at);
-    float *sum = (float*)t.shared, *out = a.out[t.y] + at;
+    int index = t.y - history.row.first;
+    int first = t.x * a.head_cols;
+    int n = min(a.head_cols, a.cols - first);
+    float* sum = (float*)t.shared;
+    float* out = a.out[t.y] + first;
     EACH(i, n) sum[i] = 0;
-    UNROLL_BY(4) for (int j = 0; j < a.width; j++)
-        if (const float* x = history.at(index - (a.width - 1 - j) * a.dilation))
-            EACH(i, n) sum[i] += x[at + i] * a.taps[(at + i) * a.width + j];
+    UNROLL_BY(4) for (int tap = 0; tap < a.width; tap++) {
+        const float* x = history.at(index - (a.width - 1 - tap) * a.dilation);
+        if (x) {
+            EACH(i, n) sum[i] += x[first + i] * a.taps[(first + i) * a.width + tap];
+        }
+    }
     EACH(i, n) sum[i] = silu(sum[i]);
-    float scale = at < a.unit_cols ? 1.0f / sqrtf(team_sum(n, [&](int i) { return sum[i] * sum[i]; }) + 1e-6f) : 1.0f;
-    if (a.accumulate)
+    float scale = first < a.unit_cols ? l2_scale(team_sum(n, [&](int i) { return sum[i] * sum[i]; })) : 1.0f;
+    if (a.accumulate) {
         EACH(i, n) out[i] += sum[i];
-    else
+    } else {
         EACH(i, n) out[i] = sum[i] * scale;
-    history.save(index, at, n);
+    }
+    history.save(index, first, n);
 }
 
-// Team x takes one stream.
+// Team x takes one stream of row y. A sequence's first token has no row before it, and gets zeros.
 FN void mtp_inputs(const MtpInputs& a, Team t) {
     if (t.y >= *a.batch.size) return;
     History history{a.x, a.state, a.batch.rows[t.y], 1, t.width * a.cols};
-    const float *embedded = a.embedded[t.y], *before = history.at(t.y - history.row.first - 1);
-    int at = t.x * a.cols;
-    float *out = a.out[t.y] + 2 * at, scale = inverse_rms(embedded, a.cols, a.eps);
+    const float* embedded = a.embedded[t.y];
+    const float* before = history.at(t.y - history.row.first - 1);
+    int first = t.x * a.cols;
+    float* out = a.out[t.y] + 2 * first;
+    float scale = inverse_rms(embedded, a.cols, a.eps);
     EACH(i, a.cols) out[i] = embedded[i] * scale * a.embedding_norm[i];
-    if (before) scale = inverse_rms(before + at, a.cols, a.eps);
-    EACH(i, a.cols) out[a.cols + i] = before ? before[at + i] * scale * a.norm[at + i] : 0;
+    if (before) scale = inverse_rms(before + first, a.cols, a.eps);
+    EACH(i, a.cols) out[a.cols + i] = before ? before[first + i] * scale * a.norm[first + i] : 0;
 }
 
+// Team x takes a slice of the columns of row y.
 FN void save_last_row(const SaveLastRow& a, Team t) {
     if (t.y >= *a.batch.size) return;
     History history{a.x, a.state, a.batch.rows[t.y], 1, a.cols};
@@ -63,31 +76,49 @@ FN void save_last_row(const SaveLastRow& a, Team t) {
     history.save(t.y - history.row.first, t.x * share, min(share, a.cols - t.x * share));
 }
 
+// The gated delta rule. A value head's state S is [value, key], and each token does this:
+//
+//   S *= exp(log_decay(alpha))
+//   S += sigmoid(beta) * (v - S k) k^T
+//   out = S q / sqrt(key_dim)
+//
+// Value head h shares the queries and keys of key head h % key_heads. Each value's row of S depends on no other.
+
 FN float log_decay(const Delta& a, int head, float alpha) { return a.rate[head] * softplus(alpha + a.bias[head]); }
 
-// The gated delta rule for value head x of sequence y. cuda/delta.h has a faster one for the usual sizes.
+// The plain form, for any size. Team x takes one value head of sequence y, and a warp one value at a time.
+// cuda/delta.h, cuda/delta_chunks.h and cpu/delta.h are faster for the usual sizes.
 FN void delta(const Delta& a, Team t) {
     Row seq = a.batch.sequences[t.y];
     if (!seq.count) return;
-    int n = a.key_dim, area = n * a.value_dim;
-    float *state = a.state[seq.state_out] + t.x * area, scale = 1.0f / sqrtf(n);
-    if (seq.state_in < 0)
+    int n = a.key_dim;
+    int area = n * a.value_dim;
+    float* state = a.state[seq.state_out] + t.x * area;
+    float scale = 1.0f / sqrtf(n);
+    if (seq.state_in < 0) {
         EACH(i, area) state[i] = 0;
-    else
+    } else {
         EACH(i, area) state[i] = a.state[seq.state_in][t.x * area + i];
+    }
     sync_team();
     for (int r = seq.first; r < seq.first + seq.count; r++) {
-        const float *q = a.qkv[r] + t.x % a.key_heads * n, *k = q + a.key_heads * n;
+        const float* q = a.qkv[r] + t.x % a.key_heads * n;
+        const float* k = q + a.key_heads * n;
         const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim;
-        float beta = sigmoid(a.beta[r][t.x]), decay = expf(log_decay(a, t.x, a.alpha[r][t.x]));
+        float beta = sigmoid(a.beta[r][t.x]);
+        float decay = expf(log_decay(a, t.x, a.alpha[r][t.x]));
         i64 mark = a.batch.rows[r].mark;
-        WARPS(c, a.value_dim) {
-            float* s = state + c * n;
-            float change = beta * (v[c] - decay * warp_sum(n, [&](int i) { return s[i] * k[i]; }));
-            float out = warp_sum(n, [&](int i) { return (s[i] = s[i] * decay + change * k[i]) * q[i]; });
-            if (lane() == 0) a.out[r][t.x * a.value_dim + c] = out * scale;
-            if (mark)
+        WARPS(value, a.value_dim) {
+            float* s = state + value * n;
+            float change = beta * (v[value] - decay * warp_sum(n, [&](int i) { return s[i] * k[i]; }));
+            float out = warp_sum(n, [&](int i) {
+                s[i] = s[i] * decay + change * k[i];
+                return s[i] * q[i];
+            });
+            if (lane() == 0) a.out[r][t.x * a.value_dim + value] = out * scale;
+            if (mark) {
                 LANES(i, n) s[mark + i] = s[i];
+            }
         }
     }
 }

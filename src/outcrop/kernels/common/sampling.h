@@ -1,98 +1,158 @@
-// One token from one row of logits. Nothing depends on the order of the candidates, so a seed always gives the same.
+// One token from one row of logits. Nothing depends on the order in which threads find the candidates, so one seed
+// always gives the same token.
 #pragma once
 
+// The row is cut into runs of this many logits, and each run's maximum is noted. Most runs are never read again.
 constexpr int LOGIT_RUN = 256;
 
-// Gumbel noise: the best of logit / temperature + noise is a draw from the softmax.
+// Gumbel noise: the token with the highest logit / temperature + noise is a draw from the softmax.
 FN float noise(u64 key, int token) {
-    u64 z = key + (token + 1) * 0x9e3779b97f4a7c15ull;
+    u64 z = key + (token + 1) * 0x9e3779b97f4a7c15ull;  // This is SplitMix64.
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
     z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-    float uniform = min(((z ^ z >> 31) >> 16) * 0x1p-48f + 0x1p-49f, 1 - 0x1p-24f);
+    z ^= z >> 31;
+    float uniform = min((z >> 16) * 0x1p-48f + 0x1p-49f, 1 - 0x1p-24f);  // It is never 0 or 1.
     return -logf(-log1pf(-uniform));
 }
 
-// `peaks` holds the maximum of each run of logits, so that runs below the cut are never read again.
-FN int draw(Sampler s, const float* logits, int n, const float* peaks, float top, float* values, int* ids, int* found) {
-    int runs = ceil_div(n, LOGIT_RUN);
-    auto mass = [&](float x) { return (u64)(fast_exp(x - top) * 0x1p40f); };
-    u32 likely = ordered(top + max(logf(s.min_p), -HUGE_FLOAT)), cut = ordered(-HUGE_FLOAT);
-    u64 total = 0;
-    bool top_k = s.top_k > 0 && s.top_k < n;
-    if (top_k) {
-        if (s.top_k <= runs) cut = max(cut, top_threshold(peaks, runs, s.top_k));
-    } else if (s.top_p < 1) {  // all the tokens below this cut together have less than 1 - top_p
-        total = team_sum(n, [&](int i) { return mass(logits[i]); });
-        cut = max(likely, ordered(top + min(logf((1 - s.top_p) * (total * 0x1p-40f) / n), 0.0f)));
-    } else {
-        cut = likely;
+struct Logits {
+    const float* values;
+    int n;
+    const float* peaks;  // The maximum of each run.
+    float top;           // The maximum of all.
+};
+
+// The tokens that may survive the cuts, in no order.
+struct Candidates {
+    float* values;
+    int* ids;
+    int* count;  // It is in shared memory, and starts at 0.
+};
+
+FN void gather_candidates(Logits logits, u32 cut, Candidates found) {
+    WARPS(run, ceil_div(logits.n, LOGIT_RUN)) {
+        if (ordered(logits.peaks[run]) < cut) continue;
+        LANES(j, min(LOGIT_RUN, logits.n - run * LOGIT_RUN)) {
+            int token = run * LOGIT_RUN + j;
+            if (ordered(logits.values[token]) < cut) continue;
+            int at = atomic_add(found.count, 1);
+            found.values[at] = logits.values[token];
+            found.ids[at] = token;
+        }
     }
-    WARPS(run, runs)
-        if (ordered(peaks[run]) >= cut)
-            LANES(j, min(LOGIT_RUN, n - run * LOGIT_RUN)) {
-                int i = run * LOGIT_RUN + j;
-                if (ordered(logits[i]) < cut) continue;
-                int at = atomic_add(found, 1);
-                values[at] = logits[i], ids[at] = i;
-            }
     sync_team();
-    int count = *found;
-    if (top_k) {
+}
+
+// Applies top-k, top-p and min-p, in that order, and then the temperature.
+FN int draw(Sampler s, Logits logits, Candidates found) {
+    constexpr float UNIT =
+        0x1p40f;  // The top token's mass. Masses are integers, whose sums do not depend on their order.
+    int n = logits.n;
+    float top = logits.top;
+    int runs = ceil_div(n, LOGIT_RUN);
+    auto mass = [&](float x) { return (u64)(fast_exp(x - top) * UNIT); };
+    u32 min_p_cut = ordered(top + max(logf(s.min_p), -HUGE_FLOAT));
+
+    // A first cut, which is cheap and never too high, keeps the candidates few.
+    u32 cut = ordered(-HUGE_FLOAT);
+    u64 total = 0;
+    bool uses_top_k = s.top_k > 0 && s.top_k < n;
+    if (uses_top_k) {
+        // At least k logits reach the k-th highest peak.
+        if (s.top_k <= runs) cut = max(cut, top_threshold(logits.peaks, runs, s.top_k));
+    } else if (s.top_p < 1) {
+        // All the tokens below this cut together have less than 1 - top_p of the mass.
+        total = team_sum(n, [&](int i) { return mass(logits.values[i]); });
+        cut = max(min_p_cut, ordered(top + min(logf((1 - s.top_p) * (total * (1 / UNIT)) / n), 0.0f)));
+    } else {
+        cut = min_p_cut;
+    }
+    gather_candidates(logits, cut, found);
+
+    int count = *found.count;
+    const float* values = found.values;
+    if (uses_top_k) {
         cut = top_threshold(values, count, s.top_k);
         total = team_sum(count, [&](int i) { return ordered(values[i]) >= cut ? mass(values[i]) : 0; });
     }
     if (s.top_p < 1) cut = max(cut, threshold(values, count, (u64)(total * (double)s.top_p) + 1, mass));
-    cut = min(max(cut, likely), ordered(top));
-    return index_of(team_max(count, (u64)0, [&](int i) {
-        return ordered(values[i]) >= cut ? ranked((values[i] - top) / s.temperature + noise(s.key, ids[i]), ids[i]) : 0;
+    cut = min(max(cut, min_p_cut), ordered(top));  // The top token always survives.
+    return index_of(team_max(count, (u64)0, [&](int i) -> u64 {
+        if (ordered(values[i]) < cut) return 0;
+        return ranked((values[i] - top) / s.temperature + noise(s.key, found.ids[i]), found.ids[i]);
     }));
 }
 
-// Leaves out the runs that are too far below the top to matter.
-FN float probability(const float* logits, int n, const float* peaks, float top, int token) {
-    float mass = 0;
-    WARPS(run, ceil_div(n, LOGIT_RUN))
-        if (peaks[run] > top - 12)
-            LANES(j, min(LOGIT_RUN, n - run * LOGIT_RUN)) mass += fast_exp(logits[run * LOGIT_RUN + j] - top);
-    return fast_exp(logits[token] - top) / team_sum(team_size(), [&](int) { return mass; });
+// The first token that has the highest logit of its run.
+FN int best_of_run(Logits logits, int run) {
+    int first = run * LOGIT_RUN;
+    auto rank = [&](int j) { return ranked(logits.values[first + j], first + j); };
+    return index_of(team_max(min(LOGIT_RUN, logits.n - first), (u64)0, rank));
 }
 
-// The logits are adjusted in place and then put back.
+// The softmax at one token, without the runs that are too far below the top to matter.
+FN float probability(Logits logits, int token) {
+    constexpr float NEGLIGIBLE_GAP = 12;
+    float mass = 0;
+    WARPS(run, ceil_div(logits.n, LOGIT_RUN)) {
+        if (logits.peaks[run] > logits.top - NEGLIGIBLE_GAP) {
+            LANES(j, min(LOGIT_RUN, logits.n - run * LOGIT_RUN)) {
+                mass += fast_exp(logits.values[run * LOGIT_RUN + j] - logits.top);
+            }
+        }
+    }
+    return fast_exp(logits.values[token] - logits.top) / team_sum(team_size(), [&](int) { return mass; });
+}
+
+// Team y takes one row. The logits are adjusted in place, and put back at the end.
+// Shared memory holds the count of candidates, and then a peak for each run.
 FN void sample(const Sample& a, Team t) {
     if (t.y >= *a.size) return;
-    int n = a.vocabulary, runs = ceil_div(n, LOGIT_RUN), *found = (int*)t.shared;
+    int n = a.vocabulary;
+    int runs = ceil_div(n, LOGIT_RUN);
+    int* candidate_count = (int*)t.shared;
+    float* peaks = (float*)t.shared + 1;
     Sampler s = a.samplers[t.y];
     const Adjustment* adjustments = a.adjustments + (i64)t.y * n;
-    float *logits = a.logits[t.y], *raw = a.scratch[t.y], *peaks = (float*)t.shared + 1;
+    float* logits = a.logits[t.y];
+
+    // The scratch row has four parts of n words.
+    float* unadjusted = a.scratch[t.y];
+    Candidates candidates{unadjusted + n, (int*)unadjusted + 2 * n, candidate_count};
     if (s.masked) {
-        u32* mask = (u32*)raw + n;  // nearer than RAM
+        constexpr u32 MINUS_INFINITY = 0xff800000;
+        float* masked = unadjusted + 3 * n;
+        u32* mask = (u32*)candidates.values;  // The masks are in RAM, so each word is fetched only once.
         EACH(i, ceil_div(n, 32)) mask[i] = a.masks[t.y * ceil_div(n, 32) + i];
         sync_team();
-        EACH(i, n) raw[3 * n + i] = mask[i / 32] >> i % 32 & 1 ? logits[i] : bits_to_float(0xff800000);
-        logits = raw + 3 * n;
+        EACH(i, n) masked[i] = (mask[i / 32] >> (i % 32)) & 1 ? logits[i] : bits_to_float(MINUS_INFINITY);
+        logits = masked;
         sync_team();
     }
     EACH(i, s.adjusted) {
         Adjustment change = adjustments[i];
-        float x = (raw[i] = logits[change.token]) + change.bias;
+        unadjusted[i] = logits[change.token];
+        float x = unadjusted[i] + change.bias;
         logits[change.token] = (x > 0 ? x / change.repeat : x * change.repeat) - change.penalty;
     }
-    if (team_rank() == 0) *found = 0;
+    if (team_rank() == 0) *candidate_count = 0;
     sync_team();
+
     WARPS(run, runs) {
         u32 peak = warp_max(LOGIT_RUN, 0u, [&](int j) { return ordered(logits[min(run * LOGIT_RUN + j, n - 1)]); });
         if (lane() == 0) peaks[run] = unordered(peak);
     }
     sync_team();
-    u64 best = team_max(runs, (u64)0, [&](int run) { return ranked(peaks[run], run); });
-    int first = index_of(best) * LOGIT_RUN, token = -1;
-    if (fabsf(value_of(best)) < HUGE_FLOAT)
-        token = s.temperature > 0 ? draw(s, logits, n, peaks, value_of(best), raw + n, (int*)raw + 2 * n, found)
-                                  : index_of(team_max(min(LOGIT_RUN, n - first), (u64)0,
-                                                      [&](int j) { return ranked(logits[first + j], first + j); }));
-    float chance = a.chances && token >= 0 ? probability(logits, n, peaks, value_of(best), token) : 0;
+    u64 best_run = team_max(runs, (u64)0, [&](int run) { return ranked(peaks[run], run); });
+    Logits row{logits, n, peaks, value_of(best_run)};
+    int token = -1;
+    if (is_finite(row.top)) token = s.temperature > 0 ? draw(s, row, candidates) : best_of_run(row, index_of(best_run));
+    float chance = a.chances && token >= 0 ? probability(row, token) : 0;
     sync_team();
-    EACH(i, s.adjusted) logits[adjustments[i].token] = raw[i];
-    if (team_rank() == 0) a.tokens[t.y] = token;
-    if (team_rank() == 0 && a.chances) a.chances[t.y] = chance;
+
+    EACH(i, s.adjusted) logits[adjustments[i].token] = unadjusted[i];
+    if (team_rank() == 0) {
+        a.tokens[t.y] = token;
+        if (a.chances) a.chances[t.y] = chance;
+    }
 }

@@ -1,13 +1,16 @@
 // Arithmetic on single values, for both devices.
 #pragma once
 
-constexpr float HUGE_FLOAT = 3e38f;
+constexpr float HUGE_FLOAT = 3e38f;  // It stands in for infinity, since the difference of two of these is a number.
+constexpr float MAX_HALF = 65504.0f;
+constexpr u32 SIGN_BIT = 1u << 31;
 
 template <class A, class B>
 constexpr bool same = false;
 template <class A>
 constexpr bool same<A, A> = true;
 
+// If either value is NaN, these return the second.
 template <class T>
 FN T min(T a, T b) {
     return a < b ? a : b;
@@ -16,44 +19,56 @@ template <class T>
 FN T max(T a, T b) {
     return a > b ? a : b;
 }
+
 FN int ceil_div(int a, int b) { return (a + b - 1) / b; }
 FN bool is_finite(float x) { return fabsf(x) < HUGE_FLOAT; }
 FN float sigmoid(float x) { return 1.0f / (1.0f + fast_exp(-x)); }
 FN float silu(float x) { return x * sigmoid(x); }
 FN float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
 
-// An integer that sorts as the float does.
+// What an RMS norm multiplies n values by.
+FN float rms_scale(float sum_of_squares, int n, float eps) { return 1.0f / sqrtf(sum_of_squares / n + eps); }
+
+// What gives a vector length 1.
+FN float l2_scale(float sum_of_squares) { return 1.0f / sqrtf(sum_of_squares + 1e-6f); }
+
+// An integer that sorts as the float does, and the way back.
 FN u32 ordered(float x) {
     u32 bits = float_to_bits(x);
-    return bits ^ (bits >> 31 ? ~0u : 1u << 31);
+    return bits ^ (bits >> 31 ? ~0u : SIGN_BIT);
 }
-FN float unordered(u32 key) { return bits_to_float(key ^ (key >> 31 ? 1u << 31 : ~0u)); }
+FN float unordered(u32 key) { return bits_to_float(key ^ (key >> 31 ? SIGN_BIT : ~0u)); }
 
-// Sorts by value, and then prefers the lower index.
+// A key that sorts by value, and among equal values puts the lowest index highest. Its maximum is an argmax.
 FN u64 ranked(float x, int index) { return (u64)ordered(x) << 32 | ~(u32)index; }
 FN int index_of(u64 rank) { return ~(u32)rank; }
 FN float value_of(u64 rank) { return unordered(rank >> 32); }
 
-// The float types. They are also formats, of one value per block.
-struct F32 {
-    static constexpr int BLOCK = 1, SIZE = 4, CODEBOOK_BYTES = 0, CODEBOOK = 0;
+// The float types. They also serve as formats (see formats.h), with one value in a block.
+template <int SIZE_>
+struct FloatFormat {
+    static constexpr int BLOCK = 1, SIZE = SIZE_, CODEBOOK = 0, CODEBOOK_BYTES = 0;
+};
+
+struct F32 : FloatFormat<4> {
     float raw;
     FN float get() const { return raw; }
     FN void set(float x) { raw = x; }
 };
 
-struct F16 {
-    static constexpr int BLOCK = 1, SIZE = 2, CODEBOOK_BYTES = 0, CODEBOOK = 0;
+struct F16 : FloatFormat<2> {
     u16 raw;
     FN float get() const { return half_to_float(raw); }
-    FN void set(float x) { raw = float_to_half(min(65504.0f, max(-65504.0f, x))); }  // in this order, NaN passes
+    FN void set(float x) { raw = float_to_half(min(MAX_HALF, max(-MAX_HALF, x))); }  // A NaN passes both.
 };
 
-struct BF16 {
-    static constexpr int BLOCK = 1, SIZE = 2, CODEBOOK_BYTES = 0, CODEBOOK = 0;
+struct BF16 : FloatFormat<2> {
     u16 raw;
     FN float get() const { return bits_to_float((u32)raw << 16); }
 };
+
+template <class F>
+constexpr bool is_quantized = F::BLOCK > 1;
 
 template <class F>
 FN i64 bytes_of(i64 values) {

@@ -1,67 +1,75 @@
-// Integer dot products of quantised weights with inputs quantised to int8 in groups of 32. Each output is summed in one
-// order, whatever the number of tokens.
+// Integer dot products of quantised weights with inputs that are rounded to int8, with a scale for each group.
+//
+// With AVX2 or AVX-512, each lane of a vector has a row of its own (see avx.h), and four inputs at a time are broadcast
+// to all of them. Each output is summed in one order, whatever the number of tokens.
 #pragma once
 
-struct Input {  // a group, in the form that one format's codes meet
-    int8_t q[32];
+// A group of inputs, in the form that one format's codes meet.
+struct InputGroup {
+    int8_t q[GROUP];
     float scale;
-    union {            // per run of codes under one scale
-        int start[2];  // takes the codes' bias out of the dot product
-        float sum[2];  // for formats with an offset
+    // There is one of these for each scale of the weights' group.
+    union {
+        int start[2];  // The dot product starts from this, which takes the codes' bias out of it.
+        float sum[2];  // For a format with an offset: the sum of the inputs.
     };
 };
+static_assert(sizeof(InputGroup) == CPU_INPUT_GROUP_BYTES);
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
-template <class F>
-constexpr bool SIGNED = F::TOP > 128;  // a pair of unsigned products would overflow 16 bits
-#else
-template <class F>
-constexpr bool SIGNED = false;
-#endif
-template <class F>
-constexpr int RUNS = 1 + F::HALVES;
+constexpr float MIN_PEAK = 1e-30f;  // A group of zeros still needs a scale that can be inverted.
 
+// `low` and `high` are the sums of the two halves of q.
 template <class F>
-FN void set_scale(Input& in, float scale, int low, int high) {
-    int sums[2] = {F::HALVES ? low : low + high, high};
+FN void set_scale(InputGroup& in, float scale, int low, int high) {
+    int sums[2] = {F::GROUP_SCALES == 2 ? low : low + high, high};
     in.scale = scale;
-    EACH(h, RUNS<F>) {
-        if (F::OFFSET)
+    EACH(h, F::GROUP_SCALES) {
+        if (F::HAS_OFFSET) {
             in.sum[h] = scale * sums[h];
-        else
+        } else {
             in.start[h] = -F::BIAS * sums[h];
+        }
     }
 }
 
 #ifdef __AVX2__
 
+// AVX2 adds two products of bytes in 16 bits, which unsigned codes above 128 would overflow. Those become signed.
+template <class F>
+constexpr bool SIGNED_CODES = WIDTH == 8 && F::TOP > 128;
+
+// If a format's decoder gives its codes in another order, the inputs are packed in that order too.
 template <class F>
 constexpr bool STRIDED = decltype(F::codes(Place{}, 0, nullptr))::STRIDED;
 
 template <class F>
-FN void quantize(Input& in, const float* x) {
+FN void quantize(InputGroup& in, const float* x) {
     __m256 v[4];
-    __m256i top = {}, q[4];  // as integers, so that a NaN wins and reaches the result
+    __m256i peak = {};  // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
     UNROLL for (int i = 0; i < 4; i++) {
         v[i] = _mm256_loadu_ps(x + 8 * i);
-        top = _mm256_max_epi32(top, (__m256i)v[i] & _mm256_set1_epi32(0x7fffffff));
+        peak = _mm256_max_epi32(peak, (__m256i)v[i] & _mm256_set1_epi32(~SIGN_BIT));
     }
-    top = _mm256_max_epi32(top, _mm256_permute2x128_si256(top, top, 1));
-    top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0x4e));
-    top = _mm256_max_epi32(top, _mm256_shuffle_epi32(top, 0xb1));
-    float scale = max(1e-30f, ((__m256)top)[0]) / 127;
+    peak = _mm256_max_epi32(peak, _mm256_permute2x128_si256(peak, peak, 1));
+    peak = _mm256_max_epi32(peak, _mm256_shuffle_epi32(peak, 0x4e));
+    peak = _mm256_max_epi32(peak, _mm256_shuffle_epi32(peak, 0xb1));
+    float scale = max(MIN_PEAK, ((__m256)peak)[0]) / 127;
+    __m256i q[4];
     UNROLL for (int i = 0; i < 4; i++)
         q[i] = _mm256_cvtps_epi32(v[i] * (1 / scale));
+    // Packing works within each half of a register, so the words must be put back in order afterwards.
     __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
     packed = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     __m128i strides = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     if (STRIDED<F>) packed = _mm256_shuffle_epi8(packed, _mm256_set_m128i(strides, strides));
     _mm256_storeu_si256((__m256i*)in.q, packed);
+    // Only unsigned bytes can be summed, eight at a time, so each is raised by 128 first.
+    constexpr int RAISED = 16 * 128;
     __m256i sums = _mm256_sad_epu8(packed ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
-    set_scale<F>(in, scale, sums[0] + sums[1] - 2048, sums[2] + sums[3] - 2048);
+    set_scale<F>(in, scale, sums[0] + sums[1] - RAISED, sums[2] + sums[3] - RAISED);
 }
 
-// A group of WIDTH rows.
+// One group of each of WIDTH rows.
 struct Decoded {
     Words codes[8];
     Floats scale[2], offset[2];
@@ -70,108 +78,122 @@ struct Decoded {
 // Adds a group's products with T tokens to their sums.
 template <class F, int T>
 FN void multiply(const Decoded& w, const u8* const* x, int group, Floats* sum) {
-    constexpr int STEPS = 8 / RUNS<F>;
-    auto in = [&](int j) { return (const Input*)x[j] + group; };
-    auto four = [&](int j, int k) -> const int& { return ((const int*)in(j)->q)[k]; };
-    UNROLL for (int h = 0; h <= F::HALVES; h++) {
+    constexpr int WORDS = 8 / F::GROUP_SCALES;  // Under one scale.
+    auto in = [&](int j) { return (const InputGroup*)x[j] + group; };
+    auto four_inputs = [&](int j, int k) -> const int& { return ((const int*)in(j)->q)[k]; };
+    UNROLL for (int h = 0; h < F::GROUP_SCALES; h++) {
+        constexpr bool BIASED = F::BIAS != 0 && !SIGNED_CODES<F>;
         Register dot[T];
         UNROLL for (int j = 0; j < T; j++)
-            dot[j] = WIDE(set1_epi32)(F::BIAS && !SIGNED<F> ? in(j)->start[h] : 0);
+            dot[j] = INTRINSIC(set1_epi32)(BIASED ? in(j)->start[h] : 0);
 #ifdef __AVX512F__
-        UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k++) UNROLL
-            for (int j = 0; j < T; j++)  // the compiler would load the inputs in an instruction of their own
-                asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot[j]) : "v"(w.codes[k]), "m"(four(j, k)));
+        UNROLL for (int k = h * WORDS; k < (h + 1) * WORDS; k++) {
+            // From the intrinsic, the compiler would make a load of the inputs in an instruction of its own.
+            UNROLL for (int j = 0; j < T; j++) {
+                asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot[j]) : "v"(w.codes[k]), "m"(four_inputs(j, k)));
+            }
+        }
 #else
-        constexpr int FIT = F::TOP <= 16 ? STEPS : F::TOP <= 32 ? 4 : F::TOP <= 64 ? 2 : 1;  // words, in 16 bits
-        UNROLL for (int k = h * STEPS; k < (h + 1) * STEPS; k += FIT) {
-            Register run[T] = {};
-            UNROLL for (int i = k; i < k + FIT; i++) UNROLL
-                for (int j = 0; j < T; j++) {
-                    Register codes = (Register)w.codes[i], q = _mm256_set1_epi32(four(j, i));
-                    Register pairs = SIGNED<F>
+        // The products of this many words can be added up in 16 bits. The empty asm statements stop the compiler from
+        // regrouping the sums, which would make it spill them.
+        constexpr int SHORT_WORDS = F::TOP <= 16 ? WORDS : F::TOP <= 32 ? 4 : F::TOP <= 64 ? 2 : 1;
+        UNROLL for (int first = h * WORDS; first < (h + 1) * WORDS; first += SHORT_WORDS) {
+            Register shorts[T] = {};
+            UNROLL for (int k = first; k < first + SHORT_WORDS; k++) {
+                UNROLL for (int j = 0; j < T; j++) {
+                    Register codes = (Register)w.codes[k];
+                    Register q = _mm256_set1_epi32(four_inputs(j, k));
+                    Register pairs = SIGNED_CODES<F>
                                          ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(q, codes))
                                          : _mm256_maddubs_epi16(codes, q);
-                    run[j] = i == k ? pairs : _mm256_add_epi16(run[j], pairs);
-                    asm("" : "+x"(run[j]));  // or the compiler regroups the sums, and spills them
+                    shorts[j] = k == first ? pairs : _mm256_add_epi16(shorts[j], pairs);
+                    asm("" : "+x"(shorts[j]));
                 }
+            }
             UNROLL for (int j = 0; j < T; j++) {
-                dot[j] = _mm256_add_epi32(dot[j], _mm256_madd_epi16(run[j], _mm256_set1_epi16(1)));
+                dot[j] = _mm256_add_epi32(dot[j], _mm256_madd_epi16(shorts[j], _mm256_set1_epi16(1)));
                 asm("" : "+x"(dot[j]));
             }
         }
 #endif
         UNROLL for (int j = 0; j < T; j++) {
             sum[j] = multiply_add(to_float((Words)dot[j]), w.scale[h] * in(j)->scale, sum[j]);
-            if (F::OFFSET) sum[j] = multiply_add(w.offset[h], in(j)->sum[h] - Floats{}, sum[j]);
+            if (F::HAS_OFFSET) sum[j] = multiply_add(w.offset[h], broadcast(in(j)->sum[h]), sum[j]);
         }
     }
 }
 
 template <class F>
-constexpr int SPAN = F::BLOCK == 256 ? 8 : 4;  // groups that are interleaved at once
+constexpr int SPAN_GROUPS = F::BLOCK == 256 ? 8 : 4;  // The groups that are interleaved at once.
 
-// Calls use(g, decoded) for up to SPAN groups from `first` on, and fetches as many bytes of the next tile.
+// Calls use(g, decoded) for each group of the span that begins at group `first`. Meanwhile it prefetches as many bytes
+// of the next tile, spread evenly over the work: some while it interleaves, and the rest group by group.
 template <class F, class Use>
-FN void decode(const Tile& t, int first, Use use) {
-    constexpr int BYTES = SPAN<F> * 32 / F::BLOCK * F::SIZE, PIECES = (BYTES + 15) / 16;
-    constexpr int LINES = (BYTES * WIDTH + 63) / 64, EARLY = LINES * 3 / 8;  // in step with the work
-    i64 at = first / SPAN<F> * BYTES;
-    auto fetch = [&](int from, int lines, int step, int steps) __attribute__((always_inline)) {
-        UNROLL for (int i = lines * step / steps; i < lines * (step + 1) / steps; i++)
-            __builtin_prefetch(t.next + at * WIDTH + 64 * (from + i), 0, 2);
+FN void decode_span(const Tile& t, int first, Use use) {
+    constexpr int GROUPS = SPAN_GROUPS<F>;
+    constexpr int BYTES = GROUPS * GROUP / F::BLOCK * F::SIZE;
+    constexpr int PIECES = (BYTES + 15) / 16;
+    constexpr int LINES = (BYTES * WIDTH + 63) / 64;
+    constexpr int EARLY_LINES = LINES * 3 / 8;
+    i64 at = first / GROUPS * BYTES;
+    auto prefetch_part = [&](int first_line, int lines, int part, int parts) INLINE {
+        UNROLL for (int i = lines * part / parts; i < lines * (part + 1) / parts; i++) {
+            prefetch_to_l2(t.next + at * WIDTH + 64 * (first_line + i));
+        }
     };
     Words words[4 * PIECES];
     interleave<BYTES>(words, t.weights + at, t.row_bytes,
-                      [&](int piece) __attribute__((always_inline)) { fetch(0, EARLY, piece, PIECES); });
-    UNROLL for (int g = 0; g < SPAN<F>; g++) {
-        if (F::BLOCK < 256 && first + g == t.cols / 32) break;
-        fetch(EARLY, LINES - EARLY, g, SPAN<F>);
+                      [&](int piece) INLINE { prefetch_part(0, EARLY_LINES, piece, PIECES); });
+    UNROLL for (int g = 0; g < GROUPS; g++) {
+        if (F::BLOCK < 256 && first + g == t.cols / GROUP) break;
+        prefetch_part(EARLY_LINES, LINES - EARLY_LINES, g, GROUPS);
         Decoded w;
         auto codes = F::codes(Place{words, 0}, g, t.codebook);
         UNROLL for (int k = 0; k < 8; k++)
-            w.codes[k] = codes.w[k] ^ (int)(SIGNED<F> ? 0x80 * ONES : 0);
-        UNROLL for (int h = 0; h <= F::HALVES; h++)
+            w.codes[k] = codes.w[k] ^ (int)(SIGNED_CODES<F> ? 0x80 * ONES : 0);
+        UNROLL for (int h = 0; h < F::GROUP_SCALES; h++)
             F::scales(Place{words, 0}, g, h, w.scale[h], w.offset[h]);
         use(g, w);
     }
 }
 
-// One token meets the codes in registers.
+// One token meets the codes while they are in registers.
 template <class F>
 __attribute__((noinline)) void one_token(Tile t, Floats* out) {
     Floats sum = {};
     const u8* x = t.x[0];
-    for (int first = 0; first < t.cols / 32; first += SPAN<F>)
-        decode<F>(t, first, [&](int g, const Decoded& w) __attribute__((always_inline)) {
-            multiply<F, 1>(w, &x, first + g, &sum);
-        });
+    for (int first = 0; first < t.cols / GROUP; first += SPAN_GROUPS<F>) {
+        decode_span<F>(t, first, [&](int g, const Decoded& w) INLINE { multiply<F, 1>(w, &x, first + g, &sum); });
+    }
     *out = sum;
 }
 
-// Several share a panel of decoded groups.
+// Several tokens share a panel of decoded groups, which stays in the first cache.
 template <class F>
 __attribute__((noinline)) void many_tokens(Tile t, Floats* out) {
-    constexpr int PANEL = 16;
-    Decoded panel[PANEL];
+    constexpr int PANEL_GROUPS = 16;
+    Decoded panel[PANEL_GROUPS];
     EACH(j, t.tokens) out[j] = Floats{};
-    for (int first = 0; first < t.cols / 32; first += PANEL) {
-        int groups = min(PANEL, t.cols / 32 - first);
-        for (int at = 0; at < groups; at += SPAN<F>)
-            decode<F>(t, first + at, [&](int g, const Decoded& w) __attribute__((always_inline)) {
+    for (int first = 0; first < t.cols / GROUP; first += PANEL_GROUPS) {
+        int groups = min(PANEL_GROUPS, t.cols / GROUP - first);
+        for (int at = 0; at < groups; at += SPAN_GROUPS<F>) {
+            decode_span<F>(t, first + at, [&](int g, const Decoded& w) INLINE {
+                // Only the fields that this format uses are copied.
                 Decoded& kept = panel[at + g];
                 UNROLL for (int k = 0; k < 8; k++)
                     kept.codes[k] = w.codes[k];
-                UNROLL for (int h = 0; h <= F::HALVES; h++) {
+                UNROLL for (int h = 0; h < F::GROUP_SCALES; h++) {
                     kept.scale[h] = w.scale[h];
-                    if (F::OFFSET) kept.offset[h] = w.offset[h];
+                    if (F::HAS_OFFSET) kept.offset[h] = w.offset[h];
                 }
             });
+        }
         in_runs<WIDTH / 2>(t.tokens, [&](auto run, int token) {
             constexpr int T = decltype(run)::value;
             Floats sum[T];
             UNROLL for (int j = 0; j < T; j++)
                 sum[j] = out[token + j];
-            _Pragma("GCC unroll 1") for (int g = 0; g < groups; g++)
+            NO_UNROLL for (int g = 0; g < groups; g++)
                 multiply<F, T>(panel[g], t.x + token, first + g, sum);
             UNROLL for (int j = 0; j < T; j++)
                 out[token + j] = sum[j];
@@ -183,49 +205,59 @@ template <class F>
 void quant_tile(Tile t) {
     t.codebook += F::CODEBOOK;
     if constexpr (F::CODEBOOK_BYTES > 16) {
-        static const Grid grid(t.codebook, F::CODEBOOK_BYTES, same<F, IQ3_XXS> || same<F, IQ3_S> ? 4 : 8);
+        constexpr int ENTRY_CODES = same<F, IQ3_XXS> || same<F, IQ3_S> ? 4 : 8;
+        static const Grid grid(t.codebook, F::CODEBOOK_BYTES, ENTRY_CODES);
         t.codebook = (const u8*)&grid;
     }
-    // Lanes past the last row must have something to read.
+    // The lanes past the last row must have something to read.
     if (t.rows % WIDTH) t.weights = (const u8*)std::memcpy(t.scratch, t.weights, t.rows * t.row_bytes);
-    for (int row = 0; row < t.rows; row += WIDTH, t.weights += WIDTH * t.row_bytes, t.next += WIDTH * t.row_bytes) {
-        Floats out[TILE_TOKENS];
-        t.tokens == 1 ? one_token<F>(t, out) : many_tokens<F>(t, out);
-        EACH(j, t.tokens) {
-            if (row + WIDTH <= t.rows)
-                *(Floats*)(t.y[j] + row) = out[j];
-            else
-                std::memcpy(t.y[j] + row, out + j, 4 * (t.rows - row));
+    for (int row = 0; row < t.rows; row += WIDTH) {
+        Floats out[CPU_TILE_TOKENS];
+        if (t.tokens == 1) {
+            one_token<F>(t, out);
+        } else {
+            many_tokens<F>(t, out);
         }
+        EACH(j, t.tokens) {
+            if (row + WIDTH <= t.rows) {
+                *(Floats*)(t.y[j] + row) = out[j];
+            } else {
+                std::memcpy(t.y[j] + row, out + j, 4 * (t.rows - row));
+            }
+        }
+        t.weights += WIDTH * t.row_bytes;
+        t.next += WIDTH * t.row_bytes;
     }
 }
 
-#else
+#else  // Without AVX2, it takes one row and one group at a time.
 
 template <class F>
-FN void quantize(Input& in, const float* x) {
-    float scale =
-        bits_to_float(warp_max(32, float_to_bits(1e-30f), [&](int i) { return float_to_bits(fabsf(x[i])); })) / 127;
-    EACH(i, 32) in.q[i] = (int8_t)lrintf(x[i] * (1 / scale));
-    auto half = [&](int h) { return warp_sum(16, [&](int i) { return in.q[16 * h + i]; }); };
-    set_scale<F>(in, scale, half(0), half(1));
+FN void quantize(InputGroup& in, const float* x) {
+    // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+    u32 peak = warp_max(GROUP, float_to_bits(MIN_PEAK), [&](int i) { return float_to_bits(fabsf(x[i])); });
+    float scale = bits_to_float(peak) / 127;
+    EACH(i, GROUP) in.q[i] = (int8_t)lrintf(x[i] * (1 / scale));
+    auto half_sum = [&](int h) { return warp_sum(16, [&](int i) { return in.q[16 * h + i]; }); };
+    set_scale<F>(in, scale, half_sum(0), half_sum(1));
 }
 
 template <class F>
 void quant_tile(const Tile& t) {
-    constexpr int RUN = 32 / RUNS<F>;
+    constexpr int RUN = GROUP / F::GROUP_SCALES;  // The codes under one scale.
     for (int row = 0; row < t.rows; row++) {
         EACH(j, t.tokens) t.y[j][row] = 0;
-        for (int g = 0; g < t.cols / 32; g++) {
+        for (int g = 0; g < t.cols / GROUP; g++) {
             Group<F> w(t.weights + row * t.row_bytes, g, t.codebook + F::CODEBOOK);
-            EACH(j, t.tokens)
-                EACH(h, RUNS<F>) {
-                    const Input& in = ((const Input*)t.x[j])[g];
-                    int dot =
-                        warp_sum(RUN, [&](int i) { return ((const u8*)&w.codes)[RUN * h + i] * in.q[RUN * h + i]; });
-                    t.y[j][row] += F::OFFSET ? w.scale[h] * in.scale * dot + w.offset[h] * in.sum[h]
-                                             : w.scale[h] * in.scale * (dot + in.start[h]);
+            const u8* codes = (const u8*)&w.codes;
+            EACH(j, t.tokens) {
+                EACH(h, F::GROUP_SCALES) {
+                    const InputGroup& in = ((const InputGroup*)t.x[j])[g];
+                    int dot = warp_sum(RUN, [&](int i) { return codes[RUN * h + i] * in.q[RUN * h + i]; });
+                    t.y[j][row] += F::HAS_OFFSET ? w.scale[h] * in.scale * dot + w.offset[h] * in.sum[h]
+                                                 : w.scale[h] * in.scale * (dot + in.start[h]);
                 }
+            }
         }
     }
 }

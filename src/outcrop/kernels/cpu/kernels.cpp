@@ -1,36 +1,33 @@
-// Every CPU kernel. This file is compiled once per instruction set, with TABLE naming its list of entries.
-#include <fcntl.h>
+// Every CPU kernel that computes. This file is compiled once per instruction set, with TABLE naming its entries.
 #include <immintrin.h>
-#include <linux/magic.h>
-#include <sys/statfs.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
-#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstring>
-#include <string>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include "types.h"
 
+// Each header uses those before it. The namespace keeps the instruction sets' functions apart.
 namespace {
-// The order matters.
 #include "team.h"
 #include "../common/scalar.h"
 #include "../common/codes.h"
-#include "floats.h"
+#include "vectors.h"
 #ifdef __AVX2__
 #include "avx.h"
 #include "grids.h"
 #endif
 #include "../common/formats.h"
+#include "../common/copy.h"
+#include "../common/hyper_connection.h"
 #include "../common/rows.h"
 #include "../common/recurrent.h"
 #include "../common/select.h"
+#include "../common/kv_cache.h"
+#include "../common/rope.h"
+#include "../common/indexer.h"
 #include "../common/attention.h"
 #include "choose.h"
 #include "../common/routing.h"
@@ -38,33 +35,25 @@ namespace {
 #include "../common/sampling.h"
 #include "attention.h"
 #include "delta.h"
+#include "floats.h"
 #include "dots.h"
 #include "matmul.h"
-#include "disk.h"
-
-// The arguments are copied, so that the compiler knows that no store changes them.
-template <class Args>
-FN Args arguments(void (*)(const Args&, Team), const void* args) {
-    return *(const Args*)args;
-}
-template <auto kernel>
-void call(const void* args, Team team) {
-    kernel(arguments(kernel, args), team);
-}
 }  // namespace
 
-#define ENTRY(kernel) {#kernel, call<kernel>},
 #define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(pack_inputs<F>) ENTRY(matmul<F>)
 #define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
 #define PER_INDEX(KV) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>)
 
 // clang-format off
 extern const Entry TABLE[] = {
-    FORMATS(PER_FORMAT) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) PER_INDEX(F16) PER_INDEX(F32)
-    ENTRY(read_rows) ENTRY(copy) ENTRY(gather) ENTRY(norm) ENTRY(hyper_mix)
-    ENTRY(ngram_gate) ENTRY(gated_norm) ENTRY(conv) ENTRY(delta) ENTRY(angles) ENTRY(index_picks) ENTRY(attend_join)
-    ENTRY(route) ENTRY(dispatch) ENTRY(combine) ENTRY(sample) ENTRY(probe) ENTRY(move)
-    ENTRY(await_experts) ENTRY(read_experts) ENTRY(announce_reads) ENTRY(delta_vectors) ENTRY(mtp_inputs) ENTRY(save_last_row)
+    FORMATS(PER_FORMAT)
+    ENTRY(copy) ENTRY(move) ENTRY(probe)
+    ENTRY(gather) ENTRY(norm) ENTRY(gated_norm) ENTRY(ngram_gate) ENTRY(hyper_mix)
+    ENTRY(conv) ENTRY(delta) ENTRY(delta_vectors) ENTRY(mtp_inputs) ENTRY(save_last_row)
+    ENTRY(angles) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) ENTRY(attend_join)
+    PER_INDEX(F16) PER_INDEX(F32) ENTRY(index_picks)
+    ENTRY(route) ENTRY(dispatch) ENTRY(await_experts) ENTRY(combine)
+    ENTRY(sample)
     {nullptr, nullptr},
 };
 // clang-format on

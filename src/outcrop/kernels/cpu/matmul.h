@@ -1,69 +1,82 @@
-// Matrix products as two steps for the pool: pack the inputs, then share out tiles of weights.
+// A matmul is two launches for the pool: pack_inputs prepares x, and then matmul shares out tiles of weights.
 #pragma once
 
+// A packed row is InputGroups for quantised weights, and floats for the others. If x has a row per pair, the packed
+// rows are in the order of the routes, and only this device's pairs are there.
 template <class F>
 FN u8* packed_row(const Matmul& a, int row) {
-    return (u8*)a.packed + (i64)row * ceil_div(a.cols, 32) * (F::BLOCK > 1 ? sizeof(Input) : 128);
+    return (u8*)a.packed +
+           (i64)row * ceil_div(a.cols, GROUP) * (is_quantized<F> ? sizeof(InputGroup) : GROUP * sizeof(float));
 }
 
-// Experts' inputs are packed once per token if they share them, and otherwise in the order of the routes.
-FN bool packed_by_route(const Matmul& a) { return a.routes.jobs && a.pairs_per_row == 1; }
-
+// The groups of all rows are numbered through, and each team takes an equal run of them, a piece of one row at a time.
 template <class F>
 FN void pack_inputs(const Matmul& a, Team t) {
-    int groups = ceil_div(a.cols, 32);
-    i64 work = (i64)(packed_by_route(a) ? a.routes.sizes[1] : *a.size) * groups, end = work * (t.x + 1) / t.width;
+    int groups = ceil_div(a.cols, GROUP);
+    i64 work = (i64)(a.has_input_per_pair() ? a.routes.pair_count() : *a.size) * groups;
+    i64 end = work * (t.x + 1) / t.width;
     for (i64 item = work * t.x / t.width; item < end; item += groups - item % groups) {
-        int i = item / groups, first = item % groups, n = min<i64>(32 * (end - item), a.cols - 32 * first);
-        const float* x = a.x[packed_by_route(a) ? a.routes.order[i] : i] + 32 * first;
-        float* __restrict values = F::BLOCK > 1 ? (float*)t.shared : (float*)packed_row<F>(a, i) + 32 * first;
-        if (a.swiglu)
+        int row = item / groups;
+        int first = item % groups;
+        int n = min<i64>(GROUP * (end - item), a.cols - GROUP * first);
+        const float* x = a.x[a.has_input_per_pair() ? a.routes.order[row] : row] + GROUP * first;
+        float* __restrict values = is_quantized<F> ? (float*)t.shared : (float*)packed_row<F>(a, row) + GROUP * first;
+        if (a.swiglu) {
             EACH(c, n) values[c] = silu(x[c]) * x[a.cols + c];
-        else if (a.silu_gain)
+        } else if (a.silu_gain) {
             EACH(c, n) values[c] = silu(x[c] * a.silu_gain);
-        else if (F::BLOCK == 1)
+        } else if (!is_quantized<F>) {
             std::memcpy(values, x, 4 * n);
-        if (a.swiglu || a.silu_gain) x = values;
-        if constexpr (F::BLOCK > 1)
-            EACH(g, n / 32) quantize<F>(((Input*)packed_row<F>(a, i))[first + g], x + 32 * g);
+        }
+        if (a.activates()) x = values;
+        if constexpr (is_quantized<F>) {
+            EACH(g, n / GROUP) quantize<F>(((InputGroup*)packed_row<F>(a, row))[first + g], x + GROUP * g);
+        }
     }
 }
 
-// A tile's last row is needed as soon as its first, so fetching must run further ahead than one tile. On Zen 4, 4 KiB
-// more is worth up to a quarter, and 8 KiB no more.
-constexpr int LEAD = 4096;
+// A tile's last row is needed as soon as its first, so prefetching must run further ahead than one tile. On Zen 4, 4
+// KiB more is worth up to a quarter of the speed, and 8 KiB is worth no more than that.
+constexpr int PREFETCH_LEAD = 4096;
 
+// The tiles of all jobs are numbered through, and each team takes an equal run of them.
 template <class F>
 FN void matmul(const Matmul& a, Team t) {
-    int jobs = a.routes.jobs ? a.routes.sizes[0] : ceil_div(*a.size, TILE_TOKENS), tiles = ceil_div(a.rows, TILE_ROWS);
-    i64 row_bytes = bytes_of<F>(a.cols), work = jobs * tiles;
+    int jobs = a.routed() ? a.routes.job_count() : ceil_div(*a.size, CPU_TILE_TOKENS);
+    int tiles = ceil_div(a.rows, CPU_TILE_ROWS);
+    i64 row_bytes = bytes_of<F>(a.cols);
+    i64 work = jobs * tiles;
     auto job_of = [&](int item) {
         int j = item / tiles;
-        return a.routes.jobs ? a.routes.jobs[j]
-                             : Job{nullptr, nullptr, j * TILE_TOKENS, min(TILE_TOKENS, *a.size - j * TILE_TOKENS)};
+        if (a.routed()) return a.routes.jobs[j];
+        return Job{nullptr, nullptr, j * CPU_TILE_TOKENS, min(CPU_TILE_TOKENS, *a.size - j * CPU_TILE_TOKENS)};
     };
     auto weights_of = [&](int item) {
-        return (const u8*)((i64)job_of(item).weights + a.weights) + item % tiles * TILE_ROWS * row_bytes;
+        return (const u8*)((i64)job_of(item).weights + a.weights) + item % tiles * CPU_TILE_ROWS * row_bytes;
     };
-    for (int item = work * t.x / t.width, end = work * (t.x + 1) / t.width; item < end; item++) {
-        int row = item % tiles * TILE_ROWS;
-        const u8* ahead = item + 1 < (t.last ? end : work) ? weights_of(item + 1) + LEAD : weights_of(item);
+    int first_item = work * t.x / t.width;
+    int end = work * (t.x + 1) / t.width;
+    for (int item = first_item; item < end; item++) {
+        int row = item % tiles * CPU_TILE_ROWS;
+        bool runs_next = item + 1 < (t.last ? end : work);
+        const u8* ahead = runs_next ? weights_of(item + 1) + PREFETCH_LEAD : weights_of(item);
         Job job = job_of(item);
-        for (int first = job.first; first < job.first + job.count; first += TILE_TOKENS) {
-            const u8* x[TILE_TOKENS];
-            float* y[TILE_TOKENS];
-            int tokens = min(TILE_TOKENS, job.first + job.count - first);
+        for (int first = job.first; first < job.first + job.count; first += CPU_TILE_TOKENS) {
+            const u8* x[CPU_TILE_TOKENS];
+            float* y[CPU_TILE_TOKENS];
+            int tokens = min(CPU_TILE_TOKENS, job.first + job.count - first);
             EACH(i, tokens) {
-                int pair = a.routes.jobs ? a.routes.order[first + i] : first + i;
+                int pair = a.routed() ? a.routes.order[first + i] : first + i;
                 x[i] = packed_row<F>(a, a.pairs_per_row > 1 ? pair / a.pairs_per_row : first + i);
                 y[i] = a.y[pair] + row;
             }
-            int rows = min(TILE_ROWS, a.rows - row);
+            int rows = min(CPU_TILE_ROWS, a.rows - row);
             Tile tile{weights_of(item), ahead, a.codebooks, row_bytes, rows, a.cols, tokens, x, y, t.shared};
-            if constexpr (F::BLOCK > 1)
+            if constexpr (is_quantized<F>) {
                 quant_tile<F>(tile);
-            else
+            } else {
                 float_tile<F>(tile);
+            }
         }
     }
 }

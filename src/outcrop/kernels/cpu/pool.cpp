@@ -1,30 +1,31 @@
-// The worker pool. It replays recorded programs: for a caller, or for the GPU through a mailbox.
-// It never touches Python or CUDA.
+// The worker pool, and the library's C interface. The pool replays recorded programs, for a caller or for the GPU
+// through a mailbox. It never touches Python or CUDA.
 #include <immintrin.h>
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstring>
-#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 #include "types.h"
 
-extern const Entry PORTABLE[], AVX2[], AVX512[];
+extern const Entry PORTABLE[], AVX2[], AVX512[];  // These are kernels.cpp, for each instruction set.
+extern const Entry DISK[];
 
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr auto SPIN = std::chrono::milliseconds(3);  // longer than the gap between two steps
+constexpr auto SPIN_TIME = std::chrono::milliseconds(3);  // It is longer than the gap between two steps.
 
+// One launch. cpu/pool.py declares this struct and the next once more.
 struct Op {
     Kernel kernel;
     const void* args;
     int width, height;
-    i64 shared;
+    i64 shared;  // Bytes of scratch memory for each team.
 };
 
 struct Program {
@@ -32,6 +33,7 @@ struct Program {
     int count;
 };
 
+// The calling thread's scratch memory. It only ever grows.
 u8* scratch(i64 bytes) {
     struct alignas(64) Line {
         u8 bytes[64];
@@ -41,53 +43,66 @@ u8* scratch(i64 bytes) {
     return (u8*)lines.data();
 }
 
-// Runs teams from `first` up to `end`. `more` says that this thread expects to go on from there.
-void execute(const Op& op, int first, int end, bool more = false) {
+// Runs the teams from `first` up to `end`. `goes_on` says that this thread expects to run those after them as well.
+void execute(const Op& op, int first, int end, bool goes_on = false) {
     u8* shared = scratch(op.shared);
-    for (int i = first; i < end; i++)
-        op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared, !more && i + 1 == end});
+    for (int i = first; i < end; i++) {
+        bool last = !goes_on && i + 1 == end;
+        op.kernel(op.args, Team{i % op.width, i / op.width, op.width, op.height, shared, last});
+    }
 }
 
-// Gives way now and then, in case another thread needs this core.
+// One turn of a spinning loop. It gives way now and then, in case another thread needs this core.
 void relax(int& spins) {
-    if (++spins % 1024)
+    constexpr int SPINS_PER_YIELD = 1024;
+    spins++;
+    if (spins % SPINS_PER_YIELD != 0) {
         _mm_pause();
-    else
+    } else {
         std::this_thread::yield();
+    }
 }
 
-// The thread that runs a program hands out one op at a time and works too. Each thread gets adjacent teams, so that it
-// reads one stream of weights, and then takes what others have left. A worker that is asleep or descheduled before it
-// has begun therefore holds nobody up.
+// Owns the worker threads. One thread at a time may call run(): either a caller, or the thread that serve() starts.
+// Any thread may call set_busy().
+//
+// The thread that runs a program hands out one op at a time, and works too. Each thread gets a share of adjacent
+// teams, so that it reads one stream of weights, and then takes what the others have left. A worker that is asleep or
+// descheduled before it has begun therefore holds nobody up. An op starts only when all teams of the last are done.
 class Pool {
     struct Range {
         int first, end;
     };
-    struct alignas(128) Share {
+    struct alignas(128) Share {  // The CPU fetches cache lines in pairs.
         std::atomic<Range> unclaimed{};
-        std::atomic<const Op*> op{};
+        std::atomic<const Op*> op{};  // It is valid for whoever has claimed a part of `unclaimed`.
     };
     int threads;
     std::vector<Share> shares;
-    alignas(64) std::atomic<int> done{0};
+    alignas(64) std::atomic<int> done{0};  // Teams of the present op.
     alignas(64) std::atomic<int> sleepers{0};
-    std::atomic<bool> busy{false}, stopping{false};
+    std::atomic<bool> busy{false};  // A step is in progress, so no worker may go to sleep.
+    std::atomic<bool> stopping{false};
     std::mutex mutex;
     std::condition_variable alarm;
     std::vector<std::thread> workers;
 
-    // Runs a share's teams until none is unclaimed: its owner from the front, and others from the back.
+    // Runs a share's teams, a quarter of the rest at a time, until none is unclaimed. Its owner takes them from the
+    // front, and others from the back. Returns whether it ran any.
     bool drain(Share& share, bool own) {
         int count = 0;
-        for (Range r = share.unclaimed.load(std::memory_order_relaxed); r.first < r.end;) {
-            int n = 1 + (r.end - r.first) / 4, first = own ? r.first : r.end - n;
-            Range rest = own ? Range{first + n, r.end} : Range{r.first, first};
-            if (!share.unclaimed.compare_exchange_weak(r, rest, std::memory_order_acquire)) continue;
+        Range seen = share.unclaimed.load(std::memory_order_relaxed);
+        while (seen.first < seen.end) {
+            int n = 1 + (seen.end - seen.first) / 4;
+            int first = own ? seen.first : seen.end - n;
+            Range rest = own ? Range{first + n, seen.end} : Range{seen.first, first};
+            if (!share.unclaimed.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
             execute(*share.op.load(std::memory_order_relaxed), first, first + n, own && rest.first < rest.end);
-            count += n, r = rest;
+            count += n;
+            seen = rest;
         }
-        if (count) done.fetch_add(count, std::memory_order_release);
-        return count;
+        if (count != 0) done.fetch_add(count, std::memory_order_release);
+        return count != 0;
     }
 
     void help_others(int me) {
@@ -95,29 +110,52 @@ class Pool {
         for (int i = 1; i < threads; i++) drain(shares[(me + i) % threads], false);
     }
 
-    bool work(int me) { return drain(shares[me], true) && (help_others(me), true); }
+    // An idle worker looks only at its own share, which keeps the others' cache lines quiet.
+    bool work(int me) {
+        if (!drain(shares[me], true)) return false;
+        help_others(me);
+        return true;
+    }
 
-    // Calls poll() until the pool stops. It sleeps once there has been no step in progress for a while.
+    // Calls poll() until the pool stops. It sleeps once there has been no step in progress for SPIN_TIME.
     template <class Poll>
     void spin(Poll poll) {
-        auto active = Clock::now();
-        for (int spins = 0; !stopping;) {
+        constexpr int SPINS_PER_CLOCK_READ = 256;
+        auto last_busy = Clock::now();
+        int spins = 0;
+        while (!stopping) {
             if (poll()) continue;
             relax(spins);
-            if (spins % 256) continue;
-            if (busy) active = Clock::now();
-            if (Clock::now() - active < SPIN) continue;
+            if (spins % SPINS_PER_CLOCK_READ != 0) continue;
+            if (busy) last_busy = Clock::now();
+            if (Clock::now() - last_busy < SPIN_TIME) continue;
             std::unique_lock lock(mutex);
             sleepers++;
             alarm.wait(lock, [&] { return busy || stopping; });
-            sleepers--, active = Clock::now();
+            sleepers--;
+            last_busy = Clock::now();
         }
     }
 
     void wake() {
-        if (!sleepers) return;
+        if (sleepers == 0) return;
         std::lock_guard lock(mutex);
         alarm.notify_all();
+    }
+
+    void run_op(const Op& op) {
+        int teams = op.width * op.height;
+        if (teams == 1 || threads == 1) return execute(op, 0, teams);
+        done.store(0, std::memory_order_relaxed);
+        auto start = [&](i64 i) { return (int)((i * teams + threads - 1) / threads); };
+        for (int i = 0; i < threads; i++) {
+            shares[i].op.store(&op, std::memory_order_relaxed);
+            shares[i].unclaimed.store({start(i), start(i + 1)}, std::memory_order_release);
+        }
+        drain(shares[0], true);
+        help_others(0);
+        int spins = 0;
+        while (done.load(std::memory_order_acquire) < teams) relax(spins);
     }
 
   public:
@@ -140,24 +178,10 @@ class Pool {
     }
 
     void run(Program program) {
-        for (const Op* next = program.ops; next < program.ops + program.count; next++) {
-            int teams = next->width * next->height;
-            if (teams == 1 || threads == 1) {
-                execute(*next, 0, teams);
-                continue;
-            }
-            done.store(0, std::memory_order_relaxed);
-            auto start = [&](i64 i) { return (int)((i * teams + threads - 1) / threads); };
-            for (int i = 0; i < threads; i++) {
-                shares[i].op.store(next, std::memory_order_relaxed);
-                shares[i].unclaimed.store({start(i), start(i + 1)}, std::memory_order_release);
-            }
-            drain(shares[0], true), help_others(0);
-            for (int spins = 0; done.load(std::memory_order_acquire) < teams;) relax(spins);
-        }
+        for (const Op* op = program.ops; op < program.ops + program.count; op++) run_op(*op);
     }
 
-    // Adds the thread that stands in for the caller while the GPU asks. Requests come only while the pool is busy.
+    // Starts the thread that runs programs whenever the GPU asks. Requests come only while the pool is busy.
     void serve(Mailbox* box, std::vector<Program> programs) {
         auto answer = [this, box, programs] {
             u32 request = __atomic_load_n(&box->request, __ATOMIC_ACQUIRE);
@@ -172,24 +196,36 @@ class Pool {
     }
 };
 
+// In the order of INSTRUCTIONS in cpu/pool.py.
+enum InstructionSet { SET_PORTABLE, SET_AVX2, SET_AVX512 };
+const Entry* const TABLES[] = {PORTABLE, AVX2, AVX512};
+
+Kernel find_in(const Entry* entry, const char* name) {
+    while (entry->name && std::strcmp(entry->name, name) != 0) entry++;
+    return entry->kernel;
+}
+
 }  // namespace
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// 0: portable, 1: AVX2, 2: AVX-512 with VNNI and VBMI2, as from Ice Lake and Zen 4 on.
+// The AVX-512 kernels need VNNI and VBMI2, which came with Ice Lake and Zen 4.
 EXPORT int best_instructions() {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) return 0;
-    bool wide = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2");
-    return wide && __builtin_cpu_supports("avx512vnni") ? 2 : 1;
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+    if (!avx2) return SET_PORTABLE;
+    bool vbmi = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2");
+    return vbmi && __builtin_cpu_supports("avx512vnni") ? SET_AVX512 : SET_AVX2;
 }
 
+// It returns null if there is no such kernel.
 EXPORT Kernel find_kernel(int instructions, const char* name) {
-    const Entry* entry = instructions == 2 ? AVX512 : instructions == 1 ? AVX2 : PORTABLE;
-    while (entry->name && std::strcmp(entry->name, name)) entry++;
-    return entry->kernel;
+    Kernel found = find_in(TABLES[instructions], name);
+    return found ? found : find_in(DISK, name);
 }
 
+// On the calling thread, without the pool.
 EXPORT void run_here(const Op* op) { execute(*op, 0, op->width * op->height); }
+
 EXPORT Pool* pool_start(int threads) { return new Pool(threads); }
 EXPORT void pool_stop(Pool* pool) { delete pool; }
 EXPORT void pool_set_busy(Pool* pool, int busy) { pool->set_busy(busy); }

@@ -1,107 +1,159 @@
-// The gated delta rule for long steps, on tensor cores, 16 tokens at a time.
+// The gated delta rule for long steps, on tensor cores, a chunk of 16 tokens at a time.
 //
 // With G(t) the decay from a chunk's start through token t, and S the state at that start, token t adds u(t) k(t)^T:
+//
 //   u = T (v - G S k),   T = (1 + A)^-1 beta,   A(t, s) = beta(t) G(t) / G(s) k(t).k(s) for s < t
 //   out = G S q + P u,   P(t, s) = G(t) / G(s) q(t).k(s) for s <= t
-// T and P do not depend on the state. A block's four warps prepare a chunk each, and then each takes 16 values' rows
-// of the state through all four.
+//
+// T and P do not depend on the state. A block's four warps prepare a chunk each, and then each warp takes the state of
+// its own 16 values through all four.
+//
+// The operands are rounded to fp16. Queries and keys have length 1, so they, T and P always fit. The state and u are as
+// large as v, which has no bound. They are rounded without clipping, and a warp that overflows starts again in fp32.
+// A scale would not do here, since one huge token would drown the tokens before it. Values that are too small for fp16
+// do no harm: they are far below the epsilon of the norm that follows.
 #pragma once
 
 constexpr int DELTA_KEYS = 128;
+constexpr int DELTA_TOKENS = 16;             // In a chunk.
+constexpr int KEY_SLICES = DELTA_KEYS / 16;  // Of each slice, lane (g, t) holds keys 4t to 4t + 3. Any order would do.
 
-// Matrices of 8 x 8 halves, four at a time, each as the word that every lane holds.
-struct alignas(16) Matrices {
+// A 16 x 16 result of tensor cores. Element i of a lane's 8 is in row row_in_square(i) and column col_in_square(i).
+using Square = float[2][4];
+FN int row_in_square(int i) { return lane() / 4 + i / 2 % 2 * 8; }
+FN int col_in_square(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+FN float& element(Square& square, int i) { return square[i / 4][i % 4]; }
+
+// sum += a . b^T. Of b, the words x and y have its first eight rows, and z and w the others.
+FN void mma16(Square& sum, uint4 a, uint4 b) {
+    mma(sum[0], a.x, a.y, a.z, a.w, b.x, b.y);
+    mma(sum[1], a.x, a.y, a.z, a.w, b.z, b.w);
+}
+
+// One product's result as the next one's first operand.
+FN uint4 as_operand(const Square& c) {
+    return {pack_half2_unclipped(c[0][0], c[0][1]), pack_half2_unclipped(c[0][2], c[0][3]),
+            pack_half2_unclipped(c[1][0], c[1][1]), pack_half2_unclipped(c[1][2], c[1][3])};
+}
+
+// A 16 x 16 second operand in shared memory: four matrices of 8 x 8 halves, each as the word that every lane holds.
+struct alignas(16) SharedOperand {
     u32 w[4][32];
 
-    FN void put(u32 a, u32 b, u32 c, u32 d) { w[0][lane()] = a, w[1][lane()] = b, w[2][lane()] = c, w[3][lane()] = d; }
+    FN void put(u32 a, u32 b, u32 c, u32 d) {
+        w[0][lane()] = a;
+        w[1][lane()] = b;
+        w[2][lane()] = c;
+        w[3][lane()] = d;
+    }
+
+    FN void set(int row, int col, float x) {
+        ((u16*)w[row / 8 * 2 + col / 8])[row % 8 * 8 + col % 8] = float_to_half(x);
+    }
+
     template <bool TRANSPOSE = false>
     FN uint4 get() const {
         return ldmatrix<TRANSPOSE>((uint4*)w + lane());
     }
 };
 
-// sum[16 x 16] += a . b^T, where b's rows are tokens: x and y have the first eight, z and w the others.
-FN void mma16(float (&sum)[2][4], uint4 a, uint4 b) {
-    mma(sum[0], a.x, a.y, a.z, a.w, b.x, b.y), mma(sum[1], a.x, a.y, a.z, a.w, b.z, b.w);
-}
-
-// One product's result as the next one's first operand.
-FN uint4 as_operand(const float (&c)[2][4]) {
-    return {pack_half2_unclipped(c[0][0], c[0][1]), pack_half2_unclipped(c[0][2], c[0][3]),
-            pack_half2_unclipped(c[1][0], c[1][1]), pack_half2_unclipped(c[1][2], c[1][3])};
-}
-
-// Of each 16 keys, lane (g, t) holds 4t to 4t + 3. The order is free, as long as the state has the same.
+// All that a chunk needs besides its values, in shared memory.
 struct DeltaChunk {
-    Matrices q[DELTA_KEYS / 16], k[DELTA_KEYS / 16], t, p;
-    alignas(16) float a[16][16], logs[16], decay[16];  // A; log G; G
-    i64 marks[16];
-    bool marked;
+    SharedOperand q[KEY_SLICES], k[KEY_SLICES], t, p;
+    alignas(16) float a[DELTA_TOKENS][DELTA_TOKENS];
+    alignas(16) float log_decays[DELTA_TOKENS], decays[DELTA_TOKENS];  // log G and G
+    i64 marks[DELTA_TOKENS];
+    bool has_mark;
 
+    // One warp fills it from row `first` on. Only the first `count` tokens exist.
     FN void prepare(const Delta& args, int head, int first, int count) {
-        int g = lane() / 4, token = lane() % 16, row = first + min(token, count - 1);
-        auto keys = [&](int r) { return args.qkv[r] + head % args.key_heads * DELTA_KEYS; };
-        float4 loaded[DELTA_KEYS / 16][4];  // q of tokens g and g + 8, then k
-        UNROLL for (int s = 0; s < DELTA_KEYS / 16; s++)
+        constexpr float MIN_LOG_DECAY =
+            -40;  // It leaves nothing of the state, and keeps the sums of logarithms precise.
+        int g = lane() / 4;
+        int token = lane() % DELTA_TOKENS;
+        int row = first + min(token, count - 1);
+        auto query_of = [&](int r) { return args.qkv[r] + head % args.key_heads * DELTA_KEYS; };
+        float4 loaded[KEY_SLICES][4];  // The queries of tokens g and g + 8, and then their keys.
+        UNROLL for (int s = 0; s < KEY_SLICES; s++) {
             FOR4(i) {
-                const float* x = keys(first + min(g + i % 2 * 8, count - 1)) + i / 2 * args.key_heads * DELTA_KEYS;
+                const float* x = query_of(first + min(g + i % 2 * 8, count - 1)) + i / 2 * args.key_heads * DELTA_KEYS;
                 loaded[s][i] = ((const float4*)x)[4 * s + lane() % 4];
             }
+        }
+
         // A token past the end has no beta and no decay, so it changes nothing.
         float beta = token < count ? sigmoid(args.beta[row][head]) : 0;
-        float log = token < count ? max(-40.0f, log_decay(args, head, args.alpha[row][head])) : 0;
+        float log = token < count ? max(MIN_LOG_DECAY, log_decay(args, head, args.alpha[row][head])) : 0;
         i64 mark = token < count ? args.batch.rows[row].mark : 0;
-        UNROLL for (int step = 1; step < 16; step *= 2) {
-            float earlier = __shfl_sync(~0u, log, lane() - step & 31);
+        UNROLL for (int step = 1; step < DELTA_TOKENS; step *= 2) {
+            float earlier = __shfl_sync(~0u, log, (lane() - step) & 31);
             if (token >= step) log += earlier;
         }
-        logs[token] = log, decay[token] = fast_exp(log), marks[token] = mark, marked = warp_reduce_max(mark != 0);
-        float kk[2][4] = {}, qk[2][4] = {};
-        UNROLL for (int s = 0; s < DELTA_KEYS / 16; s++) {
+        log_decays[token] = log;
+        decays[token] = fast_exp(log);
+        marks[token] = mark;
+        has_mark = warp_any(mark != 0);
+
+        Square kk = {}, qk = {};
+        UNROLL for (int s = 0; s < KEY_SLICES; s++) {
             u32 h[4][2];
-            FOR4(i)
-                h[i][0] = pack_half2_unclipped(loaded[s][i].x, loaded[s][i].y),
+            FOR4(i) {
+                h[i][0] = pack_half2_unclipped(loaded[s][i].x, loaded[s][i].y);
                 h[i][1] = pack_half2_unclipped(loaded[s][i].z, loaded[s][i].w);
-            q[s].put(h[0][0], h[0][1], h[1][0], h[1][1]), k[s].put(h[2][0], h[2][1], h[3][0], h[3][1]);
-            mma16(qk, {h[0][0], h[1][0], h[0][1], h[1][1]}, {h[2][0], h[2][1], h[3][0], h[3][1]});
-            mma16(kk, {h[2][0], h[3][0], h[2][1], h[3][1]}, {h[2][0], h[2][1], h[3][0], h[3][1]});
+            }
+            q[s].put(h[0][0], h[0][1], h[1][0], h[1][1]);
+            k[s].put(h[2][0], h[2][1], h[3][0], h[3][1]);
+            uint4 keys = {h[2][0], h[2][1], h[3][0], h[3][1]};
+            mma16(qk, {h[0][0], h[1][0], h[0][1], h[1][1]}, keys);
+            mma16(kk, {h[2][0], h[3][0], h[2][1], h[3][1]}, keys);
         }
         sync_warp();
         UNROLL for (int i = 0; i < 8; i++) {
-            int later = g + i / 2 % 2 * 8, earlier = i / 4 * 8 + lane() % 4 * 2 + i % 2;
-            float between = earlier <= later ? fast_exp(logs[later] - logs[earlier]) : 0;
-            qk[i / 4][i % 4] *= between;
-            a[later][earlier] = kk[i / 4][i % 4] * between * __shfl_sync(~0u, beta, later);
+            int later = row_in_square(i);
+            int earlier = col_in_square(i);
+            float decay_between = earlier <= later ? fast_exp(log_decays[later] - log_decays[earlier]) : 0;
+            element(qk, i) *= decay_between;
+            a[later][earlier] = element(kk, i) * decay_between * __shfl_sync(~0u, beta, later);
         }
-        uint4 both = as_operand(qk);
-        p.put(both.x, both.z, both.y, both.w);
+        uint4 p_words = as_operand(qk);
+        p.put(p_words.x, p_words.z, p_words.y, p_words.w);
         sync_warp();
-        float column[16];  // of T, by substitution
-        UNROLL for (int i = 0; i < 16; i++) {
+
+        // Each lane finds its token's column of T, by forward substitution.
+        float column[DELTA_TOKENS];
+        UNROLL for (int i = 0; i < DELTA_TOKENS; i++) {
             column[i] = i == token ? beta : 0;
             UNROLL for (int s = 0; s < i; s++)
                 column[i] -= a[i][s] * column[s];
-            ((u16*)t.w[i / 8 * 2 + token / 8])[i % 8 * 8 + token % 8] = float_to_half(column[i]);
+            t.set(i, token, column[i]);
         }
     }
 
-    // Takes 16 keys of the state from the chunk's start to a token, given the decay and the u that reach it.
-    FN void advance(float (&state)[2][4], int s, float fade, uint4 u) const {
+    // u as it is felt at token `last`: decayed from each token up to that one, and zero for later tokens.
+    FN uint4 reaching(Square& u, int last) const {
+        Square decayed;
+        UNROLL for (int i = 0; i < 8; i++) {
+            int token = col_in_square(i);
+            float log = log_decays[last] - log_decays[token];
+            element(decayed, i) = token <= last ? element(u, i) * fast_exp(log) : 0;
+        }
+        return as_operand(decayed);
+    }
+
+    // Takes slice s of the state from the chunk's start through token `last`, given reaching(u, last).
+    FN void advance(Square& state, int s, int last, uint4 u) const {
+        float decay = decays[last];
         UNROLL for (int i = 0; i < 8; i++)
-            state[i / 4][i % 4] *= fade;
+            element(state, i) *= decay;
         uint4 keys = k[s].get<true>();
         mma16(state, u, {keys.x, keys.z, keys.y, keys.w});
     }
 };
 
-// Element i of a result is of this token, and of value g or g + 8.
-FN int token_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
-
-// The rule in fp32, token by token, for the 16 columns from `first_column` on. A warp comes here only if fp16
-// overflowed in one of them. It can start again, since no step writes the slot that it reads.
-FN void redo_in_fp32(const Delta& a, Row seq, int head, int first_column) {
-    UNROLL_BY(1) for (int column = first_column; column < first_column + 16; column += 8) {
-        Columns<DELTA_KEYS> state{{}, column + lane() / 8 * 2};
+// The rule in fp32, token by token, for 16 values. A warp can start again, since no step writes the slot that it reads.
+FN void redo_in_fp32(const Delta& a, Row seq, int head, int first_value) {
+    UNROLL_BY(1) for (int value = first_value; value < first_value + 16; value += 8) {
+        StatePair<DELTA_KEYS> state{{}, value + lane() / 8 * 2};
         state.load(a.state, seq.state_in);
         UNROLL_BY(1) for (int r = seq.first; r < seq.first + seq.count; r++) {
             const float* q = a.qkv[r] + head % a.key_heads * DELTA_KEYS;
@@ -116,88 +168,110 @@ FN void redo_in_fp32(const Delta& a, Row seq, int head, int first_column) {
     }
 }
 
-FN void delta_chunks(const Delta& a, Team team) {
-    constexpr int SLICES = DELTA_KEYS / 16;
-    __shared__ DeltaChunk chunks[4];
-    Row seq = a.batch.sequences[team.y];
+// Where a lane's part of a slice of the state lies in a slot. `value` is the first of its two rows, which are 8 apart.
+FN float4* slice_row(float* slot, int value, int s, int half) {
+    return (float4*)(slot + (value + 8 * half) * DELTA_KEYS) + 4 * s + lane() % 4;
+}
+
+FN void load_slice(Square& state, float* slot, int value, int s) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        float4 x = *slice_row(slot, value, s, half);
+        state[0][2 * half] = x.x;
+        state[0][2 * half + 1] = x.y;
+        state[1][2 * half] = x.z;
+        state[1][2 * half + 1] = x.w;
+    }
+}
+
+FN void store_slice(const Square& state, float* slot, int value, int s) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        int i = 2 * half;
+        *slice_row(slot, value, s, half) = {state[0][i], state[0][i + 1], state[1][i], state[1][i + 1]};
+    }
+}
+
+// A block takes 64 values of one head through sequence y. In every Square here, the rows are the warp's 16 values. The
+// columns are keys in the state, and tokens in the others.
+FN void delta_chunks(const Delta& a, Team t) {
+    constexpr int CHUNKS = 4, BLOCK_VALUES = 16 * CHUNKS, ROUND_TOKENS = DELTA_TOKENS * CHUNKS;
+    __shared__ DeltaChunk chunks[CHUNKS];
+    Row seq = a.batch.sequences[t.y];
     if (!seq.count) return;
-    int head = 64 * team.x / a.value_dim, value = 64 * team.x + 16 * warp() + lane() / 4;
-    auto place = [&](float* slot, int s, int half) {
-        return (float4*)(slot + (value + 8 * half) * DELTA_KEYS) + 4 * s + lane() % 4;
-    };
-    auto store = [&](float* slot, int s, const float (&c)[2][4]) {
-        UNROLL for (int i = 0; i < 4; i += 2)
-            *place(slot, s, i / 2) = {c[0][i], c[0][i + 1], c[1][i], c[1][i + 1]};
-    };
-    float state[SLICES][2][4] = {}, next[8];
-    if (seq.state_in >= 0) UNROLL
-        for (int s = 0; s < SLICES; s++) UNROLL
-            for (int i = 0; i < 4; i += 2) {
-                float4 x = *place(a.state[seq.state_in], s, i / 2);
-                state[s][0][i] = x.x, state[s][0][i + 1] = x.y, state[s][1][i] = x.z, state[s][1][i + 1] = x.w;
-            }
+    int head = BLOCK_VALUES * t.x / a.value_dim;
+    int first_value = BLOCK_VALUES * t.x + 16 * warp();
+    int value = first_value + lane() / 4;
+    Square state[KEY_SLICES] = {};
+    if (seq.state_in >= 0) {
+        UNROLL for (int s = 0; s < KEY_SLICES; s++)
+            load_slice(state[s], a.state[seq.state_in], value, s);
+    }
+
+    // The values are loaded one chunk ahead.
+    float v[8];
     auto qkv = [&](int token) { return a.qkv[seq.first + min(token, seq.count - 1)]; };
-    auto fetch_values = [&](int first) {
-        UNROLL for (int i = 0; i < 8; i++)
-            next[i] = qkv(first + token_of(i))[2 * a.key_heads * DELTA_KEYS + value + i / 2 % 2 * 8];
+    auto load_values = [&](int first) {
+        UNROLL for (int i = 0; i < 8; i++) {
+            v[i] = qkv(first + col_in_square(i))[2 * a.key_heads * DELTA_KEYS + value + i / 2 % 2 * 8];
+        }
     };
-    fetch_values(0);
+    load_values(0);
+
     bool overflow = false;
-    for (int first = 0; first < seq.count; first += 16) {
-        if (first % 64 == 0) {
-            int own = first + 16 * warp();
+    for (int first = 0; first < seq.count; first += DELTA_TOKENS) {
+        if (first % ROUND_TOKENS == 0) {
+            int own = first + DELTA_TOKENS * warp();
             sync_team();
             if (own < seq.count) chunks[warp()].prepare(a, head, seq.first + own, seq.count - own);
-            const float* coming = qkv(own + 64 + lane() / 2);
+            // Two lanes share each token of the next round. One asks for its query, and the other for its key.
+            const float* coming = qkv(own + ROUND_TOKENS + lane() / 2);
             FOR4(i) prefetch(coming + (head % a.key_heads + lane() % 2 * a.key_heads) * DELTA_KEYS + 32 * i);
-            prefetch(coming + 2 * a.key_heads * DELTA_KEYS + 64 * team.x + lane() % 2 * 32);
+            prefetch(coming + 2 * a.key_heads * DELTA_KEYS + BLOCK_VALUES * t.x + lane() % 2 * 32);
             sync_team();
         }
-        const DeltaChunk& chunk = chunks[first / 16 % 4];
-        float known[2][4] = {}, out[2][4] = {}, u[2][4] = {};
-        UNROLL for (int s = 0; s < SLICES; s++) {
+        const DeltaChunk& chunk = chunks[first / DELTA_TOKENS % CHUNKS];
+        Square surprise = {};  // First S k, and then v - G S k.
+        Square out = {};
+        Square u = {};
+        UNROLL for (int s = 0; s < KEY_SLICES; s++) {
             uint4 rounded = as_operand(state[s]);
-            mma16(known, rounded, chunk.k[s].get()), mma16(out, rounded, chunk.q[s].get());
+            mma16(surprise, rounded, chunk.k[s].get());
+            mma16(out, rounded, chunk.q[s].get());
         }
         UNROLL for (int i = 0; i < 8; i++) {
-            float decay = chunk.decay[token_of(i)];
-            known[i / 4][i % 4] = next[i] - decay * known[i / 4][i % 4], out[i / 4][i % 4] *= decay;
+            float decay = chunk.decays[col_in_square(i)];
+            element(surprise, i) = v[i] - decay * element(surprise, i);
+            element(out, i) *= decay;
         }
-        fetch_values(first + 16);
-        mma16(u, as_operand(known), chunk.t.get());
+        load_values(first + DELTA_TOKENS);
+        mma16(u, as_operand(surprise), chunk.t.get());
         mma16(out, as_operand(u), chunk.p.get());
-        // An infinite operand of any of these products spoils its column's output for every token of the chunk.
+        // An infinite operand of any of these products spoils its value's output for every token of the chunk.
         overflow |= !is_finite(out[0][0] + out[0][2]);
-        auto reaching = [&](int last) {
-            float faded[2][4];
-            UNROLL for (int i = 0; i < 8; i++) {
-                float log = chunk.logs[last] - chunk.logs[token_of(i)];
-                faded[i / 4][i % 4] = token_of(i) <= last ? u[i / 4][i % 4] * fast_exp(log) : 0;
-            }
-            return as_operand(faded);
-        };
-        UNROLL_BY(1) for (int token = 0; chunk.marked && token < 16; token++) {
+
+        UNROLL_BY(1) for (int token = 0; chunk.has_mark && token < DELTA_TOKENS; token++) {
             if (!chunk.marks[token]) continue;
-            uint4 added = reaching(token);
-            UNROLL for (int s = 0; s < SLICES; s++) {
-                float copy[2][4];
+            uint4 added = chunk.reaching(u, token);
+            UNROLL for (int s = 0; s < KEY_SLICES; s++) {
+                Square checkpoint;
                 UNROLL for (int i = 0; i < 8; i++)
-                    copy[i / 4][i % 4] = state[s][i / 4][i % 4];
-                chunk.advance(copy, s, chunk.decay[token], added);
-                store(a.state[seq.state_out] + chunk.marks[token], s, copy);
+                    element(checkpoint, i) = element(state[s], i);
+                chunk.advance(checkpoint, s, token, added);
+                store_slice(checkpoint, a.state[seq.state_out] + chunk.marks[token], value, s);
             }
         }
-        uint4 added = reaching(15);
-        UNROLL for (int s = 0; s < SLICES; s++)
-            chunk.advance(state[s], s, chunk.decay[15], added);
-        UNROLL for (int i = 0; i < 8; i++)
-            if (int token = first + token_of(i); token < seq.count)
-                a.out[seq.first + token][value + i / 2 % 2 * 8] = out[i / 4][i % 4] * (1 / sqrtf(DELTA_KEYS));
+        uint4 added = chunk.reaching(u, DELTA_TOKENS - 1);
+        UNROLL for (int s = 0; s < KEY_SLICES; s++)
+            chunk.advance(state[s], s, DELTA_TOKENS - 1, added);
+        UNROLL for (int i = 0; i < 8; i++) {
+            int token = first + col_in_square(i);
+            if (token < seq.count)
+                a.out[seq.first + token][value + i / 2 % 2 * 8] = element(out, i) * (1 / sqrtf(DELTA_KEYS));
+        }
     }
-    UNROLL for (int s = 0; s < SLICES; s++)
-        store(a.state[seq.state_out], s, state[s]);
+    UNROLL for (int s = 0; s < KEY_SLICES; s++)
+        store_slice(state[s], a.state[seq.state_out], value, s);
     if (warp_any(overflow)) {
         sync_warp();  // Other lanes will overwrite what this one has stored.
-        redo_in_fp32(a, seq, head, 64 * team.x + 16 * warp());
+        redo_in_fp32(a, seq, head, first_value);
     }
 }

@@ -1,184 +1,225 @@
-// Products for one token at a time, on the ordinary cores.
+// Matmuls for one token at a time, on the ordinary cores.
 //
 // A block takes a run of whole rows, which is one run of bytes, and fetches all of it before it needs its inputs. A
 // thread keeps one group of the inputs in registers and takes that group of every few rows, so all that depends on a
-// group's place in its block is worked out once.
+// group's place in its block is worked out once. The threads' results meet in shared memory, where they are summed.
 #pragma once
 
-// `count` runs of bytes, each a step on from the last.
-FN void fetch_runs(u8* to, int to_step, const u8* from, i64 from_step, int count, int bytes, bool just_written) {
-#ifdef BULK_COPIES
-    if (team_rank()) return;
-    Bulk::expect(count * bytes, just_written);
-    UNROLL_BY(1) for (; count--; to += to_step, from += from_step)
-        Bulk::copy(to, from, bytes);
-#else
-    UNROLL_BY(1) for (; count--; to += to_step, from += from_step)
-        EACH(i, bytes / 16) copy_async(to + 16 * i, from + 16 * i);
-#endif
+// Inputs 4i to 4i + 3 of a row, after the activation.
+FN float4 load_activated(const Matmul& a, const float* row, int i) {
+    float4 x = __ldcg((const float4*)row + i);
+    if (!a.activates()) return x;
+    float4 up = a.swiglu ? __ldcg((const float4*)(row + a.cols) + i) : float4{1, 1, 1, 1};
+    return activated(activation_gain(a), x, up);
 }
 
-FN void finish_runs() {
-#ifdef BULK_COPIES
-    if (team_rank() == 0) Bulk::finish();
-#endif
-    wait_copies();
-    sync_team();
-}
-
-FN float4 active_inputs(const Matmul& a, const float* x, int i) {
-    float4 v = __ldcg((const float4*)x + i);
-    if (!a.swiglu && !a.silu_gain) return v;
-    float4 up = a.swiglu ? __ldcg((const float4*)(x + a.cols) + i) : float4{1, 1, 1, 1};
-    float gain = a.swiglu ? 1 : a.silu_gain;
-    return {fast_silu(gain * v.x) * up.x, fast_silu(gain * v.y) * up.y, fast_silu(gain * v.z) * up.z,
-            fast_silu(gain * v.w) * up.w};
-}
-
-// For quantised weights, inputs are rounded to int8 with a scale per group, as on the CPU.
-template <class F, bool FLOATS = F::BLOCK == 1>
-struct Operand {
+// One thread's group of a token's inputs. The whole block must construct these together, with `staged` as its scratch
+// memory. The constructor also waits for the weights, once its own loads are under way.
+//
+// For quantised weights the inputs are rounded to int8, with a scale for each group, as on the CPU.
+template <class F, bool QUANTIZED = is_quantized<F>>
+struct InputGroup {
     u32 w[8];
-    int sums[2] = {};
+    int sums[2] = {};  // The sum of the inputs under each of the weights' scales.
     float scale;
 
-    FN Operand(const Matmul& a, const float* x, int g, u8* staged) {
-        float* scales = (float*)(staged + a.cols);
-        UNROLL_BY(1) for (int first = team_rank(); first - lane() < a.cols / 4; first += 4 * team_size()) {
-            float4 v[4];
-            UNROLL for (int j = 0; j < 4; j++)
-                v[j] = first + j * team_size() < a.cols / 4 ? active_inputs(a, x, first + j * team_size()) : float4{};
-            UNROLL for (int j = 0; j < 4; j++) {
-                int i = first + j * team_size();
-                if (i - lane() >= a.cols / 4) break;
-                auto size = [](float x) { return float_to_bits(x) & 0x7fffffff; };  // as integers, so that a NaN wins
-                u32 largest = max(max(size(v[j].x), size(v[j].y)), max(size(v[j].z), size(v[j].w)));
-                float top = max(1e-30f, bits_to_float(warp_reduce<8>(largest, Max{}))), inverse = __fdividef(127, top);
-                auto rounded = [&](float x) { return float_to_bits(fmaf(x, inverse, 3 << 22)); };  // in the low bits
-                auto two = [&](float low, float high) { return byte_perm(rounded(low), rounded(high), 0x40); };
-                if (i >= a.cols / 4) continue;
-                ((u32*)staged)[i] = byte_perm(two(v[j].x, v[j].y), two(v[j].z, v[j].w), 0x5410);
-                if (i % 8 == 0) scales[i / 8] = top * (1.0f / 127);
-            }
-        }
-        finish_runs();
-        load_words<8, 16>(w, staged + 32 * g), scale = scales[g];
-        UNROLL for (int i = 0; i < 8; i++)
-            sums[i / 4 * F::HALVES] = dp4a(ONES, w[i], sums[i / 4 * F::HALVES]);
+    // Which of the weights' scales word i meets.
+    static FN int scale_of(int i) { return i * F::GROUP_SCALES / 8; }
+
+    // Eight neighbouring lanes hold one group, four inputs each. This is the largest magnitude among them.
+    static FN float group_peak(float4 x) {
+        // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+        auto magnitude = [](float value) { return float_to_bits(value) & ~SIGN_BIT; };
+        u32 largest = max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w)));
+        return max(1e-30f, bits_to_float(warp_reduce<8>(largest, Max{})));
     }
 
-    FN float times(const u8* row, int g, int, const u8* codebook) const {
+    // Four inputs times `inverse`, as signed bytes.
+    static FN u32 quantize(float4 x, float inverse) {
+        // Adding 1.5 * 2^23 rounds a float to an integer, which is then in its lowest bits.
+        auto rounded = [&](float value) { return float_to_bits(fmaf(value, inverse, 0x1.8p23f)); };
+        auto two_bytes = [&](float low, float high) { return byte_perm(rounded(low), rounded(high), 0x40); };
+        return byte_perm(two_bytes(x.x, x.y), two_bytes(x.z, x.w), 0x5410);
+    }
+
+    FN InputGroup(const Matmul& a, const float* row, int g, u8* staged) {
+        constexpr int IN_FLIGHT = 4;
+        float* scales = (float*)(staged + a.cols);
+        int fours = a.cols / 4;
+        // A warp stays in these loops while its first lane has work, since all its lanes take part in the shuffles.
+        UNROLL_BY(1) for (int first = team_rank(); first - lane() < fours; first += IN_FLIGHT * team_size()) {
+            float4 x[IN_FLIGHT];
+            UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
+                int i = first + j * team_size();
+                x[j] = i < fours ? load_activated(a, row, i) : float4{};
+            }
+            UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
+                int i = first + j * team_size();
+                if (i - lane() >= fours) break;
+                float peak = group_peak(x[j]);
+                float inverse = __fdividef(127, peak);
+                if (i >= fours) continue;
+                ((u32*)staged)[i] = quantize(x[j], inverse);
+                if (i % 8 == 0) scales[i / 8] = peak * (1.0f / 127);
+            }
+        }
+        wait_runs();
+        load_words<8, 16>(w, staged + GROUP * g);
+        scale = scales[g];
+        UNROLL for (int i = 0; i < 8; i++)
+            sums[scale_of(i)] = dp4a(ONES, w[i], sums[scale_of(i)]);
+    }
+
+    // The dot product with group g of a row of weights. Where codes have signs, it takes all the magnitudes, and then
+    // subtracts the negative ones twice.
+    FN float dot(const u8* row, int g, int, const u8* codebook) const {
         Group<F> group(row, g, codebook);
-        constexpr bool SIGNS = F::BIAS == 64;  // then codes are magnitudes, and negative ones are taken off twice
-        int dots[2] = {}, negative[2] = {};
+        int dots[2] = {};
+        int negative[2] = {};
         UNROLL for (int i = 0; i < 8; i++) {
-            int h = i / 4 * F::HALVES;
-            u32 codes = SIGNS ? group.codes.sizes[i] : group.codes.w[i];
+            int h = scale_of(i);
+            u32 codes = F::HAS_SIGNS ? group.codes.magnitudes[i] : group.codes.w[i];
             dots[h] = dp4a(codes, w[i], dots[h]);
-            if constexpr (SIGNS) {  // one product moves four signs to the tops of four bytes
-                u32 four = group.codes.signs[i / 2] & (i % 2 ? 0xf0 : 15);
-                u32 minus = spread_sign_bits(four * (i % 2 ? 0x01020408 : 0x10204080));
+            if constexpr (F::HAS_SIGNS) {
+                // One multiplication moves four signs to the tops of four bytes.
+                u32 signs = group.codes.signs[i / 2] & (i % 2 ? 0xf0 : 0x0f);
+                u32 minus = spread_sign_bits(signs * (i % 2 ? 0x01020408 : 0x10204080));
                 negative[h] = dp4a(codes & minus, w[i], negative[h]);
             }
         }
         float sum = 0;
-        UNROLL for (int h = 0; h <= F::HALVES; h++) {
-            sum = fmaf(group.scale[h], dots[h] - (SIGNS ? 2 * negative[h] : F::BIAS * sums[h]), sum);
-            if (F::OFFSET) sum = fmaf(group.offset[h], sums[h], sum);
+        UNROLL for (int h = 0; h < F::GROUP_SCALES; h++) {
+            sum = fmaf(group.scale[h], dots[h] - (F::HAS_SIGNS ? 2 * negative[h] : F::BIAS * sums[h]), sum);
+            if (F::HAS_OFFSET) sum = fmaf(group.offset[h], sums[h], sum);
         }
         return sum * scale;
     }
 };
 
-// For float weights a group is every so many runs of 16 bytes, so that a warp's reads are adjacent.
+// For float weights the inputs stay floats. A group is then not adjacent columns, but every `groups`-th run of 16 bytes
+// of the row, so that a warp's reads are adjacent.
 template <class F>
-struct Operand<F, true> {
-    static constexpr int RUNS = 2 * F::SIZE, FOURS = 8 / RUNS;  // in a group; float4s of inputs for a run
+struct InputGroup<F, false> {
+    static constexpr int RUNS = GROUP * F::SIZE / 16;
+    static constexpr int FOURS_PER_RUN = 8 / RUNS;
     float4 x[8];
 
-    FN Operand(const Matmul& a, const float* inputs, int g, u8* staged) {
-        auto at = [&](int i) { return (i / FOURS * (a.cols / 32) + g) * FOURS + i % FOURS; };
-        bool active = a.swiglu || a.silu_gain;
-        if (active)
-            FEW(i, a.cols / 4) ((float4*)staged)[i] = active_inputs(a, inputs, i);
-        else if (a.inputs_ready) UNROLL
-            for (int i = 0; i < 8; i++) x[i] = __ldcg((const float4*)inputs + at(i));
-        else UNROLL
-            for (int i = 0; i < 8; i++) x[i] = ((const float4*)inputs)[at(i)];  // L1 is safe after the wait
-        finish_runs();
-        if (active) UNROLL
-            for (int i = 0; i < 8; i++) x[i] = ((const float4*)staged)[at(i)];
+    FN InputGroup(const Matmul& a, const float* row, int g, u8* staged) {
+        auto place = [&](int i) {
+            return (i / FOURS_PER_RUN * (a.cols / GROUP) + g) * FOURS_PER_RUN + i % FOURS_PER_RUN;
+        };
+        bool activates = a.activates();
+        if (activates) {
+            // Several threads hold each group, so the block works the activation out once for all of them.
+            FEW(i, a.cols / 4) ((float4*)staged)[i] = load_activated(a, row, i);
+        } else if (a.inputs_ready) {
+            UNROLL for (int i = 0; i < 8; i++)
+                x[i] = __ldcg((const float4*)row + place(i));
+        } else {
+            // The block has waited for the previous kernel, so L1 is safe.
+            UNROLL for (int i = 0; i < 8; i++)
+                x[i] = ((const float4*)row)[place(i)];
+        }
+        wait_runs();
+        if (activates) {
+            UNROLL for (int i = 0; i < 8; i++)
+                x[i] = ((const float4*)staged)[place(i)];
+        }
     }
 
-    FN float times(const u8* row, int g, int groups, const u8*) const {
-        float sums[2] = {};
+    static FN float weight_in(const u32 (&run)[4], int i) {
+        u32 word = run[i / FOURS_PER_RUN];
+        if constexpr (same<F, F16>) return half_to_float(word >> (i % 2 * 16));
+        return same<F, BF16> ? bf16_in(word, i % 2) : bits_to_float(word);
+    }
+
+    FN float dot(const u8* row, int g, int groups, const u8*) const {
+        float sums[2] = {};  // Two chains of additions overlap.
         UNROLL for (int run = 0; run < RUNS; run++) {
             u32 w[4];
             load_words<4, 16>(w, row + 16 * (run * groups + g));
-            UNROLL for (int i = 0; i < 4 * FOURS; i++) {
-                u32 word = w[i / FOURS];
-                float weight = same<F, F16>    ? half_to_float(word >> i % 2 * 16)
-                               : same<F, BF16> ? bf16_in(word, i % 2)
-                                               : bits_to_float(word);
-                sums[i % 2] = fmaf(weight, ((const float*)x)[4 * FOURS * run + i], sums[i % 2]);
+            UNROLL for (int i = 0; i < 4 * FOURS_PER_RUN; i++) {
+                sums[i % 2] = fmaf(weight_in(w, i), ((const float*)x)[4 * FOURS_PER_RUN * run + i], sums[i % 2]);
             }
         }
         return sums[0] + sums[1];
     }
 };
 
-// Sums each row's parts, in 2^a.gemv.lane_bits lanes. For a mix, neighbouring lanes have the same row of the four
-// streams.
-FN void store_sums(const Matmul& a, const float* parts, int out, int first, int rows) {
-    int groups = (u32)a.cols / 32, lanes = 1 << a.gemv.lane_bits, bits = a.gemv.lane_bits + (a.mix.data ? 2 : 0);
-    UNROLL_BY(1) for (int i = team_rank(); i - lane() < rows << bits; i += team_size()) {
-        int stream = (i & (1 << bits) - 1) >> a.gemv.lane_bits, r = min(i >> bits, rows - 1);
-        float sum = 0, mixed = a.mix.data ? __ldcg(a.mix[out] + stream * (a.rows / 4) + first + r) : 0;
-        const float* own = parts + (stream * a.gemv.block_rows + r) * (groups | 1);
-        UNROLL_BY(5) for (int j = i & lanes - 1; j < groups; j += lanes)
-            sum += own[j];
-        UNROLL_BY(1) for (int step = 1; step < 1 << bits; step *= 2) {
-            if (step == lanes) sum = __fdividef(mixed / 4, 1 + fast_exp(-sum));
+// Floats between the dot products of two rows. An odd number spreads the rows over the banks.
+FN int dots_pitch(int groups) { return groups | 1; }
+
+// Sums each row's dot products, in 2^lane_bits neighbouring lanes, and stores the sums in row `out` of y. For a mix,
+// the same row of the other streams is in the next lanes, so the same shuffles go on to sum over the streams.
+FN void store_sums(const Matmul& a, const float* dots, int out, int first_row, int rows) {
+    constexpr int STREAM_BITS = 2;
+    static_assert(1 << STREAM_BITS == HYPER_STREAMS);
+    int groups = (u32)a.cols / GROUP;
+    int row_lanes = 1 << a.gemv.lane_bits;
+    int result_bits = a.gemv.lane_bits + (a.mix ? STREAM_BITS : 0);  // 2^result_bits lanes make one result.
+    UNROLL_BY(1) for (int i = team_rank(); i - lane() < rows << result_bits; i += team_size()) {
+        int stream = (i & ((1 << result_bits) - 1)) >> a.gemv.lane_bits;
+        int r = min(i >> result_bits, rows - 1);
+        float sum = 0;
+        float normed = a.mix ? __ldcg(a.mix[out] + stream * stream_rows(a) + first_row + r) : 0;
+        const float* own = dots + (stream * a.gemv.block_rows + r) * dots_pitch(groups);
+        UNROLL_BY(5) for (int g = i & (row_lanes - 1); g < groups; g += row_lanes)
+            sum += own[g];
+        UNROLL_BY(1) for (int step = 1; step < 1 << result_bits; step *= 2) {
+            if (step == row_lanes) sum = mix_term(normed, sum);  // Only a mix gets this far.
             sum += __shfl_xor_sync(~0u, sum, step);
         }
-        if (i == r << bits) a.y[out][first + r] = sum;
+        if (i == r << result_bits) a.y[out][first_row + r] = sum;
     }
 }
 
-// A block takes a.gemv.block_rows rows, or for a mix the same a.gemv.block_rows rows of each of 4 streams.
+// A block takes block_rows rows of each part of the matrix, and its job's tokens one after another.
+// Shared memory holds the codebook, those rows, 16 spare bytes, the staged inputs, and the dot products.
 template <class F>
 FN void gemv(const Matmul& a, Team t) {
-    __shared__ int outputs[8];
-    if (a.inputs_ready)
-        release_next();
-    else if (!a.weights_ready)
-        await_inputs();
-    bool waiting = a.weights_ready && !a.inputs_ready;
-    Job job = a.routes.jobs ? job_of(a, t.y, 1) : Job{(u8*)a.weights, nullptr, 0, 1};
+    __shared__ int outputs[SMALL_JOB];
+    bool must_wait = start_matmul(a);
+    Job job = a.routed() ? job_of(a, t.y, 1) : Job{(u8*)a.weights, nullptr, 0, 1};
     if (job.count > 0) {
-        int streams = a.mix.data ? 4 : 1, stride = a.mix.data ? a.rows / 4 : a.rows, bytes = bytes_of<F>((u32)a.cols);
-        int first = t.x * a.gemv.block_rows, rows = min(a.gemv.block_rows, stride - first),
-            run = rows * bytes + 15 & ~15;
-        u8 *weights = t.shared + F::CODEBOOK_BYTES, *inputs = weights + streams * a.gemv.block_rows * bytes + 16;
-        i64 start = (i64)first * bytes;
-        pull_rows(job, start, run);
-        fetch_runs(weights, a.gemv.block_rows * bytes, job.weights + start, (i64)stride * bytes, streams, run,
+        int parts = parts_of(a);
+        int part_size = part_rows(a);
+        int row_bytes = bytes_of<F>((u32)a.cols);
+        const int& block_rows = a.gemv.block_rows;
+        int first_row = t.x * block_rows;
+        int rows = min(block_rows, part_size - first_row);
+        int run_bytes = (rows * row_bytes + 15) & ~15;
+        u8* codebook = t.shared;
+        u8* weights = codebook + F::CODEBOOK_BYTES;
+        u8* staged = weights + parts * block_rows * row_bytes + 16;
+
+        i64 start = (i64)first_row * row_bytes;
+        pull_rows(job, start, run_bytes);
+        fetch_runs(weights, block_rows * row_bytes, job.weights + start, (i64)part_size * row_bytes, parts, run_bytes,
                    job.source);
-        fetch_codebook<F>(a, t.shared);
+        fetch_codebook<F>(a, codebook);
         if (team_rank() < job.count) outputs[team_rank()] = output_row(a, job, team_rank());
-        int groups = (u32)a.cols / 32, at_once = quotient(team_size(), groups);
-        int own = quotient(team_rank(), groups), g = team_rank() - own * groups;
-        float* parts = (float*)(inputs + a.gemv.input_bytes);
+
+        // The block takes `rows_at_once` rows at a time, with a thread for each group. Any other threads stand by.
+        int groups = (u32)a.cols / GROUP;
+        int rows_at_once = quotient(team_size(), groups);
+        int own_row = quotient(team_rank(), groups);
+        int g = team_rank() - own_row * groups;
+        float* dots = (float*)(staged + a.gemv.input_bytes);
         sync_team();
-        if (waiting) await_inputs(), waiting = false;
+        if (must_wait) {
+            await_inputs();
+            must_wait = false;
+        }
         UNROLL_BY(1) for (int token = 0; token < job.count; token++) {
-            Operand<F> x(a, a.x[quotient(outputs[token], a.pairs_per_row)], g, inputs);
-            if (own < at_once) UNROLL_BY(2)
-                for (int r = own; r < (streams - 1) * a.gemv.block_rows + rows; r += at_once)
-                    parts[r * (groups | 1) + g] = x.times(weights + r * bytes, g, groups, t.shared);
+            InputGroup<F> x(a, a.x[quotient(outputs[token], a.pairs_per_row)], g, staged);
+            if (own_row < rows_at_once) {
+                UNROLL_BY(2) for (int r = own_row; r < (parts - 1) * block_rows + rows; r += rows_at_once) {
+                    dots[r * dots_pitch(groups) + g] = x.dot(weights + r * row_bytes, g, groups, codebook);
+                }
+            }
             sync_team();
-            store_sums(a, parts, outputs[token], first, rows);
+            store_sums(a, dots, outputs[token], first_row, rows);
         }
     }
-    end_after_previous(a, t, waiting);
+    end_matmul(a, t, must_wait);
 }

@@ -1,126 +1,191 @@
-// A whole hyper-connection for up to 4 tokens in two kernels, if it has 4 streams and BF16 weights.
+// A whole hyper-connection (see common/hyper_connection.h) in two kernels, for up to N = 4 tokens and BF16 weights.
+// All arithmetic is in fp32.
 //
-// The first applies each stream's norm to its share of the low-rank sums, so nothing has to wait for the norm. All its
-// blocks read x, so it is the second that adds the last block's output to x.
+// A norm only multiplies a stream by one number. So hyper_down multiplies each stream by `down` as it is, and scales
+// those sums afterwards, and nothing has to wait for the norm. All its blocks read x, so none of them may change it:
+// it is hyper_up that adds the pending output of the last block to x.
 #pragma once
 
-FN Vec4 widened(u64 raw) {
-    u32 low = raw, high = raw >> 32;
+// What hyper_down leaves for hyper_up, for one token and stream. It lies in the norm's `out`, which has no other use.
+struct StreamSums {
+    const Hyper& a;
+    float* at;
+
+    FN StreamSums(const Hyper& args, int token, int stream) : a(args), at(a.norm.out[token] + stream * a.norm.cols) {}
+
+    FN float& term(int row) const { return at[row]; }  // This stream's term of a row of normed . down^T.
+    FN float& norm_scale() const { return at[a.down_rows]; }
+    FN float& addend_gain() const { return at[a.down_rows + 1]; }
+};
+
+FN Vec4 load_bf16x4(const u8* p) {
+    u64 raw = *(const u64*)p;
+    u32 low = raw;
+    u32 high = raw >> 32;
     return {bf16_in(low, 0), bf16_in(low, 1), bf16_in(high, 0), bf16_in(high, 1)};
 }
 
-// Sums N values over WIDTH lanes at the price of about one each. Each WIDTH / N lanes get one sum, in order.
+// Sums each of N values over WIDTH lanes, at the price of about one shuffle each. At every level a lane passes on one
+// half of its values and takes over the other. In the end each WIDTH / N neighbouring lanes have one sum, in order.
 template <int WIDTH, int N>
 FN float sum_each(const float (&v)[N]) {
     if constexpr (N == 1) {
         return warp_reduce<WIDTH>(v[0], Add{});
     } else {
-        float half[N / 2];
-        bool upper = lane() & WIDTH / 2;
-        UNROLL for (int i = 0; i < N / 2; i++)
-            half[i] = (upper ? v[N / 2 + i] : v[i]) + __shfl_xor_sync(~0u, upper ? v[i] : v[N / 2 + i], WIDTH / 2);
-        return sum_each<WIDTH / 2>(half);
+        float kept[N / 2];
+        bool upper = lane() & (WIDTH / 2);
+        UNROLL for (int i = 0; i < N / 2; i++) {
+            kept[i] = (upper ? v[N / 2 + i] : v[i]) + __shfl_xor_sync(~0u, upper ? v[i] : v[N / 2 + i], WIDTH / 2);
+        }
+        return sum_each<WIDTH / 2>(kept);
     }
 }
 
-// A block takes some rows of stream y, and a thread twice four columns of them.
+// A block takes stream y's columns of some rows of `down`. A thread takes four columns in each half of the stream.
 template <int N>
 FN void hyper_down(const Hyper& a, Team t) {
-    __shared__ float found[16][N][16];  // per warp and token: the rows' sums, then the squares'
+    // A token has a sum for each row, and then the sum of its squares. sum_each() needs a power of two.
+    constexpr int SUMS = 16, SQUARES = HYPER_DOWN_ROWS, MAX_WARPS = 16;
+    __shared__ float warp_sums[MAX_WARPS][N][SUMS];
     const Norm& norm = a.norm;
-    int cols = norm.cols, first = HYPER_DOWN_ROWS * t.x, rows = min(HYPER_DOWN_ROWS, a.down_rows - first),
-        size = *norm.size;
-    fetch_runs(t.shared, 2 * cols, a.down + 2 * cols * (4 * first + t.y), 8 * cols, rows, 2 * cols, false);
-    Vec4 weights[2], x[N][2], delta[N][2] = {};
+    int stream = t.y;
+    int cols = norm.cols;
+    int first_row = HYPER_DOWN_ROWS * t.x;
+    int rows = min(HYPER_DOWN_ROWS, a.down_rows - first_row);
+    int size = *norm.size;
+    int run_bytes = BF16::SIZE * cols;
+    fetch_runs(t.shared, run_bytes, a.down + run_bytes * (HYPER_STREAMS * first_row + stream),
+               HYPER_STREAMS * run_bytes, rows, run_bytes, false);
     auto col = [&](int half) { return 4 * team_rank() + half * cols / 2; };
+    Vec4 weights[2];
     UNROLL for (int half = 0; half < 2; half++)
-        weights[half] = Vec4::at(norm.weight + t.y * cols + col(half));
+        weights[half] = Vec4::at(norm.weight + stream * cols + col(half));
     await_inputs();
-    float gains[N] = {}, sums[N][16] = {};
+
+    Vec4 x[N][2];
+    Vec4 addend[N][2] = {};
+    float gains[N] = {};
     UNROLL for (int n = 0; n < N; n++) {
         int token = n < size ? n : 0;
         UNROLL for (int half = 0; half < 2; half++) {
-            x[n][half] = Vec4::at(norm.x[token] + t.y * cols + col(half));
-            if (norm.addend.data) delta[n][half] = Vec4::at(norm.addend[token] + col(half));
+            x[n][half] = Vec4::at(norm.x[token] + stream * cols + col(half));
+            if (norm.addend) addend[n][half] = Vec4::at(norm.addend[token] + col(half));
         }
-        if (norm.addend.data) gains[n] = norm.inject[token][t.y];
+        if (norm.addend) gains[n] = norm.inject[token][stream];
     }
-    finish_runs();
+    wait_runs();
+
+    float sums[N][SUMS] = {};
     UNROLL for (int n = 0; n < N; n++) {
-        gains[n] = 2 * sigmoid(gains[n] / 4);
+        gains[n] = inject_gain(gains[n], HYPER_STREAMS);
         UNROLL for (int half = 0; half < 2; half++) {
-            FOR4(i) x[n][half].v[i] += gains[n] * delta[n][half].v[i];
-            sums[n][HYPER_DOWN_ROWS] += x[n][half].squares();
+            FOR4(i) x[n][half].v[i] += gains[n] * addend[n][half].v[i];
+            sums[n][SQUARES] += x[n][half].squares();
             FOR4(i) x[n][half].v[i] *= weights[half].v[i];
         }
     }
-    UNROLL for (int r = 0; r < HYPER_DOWN_ROWS; r++) UNROLL
-        for (int half = 0; half < 2; half++) {
-            Vec4 w = widened(*(const u64*)(t.shared + 2 * (r * cols + col(half))));
-            UNROLL for (int n = 0; n < N; n++)
+    // Rows past the matrix's end give rubbish, which is never stored.
+    UNROLL for (int r = 0; r < HYPER_DOWN_ROWS; r++) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            Vec4 w = load_bf16x4(t.shared + BF16::SIZE * (r * cols + col(half)));
+            UNROLL for (int n = 0; n < N; n++) {
                 FOR4(i) sums[n][r] = fmaf(w.v[i], x[n][half].v[i], sums[n][r]);
+            }
         }
+    }
     UNROLL for (int n = 0; n < N; n++) {
         float sum = sum_each<32>(sums[n]);
-        if (lane() % 2 == 0) found[warp()][n][lane() / 2] = sum;
-        if (team_rank() == 0 && t.x == 0 && n < size) norm.out[n][t.y * cols + a.down_rows + 1] = gains[n];
+        if (lane() % 2 == 0) warp_sums[warp()][n][lane() / 2] = sum;
+        if (team_rank() == 0 && t.x == 0 && n < size) StreamSums(a, n, stream).addend_gain() = gains[n];
     }
     sync_team();
+
+    // A warp finishes a token. Its two halves add up the sums of the even warps and of the odd ones.
     WARPS(n, size) {
         float sum = 0;
-        UNROLL for (int pair = 0; pair < 8; pair++)
-            if (int w = 2 * pair + lane() / 16; w < warps()) sum += found[w][n][lane() % 16];
-        sum += __shfl_xor_sync(~0u, sum, 16);
-        float scale = 1.0f / sqrtf(__shfl_sync(~0u, sum, HYPER_DOWN_ROWS) / cols + norm.eps),
-              *out = norm.out[n] + t.y * cols;
-        if (lane() < rows) out[first + lane()] = sum * scale;
-        if (lane() == 0 && t.x == 0) out[a.down_rows] = scale;
+        UNROLL for (int pair = 0; pair < MAX_WARPS / 2; pair++) {
+            int other = 2 * pair + lane() / SUMS;
+            if (other < warps()) sum += warp_sums[other][n][lane() % SUMS];
+        }
+        sum += __shfl_xor_sync(~0u, sum, SUMS);
+        float scale = rms_scale(__shfl_sync(~0u, sum, SQUARES), cols, norm.eps);
+        StreamSums out(a, n, stream);
+        if (lane() < rows) out.term(first_row + lane()) = sum * scale;
+        if (lane() == 0 && t.x == 0) out.norm_scale() = scale;
     }
 }
 
-// 16 lanes take one column of the output in all four streams. In the end each has one token and stream of it.
+// Adds up the streams' terms. Every block keeps the activated low-rank values, as [N, rank], and the first also stores
+// the results past the rank, which are the next `inject`.
 template <int N>
-FN void hyper_up(const Hyper& a, Team t) {
-    constexpr int SAME = 4 / N;  // lanes that end with the same sum
-    const Norm& norm = a.norm;
-    int cols = norm.cols, first = HYPER_UP_COLS * t.x, bytes = 2 * a.rank, size = *norm.size;
-    int own = min(team_rank() / 16, cols - 1 - first), stream = lane() / SAME % 4, token = lane() % 16 / SAME / 4;
-    int run = min(HYPER_UP_COLS, cols - first) * bytes, col = first + own;
-    fetch_runs(t.shared, run, a.up + first * bytes, cols * bytes, 4, run, false);
-    bool mine = token < size && own == team_rank() / 16 && lane() % SAME == 0;
-    token = token < size ? token : 0;
-    float *x = norm.x[token] + stream * cols + col, *low = (float*)(t.shared + 4 * run);
-    float value = __ldcg(x), delta = norm.addend.data ? __ldcg(norm.addend[token] + col) : 0;
-    float weight = norm.weight[stream * cols + col];
-    await_inputs();
-    float scale = norm.out[token][stream * cols + a.down_rows], gain = norm.out[token][stream * cols + a.down_rows + 1];
-    FEW(r, t.x ? a.rank : a.down_rows) {
+FN void sum_low_rank(const Hyper& a, Team t, int size, float* low) {
+    FEW(r, t.x == 0 ? a.down_rows : a.rank) {
         float sums[N] = {};
-        UNROLL for (int n = 0; n < N; n++)
-            FOR4(s) sums[n] += norm.out[n < size ? n : 0][s * cols + r];
         UNROLL for (int n = 0; n < N; n++) {
-            if (r < a.rank)
-                low[n * a.rank + r] = fast_silu(sums[n] / 4);
-            else if (n < size)
-                norm.inject[n][r - a.rank] = sums[n];
+            UNROLL for (int s = 0; s < HYPER_STREAMS; s++)
+                sums[n] += StreamSums(a, n < size ? n : 0, s).term(r);
+        }
+        UNROLL for (int n = 0; n < N; n++) {
+            if (r < a.rank) {
+                low[n * a.rank + r] = fast_silu(sums[n] / HYPER_STREAMS);
+            } else if (n < size) {
+                a.norm.inject[n][r - a.rank] = sums[n];
+            }
         }
     }
-    finish_runs();
-    float sums[4 * N] = {};
-    UNROLL_BY(5) for (int i = lane() % 16 * 4; i < a.rank; i += 64) {
+}
+
+// A block takes some columns of the output. 16 lanes share one column's rows of `up`, one in each stream, and then each
+// lane is left with the gate of one token and stream. Shared memory holds those rows, stream by stream, and then `low`.
+template <int N>
+FN void hyper_up(const Hyper& a, Team t) {
+    constexpr int COLUMN_LANES = 16;
+    constexpr int TWINS = COLUMN_LANES / (HYPER_STREAMS * N);  // Lanes that are left with the same gate.
+    const Norm& norm = a.norm;
+    int cols = norm.cols;
+    int first_col = HYPER_UP_COLS * t.x;
+    int row_bytes = BF16::SIZE * a.rank;
+    int size = *norm.size;
+    int own = min(team_rank() / COLUMN_LANES, cols - 1 - first_col);  // Spare threads repeat the last column.
+    int stream = lane() / TWINS % HYPER_STREAMS;
+    int token = lane() % COLUMN_LANES / TWINS / HYPER_STREAMS;
+    int run_bytes = min(HYPER_UP_COLS, cols - first_col) * row_bytes;
+    int col = first_col + own;
+    fetch_runs(t.shared, run_bytes, a.up + first_col * row_bytes, cols * row_bytes, HYPER_STREAMS, run_bytes, false);
+    bool stores = token < size && own == team_rank() / COLUMN_LANES && lane() % TWINS == 0;
+    if (token >= size) token = 0;
+    float* x = norm.x[token] + stream * cols + col;
+    float* low = (float*)(t.shared + HYPER_STREAMS * run_bytes);
+    // hyper_down has waited for these, and does not change them.
+    float value = __ldcg(x);
+    float addend = norm.addend ? __ldcg(norm.addend[token] + col) : 0;
+    float weight = norm.weight[stream * cols + col];
+    await_inputs();
+
+    StreamSums from_down(a, token, stream);
+    float scale = from_down.norm_scale();
+    float gain = from_down.addend_gain();
+    sum_low_rank<N>(a, t, size, low);
+    wait_runs();
+
+    float gates[N * HYPER_STREAMS] = {};
+    UNROLL_BY(5) for (int i = lane() % COLUMN_LANES * 4; i < a.rank; i += 4 * COLUMN_LANES) {
         Vec4 in[N];
         UNROLL for (int n = 0; n < N; n++)
             in[n] = Vec4::at(low + n * a.rank + i);
-        FOR4(s) {
-            Vec4 w = widened(*(const u64*)(t.shared + s * run + own * bytes + 2 * i));
-            UNROLL for (int n = 0; n < N; n++)
-                FOR4(j) sums[4 * n + s] = fmaf(w.v[j], in[n].v[j], sums[4 * n + s]);
+        UNROLL for (int s = 0; s < HYPER_STREAMS; s++) {
+            Vec4 w = load_bf16x4(t.shared + s * run_bytes + own * row_bytes + BF16::SIZE * i);
+            UNROLL for (int n = 0; n < N; n++) {
+                float& gate = gates[HYPER_STREAMS * n + s];
+                FOR4(j) gate = fmaf(w.v[j], in[n].v[j], gate);
+            }
         }
     }
-    value += gain * delta;
-    float term = __fdividef(value * scale * weight / 4, 1 + fast_exp(-sum_each<16>(sums)));
-    UNROLL for (int step = SAME; step < 4 * SAME; step *= 2)
-        term += __shfl_xor_sync(~0u, term, step);
-    if (mine && norm.addend.data) *x = value;
-    if (mine && stream == 0) a.out[token][col] = term;
+    value += gain * addend;
+    float normed = value * scale * weight;
+    float mix = mix_term(normed, sum_each<COLUMN_LANES>(gates));
+    UNROLL for (int step = TWINS; step < HYPER_STREAMS * TWINS; step *= 2)
+        mix += __shfl_xor_sync(~0u, mix, step);
+    if (stores && norm.addend) *x = value;
+    if (stores && stream == 0) a.out[token][col] = mix;
 }

@@ -1,5 +1,5 @@
 // Every GPU kernel, as device functions. compiler.py adds one entry point and compiles, for each that a model uses.
-// The order matters.
+// Each header uses those before it.
 #include <ptx.h>
 
 // The namespace keeps CUDA's own min and max, which drop a NaN, from hiding those of scalar.h.
@@ -9,17 +9,24 @@ namespace outcrop {
 #include "../common/scalar.h"
 #include "../common/codes.h"
 #include "../common/formats.h"
+#include "../common/copy.h"
+#include "../common/hyper_connection.h"
 #include "../common/rows.h"
 #include "../common/recurrent.h"
 #include "../common/select.h"
+#include "../common/kv_cache.h"
+#include "../common/rope.h"
+#include "../common/indexer.h"
 #include "../common/attention.h"
 #include "choose.h"
 #include "../common/routing.h"
 #include "../common/dispatch.h"
 #include "../common/sampling.h"
 #include "rows.h"
-#include "tiles.h"
+#include "matmul.h"
+#include "matmul_exact.h"
 #include "gemv.h"
+#include "tiles.h"
 #include "gemm_small.h"
 #include "gemm.h"
 #include "hyper.h"

@@ -1,4 +1,5 @@
-// Every instruction that needs inline PTX, each with a path for Turing. The tests swap this file for a host version.
+// Every instruction that needs inline PTX. Each has a path for Turing, or stands under a macro that says it exists.
+// The tests swap this file for tests/support/emulator/ptx.h.
 #pragma once
 
 using u8 = unsigned char;
@@ -19,7 +20,8 @@ FN u8* dynamic_shared() {
 
 FN u32 shared_offset(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// From sm_90 on, a kernel may start while the one before it still runs, and fetch weights meanwhile.
+// From sm_90 on, a kernel may start while the one before it still runs, and fetch weights meanwhile. It starts once
+// every block of that one has called release_next(). await_previous() returns when that one has ended.
 FN void await_previous() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -38,7 +40,8 @@ FN u64 now_ns() {
     return nanoseconds;
 }
 
-// 16 bytes from global to shared memory, complete after wait_copies(). It takes no cache hint, since ptxas 13.0
+// Starts to copy 16 bytes from global to shared memory. They have come after wait_copies().
+// It takes no cache hint, since ptxas 13.0
 // encodes an illegal instruction if it finds part of a hinted copy's target to be uniform.
 FN void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
@@ -70,8 +73,9 @@ FN void wait_older_copies() {
 #if __CUDA_ARCH__ >= 900
 #define BULK_COPIES
 
-// Runs of bytes from global to shared memory, by the copy engine. One thread of a block uses it, for one set of runs.
-// They are the first to leave the L2 cache, which keeps code and activations there.
+// Copies runs of bytes from global to shared memory, by the copy engine. One thread of a block calls expect() with
+// their total size, then copy() for each, and then wait(). A block can do that once.
+// The runs are the first to leave the L2 cache, which keeps code and activations there.
 struct Bulk {
     static FN u32 barrier() {
         __shared__ u64 state;
@@ -96,7 +100,7 @@ struct Bulk {
             : "memory");
     }
 
-    static FN void finish() {
+    static FN void wait() {
         for (int done = 0; !done;)
             asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}"
                          : "=r"(done)
@@ -129,14 +133,16 @@ FN u16 float_to_half(float x) {
     return h;
 }
 
-// Two halves in a word, the first in the low bits.
+// Two halves in a word, the first in the low bits. A value that is too large is clipped to 65,504.
 FN u32 pack_half2(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     u32 both;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
 #else
-    auto one = [](float x) { return (u32)float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };  // NaN passes
+    auto one = [](float x) {
+        return (u32)float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x);
+    };  // A NaN passes.
     return one(low) | one(high) << 16;
 #endif
 }
@@ -209,15 +215,16 @@ FN uint4 ldmatrix(const void* row) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define WARP_GROUPS
 
-// Before the barrier that hands copies in shared memory to group_mma.
+// This must come before the barrier that hands copies in shared memory to wgmma.
 FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Eight mma at once. `rows` is a sixteenth of the shared offset of 16 halves in the first of 64 rows; see Panel.
+// Eight mma at once, for 64 tokens of a Panel. `rows` is a sixteenth of the shared offset of the first token's 16
+// halves. The descriptor's high word says that rows are swizzled, and that 8 of them take 1,024 bytes.
 FN void wgmma(float (&c)[8][4], u32 a0, u32 a1, u32 a2, u32 a3, u32 rows) {
     u64 descriptor;
-    asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(rows + 0x10000));  // swizzled; 1024 bytes per 8 rows
+    asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(rows + 0x10000));
 #define C(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,"
@@ -230,7 +237,7 @@ FN void wgmma(float (&c)[8][4], u32 a0, u32 a1, u32 a2, u32 a3, u32 rows) {
 
 FN void wgmma_wait() { asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
-// The compiler must neither make a register later than this, nor use it sooner.
+// wgmma reads and writes registers behind the compiler's back. It must neither compute x after this, nor use it before.
 FN void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 FN void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 #else

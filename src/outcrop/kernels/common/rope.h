@@ -1,0 +1,57 @@
+// Rotary positions. The kernel that rotates a token's keys also writes them, with its values, into the KV cache.
+#pragma once
+
+// The team fills `out` with a position's cosines, and then its sines.
+FN void write_angles(float* out, const Rope& rope, int position) {
+    EACH(i, rope.pairs) {
+        float angle = position * rope.frequencies[i];
+        out[i] = cosf(angle) * rope.gain;
+        out[rope.pairs + i] = sinf(angle) * rope.gain;
+    }
+}
+
+// It runs once in a step, for all layers.
+FN void angles(const Angles& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    write_angles(a.out[t.y], a.rope, a.batch.rows[t.y].position);
+}
+
+// One head's RMS norm, if it has a weight, its rotation, and a scale. Values past the pairs are not rotated.
+template <class T>
+FN void rotate_head(T* out, const float* x, int dim, const float* weight, float eps, Rope rope, const float* angles,
+                    float scale) {
+    if (weight) scale *= inverse_rms(x, dim, eps);
+    auto value = [&](int i) { return x[i] * scale * (weight ? weight[i] : 1.0f); };
+    EACH(pair, rope.pairs) {
+        int i = rope.adjacent ? 2 * pair : pair;
+        int j = rope.adjacent ? i + 1 : pair + rope.pairs;
+        float cos = angles[pair];
+        float sin = angles[rope.pairs + pair];
+        float first = value(i);
+        float second = value(j);
+        out[i].set(first * cos - second * sin);
+        out[j].set(second * cos + first * sin);
+    }
+    EACH(i, dim - 2 * rope.pairs) out[2 * rope.pairs + i].set(value(2 * rope.pairs + i));
+}
+
+// For row y, the first teams take a query head each, and the others a key head with its values.
+template <class KV>
+FN void rotate(const Rotate& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    if (t.x < a.heads) {
+        rotate_head((F32*)a.out[t.y] + t.x * a.dim, a.q[t.y] + t.x * a.q_step, a.dim, a.q_norm, a.eps, a.rope,
+                    a.angles[t.y], a.scale);
+        return;
+    }
+    Row row = a.batch.rows[t.y];
+    int head = t.x - a.heads;
+    int cell = a.batch.cell(row.sequence, row.position);
+    float* entry = (float*)t.shared;  // The key, and then the values.
+    EACH(i, a.dim) entry[a.dim + i] = a.v[t.y][head * a.dim + i];
+    rotate_head((F32*)entry, a.k[t.y] + head * a.dim, a.dim, a.k_norm, a.eps, a.rope, a.angles[t.y], 1.0f);
+    sync_team();
+    KvEntry<KV>(a.cache, cell, head, a.kv_heads, a.dim).store(entry, 2 * a.dim);
+    // The mirror may hold this block as it was before.
+    if (a.mirror.tags && team_rank() == 0) a.mirror.tags[a.mirror.place(cell)] = 0;
+}
