@@ -171,7 +171,10 @@ class Sequence:
             if constraint:
                 message = "The grammar allows no token here. Check it, and logit_bias and ignore_eos."
             else:
-                message = "The model's output is not a number, so its file may be damaged. Download it again."
+                message = (
+                    "The model's output is not a number. Its file may be damaged, so download it again. "
+                    "If it is whole, its keys or values may be too large for the KV cache, so use --kv f32."
+                )
             self.error = OutcropError(message)
             return None
         try:

@@ -15,10 +15,12 @@ from outcrop.kernels.device import Device, OutOfMemoryError, Vram
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -std=c++17 -shared -fPIC -mf16c -w -fno-strict-aliasing -fvisibility=hidden -fsanitize=alignment"
-_entries, _running = {}, threading.Lock()  # all emulators share one set of fibers
+_entries = {}  # For each kernel's symbol: the `launch` of the library that has it, and its entry point.
+_running = threading.Lock()  # All emulators share one set of fibers.
 
 
 def build(kernels):
+    """Compiles those that this process does not have yet, into one library."""
     kernels = sorted({(k.symbol, k.args_type, k.body) for k in kernels if k.symbol not in _entries})
     if not kernels:
         return
@@ -35,14 +37,21 @@ def build(kernels):
 
 
 class Emulator(Device):
+    """Owns host memory that stands for VRAM. Launches and copies happen only when they are waited for."""
+
     name = "emulated GPU"
     backend = CudaBackend(cuda_capabilities(processors=1, shared_bytes=64 << 10, architecture=75))
 
     def __init__(self, vram=8 << 30, pinnable=1 << 40):
-        self.vram, self.pinnable, self.allocated = vram, pinnable, 0
-        self._host, self._started = Pool(1), []
+        self.vram = vram
         self.first_free = vram
-        self.sent, self._sends, self._fetches = 0, [], []
+        self.pinnable = pinnable
+        self.allocated = 0
+        self.sent = 0
+        self._host = Pool(1)
+        self._started = []
+        self._sends = []
+        self._fetches = []
 
     def memory(self):
         return Vram(self.vram - self.allocated, 0)
@@ -88,8 +97,9 @@ class Emulator(Device):
 
     def wait_for_sends(self):
         while self._sends:
-            ctypes.memmove(*(send := self._sends.pop()))
-            self.sent += send[2]
+            target, source, size = self._sends.pop()
+            ctypes.memmove(target, source, size)
+            self.sent += size
 
     def fetch(self, target, source, size):
         ctypes.memset(target, 0xFF, size)

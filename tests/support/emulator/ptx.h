@@ -243,7 +243,7 @@ FN u32 dequant_half2(u32 x, u32 bias, u32 scale, u32 offset) {
         return (half_to_float(x >> at) - half_to_float(bias >> at)) * half_to_float(scale >> at) +
                half_to_float(offset >> at);
     };
-    return pack_half2(one(0), one(16));
+    return pack_half2_unclipped(one(0), one(16));
 }
 
 FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {

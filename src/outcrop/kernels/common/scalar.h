@@ -2,7 +2,8 @@
 #pragma once
 
 constexpr float HUGE_FLOAT = 3e38f;  // It stands in for infinity, since the difference of two of these is a number.
-constexpr float MAX_HALF = 65504.0f;
+constexpr float HALF_OVERFLOW = 65520.0f;  // The smallest number that rounds to an infinite half.
+constexpr u16 HALF_NAN = 0x7e00;
 constexpr u32 SIGN_BIT = 1u << 31;
 
 template <class A, class B>
@@ -59,7 +60,9 @@ struct F32 : FloatFormat<4> {
 struct F16 : FloatFormat<2> {
     u16 raw;
     FN float get() const { return half_to_float(raw); }
-    FN void set(float x) { raw = float_to_half(min(MAX_HALF, max(-MAX_HALF, x))); }  // A NaN passes both.
+    // A number that is too large becomes NaN, which fails its request. Clipping it would give a wrong answer without a
+    // sign, and so could an infinite key, whose score the softmax might take for a weight of zero.
+    FN void set(float x) { raw = fabsf(x) < HALF_OVERFLOW ? float_to_half(x) : HALF_NAN; }
 };
 
 struct BF16 : FloatFormat<2> {

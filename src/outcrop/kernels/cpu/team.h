@@ -96,12 +96,11 @@ FN float half_to_float(u16 h) {
     return h >> 15 ? -magnitude : magnitude;
 }
 
-// It rounds to the nearest, and ties to even. x must be within range, or NaN.
+// It rounds to the nearest, and ties to even. The result must be finite.
 FN u16 float_to_half(float x) {
     constexpr u32 SMALLEST_NORMAL = 113 << 23;
     u32 magnitude = float_to_bits(x) & 0x7fffffff;
     u32 sign = (float_to_bits(x) >> 16) & 0x8000;
-    if (x != x) return 0x7e00;
     // The last bit of 0.5 is worth as much as that of a subnormal half, so this addition does the rounding.
     if (magnitude < SMALLEST_NORMAL) return sign | (float_to_bits(bits_to_float(magnitude) + 0.5f) & 0x7ff);
     u32 odd = (magnitude >> 13) & 1;
