@@ -101,6 +101,8 @@ class Layout:
         """The vectors that are computed while loading, each with its place."""
         self.paged: list[tuple[Array, int]] = []
         """Every layer's caches, each with its bytes per page."""
+        self.page_shapes: list[tuple[int, int, int]] = []
+        """The heads, rows and bytes per row of a page of each of those. The rows divide the page's tokens evenly."""
         self.state_bytes = 0
         """The size of one state buffer, which holds the recurrent state of all layers."""
         self.tables: list[Table] = []
@@ -196,26 +198,29 @@ class Layout:
 
     def index_keys(self, dim: int, block_tokens: int) -> Array:
         """Declares an indexer's cache, which has one key for each block of tokens."""
-        return self._paged(self.kv, PAGE // block_tokens * self.index_type.nbytes(dim))
+        return self._paged(self.kv, 1, PAGE // block_tokens, self.index_type.nbytes(dim))
 
     def cache(self, heads: int, dim: int, block_tokens: int = 0) -> tuple[Array, KvMirror | None]:
         """Declares a layer's keys and values. With `block_tokens`, they are read sparsely, in blocks of that size."""
-        page_bytes = PAGE * heads * cached_bytes(self.kv_type, dim)
+        row_bytes = cached_bytes(self.kv_type, dim)
         mirror_pages = self.capacity.mirror_pages
         if not block_tokens or not mirror_pages:
-            return self._paged(self.kv, page_bytes), None
+            return self._paged(self.kv, heads, PAGE, row_bytes), None
         mirror_tokens = mirror_pages * PAGE
         tag_bytes = np.int32().nbytes * mirror_tokens // block_tokens
         tags = self.mirror_tags.take(tag_bytes)
         wants = self.kv_mirror.take(tag_bytes)
-        rows = self.kv_mirror.take(mirror_pages * page_bytes)
-        return self._paged(self.host_kv, page_bytes), KvMirror(rows, tags, wants, mirror_tokens, block_tokens)
+        rows = self.kv_mirror.take(mirror_tokens * heads * row_bytes)
+        mirror = KvMirror(rows, tags, wants, mirror_tokens, block_tokens)
+        return self._paged(self.host_kv, heads, PAGE, row_bytes), mirror
 
-    def _paged(self, region: Region, page_bytes: int) -> Array:
+    def _paged(self, region: Region, heads: int, rows: int, row_bytes: int) -> Array:
+        page_bytes = heads * rows * row_bytes
         problem = f"a layer's page of keys is not a multiple of {PAGE_ALIGNMENT} bytes"
         self.settings.require(page_bytes % PAGE_ALIGNMENT == 0, problem)
         array = region.take(self.capacity.pages * page_bytes)
         self.paged.append((array, page_bytes))
+        self.page_shapes.append((heads, rows, row_bytes))
         return array
 
     def recurrent(self, values: int) -> Array:
