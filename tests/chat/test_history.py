@@ -4,8 +4,8 @@ import json
 import random
 
 import pytest
-from support.chatting import TEMPLATES, ask, play, tool
-from support.scripted import CHATML, END, START
+from support.chatting import TEMPLATES, ask, play, refused, tool
+from support.scripted import BOS, CHATML, END, START
 
 from outcrop.errors import ModelError, OutcropError, RequestError
 
@@ -98,6 +98,45 @@ def test_row_18_images_become_a_placeholder_in_results_and_are_refused_elsewhere
     assert "Seen:\n[image left out" in render(runtime, QUESTION, *a_round(result=parts))
     with pytest.raises(RequestError, match=r"messages\[0\].*image.*only text"):
         render(runtime, say("user", parts))
+
+
+def test_row_50_only_the_question_is_refused_for_an_image(load):
+    runtime, shown = load("qwen-xml"), say("user", [{"type": "image_url", "image_url": {"url": "data:,"}}])
+    for messages in ([shown, say("assistant", "A"), QUESTION], [shown, QUESTION], [QUESTION, *a_round(), shown]):
+        assert "[image left out" in render(runtime, *messages)
+    with pytest.raises(RequestError, match=r"messages\[2\].*image"):
+        render(runtime, QUESTION, say("assistant", "A"), shown, say("system", "A note."))
+
+
+@pytest.mark.parametrize("family", ["qwen-xml", "qwen-json", "GLM-4.6"])
+def test_row_53_reasoning_may_come_back_in_its_tags(load, family):
+    runtime, (call, result) = load(family), a_round()
+    apart = render(runtime, QUESTION, call | {"content": "So.", "reasoning_content": "Hm."}, result)
+    for more in ({}, {"reasoning_content": "Hm."}):
+        assert render(runtime, QUESTION, call | {"content": "<think>\nHm.\n</think>\n\nSo.", **more}, result) == apart
+    assert "Close it with </think> here." in render(
+        runtime, QUESTION, say("assistant", "Close it with </think> here."), QUESTION
+    )
+
+
+@pytest.mark.parametrize("own", ["", "{{ bos_token }}", " {{ bos_token }}{{ bos_token }}"])
+def test_a_file_that_asks_for_bos_gets_exactly_one(load, own):
+    runtime = load(own + CHATML, metadata={"tokenizer.ggml.add_bos_token": True})
+    assert runtime.prepare_chat(ask()).request.prompt[:2] == [BOS, START]
+
+
+def test_allowed_tools_keep_the_prompt_and_limit_the_calls(load):
+    runtime, tools = load("smollm"), [EDIT, tool("stop")]
+    asked = ask(tools=tools, allowed_tools=["stop"], tool_choice="required")
+    assert runtime.render(asked) == runtime.render(ask(tools=tools))
+    assert refused(runtime, asked, '<tool_call>\n{"name": "edit"').startswith("edit")
+    with pytest.raises(RequestError, match="allowed_tools names 'other'"):
+        runtime.render(ask(tools=tools, allowed_tools=["other"]))
+
+
+def test_without_a_generation_prompt_the_last_turn_is_closed(load):
+    text = render(load("qwen-coder"), QUESTION, say("assistant", "A"), add_generation_prompt=False)
+    assert text.endswith("<|im_start|>assistant\nA<|im_end|>\n")
 
 
 def test_row_41_every_render_is_sandboxed(load, tmp_path):

@@ -39,6 +39,15 @@ def test_a_tool_round_reuses_its_first_prompt(engine):
     assert second.timings.cache_n >= first.timings.prompt_n
 
 
+def test_row_43_a_tag_in_prose_is_no_call(engine):
+    sentence = "To call a tool, start with the `<tool_call>` tag, and then go on in JSON."
+    messages = [{"role": "system", "content": "Repeat the user's sentence exactly, and say nothing else."}]
+    messages += [{"role": "user", "content": f"Repeat this sentence: {sentence}"}]
+    begun = {"role": "assistant", "content": sentence.partition(" the")[0]}
+    text, calls, _ = chat(engine, [*messages, begun], tools=[tool("shell", ["command"], command={"type": "string"})])
+    assert "`<tool_call>` tag" in text and calls == [], text
+
+
 def test_a_schema_is_enforced(engine):
     properties = {"capital": {"type": "string", "maxLength": 12}, "rating": {"enum": [1, 2, 3]}}
     schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}

@@ -126,7 +126,7 @@ class AnswerParser:
         return self._arguments is None or self._arguments.may_end
 
     def in_code(self) -> bool:
-        return copy(self._code).place(self._reader.text, len(self._reader.text)) is not Place.PROSE
+        return self._code.place(self._reader.text, self._searched) is not Place.PROSE
 
     def bytes_from(self, offset: int) -> bytes:
         return self._reader.text[offset:].encode(errors="replace") + self._undecoded
@@ -247,10 +247,11 @@ class AnswerParser:
         marked = head["opener"] is not None or (is_first and "" in self._syntax.openers)
         if tool is None:
             return False
-        if self._format.demanded and not self.thinking:
-            if marked and is_first:
+        if self._format.demanded and not self.thinking and not self.call_count:
+            is_call = (marked and is_first) or not self._format.constraint  # Otherwise it is part of the answer's JSON.
+            if is_call:
                 self._open_call(head, tool, None)
-            return marked and is_first
+            return is_call
         if place is Place.FENCE:
             return False
         preceding = text[self._reader.at : head.start()]  # This is the white space before it.

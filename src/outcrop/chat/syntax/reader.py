@@ -1,5 +1,7 @@
 """A place in a text that is still growing."""
 
+from functools import cache
+
 import regex
 
 Pattern = regex.Pattern[str]
@@ -10,6 +12,11 @@ NOT_SPACE = regex.compile(r"\S")
 
 class NeedMore(Exception):
     """The text so far does not decide the question. Whoever asked will ask again when there is more."""
+
+
+@cache
+def _never_complete(pattern: Pattern) -> Pattern:
+    return regex.compile(f"(?:{pattern.pattern})(*FAIL)")
 
 
 class Reader:
@@ -42,7 +49,13 @@ class Reader:
         found = pattern.search(self.text, start, partial=not self.ended)
         if not found:
             return len(self.text), None
-        return found.start(), None if found.partial else found
+        if found.partial:
+            return found.start(), None
+        # A search prefers any complete match to a partial one, even to one that begins earlier.
+        earlier = None if self.ended else _never_complete(pattern).search(self.text, start, partial=True)
+        if earlier and earlier.start() < found.start():
+            return earlier.start(), None
+        return found.start(), found
 
     def after_space(self, start: int) -> int:
         """The offset of the next character that is not white space, or the length of a text that has ended."""
