@@ -1,10 +1,9 @@
 import pytest
-from support import chatting, scripted
+from support import chatting
 
 
 @pytest.fixture
-def load(monkeypatch, tmp_path):
-    scripted.install(monkeypatch)
+def load(tmp_path):
     opened = []
 
     def load(template, **options):

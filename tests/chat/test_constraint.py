@@ -61,6 +61,12 @@ def test_whatever_is_allowed_is_a_valid_call_or_answer(load, family):
         assert answer.calls if answer.finish == "tool_calls" else json.loads(answer.text)["n"] in range(10)
 
 
+def test_a_vocabulary_may_fill_its_last_word_of_the_mask(load):
+    runtime = load("smollm", words=[f"word{n}" for n in range(-len(load("smollm").tokenizer) % 32)])
+    assert len(runtime.tokenizer) % 32 == 0
+    assert refused(runtime, ask(tools=TOOLS), '<tool_call>\n{"name": "f", "arguments": {"n": x') == "x"
+
+
 def test_free_stretches_have_no_mask(load):
     runtime = load("qwen-xml")
     assert runtime.prepare_chat(ask(thinking=False)).request.guide is None

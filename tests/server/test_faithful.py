@@ -37,13 +37,14 @@ def client():
 
 
 @pytest.fixture
-def load(client, monkeypatch, tmp_path):
+def load(client, tmp_path):
     def load(template="qwen-xml"):
         changes = {"tokenizer.chat_template": source(template), "llama.context_length": 65536}
-        client.load(scripted.write_model(tmp_path / "m.gguf", changes), max_context=40000)
-        return client.runtime.scheduler
+        changes["tokenizer.ggml.tokens"] = [*scripted.TOKENS, "</think>"]
+        changes["tokenizer.ggml.token_type"] = [*scripted.METADATA["tokenizer.ggml.token_type"], 4]
+        client.load(scripted.write_model(tmp_path / "m.gguf", changes), scripted.stand_in(), max_context=40000)
+        return client.runtime.loop
 
-    scripted.install(monkeypatch)
     yield load
     client.runtime.close()
 

@@ -12,7 +12,7 @@ from outcrop.chat.conversation import Conversation
 from outcrop.config import Config
 from outcrop.engine.request import Finished, Timings, Token
 from support import llamacpp
-from support.scripted import END, METADATA, TOKENS, obey, permits, write_model
+from support.scripted import END, METADATA, TOKENS, obey, permits, stand_in, write_model
 
 TEMPLATES = {
     "qwen-xml": "Qwen3.5-4B",
@@ -39,14 +39,15 @@ def source(name):
 
 
 def load(folder, template, words=(), metadata=None, **options):
-    """The scripted scheduler must be installed. `words` are more tokens."""
+    """A runtime over the scripted engine. `words` are more tokens."""
     words = [*WORDS, *words]
     changes = (metadata or {}) | {
         "tokenizer.ggml.tokens": TOKENS + CONTROLS + words,
         "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3] * len(CONTROLS) + [4] * len(words),
         "tokenizer.chat_template": source(template),
     }
-    return Runtime(write_model(folder / "m.gguf", changes), Config(**{"max_context": 2**20} | options))
+    config = Config(**{"max_context": 2**20} | options)
+    return Runtime(write_model(folder / "m.gguf", changes), config, open_loop=stand_in())
 
 
 def tool(name, required=(), **properties):

@@ -156,6 +156,7 @@ class AnswerConstraint:
             mask = grammar.allowed(path)
             if mask is not None:
                 paths[grammar] = path
+                mask = mask[: len(self._only_end)]  # llguidance adds a bit of its own, which may take a word.
                 union = mask if union is None else union | mask
         if not paths and self._is_promised():
             error = " ".join(" ".join(grammar.error for grammar in self._paths).split())

@@ -27,19 +27,18 @@ class Detected:
 def _parses_call(dialect: Dialect, turn: str) -> bool:
     """Whether the turn holds the probe's call with all of the dialect's markup. A lenient reading would not do."""
     syntax = dialect.calls
-    head = syntax.first_head.search(turn) if syntax else None
-    if not syntax or not head or syntax.before not in head[0]:
+    if not syntax:
+        return False
+    head = next((found for found in syntax.first_head.finditer(turn) if found["name"] == TOOL.name), None)
+    if not head or syntax.before not in head[0]:
         return False
     unmarked = "" in syntax.openers and not turn[: head.start()].strip()
     if head["opener"] != syntax.openers[0] and not unmarked:
         return False
-    parser = AnswerParser(AnswerFormat(dialect=dialect, tools=(TOOL,)))
-    # What follows the call is the template's, so the turn is cut after the call's last marker.
-    last_marker = (syntax.after or syntax.closer).strip() or "}"
-    end = turn.rfind(last_marker)
-    if end < head.end():
+    if any(marker.strip() not in turn[head.end() :] for marker in (syntax.closer, syntax.after)):
         return False
-    deltas = parser.feed(turn[head.start() : end + len(last_marker)].encode()).calls + parser.end(finished=True).calls
+    parser = AnswerParser(AnswerFormat(dialect=dialect, tools=(TOOL,)))
+    deltas = parser.feed(turn[head.start() :].encode()).calls + parser.end(finished=True).calls
     if parser.call_count != 1 or parser.call_is_open:
         return False
     return bool(json.loads("".join(delta.arguments for delta in deltas)) == ARGUMENTS)
