@@ -81,7 +81,7 @@ def _close_objects(root: Schema) -> None:
         parts = _reach(node, direct_parts) if has_partial else [node]
         lists = any(schemas.keyword(part, "properties", dict) for part in parts)
         if lists and not any(part.keys() & {"additionalProperties", "patternProperties"} for part in parts):
-            names = {key: {} for part in parts for key in schemas.properties(part)}
+            names: Schema = {key: {} for part in parts for key in schemas.properties(part)}
             node["properties"] = names | schemas.keyword(node, "properties", dict)
             node["additionalProperties"] = False
 

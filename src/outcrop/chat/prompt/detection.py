@@ -7,6 +7,7 @@ from os.path import commonprefix
 
 from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.answer.parser import AnswerParser
+from outcrop.chat.conversation import Json
 from outcrop.chat.dialects import DIALECTS, TAUGHT
 from outcrop.chat.dialects.dialect import Dialect
 from outcrop.chat.prompt.abilities import ANSWER, ARGUMENTS, CALL, NEEDLE, QUESTION, RESULT, TEXT, TOOL, probe
@@ -77,7 +78,8 @@ def _reasoning_syntax(template: Template, tokenizer: Tokenizer, dialects: Sequen
 
 def _writes_other_reasoning(template: Template, syntax: ReasoningSyntax | None) -> bool:
     """Templates keep reasoning in different places, so both an answer and a call are tried."""
-    for messages in ([QUESTION, ANSWER | REASONING], [QUESTION, {**CALL, **REASONING}, RESULT]):
+    histories: list[list[Json]] = [[QUESTION, ANSWER | REASONING], [QUESTION, {**CALL, **REASONING}, RESULT]]
+    for messages in histories:
         text = probe(template, messages, tools=[TOOL.shown], enable_thinking=True, add_generation_prompt=False)
         before, found, after = text.partition(NEEDLE)
         if found:
