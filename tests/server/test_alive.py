@@ -18,7 +18,7 @@ from support.steps import open_rigged
 
 from outcrop.errors import OutcropError
 from outcrop.kernels.device import OutOfMemoryError
-from outcrop.server import messages
+from outcrop.server.anthropic import messages
 
 REAL = {"device": "cpu", "threads": 1, "max_context": 2048, "parallel": 1, "prefill": 32, "prefill_window": 0}
 LONG = [{"role": "user", "content": "abcdefghij" * 100}]
@@ -81,7 +81,7 @@ def unread(client, path, sent):
 
 def cancelled(client):
     """How many of the answers that the engine still holds."""
-    return sum(generation._cancel is None for generation in [*client.server.service.tasks])
+    return sum(task.generation._cancel is None for task in [*client.server.service.tasks.values()])
 
 
 def load(client):

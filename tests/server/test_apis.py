@@ -10,11 +10,10 @@ from unittest.mock import Mock
 
 import pytest
 from support import apis, scripted
-from support.apis import APIS, HELLO, body, every_api, result, streamed_or_not, xml_call
+from support.apis import APIS, HELLO, body, every_api, prompts, result, says, streamed_or_not, xml_call
 from support.scripted import END, START, WAIT
 
 from outcrop.errors import OutcropError
-from outcrop.server import bodies
 
 STEP = len(scripted.TOKENS)  # one token that holds reasoning, its closing tag and an answer
 TEXT = {"type": "object", "properties": {"path": {"type": "string"}, "text": {"type": "string"}}}
@@ -22,45 +21,6 @@ TOOLS = {"write": TEXT}
 IMAGE = "data:image/png;base64,AAAA"
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word for /v1/completions
-
-
-@pytest.fixture(scope="module")
-def running():
-    with apis.serving(alias=("local", "other")) as client:
-        yield client
-
-
-@pytest.fixture
-def load(running, monkeypatch, tmp_path):
-    def load(template=None, **options):
-        changes = {"tokenizer.ggml.tokens": [*scripted.TOKENS, "so</think>Yes"], "llama.context_length": 65536}
-        changes["tokenizer.ggml.token_type"] = [*scripted.METADATA["tokenizer.ggml.token_type"], 1]
-        changes["tokenizer.chat_template"] = template or apis.qwen_template()
-        running.load(scripted.write_model(tmp_path / "m.gguf", changes), **{"max_context": 40000} | options)
-        return running.runtime.loop
-
-    scripted.install(monkeypatch)
-    yield load
-    running.runtime.close()
-
-
-@pytest.fixture
-def engine(load):
-    return load()
-
-
-@pytest.fixture
-def client(running, engine, caplog):
-    yield running
-    assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
-
-
-def says(engine, answer, thought="Hm."):
-    engine.script = f"{thought}\n</think>\n\n{answer}".encode()
-
-
-def prompts(client):
-    return [client.runtime.tokenizer.decode(run.request.prompt) for run in client.runtime.loop.runs]
 
 
 @every_api
@@ -204,7 +164,6 @@ def test_fault_16_only_leading_developer_messages_are_merged(client, engine, str
 
 @streamed_or_not
 def test_faults_17_19_codex_tools_of_every_kind(client, engine, stream, caplog):
-    bodies._skipped.clear()
     caplog.set_level(logging.INFO, "outcrop")
     patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "RULES"}}
     space = {"type": "namespace", "name": "mcp__files__", "tools": [apis.declare("responses", "write", TEXT)]}
@@ -471,7 +430,7 @@ def test_infill_uses_the_models_own_markers(running, load, tmp_path):
     assert "fill-in" in running.post("/infill", json=asked).json()["error"]["message"]
     changes = {"tokenizer.ggml.tokens": [*scripted.TOKENS, *marks]}
     changes["tokenizer.ggml.token_type"] = [*scripted.METADATA["tokenizer.ggml.token_type"], 3, 3, 3]
-    running.load(scripted.write_model(tmp_path / "fim.gguf", changes))
+    running.load(scripted.write_model(tmp_path / "fim.gguf", changes), scripted.stand_in())
     running.runtime.loop.script = b"x"
     assert running.post("/infill", json=asked).json()["content"] == "x"
     assert running.openai.completions.create(model="", prompt="def f(", suffix="):").choices[0].text == "x"

@@ -12,15 +12,18 @@ from contextlib import closing
 
 import httpx
 import pytest
+from fastapi import HTTPException
+from pydantic import TypeAdapter
 from support import scripted
 from support.scripted import BOS, END, HI, PATIENCE, START, WAIT
 
 from outcrop.api.runtime import Runtime
 from outcrop.config import Config, Serving
 from outcrop.errors import OutcropError
-from outcrop.server import guard, intake
+from outcrop.files.gguf import ModelChangedError
 from outcrop.server.app import Server
-from outcrop.server.llamacpp import Completion
+from outcrop.server.http import guard, intake
+from outcrop.server.llamacpp.completion import CompletionRequest
 
 ALLOWED = "http://app.example:3000"
 
@@ -64,9 +67,10 @@ def error(response, status):
 
 def test_health_follows_the_engine(client, engine, running):
     assert [client.get(path).json() for path in ("/health", "/v1/health?x=1")] == [{"status": "ok"}] * 2
-    engine.failure = OutcropError("the card fell off the bus")
-    assert "fell off" in error(client.get("/health"), 503)["message"]
-    assert "fell off" in error(complete(client), 503)["message"]
+    engine.failure = ModelChangedError("m.gguf")  # No new engine can mend that.
+    running[0].service.runtime.supervisor.watch(0)
+    assert "overwritten" in error(client.get("/health"), 503)["message"]
+    assert "overwritten" in error(complete(client), 503)["message"]
     running[0].serve(None)
     assert error(client.get("/health"), 503) == {"code": 503, "message": "Loading model", "type": "unavailable_error"}
 
@@ -143,7 +147,7 @@ def test_sampling_fields(client, engine, biases):
     reply = complete(client, n_predict=0, logit_bias=biases, seed=-1, top_k=-1, temperature=0, presence_penalty=1.5)
     sampling = engine.runs[0].request.sampling
     assert sampling.logit_bias == {5: -math.inf, 97: 2, 98: 2, 6: 0}
-    assert (sampling.seed, sampling.top_k, sampling.temperature, sampling.presence_penalty) == (None, 0, 0, 1.5)
+    assert (sampling.seed >= 0, sampling.top_k, sampling.temperature, sampling.presence_penalty) == (True, 0, 0, 1.5)
     assert reply.json()["generation_settings"]["top_p"] == 0.95
     assert "Infinity" not in reply.text
 
@@ -156,6 +160,8 @@ def test_overflow_is_refused_before_the_stream_starts(client):
 def test_one_bad_prompt_cancels_its_batch(client, engine):
     engine.script = [WAIT]
     assert "vocabulary" in error(complete(client, [[1], [9999]]), 400)["message"]
+    assert engine.runs == []
+    assert "empty" in error(complete(client, [[1], []]), 400)["message"]
     assert engine.runs[0].cancelled.is_set()
 
 
@@ -202,9 +208,9 @@ def test_tokenize_and_detokenize(client):
         (b'{"prompt": ', "not valid JSON"),
         (b'{"prompt": "\xff"}', "not UTF-8"),
         (b'{"prompt": ' + b"1" * 5000 + b"}", "number"),
-        (b"[" + b'"",' * 500_001, "500,000 strings"),
-        (b"[" + b"1," * 1_200_001, "1,200,000 values"),
-        (("[" * 200).encode("utf-16"), "128 levels"),
+        (b"{" + b'"":"",' * 600_001, "1,200,000 keys and values"),
+        (b"[" + b"1," * 1_200_001, "1,200,000 keys and values"),
+        (("[" * 129 + "]" * 129).encode("utf-16"), "128 levels"),
         (b"{}", "prompt"),
         (b'{"prompt": []}', "empty"),
         (b'{"prompt": [1.5]}', "prompt: Input should be text"),
@@ -229,7 +235,10 @@ def test_no_value_in_any_field_gives_a_5xx(client, engine):
     engine.script, rng = b"ok", random.Random(0)
     odd = [None, True, -1, 0, 1.5, 10**30, 10**400, math.inf, "", "1", "\ud800", "²", [], {}]
     odd += [[value] for value in odd] + [[[a, b]] for a in odd for b in odd[:7:2]] + [{"\ud800": 1}, {"9" * 5000: 1}]
-    routes = dict.fromkeys(Completion.model_fields, "/completion") | {"content": "/tokenize", "tokens": "/detokenize"}
+    routes = dict.fromkeys(CompletionRequest.model_fields, "/completion") | {
+        "content": "/tokenize",
+        "tokens": "/detokenize",
+    }
     for field, route in routes.items():
         for value in odd if field in ("prompt", "logit_bias", "stop", "content") else rng.sample(odd[:28], 8):
             response = client.post(route, content=json.dumps({"prompt": "a", field: value}))
@@ -241,16 +250,23 @@ def test_unknown_routes_and_methods(client):
     assert error(client.get("/completion"), 405)["type"] == "invalid_request_error"
 
 
-@pytest.mark.parametrize("piece", [1, 2, 3, 7, intake.PIECE])
-def test_limits_ignore_what_is_inside_strings(monkeypatch, piece):
-    monkeypatch.setattr(intake, "PIECE", piece)
-    assert intake.structure(json.dumps({"a": ['\\"[,[[', "\\", [{}], "]]]]"]}).encode()) == (4, 4, 4, 3)
-    assert intake.structure(b"") == (0, 0, 0, 0)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_limits_count_what_is_outside_strings(monkeypatch, encoding):
+    def read(value):
+        return intake.read_json(json.dumps(value).encode(encoding), TypeAdapter(object))
+
+    for name, limit in {"MAX_CONTAINERS": 4, "MAX_VALUES": 4, "MAX_NESTING": 4}.items():
+        monkeypatch.setattr(intake, name, limit)
+    assert read(fits := {"a": ['\\"[,[[:', "\\", [{}], "[[,,{{"]}) == fits
+    for value, excess in (([[]] * 4, "lists"), (["\\", *range(5)], "values"), ([[[[[]]]]], "lists")):
+        with pytest.raises(HTTPException, match=excess):
+            read(value)
 
 
 def test_others_are_served_while_a_body_is_parsed(client, engine, monkeypatch):
     engine.script, reached, released = b"ok", threading.Event(), threading.Event()
-    monkeypatch.setattr(intake, "structure", lambda _: reached.set() or (released.wait(), 0, 0, 0))
+    read = intake.read_json
+    monkeypatch.setattr(intake, "read_json", lambda *args: reached.set() or (released.wait() and read(*args)))
     with ThreadPoolExecutor(1) as other:
         slow = other.submit(client.post, "/completion", content='{"prompt": "é"}'.encode("utf-16"))
         try:

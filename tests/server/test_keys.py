@@ -6,7 +6,8 @@ from support.apis import APIS, body
 
 from outcrop.config import Serving
 from outcrop.errors import OutcropError
-from outcrop.server import app, guard
+from outcrop.server import app
+from outcrop.server.http.keys import api_keys
 
 PAGE = "http://app.example"
 
@@ -47,7 +48,7 @@ def test_every_route_but_health_needs_a_key(client):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_key_file_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "keys").write_text("one\nthrée\n", encoding, newline="\r\n")
-    assert guard.api_keys(Serving(api_key_file=tmp_path / "keys")) == ["one", "thrée"]
+    assert api_keys(Serving(api_key_file=tmp_path / "keys")) == ["one", "thrée"]
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), (b"\n# none\n", "no key"), (b"\xff", "UTF-8")])

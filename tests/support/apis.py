@@ -37,6 +37,16 @@ def xml_call(name, **arguments):
     return f"<tool_call>\n<function={name}>\n{written}</function>\n</tool_call>"
 
 
+def says(engine, answer, thought="Hm."):
+    """Sets the scripted engine's answer, for Qwen's template."""
+    engine.script = f"{thought}\n</think>\n\n{answer}".encode()
+
+
+def prompts(client):
+    """The texts of all that the scripted engine has been given."""
+    return [client.runtime.tokenizer.decode(run.request.prompt) for run in client.runtime.loop.runs]
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

@@ -30,10 +30,10 @@ def checked_parts(content: str | Sequence[int | str], vocab_size: int) -> list[i
         return [content]
     if isinstance(content, bytes | bytearray) or not isinstance(content, Iterable):
         raise RequestError(f"A prompt is text or a list of token ids, not {type(content).__name__}.")
-    return [part if isinstance(part, str) else _checked_id(part, vocab_size) for part in content]
+    return [part if isinstance(part, str) else checked_id(part, vocab_size) for part in content]
 
 
-def _checked_id(part: int, vocab_size: int) -> int:
+def checked_id(part: int, vocab_size: int) -> int:
     try:
         token = index(part)
     except TypeError:

@@ -11,7 +11,7 @@ import numpy as np
 
 from outcrop.api.generation import Generation
 from outcrop.api.options import ServerOptions, answer_options, file_sampling
-from outcrop.api.prompt import Prompt, checked_parts
+from outcrop.api.prompt import Prompt, checked_id, checked_parts
 from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
 from outcrop.api.supervisor import OpenLoop, Supervisor
@@ -115,9 +115,12 @@ class Runtime:
         )
 
     def activity(self, scope: str = "") -> Activity:
-        """It may wait a moment for the engine to read its expert tables."""
+        """It may wait a moment for the engine to read its expert tables.
+
+        Which experts are hot follows from everybody's prompts, so only the empty scope is shown them.
+        """
         monitor = self.loop.monitor
-        experts = None if self.supervisor.unloaded else monitor.experts()
+        experts = None if scope or self.supervisor.unloaded else monitor.experts()
         samples = monitor.samples(scope)
         return Activity(plan=monitor.plan, experts=experts, samples=samples, requests=monitor.requests(scope))
 
@@ -154,6 +157,10 @@ class Runtime:
             if len(tokens) <= limit:
                 return tokens
         raise RequestError(f"The text has more than {limit:,} tokens. Send it in parts.")
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        vocab_size = self.status().vocab_size
+        return self.tokenizer.decode(checked_id(token, vocab_size) for token in tokens)
 
     @contextmanager
     def _within_context(self) -> Iterator[int]:

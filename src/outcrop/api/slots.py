@@ -17,25 +17,27 @@ class SlotControl:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
 
-    def list(self) -> list[SlotInfo]:
-        return self._supervisor.loop.slots()
+    def list(self, scope: str = "") -> list[SlotInfo]:
+        """A slot that holds another scope's conversation shows only whether it is busy."""
+        slots = self._supervisor.loop.slots()
+        return [slot if scope in ("", slot.scope) else SlotInfo(slot.id, 0, slot.busy) for slot in slots]
 
-    def erase(self, slot: int) -> int:
+    def erase(self, slot: int, scope: str = "") -> int:
         """Returns how many tokens the slot held."""
         with self._supervisor.loaded() as loop:
-            return loop.erase_slot(slot)
+            return loop.erase_slot(slot, scope)
 
-    def save(self, slot: int, path: Path) -> tuple[int, int]:
+    def save(self, slot: int, path: Path, scope: str = "") -> tuple[int, int]:
         """Returns the file's tokens and bytes, as does `restore`."""
         try:
             with self._supervisor.loaded() as loop:
-                return loop.save_slot(slot, path)
+                return loop.save_slot(slot, path, scope)
         except CacheError as error:  # The file that the caller named is at fault, not the engine.
             raise RequestError(str(error)) from error
 
-    def restore(self, slot: int, path: Path) -> tuple[int, int]:
+    def restore(self, slot: int, path: Path, scope: str = "") -> tuple[int, int]:
         try:
             with self._supervisor.loaded() as loop:
-                return loop.restore_slot(slot, path)
+                return loop.restore_slot(slot, path, scope)
         except CacheError as error:
             raise RequestError(str(error)) from error

@@ -15,19 +15,29 @@ from starlette.exceptions import HTTPException
 from outcrop.api.runtime import Runtime
 from outcrop.config import Serving
 from outcrop.errors import OutcropError
-from outcrop.server import completions, errors, llamacpp, messages, monitor, responses, slots, status
-from outcrop.server.guard import Guard, api_keys
+from outcrop.server import monitor, page
+from outcrop.server.anthropic import messages
+from outcrop.server.http import errors
+from outcrop.server.http.guard import Guard
+from outcrop.server.http.keys import Keys, api_keys
+from outcrop.server.http.workers import Workers
+from outcrop.server.llamacpp import completion, slots, status, tokens
+from outcrop.server.openai import chat, completions, models, responses
 from outcrop.server.service import Service
 
 log = logging.getLogger("outcrop")
-KEEP_OPEN_SECONDS = 300  # longer than clients pool a connection, or one could close just as a request is sent on it
+# This is longer than clients pool a connection. Otherwise one could close just as a request is sent on it.
+KEEP_ALIVE_SECONDS = 300
 
 
-def create_app(service: Service, keys: list[str]) -> FastAPI:
-    app = FastAPI(title="Outcrop", docs_url=None, redoc_url=None)  # those pages load scripts from the network
+def create_app(service: Service, keys: Keys) -> FastAPI:
+    app = FastAPI(title="Outcrop", docs_url=None, redoc_url=None)  # Those two pages load scripts from the network.
     app.state.service = service
-    for routes in (completions, responses, messages, llamacpp, slots, status, monitor):
+    app.state.workers = Workers()
+    for routes in (chat, completions, responses, models, messages, completion, tokens, slots, status, monitor):
         app.include_router(routes.router)
+    if not service.options.no_webui:
+        app.include_router(page.router)
     for kind in (OutcropError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.handle)
     app.add_middleware(Guard, service.options, keys)
@@ -48,24 +58,28 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    """Listens from the start, so that a busy port is reported, and /health answers, before a model has loaded."""
+    """Owns the listening socket and the event loop's thread. The thread that made it calls its methods.
+
+    It listens from the start, so that a busy port is reported, and /health answers, before a model has loaded. Close
+    the runtime before leaving the `with` block, so that the answers which that cuts can still be sent their 503.
+    """
 
     def __init__(self, options: Serving) -> None:
-        keys, self.service = api_keys(options), Service(options)
+        keys = Keys(api_keys(options))
+        self.service = Service(options)
         listener = _listen(options.host, options.port)
         address, port = listener.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         if not ipaddress.ip_address(address).is_loopback and not keys:
             log.warning("THERE IS NO API KEY: anyone who can reach %s can use the model. Set --api-key.", self.url)
-        app = create_app(self.service, keys)
         config = uvicorn.Config(
-            app,
+            create_app(self.service, keys),
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
             timeout_graceful_shutdown=2,
-            timeout_keep_alive=KEEP_OPEN_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="outcrop-http", daemon=True)
@@ -76,9 +90,11 @@ class Server:
 
     def drain(self) -> None:
         """Turns new requests away, and gives those that it has taken some time to end."""
-        self.service.draining, seconds = True, self.service.options.drain_seconds
-        if count := len(self.service.tasks):
-            log.info("Waiting up to %g s for %d answer%s to end.", seconds, count, "s" * (count > 1))
+        self.service.draining = True
+        seconds = self.service.options.drain_seconds
+        count = len(self.service.tasks)
+        if count:
+            log.info("Waiting up to %g s for %d %s to end.", seconds, count, "answer" if count == 1 else "answers")
         deadline = time.monotonic() + seconds
         while self.service.tasks and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -88,7 +104,7 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         http_log = logging.getLogger("uvicorn.error")
-        http_log.disabled = True  # it would print a traceback for each stalled client that is cut off
+        http_log.disabled = True  # It would print a traceback for each stalled client that is cut off.
         self._server.should_exit = True
         self._thread.join()
         http_log.disabled = False

@@ -1,0 +1,1 @@
+"""HTTP itself: who may call, reading a body, and replying. Nothing here knows of models."""
