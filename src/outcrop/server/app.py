@@ -22,6 +22,7 @@ from outcrop.server.http.guard import Guard
 from outcrop.server.http.keys import Keys, api_keys
 from outcrop.server.http.workers import Workers
 from outcrop.server.llamacpp import completion, slots, status, tokens
+from outcrop.server.markdown import route as markdown_route
 from outcrop.server.openai import chat, completions, models, responses
 from outcrop.server.service import Service
 
@@ -38,6 +39,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
         app.include_router(routes.router)
     if not service.options.no_webui:
         app.include_router(page.router)
+        app.include_router(markdown_route.create_router())
     for kind in (OutcropError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.handle)
     app.add_middleware(Guard, service.options, keys)
