@@ -5,25 +5,32 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from outcrop.errors import OutcropError
 
-TRACKS = ("steps", "PCIe", "disk")
+log = logging.getLogger("outcrop")
+TRACKS = {"steps": 1, "PCIe": 2, "disk": 3}  # Each is shown as a thread with this id.
+PROCESS = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "outcrop"}}
 
 
 class Trace:
+    """Owns the trace's file. Without a path, or once a write has failed, it does nothing. Any thread may call it."""
+
     def __init__(self, path: Path | None) -> None:
         self._lock = threading.Lock()
+        self._file: TextIO | None = None
+        if not path:
+            return
         try:
-            self._file: TextIO | None = path.open("w", buffering=1) if path else None
+            self._file = path.open("w", buffering=1)
         except OSError as error:
             raise OutcropError(f"Cannot write the trace to {path}: {error.strerror}. Give another --trace.") from error
-        self._write('[{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "outcrop"}}')
-        for number, track in enumerate(TRACKS, 1):
-            self._event(ph="M", tid=number, name="thread_name", args={"name": track})
+        self._write("[" + json.dumps(PROCESS))
+        for track, thread in TRACKS.items():
+            self._write_event(ph="M", tid=thread, name="thread_name", args={"name": track})
 
     @contextmanager
     def span(self, track: str, name: str, **details: int) -> Iterator[None]:
@@ -32,29 +39,34 @@ class Trace:
         self.add(track, name, start, **details)
 
     def add(self, track: str, name: str, start: float, **details: int) -> None:
-        """Something that began at `start`, on the clock of `time.perf_counter`, and ends now."""
+        """Records something that began at `start`, on the clock of `time.perf_counter`, and ends now."""
         if self._file:
-            times = {"ts": 1e6 * start, "dur": 1e6 * (time.perf_counter() - start)}
-            self._event(ph="X", tid=TRACKS.index(track) + 1, name=name, args=details, **times)
+            seconds = time.perf_counter() - start
+            self._write_event(ph="X", tid=TRACKS[track], name=name, args=details, ts=1e6 * start, dur=1e6 * seconds)
 
-    def _event(self, **fields: object) -> None:
+    def _write_event(self, **fields: object) -> None:
         self._write(",\n" + json.dumps({"pid": 1, **fields}))
 
     def _write(self, text: str) -> None:
         with self._lock:
+            if not self._file:
+                return
             try:
-                if self._file:
-                    self._file.write(text)
+                self._file.write(text)
             except OSError as error:
-                logging.getLogger("outcrop").warning("The trace stops here: %s.", error.strerror)
-                self._shut()
+                log.warning("The trace stops here: %s.", error.strerror)
+                self._close_file()
 
-    def _shut(self) -> None:
-        file, self._file = self._file, None
-        with suppress(OSError):
+    def _close_file(self) -> None:
+        file = self._file
+        self._file = None
+        try:
             if file:
                 file.close()
+        except OSError as error:  # Closing tries once more to write what has just failed.
+            log.debug("The trace's last lines are lost: %s.", error.strerror)
 
     def close(self) -> None:
         self._write("]\n")
-        self._shut()
+        with self._lock:
+            self._close_file()

@@ -9,6 +9,8 @@ from contextlib import closing
 import pytest
 from support.apis import eventually
 from support.converted import TOKENS, tiny_file
+from support.edited import Copy
+from support.steps import Talk, running
 from test_loop import Answer, greedy, serving
 
 from outcrop import system
@@ -18,6 +20,7 @@ from outcrop.engine.request import Failed, Finished, Progress, Token
 from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.needs import GIB
+from outcrop.models.text import llama
 
 MODEL, LAYERS, LONG = "qwen4exp-small", 4, TOKENS[:90]
 
@@ -101,6 +104,28 @@ def test_a_window_that_gives_way_is_read_again(caplog):
     assert "context is full" in caplog.text and progress(second) == [22, 45, 67, 90]
 
 
+def test_a_window_finds_each_layers_experts_among_dense_layers(monkeypatch, tmp_path):
+    """No architecture mixes the two kinds yet, so Mixtral's first and third layers are made dense here."""
+    copy, moe = Copy(tiny_file("mixtral")), llama.Moe
+    for prefix in (dense := ("blk.0.", "blk.2.")):
+        del copy.tensors[f"{prefix}ffn_gate_inp.weight"]
+        for name in ("gate", "up", "down"):
+            copy.tensors[f"{prefix}ffn_{name}.weight"] = copy.tensors.pop(f"{prefix}ffn_{name}_exps.weight")[0]
+
+    def network(layout, prefix, width, spec):
+        return llama.FeedForward(layout, prefix, width, 64) if prefix in dense else moe(layout, prefix, width, spec)
+
+    monkeypatch.setattr(llama, "Moe", network)
+    options = {"prefill": 4, "prefill_window": 48, "deterministic": True, "parallel": 1}
+    with running(path := copy.write(tmp_path / "m.gguf"), **options) as runner:
+        talk = Talk(runner, TOKENS)
+        expected = [talk.step(4) for _ in range(10)][-1]
+        budget = 0.7 * runner.plan.ram_experts / GIB
+    with running(path, resident_budget_gib=budget, **options) as runner:
+        assert Talk(runner, TOKENS).window(40).tobytes() == expected.tobytes()
+        assert runner.total_cost.disk_bytes == runner.plan.needs.slot_bytes(runner.plan.ssd_slots) > 0
+
+
 def test_each_window_reads_the_experts_on_the_disk_once(caplog):
     name, request = "qwen3moe", greedy(LONG, 4)
     with serving(name, prefill_window=0) as scheduler:
@@ -147,7 +172,7 @@ def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
         assert scheduler.loaded.loans.refill_bytes == 0 and scheduler.loaded.loans.frames == kept < plan.cache_slots
         answer.resume.set()
         assert answer.tokens == alone(greedy(prompt, 1))
-        eventually(lambda: runner.slots_in_service == plan.cache_slots)
+        eventually(lambda: runner.frames_in_service == plan.cache_slots)
         assert timings(answer).expert_refill_bytes == scheduler.loaded.loans.refill_bytes > 0
         assert timings(answer).expert_pcie_bytes == plan.needs.between(kept, plan.needs.all_slots)
         short = timings(Answer(scheduler, greedy(TOKENS[:3], 2)))

@@ -147,7 +147,7 @@ def test_every_budget_and_option_is_kept_unless_a_warning_says_otherwise():
         assert config.vram_budget_gib is None or plan.vram_budget <= config.vram_budget_gib * GIB, seed
 
 
-def test_loans_keep_clear_of_the_slots_in_service():
+def test_loans_keep_clear_of_the_frames_in_service():
     for seed in SEEDS:
         plan = case(seed)[3]
         needs, window = plan.needs, plan.window

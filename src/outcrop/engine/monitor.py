@@ -67,7 +67,7 @@ def _state(sequence: Sequence) -> str:
 def cells(places: Places, lent: list[int]) -> NDArray[np.uint8]:
     """Returns a byte for each layer and expert: its tier times 64, plus the square root of its heat from 0 to 63.
 
-    `lent` is each layer's number of lent slots. The tables forget who had those, so they are shown with the layer's
+    `lent` is each layer's number of lent frames. The tables forget who had those, so they are shown with the layer's
     hottest experts in RAM, which will get them.
     """
     tier = np.select([places.vram >= 0, places.ram >= 0], [VRAM, RAM], SSD)
@@ -106,7 +106,7 @@ class ExpertView:
     """The expert tables at one moment. They change only along with one of the two numbers."""
 
     busy_ns: int
-    slots_in_service: int
+    frames_in_service: int
     places: Places
 
 
@@ -150,7 +150,7 @@ class Monitor:
             self.wants_experts = False
             places = self._runner.expert_places()
             if places:
-                self._view = ExpertView(self._runner.total_cost.busy_ns, self._runner.slots_in_service, places)
+                self._view = ExpertView(self._runner.total_cost.busy_ns, self._runner.frames_in_service, places)
             self._view_renewed.set()
 
     def _prefilled_since_count(self) -> bool:
@@ -186,7 +186,9 @@ class Monitor:
         view = self._view
         if view is None:
             return True
-        return view.busy_ns != self._runner.total_cost.busy_ns or view.slots_in_service != self._runner.slots_in_service
+        return (
+            view.busy_ns != self._runner.total_cost.busy_ns or view.frames_in_service != self._runner.frames_in_service
+        )
 
     def experts(self) -> NDArray[np.uint8] | None:
         """Returns what `cells` does. During a long step that is of an earlier moment, or None if there was none."""
@@ -204,7 +206,7 @@ class Monitor:
             return None
         needs = self.plan.needs
         lent = [
-            needs.share(self.plan.cache_slots, layer) - needs.share(view.slots_in_service, layer)
+            needs.share(self.plan.cache_slots, layer) - needs.share(view.frames_in_service, layer)
             for layer in range(needs.layers)
         ]
         return cells(view.places, lent)

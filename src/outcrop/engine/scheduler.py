@@ -72,7 +72,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def next(self) -> Work | None:
-        """Returns None only if no sequence waits or runs, and no expert slot can be refilled."""
+        """Returns None only if no sequence waits or runs, and no expert frame can be refilled."""
         if self._drafting:
             return self._next_for_drafts()
         self._end_cancelled()
@@ -313,7 +313,7 @@ class Scheduler:
             if count < sequence.pending:
                 self._read_ahead(sequence, skip=count, count=limits.chunk)
         self._batch = list(counts)
-        # While there is a prompt, slots that were refilled would only be lent again.
+        # While there is a prompt, expert frames that were refilled would only be lent again.
         return Step(items, may_refill=not prompts)
 
     def _batch_item(self, sequence: Sequence, count: int) -> BatchItem:

@@ -52,7 +52,7 @@ class LoadedModel:
     disk: Disk
     trace: Trace
     audit: Audit
-    arena: int  # the address of the expert slots, at whose far end lie the steps' buffers
+    arena: int  # the address of the expert frames, at whose far end lie the steps' buffers
     step_buffers: StepBuffers
     parked_residuals: Bytes | None  # a window's residuals between its layers, if the arena has no room for them
     experts: ExpertRuntime | None  # None for a dense model
@@ -69,7 +69,10 @@ class LoadedModel:
 
     @property
     def summary(self) -> str:
-        summary = f"{self.device.name}, {self.threads} threads, context {self.layout.capacity.pool_tokens:,}"
+        summary = f"{self.device.name}, {self.threads} threads, context {self.limits.context:,}"
+        pool_tokens = self.layout.capacity.pool_tokens
+        if pool_tokens > self.limits.context:
+            summary += f" (as trained) in a pool of {pool_tokens:,}"
         if self.plan.has_vram and self.plan.needs.all_slots:
             summary += f", {self.plan.cache_slots:,} of {self.plan.needs.all_slots:,} experts in VRAM"
         return summary

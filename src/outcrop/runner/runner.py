@@ -27,8 +27,9 @@ def _nothing() -> None:
 class Runner:
     """Is given work, and returns its result. It knows nothing of requests, and commits nothing.
 
-    It owns the open window, if there is one, and decides when expert slots are lent. While a window is open no expert
-    changes its place. One thread at a time may call it, but any may read `limits`, `total_cost` and `slots_in_service`.
+    It owns the open window, if there is one, and decides when expert frames are lent. While a window is open no expert
+    changes its place. One thread at a time may call it, but any may read `limits`, `total_cost` and
+    `frames_in_service`.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
@@ -66,10 +67,10 @@ class Runner:
         plan = self._loaded.plan
         rows = sum([item.count for item in step.items])
         size = bisect_left(self._bucket_rows, rows)
-        kept_slots = plan.buckets[size].slots
-        lent_bytes = self._lend_all_but(kept_slots)
-        # A step that borrows slots itself would overwrite what a refill puts there.
-        refills = step.may_refill and self.can_refill and kept_slots == plan.cache_slots
+        kept_frames = plan.buckets[size].slots
+        lent_bytes = self._lend_all_but(kept_frames)
+        # A step that borrows frames itself would overwrite what a refill puts there.
+        refills = step.may_refill and self.can_refill and kept_frames == plan.cache_slots
         loans = self._loaded.loans if refills else None
         if loans:
             loans.choose()
@@ -95,7 +96,7 @@ class Runner:
         lent_bytes = 0
         if not self._window:
             lent_bytes = self._lend_all_but(self._loaded.plan.window_slots(turn.item.count))
-            self._window = Window(self._loaded, self._launcher, self._feeder, turn.item.count, self.slots_in_service)
+            self._window = Window(self._loaded, self._launcher, self._feeder, turn.item.count, self.frames_in_service)
         meanwhile()
         result = self._window.advance(turn.item, turn.seconds)
         result.cost = result.cost._replace(lent_bytes=lent_bytes)
@@ -110,25 +111,25 @@ class Runner:
         if window:
             window.close()
 
-    def _lend_all_but(self, kept_slots: int) -> int:
-        """Returns the size of the expert slots that this takes out of service."""
+    def _lend_all_but(self, kept_frames: int) -> int:
+        """Returns the size of the expert frames that this takes out of service."""
         loans = self._loaded.loans
-        if not loans or kept_slots >= loans.frames:
+        if not loans or kept_frames >= loans.frames:
             return 0
-        lent_bytes = self._loaded.plan.needs.between(kept_slots, loans.frames)
-        loans.lend(kept_slots)
+        lent_bytes = self._loaded.plan.needs.between(kept_frames, loans.frames)
+        loans.lend(kept_frames)
         self._loaded.audit.check_vram("At a loan")
         return lent_bytes
 
     @property
-    def slots_in_service(self) -> int:
-        """How many of the GPU's expert slots are not lent."""
+    def frames_in_service(self) -> int:
+        """How many of the GPU's expert frames are not lent."""
         loans = self._loaded.loans
         return loans.frames if loans else 0
 
     @property
     def can_refill(self) -> bool:
-        """Whether some expert slots are lent, and no window is using them."""
+        """Whether some expert frames are lent, and no window is using them."""
         loans = self._loaded.loans
         return loans is not None and loans.outstanding and self._window is None
 
@@ -154,7 +155,7 @@ class Runner:
     def expert_places(self) -> Places | None:
         """Returns where each expert is now, or None for a dense model."""
         experts = self._loaded.experts
-        return experts.tiers.places(self.slots_in_service) if experts else None
+        return experts.tiers.places(self.frames_in_service) if experts else None
 
     def save_profile(self) -> None:
         """Stores how hot each expert is, so that the next start begins with the hottest."""

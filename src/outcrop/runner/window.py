@@ -1,11 +1,11 @@
 """A long run of one prompt, taken through the model a layer at a time, so that each expert is brought only once."""
 
 import logging
-import threading
 import time
 from collections import deque
 from concurrent.futures import Executor, Future, wait
 
+from outcrop.errors import OutcropError
 from outcrop.experts.prefetch import Delivery, Prefetcher
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.launcher import Launcher
@@ -13,6 +13,7 @@ from outcrop.runner.loaded import LoadedModel
 from outcrop.runner.work import BatchItem, Cost, Result
 
 log = logging.getLogger("outcrop")
+MAX_DELIVERY_SECONDS = 300  # If one layer's experts take longer than this, the disk or the GPU has hung.
 
 
 class Window:
@@ -23,7 +24,7 @@ class Window:
     """
 
     def __init__(
-        self, loaded: LoadedModel, launcher: Launcher, feeder: Executor, tokens: int, slots_in_service: int
+        self, loaded: LoadedModel, launcher: Launcher, feeder: Executor, tokens: int, frames_in_service: int
     ) -> None:
         plan = loaded.plan
         assert plan.window and loaded.experts and tokens <= plan.window.tokens
@@ -32,9 +33,10 @@ class Window:
         self._feeder = feeder
         self._layer = 0
         self._done = 0  # tokens that have passed through the current layer
+        self._waited_seconds = 0.0  # for the current layer's experts
 
         tiers = loaded.experts.tiers
-        self._prefetch = Prefetcher(tiers, loaded.disk, plan.window, tiers.places(slots_in_service), loaded.trace)
+        self._prefetch = Prefetcher(tiers, loaded.disk, plan.window, tiers.places(frames_in_service), loaded.trace)
         self._stages = plan.window.stages
         self._unordered = deque(layer.experts for layer in loaded.layers if layer.experts)
         self._deliveries: deque[Future[Delivery]] = deque()  # The first is for the next layer that has experts.
@@ -82,14 +84,21 @@ class Window:
         """Waits for the current layer's experts. Returns whether they have arrived, and what that cost."""
         began = time.perf_counter()
         coming = self._deliveries[0]
-        arrived = bool(wait([coming], min(seconds, threading.TIMEOUT_MAX)).done)
+        timeout = min(seconds, MAX_DELIVERY_SECONDS)
+        arrived = bool(wait([coming], timeout).done)
         waited_ns = int(1e9 * (time.perf_counter() - began))
         cost = Cost(transfer_ns=waited_ns, busy_ns=waited_ns)
         if arrived:
+            self._waited_seconds = 0.0
             delivery = coming.result()
             self._loaded.step_buffers.write_staged_experts(delivery.addresses)
             if not self._done:
                 cost = cost._replace(pull_bytes=delivery.pcie_bytes, disk_bytes=delivery.disk_bytes)
+        else:
+            # The clock is not used, since it also runs while the process is suspended.
+            self._waited_seconds += timeout
+            if self._waited_seconds >= MAX_DELIVERY_SECONDS:
+                raise OutcropError("A layer's experts did not arrive. Check the disk, and that RAM is not swapping.")
         return arrived, cost
 
     def _run_chunk(self, item: BatchItem) -> Result:
@@ -116,7 +125,7 @@ class Window:
         return self._launcher.finish()
 
     def close(self) -> None:
-        """Waits for the copies in flight, since they land in slots that are about to return to service."""
+        """Waits for the copies in flight, since they land in frames that are about to return to service."""
         under_way = [delivery for delivery in reversed(self._deliveries) if not delivery.cancel()]
         for delivery in under_way:
             error = delivery.exception()

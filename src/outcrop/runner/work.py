@@ -79,7 +79,7 @@ class Step:
     """A ragged batch through the whole model: decoding, drafts to verify and chunks of prompts alike."""
 
     items: Sequence[BatchItem]
-    may_refill: bool = False  # Lent expert slots may return to service while it runs.
+    may_refill: bool = False  # Lent expert frames may return to service while it runs.
 
 
 @dataclass(slots=True)
@@ -102,7 +102,7 @@ class WindowTurn:
 
 @dataclass(slots=True)
 class Refill:
-    """Returns a few lent expert slots to service, when there is no step to run beside."""
+    """Returns a few lent expert frames to service, when there is no step to run beside."""
 
 
 Work = Step | DraftStep | WindowTurn | Refill
@@ -122,7 +122,7 @@ class Cost(NamedTuple):
     cpu_ns: int = 0  # spent by the GPU waiting for the CPU's experts
     host_ns: int = 0  # spent by Python describing the step
     busy_ns: int = 0  # the whole time, which includes the three above
-    lent_bytes: int = 0  # the size of the expert slots that it took out of service
+    lent_bytes: int = 0  # the size of the expert frames that it took out of service
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost._make(map(operator.add, self, other))
