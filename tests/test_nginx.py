@@ -33,8 +33,8 @@ class Cluster:
         self.servers, self.engines = [], []
         for _ in range(3):
             self.servers.append(server := stack.enter_context(Server(Serving(port=0, allow_host=(NAME,)))))
-            server.serve(runtime := stack.enter_context(closing(Runtime(model, Config(quiet=True)))))
-            runtime.loop.script = [*b"ok"]
+            runtime = Runtime(model, Config(quiet=True), open_loop=scripted.stand_in(script=b"ok"))
+            server.serve(stack.enter_context(closing(runtime)))
             self.engines.append(runtime.loop)
         addresses = (server.url.removeprefix("http://") for server in self.servers)
         block = re.search(r"```nginx\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
@@ -66,8 +66,7 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    scripted.install(monkeypatch)
+def cluster(tmp_path):
     with ExitStack() as stack:
         yield Cluster(tmp_path, stack)
 

@@ -11,14 +11,14 @@ MORE = ["<|fim_prefix|>", "<|fim_suffix|>", "<gap>", "<|file_sep|>", "<|repo_nam
 PREFIX, SUFFIX, MIDDLE, FILE, REPO = range(len(TOKENS), len(TOKENS) + 5)
 
 
-def test_a_gap_is_filled_until_another_file_begins(monkeypatch, tmp_path):
-    scripted.install(monkeypatch).script = [*b"xy", FILE, *b"z"]
+def test_a_gap_is_filled_until_another_file_begins(tmp_path):
+    stand_in = scripted.stand_in(script=[*b"xy", FILE, *b"z"])
     changes = {
         "tokenizer.ggml.tokens": TOKENS + MORE,
         "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3] * 5,
         "tokenizer.ggml.fim_mid_token_id": MIDDLE,
     }
-    runtime = Runtime(write_model(tmp_path / "m.gguf", changes), Config())
+    runtime = Runtime(write_model(tmp_path / "m.gguf", changes), Config(), open_loop=stand_in)
     assert runtime.encode_infill(Gap("a", "<gap>", "b")).tokens == [PREFIX, *b"ab", SUFFIX, *b"<gap>", MIDDLE]
     prompt = runtime.encode_infill(Gap("", "", other_files=[("n", "t")]))
     assert prompt.tokens == [REPO, *b"project\n", FILE, *b"n\nt\n", FILE, *b"file\n", PREFIX, SUFFIX, MIDDLE]

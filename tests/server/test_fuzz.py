@@ -18,11 +18,11 @@ ODD = [None, True, -1, 0, 1.5, 10**30, math.nan, "", "text", "\ud800", "\0", [],
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, apis.serving() as client:
-        scripted.install(patch).script = f"Hm</think>Yes{xml_call('f', a=1)}".encode()
+    with apis.serving() as client:
+        stand_in = scripted.stand_in(script=f"Hm</think>Yes{xml_call('f', a=1)}".encode())
         path = tmp_path_factory.mktemp("fuzz") / "m.gguf"
         with client.load(
-            scripted.write_model(path, {"tokenizer.chat_template": apis.qwen_template()}), max_context=4096
+            scripted.write_model(path, {"tokenizer.chat_template": apis.qwen_template()}), stand_in, max_context=4096
         ):
             yield client
 

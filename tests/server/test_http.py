@@ -36,10 +36,9 @@ def running():
 
 
 @pytest.fixture
-def engine(running, monkeypatch, tmp_path):
-    scripted.install(monkeypatch)
+def engine(running, tmp_path):
     model = scripted.write_model(tmp_path / "m.gguf", {"tokenizer.ggml.add_bos_token": True})
-    with closing(Runtime(model, Config())) as runtime:
+    with closing(Runtime(model, Config(), open_loop=scripted.stand_in())) as runtime:
         running[0].serve(runtime)
         yield runtime.loop
 

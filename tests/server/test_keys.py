@@ -13,12 +13,11 @@ PAGE = "http://app.example"
 
 
 @pytest.fixture
-def client(monkeypatch, tmp_path):
-    scripted.install(monkeypatch).script = b"ok"
+def client(tmp_path):
     (keys := tmp_path / "my kéys").write_bytes("\ufefftwo\r\n\r\n# a remark\r\n thrée \r\n".encode())
     with (
         apis.serving(api_key="one", api_key_file=keys, allow_origin=PAGE) as client,
-        client.load(scripted.write_model(tmp_path / "m.gguf")),
+        client.load(scripted.write_model(tmp_path / "m.gguf"), scripted.stand_in(script=b"ok")),
     ):
         yield client
 
