@@ -9,6 +9,10 @@ class ModelError(OutcropError):
     """A model cannot be found, fetched, converted or read."""
 
 
+class TemplateError(ModelError):
+    """A model's chat template is broken or unsafe. The engine is unharmed."""
+
+
 class RequestError(OutcropError):
     """One request is invalid. The engine is unharmed."""
 

@@ -13,6 +13,7 @@ from support import apis, scripted
 from support.apis import APIS, HELLO, body, every_api, prompts, result, says, streamed_or_not, xml_call
 from support.scripted import PATIENCE, WAIT
 
+from outcrop.errors import ModelError
 from outcrop.server.common.tools import CustomInput
 from outcrop.server.openai import kept, responses_request
 
@@ -249,6 +250,11 @@ def test_a_request_that_draining_cuts_while_it_is_prepared_gets_503(client, engi
         client.runtime.close()
         released.set()
     assert (waiting.result().status_code, waiting.result().headers["retry-after"]) == (503, "2")
+
+
+def test_a_model_that_cannot_be_read_is_not_the_clients_fault(client, engine):
+    engine.script = [ModelError("m.gguf cannot be read")]
+    assert client.post(APIS["chat"], json=body("chat")).status_code == 500
 
 
 def test_no_webui_takes_away_only_the_page(running, tmp_path):

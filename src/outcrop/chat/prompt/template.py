@@ -19,7 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from outcrop.chat.answer.stops import unfinished
 from outcrop.chat.tokenizer import Tokenizer, Tokens, any_of
-from outcrop.errors import ModelError, OutcropError, RequestError
+from outcrop.errors import OutcropError, RequestError, TemplateError
 from outcrop.text import read_text
 
 # This is put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged
@@ -154,7 +154,7 @@ class Template:
         try:
             marked = self._compiled.render(self._mark(given | {"messages": messages}))
         except (jinja2.TemplateSyntaxError, SecurityError) as error:
-            raise ModelError(
+            raise TemplateError(
                 f"The model's chat template is broken or unsafe ({error}). Give another with --chat-template-file."
             ) from error
         except Exception as error:  # A template can fail in any way on messages that it did not expect.

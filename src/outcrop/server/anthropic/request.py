@@ -37,10 +37,10 @@ class Block(Body):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json = {}
+    input: Json = Field(default_factory=dict)  # For thousands of blocks, a factory is much faster than a default.
     tool_use_id: str = ""
     tool_name: str = ""
-    content: "Blocks" = []
+    content: "Blocks" = Field(default_factory=list)
     source: Source | str = ""  # A search result's source is its address.
     title: str = ""
     context: str = ""

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
+from outcrop.errors import ContextOverflowError, OutcropError, RequestError, TemplateError
 from outcrop.server.http.replies import Json, reply
 
 RETRY = {"Retry-After": "2"}
@@ -38,7 +38,7 @@ def status_of(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
     # Clients repeat a request after a 5xx, which cannot mend a model's template.
-    return 400 if isinstance(error, RequestValidationError | RequestError | ModelError) else 500
+    return 400 if isinstance(error, RequestValidationError | RequestError | TemplateError) else 500
 
 
 def _message(error: Exception) -> str:

@@ -86,16 +86,17 @@ class Item(Body):
     type: str = "message"
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Content = []
-    summary: Many[Part] = []
+    # A history can have thousands of items, and pydantic calls a factory much faster than it copies a default.
+    content: Content = Field(default_factory=list)
+    summary: Many[Part] = Field(default_factory=list)
     encrypted_content: str = ""
     call_id: str = ""
     name: str = ""
     namespace: str = ""
     arguments: Annotated[str | Json, either("JSON text")] = "{}"
     input: str = ""
-    output: Content = []
-    tools: Many[Tool] = []
+    output: Content = Field(default_factory=list)
+    tools: Many[Tool] = Field(default_factory=list)
 
     @property
     def is_reference(self) -> bool:
