@@ -80,7 +80,7 @@ def main(model, length, *options):
             answer(scheduler, ids(scheduler, 600, 8), 8)
             uncache(files)
             result |= resume(scheduler, [*history, 0], "disk")
-            shape = scheduler.cache.keeper.shape
+            shape = scheduler.cache.shape
             result["disk_bytes"] = -(-result["disk_cache_n"] // 64) * shape.page_bytes + shape.state_bytes
             show(result | {"disk_gbps": result["disk_bytes"] / result["disk_ms"] / 1e6})
             on = short_ms(scheduler)

@@ -66,7 +66,7 @@ def leftovers(folder):
         "runner.recorder:Recorder record_step",
         "engine.window:Window advance",
         "engine.drafts:Drafter propose",
-        "cache.archive:RamStore close",
+        "cache.ram:RamStore close",
     ],
 )
 def test_ctrl_c_at_each_stage_of_a_run(stage):
@@ -162,8 +162,8 @@ def test_a_slot_file_with_sound_checksums_and_any_fields_is_refused_or_gives_col
     with Talker(HYBRID, parallel=1) as talker:
         prompt = [*talker.ask(text(0, 100), root=70).history, 1]
         talker.scheduler.save_slot(0, path)
-        with record.reading(path) as descriptor:
-            size, whole = record.read_header(descriptor, 0)[0], path.read_bytes()
+        with record.open_plain(path) as saved:
+            size, whole = record.read_header(saved, 0)[0], path.read_bytes()
         line, _, tokens = whole[record.BLOCK :][:size].partition(b"\n")
         for _ in range(300):
             fields = json.loads(line)

@@ -164,7 +164,8 @@ def test_a_model_without_a_template_only_generates(stand_in, tmp_path):
 def test_text_is_realigned_and_marked_unless_it_opts_out(engine, stand_in):
     opening = [BOS, START, *b"system\nS", END, *b"\n"]
     asked = [*opening, START, *b"user\nQ", END, *b"\n"]
-    stand_in.cached = [said := [*asked, START, *b"assistant\nhi"]]
+    said = [*asked, START, *b"assistant\nhi"]
+    stand_in.cached = [(said[:-2], b"hi")]
     turns = {"system": "S", "user": "Q", "assistant": "hi"}
     messages = [{"role": role, "content": content} for role, content in [*turns.items(), ("user", "?")]]
     engine.chat(messages)

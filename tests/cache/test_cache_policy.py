@@ -8,8 +8,10 @@ import pytest
 from support.converted import tiny_file
 
 from outcrop.cache.arena import Arena
-from outcrop.cache.keys import page_keys, shape_of
-from outcrop.cache.policy import INTERVAL, Entry, eviction_order, place, reusable
+from outcrop.cache.fingerprint import shape_of
+from outcrop.cache.identity import Namespace, common
+from outcrop.cache.keys import page_keys
+from outcrop.cache.policy import CHECKPOINT_INTERVAL, Entry, eviction_order, place, reusable
 from outcrop.cache.snapshot import Shape, Snapshot
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
@@ -23,12 +25,12 @@ TOKENS, SHAPE = np.arange(200, dtype=np.int32), Shape("00", "tiny", 4000, 3 * 40
     [(200, None, 199), (100, None, 100), (0, None, 0), (200, [50, 200], 50), (100, [50, 100, 101], 100), (9, [10], 0)],
 )
 def test_reusable_tokens(shared, checkpoints, expected):
-    assert reusable(TOKENS, np.where(shared > TOKENS, TOKENS, -1), checkpoints) == expected
+    assert reusable(len(TOKENS), common(TOKENS, np.where(shared > TOKENS, TOKENS, -1)), checkpoints) == expected
 
 
 def test_where_checkpoints_stand():
     assert place(400, 0, [], 0, [], 0, 8) == [399]
-    assert place(5000, 0, [], 300, [1000, 4990], 2000, 8) == [300, 1000, 2000, INTERVAL, 4990, 4999]
+    assert place(5000, 0, [], 300, [1000, 4990], 2000, 8) == [300, 1000, 2000, CHECKPOINT_INTERVAL, 4990, 4999]
     assert place(5000, 4500, [300, 4500, 4700], 300, [1000, 4990], 4510, 8) == [300, 4500, 4990, 4999]
     assert place(5000, 0, [], 300, [1000, 4990], 2000, 2) == [300, 4999]
 
@@ -52,10 +54,15 @@ def test_eviction_order():
 
 
 def test_pages_are_named_by_everything_before_them():
-    keys, changed = page_keys(SHAPE, TOKENS), TOKENS.copy()
+    keys, changed = page_keys(SHAPE, Namespace(), TOKENS), TOKENS.copy()
     changed[70] = 0
-    assert [a == b for a, b in zip(keys, page_keys(SHAPE, changed), strict=True)] == [True, False, False, False]
-    assert page_keys(SHAPE, TOKENS[:128]) == keys[:2]
+    assert [a == b for a, b in zip(keys, page_keys(SHAPE, Namespace(), changed), strict=True)] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+    assert page_keys(SHAPE, Namespace(), TOKENS[:128]) == keys[:2]
 
 
 def test_other_weights_have_another_fingerprint(tmp_path):

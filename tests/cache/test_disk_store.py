@@ -13,11 +13,31 @@ import numpy as np
 import pytest
 
 from outcrop import system
-from outcrop.cache.disk import Folder, Store, open_file, record, store, write_file
+from outcrop.cache.disk import Folder, Store, open_file, record, store, write_file, writer
+from outcrop.cache.identity import Namespace
+from outcrop.cache.index import PrefixIndex, Tier
+from outcrop.cache.misses import Losses
+from outcrop.cache.policy import MAX_EARLIER_ON_DISK
 from outcrop.cache.snapshot import CacheError, Shape, Snapshot
 
 SHAPE = Shape("ab" * 16, "tiny é.gguf", 5000, 20000)
 PAGE, STATE, MANIFEST = 12288, 24576, 8192  # as stored
+
+
+SETTINGS = {"weights": "12", "--kv": "fp16"}
+
+
+class IndexedStore(Store):
+    def __init__(self, folder, shape, limit):
+        self.index = PrefixIndex()
+        super().__init__(folder, shape, limit, self.index, Losses(self.index))
+
+    def snapshots(self):
+        """Those that a request would find, among the conversations that these tests make."""
+        self.refresh()
+        prompts = [*(conversation(seed, 4096)[0].tokens for seed in range(1, 5)), np.array([7, 256], np.int32)]
+        found = [self.index.prefixes(Tier.DISK, Snapshot(prompt, (), {}, 0, Namespace())) for prompt in prompts]
+        return [snapshot for snapshots in found for snapshot in snapshots]
 
 
 def key_of(kind, tokens):
@@ -47,7 +67,7 @@ def reads_back(read, snapshot, shape=SHAPE, allocate=lambda size: np.zeros(size,
 
 
 def sound(disk, snapshot, **options):
-    return reads_back(lambda into: disk.read(snapshot, into), snapshot, **options)
+    return reads_back(disk.read, snapshot, **options)
 
 
 def put(disk, *conversations):
@@ -78,13 +98,13 @@ def folder(tmp_path):
 @pytest.fixture
 def start(folder):
     opened = []
-    yield lambda limit=1 << 30, shape=SHAPE: opened.append(Store(folder, shape, limit)) or opened[-1]
+    yield lambda limit=1 << 30, shape=SHAPE: opened.append(IndexedStore(folder, shape, limit)) or opened[-1]
     for each in opened:
         each.close()
 
 
 def test_an_idle_conversation_is_written_unasked_and_outlives_the_store(start, folder, monkeypatch):
-    monkeypatch.setattr(store, "IDLE", 0.01)
+    monkeypatch.setattr(store, "IDLE_SECONDS", 0.01)
     snapshot, blobs = conversation(1, 300, [100, 200, 299], root=100)
     start().save(snapshot, blobs, (done := threading.Event()).set)
     assert done.wait(30)
@@ -108,16 +128,16 @@ def test_a_turn_writes_only_what_is_new_and_replaces_the_last(start, folder):
     put(disk, conversation(1, 260, [64, 200, 230, 260], root=64))
     written = [status for path, status in files(folder).items() if before.get(path) != status]
     assert sum(status.st_size for status in written) == 2 * PAGE + STATE + MANIFEST
-    for length in (300, 340, 380):
+    for length in range(300, 700, 40):
         put(disk, conversation(1, length, [64, length], root=64))
     (found,) = disk.snapshots()
-    assert list(found.checkpoints) == [64, 300, 340, 380]
-    assert used(folder) == 6 * PAGE + 4 * STATE + MANIFEST
+    assert len(found.checkpoints) == 2 + MAX_EARLIER_ON_DISK and {64, 660} < found.checkpoints.keys()
+    assert used(folder) == 11 * PAGE + len(found.checkpoints) * STATE + MANIFEST
     assert sound(disk, found)
 
 
 def test_pending_turns_are_written_once_and_close_flushes(start, folder, monkeypatch):
-    monkeypatch.setattr(store, "IDLE", 999)
+    monkeypatch.setattr(store, "IDLE_SECONDS", 999)
     disk, done = start(), []
     for length in (100, 150, 200):
         disk.save(*conversation(1, length), lambda length=length: done.append(length))
@@ -138,15 +158,15 @@ def test_the_limit_evicts_what_was_used_longest_ago(start, folder, caplog):
     assert "--cache-spill-mib" in caplog.text
 
 
-def test_forgetting_deletes_what_is_stored_or_pending(start, folder):
+def test_erasing_deletes_what_is_stored_or_pending(start, folder):
     put(disk := start(), conversation(1, 101), conversation(2, 102))
     disk.save(*conversation(3, 103), lambda: None)
-    disk.forget(lambda snapshot: len(snapshot.tokens) > 101)
+    disk.erase(lambda snapshot: len(snapshot.tokens) > 101)
     assert (lengths(disk), used(folder)) == ([101], 2 * PAGE + STATE + MANIFEST)
 
 
 def test_the_hourly_cap_and_free_space_are_kept(start, monkeypatch, caplog):
-    monkeypatch.setattr(store, "BYTES_PER_HOUR", 100_000)
+    monkeypatch.setattr(writer, "MAX_BYTES_PER_HOUR", 100_000)
     put(disk := start(), conversation(1, 101), conversation(2, 102), conversation(3, 103))
     assert lengths(disk) == [101]
     assert caplog.text.count("an hour") == 1
@@ -191,7 +211,6 @@ def test_models_and_servers_share_a_folder(start, folder):
     threads = [threading.Thread(target=put, args=(disk, *saved)) for disk, saved in jobs]
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
-    os.utime(folder / "v1", (1, 1))  # changes within one tick of the file system's clock look alike
     assert (lengths(one), lengths(two), lengths(stranger)) == ([101, 102, 103], [101, 102, 103], [200])
     assert all(sound(one, snapshot) for snapshot in one.snapshots())
 
@@ -243,24 +262,24 @@ def test_a_blob_under_the_name_of_another_is_refused(start, folder):
 
 
 def test_a_slot_file_holds_every_checkpoint_for_its_own_shape(tmp_path):
-    snapshot, blobs = conversation(1, 150, [10, 64, 149], root=10)
-    size = write_file(path := tmp_path / "é 1.bin", SHAPE, snapshot, blobs)
+    snapshot, blobs = conversation(1, 150, [10, 64, 150], root=10)
+    size = write_file(path := tmp_path / "é 1.bin", SHAPE, SETTINGS, snapshot, blobs)
     assert (path.stat().st_size, path.stat().st_mode & 0o777) == (size, 0o600)
-    with open_file(path, SHAPE) as file:
+    with open_file(path, SHAPE, SETTINGS) as file:
         assert (file.nbytes, file.snapshot.checkpoints, file.snapshot.root) == (size, snapshot.checkpoints, 10)
         assert reads_back(file.read, snapshot)
-    with pytest.raises(CacheError, match="another model"):
-        open_file(path, replace(SHAPE, fingerprint="ab" * 15 + "00")).__enter__()
+    with pytest.raises(CacheError, match=r"another model.*its weights differ"):
+        open_file(path, SHAPE, SETTINGS | {"weights": "13"}).__enter__()
 
 
 def test_damaged_slot_files_are_refused(tmp_path):
     snapshot, blobs = conversation(1, 150)
     refused = 0
     for seed in range(100):
-        write_file(path := tmp_path / "slot", SHAPE, snapshot, blobs)
+        write_file(path := tmp_path / "slot", SHAPE, SETTINGS, snapshot, blobs)
         damage(path, random.Random(seed))
         try:
-            with open_file(path, SHAPE) as file:
+            with open_file(path, SHAPE, SETTINGS) as file:
                 assert file.snapshot.tokens.tolist() == snapshot.tokens.tolist()
                 assert reads_back(file.read, snapshot)
         except CacheError:
@@ -269,16 +288,16 @@ def test_damaged_slot_files_are_refused(tmp_path):
 
 
 def test_slot_files_are_never_links_or_pipes(tmp_path):
-    write_file(target := tmp_path / "target", SHAPE, *conversation(1, 10))
+    write_file(target := tmp_path / "target", SHAPE, SETTINGS, *conversation(1, 10))
     before = target.read_bytes()
     (tmp_path / "link").symlink_to(target)
     (tmp_path / "dangling").symlink_to(tmp_path / "nothing")
     os.mkfifo(tmp_path / "pipe")
     for name in ("link", "dangling", "pipe"):
         with pytest.raises(CacheError, match="not a plain file"):
-            write_file(tmp_path / name, SHAPE, *conversation(2, 10))
+            write_file(tmp_path / name, SHAPE, SETTINGS, *conversation(2, 10))
         with pytest.raises(CacheError, match="not a plain file"):
-            open_file(tmp_path / name, SHAPE).__enter__()
+            open_file(tmp_path / name, SHAPE, SETTINGS).__enter__()
     assert (target.read_bytes(), len(list(tmp_path.iterdir()))) == (before, 4)
 
 
@@ -295,8 +314,8 @@ def test_version_1_stays_readable(start, folder):
     for name, data in (parts | {"slot": b"".join(parts.values())}).items():
         (folder / "v1" / name).write_bytes(data)
     (stored,) = (disk := start(shape=(shape := Shape("0f", "m", 4, 5)))).snapshots()
-    with open_file(folder / "v1/slot", shape) as file:
-        for found, read in ((file.snapshot, file.read), (stored, lambda into: disk.read(stored, into))):
+    with open_file(folder / "v1/slot", shape, SETTINGS) as file:
+        for found, read in ((file.snapshot, file.read), (stored, disk.read)):
             assert (found.tokens.tolist(), found.pages, found.root) == ([7, 256], (b"\xaa",), 1)
             assert found.checkpoints == {2: b"\xbb"}
             read(into := {b"\xaa": np.zeros(4, np.uint8), b"\xbb": np.zeros(5, np.uint8)})

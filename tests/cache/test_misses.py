@@ -8,6 +8,8 @@ from support.cached import ATTENTION, HYBRID, Talker, text
 from support.scripted import PATIENCE
 
 from outcrop.cache import misses
+from outcrop.cache.identity import Namespace
+from outcrop.cache.index import PrefixIndex
 from outcrop.cache.snapshot import Snapshot
 from outcrop.engine.request import Progress
 
@@ -62,7 +64,7 @@ def test_eviction_from_ram(name):
         why(talker, A)
         for seed in range(10, 200):
             why(talker, text(seed, 99))
-            if not any(tokens[:150].tolist() == A for tokens in talker.scheduler.known()):
+            if talker.reusable(A) < 149:
                 break
         assert why(talker, A[:3] + B).startswith("new:")  # a chance likeness is not blamed on the eviction
         said = why(talker, A)
@@ -71,17 +73,17 @@ def test_eviction_from_ram(name):
 
 
 def test_eviction_by_count_and_then_from_the_disk(monkeypatch, tmp_path):
-    monkeypatch.setattr("outcrop.cache.ram.MOST_ENTRIES", 1)
+    monkeypatch.setattr("outcrop.cache.ram.MAX_ENTRIES", 1)
     with Talker(ATTENTION, parallel=1) as talker:
         assert "as many conversations as it may when one of 131" in [why(talker, each) for each in (A, B, A)][-1]
         talker.restart(cache_spill_mib=1, cache_dir=tmp_path)
         for prompt, kind in (A, "new:"), (B, "new:"), (A, "hit:"):  # the disk has it
             assert why(talker, prompt).startswith(kind)
-            talker.inside(lambda slots: slots.archive.store.hurry())
+            talker.flush()
         for seed in range(10, 200):
             why(talker, text(seed, 150))
-            talker.inside(lambda slots: slots.archive.store.hurry())
-            if not any(tokens[:150].tolist() == A for tokens in talker.scheduler.known()):
+            talker.flush()
+            if talker.reusable(A) < 149:
                 break
         assert why(talker, A).endswith("--cache-spill-mib or the disk was full when one of 151 tokens needed room")
 
@@ -112,9 +114,11 @@ def test_watching_keeps_a_paused_window(monkeypatch):
         assert why(talker, prompt) == "hit: takes over a cancelled prompt"
 
 
-@pytest.mark.parametrize(("length", "kept"), [(10, misses.MOST_LOSSES), (misses.MOST_TOKENS // 4, 4)])
+@pytest.mark.parametrize(("length", "kept"), [(10, misses.MAX_LOSSES), (misses.MAX_LOST_TOKENS // 4, 4)])
 def test_the_record_of_losses_is_bounded(length, kept):
-    losses, tokens = misses.Losses(), np.zeros(length, np.int32)
+    losses = misses.Losses(PrefixIndex())
+    tokens = np.arange(length + 300, dtype=np.int32)
     for number in range(300):
-        losses.add(Snapshot(tokens, (), {}), "ram", number)
-    assert [loss.by for loss in losses.latest] == list(range(299, 299 - kept, -1))
+        losses.add(Snapshot(tokens[number:][:length], (), {}), "ram")
+    remembered = [number for number in range(300) if losses.usable_by(tokens[number:][:5], Namespace(), False)]
+    assert remembered == list(range(300 - kept, 300))

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
 
@@ -48,18 +49,19 @@ def test_a_branch_gets_a_checkpoint_and_shares_its_pages():
     with Talker(HYBRID, parallel=1) as talker:
         prompts = [A + text(seed, 30) for seed in (4, 5, 6)]
         assert [talker.ask(prompt).cached for prompt in prompts * 2] == [0, 0, 150, 179, 179, 179]
-        assert talker.inside(lambda slots: len({key for e in slots.archive.entries for key in e.snapshot.pages})) == 5
+        nearest = talker.inside(lambda cache: cache.nearest(np.array(A, np.int32)))
+        assert len({key for snapshot in nearest for key in snapshot.pages}) == 5
 
 
 @both
 def test_one_shot_requests_leave_no_trace(name):
     with Talker(name, parallel=1) as talker:
         first = talker.ask(A)
-        before = talker.inside(lambda slots: dict(slots.archive.arena.references))
+        before = talker.inside(lambda cache: cache.used_ram_bytes)
         assert [talker.ask(prompt, 1, cache_prompt=False).cached for prompt in (A, B, B)] == [0, 0, 0]
-        assert talker.inside(lambda slots: dict(slots.archive.arena.references)) == before
+        assert talker.inside(lambda cache: cache.used_ram_bytes) == before
         assert talker.scheduler.slots() == [SlotInfo(0, 0, False)]
-        assert [tokens.tolist() for tokens in talker.scheduler.known()] == [first.history[:-1]]
+        assert talker.reusable(B) == 0
         assert talker.ask(first.history).cached == len(first.history) - 1
 
 
@@ -171,11 +173,11 @@ def test_slot_files(name, tmp_path):
 
 
 def test_a_restore_without_room_leaves_the_slot_alone(tmp_path):
-    def restore_beside_a_running_request(slots):
-        running = slots.acquire(Query(text(4, 300), 300, use_cache=False))
+    def restore_beside_a_running_request(cache):
+        running = cache.acquire(Query(text(4, 300), 300, use_cache=False))
         with pytest.raises(RequestError, match="no room"):
-            slots.restore(0, tmp_path / "a")
-        slots.release(running, [])
+            cache.restore(0, tmp_path / "a")
+        cache.release(running, [])
 
     with Talker(HYBRID, parallel=2, max_context=384) as talker:
         talker.ask(A, slot=0)

@@ -6,35 +6,16 @@ import pkgutil
 import random
 from collections import Counter
 from contextlib import suppress
-from functools import partial
 from itertools import product
 
 import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
 
 from outcrop.cache.arena import Arena
-from outcrop.cache.ram import keys_of
 from outcrop.cache.snapshot import CacheError
 from outcrop.errors import RequestError
 
 RAM_MIB, DISK_MIB, CONTEXT = 2, 3, 320
-
-
-def audit(slots, spare_states):
-    """No reference, byte, page or state slot is lost, and every holder is counted."""
-    archive, arena = slots.archive, slots.archive.arena
-    snapshots = [*(entry.snapshot for entry in archive.entries), *archive._saving]
-    held = Counter(key for keys in (*map(keys_of, snapshots), *(slot.held for slot in slots.slots)) for key in keys)
-    assert held == arena.references and all(key in arena.whole for each in snapshots for key in keys_of(each))
-    spans = sorted((arena.address(key) - arena.ram.ctypes.data, len(arena[key])) for key in held)
-    ends = [start for start, _ in spans[1:]] + [RAM_MIB << 20] * bool(spans)
-    assert all(start + size <= end for (start, size), end in zip(spans, ends, strict=True))
-    holders = Counter(page for slot in slots.slots for page in slot.memory.pages)
-    assert holders == +slots.pools.holders
-    assert sorted([*slots.pools.free_pages, *holders]) == list(range(CONTEXT // 64 + len(slots.slots) - 1))
-    states = [*spare_states, *(each for slot in slots.slots for each in slot.memory.slots)]
-    assert len(set(states)) == len(states) and not {*states} & {2 * len(slots.slots) + n for n in range(3)}
-    assert all(len(slot.checkpoints) <= 5 for slot in slots.slots)
 
 
 def inject(monkeypatch, rng, failures):
@@ -53,8 +34,8 @@ def inject(monkeypatch, rng, failures):
         raise OSError(errno.EIO, "Input/output error")
 
     flaky(Arena, "take", lambda: False)
-    monkeypatch.setattr("outcrop.cache.disk.store.IDLE", 0)
-    for module, name in (("outcrop.cache.disk.record", "reading"), ("outcrop.cache.disk.folder.Folder", "add")):
+    monkeypatch.setattr("outcrop.cache.disk.store.IDLE_SECONDS", 0)
+    for module, name in (("outcrop.cache.disk.record", "open_plain"), ("outcrop.cache.disk.folder.Folder", "add")):
         flaky(pkgutil.resolve_name(module), name, io_error)
 
 
@@ -97,6 +78,6 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
                 errand = rng.choice([scheduler.save_slot, scheduler.restore_slot, None])
                 with suppress(CacheError, RequestError):
                     errand(rng.randrange(2), tmp_path / "slot") if errand else scheduler.erase_slot(rng.randrange(2))
-            talker.inside(partial(audit, spare_states=talker.scheduler.cache.states.spares))
-    assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"] + seen["add"] + seen["reading"]
+            talker.inside(lambda cache: cache.check())
+    assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"] + seen["add"] + seen["open_plain"]
     assert 0 < seen["right"] < seen["drafted"]

@@ -2,10 +2,13 @@ import random
 
 import numpy as np
 import pytest
-from support.scripted import END, HI, METADATA, START, THINK, TOKENS
+from support.scripted import CHATML, END, HI, METADATA, START, THINK, TOKENS, conversation
 
+from outcrop.cache.snapshot import Outline, Snapshot
 from outcrop.chat import realign as module
+from outcrop.chat.prompt.template import Template
 from outcrop.chat.tokenizer import Tokenizer
+from outcrop.chat.turns import Turns
 
 MERGES = ["h i", "hi hi", "Ġ h", "Ã ©", "i Ã", "< |"]
 BYTE_LEVEL = METADATA | {
@@ -22,38 +25,80 @@ SENTENCEPIECE = {
 }
 
 
+TOKENIZER = Tokenizer(METADATA)
+
+
 def realign(tokenizer, prompt, *known):
-    return module.realign(prompt, [np.array(tokens, np.int32) for tokens in known], tokenizer).tolist()
+    realigner = module.Realigner(tokenizer, Turns(Template(CHATML, tokenizer), tokenizer))
+    return realigner.realign(np.array(prompt, np.int32), lambda _: known).tolist()
 
 
 def meaning(tokenizer, ids):
-    return [part for i in ids for part in ([f"control {i}"] if tokenizer.is_control(i) else tokenizer.piece(i))]
+    special = set(tokenizer.special.values())
+    return [part for i in ids for part in ([f"special {i}"] if i in special else tokenizer.piece(i))]
 
 
 @pytest.mark.parametrize("metadata", [BYTE_LEVEL, SENTENCEPIECE])
-def test_what_was_said_is_reused_whole_and_the_meaning_never_changes(metadata, monkeypatch):
+def test_an_answer_is_reused_whole_and_the_meaning_never_changes(metadata, monkeypatch):
     monkeypatch.setattr(module, "STRIDE", 5)
     tokenizer, rng = Tokenizer(metadata), random.Random(0)
-    words = ["h", "i", "hi", " ", "é", "<think>", "<|im_end|>", "<|im_start|>"]
+    plain, special = ["h", "i", "hi", " ", "é"], ["<think>", "<|im_end|>", "<|im_start|>"]
 
     def spelled(parts, faithful):
-        """Word by word or byte by byte. The unfaithful spell out some control tokens too."""
-        free = [not faithful or "|" not in part for part in parts]
-        ways = [[tokenizer.encode(p), *[list(p.encode())] * ok] for p, ok in zip(parts, free, strict=True)]
+        """Word by word or byte by byte. The unfaithful spell out some special tokens too."""
+        ways = [[tokenizer.encode(p), *[list(p.encode())] * (p in plain or not faithful)] for p in parts]
         return [token for options in ways for token in rng.choice(options)]
 
-    for _ in range(500):
-        parts = rng.choices(words, k=rng.randrange(1, 30))
-        prompt, said = tokenizer.encode("".join(parts)), spelled(parts, True)
-        said = said[: rng.randint(1, len(said))]
-        assert realign(tokenizer, prompt, rng.choices(range(270), k=3), said)[: len(said)] == said
-        for ours in (prompt, tokenizer.encode("".join(parts), parse_special=False)):
-            known = rng.sample([said, spelled(parts, False), spelled(parts[:3] + parts[4:], False)], 2)
+    for _ in range(300):
+        parts = rng.choices(plain + special, k=rng.randrange(1, 30))
+        prompt, said = [START, *tokenizer.encode("".join(parts))], spelled(parts, True)
+        other = conversation([], rng.choices(range(266), k=3))
+        assert realign(tokenizer, prompt, other, conversation([START], said)) == [START, *said]
+        answers = rng.sample([said, spelled(parts, False), spelled(parts[:3] + parts[4:], False)], 2)
+        known = [conversation([START], answer) for answer in answers]
+        for ours in (prompt, [START, *tokenizer.encode("".join(parts), parse_special=False)]):
             assert meaning(tokenizer, realign(tokenizer, ours, *known)) == meaning(tokenizer, ours)
 
 
 def test_the_longest_match_wins_and_then_the_tokenizers_own_spelling():
-    tokenizer, prompt = Tokenizer(METADATA), [START, HI, END, HI, THINK]
-    assert realign(tokenizer, prompt) == realign(tokenizer, prompt, [], [7]) == prompt
-    assert realign(tokenizer, prompt, [START, *b"hi", END], [START, HI, END]) == prompt
-    assert realign(tokenizer, prompt, [START, HI], [START, *b"hi", END, 9]) == [START, *b"hi", END, HI, THINK]
+    prompt = [START, HI, END, HI, THINK]
+    by_letters, whole = conversation([START], [*b"hi", END]), conversation([START], [HI, END])
+    assert realign(TOKENIZER, prompt) == realign(TOKENIZER, prompt, conversation([], [7])) == prompt
+    assert realign(TOKENIZER, prompt, by_letters, whole) == realign(TOKENIZER, prompt, whole, by_letters) == prompt
+    assert realign(TOKENIZER, prompt, conversation([START], [HI]), by_letters) == [START, *b"hi", END, HI, THINK]
+
+
+@pytest.mark.parametrize(
+    "known",
+    [
+        conversation([START, *b"hi!"], b"?"),  # A client sent these ids.
+        conversation([START, *b"h"], b"i!"),  # The user had typed half of the word.
+        conversation([START], b"h"),  # The answer ends inside the word.
+        conversation([START], b"hi, you"),  # The text only starts like the answer.
+    ],
+)
+def test_only_an_answer_that_is_continued_keeps_its_spelling(known):
+    assert realign(TOKENIZER, [START, HI, *b"!"], known) == [START, HI, *b"!"]
+
+
+def test_an_edited_answer_keeps_its_spelling_up_to_the_edit():
+    known = conversation([START], [*b"hi, you", END])
+    assert realign(TOKENIZER, [START, HI, *b"!", HI, END], known) == [START, *b"hi!", HI, END]
+
+
+def test_the_models_last_token_counts_although_it_has_no_state():
+    known = Snapshot(
+        np.array([START, *b"h"], np.int32), (), {}, outline=Outline(answers=((1, 3),), next_token=ord("i"))
+    )
+    assert realign(TOKENIZER, [START, HI, *b"!"], known) == [START, *b"hi!"]
+
+
+def test_where_answers_were_not_recorded_only_the_assistants_turns_count():
+    def chat(question, answer):
+        return [START, *b"user\n", *question, END, *b"\n", START, *b"assistant\n", *answer, END]
+
+    def unrecorded(tokens):
+        return Snapshot(np.array(tokens, np.int32), (), {}, outline=Outline(unrecorded=len(tokens)))
+
+    assert realign(TOKENIZER, chat([HI], [HI]), unrecorded(chat([HI], b"hi"))) == chat([HI], b"hi")
+    assert realign(TOKENIZER, chat([HI], [HI]), unrecorded(chat(b"hi", b"hi"))) == chat([HI], [HI])

@@ -204,7 +204,7 @@ def test_a_client_that_stops_reading_holds_up_nobody(client, engine):
 def test_an_unloaded_model_comes_back_with_its_conversations(client, real):
     supervisor, sent = client.runtime.supervisor, {"prompt": [*range(200)], "n_predict": 1, "return_tokens": True}
     sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
-    ram = weakref.ref(real.cache.archive.arena.ram)
+    ram = weakref.ref(real.cache.ram)
     supervisor.unload_after(PATIENCE)
     assert not client.get("/props").json()["is_sleeping"]
     supervisor.unload_after(0)

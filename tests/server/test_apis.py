@@ -236,7 +236,7 @@ def test_fault_20_usage_counts_reused_tokens_once(client, engine, api, stream):
 
 @streamed_or_not
 def test_fault_21_echo_scores_the_prompt(client, engine, stream):
-    engine.script, engine.cached = b"!", [[*b"abcde"]]
+    engine.script, engine.cached = b"!", [(b"abcd", b"e")]
     for _ in ("cold", "warm"):
         asked = {"model": "any", "prompt": "abé!", "echo": True, "logprobs": 1, "max_tokens": 1}
         parts = client.openai.completions.create(**asked, stream=stream)

@@ -76,7 +76,7 @@ def serve(options):
     def start(model=HYBRID, **changes):
         running.close()
         server = running.enter_context(Server(Serving(port=0)))
-        runtime = Runtime(tiny_file(model), Config(deterministic=True, **options | changes))
+        runtime = Runtime(tiny_file(model), Config(**{"deterministic": True} | options | changes))
         server.serve(running.enter_context(closing(runtime)))
         return running.enter_context(Client(server.url))
 
@@ -178,7 +178,7 @@ def test_checkpoints_cover_the_whole_history_and_the_root(serve):
 
 @both
 def test_an_answer_is_reused_whole_though_its_text_has_other_tokens(serve, model):
-    client, asked = serve(model), turn("user", "Hello") + turn("assistant")
+    client, asked = serve(model, deterministic=False), turn("user", "Hello") + turn("assistant")
     first = client.ask(asked, n_predict=24, logit_bias=[["t", 99], ["o", 99], [" ", 99]], frequency_penalty=9)
     assert client.count(first["content"]) < 24
     again = client.ask(asked + first["content"] + "<|im_end|>\n" + turn("user", "And?") + turn("assistant"))
@@ -199,12 +199,12 @@ def test_clients_that_outnumber_the_slots_never_mix(serve, model):
         assert sum(clients.map(converse, range(1, 5))) > 0
 
 
-def test_a_conversation_larger_than_the_cache_still_continues_in_its_slot(serve, options):
-    client = serve(cache_ram=1, max_context=4096, kv="f32")
+def test_a_conversation_larger_than_the_cache_continues_in_its_slot_and_from_the_disk(serve):
+    small = {"cache_ram": 1, "max_context": 4096, "kv": "f32"}
+    client = serve(**small)
     prompt, read = client.extend(ids(0, 3000))
     assert client.ask(prompt)["tokens_cached"] == read
-    serve(cache_spill_mib=0)
-    assert Folder(options["cache_dir"]).scan() == []
+    assert serve(**small).ask(prompt)["tokens_cached"] == len(prompt) - 1
 
 
 def test_fault_32_the_cache_never_takes_more_ram_than_it_was_given(options):

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from outcrop.cache.query import Query
 from outcrop.config import Config
 from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Request, Token
@@ -52,9 +53,11 @@ class Reply:
 
 
 class Talker:
-    def __init__(self, name, **options):
-        self._file, self.options = ModelFile(path_of(name)), OPTIONS | {"cache_spill_mib": 0} | options
-        self._cold = EngineLoop.open(self._file, Config(**self.options | {"prompt_cache": 0, "parallel": 1, "spec": 0}))
+    def __init__(self, model, **options):
+        """`model` is a tiny model's name, or a path."""
+        self._file = ModelFile(path_of(model) if isinstance(model, str) else model)
+        self.options = OPTIONS | {"cache_spill_mib": 0} | options
+        self._cold = None
         self.scheduler = EngineLoop.open(self._file, Config(**self.options))
 
     def restart(self, **options):
@@ -70,6 +73,8 @@ class Talker:
         """Its tokens and probabilities must be those of an engine without a cache or drafts, bit for bit."""
         count = len(reply.wait().tokens)
         if count:
+            cold_options = self.options | {"prompt_cache": 0, "parallel": 1, "spec": 0}
+            self._cold = self._cold or EngineLoop.open(self._file, Config(**cold_options))
             cold = Reply(self._cold, replace(reply.request, max_tokens=count, slot=None)).wait()
             wrong = [
                 (i, *pair) for i, pair in enumerate(zip(reply.tokens, cold.tokens, strict=True)) if len({*pair}) > 1
@@ -81,14 +86,27 @@ class Talker:
         return self.check(self.send(*args, **fields))
 
     def inside(self, work):
-        """Runs `work(slots)` on the engine's thread, once all that is due has been archived."""
-        slots = self.scheduler.cache
-        return self.scheduler.call(lambda: (slots.tidy(), slots.archive.settle(), work(slots))[-1])
+        """Runs `work(cache)` on the engine's thread, once every conversation that has ended is in RAM."""
+        cache = self.scheduler.cache
+
+        def tidy_and_work():
+            cache.work_while_idle()
+            return work(cache)
+
+        return self.scheduler.call(tidy_and_work)
+
+    def flush(self):
+        """Returns when the disk has all that is due."""
+        self.scheduler.call(self.scheduler.cache.flush)
+
+    def reusable(self, prompt, scope=""):
+        """How many of a prompt's tokens could be reused, without running it."""
+        return self.inside(lambda cache: cache.match(Query(prompt, len(prompt), scope)).reuse)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for each in (self.scheduler, self._cold, self._file):
+        for each in filter(None, (self.scheduler, self._cold, self._file)):
             each.close()
         assert self.scheduler.failure is None

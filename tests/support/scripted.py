@@ -13,6 +13,7 @@ import gguf
 import numpy as np
 
 from outcrop.api import supervisor
+from outcrop.cache.snapshot import Outline, Snapshot
 from outcrop.chat.bpe import BYTE_OF
 from outcrop.engine.request import Failed, Finished, Progress, Scored, SlotInfo, Timings, Token
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
@@ -52,6 +53,12 @@ def write_model(path, changes=None):
     return path
 
 
+def conversation(prompt, answer):
+    """As the prompt cache describes it."""
+    tokens = np.array([*prompt, *answer], np.int32)
+    return Snapshot(tokens, (), {}, outline=Outline(answers=((len(prompt), len(tokens)),)))
+
+
 class Run:
     def __init__(self, request):
         self.request, self.cancelled = request, threading.Event()
@@ -81,7 +88,7 @@ class ScriptedLoop:
     script = None
     latest = None
     summary, on_gpu = "scripted", False
-    cached = ()  # token lists that it claims to know
+    cached = ()  # the prompt and the answer of each conversation that it claims to know
     reused = 0  # what it claims of every prompt
 
     def __init__(self, file, config, progress=None):
@@ -159,8 +166,8 @@ class ScriptedLoop:
     def inherit(self, earlier):
         pass
 
-    def known(self):
-        return [np.array(tokens, np.int32) for tokens in self.cached]
+    def nearest(self, tokens, scope=""):
+        return [conversation(prompt, answer) for prompt, answer in self.cached]
 
     def slots(self):
         """One, which is busy from the first request until that is cancelled."""

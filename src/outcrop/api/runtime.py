@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.chat.prompt.prompter import Prompter
 from outcrop.chat.prompt.template import RenderedPrompt, Template, read_template
-from outcrop.chat.realign import realign
+from outcrop.chat.realign import Realigner
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
@@ -86,6 +86,7 @@ class Runtime:
             self.sampling = file_sampling(file.metadata)  # These are the defaults for every answer.
             self.slots = SlotControl(self.supervisor)
             self._turns = Turns(self.template, self.tokenizer)
+            self._realigner = Realigner(self.tokenizer, self._turns)
             self._opened: ExitStack | None = opened.pop_all()
 
     @property
@@ -213,8 +214,10 @@ class Runtime:
             )
         cache_prompt = chosen.cache_prompt and not server.score_prompt
         tokens = prompt.tokens
-        if cache_prompt and prompt.from_text:
-            tokens = realign(np.array(tokens, np.int32), self.loop.known(), self.tokenizer).tolist()
+        # Under --deterministic, a text must have the same tokens whatever is cached.
+        if cache_prompt and prompt.from_text and not self.config.deterministic:
+            nearest = partial(self.loop.nearest, scope=server.scope)
+            tokens = self._realigner.realign(np.array(tokens, np.int32), nearest).tolist()
         context = self.status().context
         if len(tokens) >= context:  # The engine checks this too, but only after a grammar has been compiled.
             raise self.loop.overflow(len(tokens))

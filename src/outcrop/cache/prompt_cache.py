@@ -1,264 +1,256 @@
-"""Gives each sequence a slot, with as much of its prompt already there as live state, RAM or the disk can supply."""
+"""The prompt cache's door."""
 
-import logging
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from outcrop.cache.misses import OFF, OPTED_OUT, explain
-from outcrop.cache.policy import Tokens, common, place, reusable, starts_with
+from outcrop.cache.actions import SlotActions
+from outcrop.cache.admission import Admission
+from outcrop.cache.arena import Arena
+from outcrop.cache.checkpoints import Checkpointer
+from outcrop.cache.disk import Store, location
+from outcrop.cache.eviction import SlotEvictor
+from outcrop.cache.fingerprint import settings_of, shape_of
+from outcrop.cache.identity import NO_TOKENS, Namespace, Tokens, common
+from outcrop.cache.index import PrefixIndex, Tier
+from outcrop.cache.matching import EVERYWHERE, Match, Matcher
+from outcrop.cache.misses import OFF, Losses
 from outcrop.cache.query import Query
-from outcrop.cache.slots import NOTHING, Keeper, Slot, StatePool
-from outcrop.cache.snapshot import CacheError, Snapshot
+from outcrop.cache.ram import RamStore
+from outcrop.cache.slots import Slot, Slots, StatePool
+from outcrop.cache.snapshot import Snapshot
+from outcrop.cache.transfer import Transfer
 from outcrop.config import Config
-from outcrop.errors import RequestError
-from outcrop.kernels.args import PAGE
-from outcrop.kernels.memory import ceil_div
-from outcrop.memory.pools import Pools, SequenceMemory
+from outcrop.kernels.device import Bytes
 from outcrop.runner.copier import StateCopier
 
-log = logging.getLogger("outcrop")
-
-
-@dataclass(frozen=True)
-class Source:
-    snapshot: Snapshot
-    reuse: int = 0
-    live: Slot | None = None
-    on_disk: bool = False
-
-    @property
-    def continued(self) -> bool:
-        """The prompt carries this conversation on, and does not just start like it."""
-        return self.reuse > self.snapshot.root and 2 * self.reuse >= len(self.snapshot.tokens)
-
-
-AFRESH = Source(Snapshot(NOTHING, (), {}))
+IDLE_WAIT_SECONDS = 0.01  # The longest that `work_while_idle` waits for the disk.
 
 
 class PromptCache:
+    """Owns the slots, their KV pages and state buffers, and the conversations in RAM and on the disk.
+
+    A sequence goes through `acquire`, then `grow`, `checkpoints_due` and `commit` for each step, and `release`. What
+    it reuses is never consumed, and never comes from a namespace that it may not use.
+
+    Only the engine's thread may call it, between steps, unless a method says otherwise.
+    """
+
     def __init__(self, copier: StateCopier, config: Config) -> None:
-        layout, self._config, self.keeper = copier.layout, config, Keeper(copier, config)
-        self.archive, self.pools = self.keeper.archive, Pools(layout.page_count, layout.state_slots)
-        self.slots = [Slot(i, self.pools.open(0) or SequenceMemory([])) for i in range(layout.sequences)]
-        self.states = StatePool(layout.draft_slots, self.slots)
-        self._page_count, self._warned = layout.page_count, False
-        self.unkept: list[Slot] = []  # their requests have ended, and `tidy` is due
+        layout = copier.layout
+        exact_on = copier.device_name if config.deterministic else ""
+        self.shape = shape_of(layout, exact_on)
+        self._copier = copier
+        self._enabled = bool(config.prompt_cache)
+        self._index = index = PrefixIndex()
+        self._slots = slots = Slots(layout.capacity, index)
+        self.slots = slots.all
+        self.states = StatePool(layout.capacity, slots.all)
+        losses = Losses(index)
+        arena = Arena(copier.ram, self.shape)
+        self._store = None
+        if config.cache_spill_mib and arena.blocks:
+            self._store = Store(location(config.cache_dir), self.shape, config.cache_spill_mib << 20, index, losses)
+        self._ram = ram = RamStore(arena, index, losses, self._store, copier.wait)
+        self._checkpointer = checkpointer = Checkpointer(copier, ram, config.prompt_cache)
+        transfer = Transfer(copier, ram, checkpointer)
+        self._evictor = evictor = SlotEvictor(slots, ram, checkpointer, transfer, losses, quiet=config.cache_ram == 0)
+        self._matcher = matcher = Matcher(index, slots, checkpointer, recurrent=bool(layout.state_bytes))
+        min_root = config.prompt_cache_root
+        self._admission = Admission(slots, ram, matcher, checkpointer, transfer, evictor, losses, min_root)
+        settings = cache(partial(settings_of, layout, config.kv, exact_on))
+        max_tokens = layout.capacity.sequence_tokens
+        self._actions = SlotActions(slots, index, ram, transfer, evictor, losses, settings, max_tokens)
+        # This counts the events after which a query that found too few pages may find enough.
+        self._page_events = 0
 
-    def _known(self) -> list[Source]:
-        """Live state, then RAM, then the disk."""
-        stored = self.archive.store.snapshots() if self.archive.store else []
-        return [
-            *(Source(self.keeper.snapshot(slot), live=slot) for slot in self.slots if len(slot.tokens)),
-            *(Source(entry.snapshot) for entry in self.archive.entries if entry.snapshot.pages),
-            *(Source(snapshot, on_disk=True) for snapshot in stored),
-        ]
+    # A sequence's life
 
-    def conversations(self) -> list[Tokens]:
-        """Any thread may ask."""
-        stored = self.archive.store.snapshots() if self.archive.store else []
-        kept = [*(entry.snapshot for entry in self.archive.entries), *stored]
-        return [tokens for tokens in (*(s.tokens for s in self.slots), *(each.tokens for each in kept)) if len(tokens)]
-
-    def _rank(self, prompt: Tokens, slot: Slot | None) -> list[Source]:
-        """The best first. Ties go to live state, to this slot, and to the source with the least left over."""
-        recurrent, ranked = self.keeper.shape.state_bytes, []
-        for each in self._known() if len(prompt) else ():
-            if reuse := reusable(prompt, each.snapshot.tokens, each.snapshot.checkpoints if recurrent else None):
-                ranked.append(replace(each, reuse=reuse))
-        ranked.sort(key=lambda s: (-s.reuse, s.on_disk, not s.live, s.live is not slot, len(s.snapshot.tokens)))
-        return [*ranked, AFRESH]
-
-    def _pages_left(self, length: int, shared: Sequence[int] = ()) -> int:
-        """Of those that no running sequence holds, after `length` tokens that start with these pages."""
-        held = {page for slot in self.slots if slot.busy for page in slot.memory.pages}.union(shared)
-        return self._page_count - len(held) - ceil_div(length, PAGE) + len(shared)
-
-    def _live_pages(self, reused: Tokens) -> list[int]:
-        """The longest run of full pages that some slot has for these tokens."""
-        found = [s.memory.pages[: common(reused, s.tokens[: s.memory.length]) // PAGE] for s in self.slots]
-        return max(zip(found, self.slots, strict=True), key=lambda each: (len(each[0]), each[1].busy))[0]
+    def match(self, query: Query) -> Match:
+        """What the query could reuse now."""
+        self._refresh()
+        return self._matcher.match(query, EVERYWHERE)
 
     def acquire(self, query: Query) -> Slot | None:
-        """Changes nothing unless a slot and enough KV pages can be had."""
-        tokens = query.tokens
+        """A slot with pages for all the query's tokens, and the state of the first `slot.memory.length` of them.
+
+        Returns None if the query must wait for a slot or for pages.
+        """
         allowed = [slot for slot in self.slots if not slot.busy and query.slot in (None, slot.id)]
-        if not allowed:
+        if not allowed or query.refused_at == self._page_events:
             return None
-        self.tidy()
-        prompt = query.tokens if query.use_cache and self._config.prompt_cache else NOTHING
-        slot, best = min(allowed, key=self._worth), self._rank(prompt, None)[0]
-        if (spare := self._pages_left(len(tokens), pages := self._live_pages(prompt[: best.reuse]))) < 0:
-            return None
-        known = [each.snapshot for each in self._known()]
-        shared = max((common(prompt, each.tokens) for each in known), default=0)
-        if (live := best.live) and live in allowed:
-            crowded, cheap = spare < len(live.memory.pages) - len(pages), self._in_ram(live) or len(slot.tokens)
-            slot = live if crowded or best.reuse == len(live.tokens) or (best.continued and cheap) else slot
-        with self.archive.protecting(best.snapshot):
-            if slot is not live or best.reuse < len(slot.tokens):
-                self._save(slot, quiet=slot is live and best.continued)
-            self.pools.share(slot.memory, pages)
-            if any(self.pools.holders[page] > 1 for page in slot.memory.pages[len(pages) :]):
-                self._clear(slot, len(pages))  # it is about to write there
-            slot.busy = True
-            slot.scope = query.scope
-            self.grow(slot, len(tokens), live)
-            source = self._restore(slot, prompt, len(pages))
-            self._begin(slot, query, prompt, source, shared)
-        slot.why = OPTED_OUT if self._config.prompt_cache else OFF
-        if len(prompt):
-            recurrent = bool(self.keeper.shape.state_bytes)
-            slot.why = explain(prompt, source.reuse, known, self.archive.losses.latest, recurrent)
-        self.pools.trim(slot.memory, len(tokens))
+        if not self._enabled:
+            query.ids = NO_TOKENS
+        self._evictor.copy_released()
+        self._refresh()
+        slot = self._admission.admit(query, allowed)
+        if slot is None:
+            query.refused_at = self._page_events
+        elif not self._enabled:
+            slot.why = OFF
         return slot
 
-    def _restore(self, slot: Slot, prompt: Tokens, shared_pages: int) -> Source:
-        """What is on the disk comes through RAM. Whether that works or not, what memory has then is ranked again."""
-        if (best := self._rank(prompt, slot)[0]).on_disk:
-            try:
-                self.keeper.read_stored(best.snapshot, best.reuse)
-            except CacheError as error:
-                self.archive.losses.add(best.snapshot, "unreadable")
-                log.warning("A stored conversation cannot be used, so its tokens are read afresh. %s", error)
-        source = next(each for each in self._rank(prompt, slot) if not each.on_disk)
-        self.keeper.restore(slot, source.snapshot, source.reuse, source.live, shared_pages)
-        return source
-
-    def _begin(self, slot: Slot, query: Query, prompt: Tokens, source: Source, shared: int) -> None:
-        root = query.root if self._config.prompt_cache_root <= query.root < len(prompt) else 0
-        turns, old = [at for at in query.turns if 0 < at < len(prompt)], source.snapshot.checkpoints
-        limit = self.keeper.limit(len(prompt)) if len(prompt) else 0
-        chosen = place(len(prompt), source.reuse, old, root, turns, shared, limit) if limit else []
-        self.keeper.hold(slot, {at: old[at] for at in chosen if at <= source.reuse})
-        slot.due, slot.used = [at for at in chosen if at > source.reuse], next(self.archive.clock)
-        slot.tokens, slot.root, slot.minor = prompt, root, len(turns) < 2 and not source.continued
-        if source.continued and (entry := self.archive.find(source.snapshot.tokens)):
-            entry.used, entry.minor = slot.used, False
-
-    def add_checkpoint(self, slot: Slot, at: int) -> None:
-        """Asks for a checkpoint further on in a running prompt, if it may have another."""
-        if len(slot.due) + len(slot.checkpoints) < self.keeper.limit(len(slot.tokens)):
-            slot.due = sorted({*slot.due, at})
-
-    def _in_ram(self, slot: Slot) -> bool:
-        return bool(self.archive.find(slot.tokens))
-
-    def _worth(self, slot: Slot) -> tuple[bool, bool, bool, int]:
-        """What would be lost with it."""
-        return bool(len(slot.tokens)), not self._in_ram(slot), not slot.minor, slot.used
-
-    def _save(self, slot: Slot, quiet: bool = False) -> None:
-        """Before a slot's state is overwritten. RAM may have evicted its copy since its request ended."""
-        if len(slot.tokens) and not self._in_ram(slot) and not self.keeper.keep(slot):
-            self.archive.losses.add(self.keeper.snapshot(slot), "slot")
-            if not quiet and not self._warned:
-                length, self._warned = len(slot.tokens), self._config.cache_ram == 0  # then it was the user's choice
-                log.warning("A conversation of %d tokens loses its slot, and does not fit --cache-ram.", length)
-
-    def _clear(self, slot: Slot, kept_pages: int = 0) -> None:
-        self.keeper.hold(slot, {})
-        slot.tokens, slot.memory.length = NOTHING, 0
-        self.pools.trim(slot.memory, kept_pages * PAGE)
-
-    def grow(self, slot: Slot, length: int, last: Slot | None = None) -> bool:
-        """Idle slots give up their pages if they must, and `last` only after the others."""
-        while not self.pools.grow(slot.memory, length):
-            self.tidy()
-            if not (idle := [each for each in self.slots if not each.busy and each.memory.pages]):
-                return False
-            self._save(victim := min(idle, key=lambda each: (each is last, self._worth(each))))
-            self._clear(victim)
-        return True
-
-    def release(self, slot: Slot, tokens: list[int]) -> None:
-        """Its sequence has left, and these were its tokens: none, if its state is not to be trusted."""
-        if not tokens:
-            slot.memory.length = 0  # No checkpoint counts as passed, so the device is left alone.
-        self.keeper.unmark(slot)
-        slot.busy, slot.due, slot.used = False, [], next(self.archive.clock)
-        if tokens and len(slot.tokens) and slot.memory.length:
-            slot.tokens = np.array(tokens[: slot.memory.length], np.int32)
-            self.pools.trim(slot.memory, slot.memory.length)
-            self.unkept.append(slot)
-        else:
-            self._clear(slot)
+    def grow(self, slot: Slot, length: int) -> bool:
+        """Gives a running slot the pages for `length` tokens. Returns False if only other running slots have any."""
+        return self._evictor.grow(slot, length)
 
     def shared_prefix(self, query: Query, slot: Slot) -> int:
-        return common(query.tokens[:-1], slot.tokens) if query.use_cache else 0
+        """How many tokens of a running slot's prompt the query could reuse once they have been read."""
+        if query.namespace not in slot.conversation.namespace.users:
+            return 0
+        return common(query.ids[:-1], slot.conversation.tokens)
+
+    def add_checkpoint(self, slot: Slot, position: int) -> None:
+        """Asks for a checkpoint further on in a running prompt, if it may have another."""
+        self._checkpointer.add(slot, position)
 
     def checkpoints_due(self, slot: Slot, count: int) -> dict[int, int]:
-        return self.keeper.mark(slot, count)
+        """The positions among a slot's next `count` tokens whose state the step must store, and the address of each."""
+        return self._checkpointer.begin(slot, count)
 
     def commit(self, slot: Slot, count: int, state: int | None = None) -> None:
-        self.archive.settle()  # A state that is being copied out is safe for one step only.
+        """A step has succeeded, and `count` more tokens stand.
+
+        If a draft was cut short, `state` is the borrowed buffer that has the state after them.
+        """
+        self._ram.settle()  # A state that is being copied out is safe for one step only.
+        if slot.memory.length < slot.prompt_length:
+            self._page_events += 1  # More of its pages can be shared now.
         slot.memory.commit(count)
         if state is not None:
-            self.states.exchange(state, slot.memory.slots[0])
-            slot.memory.slots[0] = state
-        self.keeper.unmark(slot)
+            self.states.adopt(slot, state)
+        self._checkpointer.publish(slot)
 
-    def work_while_idle(self) -> bool:
-        self.archive.settle()
-        return False
+    def release(self, slot: Slot, tokens: Sequence[int]) -> None:
+        """The slot's sequence has left, and these were its tokens.
 
-    def flush(self) -> None:
-        self.tidy()
-        self.archive.settle()
+        Give none if its state is not to be trusted. Then the device is not touched.
+        """
+        if len(tokens) < slot.memory.length:
+            slot.memory.length = 0
+        self._checkpointer.publish(slot)
+        slot.checkpoints.due = []
+        slot.busy = False
+        slot.used = next(self._ram.clock)
+        self._page_events += 1
+        if not slot.keeps or not slot.memory.length:
+            self._evictor.clear(slot)
+            return
+        slot.latest = _with_answer(slot, tokens)
+        self._slots.assign(slot, slot.latest)
+        self._slots.pools.trim(slot.memory, slot.memory.length)
+        self._evictor.uncopied.append(slot)
 
-    def inherit(self, earlier: "PromptCache") -> None:
-        self.archive.losses.latest = earlier.archive.losses.latest
-
-    def close(self) -> None:
-        self.archive.close()
-
-    def free(self) -> None:
-        self.keeper.free()
+    # Work between requests
 
     @property
     def untidy(self) -> bool:
-        return bool(self.unkept)
+        """Whether `tidy` has anything to do."""
+        return bool(self._evictor.uncopied) or self._evictor.spiller.ready
 
     def tidy(self) -> None:
-        while self.unkept:
-            self.keeper.keep(self.unkept.pop(0))
+        """Copies the conversations of released slots to RAM. It is apart from `release`, so that replies go first."""
+        self._evictor.copy_released()
+        self._evictor.spiller.advance()
 
-    def _idle(self, number: int) -> Slot:
-        if (slot := self.slots[self.check_slot(number)]).busy:
-            raise RequestError(f"Slot {number} is busy. Try again when its request has ended.")
+    def work_while_idle(self) -> bool:
+        """Sends to the disk what waits for it. Returns whether it should be called again."""
         self.tidy()
-        return slot
+        self._ram.settle()
+        if self._store and self._evictor.spiller.active:
+            self._store.wait_for_a_save(IDLE_WAIT_SECONDS)
+        return self._evictor.spiller.active
 
-    def check_slot(self, number: int) -> int:
-        if not isinstance(number, int) or not 0 <= number < len(self.slots):
-            raise RequestError(f"There is no slot {number!r}. Use 0 to {len(self.slots) - 1}, or raise --parallel.")
-        return number
+    def flush(self) -> None:
+        """Returns when the disk has every conversation that it can take. Call it before a clean stop."""
+        self._evictor.copy_released()
+        for slot in self.slots:
+            self._evictor.spiller.finish(slot)
+        self._ram.settle()
+        if self._store:
+            self._store.hurry()
+
+    # What users ask of slots
 
     def save(self, number: int, path: Path, scope: str = "") -> tuple[int, int]:
-        if not len((slot := self._idle(number)).tokens):
-            raise RequestError(f"Slot {number} holds no conversation. Send it a prompt first.")
-        return len(slot.tokens), self.keeper.write_file(slot, path)
+        """Returns the file's tokens and bytes, as does `restore`."""
+        return self._actions.save(number, path, scope)
 
     def restore(self, number: int, path: Path, scope: str = "") -> tuple[int, int]:
-        slot = self._idle(number)
-        snapshot, nbytes = self.keeper.read_file(path)
-        if self._pages_left(length := len(snapshot.tokens)) < 0:
-            raise RequestError(f"Running requests leave no room for {length:,} tokens. Try again when they end.")
-        with self.archive.protecting(snapshot):
-            self._save(slot)
-            self._clear(slot)
-            self.grow(slot, length)
-            self.keeper.restore(slot, snapshot, length)
-        slot.checkpoints, slot.root = dict(snapshot.checkpoints), snapshot.root
-        slot.used, slot.minor = next(self.archive.clock), False
-        return length, nbytes
+        return self._actions.restore(number, path, scope)
 
     def erase(self, number: int, scope: str = "") -> int:
-        """Forgets the conversation and its earlier turns, or the next request would bring them straight back."""
-        tokens = (slot := self._idle(number)).tokens
-        self.archive.losses.add(self.keeper.snapshot(slot), "erased")
-        self._clear(slot)
-        self.archive.forget(lambda snapshot: starts_with(tokens, snapshot.tokens))
-        return len(tokens)
+        """Returns the length of the slot's conversation."""
+        return self._actions.erase(number, scope)
+
+    # For any thread, also after `close`
+
+    @property
+    def ram(self) -> Bytes:
+        """The allocation that holds the conversations, which is empty after `free`."""
+        return self._ram.arena.ram
+
+    @property
+    def used_ram_bytes(self) -> int:
+        return self._ram.arena.used_bytes
+
+    def check_slot(self, number: int) -> int:
+        return self._slots.numbered(number).id
+
+    def nearest(self, tokens: Tokens, scope: str = "") -> list[Snapshot]:
+        """A few of the conversations that share the most with these tokens, and go on in different ways."""
+        self._refresh()
+        namespace = Namespace(scope)
+        return [each.snapshot for tier in EVERYWHERE for each in self._index.neighbours(tier, tokens, namespace)]
+
+    def _refresh(self) -> None:
+        if self._store:
+            self._store.refresh()
+
+    # Starting and stopping
+
+    def inherit(self, earlier: "PromptCache") -> None:
+        """Learns what the slots of a closed cache held, so that erasing one still erases its conversation."""
+        for slot, old in zip(self.slots, earlier.slots, strict=False):
+            slot.latest = old.latest
+
+    def close(self) -> None:
+        """Any thread may call it once the engine's has ended. It waits for the disk, and never touches the device."""
+        self._ram.close()
+
+    def free(self) -> None:
+        """Gives the RAM back now, and not on collection. The device, which may have pinned it, must be closed."""
+        self._ram.arena.free()
+        self._copier.free()
+
+    def check(self) -> None:
+        """Raises `AssertionError` if a reference, a page or a state buffer has been lost, or is held twice."""
+        ram = self._ram
+        stored = [key for snapshot in ram.entries for key in snapshot.keys]
+        stored += [key for each in ram.outgoing for key in each.sources.values()]
+        held = [key for slot in self.slots for key in slot.checkpoints.held]
+        assert Counter(stored + held + ram.arriving) == ram.arena.references, "The references to blobs are wrong."
+        assert ram.arena.whole.issuperset(stored), "An entry has a blob that was never written."
+        ram.arena.check()
+        for snapshot in ram.entries:
+            assert not snapshot.pages or snapshot in self._index.prefixes(Tier.RAM, snapshot), "The index lacks one."
+        self._slots.check()
+        self.states.check()
+
+
+def _with_answer(slot: Slot, tokens: Sequence[int]) -> Snapshot:
+    """The conversation that a slot has read, given all the tokens of its sequence."""
+    prompt = slot.conversation
+    length = slot.memory.length
+    if length < slot.prompt_length:
+        return prompt.up_to(length)
+    generated = np.array(tokens[len(prompt.tokens) : length], np.int32)
+    end = min(length + 1, len(tokens))
+    answer = ((slot.prompt_length, end),) if end > slot.prompt_length else ()
+    next_token = tokens[length] if length < end else None
+    outline = replace(prompt.outline, answers=prompt.outline.answers + answer, next_token=next_token)
+    return replace(prompt, tokens=np.concatenate([prompt.tokens[:length], generated]), outline=outline)

@@ -1,36 +1,69 @@
 """Finds the turns of a conversation in token ids, so that a prompt which a client rendered itself has them too."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outcrop.chat.dialects import REASONING_OPENERS
 from outcrop.chat.prompt.template import Template
 from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.errors import OutcropError
 
-PROBE = {"QUESTION1": "user", "ANSWER2": "assistant", "QUESTION3": "user"}  # words that no template has of its own
+# The contents and roles of sample messages. No template has these words of its own.
+PROBE = {"QUESTION1": "user", "ANSWER2": "assistant", "QUESTION3": "user"}
+
+
+@dataclass(frozen=True)
+class _Markers:
+    """The tokens that open each role's turn. They are empty if the template has none that text could not imitate."""
+
+    user: list[int]
+    assistant: list[int]
 
 
 class Turns:
+    """Learns the template's markers on first use, and never changes afterwards. Any thread may call it."""
+
     def __init__(self, template: Template | None, tokenizer: Tokenizer) -> None:
-        self._template, self._tokenizer = template, tokenizer
+        self._template = template
+        self._tokenizer = tokenizer
+
+    def find(self, prompt: Sequence[int] | Tokens) -> tuple[int, list[int]]:
+        """Where the system prompt and tools end, or 0, and where each assistant turn starts."""
+        ids = np.asarray(prompt)
+        users = _positions(ids, self._markers.user)
+        assistants = _positions(ids, self._markers.assistant)
+        root = min(users[:1] + assistants[:1]) if users else 0
+        return root, assistants
+
+    def answers(self, tokens: Tokens) -> list[tuple[int, int]]:
+        """The start and end of each assistant turn's content, which runs from its marker to an end token."""
+        marker = self._markers.assistant
+        starts = [position + len(marker) for position in _positions(tokens, marker)]
+        ends = np.append(np.flatnonzero(np.isin(tokens, list(self._tokenizer.end_tokens))), len(tokens))
+        return [(start, int(ends[np.searchsorted(ends, start)])) for start in starts]
 
     @cached_property
-    def _markers(self) -> tuple[list[int], list[int]]:
-        """The tokens that open a user's and an assistant's turn: what the template puts between sample messages."""
+    def _markers(self) -> _Markers:
+        """They are what the template puts between the sample messages."""
+        messages = [{"role": role, "content": content} for content, role in PROBE.items()]
         try:
-            messages = [{"role": role, "content": content} for content, role in PROBE.items()]
-            text = self._template.render(messages).text if self._template else ""
+            rest = self._template.render(messages).text if self._template else ""
         except OutcropError:
-            return [], []
-        between = []
+            return _Markers([], [])
+        openings = []
         for content in PROBE:
-            before, _, text = text.partition(content)
-            between.append(before)
-        return self._marker(between[2]), self._marker(commonprefix([between[1], text]))  # noqa: RUF071
+            opening, _, rest = rest.partition(content)
+            openings.append(opening)
+        _, before_answer, before_question = openings
+        # What is left opens the turn that is to be generated, which a template may write in another way.
+        before_any_answer = commonprefix([before_answer, rest])  # noqa: RUF071
+        return _Markers(user=self._marker(before_question), assistant=self._marker(before_any_answer))
 
     def _marker(self, text: str) -> list[int]:
         """From the opening control token, without what depends on the turn: thinking, and space that text may join."""
@@ -41,15 +74,12 @@ class Turns:
             del ids[0]
         return ids
 
-    def find(self, prompt: Sequence[int] | Tokens) -> tuple[int, list[int]]:
-        """Where the system prompt and tools end, and where each assistant turn starts."""
-        ids = np.asarray(prompt)
 
-        def places(marker: list[int]) -> list[int]:
-            found = np.flatnonzero(ids[: max(len(ids) - len(marker) + 1, 0)] == marker[0])
-            for offset, token in enumerate(marker):
-                found = found[ids[found + offset] == token]
-            return [int(place) for place in found]
-
-        users, assistants = (places(marker) if marker else [] for marker in self._markers)
-        return min(users[:1] + assistants[:1]) if users else 0, assistants
+def _positions(ids: NDArray[Any], marker: list[int]) -> list[int]:
+    if not marker:
+        return []
+    candidates = np.arange(max(len(ids) - len(marker) + 1, 0))
+    found = candidates[ids[: len(candidates)] == marker[0]]
+    for offset, token in enumerate(marker[1:], 1):
+        found = found[ids[found + offset] == token]
+    return [int(position) for position in found]

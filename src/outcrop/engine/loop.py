@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from outcrop.cache.policy import Tokens
+from outcrop.cache.identity import Tokens
 from outcrop.cache.prompt_cache import PromptCache
-from outcrop.cache.snapshot import CacheError
+from outcrop.cache.snapshot import CacheError, Snapshot
 from outcrop.config import Config
 from outcrop.engine.drafts.drafter import Drafter
 from outcrop.engine.monitor import Monitor
@@ -274,9 +274,9 @@ class EngineLoop:
             for slot in self.cache.slots
         ]
 
-    def known(self) -> list[Tokens]:
-        """The tokens of every conversation that could be reused."""
-        return self.cache.conversations()
+    def nearest(self, tokens: Tokens, scope: str = "") -> list[Snapshot]:
+        """The conversations of a scope that start most like these tokens."""
+        return self.cache.nearest(tokens, scope)
 
     def save_slot(self, slot: int, path: Path, scope: str = "") -> tuple[int, int]:
         """Returns the file's tokens and bytes, as does `restore_slot`."""

@@ -12,58 +12,74 @@ from outcrop.kernels.device import Bytes, Device
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout
 
+COPIES_PER_LAUNCH = 16384
+STATE_PIECE_BYTES = 256 << 10  # A state is copied in pieces, so that many teams can share the work.
+COUNT_BYTES = 16  # The number of copies comes before them, in a field that keeps them aligned.
+
 log = logging.getLogger("outcrop")
-BATCH, PIECE = 16384, 256 << 10  # copies per launch; bytes per copy of a state
 
 Addresses = NDArray[np.int64]
+"""[page, layer]: where each layer's part of each page is."""
 
 
 class StateCopier:
+    """Owns the prompt cache's RAM, and the program that copies.
+
+    Every copy but `fetch_state`'s is complete when its call returns. Only the engine's thread may call it, between
+    steps.
+    """
+
     def __init__(self, layout: Layout, device: Device, ram_bytes: int) -> None:
         self.layout = layout
-        self._device = device
         self.device_name = device.name
         self.on_gpu = device.capabilities.has_vram
+        self._device = device
         try:
             self.ram = system.allocate(ram_bytes)
         except (OSError, OverflowError):
             log.warning("The system refused the prompt cache's RAM, so only slots are reused. Lower --cache-ram.")
             self.ram = system.allocate(0)
-        self.direct = not len(self.ram) or device.pin(self.ram)  # kernels can reach that RAM
-        if not self.direct:
+        self.reaches_ram = not len(self.ram) or device.pin(self.ram)  # Whether kernels can use addresses in `ram`.
+        if not self.reaches_ram:
             log.warning("The prompt cache's RAM cannot be pinned, so it is slower. A lower --cache-ram may help.")
-        self._bases = np.array([cache.address for cache, _ in layout.paged], np.int64)
-        self._sizes = np.array([nbytes for _, nbytes in layout.paged], np.int64)
-        shared = device.allocate_shared(16 + BATCH * structs.Copy.dtype.itemsize)
-        self._count, self._copies = shared[:4].view(np.int32), shared[16:].view(np.int64).reshape(BATCH, 3)
-        args = structs.Move(size=shared.ctypes.data, copies=self._copies.ctypes.data)
+        self._cache_addresses = np.array([cache.address for cache, _ in layout.paged], np.int64)
+        self._part_sizes = np.array([nbytes for _, nbytes in layout.paged], np.int64)
+        self._part_offsets = np.cumsum(self._part_sizes) - self._part_sizes
+        shared = device.allocate_shared(COUNT_BYTES + COPIES_PER_LAUNCH * structs.Copy.dtype.itemsize)
+        self._count = shared[:COUNT_BYTES].view(np.int32)
+        self._copies = shared[COUNT_BYTES:].view(np.int64).reshape(COPIES_PER_LAUNCH, 3)
+        args = structs.Move(size=self._count.ctypes.data, copies=self._copies.ctypes.data)
         processors = device.capabilities.processors
         grid = (2, 2 * processors) if self.on_gpu else (1, 4 * processors)
         (self._program,) = device.prepare([[Launch(table.MOVE, args, grid)]])
 
-    def pages(self, pages: Sequence[int]) -> Addresses:
-        """Where each layer's part of each page is on the device."""
-        return self._bases + np.array(pages, np.int64)[:, None] * self._sizes
+    def on_device(self, pages: Sequence[int]) -> Addresses:
+        return self._cache_addresses + np.array(pages, np.int64)[:, None] * self._part_sizes
 
-    def blobs(self, addresses: Sequence[int]) -> Addresses:
-        """The same in RAM, where a page's parts are adjacent."""
-        return np.array(addresses, np.int64)[:, None] + (np.cumsum(self._sizes) - self._sizes)
+    def in_ram(self, blob_addresses: Sequence[int]) -> Addresses:
+        """In a blob, a page's parts are adjacent."""
+        return np.array(blob_addresses, np.int64)[:, None] + self._part_offsets
 
     def copy_pages(self, sources: Addresses, targets: Addresses) -> None:
-        self._run(np.stack(np.broadcast_arrays(sources, targets, self._sizes), -1).reshape(-1, 3))
+        self._run(np.stack(np.broadcast_arrays(sources, targets, self._part_sizes), -1).reshape(-1, 3))
 
-    def forget_hot(self) -> None:
-        """After pages have been overwritten."""
-        if (tags := self.layout.hot_tags).base:
+    def load_pages(self, sources: Addresses, pages: Sequence[int]) -> None:
+        """Overwrites these pages on the device. A GPU's mirror of the KV is emptied, since it may hold their past."""
+        if not pages:
+            return
+        self.copy_pages(sources, self.on_device(pages))
+        tags = self.layout.mirror_tags
+        if tags.base:
             self._device.write(tags.base, np.zeros(tags.size, np.uint8))
 
     def copy_state(self, source: int, target: int) -> None:
-        at = np.arange(0, size := self.layout.state_bytes, PIECE)
-        self._run(np.stack([source + at, target + at, np.minimum(size - at, PIECE)], -1))
+        size = self.layout.state_bytes
+        starts = np.arange(0, size, STATE_PIECE_BYTES)
+        self._run(np.stack([source + starts, target + starts, np.minimum(size - starts, STATE_PIECE_BYTES)], -1))
 
     def fetch_state(self, source: int, target: int) -> None:
-        """To RAM. On a GPU it runs beside the next step, and is complete after `wait`."""
-        if self.on_gpu and self.direct:
+        """Copies a state to RAM. On a GPU that runs beside the next step, and is complete after `wait`."""
+        if self.on_gpu and self.reaches_ram:
             self._device.fetch(target, source, self.layout.state_bytes)
         else:
             self.copy_state(source, target)
@@ -71,21 +87,34 @@ class StateCopier:
     def wait(self) -> None:
         self._device.wait_for_fetches()
 
-    def _unpinned(self, address: int, size: int) -> Bytes | None:
-        offset = address - self.ram.ctypes.data
-        return self.ram[offset : offset + size] if not self.direct and 0 <= offset < len(self.ram) else None
+    def free(self) -> None:
+        """Lets go of the RAM. The device, which may have pinned it, must be closed."""
+        self.ram = np.zeros(0, np.uint8)
 
-    def _run(self, copies: Addresses) -> None:
-        """Each is a source, a target and a size. They all go the same way."""
-        if len(copies) and any(self._unpinned(int(end), 1) is not None for end in copies[0, :2]):
-            for source, target, size in copies.tolist():
-                if (ram := self._unpinned(source, size)) is not None:
-                    self._device.write(target, ram)
-                elif (ram := self._unpinned(target, size)) is not None:
-                    self._device.read(source, ram)
+    def _run(self, copies: NDArray[np.int64]) -> None:
+        """Each row is a source, a target and a size. All go the same way, between the same two kinds of memory."""
+        if not len(copies):
             return
-        for start in range(0, len(copies), BATCH):
-            self._count[0] = len(batch := copies[start : start + BATCH])
-            self._copies[: len(batch)] = batch
-            self._device.start(self._program)
-            self._device.wait()
+        first_source, first_target, _ = copies[0].tolist()
+        if self._is_unreachable(first_source):
+            for source, target, size in copies.tolist():
+                self._device.write(target, self._ram_at(source, size))
+        elif self._is_unreachable(first_target):
+            for source, target, size in copies.tolist():
+                self._device.read(source, self._ram_at(target, size))
+        else:
+            for start in range(0, len(copies), COPIES_PER_LAUNCH):
+                self._launch(copies[start : start + COPIES_PER_LAUNCH])
+
+    def _launch(self, copies: NDArray[np.int64]) -> None:
+        self._count[0] = len(copies)
+        self._copies[: len(copies)] = copies
+        self._device.start(self._program)
+        self._device.wait()
+
+    def _is_unreachable(self, address: int) -> bool:
+        return not self.reaches_ram and 0 <= address - self.ram.ctypes.data < len(self.ram)
+
+    def _ram_at(self, address: int, size: int) -> Bytes:
+        offset = address - self.ram.ctypes.data
+        return self.ram[offset : offset + size]

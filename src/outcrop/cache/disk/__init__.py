@@ -1,7 +1,7 @@
 """Snapshots on disk: the store that outlives the process, and slot files. docs/formats.md describes the bytes."""
 
 from outcrop.cache.disk.folder import Folder, location
-from outcrop.cache.disk.slot_file import open_file, write_file
+from outcrop.cache.disk.slot_file import SlotFile, open_file, write_file
 from outcrop.cache.disk.store import Store
 
-__all__ = ["Folder", "Store", "location", "open_file", "write_file"]
+__all__ = ["Folder", "SlotFile", "Store", "location", "open_file", "write_file"]

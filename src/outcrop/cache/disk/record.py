@@ -1,29 +1,34 @@
-"""The record, of which every file is made: a block of header, then bytes in pieces that each have a checksum."""
+"""The record, of which every file is made: a block of header, then bytes in pieces that each have a checksum.
 
-import os
-import stat
+Reading raises `CacheError` if a file's bytes are wrong, and `OSError` if they could not be had. Only the first is a
+reason to delete the file.
+"""
+
 import struct
-import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop import system
 from outcrop.cache.snapshot import Blobs, CacheError, Key
+from outcrop.system import File
 
-MAGIC, VERSION = b"outcrop cache\n\0\0", 1
-HEADER = struct.Struct("<16sIQ")  # magic, version, size; then a CRC-32 for each piece
-BLOCK = 4096  # what reads that bypass the page cache are aligned to
-PIECE = 4 << 20  # so that a checkpoint is read and checked by many threads
-READERS = 16
+MAGIC = b"outcrop cache\n\0\0"
+VERSION = 1
+HEADER = struct.Struct("<16sIQ")  # The magic, the version and the size. A CRC-32 for each piece follows it.
+CHECKSUM_BYTES = 4
+BLOCK = 4096  # Records are aligned to this, so that reads can bypass the page cache.
+PIECE = 4 << 20  # A checkpoint has many pieces, so that several threads can read and check it.
+READERS = 8
 
 Bytes = NDArray[np.uint8]
+Opener = Callable[[Key], AbstractContextManager[tuple[File, int]]]
+"""Opens a blob's record, as a file and an offset in it."""
 
 
 class NewerError(CacheError):
@@ -31,64 +36,76 @@ class NewerError(CacheError):
 
 
 def stored_size(size: int) -> int:
-    return BLOCK + size + -size % BLOCK
+    return BLOCK + size + _padding(size)
+
+
+def _padding(size: int) -> int:
+    return -size % BLOCK
 
 
 def _checksum(key: Key, piece: Bytes) -> bytes:
     """It covers the key, so that a sound record under another's name is refused too."""
-    return zlib.crc32(piece.data, zlib.crc32(key)).to_bytes(4, "little")
+    return zlib.crc32(piece.data, zlib.crc32(key)).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def write(file: IO[bytes], key: Key, data: Bytes) -> None:
-    sums = b"".join(_checksum(key, data[start : start + PIECE]) for start in range(0, data.size, PIECE))
-    file.write((HEADER.pack(MAGIC, VERSION, data.size) + sums).ljust(BLOCK, b"\0"))
+    checksums = b"".join(_checksum(key, data[start : start + PIECE]) for start in range(0, data.size, PIECE))
+    header = HEADER.pack(MAGIC, VERSION, data.size) + checksums
+    file.write(header.ljust(BLOCK, b"\0"))
     file.write(data.data)
-    file.write(bytes(-data.size % BLOCK))
+    file.write(bytes(_padding(data.size)))
 
 
-def read_header(descriptor: int, offset: int) -> tuple[int, bytes]:
+def read_header(file: File, offset: int) -> tuple[int, bytes]:
     """The record's size and checksums."""
-    block = os.pread(descriptor, BLOCK, offset)
+    block = file.read(offset, BLOCK)
     magic, version, size = HEADER.unpack_from(block.ljust(BLOCK, b"\0"))
     if magic == MAGIC and version > VERSION:
         raise NewerError("it is from a newer version of Outcrop")
-    if (magic, version) != (MAGIC, VERSION):
+    if magic != MAGIC or version != VERSION:
         raise CacheError("it is damaged, or not a file of Outcrop's")
-    if offset + stored_size(size) > os.fstat(descriptor).st_size:
+    if offset + stored_size(size) > file.size():
         raise CacheError("it is cut short")
     return size, block[HEADER.size :]
 
 
-def read_piece(descriptor: int, offset: int, key: Key, data: Bytes, start: int) -> None:
+def read_piece(file: File, offset: int, key: Key, data: Bytes, start: int) -> None:
     """Fills the piece of `data` that begins at `start`, from the record at `offset`."""
-    size, sums = read_header(descriptor, offset)
-    piece, place, done = data[start : start + PIECE], offset + BLOCK + start, 0
-    if piece.ctypes.data % BLOCK == 0 and (direct := system.open_direct(descriptor)) >= 0:
-        try:
-            done = os.preadv(direct, [piece[: piece.size // BLOCK * BLOCK].data], place)
-        except OSError:  # some file systems only refuse now; a real fault comes again below
-            pass
-        finally:
-            os.close(direct)
-    done += os.preadv(descriptor, [piece[done:].data], place + done)
-    if (size, done) != (data.size, piece.size) or sums[start // PIECE * 4 :][:4] != _checksum(key, piece):
+    size, checksums = read_header(file, offset)
+    piece = data[start : start + PIECE]
+    piece_offset = offset + BLOCK + start
+    done = _read_direct(file, piece_offset, piece)
+    done += file.read_into(piece_offset + done, piece[done:])
+    expected = checksums[start // PIECE * CHECKSUM_BYTES :][:CHECKSUM_BYTES]
+    if size != data.size or done != piece.size or _checksum(key, piece) != expected:
         raise CacheError("it is damaged")
 
 
-def read_all(into: Blobs, find: Callable[[Key], AbstractContextManager[tuple[int, int]]]) -> Mapping[Key, str]:
-    """`find` opens a blob's record, as a descriptor and an offset. Returns the blobs that failed, with why."""
-    failures = {}
+def _read_direct(file: File, offset: int, piece: Bytes) -> int:
+    """Reads the whole blocks of a piece past the page cache, if it can. Returns how many bytes that were."""
+    direct = file.direct() if piece.ctypes.data % BLOCK == 0 else None
+    if direct:
+        # Some file systems refuse only the read. A real fault comes again when the caller reads the rest.
+        with direct, suppress(OSError):
+            return direct.read_into(offset, piece[: piece.size // BLOCK * BLOCK])
+    return 0
 
-    def fill(job: tuple[Key, int]) -> None:
-        key, start = job
+
+def read_all(into: Blobs, open_record: Opener) -> dict[Key, Exception]:
+    """Fills the blobs, and returns those that failed. Its threads end before it returns."""
+    failures: dict[Key, Exception] = {}
+
+    def fill(key: Key, start: int) -> None:
         try:
-            with find(key) as (descriptor, offset):
-                read_piece(descriptor, offset, key, into[key], start)
+            with open_record(key) as (file, offset):
+                read_piece(file, offset, key, into[key], start)
         except (OSError, CacheError) as error:
-            failures[key] = reason(error)
+            failures[key] = error.with_traceback(None)
 
     with ThreadPoolExecutor(READERS, "outcrop-cache-reader") as readers:
-        list(readers.map(fill, [(key, start) for key, data in into.items() for start in range(0, data.size, PIECE)]))
+        reads = [readers.submit(fill, key, start) for key in into for start in range(0, into[key].size, PIECE)]
+    for read in reads:
+        read.result()
     return failures
 
 
@@ -96,28 +113,11 @@ def reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def refuse_odd(path: Path) -> None:
-    if os.path.lexists(path) and not stat.S_ISREG(path.lstat().st_mode):
+def require_plain(path: Path) -> None:
+    if path.is_symlink() or (path.exists() and not path.is_file()):
         raise CacheError("it is a link, or not a plain file")
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[int]:
-    refuse_odd(path)
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # even if it was swapped just now
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A private file that gets its name when it is whole. A rename never follows a link."""
-    descriptor, draft = tempfile.mkstemp(".partial", "outcrop-", path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+def open_plain(path: Path) -> File:
+    require_plain(path)
+    return File.open(path, follow_links=False)
