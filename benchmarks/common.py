@@ -15,7 +15,7 @@ from outcrop.config import Config
 from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Request, Timings, Token
 from outcrop.files.gguf import ModelFile
-from outcrop.files.head import attach
+from outcrop.models.bundle import attach_mtp_head
 from outcrop.runner.runner import Runner
 from outcrop.sampling import Sampling
 
@@ -39,7 +39,7 @@ def parse(options):
 
 def engine(model, make_runner=Runner, **options):
     file, config = ModelFile(Path(model)), Config(**options)
-    attach(file, config)
+    attach_mtp_head(file, config)
     return closing(EngineLoop.open(file, config, make_runner=make_runner))
 
 

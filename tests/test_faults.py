@@ -122,7 +122,7 @@ def test_a_download_that_is_cut_off_resumes(hub, tmp_path, fault, status):
         assert "what has arrived is kept" in done.stderr
     else:
         hub.cuts = [half]
-        done = outcrop(*args, fault=f"{fault} files.download:_Transfer request", at=2)
+        done = outcrop(*args, fault=f"{fault} files.hub.download:_Transfer request", at=2)
     assert done.returncode == status and leftovers(tmp_path)
     assert outcrop(*args).returncode == 0 and hub.served[-1][1] > 0 and not leftovers(tmp_path)
 
@@ -135,7 +135,7 @@ def test_a_conversion_that_is_cut_off_leaves_nothing(tmp_path, monkeypatch):
     args = "run", "-m", folder, "-n", 1, "rock"
     full = outcrop(*args, fault="full", at=100_000)
     assert (full.returncode, "free space" in full.stderr, list(home.rglob("*.gguf*"))) == (1, True, [])
-    stopped = outcrop(*args, fault="SIGINT files.convert.writer padded", at=2)
+    stopped = outcrop(*args, fault="SIGINT convert.converter padded", at=2)
     assert (stopped.returncode, list(home.rglob("*.gguf*"))) == (130, [])
     assert outcrop(*args).returncode == 0
 

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from outcrop.files.locate import locate
+from outcrop.opening import locate
 
 PROGRAM = """
 import json, sys

@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from support import llamacpp, mtp, tiny
 from transformers.convert_slow_tokenizer import generate_merges
 
+from outcrop.convert.converter import convert
 from outcrop.errors import ModelError
-from outcrop.files.convert import convert, weights, writer
-from outcrop.files.gguf import ModelFile
-from outcrop.files.quants import QUANTS
+from outcrop.files.gguf import QUANTS, ModelFile, writer
+from outcrop.models import conversion
 
 # Descriptions guessed from the folder's name, and keys that no text generator reads.
 UNUSED = re.compile(r"GGUF\..*|general\.(name|basename|finetune|size_label)|.*\.(clean_spaces|add_sep_token)")
@@ -77,7 +77,7 @@ def refusal(folder):
 @pytest.mark.parametrize(("quant", "dtype"), [("F32", torch.float32), ("Q8_0", torch.bfloat16)])
 @pytest.mark.parametrize("name", tiny.NAMES)
 def test_equals_llama_cpp(checkpoint, monkeypatch, name, quant, dtype):
-    monkeypatch.setattr(weights, "SLICE", 5000)  # so that slices end inside heads and experts
+    monkeypatch.setattr(conversion, "SLICE_VALUES", 5000)  # so that slices end inside heads and experts
     folder = checkpoint(name)
     rewrite(folder, lambda found: {k: v.to(dtype) if v.is_floating_point() else v for k, v in found.items()})
     edit(folder / "generation_config.json", do_sample=True, temperature=0.7, top_k=20, top_p=0.95)

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from outcrop.errors import ModelError
-from outcrop.files.gguf import ModelFile
-from outcrop.files.quants import QUANTS
+from outcrop.files.gguf import QUANTS, ModelFile
 
 RANDOM = np.random.default_rng(0)
 TENSORS = {
@@ -80,7 +79,7 @@ def test_reads_what_the_gguf_package_wrote(tmp_path, alignment):
         assert found == [("F32", (3, 5)), ("F16", (2, 3, 8)), ("Q8_0", (4, 64))]
         assert contents(file) == EXPECTED
         third = file.tensors["third"]
-        assert os.pread(file.fileno(third), third.nbytes, third.offset) == EXPECTED["third"]
+        assert file.shard(third).read(third.offset, third.nbytes) == EXPECTED["third"]
 
 
 def test_a_vocabulary_longer_than_one_read(tmp_path):

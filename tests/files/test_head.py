@@ -8,22 +8,22 @@ from support.edited import Copy
 
 from outcrop.config import Config
 from outcrop.errors import ModelError
-from outcrop.files.choose import gguf_heads
 from outcrop.files.gguf import ModelFile
-from outcrop.files.head import attach
-from outcrop.files.locate import locate
+from outcrop.files.names import gguf_heads
+from outcrop.models.bundle import attach_mtp_head
+from outcrop.opening import locate
 
 
 def contents(path, choice=None):
     with ModelFile(path) as file:
-        attach(file, Config(mtp=choice))
+        attach_mtp_head(file, Config(mtp=choice))
         tensors = {name: (tensor.shape, mtp._raw(file, name).tobytes()) for name, tensor in file.tensors.items()}
         return {key: np.asarray(value).tolist() for key, value in file.metadata.items()}, tensors
 
 
 def source_of_head(path, choice=None):
     with ModelFile(path) as file:
-        attach(file, Config(mtp=choice))
+        attach_mtp_head(file, Config(mtp=choice))
         return file.tensors["blk.4.attn_q.weight"].path if file.mtp_layers else None
 
 
@@ -115,4 +115,4 @@ def test_an_unsuitable_head_is_refused_if_chosen_and_skipped_if_found(pair, capl
 @pytest.mark.parametrize("choice", ["", ".", "absent.gguf", "folder/absent.gguf", "x" * 5000, "~nobody-here/a"])
 def test_a_choice_that_is_no_file(pair, choice):
     with ModelFile(pair[0]) as file, pytest.raises(ModelError, match=r"is not a file|Cannot open"):
-        attach(file, Config(mtp=choice))
+        attach_mtp_head(file, Config(mtp=choice))

@@ -19,11 +19,11 @@ from support.edited import Copy
 from outcrop.cli import main
 from outcrop.config import Config
 from outcrop.errors import ModelError
-from outcrop.files import download, outline
-from outcrop.files.choose import choose, gguf_models
 from outcrop.files.gguf import ModelFile
-from outcrop.files.head import attach
-from outcrop.files.locate import locate
+from outcrop.files.hub import download, outline
+from outcrop.files.names import choose, gguf_models
+from outcrop.models.bundle import attach_mtp_head
+from outcrop.opening import locate
 
 REPO = "owner/repo"
 DATA = random.Random(0).randbytes(10_000)
@@ -94,7 +94,7 @@ def hub(tmp_path, monkeypatch, home):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(download, "PAUSES", (0, 0))
+        monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -152,7 +152,7 @@ def test_a_head_is_offered_then_fetched_when_asked_for_then_found(hub, tmp_path,
 
     def layers(choice):
         with ModelFile(locate(REPO)) as file:
-            attach(file, Config(mtp=choice))
+            attach_mtp_head(file, Config(mtp=choice))
             return file.mtp_layers
 
     assert layers(None) == layers(None) == 0 and len(hub.served) == 1
@@ -313,7 +313,7 @@ def large(hub, tmp_path, monkeypatch):
             monkeypatch.setattr(outline, "USUAL_HEADER", next(iter(file.tensors.values())).offset)
         return folder
 
-    monkeypatch.setattr(outline, "LARGE", 1000)
+    monkeypatch.setattr(outline, "LARGE_DOWNLOAD", 1000)
     return publish
 
 

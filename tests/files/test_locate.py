@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from outcrop.convert import converter
 from outcrop.errors import ModelError
-from outcrop.files import convert
 from outcrop.files.gguf import ModelFile
-from outcrop.files.locate import locate
+from outcrop.opening import locate
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -29,9 +29,7 @@ def converts(folder):
 
 
 def child(folder, on_progress):
-    code = (
-        f"import os, sys; from outcrop.files.locate import locate; print(locate(sys.argv[1], lambda *_: {on_progress}))"
-    )
+    code = f"import os, sys; from outcrop.opening import locate; print(locate(sys.argv[1], lambda *_: {on_progress}))"
     return subprocess.Popen([sys.executable, "-c", code, folder], stdout=subprocess.PIPE, text=True)
 
 
@@ -72,7 +70,7 @@ def test_a_conversion_is_kept_until_it_is_stale(checkpoint, home, monkeypatch):
     assert converts(folder)
     os.truncate(locate(folder), 5000)
     assert converts(folder)
-    monkeypatch.setattr(convert, "VERSION", convert.VERSION + 1)
+    monkeypatch.setattr(converter, "VERSION", converter.VERSION + 1)
     assert converts(folder) and not converts(folder)
     assert len(list(home.rglob("*.gguf*"))) == 1
 

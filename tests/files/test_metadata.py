@@ -60,3 +60,26 @@ def test_a_window_that_no_sequence_can_pass_is_accepted(tmp_path):
     with pytest.raises(ModelError, match="With --max-context 64,"):
         answer(path, max_context=65)
     assert answer(path, max_context=64) == answer(tiny_file("mixtral"))
+
+
+def test_sizes_may_differ_by_layer(tmp_path):
+    """Copies of the key heads and a wider network whose new part is silent leave the model what it was."""
+    copy = Copy(tiny_file("llama"))
+    layers, kv_heads, heads, hidden = (
+        copy.metadata[f"llama.{key}"]
+        for key in ("block_count", "attention.head_count_kv", "attention.head_count", "feed_forward_length")
+    )
+    assert kv_heads < heads
+    for name in ("blk.1.attn_k.weight", "blk.1.attn_v.weight"):
+        rows = copy.tensors[name]
+        by_head = rows.reshape(kv_heads, -1, rows.shape[1])
+        copy.tensors[name] = by_head.repeat(heads // kv_heads, 0).reshape(-1, rows.shape[1])
+    for part, padding in (("gate", [(0, 32), (0, 0)]), ("up", [(0, 32), (0, 0)]), ("down", [(0, 0), (0, 32)])):
+        copy.tensors[f"blk.2.ffn_{part}.weight"] = np.pad(copy.tensors[f"blk.2.ffn_{part}.weight"], padding)
+    copy.set("attention.head_count_kv", np.int32([heads if i == 1 else kv_heads for i in range(layers)]))
+    copy.set("feed_forward_length", np.int32([hidden + 32 if i == 2 else hidden for i in range(layers)]))
+    assert answer(copy.write(tmp_path / "m.gguf")) == answer(tiny_file("llama"))
+
+    copy.set("embedding_length", np.int32(range(1, layers + 1)))
+    with pytest.raises(ModelError, match="embedding_length must be the same in all layers"):
+        answer(copy.write(tmp_path / "m.gguf"))

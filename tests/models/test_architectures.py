@@ -13,7 +13,7 @@ from support.converted import NAMES, TOKENS, tiny_file
 from support.edited import Copy
 from support.steps import Rig, logits, running
 
-from outcrop.files.convert import convert
+from outcrop.convert.converter import convert
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.args import PAGE
 from outcrop.memory.settings import Settings

@@ -12,7 +12,9 @@ from support import llamacpp, tiny
 from support.steps import logits, running
 
 from outcrop import Engine
-from outcrop.files.hub import fetch
+from outcrop.convert.metadata import read_config
+from outcrop.files import no_progress
+from outcrop.files.hub.repository import fetch
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LENGTH = 1024
@@ -27,7 +29,7 @@ def distance(original, found):
 @pytest.fixture(scope="module")
 def granite():
     """llama.cpp's Q4_K_M file, a text, the original's logits for it, and llama.cpp's distance from those."""
-    folder, path = fetch(GRANITE, None, lambda *_: None), llamacpp.HOME / "granite-q4_k_m.gguf"
+    folder, path = fetch(GRANITE, None, no_progress, read_config), llamacpp.HOME / "granite-q4_k_m.gguf"
     text = (llamacpp.source() / "CONTRIBUTING.md").read_text()
     tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[:LENGTH]
     assert len(tokens) == LENGTH

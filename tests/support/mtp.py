@@ -39,8 +39,8 @@ import sys
 
 import numpy as np
 
-from outcrop.files.convert import writer
-from outcrop.files.gguf import ModelFile
+from outcrop.files.gguf import ModelFile, writer
+from outcrop.files.gguf.header import padded
 from support import llamacpp
 
 NAMES = ("qwen4exp", "qwen35moe")
@@ -130,7 +130,7 @@ def _write(path, file, metadata, names):
     path.parent.mkdir(parents=True, exist_ok=True)
     parts = [writer.header(metadata, [(name, file.tensors[name].shape, file.tensors[name].quant) for name in names])]
     parts += [_raw(file, name).tobytes() for name in names]
-    path.write_bytes(b"".join(part.ljust(writer.padded(len(part)), b"\0") for part in parts))
+    path.write_bytes(b"".join(part.ljust(padded(len(part)), b"\0") for part in parts))
 
 
 def reference(name, tokens, depth):

@@ -28,8 +28,8 @@ from outcrop.config import Config
 from outcrop.engine.request import Request
 from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
-from outcrop.files.head import attach
-from outcrop.files.locate import locate
+from outcrop.models.bundle import attach_mtp_head
+from outcrop.opening import locate
 
 if TYPE_CHECKING:
     from outcrop.chat.answer.grammar import Grammars
@@ -70,7 +70,7 @@ class Runtime:
         with ExitStack() as opened:
             self.file = file = ModelFile(locate(os.fspath(model), progress))
             opened.callback(file.close)
-            attach(file, config, progress)
+            attach_mtp_head(file, config, progress)
             with _naming(file.path):
                 self.tokenizer = Tokenizer(file.metadata)
             self.supervisor = Supervisor(file, config, progress, idle_unload, open_loop)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from outcrop.chat.encoder import PlainEncoder
-from outcrop.files.tokens import SPLITS
+from outcrop.files.gguf.tokens import SPLITS
 
 SPACE = "▁"  # SentencePiece writes a space so.
 

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from outcrop.chat import bpe
 from outcrop.chat.encoder import PIECE_OVERHEAD, PlainEncoder
 from outcrop.errors import ContextOverflowError, ModelError
-from outcrop.files.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
+from outcrop.files.gguf.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
+from outcrop.models.registry import true_split
 
 Tokens = NDArray[np.int32]
 # A segment is a piece of plain text and None, or a token's text (if it was given as text) and its id.
@@ -118,9 +119,7 @@ class Tokenizer:
             scores = {token: score for token, score, kind in rows if kind == NORMAL}
             unknown = self._tokens[self._kinds.index(UNKNOWN)] if UNKNOWN in self._kinds else None
             return partial(bpe.sentencepiece, scores=scores, unknown=unknown), True
-        name = keys.get("pre", "default")
-        if name == "refact" and architecture == "granitemoe":
-            name = "gpt-2"  # Converters give Granite this name, but its own tokenizer does not split off digits.
+        name = true_split(str(architecture), keys.get("pre", "default"))
         if name not in bpe.FAMILIES:
             raise ModelError(
                 f"It splits text by the rule {name!r}. Use a model with one of: {', '.join(bpe.FAMILIES)}."

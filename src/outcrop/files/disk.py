@@ -5,14 +5,13 @@ import shutil
 from pathlib import Path
 from typing import IO
 
+from outcrop import system
 from outcrop.errors import ModelError
-from outcrop.files import Progress
-
-__all__ = ["Progress"]
 
 
 def nearest(folder: Path) -> Path:
-    """The folder, or where it would be made."""
+    """The folder if it exists, and otherwise its closest ancestor that does."""
+    # Unlike `Path.exists`, this does not raise for a folder that may not be entered.
     return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
 
 
@@ -22,7 +21,9 @@ def is_snapshots(folder: Path) -> bool:
 
 
 def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
-    if (free := shutil.disk_usage(folder).free) < size:
+    """`variable` is the environment variable that moves the folder."""
+    free = shutil.disk_usage(folder).free
+    if free < size:
         raise ModelError(
             f"{purpose} needs {size / 1e9:,.2f} GB, and {folder} has {free / 1e9:,.2f} GB free. "
             f"Make room, or point {variable} at a larger disk."
@@ -30,7 +31,7 @@ def require_space(folder: Path, size: int, purpose: str, variable: str) -> None:
 
 
 def publish(file: IO[bytes], target: Path) -> None:
-    """Gives a finished file its name. Its bytes reach the disk first, so a power cut cannot leave half of it."""
-    file.flush()
-    os.fsync(file.fileno())
+    """Closes a finished file and gives it its name. Its bytes reach the disk first, so a power cut cannot halve it."""
+    system.sync(file)
+    file.close()
     Path(file.name).replace(target)

@@ -1,95 +1,127 @@
-"""From what a user calls a model to a GGUF file on this machine."""
+"""From what a user calls a model or an MTP head to its files on this machine."""
 
-import hashlib
 import os
-import shutil
+import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from outcrop import system
 from outcrop.errors import ModelError
-from outcrop.files import convert
-from outcrop.files.choose import REPO, gguf_models, may_be_head
-from outcrop.files.convert import checkpoint
-from outcrop.files.disk import Progress
+from outcrop.files import Progress
+from outcrop.files.disk import is_snapshots
 from outcrop.files.gguf import ModelFile, shard_names
-from outcrop.files.head import is_head, not_a_model
+from outcrop.files.names import gguf_heads, gguf_models, may_be_head
+
+ANY_GGUF = "*.[gG][gG][uU][fF]"
+ANY_MTP = "[mM][tT][pP]"
+HOW_TO_NAME = "Name a GGUF file, a folder or owner/repo[:quant]."
+_REPOSITORY = re.compile(r"(?:(?:https://)?(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 
 
-def locate(model: str | Path, progress: Progress | None = None) -> Path:
-    """A GGUF file for a file, a folder or `owner/repo[:quant]`, downloading and converting if it must."""
-    progress = progress or (lambda *_: None)
-    if not str(model).strip():
-        raise ModelError("No model was given. Name a GGUF file, a folder or owner/repo[:quant].")
-    try:
-        path = system.user_path(model)
-        if not path.exists():
-            if not (repo := repository(model)):
-                raise ModelError(f"{model} does not exist. Name a GGUF file, a folder or owner/repo[:quant].")
-            from outcrop.files.hub import fetch  # local models never load the hub's library
-
-            path = fetch(*repo, progress)
-            if path.is_dir():
-                return _converted(path, progress)
-        if path.is_dir():
-            return _in_folder(path, progress)
-        if may_be_head(f"{path.parent.name}/{path.name}") and is_head(path):
-            raise not_a_model(path)
-        return _converted(path.parent, progress) if path.suffix == ".safetensors" else path
-    except (OSError, RuntimeError) as error:  # the second is a loop of links
-        raise ModelError(f"Cannot open {model}: {error}. Check the path and its permissions.") from error
+class HubName(NamedTuple):
+    repo: str
+    quant: str | None
 
 
-def repository(model: str | Path) -> tuple[str, str | None] | None:
-    """The repository and the quant, if that is what the name means."""
-    repo = REPO.fullmatch(str(model))
-    if not repo or repo[1].endswith((".gguf", ".safetensors")) or os.path.exists(model):  # noqa: PTH110
+def hub_name(name: str | Path) -> HubName | None:
+    """The repository and the quant, if that is what the name means. A path that exists wins."""
+    match = _REPOSITORY.fullmatch(str(name))
+    # Unlike `Path.exists`, this does not raise for a name that is too long.
+    if not match or match[1].endswith((".gguf", ".safetensors")) or os.path.exists(name):  # noqa: PTH110
         return None
-    return repo[1], repo[2]
+    return HubName(match[1], match[2])
 
 
-def _in_folder(folder: Path, progress: Progress) -> Path:
-    for pattern in ("*", "*/*"):  # publishers give each large quant a folder of its own
-        names = [path.relative_to(folder).as_posix() for path in folder.glob(f"{pattern}.[gG][gG][uU][fF]")]
-        models = [name for name in gguf_models(names) if not is_head(folder / name)]
+def locate_model(name: str | Path, progress: Progress, check_config: Callable[[Path], object]) -> Path:
+    """A GGUF file or a folder of safetensors, for a file, a folder or `owner/repo[:quant]`, which it may download.
+
+    Before safetensors are downloaded, `check_config` is given their config.json, and may refuse the model.
+    """
+    if not str(name).strip():
+        raise ModelError(f"No model was given. {HOW_TO_NAME}")
+    path = system.user_path(name)
+    if not path.exists():
+        on_hub = hub_name(name)
+        if not on_hub:
+            raise ModelError(f"{name} does not exist. {HOW_TO_NAME}")
+        from outcrop.files.hub.repository import fetch
+
+        path = fetch(on_hub.repo, on_hub.quant, progress, check_config)
+        if path.is_dir():
+            return path
+    if path.is_dir():
+        return _model_in_folder(path)
+    if may_be_head(f"{path.parent.name}/{path.name}") and _is_readable_head(path):
+        raise head_is_no_model(path)
+    return path.parent if path.suffix == ".safetensors" else path
+
+
+def head_is_no_model(path: Path) -> ModelError:
+    return ModelError(f"{path} is an MTP head, not a model. Name the model's own file, and give this one to --mtp.")
+
+
+def _model_in_folder(folder: Path) -> Path:
+    for pattern in (ANY_GGUF, f"*/{ANY_GGUF}"):  # Publishers give each large quant a folder of its own.
+        names = [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
+        models = [name for name in gguf_models(names) if not _is_readable_head(folder / name)]
         if len(models) > 1:
             raise ModelError(f"{folder} holds several models. Name one of its files: {', '.join(models)}.")
-        if models:  # any shard that is there, so that opening it lists the ones that are not
+        if models:  # Any shard that is there will do, since opening it lists the ones that are not.
             return folder / next(name for name in shard_names(models[0]) if name in names)
         if (folder / "config.json").exists() and any(folder.glob("*.safetensors")):
-            return _converted(folder, progress)
+            return folder
     raise ModelError(f"{folder} holds no GGUF model, nor safetensors with a config.json. Name a model's own folder.")
 
 
-def _digest(*facts: object) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
-
-
-def _is_sound(path: Path) -> bool:
+def _is_readable_head(path: Path) -> bool:
     try:
         with ModelFile(path) as file:
-            return file.metadata.get("outcrop.conversion_version") == convert.VERSION
+            return file.is_mtp_head
     except ModelError:
         return False
 
 
-def _converted(folder: Path, progress: Progress) -> Path:
-    """The folder's conversion, kept under a name that changes whenever one of its sources does."""
-    sources = [folder / name for name in (*checkpoint.REQUIRED, *checkpoint.OPTIONAL)] + checkpoint.weight_files(folder)
-    state = _digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources if path.exists()])
-    store, origin = system.home() / "models", _digest(str(folder.resolve()))
-    target = store / f"{origin}-{state}" / f"{checkpoint.model_name(folder)}-Q8_0.gguf"
-    if _is_sound(target):
-        return target
-
-    from filelock import FileLock  # slow to import
-
+def locate_head(name: str, progress: Progress) -> Path:
+    """The GGUF file that a value of --mtp names, which it may download."""
+    path = system.user_path(name)
     try:
-        store.mkdir(parents=True, exist_ok=True)
-        with FileLock(store / f"{origin}.lock"):  # the kernel releases it when its holder dies
-            if not _is_sound(target):
-                for stale in store.glob(f"{origin}-*"):
-                    shutil.rmtree(stale)
-                convert.convert(folder, target, progress=progress)
+        if path.is_file():
+            return path
     except OSError as error:
-        raise ModelError(f"Cannot write to {store}: {error.strerror}. Point OUTCROP_HOME at another folder.") from error
-    return target
+        raise ModelError(f"Cannot open {name}: {error.strerror}. Check the path and its permissions.") from error
+    on_hub = hub_name(name)
+    if not on_hub:
+        raise ModelError(f"{name!r} is not a file. Give --mtp a head's GGUF file or owner/repo[:quant].")
+    from outcrop.files.hub.repository import fetch_head
+
+    return fetch_head(on_hub.repo, on_hub.quant, progress)
+
+
+def heads_beside(model: Path) -> list[Path]:
+    """Files that may be the model's MTP head, the best first. Links are not resolved, for the hub's cache's sake."""
+    model = model.absolute()
+    here = model.parent
+    places = [
+        (here, ANY_GGUF),
+        (here.parent, f"{ANY_MTP}[-_.]{ANY_GGUF}"),
+        (here, f"{ANY_MTP}/{ANY_GGUF}"),
+        (here.parent, f"{ANY_MTP}/{ANY_GGUF}"),
+    ]
+    # A head that was downloaded later than its model may lie under a newer commit.
+    places += [(folder, f"*/**/{ANY_GGUF}") for folder in here.parents[:2] if is_snapshots(folder)]
+    found: dict[str, Path] = {}
+    for folder, pattern in places:
+        for path in _listed(folder, pattern):
+            if path != model:
+                name = f"mtp/{path.name}" if path.parent.name.lower() == "mtp" else path.name
+                found.setdefault(name, path)
+    return [found[name] for name in gguf_heads(list(found), surely=False) if name in found]
+
+
+def _listed(folder: Path, pattern: str) -> list[Path]:
+    """A folder that may not be listed offers nothing."""
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []

@@ -1,23 +1,24 @@
 """Finds the file that describes a model's architecture."""
 
-from collections.abc import Callable
 from typing import Any
 
 from outcrop.errors import ModelError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.layout import Layout
+from outcrop.models.architecture import Architecture
 from outcrop.models.decoder import Decoder
 from outcrop.models.text import granitemoe, llama, qwen3moe, qwen4exp, qwen35moe
 
 Model = Decoder[Any]  # Outside `models`, the kind of residual does not matter.
 
-ARCHITECTURES: dict[str, Callable[[Layout], Model]] = {
-    "qwen4exp": qwen4exp.build,
-    "qwen35moe": qwen35moe.build,
-    "qwen3moe": qwen3moe.build,
-    "granitemoe": granitemoe.build,
-    "llama": llama.build,
-}
+_MODULES = (
+    qwen4exp,
+    qwen35moe,
+    qwen3moe,
+    granitemoe,
+    llama,
+)
+ARCHITECTURES: dict[str, Architecture] = {module.ARCHITECTURE.name: module.ARCHITECTURE for module in _MODULES}
 
 
 def check_architecture(file: ModelFile) -> None:
@@ -30,6 +31,13 @@ def check_architecture(file: ModelFile) -> None:
 
 def build(layout: Layout) -> Model:
     """Declares the model's tensors and state in the layout. A tensor that the model has no use for is an error."""
-    model = ARCHITECTURES[layout.file.architecture](layout)
+    model = ARCHITECTURES[layout.file.architecture].build(layout)
     layout.finish()
     return model
+
+
+def true_split(architecture: str, named: str) -> str:
+    """The rule by which the model's tokenizer really splits text, given the one that its file names."""
+    if architecture not in ARCHITECTURES:
+        return named
+    return ARCHITECTURES[architecture].true_splits.get(named, named)

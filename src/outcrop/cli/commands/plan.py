@@ -9,9 +9,8 @@ from outcrop.cli.loading import make_plan, plan_lines
 from outcrop.cli.terminal import bars, say
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
-from outcrop.files.locate import locate
-from outcrop.files.outline import outline
 from outcrop.memory.plan.report import as_json
+from outcrop.opening import locate, outline
 
 
 def main(args: Namespace) -> None:

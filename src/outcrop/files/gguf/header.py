@@ -10,7 +10,7 @@ import numpy as np
 
 from outcrop import system
 from outcrop.errors import ModelError
-from outcrop.files.quants import QUANTS, Quant
+from outcrop.files.gguf.quants import QUANTS, Quant
 
 # Far above any real model, and low enough that a damaged count costs neither time nor memory.
 MAX_HEADER = 256 << 20

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
@@ -19,24 +20,30 @@ from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
 from outcrop.errors import ModelError
-from outcrop.files.disk import Progress, publish, require_space
+from outcrop.files import Progress
+from outcrop.files.disk import publish, require_space
 
-MAX_RANGE = 8 << 30  # the hub does not serve a very large file in one response
-PAUSES = (0, 1, 2, 4, 8)  # seconds before each further try that follows one without progress
+MAX_RANGE = 8 << 30  # The hub does not serve a very large file in one response.
+RETRY_SECONDS = (0, 1, 2, 4, 8)  # The pauses between tries. They start again after a try that made progress.
+FINAL_STATUSES = (401, 403, 404)  # Trying again would not help.
+SHA256_DIGITS = 64
 
 
 @dataclass(frozen=True)
 class Remote:
+    """A file of a repository, and its place in the cache."""
+
     name: str
     url: str
     size: int
-    blob: Path  # named by its checksum, so a changed upload never resumes from the old one's bytes
+    blob: Path  # It is named by its checksum, so a changed upload never resumes from the old one's bytes.
 
     @property
     def partial(self) -> Path:
         return self.blob.with_suffix(".outcrop.incomplete")
 
     def missing(self) -> int:
+        """The bytes that are still to be fetched."""
         try:
             return max(self.size - self.partial.stat().st_size, 0)
         except FileNotFoundError:
@@ -58,8 +65,9 @@ def _explained(repo: str) -> Iterator[None]:
         raise ModelError(f"{repo} is not in the cache. Unset HF_HUB_OFFLINE to download it.") from error
     except (httpx.HTTPError, OSError, ValueError) as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"HTTP {status}" if status else error
         raise ModelError(
-            f"Cannot download {repo} from {constants.ENDPOINT}: {f'HTTP {status}' if status else error}. "
+            f"Cannot download {repo} from {constants.ENDPOINT}: {cause}. "
             "Check the name, the connection and the disk, and run again: what has arrived is kept."
         ) from error
 
@@ -69,11 +77,15 @@ def list_files(repo: str) -> tuple[str, list[str]]:
     with _explained(repo):
         info = HfApi().model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         names = [file.rfilename for file in info.siblings or []]
-        return _checksum(info.sha), [name for name in names if not {"", ".."} & set(name.split("/"))]
+        return _checksum(info.sha), [name for name in names if _stays_in_folder(name)]
+
+
+def _stays_in_folder(name: str) -> bool:
+    return all(part not in ("", "..") for part in name.split("/"))
 
 
 def _checksum(text: str | None) -> str:
-    if not text or not re.fullmatch(r"[\w-]{1,128}", text):  # it becomes a file's name
+    if not text or not re.fullmatch(r"[\w-]{1,128}", text):  # It becomes a file's name.
         raise ValueError("the server does not answer as a Hugging Face hub does")
     return text
 
@@ -86,16 +98,17 @@ def download(repo: str, commit: str, names: list[str], cache: Path, progress: Pr
         for folder in ("blobs", "refs"):
             (cache / folder).mkdir(parents=True, exist_ok=True)
         require_space(cache, sum(file.missing() for file in files), f"Downloading {repo}", "HF_HOME")
-        locks = cache.parent / ".locks" / cache.name  # the ones that huggingface_hub takes
+        locks = cache.parent / ".locks" / cache.name  # huggingface_hub takes the same locks.
         locks.mkdir(parents=True, exist_ok=True)
-        done, total = 0, sum(file.size for file in files)
+        total = sum(file.size for file in files)
+        done = 0
 
         def report(before: int, count: int) -> None:
             progress(f"Downloading {repo}", before + count, total)
 
         for file in files:
             with FileLock(locks / f"{file.blob.name}.lock"):
-                if not (snapshot / file.name).exists():  # another process may have been quicker
+                if not (snapshot / file.name).exists():  # Another process may have been quicker.
                     if not file.blob.exists():
                         _fetch(file, partial(report, done))
                     _link(file, snapshot / file.name)
@@ -117,7 +130,7 @@ def hollow_copy(repo: str, remote: Remote, length: int, path: Path) -> None:
             with _ranged(remote, 0, min(length, remote.size)) as response:
                 for data in response.iter_bytes():
                     file.write(data)
-                    if file.tell() > length:  # a mirror that ignores ranges
+                    if file.tell() > length:  # Some mirrors ignore ranges.
                         break
             file.truncate(remote.size)
 
@@ -143,56 +156,77 @@ def _describe(repo: str, commit: str, name: str, cache: Path) -> Remote:
 def _link(remote: Remote, link: Path) -> None:
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
+    depth = len(link.parent.relative_to(remote.blob.parents[1]).parts)
     try:
-        link.symlink_to("../" * (2 + remote.name.count("/")) + f"blobs/{remote.blob.name}")
-    except OSError:  # exFAT, common on external disks, has no links
+        link.symlink_to("../" * depth + f"blobs/{remote.blob.name}")
+    except OSError:  # exFAT, which is common on external disks, has no links.
         remote.blob.replace(link)
 
 
 def _fetch(remote: Remote, report: Callable[[int], None]) -> None:
     with remote.partial.open("a+b") as file:
         transfer = _Transfer(remote, file, report)
-        furthest, pauses = 0, iter(PAUSES)
-        while file.tell() < remote.size:
-            try:
-                transfer.request()
-            except (httpx.TransportError, errors.HfHubHTTPError) as error:
-                if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-                    raise
-                if file.tell() > furthest:
-                    furthest, pauses = file.tell(), iter(PAUSES)
-                if (pause := next(pauses, None)) is None:
-                    raise
-                time.sleep(pause)
-        # Large files are named by their SHA-256, and small ones by a Git id.
-        if file.tell() > remote.size or (len(remote.blob.name) == 64 and transfer.sha.hexdigest() != remote.blob.name):
+        transfer.complete()
+        if not transfer.is_sound():
+            file.close()
             remote.partial.unlink()
             raise ModelError(f"{remote.url} arrived damaged and was deleted. Run again to download it afresh.")
         publish(file, remote.blob)
 
 
 class _Transfer:
-    """Appends to a partial file, and keeps the checksum of all that it holds."""
+    """Appends to a partial file, which its caller owns. The checksum always covers all that the file holds.
+
+    One thread uses it, while it holds the blob's lock.
+    """
 
     def __init__(self, remote: Remote, file: IO[bytes], report: Callable[[int], None]) -> None:
-        self.remote, self.file, self.report, self.sha = remote, file, report, hashlib.sha256()
+        self._remote = remote
+        self._file = file
+        self._report = report
+        self._checksum = hashlib.sha256()
         file.seek(0)
         while data := file.read(1 << 20):
-            self.sha.update(data)
+            self._checksum.update(data)
             report(file.tell())
 
+    def complete(self) -> None:
+        """Requests the rest, and gives up only after several tries in a row that bring nothing new."""
+        furthest = 0
+        pauses = list(RETRY_SECONDS)
+        while self._file.tell() < self._remote.size:
+            try:
+                self.request()
+            except (httpx.TransportError, errors.HfHubHTTPError) as error:
+                if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in FINAL_STATUSES:
+                    raise
+                if self._file.tell() > furthest:
+                    furthest = self._file.tell()
+                    pauses = list(RETRY_SECONDS)
+                if not pauses:
+                    raise
+                time.sleep(pauses.pop(0))
+
     def request(self) -> None:
-        start = self.file.tell()
-        end = min(start + MAX_RANGE, self.remote.size)
-        with _ranged(self.remote, start, end) as response:
-            if response.status_code != 206:  # a mirror that ignores ranges sends the whole file
-                self.file.truncate(self.file.seek(0))
-                self.sha = hashlib.sha256()
+        start = self._file.tell()
+        end = min(start + MAX_RANGE, self._remote.size)
+        with _ranged(self._remote, start, end) as response:
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # A mirror that ignores ranges sends it all.
+                self._file.seek(0)
+                self._file.truncate()
+                self._checksum = hashlib.sha256()
             for data in response.iter_bytes():
-                self.file.write(data)
-                self.sha.update(data)
-                if self.file.tell() > self.remote.size:
+                self._file.write(data)
+                self._checksum.update(data)
+                if self._file.tell() > self._remote.size:
                     return
-                self.report(self.file.tell())
-        if self.file.tell() < end:
+                self._report(self._file.tell())
+        if self._file.tell() < end:
             raise httpx.ReadError("the response ended early")
+
+    def is_sound(self) -> bool:
+        """Large files are named by their SHA-256. Small ones are named by a Git id, so only their size is checked."""
+        if self._file.tell() != self._remote.size:
+            return False
+        name = self._remote.blob.name
+        return len(name) != SHA256_DIGITS or self._checksum.hexdigest() == name

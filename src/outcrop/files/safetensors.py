@@ -1,4 +1,4 @@
-"""Reads a transformers checkpoint: its JSON files and its safetensors weights."""
+"""Reads a model in the form that transformers saves: a folder of JSON files and safetensors weights."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from outcrop import system
 from outcrop.errors import ModelError
 from outcrop.files.disk import is_snapshots
 from outcrop.files.gguf.header import MAX_HEADER, check_not_placeholder, damaged, incomplete
@@ -27,6 +28,10 @@ OPTIONAL = (
     INDEX,
 )
 DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
+LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON table.
+
+Fields = dict[str, Any]
+"""A JSON object."""
 
 
 @contextmanager
@@ -40,7 +45,7 @@ def parsing(path: Path) -> Iterator[None]:
         raise ModelError(f"{path} is malformed ({error!s:.200}). Restore the model's original file.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Fields:
     """An optional file that is absent reads as empty."""
     if not path.is_file():
         if path.name in REQUIRED:
@@ -51,11 +56,11 @@ def read_json(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
     check_not_placeholder(path, data[:256])
     with parsing(path):
-        return {**json.loads(data)}  # given bytes, json finds the encoding and drops a byte order mark
+        return {**json.loads(data)}  # Given bytes, json finds the encoding and drops a byte order mark.
 
 
 @dataclass(frozen=True)
-class Stored:
+class SavedTensor:
     """A tensor in a safetensors file, seen as a list of rows. A vector has rows of one value."""
 
     name: str
@@ -75,15 +80,17 @@ class Stored:
     def read(self, rows: range) -> NDArray[Any]:
         values = np.empty((len(rows), self.width), DTYPES[self.dtype])
         start = self.offset + rows.start * self.width * values.itemsize
-        with self.path.open("rb") as file:
-            file.seek(start)
-            if file.readinto(values.data) < values.nbytes:
-                raise incomplete(self.path, self.path.stat().st_size, start + values.nbytes)
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32) if self.dtype == "BF16" else values
+        with system.File.open(self.path) as file:
+            if file.read_into(start, values.view(np.uint8)) < values.nbytes:
+                raise incomplete(self.path, file.size(), start + values.nbytes)
+        if self.dtype == "BF16":
+            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if index := read_json(folder / INDEX):
+    index = read_json(folder / INDEX)
+    if index:
         with parsing(folder / INDEX):
             return [folder / name for name in sorted(set(index["weight_map"].values()))]
     return [folder / name for name in weight_names([path.name for path in sorted(folder.glob("*.safetensors"))])]
@@ -96,37 +103,48 @@ def weight_names(names: list[str]) -> list[str]:
 
 def model_name(folder: Path) -> str:
     folder = folder.resolve()
-    return folder.parent.parent.name.split("--")[-1] if is_snapshots(folder.parent) else folder.name
+    if is_snapshots(folder.parent):  # The hub's cache has models--OWNER--NAME/snapshots/COMMIT.
+        return folder.parent.parent.name.split("--")[-1]
+    return folder.name
 
 
-def read_tensors(folder: Path) -> list[Stored]:
-    if not (paths := weight_files(folder)):
+def list_tensors(folder: Path) -> list[SavedTensor]:
+    paths = weight_files(folder)
+    if not paths:
         raise ModelError(f"{folder} has no model.safetensors. Download the whole model, in safetensors or GGUF form.")
-    if missing := [path.name for path in paths if not path.is_file()]:
+    missing = [path.name for path in paths if not path.is_file()]
+    if missing:
         raise ModelError(f"{folder} lacks {len(missing)} of its shards: {', '.join(missing[:8])}. Download them.")
-    return [tensor for path in paths for tensor in _read_table(path)]
+    return [tensor for path in paths for tensor in _tensors_in(path)]
 
 
-def _read_table(path: Path) -> Iterator[Stored]:
-    size = path.stat().st_size
-    with path.open("rb") as file, parsing(path):
-        start = file.read(256)
-        if start[8:9] != b"{":  # a real file starts with a length, whose first byte may be anything
+def _tensors_in(path: Path) -> list[SavedTensor]:
+    with system.File.open(path) as file, parsing(path):
+        size = file.size()
+        start = file.read(0, 256)
+        if not start.startswith(b"{", LENGTH_BYTES):  # A real file's first byte may be anything, even "<".
             check_not_placeholder(path, start)
-        base = 8 + int.from_bytes(start[:8], "little")
+        table_bytes = int.from_bytes(start[:LENGTH_BYTES], "little")
+        base = LENGTH_BYTES + table_bytes
         if base > MAX_HEADER:
             raise damaged(path, "it does not start as a safetensors file does")
         if base > size:
             raise incomplete(path, size, base)
-        file.seek(8)
-        table = {name: entry for name, entry in json.loads(file.read(base - 8)).items() if name != "__metadata__"}
-        if (end := base + max((entry["data_offsets"][1] for entry in table.values()), default=0)) > size:
+        table = json.loads(file.read(LENGTH_BYTES, table_bytes))
+        table.pop("__metadata__", None)
+        end = base + max((entry["data_offsets"][1] for entry in table.values()), default=0)
+        if end > size:
             raise incomplete(path, size, end)
-        for name, entry in table.items():
-            dtype, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            if dtype not in DTYPES:
-                raise ModelError(f"{path}: {name} has type {dtype}. Use the BF16, F16 or F32 model, or a GGUF of it.")
-            whole = all(type(number) is int and number > 0 for number in (*shape, first + 1))
-            if not whole or last - first != math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize:
-                raise damaged(path, f"the shape of {name} does not match its size")
-            yield Stored(name, dtype, shape, path, base + first)
+        return [_tensor(path, base, name, entry) for name, entry in table.items()]
+
+
+def _tensor(path: Path, base: int, name: str, entry: Fields) -> SavedTensor:
+    dtype = entry["dtype"]
+    if dtype not in DTYPES:
+        raise ModelError(f"{path}: {name} has type {dtype}. Use the BF16, F16 or F32 model, or a GGUF of it.")
+    shape = tuple(entry["shape"])
+    start, end = entry["data_offsets"]
+    sound = type(start) is int and start >= 0 and all(type(length) is int and length > 0 for length in shape)
+    if not sound or end - start != math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize:
+        raise damaged(path, f"the shape of {name} does not match its size")
+    return SavedTensor(name, dtype, shape, path, base + start)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Quant:
+    """A GGUF stores the type as `id`. Each `block` values take `size` bytes."""
+
     name: str
-    id: int  # as stored in a GGUF
-    block: int  # values per block
-    size: int  # bytes per block
+    id: int
+    block: int
+    size: int
 
     def nbytes(self, values: int) -> int:
         return values // self.block * self.size

@@ -1,0 +1,138 @@
+"""Finds `owner/repo[:quant]` in Hugging Face's cache, or else fetches the files that it needs.
+
+`download` is imported only where the cache does not suffice, since it brings the HTTP client.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from outcrop.errors import ModelError
+from outcrop.files import Progress, no_progress, safetensors
+from outcrop.files.gguf import ModelFile, shard_names
+from outcrop.files.names import choose, gguf_heads, gguf_models, matching
+
+log = logging.getLogger("outcrop")
+
+
+def cache_of(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def cached(repo: str, quant: str | None) -> Path | None:
+    """A complete copy, from the newest commit that has one. Without a quant, the only cached model will do."""
+    for snapshot, names in _snapshots(repo):
+        models = gguf_models(names)
+        found = matching(models, quant)
+        if len(found) == 1 and _has_all_shards(found[0], names):
+            return snapshot / found[0]
+        if not models and _converts_to(quant) and set(safetensors.REQUIRED) <= set(names):
+            weights = safetensors.weight_files(snapshot)
+            if weights and all(path.is_file() for path in weights):
+                return snapshot
+    return None
+
+
+def fetch(repo: str, quant: str | None, progress: Progress, check_config: Callable[[Path], object]) -> Path:
+    """The first GGUF file of the model, or the folder of a safetensors one, whose config.json is checked first."""
+    found = cached(repo, quant)
+    if found:
+        return found
+
+    from outcrop.files.hub.download import download, list_files
+
+    commit, names = list_files(repo)
+    cache = cache_of(repo)
+    snapshot = cache / "snapshots" / commit
+    if gguf_models(names):
+        shards = chosen_shards(repo, names, quant)
+        download(repo, commit, shards, cache, progress)
+        _offer_head(repo, commit, names, snapshot / shards[0])
+        return snapshot / shards[0]
+
+    weights = safetensors.weight_names(names)
+    if not weights or not set(safetensors.REQUIRED) <= set(names):
+        raise ModelError(
+            f"{repo} has no GGUF file, nor safetensors weights with {' and '.join(safetensors.REQUIRED)}. "
+            "Look for a GGUF upload of the model."
+        )
+    if not _converts_to(quant):
+        raise ModelError(
+            f"{repo} has no GGUF files to choose {quant} from. Leave out ':{quant}' to convert it to Q8_0."
+        )
+    # The weights come last: a model that cannot be converted is refused before them, and they mark the copy complete.
+    small_files = [name for name in (*safetensors.REQUIRED, *safetensors.OPTIONAL) if name in names]
+    download(repo, commit, small_files, cache, no_progress)
+    check_config(snapshot / "config.json")
+    if safetensors.INDEX in names:
+        weights = [path.name for path in safetensors.weight_files(snapshot) if path.name in names]
+    download(repo, commit, weights, cache, progress)
+    return snapshot
+
+
+def chosen_shards(repo: str, names: list[str], quant: str | None) -> list[str]:
+    shards = shard_names(choose(repo, gguf_models(names), quant))
+    missing = [name for name in shards if name not in names]
+    if missing:
+        raise ModelError(f"{repo} lacks the shard {missing[0]}. Choose another quant, or wait for its upload.")
+    return shards
+
+
+def fetch_head(repo: str, quant: str | None, progress: Progress) -> Path:
+    """The first file of the repository's smallest MTP head, or of its smallest one of that quant."""
+    for snapshot, names in _snapshots(repo):
+        head = _best_head(names, quant)
+        if head:
+            return snapshot / head
+
+    from outcrop.files.hub.download import download, list_files
+
+    commit, names = list_files(repo)
+    head = _best_head(names, quant)
+    if not head:
+        heads = ", ".join(gguf_heads(names))
+        remedy = f"Write {repo}:CHOICE, with one of {heads}" if heads else "Give --mtp another repository, or a file"
+        raise ModelError(f"{repo} has no {quant or 'separate'} MTP head. {remedy}.")
+    cache = cache_of(repo)
+    download(repo, commit, shard_names(head), cache, progress)
+    return cache / "snapshots" / commit / head
+
+
+def _best_head(names: list[str], quant: str | None) -> str | None:
+    heads = gguf_heads(names)
+    if quant:
+        heads = matching(heads, quant)
+    return next((head for head in heads if _has_all_shards(head, names)), None)
+
+
+def _offer_head(repo: str, commit: str, names: list[str], model: Path) -> None:
+    """Logs that the repository has an MTP head, if neither the model nor the cache has one."""
+    from outcrop.files.hub.download import describe
+
+    heads = gguf_heads(names)
+    if not heads or any(gguf_heads(cached_names) for _, cached_names in _snapshots(repo)):
+        return
+    with suppress(ModelError), ModelFile(model) as file:  # Whoever opens the model next reports its faults.
+        if not file.mtp_layers:
+            size = sum(shard.size for shard in describe(repo, commit, shard_names(heads[0]), cache_of(repo)))
+            log.info("%s has an MTP head for faster decoding (%.2f GB). --mtp %s downloads it.", repo, size / 1e9, repo)
+
+
+def _snapshots(repo: str) -> Iterator[tuple[Path, list[str]]]:
+    """Each cached commit and its files, the newest first."""
+    cache = cache_of(repo)
+    main = cache / "refs/main"
+    newest = main.read_text().strip() if main.is_file() else None
+    for snapshot in sorted(cache.glob("snapshots/*/"), key=lambda path: (path.name != newest, -path.stat().st_mtime)):
+        yield snapshot, [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+
+
+def _has_all_shards(first: str, names: list[str]) -> bool:
+    return set(shard_names(first)) <= set(names)
+
+
+def _converts_to(quant: str | None) -> bool:
+    return quant is None or quant.upper() == "Q8_0"

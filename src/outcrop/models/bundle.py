@@ -1,0 +1,143 @@
+"""Joins a separate MTP head to its model, which then looks as if the head had been in its own file."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.config import Config
+from outcrop.errors import ModelError
+from outcrop.files import Progress, no_progress
+from outcrop.files.gguf import ModelFile, Tensor
+from outcrop.files.locate import head_is_no_model, heads_beside, locate_head
+from outcrop.models.architecture import MtpFile
+from outcrop.models.registry import ARCHITECTURES
+
+log = logging.getLogger("outcrop")
+
+# Some files of heads hold copies of the model's embedding and output matrix, which are not used.
+COPIES = ("nextn.embed_tokens.", "nextn.shared_head_head.")
+# In any architecture, a head agrees with its model in the keys that start so, and may stack gate and up matrices.
+COMMON_SIZES = ("embedding_length", "expert_", "attention.head_count", "attention.key_length")
+COMMON_STACKED = {"_gate_up": ("_gate", "_up")}
+
+
+def attach_mtp_head(model: ModelFile, config: Config, progress: Progress | None = None) -> None:
+    """Joins the head that `config.mtp` names. Without that, a model that lacks a head takes one from beside it."""
+    if config.spec == 0:
+        return
+    if model.is_mtp_head:
+        raise head_is_no_model(model.path)
+    if config.mtp is not None:
+        with ModelFile(locate_head(config.mtp, progress or no_progress)) as head:
+            _join(model, head)
+    elif not model.mtp_layers and _mtp_file(model):
+        for path in heads_beside(model.path):
+            if _try_to_join(model, path):
+                return
+
+
+def _mtp_file(model: ModelFile) -> MtpFile | None:
+    architecture = ARCHITECTURES.get(model.architecture)
+    return architecture.mtp if architecture else None
+
+
+def _try_to_join(model: ModelFile, path: Path) -> bool:
+    try:
+        with ModelFile(path) as head:
+            if not head.is_mtp_head:  # It is a whole model, such as Model-MTP-Q8_0.gguf.
+                return False
+            _join(model, head)
+    except ModelError as error:
+        log.warning("Skipping an MTP head. %s", error)
+        return False
+    log.info("Using the MTP head %s", path)
+    return True
+
+
+def _join(model: ModelFile, head: ModelFile) -> None:
+    """Changes nothing unless the head suits the model."""
+
+    def refuse(problem: str) -> ModelError:
+        return ModelError(f"{head.path} does not suit {model.path.name}: {problem}. Use the head made for this model.")
+
+    if head.architecture != model.architecture:
+        raise refuse(f"it is for {head.architecture!r:.40} models")
+    expected = _mtp_file(model)
+    if not head.mtp_layers or not expected:
+        raise refuse("it holds no MTP head")
+    problem = _other_sizes(model, head, expected) or _other_tensors(model, head, expected)
+    if problem:
+        raise refuse(problem)
+
+    layers = model.layers
+    for number in range(layers, layers + model.mtp_layers):
+        for tensor in _tensors_of_layer(model, number).values():
+            del model.tensors[tensor.name]
+    own = [tensor for name, tensor in _tensors_of_layer(head, layers).items() if not name.startswith(COPIES)]
+    model.adopt(head, own)
+    model.metadata = {**model.metadata, **_keys_with_head(model, expected)}
+
+
+def _keys_with_head(model: ModelFile, expected: MtpFile) -> dict[str, object]:
+    """The keys that change. In those that have a value for each layer, the head takes the last attention layer's."""
+    prefix = f"{model.architecture}."
+    changes: dict[str, object] = {f"{prefix}block_count": model.layers + 1, f"{prefix}nextn_predict_layers": 1}
+    not_per_layer = tuple(prefix + start for start in ("rope.", *expected.left_out))
+    twin = _last_attention_layer(model)
+    for key, value in model.metadata.items():
+        may_be_per_layer = key.startswith(prefix) and not key.startswith(not_per_layer)
+        if may_be_per_layer and isinstance(value, np.ndarray) and len(value) == model.layers + model.mtp_layers:
+            changes[key] = np.append(value[: model.layers], value[twin])
+    return changes
+
+
+def _other_sizes(model: ModelFile, head: ModelFile, expected: MtpFile) -> str | None:
+    if head.layers != model.layers or not model.layers:
+        return f"it follows {head.layers} layers, and the model has {model.layers}"
+    sizes = tuple(f"{model.architecture}.{start}" for start in (*COMMON_SIZES, *expected.sizes))
+    for key, value in head.metadata.items():
+        wanted = model.metadata.get(key)
+        if key.startswith(sizes) and isinstance(value, int) and isinstance(wanted, int) and value != wanted:
+            return f"its {key} is {value}, not {wanted}"
+    tokens = head.metadata.get("tokenizer.ggml.tokens")
+    model_tokens = model.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, list) and isinstance(model_tokens, list) and len(tokens) != len(model_tokens):
+        return f"its vocabulary has {len(tokens):,} tokens, not {len(model_tokens):,}"
+    return None
+
+
+def _other_tensors(model: ModelFile, head: ModelFile, expected: MtpFile) -> str | None:
+    own = _tensors_of_layer(head, model.layers)
+    twin = _tensors_of_layer(model, _last_attention_layer(model))
+    needed = {name for name in _unstacked(twin, expected) if not name.startswith(expected.left_out)}
+    needed |= {f"nextn.{name}.weight" for name in expected.own_tensors}
+    missing = needed - _unstacked(own, expected)
+    if missing:
+        return f"it lacks blk.{model.layers}.{min(missing)}"
+    for name in sorted(own.keys() & twin.keys()):
+        if _squeezed(own[name]) != _squeezed(twin[name]):
+            return f"{own[name].name} has shape {own[name].shape}, not {twin[name].shape}"
+    return None
+
+
+def _last_attention_layer(model: ModelFile) -> int:
+    return max((i for i in range(model.layers) if f"blk.{i}.attn_output.weight" in model.tensors), default=0)
+
+
+def _tensors_of_layer(file: ModelFile, number: int) -> dict[str, Tensor]:
+    """They are under their names without the layer's prefix."""
+    prefix = f"blk.{number}."
+    return {name.removeprefix(prefix): tensor for name, tensor in file.tensors.items() if name.startswith(prefix)}
+
+
+def _unstacked(layer: dict[str, Tensor], expected: MtpFile) -> set[str]:
+    """The names that the layer's tensors would have if no matrices were stacked."""
+    names = set(layer)
+    for stacked, parts in {**expected.stacked, **COMMON_STACKED}.items():
+        names = {name.replace(stacked, part) for name in names for part in parts}
+    return names
+
+
+def _squeezed(tensor: Tensor) -> list[int]:
+    return [length for length in tensor.shape if length > 1]

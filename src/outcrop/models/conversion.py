@@ -1,0 +1,139 @@
+"""The terms in which an architecture says how its GGUF is made from the model that transformers saves.
+
+GGUF files have llama.cpp's names and row order. A tensor's *kind* is its GGUF name without the layer's prefix and
+without ".weight". The names of saved tensors leave out the same two parts.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop.errors import ModelError
+from outcrop.files.safetensors import Fields, SavedTensor
+
+SLICE_VALUES = 1 << 18  # So many values are read at a time, and stay in the processor's cache with their temporaries.
+
+Floats = NDArray[np.float32]
+Keys = dict[str, Any]
+"""GGUF metadata, without the architecture's prefix."""
+Runs = list[tuple[SavedTensor, range]]
+"""Saved rows, in their new order."""
+Slices = Iterable[Callable[[], Floats]]
+"""Independent jobs whose results, joined, are a tensor."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor of the GGUF file."""
+
+    name: str
+    shape: tuple[int, ...]
+    slices: Slices
+
+
+@dataclass(frozen=True)
+class Source:
+    """What is saved of one kind of tensor in one layer."""
+
+    config: Fields
+    prefix: str
+    kind: str
+    parts: Mapping[int | None, SavedTensor]
+    """Experts and shards are under their numbers. A tensor that is saved whole is under None."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.parts.keys() == {None}
+
+    @property
+    def first(self) -> SavedTensor:
+        return next(iter(self.parts.values()))
+
+    @property
+    def whole(self) -> SavedTensor:
+        if not self.is_whole:
+            raise mismatch(self.first.path, f"{self.first.name} is in parts")
+        return self.first
+
+    def numbered(self, count: int) -> list[SavedTensor]:
+        """The parts in order, of which there must be that many."""
+        if len(self.parts) != count or self.parts.keys() != set(range(count)):
+            found = f"it has {len(self.parts)} of the {count} tensors like {self.first.name}"
+            raise mismatch(self.first.path.parent, found)
+        return [self.parts[number] for number in range(count)]
+
+    def name(self, kind: str | None = None) -> str:
+        """The GGUF name of this kind of tensor, or of another in the same layer."""
+        return f"{self.prefix}{kind or self.kind}.weight"
+
+
+Transform = Callable[[Source], Iterable[Weight]]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What an architecture adds to the fields and names that all share, which are in `convert`."""
+
+    model_types: Mapping[str, Fields]
+    """Each `model_type` of config.json, with what transformers assumes for the fields that it leaves out."""
+    required: Fields = field(default_factory=dict)
+    """Fields for which GGUF has no key, so that any other value would silently give another model."""
+    keys: Callable[[Fields, bool], Keys] = lambda config, has_mtp: {}
+    """Gives its own metadata, from config.json and whether there is an MTP head."""
+    tensor_keys: Callable[[SavedTensor], Keys] = lambda saved: {}
+    """Gives the metadata that comes from a saved tensor."""
+    global_kinds: Mapping[str, str] = field(default_factory=dict)
+    """The kinds of its own tensors outside the layers, by their saved names."""
+    layer_kinds: Mapping[str, str | None] = field(default_factory=dict)
+    """The same for those in a layer or the MTP head. None marks a tensor that becomes metadata."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Saved names that stand for others."""
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
+    """By kind, for the tensors that are not copied as they are."""
+    rope_tensors: Mapping[str, Callable[[Fields], Weight]] = field(default_factory=dict)
+    """By `rope_type`, for the kinds of scaling that GGUF stores as a tensor."""
+
+
+def sizes(config: Fields, fields: Mapping[str, str]) -> Keys:
+    """Copies positive whole numbers. `fields` gives the field of config.json for each key."""
+    for name in fields.values():
+        if type(config[name]) is not int or not 0 < config[name] < 1 << 31:
+            raise ValueError(f"{name} must be a positive whole number")
+    return {key: config[name] for key, name in fields.items()}
+
+
+def mismatch(path: Path, why: str) -> ModelError:
+    return ModelError(f"{path} does not match its config.json: {why}. Download the whole model again.")
+
+
+def expect(saved: SavedTensor, condition: bool) -> None:
+    """The condition is on the tensor's shape."""
+    if not condition:
+        raise mismatch(saved.path, f"{saved.name} has shape {saved.shape}")
+
+
+def all_rows(*tensors: SavedTensor) -> Runs:
+    return [(saved, range(saved.rows)) for saved in tensors]
+
+
+def row_groups(saved: SavedTensor, order: Iterable[int], size: int, start: int = 0) -> Runs:
+    """Groups of `size` rows, which are numbered from row `start`, in that order."""
+    return [(saved, range(start + group * size, start + (group + 1) * size)) for group in order]
+
+
+def slices(runs: Runs, edit: Callable[[Floats], Floats] | None = None, group: int = 1) -> Slices:
+    """Reads the rows a few at a time. `edit` is given whole groups of `group` rows."""
+
+    def read(saved: SavedTensor, rows: range) -> Floats:
+        values = saved.read(rows).astype(np.float32, copy=False)
+        return edit(values) if edit else values
+
+    for saved, rows in runs:
+        step = max(SLICE_VALUES // saved.width // group, 1) * group
+        for start in range(0, len(rows), step):
+            yield partial(read, saved, rows[start : start + step])

@@ -1,0 +1,40 @@
+"""From what a user calls a model to its GGUF file: found or downloaded, and converted if need be."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from outcrop.convert.metadata import read_config
+from outcrop.convert.store import converted
+from outcrop.errors import ModelError
+from outcrop.files import Progress, no_progress
+from outcrop.files.gguf import ModelFile
+from outcrop.files.locate import hub_name, locate_model
+
+
+def locate(model: str | Path, progress: Progress | None = None) -> Path:
+    """A GGUF file for a file, a folder or `owner/repo[:quant]`, downloading and converting if it must."""
+    progress = progress or no_progress
+    try:
+        path = locate_model(model, progress, check_config=read_config)
+        return converted(path, progress) if path.is_dir() else path
+    except (OSError, RuntimeError) as error:  # pathlib raises RuntimeError for a loop of links.
+        raise ModelError(f"Cannot open {model}: {error}. Check the path and its permissions.") from error
+
+
+@contextmanager
+def outline(model: str) -> Iterator[ModelFile | None]:
+    """The model's headers alone, to plan with, if opening it would start a large download. Otherwise it is None."""
+    on_hub = hub_name(model)
+    if not on_hub:
+        yield None
+        return
+    from outcrop.files.hub.repository import cached
+
+    if cached(on_hub.repo, on_hub.quant):
+        yield None
+        return
+    from outcrop.files.hub.outline import outline as hub_outline
+
+    with hub_outline(on_hub.repo, on_hub.quant) as file:
+        yield file
