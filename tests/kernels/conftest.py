@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from outcrop.kernels import structs
+from outcrop.kernels.args import record
 from outcrop.kernels.constants import Constants
 from outcrop.kernels.cpu.pool import INSTRUCTIONS, Pool, instruction_sets
 from outcrop.kernels.matmul import Matmul, Routing
@@ -63,7 +64,7 @@ class Bench:
             end = int((chosen <= expert).sum())
             for first in range((chosen < expert).sum(), end, ops.emitter.job_tokens):
                 count = min(ops.emitter.job_tokens, end - first)
-                jobs.append(structs.Job(weights=weights, source=None, first=first, count=count).as_record())
+                jobs.append(record(structs.Job, weights=weights.address, source=0, first=first, count=count))
         all_jobs = np.zeros(512, structs.Job.dtype)
         all_jobs[: len(jobs)] = jobs
         routes = structs.Routes(

@@ -6,12 +6,14 @@ import runpy
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from outcrop.files.gguf import QUANTS
 from outcrop.kernels import args, structs, table
 from outcrop.kernels.capabilities import cpu_capabilities, cuda_capabilities
 from outcrop.kernels.constants import Constants, codebook_bytes
+from outcrop.kernels.cpu import pool
 from outcrop.kernels.cpu.backend import CpuBackend
 from outcrop.kernels.cuda import compiler
 from outcrop.kernels.cuda.backend import CudaBackend
@@ -59,7 +61,11 @@ def layout_assertions():
 
 
 def test_structs_have_the_layout_that_the_cpus_compiler_gives_them():
-    source = f'#include "cpu/types.h"\n#define OFFSET_OF __builtin_offsetof\n{layout_assertions()}'
+    source = f'#include "cpu/pool.cpp"\n#define OFFSET_OF __builtin_offsetof\n{layout_assertions()}'
+    for struct in (pool.Op, pool.Program):
+        source += f"static_assert(sizeof({struct.__name__}) == {ctypes.sizeof(struct)});\n"
+        for field, _ in struct._fields_:
+            source += f"static_assert(OFFSET_OF({struct.__name__}, {field}) == {getattr(struct, field).offset});\n"
     command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{SOURCES}", "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:2000]
@@ -95,6 +101,12 @@ def test_the_stub_describes_todays_structs():
 def test_a_forgotten_or_unknown_field_is_an_error(fields, named):
     with pytest.raises(TypeError, match=f"Copy are missing or unknown: {named}$"):
         structs.Copy(**fields)
+
+
+def test_a_record_has_the_bytes_of_its_struct_in_any_order_of_names():
+    fields = {"masked": 1, "top_k": 40, "key": 2**63 + 5, "min_p": 0.25, "adjusted": 3, "top_p": 0.5, "temperature": 2}
+    records = np.array([args.record(structs.Sampler, **fields)], structs.Sampler.dtype)
+    assert records.tobytes() == bytes(structs.Sampler(**fields))
 
 
 def test_a_kernel_refuses_other_arguments_and_formats():

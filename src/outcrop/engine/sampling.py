@@ -62,7 +62,9 @@ class Sampler:
             count = answered[token]
             penalty = options.presence_penalty + count * options.frequency_penalty if count else 0.0
             rows.append((token, self._biases.get(token, 0), options.repeat_penalty, penalty))
-        return np.array(rows, structs.Adjustment.dtype)
+        adjustments = np.empty(len(rows), structs.Adjustment.dtype)
+        adjustments[["token", "bias", "repeat", "penalty"]] = rows
+        return adjustments
 
     def draw(
         self, index: int, tokens: Sequence[int], ahead: Sequence[int], mask: NDArray[np.uint32] | None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from outcrop import system
 from outcrop.errors import ModelError
 from outcrop.kernels import structs, table
+from outcrop.kernels.args import constant, record
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.memory import Array
 from outcrop.kernels.table import Launch
@@ -18,7 +19,7 @@ from outcrop.threads import fixed_pool
 
 READERS = 8  # At least this many reads are in flight, however few cores there are.
 READS_PER_TASK = 4
-READ_SCRATCH_BYTES = (1 << 20) + 3 * 4096
+READ_SCRATCH_BYTES = constant("READ_SCRATCH_BYTES")
 NO_FILE = -1
 
 T = TypeVar("T")
@@ -59,14 +60,15 @@ class Disk:
         sources = []
         for tensor, offset_in_blob in layer.sources:
             shard = self._file.shard(tensor)
-            source = structs.Source(
+            source = record(
+                structs.Source,
                 offset=tensor.offset,
                 bytes=tensor.nbytes // layer.count,
                 at=offset_in_blob,
                 file=shard.fileno(),
                 direct=self._direct[shard].fileno() if shard in self._direct else NO_FILE,
             )
-            sources.append(source.as_record())
+            sources.append(source)
         return np.array(sources, structs.Source.dtype)
 
     def launch(

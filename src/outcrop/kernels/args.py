@@ -2,12 +2,16 @@
 
 import ctypes
 import re
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, cast
 
 import numpy as np
 
 from outcrop.kernels.memory import Array
+
+P = ParamSpec("P")
 
 _SOURCE = re.sub(r"//.*", "", (Path(__file__).parent / "common/args.h").read_text(encoding="utf-8"))
 _SCALARS: dict[str, type[Any]] = {
@@ -51,6 +55,7 @@ class Struct(ctypes.Structure):
 
     dtype: ClassVar[np.dtype[np.void]]
     _types: ClassVar[dict[str, type[Any]]]
+    _in_order: ClassVar[Any]  # It picks the fields' values from a dict.
 
     def __init__(self, **fields: object) -> None:
         if fields.keys() != self._types.keys():
@@ -75,9 +80,14 @@ class Struct(ctypes.Structure):
     def clone(self) -> Self:
         return type(self).from_buffer_copy(self)
 
-    def as_record(self) -> tuple[Any, ...]:
-        """The values of a flat struct, in the form that a numpy array of `dtype` takes."""
-        return tuple([getattr(self, name) for name in self._types])
+
+def record(struct: Callable[P, Struct], /, *_: P.args, **fields: P.kwargs) -> tuple[Any, ...]:
+    """Plain numbers, given by name, as an element for a numpy array of the struct's `dtype`.
+
+    It is several times faster than making the struct, which matters between steps.
+    """
+    values: tuple[Any, ...] = cast(type[Struct], struct)._in_order(fields)
+    return values
 
 
 def struct_classes() -> dict[str, type[Struct]]:
@@ -88,6 +98,7 @@ def struct_classes() -> dict[str, type[Struct]]:
             field.name: types[field.kind] * field.length if field.length else types[field.kind] for field in fields
         }
         made: type[Struct] = type(name, (Struct,), {"_fields_": list(field_types.items()), "_types": field_types})
+        made._in_order = itemgetter(*field_types)
         made.dtype = np.dtype(made)
         types[name] = made
         classes[name] = made

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
+from outcrop.kernels.args import constant
 from outcrop.kernels.capabilities import Capabilities
 from outcrop.kernels.constants import Constants
 from outcrop.kernels.matmul import Matmul
@@ -18,9 +19,9 @@ MAX_THREADS = 1024
 FLOAT_BYTES = 4
 
 _COPY_BYTES_PER_TEAM = 16384
-_INDEX_PICKS_BYTES = 4112
-_DISPATCH_FIXED_BYTES = 64
-_DISPATCH_EXPERT_BYTES = 52
+_INDEX_PICKS_BYTES = constant("INDEX_PICKS_BYTES")
+_DISPATCH_FIXED_BYTES = constant("DISPATCH_FIXED_BYTES")
+_DISPATCH_EXPERT_BYTES = constant("DISPATCH_EXPERT_BYTES")
 
 
 @dataclass(frozen=True)

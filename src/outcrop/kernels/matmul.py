@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from outcrop.kernels import structs
+from outcrop.kernels.args import constant
 from outcrop.kernels.constants import Constants
 from outcrop.kernels.memory import Array, Linear, Matrix
 from outcrop.kernels.specs import Activation
 
 GROUP = 32  # Inputs are rounded to int8, and weights are decoded, in groups of this many columns.
-MIXED_STREAMS = 4  # A matmul can end in a hyper-connection's mix only for this many streams.
+MIXED_STREAMS = constant("HYPER_STREAMS")  # A matmul can end in a hyper-connection's mix only for this many streams.
 
 
 @dataclass(frozen=True)

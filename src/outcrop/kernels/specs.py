@@ -96,7 +96,7 @@ class KvCache:
 
 
 def cached_bytes(quant: Quant, head_dim: int) -> int:
-    """The size of one token's key and value for one head. It is the stride of `KvEntry` in common/attention.h."""
+    """The size of one token's key and value for one head. It is the stride of `KvEntry` in common/kv_cache.h."""
     values = 2 * head_dim
     if quant.block == 1:
         return quant.nbytes(values)

@@ -331,7 +331,7 @@ class Route(_Struct):
     top_k: int
 
 class CacheState(_Struct):
-    slots: int
+    frames: int
     frozen: int
 
 class Read(_Struct):
@@ -339,19 +339,19 @@ class Read(_Struct):
     expert: int
 
 class Tiers(_Struct):
-    slots: _Pointer
+    frames: _Pointer
     stage: _Pointer
     ram: _Pointer
     transit: _Pointer
-    slot_of: _Pointer
+    frame_of: _Pointer
     ram_of: _Pointer
     heat: _Pointer
     prefetched: _Pointer
     bytes: int
-    slot_stride: int
-    stage_slots: int
-    ram_slots: int
-    transit_slots: int
+    frame_stride: int
+    stage_frames: int
+    ram_frames: int
+    transit_frames: int
     layer: int
     layers: int
     cached: int

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.kernels import structs
+from outcrop.kernels.args import record
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
 from outcrop.kernels.emitter import Emitter
@@ -158,7 +159,8 @@ class StepBuffers:
         state_in, state_out = memory.slots
         if position == 0:
             state_in = -1
-        row = structs.Row(
+        row = record(
+            structs.Row,
             position=position,
             sequence=sequence,
             first=first_row,
@@ -166,7 +168,7 @@ class StepBuffers:
             state_in=state_in,
             state_out=state_out,
             mark=0,
-        ).as_record()
+        )
         views["sequences"][sequence] = row
         if item.count == 1:
             views["rows"][first_row] = row
@@ -184,7 +186,8 @@ class StepBuffers:
         adjusted = 0 if spec.adjustments is None else len(spec.adjustments)
         views["sampled_rows"][sample] = row
         key, temperature, top_p, min_p, top_k = spec.sampler
-        views["samplers"][sample] = structs.Sampler(
+        views["samplers"][sample] = record(
+            structs.Sampler,
             key=key,
             temperature=temperature,
             top_p=top_p,
@@ -192,7 +195,7 @@ class StepBuffers:
             top_k=top_k,
             adjusted=adjusted,
             masked=spec.mask is not None,
-        ).as_record()
+        )
         if adjusted:
             views["adjustments"][sample, :adjusted] = spec.adjustments
         if spec.mask is not None:
@@ -201,16 +204,16 @@ class StepBuffers:
             words[len(spec.mask) :] = 0
 
     def write_cache_state(self, slots_in_service: int, freeze_experts: bool) -> None:
-        self._views["cache_state"][0] = structs.CacheState(slots=slots_in_service, frozen=freeze_experts).as_record()
+        self._views["cache_state"][0] = record(structs.CacheState, frames=slots_in_service, frozen=freeze_experts)
 
     def write_staged_experts(self, addresses: NDArray[np.int64]) -> None:
         self._views["prefetched"][:] = addresses
 
     def write_parking(self, parked: int, residual: int, nbytes: int) -> None:
         """A window's layer starts by copying its residuals from the address `parked`, and ends by copying them back."""
-        unpark = structs.Copy(source=parked, target=residual, bytes=nbytes)
-        park = structs.Copy(source=residual, target=parked, bytes=nbytes)
-        self._views["parking"][:] = [unpark.as_record(), park.as_record()]
+        unpark = record(structs.Copy, source=parked, target=residual, bytes=nbytes)
+        park = record(structs.Copy, source=residual, target=parked, bytes=nbytes)
+        self._views["parking"][:] = [unpark, park]
 
     def tokens(self, samples: int) -> list[int]:
         tokens: list[int] = self._views["tokens"][:samples].tolist()

@@ -131,7 +131,7 @@ struct Delta {
     Batch batch;
     View qkv;  // All query heads, then all key heads, then all value heads. Queries and keys have length 1.
     View beta, alpha, out;
-    View state;                // [slot, value head, value, key]
+    View state;                // [state buffer, value head, value, key]
     const float *rate, *bias;  // Per value head; see log_decay().
     int key_heads, value_heads, key_dim, value_dim;
 };
@@ -343,7 +343,7 @@ struct Route {
 };
 
 struct CacheState {  // The experts' cache in VRAM, during one step.
-    int slots;       // Frames in service, over all layers. The rest are lent.
+    int frames;      // Frames in service, over all layers. The rest are lent.
     int frozen;      // No expert may change its place.
 };
 
@@ -354,13 +354,13 @@ struct Read {
 
 // Where one layer's experts are.
 struct Tiers {
-    u8 *slots, *stage;      // In VRAM: the cache, and room for a long step's misses.
-    u8 *ram, *transit;      // In RAM: the cache, and room for experts that only pass through from the disk.
-    int *slot_of, *ram_of;  // Per expert: its frame in each cache, or -1.
-    float* heat;            // Per expert: a count of its uses that decays.
-    const i64* prefetched;  // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
-    i64 bytes, slot_stride;
-    int stage_slots, ram_slots, transit_slots;
+    u8 *frames, *stage;      // In VRAM: the cache, and room for a long step's misses.
+    u8 *ram, *transit;       // In RAM: the cache, and room for experts that only pass through from the disk.
+    int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1.
+    float* heat;             // Per expert: a count of its uses that decays.
+    const i64* prefetched;   // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
+    i64 bytes, frame_stride;
+    int stage_frames, ram_frames, transit_frames;
     int layer, layers;
     int cached;  // This layer has frames in VRAM.
     int pinned;  // The GPU can read this layer's RAM.

@@ -82,7 +82,7 @@ struct Dispatcher {
         CacheState cache = *a.cache_state;
         frozen = cache.frozen;
         // The frames in service are dealt to the layers in turn.
-        live_frames = tiers.cached ? (cache.slots + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
+        live_frames = tiers.cached ? (cache.frames + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
         counter = (int*)shared;
         ram_address = (u8**)(counter + COUNTERS);
         uses = (int*)(ram_address + experts);
@@ -101,7 +101,7 @@ struct Dispatcher {
     // Adds to a counter, and returns what it was before.
     FN int count(Counter which, int n = 1) { return atomic_add(counter + which, n); }
 
-    FN u8* frame_address(int f) const { return tiers.slots + f * tiers.slot_stride; }
+    FN u8* frame_address(int f) const { return tiers.frames + f * tiers.frame_stride; }
     FN int ranked_miss(int i) const { return missed[best[i]]; }
     FN float cpu_work(int e) const { return 1 + EXTRA_ROW * (uses[e] - 1); }
 
@@ -127,11 +127,11 @@ struct Dispatcher {
         FEW(i, COUNTERS) counter[i] = 0;
         FEW(e, experts) {
             uses[e] = 0;
-            frame[e] = tiers.slot_of[e];
+            frame[e] = tiers.frame_of[e];
             ram_frame[e] = tiers.ram_of[e];
             heat[e] = tiers.heat[e];
             bool lent = frame[e] >= live_frames;
-            if (lent) frame[e] = tiers.slot_of[e] = -1;
+            if (lent) frame[e] = tiers.frame_of[e] = -1;
         }
     }
 
@@ -177,7 +177,7 @@ struct Dispatcher {
     // Finds RAM for the experts that must come from the disk. Those of a long step only pass through, or they would
     // flush the cache.
     FN void plan_reads() {
-        int frames = a.short_step && !frozen ? tiers.ram_slots : 0;
+        int frames = a.short_step && !frozen ? tiers.ram_frames : 0;
         rank_frames(frames, counter[READS], ram_frame, [&](int e) {
             // Copies of what VRAM holds are evicted first. Of those, the last to go are of the frames that get lent.
             if (frame[e] >= 0) return (float)(frame[e] - experts);
@@ -192,7 +192,7 @@ struct Dispatcher {
                 ram_address[e] = tiers.ram + f * tiers.bytes;
             } else {
                 int place = count(IN_TRANSIT);  // If there is no such place, account() fails the step.
-                ram_address[e] = tiers.transit + (place < tiers.transit_slots ? place : 0) * tiers.bytes;
+                ram_address[e] = tiers.transit + (place < tiers.transit_frames ? place : 0) * tiers.bytes;
             }
             a.reads[i] = Read{ram_address[e], e};
         }
@@ -230,7 +230,7 @@ struct Dispatcher {
         int f = i < live_frames && !frozen ? coldest[i] : -1;
         int victim = f < 0 ? -1 : owner[f];
         int jobs = ceil_div(uses[e], a.job_tokens);
-        bool staged = i < tiers.stage_slots;
+        bool staged = i < tiers.stage_frames;
         bool swap = victim >= 0 && ram_frame[victim] < 0 && ram_frame[e] >= 0;
 
         // In a short step an expert from RAM's cache takes any frame that is not in use. Others must be the hotter.
@@ -238,8 +238,8 @@ struct Dispatcher {
         // Only a matmul can swap, and a second job would swap the two back.
         keep &= swap ? a.short_step && jobs == 1 : a.short_step || staged;
         if (keep) {
-            tiers.slot_of[e] = f;
-            if (victim >= 0) tiers.slot_of[victim] = -1;
+            tiers.frame_of[e] = f;
+            if (victim >= 0) tiers.frame_of[victim] = -1;
             if (swap) {
                 tiers.ram_of[victim] = ram_frame[e];
                 tiers.ram_of[e] = -1;
@@ -322,7 +322,7 @@ struct Dispatcher {
         if (totals.posted) totals.ticket++;
         // A plan without room for transit has recorded no reads at all, so then any read is one too many.
         int transit_needed = max(counter[IN_TRANSIT], min(counter[READS], 1));
-        totals.failed |= transit_needed > tiers.transit_slots;
+        totals.failed |= transit_needed > tiers.transit_frames;
         totals.started = totals.arrived = now_ns();
         *a.lanes = totals;
         a.local.job_count() = counter[JOBS];

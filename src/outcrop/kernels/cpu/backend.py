@@ -2,15 +2,16 @@
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
+from outcrop.kernels.args import constant
 from outcrop.kernels.backend import Backend
 from outcrop.kernels.emitter import FLOAT_BYTES, Emitter
 from outcrop.kernels.matmul import GROUP, Matmul
 from outcrop.kernels.memory import SLACK, Array, ceil_div
 
-INT8_GROUP_BYTES = 44
+INT8_GROUP_BYTES = constant("CPU_INPUT_GROUP_BYTES")
 FLOAT_GROUP_BYTES = GROUP * FLOAT_BYTES
-TILE_ROWS = 16
-TILE_TOKENS = 128
+TILE_ROWS = constant("CPU_TILE_ROWS")
+TILE_TOKENS = constant("CPU_TILE_TOKENS")
 VECTOR_FLOATS = 16
 
 # With several teams for each thread, one that is held up delays the others little.

@@ -19,14 +19,14 @@ from outcrop.kernels.table import Launch
 INSTRUCTIONS = ("portable", "AVX2", "AVX-512 VNNI")
 
 
-class _Op(ctypes.Structure):
-    """It mirrors `Op` in pool.cpp, as `_Program` mirrors `Program`."""
+class Op(ctypes.Structure):
+    """This and `Program` mirror the structs of pool.cpp. A test compares their layouts."""
 
     _fields_ = (("kernel", c_void_p), ("args", c_void_p), ("width", c_int), ("height", c_int), ("shared", c_int64))
 
 
-class _Program(ctypes.Structure):
-    _fields_ = (("ops", ctypes.POINTER(_Op)), ("count", c_int))
+class Program(ctypes.Structure):
+    _fields_ = (("ops", ctypes.POINTER(Op)), ("count", c_int))
 
 
 @cache
@@ -67,7 +67,7 @@ class Pool(Device):
         self.name = f"CPU ({self.instructions})"
         self._pool: c_void_p | None = c_void_p(_library().pool_start(threads))
         self._held: list[object] = []
-        self._started: list[_Program] = []
+        self._started: list[Program] = []
         self._expects_requests = False
 
     def memory(self) -> Vram:
@@ -105,9 +105,9 @@ class Pool(Device):
     def wait_for_fetches(self) -> None:
         """A fetch is complete when it returns."""
 
-    def _op(self, launch: Launch) -> _Op:
+    def _op(self, launch: Launch) -> Op:
         width, height = (*launch.grid, 1)[:2]
-        return _Op(
+        return Op(
             kernel=_kernel(self.instructions, launch.function),
             args=ctypes.addressof(launch.args),
             width=width,
@@ -122,8 +122,8 @@ class Pool(Device):
     def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
         prepared = []
         for launches in programs:
-            ops = (_Op * len(launches))(*map(self._op, launches))
-            prepared.append(_Program(ops=ops, count=len(launches)))
+            ops = (Op * len(launches))(*map(self._op, launches))
+            prepared.append(Program(ops=ops, count=len(launches)))
         self._held.append((programs, prepared))
         return prepared
 
@@ -138,7 +138,7 @@ class Pool(Device):
 
     def serve(self, mailbox: int, programs: Sequence[Sequence[Launch]]) -> None:
         """From now on, runs the program that the GPU names in the mailbox, while `expect_requests` is on."""
-        table = (_Program * len(programs))(*self.prepare(programs))
+        table = (Program * len(programs))(*self.prepare(programs))
         _library().pool_serve(self._pool, c_void_p(mailbox), table, len(programs))
 
     def expect_requests(self, expected: bool) -> None:
