@@ -32,7 +32,7 @@ def main(model, *options):
     sampled = given.pop("sampled", None)
     with engine(model, **given) as loop:
         answer(loop, ids(loop, 1000, 256), 64)  # This warms the clocks, and times the lanes.
-        result = {"options": " ".join(options), "slots": loop.loaded.plan.cache_slots} | measure(loop)
+        result = {"options": " ".join(options), "slots": loop.loaded.plan.cache_frames} | measure(loop)
         result["prefill_4k_tps"] = 4096e3 / answer(loop, ids(loop, 50000, 4096), 1).timings.prompt_ms
         show(result | {"drift": drift(loop)})
         if sampled:

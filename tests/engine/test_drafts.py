@@ -100,7 +100,7 @@ def test_the_head_against_its_formulas(name, window):
         talk = Talk(runner, tokens)
         talk.window(45) if window else [talk.step(15) for _ in range(3)]
         talk.step(1), talk.step(3)
-        slots = [talk.memory.slots[0], *runner.layout.draft_slots]
+        slots = [talk.memory.slots[0], *runner.layout.capacity.draft_states]
         for depth in range(3):
             memory = SequenceMemory(slots[depth : depth + 2], talk.memory.pages, 49 + depth)
             result = runner.run(DraftStep([BatchItem(tokens, memory, 1, [SampleSpec()], drafts=drafts)]))
@@ -150,7 +150,11 @@ def test_a_head_with_larger_experts_than_the_models_on_the_disk(tmp_path, window
     path, options = copy.write(tmp_path / "m.gguf"), {"prefill": 8, "prefill_window": window, "parallel": 1}
     found, scheduler = drafted(path, resident_budget_gib=0.0012, **options)
     plan = scheduler.loaded.plan
-    assert plan.ssd_slots > 40 and plan.window_tokens == window and plan.needs.expert_sizes[-1] > 3 * plan.needs.largest
+    assert (
+        plan.ssd_frames > 40
+        and plan.window_tokens == window
+        and plan.needs.expert_sizes[-1] > 3 * plan.needs.largest_expert
+    )
     assert 0 < found.timings.draft_n_accepted == drafted(path, **options)[0].timings.draft_n_accepted
 
 

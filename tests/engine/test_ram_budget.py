@@ -15,7 +15,7 @@ with Engine(sys.argv[1], device="cpu", deterministic=True, max_context=1024, pre
     *chunks, last = engine.generate("Granite, basalt and slate are rocks. " * 15, temperature=0, max_tokens=8)
     print(json.dumps({
         "text": "".join(chunk.text for chunk in chunks), "peak": 1024 * system._status("status", "VmHWM:"),
-        "planned": plan.ram, "on_disk": plan.needs.slot_bytes(plan.ssd_slots), **vars(last.timings),
+        "planned": plan.ram, "on_disk": plan.needs.frame_bytes(plan.ssd_frames), **vars(last.timings),
     }))
 """
 

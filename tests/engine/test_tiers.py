@@ -39,20 +39,22 @@ def planned(gpu, monkeypatch):
             cached, kept = (slots, slots - lent) if device == "cuda" else (0, 0)
             base, stage_bytes = (
                 max(bucket.buffers for bucket in made.buckets),
-                stage * needs.largest * (device == "cuda"),
+                stage * needs.largest_expert * (device == "cuda"),
             )
-            window = Window(96, base + EXPERTS * needs.largest, stages, stage_bytes, in_ram)
+            window = Window(96, base + EXPERTS * needs.largest_expert, stages, stage_bytes, in_ram)
             buckets = [replace(b, slots=cached if b.rows <= 32 else kept) for b in made.buckets]
             absent = -(-unbacked // LAYERS) - kept // LAYERS
             transit = Transit(3 * absent, absent, 2) if unbacked > kept else Transit()
-            arena = (needs.slot_bytes(kept) + window.loan(needs, 96) + needs.between(kept, cached)) // 256 * 256 + 256
+            arena = (
+                needs.frame_bytes(kept) + window.loan(needs, 96) + needs.bytes_between(kept, cached)
+            ) // 256 * 256 + 256
             made = replace(made, arena=arena, buckets=tuple(buckets), window=window, unbacked=unbacked, transit=transit)
             monkeypatch.setattr(type(made), "window_slots", lambda *_: kept)
             return made
 
         monkeypatch.setattr("outcrop.runner.load.make_plan", plan)
         with running(tiny_file(NAME), prefill=40, device=device, **{"pcie_frac": 0.75} | options) as runner:
-            runner.blob = runner.plan.needs.largest
+            runner.blob = runner.plan.needs.largest_expert
             yield runner
 
     return run
@@ -180,7 +182,7 @@ def test_ram_that_covers_the_complement_and_the_loan_never_reads_the_disk(planne
 @pytest.mark.parametrize(("device", "unbacked"), [("cuda", 27), ("cuda", 45), ("cuda", ALL), ("cpu", 30), ("cpu", ALL)])
 def test_the_rest_comes_from_the_disk(planned, device, unbacked):
     with planned(device, unbacked=unbacked, deterministic=unbacked == 45) as runner:
-        talk, kept = Talk(runner, TOKENS), runner.plan.kept_slots
+        talk, kept = Talk(runner, TOKENS), runner.plan.kept_frames
         with counting(runner) as moved:
             agree(talk.window(45), 45)
         assert moved["disk"] == unbacked - kept

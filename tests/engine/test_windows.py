@@ -123,7 +123,7 @@ def test_a_window_finds_each_layers_experts_among_dense_layers(monkeypatch, tmp_
         budget = 0.7 * runner.plan.ram_experts / GIB
     with running(path, resident_budget_gib=budget, **options) as runner:
         assert Talk(runner, TOKENS).window(40).tobytes() == expected.tobytes()
-        assert runner.total_cost.disk_bytes == runner.plan.needs.slot_bytes(runner.plan.ssd_slots) > 0
+        assert runner.total_cost.disk_bytes == runner.plan.needs.frame_bytes(runner.plan.ssd_frames) > 0
 
 
 def test_each_window_reads_the_experts_on_the_disk_once(caplog):
@@ -136,7 +136,7 @@ def test_each_window_reads_the_experts_on_the_disk_once(caplog):
         assert answer.tokens == expected
         direct = scheduler.loaded.disk.bypasses_page_cache and system.bytes_read()
     t = timings(answer)
-    assert t.expert_disk_bytes == 2 * plan.needs.slot_bytes(plan.ssd_slots) > 0
+    assert t.expert_disk_bytes == 2 * plan.needs.frame_bytes(plan.ssd_frames) > 0
     assert not direct or t.expert_disk_bytes <= t.os_read_bytes < 1.5 * t.expert_disk_bytes
     assert (t.expert_pcie_bytes, t.expert_refill_bytes, t.prompt_gpu_ms, t.expert_hit_rate) == (0, 0, 0, None)
     assert t.prompt_transfer_ms > 0 < t.prompt_cpu_ms and t.prompt_transfer_ms + t.prompt_cpu_ms <= t.prompt_ms
@@ -161,20 +161,20 @@ def lending(gpu):
     options = {"device": "cuda", "prefill": 40, "prefill_window": 96, "parallel": 1}
     with serving(MODEL, expert_cache=48, **options) as scheduler:
         plan = scheduler.loaded.plan
-    return options | {"vram_budget_gib": (plan.vram - plan.needs.slot_bytes(40)) / GIB}
+    return options | {"vram_budget_gib": (plan.vram - plan.needs.frame_bytes(40)) / GIB}
 
 
 def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
     with serving(MODEL, **lending) as scheduler:
         runner, plan, prompt = scheduler.runner, scheduler.loaded.plan, TOKENS[:50]
-        kept = plan.window_slots(50)
+        kept = plan.window_frames(50)
         answer = Answer(scheduler, greedy(prompt, 1), Token)
-        assert scheduler.loaded.loans.refill_bytes == 0 and scheduler.loaded.loans.frames == kept < plan.cache_slots
+        assert scheduler.loaded.loans.refill_bytes == 0 and scheduler.loaded.loans.frames == kept < plan.cache_frames
         answer.resume.set()
         assert answer.tokens == alone(greedy(prompt, 1))
-        eventually(lambda: runner.frames_in_service == plan.cache_slots)
+        eventually(lambda: runner.frames_in_service == plan.cache_frames)
         assert timings(answer).expert_refill_bytes == scheduler.loaded.loans.refill_bytes > 0
-        assert timings(answer).expert_pcie_bytes == plan.needs.between(kept, plan.needs.all_slots)
+        assert timings(answer).expert_pcie_bytes == plan.needs.bytes_between(kept, plan.needs.all_frames)
         short = timings(Answer(scheduler, greedy(TOKENS[:3], 2)))
         assert short.expert_refill_bytes == 0 < short.expert_hit_rate
 

@@ -87,8 +87,10 @@ def case(seed):
     hardware = Hardware(GPU, ram, rng.choice([1, 8, 32]), int(vram * GIB), 300 * MIB, device == "imagined", 90 * MIB)
     if device != "cpu" and layers and seed % 3 == 0:  # budgets at the edges that chance would miss
         free = arrange(model.needs(config), hardware, replace(config, resident_budget_gib=None))
-        lacking = free.needs.between(free.cache_slots, free.needs.all_slots) + experts * size * rng.uniform(0, 2)
-        bare = free.vram - free.needs.slot_bytes(free.cache_slots) - rng.choice([0, 40 * MIB])
+        lacking = free.needs.bytes_between(free.cache_frames, free.needs.all_frames) + experts * size * rng.uniform(
+            0, 2
+        )
+        bare = free.vram - free.needs.frame_bytes(free.cache_frames) - rng.choice([0, 40 * MIB])
         edge = {"resident_budget_gib": lacking / GIB} if seed % 12 else {"vram_budget_gib": bare / GIB}
         config = replace(config, **edge)
     return model, hardware, config, planned(model, hardware, config)
@@ -141,7 +143,7 @@ def test_every_budget_and_option_is_kept_unless_a_warning_says_otherwise():
     for seed in SEEDS:
         _, _, config, plan = case(seed)
         assert kinds(plan) == faults(plan, config).keys(), seed
-        assert config.expert_cache is None or plan.cache_slots <= config.expert_cache, seed
+        assert config.expert_cache is None or plan.cache_frames <= config.expert_cache, seed
         assert plan.chunk <= int(str(config.prefill or 8192).removeprefix("auto:")), seed
         assert config.prefill_window is None or plan.window_tokens <= config.prefill_window, seed
         assert config.vram_budget_gib is None or plan.vram_budget <= config.vram_budget_gib * GIB, seed
@@ -152,13 +154,18 @@ def test_loans_keep_clear_of_the_frames_in_service():
         plan = case(seed)[3]
         needs, window = plan.needs, plan.window
         for bucket in plan.buckets:
-            assert bucket.buffers >= needs.buffers(bucket.rows) and bucket.slots >= plan.kept_slots, seed
-            assert needs.slot_bytes(bucket.slots) + bucket.stage_slots * needs.largest + bucket.buffers < plan.arena
+            assert bucket.buffers >= needs.buffers(bucket.rows) and bucket.frames >= plan.kept_frames, seed
+            assert (
+                needs.frame_bytes(bucket.frames) + bucket.stage_frames * needs.largest_expert + bucket.buffers
+                < plan.arena
+            )
         for tokens in (1, window.tokens) if window else ():
             lent = window.base + window.stages * window.stage_bytes + tokens * needs.residual * (not window.in_ram)
-            assert needs.slot_bytes(plan.window_slots(tokens)) + lent < plan.arena, seed
+            assert needs.frame_bytes(plan.window_frames(tokens)) + lent < plan.arena, seed
             paused = next(bucket for bucket in plan.buckets if bucket.rows >= needs.sequences)
-            assert window.base >= max(plan.buckets[-1].buffers, paused.buffers + paused.stage_slots * needs.largest)
+            assert window.base >= max(
+                plan.buckets[-1].buffers, paused.buffers + paused.stage_frames * needs.largest_expert
+            )
 
 
 def test_the_transit_has_room_for_what_a_layer_lacks():
@@ -166,10 +173,10 @@ def test_the_transit_has_room_for_what_a_layer_lacks():
         plan = case(seed)[3]
         needs, transit = plan.needs, plan.transit
         for layer in range(needs.layers):
-            absent = needs.share(plan.unbacked, layer) - needs.share(plan.kept_slots, layer)
-            assert transit.slots >= min(absent, plan.buckets[-1].rows * needs.top_k), seed
+            absent = needs.frames_of_layer(plan.unbacked, layer) - needs.frames_of_layer(plan.kept_frames, layer)
+            assert transit.frames >= min(absent, plan.buckets[-1].rows * needs.top_k), seed
             if plan.window and absent > 0:
-                assert (transit.slots - transit.paused) // transit.areas >= absent, seed
+                assert (transit.frames - transit.paused) // transit.areas >= absent, seed
                 assert transit.paused >= min(absent, needs.sequences * needs.top_k), seed
 
 
@@ -224,18 +231,18 @@ def flash_next(vram=16, ram=64, model=None, **options):
 def test_flash_next_fills_the_card_and_reads_long_prompts_in_windows(vram, slots):
     plan = flash_next(vram)
     assert not plan.warnings and not plan.disk_bytes_per_prompt
-    assert vram * GIB - 4 * MIB < plan.vram <= vram * GIB and slots < plan.cache_slots < slots + 200
-    assert plan.window_tokens >= 4 * plan.chunk >= 2048 and plan.lend_slots_in_ram == plan.lend_slots > 0
+    assert vram * GIB - 4 * MIB < plan.vram <= vram * GIB and slots < plan.cache_frames < slots + 200
+    assert plan.window_tokens >= 4 * plan.chunk >= 2048 and plan.lend_frames_in_ram == plan.lend_frames > 0
 
 
 @pytest.mark.parametrize("vram", [8, 12, 16, 24])
 def test_a_budget_that_covers_the_complement_and_the_loan_spares_the_disk(vram):
     free = flash_next(vram)
-    enough = free.needs.between(free.kept_slots, free.needs.all_slots) / GIB + 0.001
+    enough = free.needs.bytes_between(free.kept_frames, free.needs.all_frames) / GIB + 0.001
     plan, half = (flash_next(vram, resident_budget_gib=budget) for budget in (enough, enough / 2))
     assert not plan.warnings and not plan.disk_bytes_per_prompt and plan.ram_for_experts <= enough * GIB
     (warning,) = half.warnings
-    assert half.window and half.ssd_slots and f"--resident-budget-gib {enough / 2:g} has no room" in warning.cause
+    assert half.window and half.ssd_frames and f"--resident-budget-gib {enough / 2:g} has no room" in warning.cause
     assert not flash_next(vram, **warning.advice[0]).warnings
 
 

@@ -94,10 +94,10 @@ def test_cells_give_lent_slots_to_the_hottest_in_ram():
 def test_on_a_gpu_a_window_shows_as_lent(gpu):
     with Talker(SMALL, device="cuda", parallel=1, prefill=40, prefill_window=96, expert_cache=48) as talker:
         roomy = talker.scheduler.monitor.plan
-        talker.restart(expert_cache=None, vram_budget_gib=(roomy.vram - roomy.needs.slot_bytes(40)) / 2**30)
+        talker.restart(expert_cache=None, vram_budget_gib=(roomy.vram - roomy.needs.frame_bytes(40)) / 2**30)
         monitor, loans = talker.scheduler.monitor, talker.scheduler.loaded.loans
         talker.send(text(1, 50), until=lambda event: isinstance(event, Progress)).wait()
-        lent = monitor.plan.cache_slots - loans.frames
+        lent = monitor.plan.cache_frames - loans.frames
         assert np.bincount(monitor.experts().ravel() >> 6)[:2].tolist() == [loans.frames, lent] and lent
 
 

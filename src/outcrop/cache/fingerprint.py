@@ -48,7 +48,7 @@ def settings_of(layout: Layout, kv: str, exact_on: str) -> Settings:
         WEIGHTS: content_identity(file, model),
         "--kv": kv,
         "--deterministic": f"on ({exact_on})" if exact_on else "off",
-        "the MTP head (--spec, --mtp)": content_identity(file, head) if layout.has_head else "none",
+        "the MTP head (--spec, --mtp)": content_identity(file, head) if layout.has_mtp_head else "none",
         "the version of its state": str(STATE_VERSION),
     }
     return settings | {key: str(value) for key, value in _architecture_metadata(file).items()}

@@ -206,7 +206,7 @@ class Monitor:
             return None
         needs = self.plan.needs
         lent = [
-            needs.share(self.plan.cache_slots, layer) - needs.share(view.frames_in_service, layer)
+            needs.frames_of_layer(self.plan.cache_frames, layer) - needs.frames_of_layer(view.frames_in_service, layer)
             for layer in range(needs.layers)
         ]
         return cells(view.places, lent)

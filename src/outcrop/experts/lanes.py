@@ -83,7 +83,7 @@ class Lanes:
     @property
     def _disk(self) -> Disk | None:
         """It is None if the step cannot find an expert there: all are in memory, or a window has brought them."""
-        if self.runtime and self.runtime.tiers.plan.transit.slots and self.prefetched is None:
+        if self.runtime and self.runtime.tiers.plan.transit.frames and self.prefetched is None:
             return self.runtime.disk
         return None
 
@@ -144,7 +144,7 @@ class Lanes:
         return PULL_BY_COST
 
     def _tiers_args(self, tiers: Tiers, layer: Experts) -> structs.Tiers:
-        stage = self.ops.emitter.buffers.base - self.stage_frames * tiers.plan.needs.largest
+        stage = self.ops.emitter.buffers.base - self.stage_frames * tiers.plan.needs.largest_expert
         return tiers.args(layer, stage, self.stage_frames, self.prefetched)
 
     def _bring_experts(self, layer: Experts, lists: WorkLists, dispatch: structs.Dispatch) -> None:

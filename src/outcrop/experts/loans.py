@@ -24,7 +24,7 @@ class Loans:
     """
 
     def __init__(self, tiers: Tiers, trace: Trace) -> None:
-        self.frames = tiers.plan.cache_slots
+        self.frames = tiers.plan.cache_frames
         self.refill_bytes = 0  # It counts all refills since loading.
         self._tiers = tiers
         self._trace = trace
@@ -34,7 +34,7 @@ class Loans:
 
     @property
     def outstanding(self) -> bool:
-        return self.frames < self._tiers.plan.cache_slots
+        return self.frames < self._tiers.plan.cache_frames
 
     def lend(self, kept: int) -> None:
         self.frames = min(self.frames, kept)
@@ -46,7 +46,7 @@ class Loans:
         places = tiers.places(self.frames)
         eligible = (places.vram == NOWHERE) & (places.ram != NOWHERE)
         hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
-        self._returning = range(self.frames, min(self.frames + layers, tiers.plan.cache_slots))
+        self._returning = range(self.frames, min(self.frames + layers, tiers.plan.cache_frames))
         for dealt in self._returning:
             frame, layer = divmod(dealt, layers)
             expert = hottest[layer]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from outcrop.experts.disk import Disk, Read
 from outcrop.experts.tiers import NOWHERE, Places, Tiers
 from outcrop.memory.layout import Experts
-from outcrop.memory.plan.plan import Window
+from outcrop.memory.plan.plan import WindowPlan
 from outcrop.trace import Trace
 
 
@@ -34,7 +34,7 @@ class Prefetcher:
 
     tiers: Tiers
     disk: Disk
-    window: Window
+    window: WindowPlan
     places: Places
     trace: Trace
 
@@ -72,11 +72,11 @@ class Prefetcher:
         """The start of the RAM for this layer's experts from the disk. The layers take the areas in turn."""
         plan = self.tiers.plan
         areas = max(plan.transit.areas, 1)
-        area_frames = (plan.transit.slots - plan.transit.paused) // areas
+        area_frames = (plan.transit.frames - plan.transit.paused) // areas
         if experts > area_frames:
             raise AssertionError(f"{experts} experts are on the disk, and the plan has room for {area_frames}")
         first_frame = plan.transit.paused + layer.index % areas * area_frames
-        return self.tiers.transit + first_frame * plan.needs.largest
+        return self.tiers.transit + first_frame * plan.needs.largest_expert
 
     def _stage_address(self, layer: Experts) -> int:
         """The layers take the stages in turn."""

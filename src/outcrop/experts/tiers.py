@@ -66,7 +66,7 @@ class Tiers:
         tables.base = device.allocate(tables.size)
 
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
-        self.ram_frames = [layer.count - plan.needs.share(plan.unbacked, layer.index) for layer in layers]
+        self.ram_frames = [layer.count - plan.needs.frames_of_layer(plan.unbacked, layer.index) for layer in layers]
         self._ram = [system.allocate(self.ram_frames[layer.index] * layer.nbytes + SLACK) for layer in layers]
         self.pinned = [False] * len(layers)
 
@@ -77,7 +77,7 @@ class Tiers:
         return self.device.capabilities.has_vram
 
     def vram_address(self, layer: Experts, frame: int) -> int:
-        return self.arena + self.plan.needs.slot_bytes(frame * len(self.layers) + layer.index)
+        return self.arena + self.plan.needs.frame_bytes(frame * len(self.layers) + layer.index)
 
     def ram_address(self, layer: Experts, frame: int) -> int:
         return self._ram[layer.index].ctypes.data + frame * layer.nbytes
@@ -99,7 +99,7 @@ class Tiers:
             layers=len(self.layers),
             bytes=layer.nbytes,
             frames=self.vram_address(layer, 0),
-            frame_stride=self.plan.needs.slot_bytes(len(self.layers)),
+            frame_stride=self.plan.needs.frame_bytes(len(self.layers)),
             stage=stage,
             stage_frames=stage_frames,
             ram=self.ram_address(layer, 0),
@@ -143,14 +143,14 @@ class Tiers:
         """The hottest experts get the frames that are lent last. If RAM is short, it holds no copies of those."""
         plan = self.plan
         hottest_first = np.argsort(-places.heat[layer.index], kind="stable")
-        in_vram = hottest_first[: plan.needs.share(plan.cache_slots, layer.index)]
-        only_in_vram = plan.needs.share(min(plan.unbacked, plan.cache_slots), layer.index)
+        in_vram = hottest_first[: plan.needs.frames_of_layer(plan.cache_frames, layer.index)]
+        only_in_vram = plan.needs.frames_of_layer(min(plan.unbacked, plan.cache_frames), layer.index)
         in_ram = np.sort(hottest_first[only_in_vram : only_in_vram + self.ram_frames[layer.index]])
         places.vram[layer.index, in_vram] = np.arange(len(in_vram))
         places.ram[layer.index, in_ram] = np.arange(len(in_ram))
 
     def _read_layer(self, disk: Disk, layer: Experts, places: Places, advance: Callable[[int], None]) -> None:
-        keep = not self.plan.transit.slots  # A model that fits in memory starts from the page cache next time.
+        keep = not self.plan.transit.frames  # A model that fits in memory starts from the page cache next time.
         to_ram = []
         to_vram = []
         both_places = zip(places.vram[layer.index].tolist(), places.ram[layer.index].tolist(), strict=True)

@@ -414,9 +414,3 @@ def _rope_args(rope: Rope) -> structs.Rope:
     return structs.Rope(
         frequencies=rope.frequencies, pairs=rope.frequencies.cols, adjacent=rope.adjacent, gain=rope.gain
     )
-
-
-# OLD: until memory/layout.py has moved.
-from outcrop.kernels.constants import Constants as Constants  # noqa: E402
-from outcrop.kernels.specs import KvMirror as KvMirror  # noqa: E402
-from outcrop.kernels.specs import cached_bytes as cached_bytes  # noqa: E402

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from outcrop.config import Config
 from outcrop.files.gguf import QUANTS, ModelFile, Tensor
 from outcrop.kernels.args import PAGE
+from outcrop.kernels.constants import Constants
 from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, round_up
-from outcrop.kernels.ops import Constants, KvMirror, cached_bytes
+from outcrop.kernels.specs import KvMirror, cached_bytes
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.settings import Settings
 
@@ -53,14 +54,6 @@ class Experts:
     sources: tuple[tuple[Tensor, int], ...]
     """The tensors that the blobs are read from, each with the offset of its part in a blob."""
 
-    @property
-    def inner(self) -> Linear:  # OLD
-        return self.gate_up
-
-    @property
-    def outer(self) -> Linear:  # OLD
-        return self.down
-
 
 class Layout:
     """Collects a model's declarations, and gives each its place in a region.
@@ -70,8 +63,8 @@ class Layout:
     `finish`. After the allocation nothing changes, and any thread may read it.
     """
 
-    def __init__(self, file: ModelFile, config: Config, head: bool = True) -> None:
-        """Without `head`, an MTP head in the file is left unused."""
+    def __init__(self, file: ModelFile, config: Config, mtp_head: bool = True) -> None:
+        """Without `mtp_head`, an MTP head in the file is left unused."""
         self.file = file
         self.settings = Settings(file)
         self.capacity = Capacity.of(config, self.settings)
@@ -81,7 +74,7 @@ class Layout:
         self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
         mtp_layers = self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self.layers = blocks - mtp_layers
-        self.has_head = head and mtp_layers > 0 and config.spec != 0
+        self.has_mtp_head = mtp_head and mtp_layers > 0 and config.spec != 0
 
         self.kv_type = KV_TYPES[config.kv]
         self.index_type = QUANTS["F32" if config.kv == "f32" else "F16"]
@@ -109,19 +102,10 @@ class Layout:
         self.experts: list[Experts] = []
         self._declared: set[str] = set()
 
-        # OLD
-        capacity = self.capacity
-        self.context, self.sequences, self.page_count = capacity.pool_tokens, capacity.sequences, capacity.pages
-        self.state_slots, self.mark_slots = capacity.running_states, capacity.checkpoint_states
-        self.draft_slots, self.head_rows = capacity.draft_states, capacity.mtp_rows
-        self.far_kv, self.hot_kv, self.hot_tags = self.host_kv, self.kv_mirror, self.mirror_tags
-
     @property
     def max_draft(self) -> int:
         """The most draft tokens in a step."""
         return self.capacity.max_draft(recurrent=self.state_bytes > 0)
-
-    depth = max_draft  # OLD
 
     def state_address(self, buffer: int) -> int:
         return self.state.base + buffer * self.state_bytes

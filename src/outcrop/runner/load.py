@@ -128,9 +128,9 @@ def _allocate(recorder: Recorder, hardware: Hardware, device: Device) -> tuple[P
     if plan is not first_plan:
         log.warning(
             "The GPU ran out of memory, so the cache has %d slots and chunks %d tokens, not %d and %d.",
-            plan.cache_slots,
+            plan.cache_frames,
             plan.chunk,
-            first_plan.cache_slots,
+            first_plan.cache_frames,
             first_plan.chunk,
         )
     return plan, arena
@@ -156,7 +156,7 @@ def _log_plan(plan: Plan, config: Config) -> None:
 def _byte_counter(layout: Layout, plan: Plan, progress: ReportProgress | None) -> Callable[[int], None]:
     """Returns a function that is told of each piece of the file that has been read."""
     dense = sum(tensor.nbytes for tensor, _ in layout.copied)
-    only_in_vram = plan.needs.slot_bytes(min(plan.unbacked, plan.cache_slots))
+    only_in_vram = plan.needs.frame_bytes(min(plan.unbacked, plan.cache_frames))
     total = dense + plan.ram_experts + only_in_vram
     done = 0
 
@@ -179,7 +179,9 @@ def _record(
 
     recordings: list[Recording] = []
     for bucket in plan.buckets:
-        recordings.append(recorder.record_step(bucket.rows, scratch(bucket), step_buffers, experts, bucket.stage_slots))
+        recordings.append(
+            recorder.record_step(bucket.rows, scratch(bucket), step_buffers, experts, bucket.stage_frames)
+        )
     largest = plan.buckets[-1]
     window_layers = len(recorder.model.layers) if plan.window else 0
     for layer in range(window_layers):

@@ -73,8 +73,8 @@ class LoadedModel:
         pool_tokens = self.layout.capacity.pool_tokens
         if pool_tokens > self.limits.context:
             summary += f" (as trained) in a pool of {pool_tokens:,}"
-        if self.plan.has_vram and self.plan.needs.all_slots:
-            summary += f", {self.plan.cache_slots:,} of {self.plan.needs.all_slots:,} experts in VRAM"
+        if self.plan.has_vram and self.plan.needs.all_frames:
+            summary += f", {self.plan.cache_frames:,} of {self.plan.needs.all_frames:,} experts in VRAM"
         return summary
 
     def close(self) -> None:

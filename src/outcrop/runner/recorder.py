@@ -43,9 +43,9 @@ def declare(file: ModelFile, config: Config) -> Declared:
     try:
         return Declared(config, layout, registry.build(layout))
     except ModelError as error:
-        if not layout.has_head or config.mtp:
+        if not layout.has_mtp_head or config.mtp:
             raise
-        layout = Layout(file, config, head=False)
+        layout = Layout(file, config, mtp_head=False)
         model = registry.build(layout)  # This raises again, unless the fault was the head's.
         log.warning("Drafts do without the MTP head, since with it %s", error)
         return Declared(config, layout, model)
@@ -164,7 +164,7 @@ class Recorder:
             return self.step_buffers(rows).region.size + (lane.nbytes if lane else 0)
 
         def under(config: Config) -> Needs:
-            layout = Layout(self.layout.file, config, self.layout.has_head)
+            layout = Layout(self.layout.file, config, self.layout.has_mtp_head)
             return needs_of(layout, registry.build(layout))
 
         def needs_of(layout: Layout, model: Model) -> Needs:
@@ -175,7 +175,7 @@ class Recorder:
                 weights=layout.weights.size,
                 kv=kv_bytes,
                 state=layout.state.size,
-                context=layout.capacity.pool_tokens,
+                pool_tokens=layout.capacity.pool_tokens,
                 sequences=layout.capacity.sequences,
                 expert_sizes=tuple(layer.nbytes for layer in layout.experts),
                 experts=layout.experts[0].count if layout.experts else 0,
@@ -185,8 +185,8 @@ class Recorder:
                 buffers=scratch_bytes,
                 host_buffers=host_bytes,
                 under=under,
-                far_kv=layout.host_kv.size,
-                head=model.draft_head.weight_bytes if model.draft_head else 0,
+                host_kv=layout.host_kv.size,
+                mtp_weights=model.draft_head.weight_bytes if model.draft_head else 0,
             )
 
         return needs_of(self.layout, self.model)

@@ -67,10 +67,10 @@ class Runner:
         plan = self._loaded.plan
         rows = sum([item.count for item in step.items])
         size = bisect_left(self._bucket_rows, rows)
-        kept_frames = plan.buckets[size].slots
+        kept_frames = plan.buckets[size].frames
         lent_bytes = self._lend_all_but(kept_frames)
         # A step that borrows frames itself would overwrite what a refill puts there.
-        refills = step.may_refill and self.can_refill and kept_frames == plan.cache_slots
+        refills = step.may_refill and self.can_refill and kept_frames == plan.cache_frames
         loans = self._loaded.loans if refills else None
         if loans:
             loans.choose()
@@ -95,7 +95,7 @@ class Runner:
     def _run_window_turn(self, turn: WindowTurn, meanwhile: Callable[[], None]) -> Result:
         lent_bytes = 0
         if not self._window:
-            lent_bytes = self._lend_all_but(self._loaded.plan.window_slots(turn.item.count))
+            lent_bytes = self._lend_all_but(self._loaded.plan.window_frames(turn.item.count))
             self._window = Window(self._loaded, self._launcher, self._feeder, turn.item.count, self.frames_in_service)
         meanwhile()
         result = self._window.advance(turn.item, turn.seconds)
@@ -116,7 +116,7 @@ class Runner:
         loans = self._loaded.loans
         if not loans or kept_frames >= loans.frames:
             return 0
-        lent_bytes = self._loaded.plan.needs.between(kept_frames, loans.frames)
+        lent_bytes = self._loaded.plan.needs.bytes_between(kept_frames, loans.frames)
         loans.lend(kept_frames)
         self._loaded.audit.check_vram("At a loan")
         return lent_bytes

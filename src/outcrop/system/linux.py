@@ -284,11 +284,3 @@ def on_terminate(handler: Callable[[], None]) -> None:
 def discard_stdout() -> None:
     """After a write has failed, this keeps Python's last flush from complaining again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def open_direct(descriptor: int) -> int:
-    """Another descriptor of the same file that bypasses the page cache, or -1 if its file system cannot."""
-    try:
-        return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
-    except OSError:
-        return -1

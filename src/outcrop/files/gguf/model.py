@@ -126,9 +126,6 @@ class ModelFile:
         """The open file that holds the tensor, valid until `close`."""
         return self._shards[tensor.path]
 
-    def fileno(self, tensor: Tensor) -> int:
-        return self.shard(tensor).fileno()
-
     def read_into(self, tensor: Tensor, start: int, out: NDArray[np.uint8]) -> None:
         """Fills the contiguous `out` from byte `start` of the tensor."""
         if start < 0 or start + out.nbytes > tensor.nbytes:

@@ -86,7 +86,7 @@ def _candidates(kind: Shortfall, plan: Plan, config: Config) -> Iterator[Candida
 
 def _asking_for_what_fits(kind: Shortfall, plan: Plan) -> Iterator[Candidates]:
     if kind is Shortfall.CACHE:
-        yield "expert_cache", [plan.cache_slots]
+        yield "expert_cache", [plan.cache_frames]
     elif kind is Shortfall.CHUNK:
         yield "prefill", [plan.chunk]
     elif kind is Shortfall.WINDOW:
@@ -114,8 +114,8 @@ def _taking_more_vram(plan: Plan, config: Config) -> Candidates:
     needs = plan.needs
     most = plan.hardware.vram
     if plan.hardware.imagined:  # It may be of any size, so go well beyond all that the plan could use.
-        buffers = needs.buffers(wanted_chunk(needs, plan.hardware, config)) + needs.context * needs.residual
-        most = 2 * (plan.vram + needs.slot_bytes(needs.all_slots) + buffers)
+        buffers = needs.buffers(wanted_chunk(needs, plan.hardware, config)) + needs.pool_tokens * needs.residual
+        most = 2 * (plan.vram + needs.frame_bytes(needs.all_frames) + buffers)
     return "vram_budget_gib", _budgets(plan.vram_budget, most)
 
 
@@ -127,12 +127,12 @@ def _sacrifices(kind: Shortfall, plan: Plan, config: Config) -> Iterator[Candida
         least_context = max(least_context, config.prefill)
     elif kind is Shortfall.WINDOW:
         least_context = max(least_context, config.prefill_window or 0)
-    yield "max_context", _halves(needs.context, least_context)
+    yield "max_context", _halves(needs.pool_tokens, least_context)
     yield "parallel", _halves(needs.sequences, 1)
     if config.kv != "int8":
         yield "kv", ["int8"]
     if plan.has_vram:
-        yield "kv_resident", _halves(min(config.kv_resident, needs.context), MIN_ADVISED_KV_RESIDENT)
+        yield "kv_resident", _halves(min(config.kv_resident, needs.pool_tokens), MIN_ADVISED_KV_RESIDENT)
     if config.spec != 0:
         yield "spec", [0]
 

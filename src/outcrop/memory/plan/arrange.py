@@ -20,7 +20,7 @@ def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
         chunk = MAX_GPU_CHUNK if hardware.device.has_vram else MAX_CPU_CHUNK
     if needs.layers and config.prefill_window:
         chunk = min(chunk, config.prefill_window)
-    return min(chunk, needs.context)
+    return min(chunk, needs.pool_tokens)
 
 
 def arrange(needs: Needs, hardware: Hardware, config: Config) -> Plan:

@@ -25,7 +25,7 @@ def price(plan: Plan) -> float:
     seconds = _seconds(plan)
     if plan.disk_bytes_per_prompt:
         seconds *= DISK_PENALTY
-    if plan.kept_slots == plan.needs.all_slots:
+    if plan.kept_frames == plan.needs.all_frames:
         seconds /= RESIDENT_BONUS
     return seconds
 
@@ -39,15 +39,15 @@ def _seconds(plan: Plan) -> float:
         seconds -= OVERLAP * min(compute, arrival)
     if plan.window and plan.window.in_ram:  # The residuals go to RAM and back at every layer.
         seconds += 2 * plan.prompt * needs.residual * needs.layers / PCIE_SPEED
-    refill = needs.between(plan.kept_slots, plan.cache_slots) / PCIE_SPEED
+    refill = needs.bytes_between(plan.kept_frames, plan.cache_frames) / PCIE_SPEED
     answer = ANSWER_TOKENS * COLD_USE * needs.top_k / (needs.experts or 1) * plan.ssd_bytes / DISK_SPEED
     return seconds + refill + answer
 
 
 def _compute_seconds(plan: Plan) -> float:
     needs = plan.needs
-    per_token = needs.weights + needs.top_k * needs.slot_bytes(needs.layers)
-    per_chunk = UNPACKING_ROWS * (needs.weights + needs.slot_bytes(needs.all_slots))
+    per_token = needs.weights + needs.top_k * needs.frame_bytes(needs.layers)
+    per_chunk = UNPACKING_ROWS * (needs.weights + needs.frame_bytes(needs.all_frames))
     speed = GPU_SPEED if plan.has_vram else CORE_SPEED * plan.hardware.threads
     return (plan.prompt * per_token + ceil_div(plan.prompt, plan.chunk) * per_chunk) / speed
 
@@ -55,9 +55,9 @@ def _compute_seconds(plan: Plan) -> float:
 def _arrival_seconds(plan: Plan) -> float:
     """The time for the prompt's experts to cross PCIe and to leave the disk."""
     needs = plan.needs
-    missing = needs.between(plan.kept_slots, needs.all_slots) if plan.has_vram else 0
-    stage_bytes = plan.window.stage_bytes if plan.window else plan.buckets[-1].stage_slots * needs.largest
-    staged = min(missing, stage_bytes // (needs.largest or 1) * needs.slot_bytes(needs.layers))
+    missing = needs.bytes_between(plan.kept_frames, needs.all_frames) if plan.has_vram else 0
+    stage_bytes = plan.window.stage_bytes if plan.window else plan.buckets[-1].stage_frames * needs.largest_expert
+    staged = min(missing, stage_bytes // (needs.largest_expert or 1) * needs.frame_bytes(needs.layers))
     chunks = ceil_div(plan.prompt, plan.chunk)
     over_pcie = plan.passes * staged + UNSTAGED_PENALTY * chunks * (missing - staged)
     return over_pcie / PCIE_SPEED + plan.disk_bytes_per_prompt / DISK_SPEED

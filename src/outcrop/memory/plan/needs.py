@@ -17,8 +17,8 @@ GIB = 1 << 30
 class Needs:
     """What a model needs under one set of options.
 
-    An expert slot is the room for one expert. Slots are numbered by dealing them to the layers in turn, so the last
-    slots of all layers are adjacent, and a prompt can borrow them as one range.
+    A *frame* is the room for one expert. Frames are numbered by dealing them to the layers in turn, so the last
+    frames of all layers are adjacent, and a prompt can borrow them as one range.
     """
 
     weights: int
@@ -27,7 +27,7 @@ class Needs:
     """The KV cache on the device."""
     state: int
     """All the buffers of recurrent state."""
-    context: int
+    pool_tokens: int
     """The tokens in the KV pool."""
     sequences: int
     expert_sizes: tuple[int, ...]
@@ -45,14 +45,14 @@ class Needs:
     """Gives the buffers in RAM for a step of that many rows."""
     under: Callable[[Config], "Needs"]
     """Gives the needs under other options, for advice. The buffers stay as large as they are."""
-    far_kv: int = 0
+    host_kv: int = 0
     """The KV cache that lies in RAM, whatever the device."""
-    head: int = 0
+    mtp_weights: int = 0
     """The MTP head's part of `weights`."""
 
     @cached_property
     def _layer_offsets(self) -> tuple[int, ...]:
-        """Where each layer's slot starts within a round of the deal. The last entry is the size of a whole round."""
+        """Where each layer's frame starts within a round of the deal. The last entry is the size of a whole round."""
         return tuple(accumulate(self.expert_sizes, initial=0))
 
     @cached_property
@@ -61,35 +61,35 @@ class Needs:
         return len(self.expert_sizes)
 
     @property
-    def all_slots(self) -> int:
+    def all_frames(self) -> int:
         return self.experts * self.layers
 
     @cached_property
-    def largest(self) -> int:
+    def largest_expert(self) -> int:
         """The largest expert that a prompt uses, which leaves out the MTP head's."""
-        return max(self.expert_sizes[:-1] if self.head else self.expert_sizes, default=0)
+        return max(self.expert_sizes[:-1] if self.mtp_weights else self.expert_sizes, default=0)
 
-    def share(self, slots: int, layer: int) -> int:
-        """How many of the first `slots` are that layer's."""
-        return (slots + self.layers - 1 - layer) // self.layers
+    def frames_of_layer(self, frames: int, layer: int) -> int:
+        """How many of the first `frames` are that layer's."""
+        return (frames + self.layers - 1 - layer) // self.layers
 
-    def slot_bytes(self, slots: int) -> int:
-        """The size of the first `slots`, and so the offset of the next."""
+    def frame_bytes(self, frames: int) -> int:
+        """The size of the first `frames`, and so the offset of the next."""
         if not self.layers:
             return 0
-        rounds, rest = divmod(slots, self.layers)
+        rounds, rest = divmod(frames, self.layers)
         return rounds * self._layer_offsets[-1] + self._layer_offsets[rest]
 
-    def between(self, first: int, end: int) -> int:
-        """The size of the slots from `first` up to `end`, or 0 if there are none."""
-        return max(self.slot_bytes(end) - self.slot_bytes(first), 0)
+    def bytes_between(self, first: int, end: int) -> int:
+        """The size of the frames from `first` up to `end`, or 0 if there are none."""
+        return max(self.frame_bytes(end) - self.frame_bytes(first), 0)
 
-    def slots_within(self, nbytes: int) -> int:
-        """How many of the first slots fit in that many bytes."""
+    def frames_within(self, nbytes: int) -> int:
+        """How many of the first frames fit in that many bytes."""
         if not self.layers:
             return 0
         rounds, rest = divmod(max(nbytes, 0), self._layer_offsets[-1])
-        return min(rounds * self.layers + bisect_right(self._layer_offsets, rest) - 1, self.all_slots)
+        return min(rounds * self.layers + bisect_right(self._layer_offsets, rest) - 1, self.all_frames)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """A memory plan, and what follows from it. Sizes are in bytes.
 
-The *arena* is one allocation on the device. Expert slots fill it from its start. A step's buffers lie at its end, and
-below them a *stage*, which takes the experts that a layer lacks. Where those overlap the last slots, they are a *loan*.
+The *arena* is one allocation on the device. Expert frames fill it from its start. A step's buffers lie at its end,
+and below them a *stage*, which takes the experts that a layer lacks. Where those two overlap the last frames, the
+frames are a *loan*.
 """
 
 from collections.abc import Mapping
@@ -20,13 +21,13 @@ class Bucket:
 
     rows: int
     buffers: int
-    stage_slots: int = 0
-    slots: int = 0
-    """The expert slots that stay in service during such a step."""
+    stage_frames: int = 0
+    frames: int = 0
+    """The expert frames that stay in service during such a step."""
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowPlan:
     """How a prefill window divides the arena. From the end down lie `base` bytes, the stages and the residuals."""
 
     tokens: int
@@ -45,13 +46,13 @@ class Window:
 
 @dataclass(frozen=True)
 class Transit:
-    """RAM for experts on their way from the disk, in slots of the largest size. Outside a window, steps use it all."""
+    """RAM for experts on their way from the disk, in frames of the largest size. Outside a window, steps use it all."""
 
-    slots: int = 0
+    frames: int = 0
     paused: int = 0
-    """A window leaves this many of the first slots to the sequences that decode while it is paused."""
+    """A window leaves this many of the first frames to the sequences that decode while it is paused."""
     areas: int = 0
-    """A window divides the other slots into this many areas, each for one layer's experts."""
+    """A window divides the other frames into this many areas, each for one layer's experts."""
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,11 @@ class Plan:
     arena: int
     buckets: tuple[Bucket, ...]
     """They are in order of their rows."""
-    window: Window | None
+    window: WindowPlan | None
     ram_budget: int = 0
     """The RAM that experts may take."""
     unbacked: int = 0
-    """RAM holds all experts but this many: first those of VRAM's first slots, and then the coldest."""
+    """RAM holds all experts but this many: first those of VRAM's first frames, and then the coldest."""
     transit: Transit = Transit()
     prompt_cache: int = 0
     warnings: tuple[PlanWarning, ...] = ()
@@ -107,50 +108,50 @@ class Plan:
         return self.hardware.device.has_vram
 
     @property
-    def cache_slots(self) -> int:
-        """The expert slots in VRAM while nothing is lent."""
-        return self.buckets[0].slots
+    def cache_frames(self) -> int:
+        """The expert frames in VRAM while nothing is lent."""
+        return self.buckets[0].frames
 
     @property
     def window_tokens(self) -> int:
         return self.window.tokens if self.window else 0
 
-    def window_slots(self, tokens: int) -> int:
-        """The slots that stay in service during a window of that length."""
+    def window_frames(self, tokens: int) -> int:
+        """The frames that stay in service during a window of that length."""
         loan = self.window.loan(self.needs, tokens) if self.window else 0
-        return min(self.cache_slots, self.needs.slots_within(self.arena - loan))
+        return min(self.cache_frames, self.needs.frames_within(self.arena - loan))
 
     @cached_property
-    def kept_slots(self) -> int:
-        """The slots that are never lent."""
-        return min(self.window_slots(self.window_tokens), *(bucket.slots for bucket in self.buckets))
+    def kept_frames(self) -> int:
+        """The frames that are never lent."""
+        return min(self.window_frames(self.window_tokens), *(bucket.frames for bucket in self.buckets))
 
     @property
-    def lend_slots(self) -> int:
-        return self.cache_slots - self.kept_slots
+    def lend_frames(self) -> int:
+        return self.cache_frames - self.kept_frames
 
     @property
-    def lend_slots_in_ram(self) -> int:
-        """How many of the lent slots' experts have a copy in RAM."""
-        return max(self.cache_slots - max(self.unbacked, self.kept_slots), 0)
+    def lend_frames_in_ram(self) -> int:
+        """How many of the lent frames' experts have a copy in RAM."""
+        return max(self.cache_frames - max(self.unbacked, self.kept_frames), 0)
 
     @property
-    def ssd_slots(self) -> int:
+    def ssd_frames(self) -> int:
         """How many experts are in neither VRAM nor RAM."""
-        return max(self.unbacked - self.cache_slots, 0)
+        return max(self.unbacked - self.cache_frames, 0)
 
     @property
     def ssd_bytes(self) -> int:
-        return self.needs.between(self.cache_slots, self.unbacked)
+        return self.needs.bytes_between(self.cache_frames, self.unbacked)
 
     @property
     def ram_experts(self) -> int:
         """The size of the experts that RAM holds."""
-        return self.needs.between(self.unbacked, self.needs.all_slots)
+        return self.needs.bytes_between(self.unbacked, self.needs.all_frames)
 
     @property
     def transit_bytes(self) -> int:
-        return self.transit.slots * self.needs.largest
+        return self.transit.frames * self.needs.largest_expert
 
     @property
     def host_buffers(self) -> int:
@@ -168,7 +169,7 @@ class Plan:
     @property
     def ram_besides_experts(self) -> int:
         on_cpu = 0 if self.has_vram else self.on_device
-        return self.host_buffers + self.prompt_cache + self.needs.far_kv + on_cpu
+        return self.host_buffers + self.prompt_cache + self.needs.host_kv + on_cpu
 
     @property
     def ram_for_experts(self) -> int:
@@ -186,7 +187,7 @@ class Plan:
     @property
     def prompt(self) -> int:
         """The length of prompt that estimates are for."""
-        return min(TYPICAL_PROMPT, self.needs.context)
+        return min(TYPICAL_PROMPT, self.needs.pool_tokens)
 
     @property
     def passes(self) -> int:
@@ -197,7 +198,7 @@ class Plan:
     def disk_bytes_per_prompt(self) -> int:
         """An upper bound. A window reads all that memory lacks, and a chunk outside one only the experts it uses."""
         needs = self.needs
-        per_pass = needs.between(self.kept_slots, self.unbacked)
+        per_pass = needs.bytes_between(self.kept_frames, self.unbacked)
         if not self.window:
-            per_pass = min(per_pass, self.chunk * needs.top_k * needs.slot_bytes(needs.layers))
+            per_pass = min(per_pass, self.chunk * needs.top_k * needs.frame_bytes(needs.layers))
         return self.passes * per_pass

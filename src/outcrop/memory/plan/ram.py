@@ -15,24 +15,24 @@ MAX_PROMPT_CACHE = 8 * GIB
 
 
 def fit_ram(plan: Plan, config: Config) -> Plan:
-    """RAM takes the experts that VRAM lacks, then copies of the slots that are lent, then copies of the others."""
+    """RAM takes the experts that VRAM lacks, then copies of the frames that are lent, then copies of the others."""
     needs = plan.needs
     budget = _expert_budget(plan, config)
-    if plan.kept_slots == needs.all_slots and not config.resident_experts:  # No expert will ever leave VRAM.
-        return replace(plan, ram_budget=budget, unbacked=needs.all_slots)
+    if plan.kept_frames == needs.all_frames and not config.resident_experts:  # No expert will ever leave VRAM.
+        return replace(plan, ram_budget=budget, unbacked=needs.all_frames)
 
-    all_bytes = needs.slot_bytes(needs.all_slots)
+    all_bytes = needs.frame_bytes(needs.all_frames)
     unbacked = 0
     if all_bytes > budget:
-        unbacked = min(needs.slots_within(all_bytes - budget - 1) + 1, needs.all_slots)
-    if unbacked <= plan.kept_slots:
+        unbacked = min(needs.frames_within(all_bytes - budget - 1) + 1, needs.all_frames)
+    if unbacked <= plan.kept_frames:
         return replace(plan, ram_budget=budget, unbacked=unbacked)
 
     # Some experts will come from the disk, so the budget must also cover their transit.
     def fits(count: int) -> bool:
-        return all_bytes - needs.slot_bytes(count) + _transit(plan, count).slots * needs.largest <= budget
+        return all_bytes - needs.frame_bytes(count) + _transit(plan, count).frames * needs.largest_expert <= budget
 
-    unbacked = bisect_left(range(needs.all_slots), True, lo=unbacked, key=fits)
+    unbacked = bisect_left(range(needs.all_frames), True, lo=unbacked, key=fits)
     return replace(plan, ram_budget=budget, unbacked=unbacked, transit=_transit(plan, unbacked))
 
 
@@ -44,7 +44,7 @@ def with_prompt_cache(plan: Plan, config: Config) -> Plan:
     left = plan.hardware.ram - plan.ram_to_take
     headroom = _headroom(plan.hardware.ram, config)
     available = max(left - headroom, min(left, headroom) // 2, 0)
-    useful = max(PROMPT_CACHE_POOLS * (needs.kv + needs.far_kv + needs.state), MIN_PROMPT_CACHE)
+    useful = max(PROMPT_CACHE_POOLS * (needs.kv + needs.host_kv + needs.state), MIN_PROMPT_CACHE)
     return replace(plan, prompt_cache=min(available, useful, MAX_PROMPT_CACHE) // MIB * MIB)
 
 
@@ -66,14 +66,14 @@ def _expert_budget(plan: Plan, config: Config) -> int:
 def _transit(plan: Plan, unbacked: int) -> Transit:
     needs = plan.needs
     # This is the most experts of one layer that can be in neither VRAM nor RAM.
-    absent = needs.share(unbacked, 0) - plan.kept_slots // needs.layers
+    absent = needs.frames_of_layer(unbacked, 0) - plan.kept_frames // needs.layers
     for_decoding = min(absent, needs.sequences * needs.top_k)
-    # The MTP head's experts may each need several slots.
-    for_drafts = for_decoding * ceil_div(needs.expert_sizes[-1], needs.largest)
+    # The MTP head's experts may each need several frames.
+    for_drafts = for_decoding * ceil_div(needs.expert_sizes[-1], needs.largest_expert)
     if not plan.window:
         for_chunk = min(absent, plan.buckets[-1].rows * needs.top_k)
         return Transit(max(for_chunk, for_drafts))
     # An area is free again once a stage in VRAM has taken all of it. Otherwise each stage needs its own.
-    stage_takes_all = plan.has_vram and plan.window.stage_bytes >= absent * needs.largest
+    stage_takes_all = plan.has_vram and plan.window.stage_bytes >= absent * needs.largest_expert
     areas = 1 if stage_takes_all else plan.window.stages
     return Transit(max(for_decoding + areas * absent, for_drafts), for_decoding, areas)

@@ -1,4 +1,4 @@
-"""A plan for people, and for programs."""
+"""A plan for people, and for programs. Both know a frame as an expert "slot"."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from outcrop.memory.plan.plan import Plan
 def as_json(plan: Plan) -> dict[str, Any]:
     needs = plan.needs
     hardware = plan.hardware
-    cache = needs.slot_bytes(plan.cache_slots)
+    cache = needs.frame_bytes(plan.cache_frames)
     return {
         "device": hardware.device.kind,
         "imagined_card": hardware.imagined,
@@ -19,31 +19,31 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "vram_bytes": plan.vram,
         "driver_bytes": hardware.driver,
         "graphs_bytes": plan.graphs,
-        "dense_bytes": needs.weights - needs.head,
-        "context": needs.context,
+        "dense_bytes": needs.weights - needs.mtp_weights,
+        "context": needs.pool_tokens,
         "kv_bytes": needs.kv,
-        "kv_ram_bytes": needs.far_kv,
+        "kv_ram_bytes": needs.host_kv,
         "recurrent_bytes": needs.state,
-        "draft_bytes": needs.head,
+        "draft_bytes": needs.mtp_weights,
         "buffers_bytes": plan.arena - cache,
-        "experts": needs.all_slots,
-        "cache_slots": plan.cache_slots,
+        "experts": needs.all_frames,
+        "cache_slots": plan.cache_frames,
         "cache_bytes": cache,
         "prefill_chunk": plan.chunk,
-        "prefill_mode": "loan" if plan.lend_slots else "owned",
+        "prefill_mode": "loan" if plan.lend_frames else "owned",
         "prefill_window": plan.window_tokens,
         "prefill_residuals": _place_of_residuals(plan),
-        "lend_slots": plan.lend_slots,
-        "lend_slots_in_ram": plan.lend_slots_in_ram,
+        "lend_slots": plan.lend_frames,
+        "lend_slots_in_ram": plan.lend_frames_in_ram,
         "ram_free_bytes": hardware.ram,
         "ram_budget_bytes": plan.ram_budget,
         "ram_bytes": plan.ram,
         "process_bytes": hardware.process + plan.host_buffers,
-        "ram_slots": needs.all_slots - plan.unbacked,
+        "ram_slots": needs.all_frames - plan.unbacked,
         "ram_expert_bytes": plan.ram_experts,
         "transit_bytes": plan.transit_bytes,
         "prompt_cache_bytes": plan.prompt_cache,
-        "ssd_slots": plan.ssd_slots,
+        "ssd_slots": plan.ssd_frames,
         "ssd_bytes": plan.ssd_bytes,
         "prompt_tokens": plan.prompt,
         "disk_bytes_per_prompt": plan.disk_bytes_per_prompt,

@@ -18,7 +18,7 @@ class Shortfall(StrEnum):
     RAM = "ram"
     RAM_BUDGET = "ram budget"
     CARD = "card"
-    NO_SLOTS = "no slots"
+    NO_FRAMES = "no slots"
     CACHE = "cache"
     CHUNK = "chunk"
     WINDOW = "window"
@@ -33,27 +33,27 @@ class Limit(StrEnum):
 
 
 def shortfalls(plan: Plan, config: Config) -> dict[Shortfall, int]:
-    """Those that the plan has, the gravest first, each with how far it falls short in bytes, slots or tokens."""
+    """Those that the plan has, the gravest first, each with how far it falls short in bytes, frames or tokens."""
     needs = plan.needs
     amounts = {
         Shortfall.VRAM: plan.vram - plan.vram_budget,
         Shortfall.RAM: plan.ram_to_take - plan.hardware.ram,
-        Shortfall.SSD: plan.ssd_slots,
+        Shortfall.SSD: plan.ssd_frames,
     }
     if config.resident_budget_gib is not None:
         amounts[Shortfall.RAM_BUDGET] = plan.ram_for_experts - int(config.resident_budget_gib * GIB)
     if plan.has_vram:
         amounts[Shortfall.CARD] = int((config.vram_budget_gib or 0) * GIB) - plan.vram_budget
-        amounts[Shortfall.CACHE] = min(config.expert_cache or 0, needs.all_slots) - plan.cache_slots
-        wants_slots = needs.layers > 0 and config.expert_cache != 0
-        if wants_slots and not plan.cache_slots and plan.vram <= plan.vram_budget:
-            amounts[Shortfall.NO_SLOTS] = 1
+        amounts[Shortfall.CACHE] = min(config.expert_cache or 0, needs.all_frames) - plan.cache_frames
+        wants_frames = needs.layers > 0 and config.expert_cache != 0
+        if wants_frames and not plan.cache_frames and plan.vram <= plan.vram_budget:
+            amounts[Shortfall.NO_FRAMES] = 1
     if isinstance(config.prefill, int):
         amounts[Shortfall.CHUNK] = wanted_chunk(needs, plan.hardware, config) - plan.chunk
     if needs.layers:
-        amounts[Shortfall.WINDOW] = min(config.prefill_window or 0, needs.context) - plan.window_tokens
-    if not plan.ssd_slots:
-        amounts[Shortfall.LEND] = plan.lend_slots - plan.lend_slots_in_ram
+        amounts[Shortfall.WINDOW] = min(config.prefill_window or 0, needs.pool_tokens) - plan.window_tokens
+    if not plan.ssd_frames:
+        amounts[Shortfall.LEND] = plan.lend_frames - plan.lend_frames_in_ram
     return {kind: amounts[kind] for kind in Shortfall if amounts.get(kind, 0) > 0}
 
 
@@ -99,10 +99,10 @@ def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
             return f"Experts need {_size(plan.ram_for_experts)} of RAM just to pass through, more than {named}."
         case Shortfall.CARD:
             return f"--vram-budget-gib is more than {named}, so that is the budget."
-        case Shortfall.NO_SLOTS:
+        case Shortfall.NO_FRAMES:
             return f"After {parts}, {named} leaves no room for experts, so every one is a miss."
         case Shortfall.CACHE:
-            return f"--expert-cache {config.expert_cache} is too large: {named} has room for {plan.cache_slots:,}."
+            return f"--expert-cache {config.expert_cache} is too large: {named} has room for {plan.cache_frames:,}."
         case Shortfall.CHUNK:
             return f"Chunks have {plan.chunk:,} tokens, since {named} has no room for --prefill {config.prefill}."
         case Shortfall.WINDOW:
@@ -110,13 +110,13 @@ def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
             return f"{windows}, since {named} has no room for --prefill-window {config.prefill_window}."
         case Shortfall.SSD:
             return (
-                f"{plan.ssd_slots:,} experts ({_size(plan.ssd_bytes)}) stay on the disk, since {named} has no room "
+                f"{plan.ssd_frames:,} experts ({_size(plan.ssd_bytes)}) stay on the disk, since {named} has no room "
                 f"for them. {reads}"
             )
         case Shortfall.LEND:
             return (
-                f"Prompts borrow {plan.lend_slots:,} cache slots, and {named} has room for "
-                f"{plan.lend_slots_in_ram:,} of their experts. The rest come from the disk. {reads}"
+                f"Prompts borrow {plan.lend_frames:,} cache slots, and {named} has room for "
+                f"{plan.lend_frames_in_ram:,} of their experts. The rest come from the disk. {reads}"
             )
 
 

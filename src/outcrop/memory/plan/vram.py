@@ -7,7 +7,7 @@ from outcrop.config import Config
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, round_up
 from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
-from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, Window
+from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, WindowPlan
 
 # The VRAM for one node of a graph, and for the kernels' code and the driver's rounding, as measured on an H200.
 LAUNCH_BYTES = 8 << 10
@@ -57,37 +57,37 @@ class _Arena:
         if self.has_vram:
             self.graphs = CODE_BYTES + LAUNCH_BYTES * needs.launches * (len(self.rows) + 1)
             room = self.budget - hardware.driver - self.graphs - needs.weights - needs.kv - needs.state
-            asked_slots = needs.all_slots if config.expert_cache is None else config.expert_cache
-            self.max_slots = min(needs.all_slots, asked_slots)
+            asked_frames = needs.all_frames if config.expert_cache is None else config.expert_cache
+            self.max_frames = min(needs.all_frames, asked_frames)
         else:
             self.graphs = 0
             room = hardware.ram
-            self.max_slots = 0
+            self.max_frames = 0
         self.max_size = max(room // SLACK * SLACK, round_up(max(self.buffers), SLACK) + SLACK)
 
-        size_without_loans = needs.slot_bytes(self.max_slots) + max(self.buffers) + SLACK
-        self.holds_all_experts = self.max_slots == needs.all_slots and size_without_loans <= self.max_size
+        size_without_loans = needs.frame_bytes(self.max_frames) + max(self.buffers) + SLACK
+        self.holds_all_experts = self.max_frames == needs.all_frames and size_without_loans <= self.max_size
 
-        self.stage_slots = []
+        self.stage_frames = []
         self.loans = []
         for rows, buffers in zip(self.rows, self.buffers, strict=True):
-            stage_slots = 0
+            stage_frames = 0
             if rows > SHORT_STEP_ROWS and not self.holds_all_experts:
-                stage_slots = min(self._stage_slots(buffers, stages=1), rows * needs.top_k)
-            self.stage_slots.append(stage_slots)
-            self.loans.append(buffers + stage_slots * needs.largest + SLACK)
+                stage_frames = min(self._stage_frames(buffers, stages=1), rows * needs.top_k)
+            self.stage_frames.append(stage_frames)
+            self.loans.append(buffers + stage_frames * needs.largest_expert + SLACK)
 
-    def _stage_slots(self, lent_bytes: int, stages: int) -> int:
+    def _stage_frames(self, lent_bytes: int, stages: int) -> int:
         """Enough for what a layer lacks while `lent_bytes` and the stages are lent, as far as there is room."""
         needs = self.needs
         if not self.has_vram or not needs.layers:
             return 0
         room = self.max_size - lent_bytes - SLACK
-        largest_stage = min(needs.experts, room // stages // (needs.largest or 1))
-        kept_slots = min(self.max_slots, needs.slots_within(room - stages * largest_stage * needs.largest))
-        return min(largest_stage, needs.experts - kept_slots // needs.layers)
+        largest_stage = min(needs.experts, room // stages // (needs.largest_expert or 1))
+        kept_frames = min(self.max_frames, needs.frames_within(room - stages * largest_stage * needs.largest_expert))
+        return min(largest_stage, needs.experts - kept_frames // needs.layers)
 
-    def windows(self) -> Iterator[Window]:
+    def windows(self) -> Iterator[WindowPlan]:
         """Every window that the options allow and that fits."""
         needs = self.needs
         asked_tokens = self.config.prefill_window
@@ -96,19 +96,21 @@ class _Arena:
         # Other sequences decode while a window is paused, so it keeps clear of their loan.
         decode_loan = next(loan for rows, loan in zip(self.rows, self.loans, strict=True) if rows >= needs.sequences)
         base = max(self.buffers[-1], decode_loan)
-        lengths = doublings(self.chunk, min(asked_tokens or TYPICAL_PROMPT, needs.context))
+        lengths = doublings(self.chunk, min(asked_tokens or TYPICAL_PROMPT, needs.pool_tokens))
         places = (False, True) if self.has_vram else (False,)
         for tokens, stages, in_ram in product(lengths, (2, 1), places):
             lent_bytes = base if in_ram else base + tokens * needs.residual
             if lent_bytes + SLACK <= self.max_size:
-                yield Window(tokens, base, stages, self._stage_slots(lent_bytes, stages) * needs.largest, in_ram)
+                yield WindowPlan(
+                    tokens, base, stages, self._stage_frames(lent_bytes, stages) * needs.largest_expert, in_ram
+                )
 
-    def plan(self, window: Window | None) -> Plan:
+    def plan(self, window: WindowPlan | None) -> Plan:
         needs = self.needs
         window_loan = window.loan(needs, window.tokens) if window else 0
-        size = round_up(needs.slot_bytes(self.max_slots) + max(*self.loans, window_loan), SLACK)
+        size = round_up(needs.frame_bytes(self.max_frames) + max(*self.loans, window_loan), SLACK)
         size = min(size, self.max_size)
-        slots = [min(self.max_slots, needs.slots_within(size - loan)) for loan in self.loans]
+        frames = [min(self.max_frames, needs.frames_within(size - loan)) for loan in self.loans]
         return Plan(
             needs=needs,
             hardware=self.hardware,
@@ -116,7 +118,7 @@ class _Arena:
             graphs=self.graphs,
             chunk=self.chunk,
             arena=size,
-            buckets=tuple(map(Bucket, self.rows, self.buffers, self.stage_slots, slots)),
+            buckets=tuple(map(Bucket, self.rows, self.buffers, self.stage_frames, frames)),
             window=window,
             prompt_cache=(self.config.cache_ram or 0) * MIB if self.config.prompt_cache else 0,
         )

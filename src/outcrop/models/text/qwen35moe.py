@@ -73,7 +73,7 @@ def build(layout: Layout) -> Decoder[Stream]:
     embedding = Embedding(layout, width)
     layers = [layer(index) for index in range(layout.layers)]
     model = Decoder(embedding, rope, stream.open, layers, final_norm, output_weights(layout, embedding))
-    if not layout.has_head:
+    if not layout.has_mtp_head:
         return model
     head = MtpHead(layout, head_prefix, model, head_parts, stream.eps, follows_final_read=True)
     return replace(model, draft_head=head)

@@ -87,7 +87,7 @@ def build(layout: Layout) -> Decoder[HyperStreams]:
     layers = [layer(index) for index in range(layout.layers)]
     open_residual = partial(HyperStreams, spec=streams)
     model = Decoder(embedding, rope, open_residual, layers, final_read, output_weights(layout, embedding))
-    if not layout.has_head:
+    if not layout.has_mtp_head:
         return model
     head = MtpHead(layout, head_prefix, model, head_parts, streams.eps, follows_final_read=False)
     return replace(model, draft_head=head)
