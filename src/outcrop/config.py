@@ -107,6 +107,10 @@ class Config(Options):
     threads: Annotated[
         int | None, number("CPU threads; auto is the physical cores that this process may use", ge=1, le=1024), AUTO
     ] = None
+    cpu_instructions: Annotated[
+        Literal["auto", "avx512", "avx2", "portable"],
+        Field(description="the newest instruction set that the CPU's kernels may use"),
+    ] = "auto"
     max_context: Annotated[
         int | None, number("tokens, shared by all sequences; 0 is the model's, auto that up to 32,768", ge=0), AUTO
     ] = None

@@ -13,7 +13,7 @@ from outcrop.experts.lanes import ExpertRuntime
 from outcrop.experts.loans import Loans
 from outcrop.experts.tiers import Tiers
 from outcrop.files.gguf import ModelFile
-from outcrop.kernels.cpu.pool import Pool
+from outcrop.kernels.cpu.pool import Pool, best_instructions
 from outcrop.kernels.device import Device, OutOfMemoryError
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import Region
@@ -52,7 +52,7 @@ def load(
         gpu = open_gpu(config)
         if gpu:
             resources.callback(gpu.close)
-        pool = Pool(pool_threads(config, beside_gpu=gpu is not None))
+        pool = Pool(pool_threads(config, beside_gpu=gpu is not None), best_instructions(config.cpu_instructions))
         resources.callback(pool.close)  # It must close before the GPU, whose shared RAM holds the mailbox.
         disk = Disk(layout, pool)
         resources.callback(disk.close)

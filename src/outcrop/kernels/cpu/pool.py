@@ -16,7 +16,9 @@ from outcrop.kernels.cpu.backend import CpuBackend
 from outcrop.kernels.device import Bytes, Device, OutOfMemoryError, Vram
 from outcrop.kernels.table import Launch
 
-INSTRUCTIONS = ("portable", "AVX2", "AVX-512 VNNI")
+# The instruction sets from the oldest to the newest, by their names in the option `cpu_instructions`.
+OPTION_NAMES = {"portable": "portable", "avx2": "AVX2", "avx512": "AVX-512 VNNI"}
+INSTRUCTIONS = tuple(OPTION_NAMES.values())
 
 
 class Op(ctypes.Structure):
@@ -46,6 +48,12 @@ def instruction_sets() -> tuple[str, ...]:
     return INSTRUCTIONS[: _library().best_instructions() + 1]
 
 
+def best_instructions(limit: str = "auto") -> str:
+    """The best instruction set that this CPU runs and that is no newer than `limit`, a value of `cpu_instructions`."""
+    allowed = INSTRUCTIONS if limit == "auto" else INSTRUCTIONS[: INSTRUCTIONS.index(OPTION_NAMES[limit]) + 1]
+    return [name for name in instruction_sets() if name in allowed][-1]
+
+
 @cache
 def _kernel(instructions: str, name: str) -> int:
     address = _library().find_kernel(INSTRUCTIONS.index(instructions), name.encode())
@@ -62,7 +70,7 @@ class Pool(Device):
 
     def __init__(self, threads: int, instructions: str | None = None) -> None:
         self.threads = threads
-        self.instructions = instructions or instruction_sets()[-1]
+        self.instructions = instructions or best_instructions()
         self.backend = CpuBackend(cpu_capabilities(threads))
         self.name = f"CPU ({self.instructions})"
         self._pool: c_void_p | None = c_void_p(_library().pool_start(threads))
