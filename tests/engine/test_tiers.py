@@ -13,7 +13,7 @@ from support.steps import Talk, running
 
 from outcrop.kernels.device import OutOfMemoryError
 from outcrop.memory.plan import arrange
-from outcrop.memory.plan.plan import Transit, Window
+from outcrop.memory.plan.plan import Transit, WindowPlan
 from outcrop.runner.work import Refill, WindowTurn
 
 NAME, LAYERS, EXPERTS = "qwen4exp-small", 4, 16  # its rows are too odd for tensor cores, so every path is exact
@@ -41,7 +41,7 @@ def planned(gpu, monkeypatch):
                 max(bucket.buffers for bucket in made.buckets),
                 stage * needs.largest_expert * (device == "cuda"),
             )
-            window = Window(96, base + EXPERTS * needs.largest_expert, stages, stage_bytes, in_ram)
+            window = WindowPlan(96, base + EXPERTS * needs.largest_expert, stages, stage_bytes, in_ram)
             buckets = [replace(b, slots=cached if b.rows <= 32 else kept) for b in made.buckets]
             absent = -(-unbacked // LAYERS) - kept // LAYERS
             transit = Transit(3 * absent, absent, 2) if unbacked > kept else Transit()
