@@ -72,6 +72,12 @@ def test_a_pipe_reads_like_a_clean_one_and_joins_the_question(feed, form):
     assert feed(SAVED[form], "chat") == (0, ["café 😀", "second"])
 
 
+@pytest.mark.parametrize(("choice", "prompt"), [("on", "[True]"), ("off", "[False]"), ("auto", "[]")])
+def test_reasoning_reaches_the_template(feed, tmp_path, choice, prompt):
+    (tmp_path / "t.jinja").write_text("[{{ enable_thinking }}]")
+    assert feed(b"x", "run", "--reasoning", choice, "--chat-template-file", str(tmp_path / "t.jinja")) == (0, [prompt])
+
+
 def test_an_empty_pipe_adds_nothing(feed):
     assert feed(b"", "run", "Why?") == feed(b"\n", "run", "Why?") == (0, ["Why?"])
 

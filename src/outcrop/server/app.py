@@ -1,5 +1,6 @@
 """The application, and the thread that serves it."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -90,9 +91,26 @@ class Server:
     def serve(self, runtime: Runtime) -> None:
         self.service.runtime = runtime
 
+    def stop(self) -> None:
+        """Turns new requests away, and lets `run` return. A signal's handler may call it."""
+        self.service.draining = True
+
+    def run(self) -> OutcropError | None:
+        """Waits for `stop`, or until the engine fails for good, and then drains. Returns that failure."""
+        runtime = self.service.runtime
+        assert runtime
+        # A collection that walked everything loaded so far would hold up the engine's thread between two steps.
+        gc.freeze()
+        failure = None
+        while not self.service.draining and not failure:
+            time.sleep(0.2)
+            failure = runtime.status().failure
+        self.drain()
+        return failure
+
     def drain(self) -> None:
         """Turns new requests away, and gives those that it has taken some time to end."""
-        self.service.draining = True
+        self.stop()
         seconds = self.service.options.drain_seconds
         count = len(self.service.tasks)
         if count:

@@ -1,8 +1,6 @@
 """`outcrop serve`: the HTTP server, until a signal ends it or the engine fails for good."""
 
-import gc
 import os
-import time
 from argparse import Namespace
 from contextlib import suppress
 
@@ -18,7 +16,7 @@ from outcrop.server.app import Server
 def main(args: Namespace) -> None:
     def start_draining() -> None:
         system.on_terminate(_interrupt)  # A second request to end does not wait for answers.
-        server.service.draining = True
+        server.stop()
 
     serving = flags.options(Serving, args)
     config = flags.options(Config, args)
@@ -31,16 +29,11 @@ def main(args: Namespace) -> None:
         Server(serving) as server,
         load(args.model, config, serving.idle_unload) as runtime,
     ):
-        # A collection that walked everything loaded so far would hold up the engine's thread between two steps.
-        gc.freeze()
         runtime.sampling = runtime.sampling.updated(flags.given(flags.SAMPLING, args))
         system.on_terminate(start_draining)
         server.serve(runtime)
         say(f"Listening on {server.url}")
-        while not server.service.draining and not failure:
-            time.sleep(0.2)
-            failure = runtime.status().failure
-        server.drain()
+        failure = server.run()
         system.on_terminate(lambda: None)  # Closing saves the prompt cache, which must not be cut short.
     if isinstance(failure, StalledError):
         say(f"error: {failure}")
