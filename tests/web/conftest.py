@@ -74,3 +74,11 @@ def visit(browser, serve):
     yield open_page
     context.close()
     assert not problems
+
+
+@pytest.fixture
+def server(engine, serve, tmp_path):
+    """A server on the scripted engine, whose template has reasoning."""
+    engine.script = [*b"Fine."]
+    thinking = {"tokenizer.chat_template": scripted.CHATML + "{# <think></think> #}"}
+    return serve(scripted.write_model(tmp_path / "<b>m.gguf", thinking), max_context=4096)

@@ -6,30 +6,10 @@ import threading
 import pytest
 from playwright.sync_api import expect
 from support import scripted
+from support.chat_page import prompt_of, say
 from support.scripted import PATIENCE, THINK, WAIT
 
 from outcrop.errors import OutcropError
-
-THINKING = {"tokenizer.chat_template": scripted.CHATML + "{# <think></think> #}"}
-
-
-@pytest.fixture
-def server(engine, serve, tmp_path):
-    engine.script = [*b"Fine."]
-    return serve(scripted.write_model(tmp_path / "<b>m.gguf", THINKING), max_context=4096)
-
-
-def say(page, text, wait=True):
-    page.get_by_label("Message", exact=True).fill(text[:-1])
-    page.keyboard.type(text[-1])
-    page.keyboard.press("Enter")
-    if wait:
-        expect(page.locator("#send")).to_have_text("Send")
-    return page.locator(".assistant").last
-
-
-def prompt_of(engine):
-    return bytes(token for token in engine.latest.runs[-1].request.prompt if token < 256).decode()
 
 
 def test_an_answer_streams_with_progress_reasoning_and_speed(engine, server, visit):
@@ -80,6 +60,7 @@ def test_hostile_text_stays_text(engine, server, visit):
     page.on("request", lambda request: asked.append(request.url))
     say(page, tags[0])
     for _ in range(2):  # as it streamed, and from storage
+        expect(page.locator("#messages a").last).to_have_text("f")
         said = page.locator("#messages").inner_text()
         assert all(said.count(tag) >= len(places) for tag in tags) and all(link in said for link in links)
         expect(page.locator("#messages :is(img, script, svg, iframe), #title *")).to_have_count(0)
@@ -101,7 +82,14 @@ def test_errors_are_plain_and_can_be_retried(engine, server, visit):
     page.context.set_offline(True)
     expect(say(page, "Anyone?")).to_contain_text("The server cannot be reached")
     expect(page.locator("#state")).to_contain_text("The server cannot be reached")
-    expect(page.locator(".user")).to_have_count(2)  # the unanswered question took in the next
+    expect(page.locator(".user")).to_have_count(3)
+
+
+def test_a_question_that_got_no_answer_takes_in_the_next(engine, server, visit):
+    engine.script = [OutcropError("The disk is gone.")]
+    say(page := visit(server), "Hello")
+    say(page, "Anyone?")
+    assert prompt_of(engine) == "user\nHello\n\nAnyone?\nassistant\n"
 
 
 def test_conversations_are_kept_across_reloads_and_tabs(server, visit):

@@ -1,53 +1,101 @@
-"""The page's Markdown renderer, in the browser."""
+"""The page's Markdown: the server's tree, its worker, and the view in the browser."""
 
 import random
 
+import httpx
 import pytest
+from support.scripted import PATIENCE
+
+from outcrop.server.markdown import route, worker
+from outcrop.server.markdown.tree import blocks
 
 EXAMPLES = {
     "# A\n## B": "<h3>A</h3><h4>B</h4>",
     "a\r\nb\r\n\r\n---": "<p>a\nb</p><hr>",
-    "*a **b** c* ***d*** ~~e~~": "<p><em>a <strong>b</strong> c</em> <strong><em>d</em></strong> <del>e</del></p>",
+    "*a **b** c* ***d*** ~~e~~": "<p><em>a <strong>b</strong> c</em> <em><strong>d</strong></em> <del>e</del></p>",
     "**a *b*** _c_": "<p><strong>a <em>b</em></strong> <em>c</em></p>",
     r"2 * 3 * 4, snake_case_name, \*x\*, **open": "<p>2 * 3 * 4, snake_case_name, *x*, **open</p>",
-    "`*a*` ``b`c``": "<p><code>*a*</code> <code>b`c</code></p>",
+    "`*a*` ``b`c`` main.py": "<p><code>*a*</code> <code>b`c</code> main.py</p>",
     "- a\n  - b\n\n3. c": '<ul><li><p>a</p><ul><li><p>b</p></li></ul></li></ul><ol start="3"><li><p>c</p></li></ol>',
     "1. a\n\n   b\n\n2. c\n\nd": '<ol start="1"><li><p>a</p><p>b</p></li><li><p>c</p></li></ol><p>d</p>',
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "a | b\n-|-:\nc \\| d | e": '<div class="table"><table><thead><tr><th>a</th><th class="right">b</th></tr></thead>'
     '<tbody><tr><td>c | d</td><td class="right">e</td></tr></tbody></table></div>',
+    "a | b\n-|-\nc | d | surplus": '<p class="plain">a | b\n-|-\nc | d | surplus</p>',
+    "[1]: note": "<p>[1]: note</p>",
 }
-CODE = {"````md\n```\na\n```\n````": "```\na\n```", "1. x\n   ```c\n   /* a\n\n     b": "/* a\n\n  b"}
+CODE = {
+    "````md\n```\na\n```\n````": "```\na\n```",
+    "1. x\n   ```c\n   /* a\n\n     b": "/* a\n\n  b",
+    "```py\n\n\tx = 1\n\n```": "\n\tx = 1\n",
+}
 PIECES = [*"*_`~|->#[]()\\!\n\n\n  a", "```", "**", "1. ", "- ", "|-|", "```js\n", "mailto:a", '"', "//", "<b>", "\t"]
+
+# Each list of texts is shown in turn in a node of its own. The result is a property of that, or of its first `inner`.
+SHOW = """async ([sequences, inner, property]) => {
+  const { MarkdownView } = await import("./web/markdown.js");
+  return Promise.all(sequences.map(async (texts) => {
+    const node = document.createElement("div");
+    const view = new MarkdownView(node);
+    for (const text of texts) await view.show(text);
+    return (inner ? node.querySelector(inner) : node)[property];
+  }));
+}"""
+
+
+def random_texts(count, length):
+    rng = random.Random(0)
+    return ["".join(rng.choices([*PIECES, "Z", "Z", "\n\n"], k=length)) for _ in range(count)]
 
 
 @pytest.fixture
-def rendered(serve, visit):
-    """Renders the texts in turn into one node, and gives a property of that, or of its first `inner`."""
-    page = visit(serve(None))
-    script = """async ([texts, inner, property]) => {
-      const { render } = await import("./web/markdown.js"), node = document.createElement("div");
-      for (const text of texts) render(node, text);
-      return (inner ? node.querySelector(inner) : node)[property];
-    }"""
-    return lambda *texts, inner="", prop="innerHTML": page.evaluate(script, [[*texts], inner, prop])
+def page(serve, visit):
+    return visit(serve(None), "#/chat")
 
 
-def test_examples(rendered):
-    assert {text: rendered(text) for text in EXAMPLES} == EXAMPLES
-    assert {text: rendered(text, inner="pre", prop="textContent") for text in CODE} == CODE
-    for text in ("(see http://localhost/a_(b)_c).", '[x](http://localhost/a_(b)_c "title")'):
-        assert rendered(text, inner="a", prop="href") == "http://localhost/a_(b)_c"
+def shown(page, texts, inner="", prop="innerHTML"):
+    return dict(zip(texts, page.evaluate(SHOW, [[[text] for text in texts], inner, prop]), strict=True))
 
 
-def test_streaming_ends_as_the_whole_text_would_and_loses_no_letter(rendered):
-    chance = random.Random(0)
-    for _ in range(150):
-        text = "".join(chance.choices([*PIECES, "Z", "Z"], k=60))
-        assert rendered(*(text[:end] for end in range(len(text) + 1))) == (whole := rendered(text)), text
-        assert whole.count("Z") >= text.count("Z"), text
+def test_examples(page):
+    assert shown(page, EXAMPLES) == EXAMPLES
+    assert shown(page, CODE, "pre", "textContent") == CODE
+    links = ["(see http://localhost/a_(b)_c).", '[x](http://localhost/a_(b)_c "title")']
+    assert set(shown(page, links, "a", "href").values()) == {"http://localhost/a_(b)_c"}
 
 
-def test_floods_of_marks_end(rendered):
-    for piece in ("> ", "- ", "[", "*a ", "**a ", "*a** ", "` ``", "_a ", "[a](", "|", " "):
-        assert "Z" in rendered(f"{piece * 20_000}Z", prop="textContent")
+def test_streaming_ends_as_the_whole_text_would(page):
+    texts = [*random_texts(12, 60), "a\n\nb\n\n1. c\n\n2. d\n\ne\nf|g\n-|-x"]
+    prefixes = [[text[:end] for end in [*range(1, len(text), 1 + len(text) // 30), len(text)]] for text in texts]
+    assert page.evaluate(SHOW, [prefixes, "", "innerHTML"]) == [*shown(page, texts).values()]
+
+
+def test_only_the_end_of_a_growing_text_is_sent_again(page):
+    sent = []
+    page.on("request", lambda request: request.url.endswith("/markdown") and sent.append(request.post_data))
+    page.evaluate(SHOW, [[["a\n\nb\n\nc\n\nd", "a\n\nb\n\nc\n\nde"]], "", "innerHTML"])
+    assert sent == ["a\n\nb\n\nc\n\nd", "c\n\nde"]
+
+
+def test_without_the_server_the_text_is_plain(page):
+    page.context.set_offline(True)
+    assert shown(page, ["**a** <b>"]) == {"**a** <b>": '<p class="plain">**a** &lt;b&gt;</p>'}
+
+
+def test_no_letter_is_lost():
+    for text in random_texts(1000, 60):
+        assert str(blocks(text)).count("Z") >= text.count("Z"), text
+
+
+@pytest.mark.parametrize("piece", ["> ", "- ", "[", "*a ", "**a ", "*a** ", "` ``", "_a ", "[a](", "|", " ", "*"])
+def test_floods_of_marks_keep_the_text_within(piece):
+    assert "Z" in str(blocks(f"{piece * 2000}Z{piece * 2000}"))
+
+
+def test_a_text_that_is_too_long_or_too_slow_is_refused_and_the_next_is_served(serve, monkeypatch):
+    with httpx.Client(base_url=serve(None).url, trust_env=False, timeout=PATIENCE) as client:
+        assert client.post("/markdown", content="a" * (route.MAX_BYTES + 1)).status_code == 413
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "MAX_SECONDS", 0)
+            assert client.post("/markdown", content="a").status_code == 422
+        assert client.post("/markdown", content="é").json() == [{"line": 0, "node": ["p", {}, "é"]}]

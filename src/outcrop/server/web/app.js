@@ -1,30 +1,38 @@
 // The frame: which view is on show, and in which colours.
 
 import { startChat } from "./chat.js";
-import { $ } from "./dom.js";
+import { byId } from "./dom.js";
 import { drawMonitor, startMonitor } from "./monitor.js";
+import { shared } from "./storage.js";
 
-const THEME = "outcrop.theme.1", root = document.documentElement;
-const wide = matchMedia("(min-width: 1100px)"), dark = matchMedia("(prefers-color-scheme: dark)");
+const STORED_THEME = "outcrop.theme.1";
+const root = document.documentElement;
+const isWide = matchMedia("(min-width: 1100px)");
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+let chosenTheme = shared.get(STORED_THEME);
 
 function showView() {
-  const view = ["#/chat", "#/monitor"].includes(location.hash) ? location.hash : wide.matches ? "#/both" : "#/chat";
-  root.dataset.view = view.slice(2);
+  let view = location.hash;
+  if (!["#/chat", "#/monitor"].includes(view)) view = isWide.matches ? "#/both" : "#/chat";
+  root.dataset.view = view.slice("#/".length);
   for (const link of document.querySelectorAll("nav a")) link.setAttribute("aria-current", link.hash === view);
 }
 
-function showTheme(chosen) {
-  try {
-    if (chosen) localStorage.setItem(THEME, chosen);
-    chosen = localStorage.getItem(THEME);
-  } catch {} // without storage, the choice lasts as long as the page
-  root.dataset.theme = chosen ?? (dark.matches ? "dark" : "light");
+function showTheme() {
+  root.dataset.theme = chosenTheme ?? (prefersDark.matches ? "dark" : "light");
   drawMonitor();
 }
 
-onhashchange = wide.onchange = showView;
-dark.onchange = () => showTheme();
-$("theme").onclick = () => showTheme(root.dataset.theme === "dark" ? "light" : "dark");
+function switchTheme() {
+  chosenTheme = root.dataset.theme === "dark" ? "light" : "dark";
+  shared.set(STORED_THEME, chosenTheme);
+  showTheme();
+}
+
+addEventListener("hashchange", showView);
+isWide.addEventListener("change", showView);
+prefersDark.addEventListener("change", showTheme);
+byId("theme").addEventListener("click", switchTheme);
 showView();
 showTheme();
 startChat();

@@ -1,55 +1,80 @@
 // Every node on the page is made here, and strings only ever become text.
 
-export const $ = (id) => document.getElementById(id);
+const COPIED_MS = 1500;
+const DOWNLOAD_MS = 60_000;
 
+export const byId = (id) => document.getElementById(id);
+
+/** Among the attributes, a function is an event's listener, and a name that starts with "--" is a CSS variable. */
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") node.addEventListener(name, value);
     else if (name.startsWith("--")) node.style.setProperty(name, value);
-    else if (value != null) node.setAttribute(name, value);
+    else if (value !== null && value !== undefined) node.setAttribute(name, value);
   }
-  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  for (const child of children.flat(Infinity)) {
+    if (child) node.append(child);
+  }
   return node;
 }
 
-export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-export const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-export const button = (label, click, attributes = {}) => h("button", { type: "button", click, ...attributes }, label);
-
-export function write(node, text) {
-  if (node.textContent !== text) node.textContent = text; // or it would lose a selection, and be announced again
+export function element(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
 }
 
-export const sum = (items, of = (item) => item) => items.reduce((total, item) => total + of(item), 0);
-export const count = (n) => Math.round(n).toLocaleString("en");
-export const speed = (n) => (n < 100 ? n.toFixed(1) : count(n));
-export const percent = (share) => `${(100 * share).toFixed(share > 0.9995 ? 0 : 1)}%`;
-export const size = (bytes) =>
-  bytes < 2 ** 30 ? `${count(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+export function svg(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
 
-export function copyButton(text) {
-  const node = button("Copy", async () => {
-    // Browsers offer the clipboard API only on localhost and over HTTPS.
-    const put = (event) => (event.clipboardData.setData("text/plain", text()), event.preventDefault());
-    document.addEventListener("copy", put);
-    let done = document.execCommand("copy");
-    document.removeEventListener("copy", put);
-    done ||= await navigator.clipboard?.writeText(text()).then(() => true, () => false);
-    node.textContent = done ? "Copied" : "The browser refused";
-    setTimeout(() => (node.textContent = "Copy"), 1500);
-  }, { class: "quiet" });
+export function button(label, click, attributes = {}) {
+  return element("button", { type: "button", click, ...attributes }, label);
+}
+
+/** An unchanged text is left alone, or it would lose a selection, and a screen reader would announce it again. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Browsers offer the clipboard API only on localhost and over HTTPS, so the older way is tried first. */
+async function copy(text) {
+  function putText(event) {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  }
+  document.addEventListener("copy", putText);
+  const copied = document.execCommand("copy");
+  document.removeEventListener("copy", putText);
+  if (copied) return true;
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+export function copyButton(getText) {
+  async function click() {
+    setText(node, (await copy(getText())) ? "Copied" : "The browser refused");
+    setTimeout(() => setText(node, "Copy"), COPIED_MS);
+  }
+  const node = button("Copy", click, { class: "quiet" });
   return node;
 }
 
-export function download(name, text) {
-  const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
-  h("a", { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+export function downloadJson(fileName, value) {
+  const href = URL.createObjectURL(new Blob([JSON.stringify(value)], { type: "application/json" }));
+  element("a", { href, download: fileName }).click();
+  setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
 }
 
-/** Shows a notice in place of any other with this id. Without a text it only removes that one. */
-export function notify(id, text, ...buttons) {
-  $(`notice-${id}`)?.remove();
-  if (text) $("notices").append(h("p", { id: `notice-${id}` }, h("span", {}, text), buttons));
+export function hideNotice(id) {
+  byId(`notice-${id}`)?.remove();
+}
+
+/** It takes the place of any other notice with this id. One that says the same already stays, with its focus. */
+export function showNotice(id, text, ...buttons) {
+  if (byId(`notice-${id}`)?.firstChild.textContent === text) return;
+  hideNotice(id);
+  byId("notices").append(element("p", { id: `notice-${id}` }, element("span", {}, text), buttons));
 }

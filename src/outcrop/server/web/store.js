@@ -1,86 +1,162 @@
-// Conversations in localStorage. Each has a key of its own, so that damage to one, or another tab, spares the rest.
+// Conversations in localStorage, each under a key of its own, so that damage to one spares the rest.
+//
+// Tabs share that storage and cannot lock it. Nothing is lost all the same, because of three rules:
+// - A conversation only grows. No message is ever removed or replaced.
+// - A message is changed only by the tab that made it, which keeps it in memory too.
+// - A tab never writes its own copy of a conversation. It reads the stored one, puts its own messages in, and writes
+//   that. If another tab's write crosses its own, it does so again.
 
-import { button, download, notify } from "./dom.js";
+import { button, downloadJson, hideNotice, showNotice } from "./dom.js";
+import { parseJson, shared } from "./storage.js";
 
-const PREFIX = "outcrop.chat.", VERSION = 1;
-const unsaved = new Map();
+const PREFIX = "outcrop.chat.";
+const VERSION = 1;
+const REPAIR_DELAY_MS = 200; // Without it, two tabs that are both writing would answer each other's every write.
 
-export function create() {
-  const id = crypto.getRandomValues(new Uint32Array(2)).join("-");
-  return { version: VERSION, id, updated: Date.now(), messages: [] };
+/** For each conversation that this tab has added to: its own `messages` by id, when it `updated` them, and `saved`. */
+const contributions = new Map();
+/** These are the conversations that this tab has seen in storage. If one is missing now, it has been deleted. */
+const seenStored = new Set();
+
+export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
+
+function isMessage(message) {
+  const { role, content, reasoning = "", note = "", error = "" } = message ?? {};
+  const texts = [content, reasoning, note, error];
+  return ["user", "assistant"].includes(role) && texts.every((text) => typeof text === "string");
 }
 
-function parse(key) {
-  const sound = ({ role, content, reasoning = "", note = "", error = "" }) =>
-    ["user", "assistant"].includes(role) && [content, reasoning, note, error].every((text) => typeof text === "string");
-  try {
-    const chat = JSON.parse(localStorage.getItem(key));
-    const known = chat.version === VERSION && PREFIX + chat.id === key && Number.isFinite(chat.updated);
-    return known && chat.messages.length && chat.messages.every(sound) ? chat : null;
-  } catch {
-    return null;
+/** Returns null if it is absent, damaged or of another version. */
+function readStored(id) {
+  const chat = parseJson(shared.get(PREFIX + id));
+  const known = chat?.version === VERSION && chat.id === id && Number.isFinite(chat.updated);
+  if (!known || !Array.isArray(chat.messages) || !chat.messages.length || !chat.messages.every(isMessage)) return null;
+  seenStored.add(id);
+  return chat;
+}
+
+const isUnreadable = (id) => shared.get(PREFIX + id) !== null && !readStored(id);
+
+export const isDeleted = (id) => seenStored.has(id) && shared.get(PREFIX + id) === null;
+
+/** A question goes at the end. So does an answer, unless another question has come after the one that it answers. */
+function placeFor({ questionId }, messages) {
+  const asked = questionId ? messages.findIndex((message) => message.id === questionId) : -1;
+  const next = messages.findIndex((message, index) => index > asked && message.role === "user");
+  return asked < 0 || next < 0 ? messages.length : next;
+}
+
+/** The conversation as it is now. One that is new or deleted has no messages. */
+export function read(id) {
+  if (isDeleted(id)) contributions.delete(id);
+  const stored = readStored(id) ?? { version: VERSION, id, updated: 0, messages: [] };
+  const own = contributions.get(id);
+  if (!own) return stored;
+  const present = new Set(stored.messages.map((message) => message.id));
+  const messages = stored.messages.map((message) => own.messages.get(message.id) ?? message);
+  for (const message of own.messages.values()) {
+    if (!present.has(message.id)) messages.splice(placeFor(message, messages), 0, message);
   }
+  return { ...stored, updated: Math.max(stored.updated, own.updated), messages };
 }
 
-function keys() {
-  try {
-    return Object.keys(localStorage).filter((key) => key.startsWith(PREFIX));
-  } catch {
-    return []; // storage is blocked, which the first save reports
+function storedIds() {
+  const keys = shared.keys().filter((key) => key.startsWith(PREFIX));
+  return keys.map((key) => key.slice(PREFIX.length));
+}
+
+function reportUnreadable() {
+  const keys = () =>
+    storedIds()
+      .filter(isUnreadable)
+      .map((id) => PREFIX + id);
+  function download() {
+    downloadJson("outcrop-unreadable.json", Object.fromEntries(keys().map((key) => [key, shared.get(key)])));
   }
+  function discard() {
+    if (!confirm("Delete them for good?")) return;
+    for (const key of keys()) shared.remove(key);
+    reportUnreadable();
+  }
+  const count = keys().length;
+  const text = `Stored conversations that are damaged or from a newer Outcrop: ${count}. They are left as they are.`;
+  if (count) showNotice("unreadable", text, button("Download", download), button("Delete", discard));
+  else hideNotice("unreadable");
 }
 
-/** Newest first. What cannot be read stays where it is, and is reported. */
-export function all() {
-  const found = keys().map((key) => [key, parse(key)]), bad = found.filter(([, chat]) => !chat).map(([key]) => key);
-  const raw = () => JSON.stringify(Object.fromEntries(bad.map((key) => [key, localStorage.getItem(key)])));
-  const discard = () => confirm("Delete them for good?") && (bad.forEach((key) => localStorage.removeItem(key)), all());
-  notify(
-    "unreadable",
-    bad.length &&
-      `Stored conversations that are damaged or from a newer Outcrop: ${bad.length}. They are left as they are.`,
-    button("Download", () => download("outcrop-unreadable.json", raw())),
-    button("Delete", discard),
-  );
-  const stored = found.map(([, chat]) => chat).filter((chat) => chat && !unsaved.has(chat.id));
-  return [...stored, ...unsaved.values()].sort((a, b) => b.updated - a.updated);
+/** The latest comes first. What cannot be read stays where it is, and is reported. */
+export function readAll() {
+  reportUnreadable();
+  const ids = new Set([...storedIds(), ...contributions.keys()]);
+  const chats = [...ids].map(read).filter((chat) => chat.messages.length);
+  return chats.sort((a, b) => b.updated - a.updated);
+}
+
+function unsavedIds() {
+  return [...contributions.keys()].filter((id) => !contributions.get(id).saved);
+}
+
+/** Returns whether nothing of the conversation is left to save. */
+function write(id) {
+  if (isDeleted(id)) return true;
+  if (isUnreadable(id)) return false;
+  const text = JSON.stringify(read(id));
+  if (text !== shared.get(PREFIX + id) && !shared.set(PREFIX + id, text)) return false;
+  seenStored.add(id);
+  return true;
 }
 
 function flush() {
-  const before = unsaved.size;
-  for (const [id, chat] of unsaved) {
-    try {
-      localStorage.setItem(PREFIX + id, JSON.stringify(chat));
-      unsaved.delete(id);
-    } catch {} // it stays in `unsaved`
-  }
-  if (unsaved.size === before && before && document.getElementById("notice-unsaved")) return;
-  notify(
-    "unsaved",
-    unsaved.size &&
-      "The browser's storage is full or blocked, so your latest messages are not saved. " +
-      "Delete old conversations under History.",
-    button("Download them", () => download("outcrop-unsaved.json", JSON.stringify([...unsaved.values()]))),
-  );
+  for (const id of unsavedIds()) contributions.get(id).saved = write(id);
+  const text =
+    "The browser's storage is full or blocked, so your latest messages are not saved. " +
+    "Delete old conversations under History.";
+  const download = () => downloadJson("outcrop-unsaved.json", unsavedIds().map(read));
+  if (unsavedIds().length) showNotice("unsaved", text, button("Download them", download));
+  else hideNotice("unsaved");
 }
 
-export function save(chat) {
-  unsaved.set(chat.id, Object.assign(chat, { updated: Date.now() }));
+/** Adds messages that this tab has made, or saves their changes. Each must have an `id`. */
+export function save(id, ...messages) {
+  const own = contributions.get(id)?.messages ?? new Map();
+  for (const message of messages) own.set(message.id, message);
+  contributions.set(id, { messages: own, updated: Date.now(), saved: false });
   flush();
 }
 
-export function remove(chat) {
-  unsaved.delete(chat.id);
-  if (keys().includes(PREFIX + chat.id)) localStorage.removeItem(PREFIX + chat.id);
+export function remove(id) {
+  seenStored.add(id);
+  contributions.delete(id);
+  shared.remove(PREFIX + id);
   flush();
 }
 
-/** Tells `changed` of each conversation that another tab saves. */
+function repair(id) {
+  if (!contributions.has(id)) return;
+  contributions.get(id).saved = false;
+  setTimeout(flush, REPAIR_DELAY_MS);
+}
+
+/** Calls `changed` whenever another tab may have changed a conversation. */
 export function watch(changed) {
-  addEventListener("storage", ({ key }) => {
-    const chat = key?.startsWith(PREFIX) && parse(key);
-    if (chat && !unsaved.has(chat.id)) changed(chat);
+  addEventListener("storage", ({ key, newValue }) => {
+    if (key?.startsWith(PREFIX)) {
+      const id = key.slice(PREFIX.length);
+      if (newValue !== null) repair(id);
+      else if (seenStored.has(id))
+        remove(id); // A write of this tab may have crossed the deletion.
+      else flush(); // There may be room now.
+    } else if (key !== null) {
+      return; // The key is null when the whole storage was cleared.
+    }
+    changed();
   });
+  // A page that the browser has frozen, or kept for its Back button, misses events.
+  addEventListener("pageshow", changed);
+  document.addEventListener("visibilitychange", changed);
 }
 
-addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
+addEventListener("beforeunload", (event) => {
+  flush();
+  if (unsavedIds().length) event.preventDefault();
+});

@@ -1,0 +1,44 @@
+// The text that has not been sent yet, and the conversation that it is for.
+//
+// Each tab keeps its own, for a reload. A tab that closes leaves it in the shared storage, and a new tab takes it over.
+
+import { parseJson, perTab, shared } from "./storage.js";
+import { newId } from "./store.js";
+
+const OWN_KEY = "outcrop.draft.1";
+const LEFT_PREFIX = `${OWN_KEY}.`;
+
+let draft = { id: newId(), chatId: null, text: "" };
+let saved = true;
+
+function parse(json) {
+  const { id, chatId, text } = parseJson(json) ?? {};
+  return [id, chatId, text].every((field) => typeof field === "string") ? { id, chatId, text } : null;
+}
+
+function findLeftDraft() {
+  const keys = shared.keys().filter((key) => key.startsWith(LEFT_PREFIX));
+  return keys.map((key) => parse(shared.get(key))).find(Boolean);
+}
+
+export function loadDraft() {
+  const found = parse(perTab.get(OWN_KEY)) ?? findLeftDraft();
+  if (found) {
+    shared.remove(LEFT_PREFIX + found.id);
+    draft = { ...found, id: draft.id }; // A duplicated tab must not share an id with its original.
+  }
+  return draft;
+}
+
+export function saveDraft(chatId, text) {
+  draft = { ...draft, chatId, text };
+  saved = perTab.set(OWN_KEY, JSON.stringify(draft));
+}
+
+addEventListener("pagehide", () => {
+  if (draft.text) shared.set(LEFT_PREFIX + draft.id, JSON.stringify(draft));
+});
+addEventListener("pageshow", () => shared.remove(LEFT_PREFIX + draft.id)); // The Back button has revived the page.
+addEventListener("beforeunload", (event) => {
+  if (draft.text && !saved) event.preventDefault();
+});

@@ -1,0 +1,128 @@
+// Draws the messages of the conversation that is on show.
+
+import { button, byId, copyButton, element, setText } from "./dom.js";
+import { MarkdownView } from "./markdown.js";
+import { answerOf, turnsOf } from "./turns.js";
+
+const NEAR_END_PIXELS = 40;
+
+function scrollToEnd() {
+  byId("scroll").scrollTop = byId("scroll").scrollHeight;
+}
+
+/** Makes a change and keeps the end in view, unless the reader has scrolled away from it. */
+function keepingEndInView(change) {
+  const box = byId("scroll");
+  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < NEAR_END_PIXELS;
+  change();
+  if (wasAtEnd) scrollToEnd();
+}
+
+// A view is a `node`, and a function that will `update` it from the message and, while that is written, its Answer.
+
+function questionView() {
+  const node = element("article", { class: "user" });
+  return { node, update: (message) => setText(node, message.content) };
+}
+
+function answerView(retry) {
+  let shown = null;
+  const reasoningNode = element("div", { class: "prose" });
+  const contentNode = element("div", { class: "prose" });
+  const reasoning = new MarkdownView(reasoningNode, keepingEndInView);
+  const content = new MarkdownView(contentNode, keepingEndInView);
+  const summary = element("summary");
+  const details = element("details", { toggle: showReasoning }, summary, reasoningNode);
+  const error = element("p", { class: "error" });
+  const progress = element("progress", { "aria-label": "Prompt read" });
+  const note = element("span");
+  const copy = copyButton(() => shown.content);
+  const again = button("Try again", retry, { class: "quiet again" });
+  const footer = element("footer", {}, progress, note, copy, again);
+
+  function showReasoning() {
+    if (details.open) reasoning.show(shown.reasoning ?? "");
+  }
+
+  function update(message, live) {
+    shown = message;
+    details.hidden = !message.reasoning;
+    setText(summary, live && !message.content ? "Thinking…" : "Reasoning");
+    showReasoning();
+    content.show(message.content);
+    setText(error, message.error ?? "");
+    setText(note, live?.status ?? message.note ?? "");
+    progress.hidden = !live || live.prefillShare === null;
+    progress.value = live?.prefillShare || 0;
+    copy.hidden = Boolean(live) || !message.content;
+    again.hidden = Boolean(live);
+  }
+
+  return { node: element("article", { class: "assistant" }, details, contentNode, error, footer), update };
+}
+
+function earlierAnswerView() {
+  const { node, update } = answerView(null);
+  node.querySelector(".again").remove();
+  return { node: element("details", { class: "earlier" }, element("summary", {}, "Earlier answer"), node), update };
+}
+
+/**
+ * Owns the children of #messages.
+ *
+ * A message keeps its view for as long as its conversation is on show, so drawing again disturbs no selection.
+ */
+export class Transcript {
+  #retry;
+  #chatId = null;
+  #views = new Map();
+
+  constructor(retry) {
+    this.#retry = retry;
+  }
+
+  /** `running` is this tab's Answer, if it has one under way in any conversation. */
+  show(chat, running) {
+    const isAnotherChat = chat.id !== this.#chatId;
+    if (isAnotherChat) this.#views.clear();
+    this.#chatId = chat.id;
+    keepingEndInView(() => this.#draw(chat.messages, running));
+    if (isAnotherChat) scrollToEnd();
+  }
+
+  /** This is cheaper than `show`, for when only the running answer has changed. */
+  showProgress(running) {
+    const view = this.#views.get(`answer ${running.message.id}`);
+    if (view) keepingEndInView(() => view.update(running.message, running));
+  }
+
+  showEnd() {
+    scrollToEnd();
+  }
+
+  #draw(messages, running) {
+    const makers = { question: questionView, answer: () => answerView(this.#retry), earlier: earlierAnswerView };
+    const views = new Map();
+    for (const [kind, message] of shownMessages(messages)) {
+      const key = `${kind} ${message.id ?? messages.indexOf(message)}`; // The first release gave messages no id.
+      const view = this.#views.get(key) ?? makers[kind]();
+      view.update(message, message === running?.message ? running : null);
+      views.set(key, view);
+    }
+    const isSame = [...views.keys()].join() === [...this.#views.keys()].join();
+    if (!isSame || !views.size) byId("messages").replaceChildren(...[...views.values()].map((view) => view.node));
+    this.#views = views;
+  }
+}
+
+/** Each message with its kind of view. A turn shows its answer and its latest attempt, and folds the others away. */
+function* shownMessages(messages) {
+  for (const turn of turnsOf(messages)) {
+    if (turn.question) yield ["question", turn.question];
+    const answer = answerOf(turn);
+    for (const attempt of turn.attempts) {
+      if (attempt === answer || attempt === turn.attempts.at(-1)) yield ["answer", attempt];
+      else if (attempt.content || attempt.reasoning) yield ["earlier", attempt];
+    }
+  }
+}
