@@ -16,13 +16,14 @@ from outcrop.kernels.table import Kernel, Requires
 ARCHITECTURES = (75, 86, 89, 90, 120)
 # Values for each template parameter that is a number. The first is compiled for every architecture.
 NUMBERS = {
-    "attend_tiles": [[256, 128, 64]],
     "conv_vec4": [[8, 1]],
     "delta_columns": [[128, 32, 256]],
+    "flash_attention": [[128, 256], [4, 1], [2, 1], [32, 16]],
     "gemm": [[128, 64]],
     "hyper_down": [[4, 1, 2]],
     "hyper_up": [[4, 1, 2]],
     "index_tiles": [[256, 128, 64], [4, 1]],
+    "sparse_attention": [[256, 128]],
 }
 GPU_KERNELS = [kernel for kernel in table.KERNELS if kernel.requires is not Requires.HOST]
 SMALL = EntryPoint(table.COPY)

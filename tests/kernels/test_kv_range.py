@@ -28,7 +28,7 @@ def attend_to_own_token(bench, kv, col, size):
 
 
 @pytest.mark.parametrize("col", [KEY, VALUE], ids=["key", "value"])
-@pytest.mark.parametrize(("kv", "size"), [("F16", 65520), ("F16", -1e5), ("Q8_0", -1e7)])
+@pytest.mark.parametrize(("kv", "size"), [("F16", 65520), ("F16", -1e5), ("Q8_0", -1e5), ("Q8_0", -1e7)])
 def test_a_number_beyond_the_format_spoils_only_its_own_sequence(bench, kv, size, col):
     spoiled, other = attend_to_own_token(bench, kv, col, size)
     assert np.isnan(spoiled).any()

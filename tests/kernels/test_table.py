@@ -112,8 +112,8 @@ def test_a_record_has_the_bytes_of_its_struct_in_any_order_of_names():
 def test_a_kernel_refuses_other_arguments_and_formats():
     with pytest.raises(TypeError, match="move does not take a Copy"):
         Launch(table.MOVE, structs.Copy(source=1, target=2, bytes=3), (1,))
-    with pytest.raises(ValueError, match="attend_tiles does not take F32"):
-        table.ATTEND_TILES.of(QUANTS["F32"], 64)
+    with pytest.raises(ValueError, match="sparse_attention does not take F32"):
+        table.SPARSE_ATTENTION.of(QUANTS["F32"], 64)
 
 
 @pytest.mark.parametrize(

@@ -157,13 +157,20 @@ class Emitter(ABC):
 
     def attend(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         """Several teams may each take a share of the keys, and then a second kernel joins their results."""
-        args.splits = 1 if self.deterministic else self.key_splits(args.kv_heads)
         with self.buffers.scope():
-            args.partial = self.new(args.heads * args.splits * args.dim)
-            args.stats = self.new(args.heads * args.splits * 2)
+            self.split_keys(args, self.key_splits(args.kv_heads))
             self.attend_splits(quant, args, sequences)
             if not args.joined:
-                self.emit(table.ATTEND_JOIN, args, (args.heads, self.rows), args.dim, FLOAT_BYTES * args.splits)
+                self.join_splits(args)
+
+    def split_keys(self, args: structs.Attend, splits: int) -> None:
+        """Takes the buffers for the splits' results. A deterministic step has one split, whatever is asked."""
+        args.splits = 1 if self.deterministic else splits
+        args.partial = self.new(args.heads * args.splits * args.dim)
+        args.stats = self.new(args.heads * args.splits * 2)
+
+    def join_splits(self, args: structs.Attend) -> None:
+        self.emit(table.ATTEND_JOIN, args, (args.heads, self.rows), args.dim, FLOAT_BYTES * args.splits)
 
     def attend_splits(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         """Fills `partial` and `stats`, or else writes `out` and sets `joined`."""

@@ -394,7 +394,6 @@ class Ops:
             partial=None,
             stats=None,
             splits=0,
-            tile_step=0,
             joined=False,
         )
         self.emitter.attend(cache.quant, args, self.sequences)

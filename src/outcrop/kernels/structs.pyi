@@ -238,7 +238,6 @@ class Attend(_Struct):
     ratio: int
     budget: int
     gate_step: int
-    tile_step: int
     joined: int
 
 class Job(_Struct):

@@ -87,6 +87,7 @@ class Launch:
 _WEIGHTS = tuple(QUANTS)
 _FLOATS = ("F32", "F16", "BF16")
 _KV = ("F16", "F32", "Q8_0")
+_HALF_KV = ("F16", "Q8_0")  # These are read as halves.
 _INDEX = ("F16", "F32")
 
 # ---- Copies and rows
@@ -141,8 +142,10 @@ INDEX_TILES = Kernel("index_tiles", structs.IndexScores, Requires.MATRIX_CORES)
 INDEX_PICKS = Kernel("index_picks", structs.IndexScores)
 ATTEND = Kernel("attend", structs.Attend, formats=_KV)
 ATTEND_VECTORS = Kernel("attend_vectors", structs.Attend, Requires.HOST, _KV)
-ATTEND_TILES = Kernel("attend_tiles", structs.Attend, Requires.MATRIX_CORES, ("F16", "Q8_0"))
+FLASH_ATTENTION = Kernel("flash_attention", structs.Attend, Requires.MATRIX_CORES, _HALF_KV)
+SPARSE_ATTENTION = Kernel("sparse_attention", structs.Attend, Requires.MATRIX_CORES, _HALF_KV)
 ATTEND_JOIN = Kernel("attend_join", structs.Attend)
+ATTEND_JOIN_WARPS = Kernel("attend_join_warps", structs.Attend, Requires.WARPS)
 CLAIM_MIRROR_BLOCKS = Kernel("claim_mirror_blocks", structs.Attend, Requires.WARPS)
 MIRROR_BLOCKS = Kernel("mirror_blocks", structs.Attend, Requires.WARPS, _KV)
 MIRROR_PAGES = Kernel("mirror_pages", structs.Attend, Requires.WARPS, _KV)

@@ -47,6 +47,10 @@ struct KvEntry {
                 u32 peak = warp_max(count, 0u, [&](int i) { return float_to_bits(x[first + i]) << 1; }) >> 1;
                 F16 scale;
                 scale.set(bits_to_float(peak) / 127);
+                // Tensor cores read the values as halves, so a number that fp16 cannot hold is refused here too.
+                F16 largest;
+                largest.set(127 * scale.get());
+                if (!is_finite(largest.get())) scale = largest;
                 float inverse = scale.get() > 0 ? 1 / scale.get() : 0;
                 LANES(i, count) at[first + i] = (int)rintf(max(min(x[first + i] * inverse, 127.0f), -127.0f));
                 if (lane() == 0) ((F16*)scales)[group] = scale;

@@ -7,16 +7,20 @@ from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.backend import Backend
+from outcrop.kernels.cuda.attention import (
+    BLOCKS_PER_PROCESSOR,
+    emit_flash_attention,
+    emit_sparse_attention,
+    suits_tensor_cores,
+)
 from outcrop.kernels.cuda.fusions import fused
 from outcrop.kernels.cuda.matmul import SMALL_JOB_TOKENS, WARP, emit_matmul
 from outcrop.kernels.emitter import Emitter
 from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul
-from outcrop.kernels.memory import Array, Linear, ceil_div, round_up
+from outcrop.kernels.memory import Array, Linear, ceil_div
 from outcrop.kernels.specs import cached_bytes
 
-BLOCKS_PER_PROCESSOR = 8  # Kernels that read keys are split until they have about this many.
 MAX_KEY_SPLITS = 72
-TILE_ROWS = 16  # A warp multiplies this many rows on tensor cores.
 VEC4_THREADS = 128
 VEC4_BLOCK_COLS = 4 * VEC4_THREADS
 
@@ -121,25 +125,23 @@ class CudaEmitter(Emitter):
         splits = ceil_div(BLOCKS_PER_PROCESSOR * self.capabilities.processors, max(row_groups, 4))
         self.emit(table.INDEX_TILES.of(args.dim, tiles), args, (splits, row_groups), 128)
 
+    def attend(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
+        dense = not args.budget and not args.mirror.cells
+        if dense and suits_tensor_cores(self, quant, args):
+            emit_flash_attention(self, quant, args, sequences)
+        else:
+            super().attend(quant, args, sequences)
+
     def attend_splits(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         if args.mirror.cells and self.short_step:
             self._mirror_picked_blocks(quant, args)
         elif args.mirror.cells:
             self._mirror_all_pages(quant, args, sequences)
-        usual_heads = args.dim % 64 == 0 and args.dim <= 256
-        if usual_heads and table.ATTEND_TILES.takes(quant) and self.can_run(table.ATTEND_TILES):
-            self._attend_tiles(quant, args)
+        if suits_tensor_cores(self, quant, args):
+            args.joined = args.splits == 1 and _vec4_aligned(args.gate_step, args.gate)
+            emit_sparse_attention(self, quant, args)
         else:
             super().attend_splits(quant, args, sequences)
-
-    def _attend_tiles(self, quant: Quant, args: structs.Attend) -> None:
-        """A tile's rows are query heads that share keys. Tokens share a tile only in a long step of dense attention."""
-        group = args.heads // args.kv_heads
-        args.tile_step = round_up(group, TILE_ROWS) if args.picks or self.short_step else group
-        args.joined = args.splits == 1 and _vec4_aligned(args.gate_step, args.gate)
-        warps = 1 if self.short_step else 4
-        grid = ceil_div(self.rows * args.tile_step, TILE_ROWS * warps), args.splits * args.kv_heads
-        self.emit(table.ATTEND_TILES.of(quant, args.dim), args, grid, WARP * warps)
 
     def _mirror_picked_blocks(self, quant: Quant, args: structs.Attend) -> None:
         blocks = args.budget + 1  # Each row also reads its last, incomplete block.

@@ -1,0 +1,117 @@
+"""Attention where it is hard: many tiles and splits, stale pages, huge queries, and steps of different sizes."""
+
+import numpy as np
+import pytest
+
+from outcrop.files.gguf import QUANTS
+from outcrop.kernels import structs
+from outcrop.kernels.args import PAGE
+from outcrop.kernels.specs import AttentionSpec, IndexerSpec, KvCache, Picks, cached_bytes
+
+SEQUENCE_PAGES = 6
+KV_HEADS = 2
+
+
+class Conversations:
+    """Random keys and values for sequences of these lengths, in shuffled pages whose other cells hold NaNs."""
+
+    def __init__(self, bench, lengths, dim, kv="F16", key_size=1.0):
+        self.bench = bench
+        self.dim = dim
+        rng = np.random.default_rng(0)
+        self.pages = rng.permutation(len(lengths) * SEQUENCE_PAGES).astype(np.int32).reshape(len(lengths), -1)
+        raw = np.full((self.pages.size, KV_HEADS, PAGE, cached_bytes(QUANTS[kv], dim)), 0xFF, np.uint8)
+        self.entries = []
+        for pages, length in zip(self.pages, lengths, strict=True):
+            entries = rng.standard_normal((length, KV_HEADS, 2 * dim))
+            # Later keys are longer, so that the highest score keeps rising.
+            entries[..., :dim] *= key_size * np.linspace(0.5, 4, length)[:, None, None]
+            stored, entries = self._store(entries, kv)
+            positions = np.arange(length)
+            raw[pages[positions // PAGE], :, positions % PAGE, : stored.shape[-1]] = stored
+            self.entries.append(entries)
+        self.cache = KvCache(bench.put(raw), QUANTS[kv])
+
+    @staticmethod
+    def _store(entries, kv):
+        """The bytes, and the numbers that they stand for."""
+        if kv == "F16":
+            halves = entries.astype(np.float16)
+            return halves.view(np.uint8), halves.astype(float)
+        groups = entries.reshape(len(entries), KV_HEADS, -1, 32)
+        scales = np.exp2(np.ceil(np.log2(np.abs(groups).max(-1) / 127))).astype(np.float16)
+        codes = np.rint(groups / scales[..., None]).astype(np.int8)
+        stored = np.concatenate([codes.reshape(entries.shape).view(np.uint8), scales.view(np.uint8)], -1)
+        return stored, (codes * scales[..., None].astype(float)).reshape(entries.shape)
+
+    def attend(self, runs, queries, sparse=False, **options):
+        """`runs` are (sequence, first position, count). A sparse step has a budget that covers every block."""
+        rows = []
+        first_rows = []
+        for sequence, first, count in runs:
+            first_rows.append(len(rows))
+            rows += [(first + i, sequence, first_rows[-1], count, 0, 0, 0) for i in range(count)]
+        ops = self.bench.ops(len(rows), **options)
+        ops = self.bench.with_batch(ops, np.array(rows, structs.Row.dtype), first_rows, self.pages)
+        spec = AttentionSpec(queries.shape[1], KV_HEADS, self.dim, scale=1.0, eps=1e-6)
+        indexer = IndexerSpec(heads=1, head_dim=32, block_tokens=4, top_blocks=SEQUENCE_PAGES * PAGE, eps=1e-6)
+        picks = Picks(spec=indexer, blocks=self.bench.rows(np.zeros(4))) if sparse else None
+        out = ops.attend(spec, self.cache, self.bench.rows(queries.reshape(len(rows), -1)), None, picks)
+        self.bench.run(ops)
+        return self.bench.get(out, len(rows)).reshape(queries.shape)
+
+    def expected(self, runs, queries):
+        places = [(sequence, first + i) for sequence, first, count in runs for i in range(count)]
+        outputs = []
+        for (sequence, position), query in zip(places, queries, strict=True):
+            seen = self.entries[sequence][: position + 1].repeat(len(query) // KV_HEADS, 1)
+            scores = np.einsum("hd,nhd->hn", query, seen[..., : self.dim])
+            weights = np.exp(scores - scores.max(1, keepdims=True))
+            outputs.append(np.einsum("hn,nhd->hd", weights / weights.sum(1, keepdims=True), seen[..., self.dim :]))
+        return np.array(outputs)
+
+
+def random_queries(rows, group, dim):
+    """They are exact in fp16, so that the tolerance need not allow for their rounding."""
+    queries = np.random.default_rng(1).standard_normal((rows, group * KV_HEADS, dim)) / dim**0.5
+    return queries.astype(np.float16).astype(float)
+
+
+@pytest.mark.parametrize("new", [(1, 3), (2, 35)], ids=["short", "long"])
+@pytest.mark.parametrize(("group", "dim", "kv"), [(5, 128, "F16"), (5, 128, "Q8_0"), (3, 64, "F16"), (1, 192, "F16")])
+def test_dense_attention_over_split_keys_and_stale_pages(bench, new, group, dim, kv):
+    """The long step's second sequence crosses key 256, so that its first tokens have no keys in the second split."""
+    conversations = Conversations(bench, [70, 275], dim, kv)
+    runs = [(0, 70 - new[0], new[0]), (1, 275 - new[1], new[1])]
+    queries = random_queries(sum(new), group, dim)
+    found = conversations.attend(runs, queries, processors=3)
+    np.testing.assert_allclose(found, conversations.expected(runs, queries), atol=3e-3)
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+@pytest.mark.parametrize("count", [2, 33], ids=["short", "long"])
+def test_queries_beyond_fp16_are_not_clipped(bench, count, sparse):
+    conversations = Conversations(bench, [40], 128, key_size=2.0**-21)
+    runs = [(0, 40 - count, count)]
+    queries = random_queries(count, 2, 128)
+    queries[:, ::2] *= 2.0**21
+    assert np.abs(queries).max() > 2e5
+    found = conversations.attend(runs, queries, sparse)
+    np.testing.assert_allclose(found, conversations.expected(runs, queries), atol=3e-3)
+
+
+def test_a_spoiled_sequence_leaves_its_neighbour_in_a_long_step_alone(bench):
+    conversations = Conversations(bench, [5, 33], 128)
+    queries = random_queries(40, 2, 128)
+    found = conversations.attend([(0, 0, 7), (1, 0, 33)], queries)  # The first reads two cells of NaNs.
+    assert np.isnan(found[6]).all()
+    np.testing.assert_allclose(found[7:], conversations.expected([(1, 0, 33)], queries[7:]), atol=3e-3)
+
+
+def test_deterministic_attention_is_the_same_in_a_long_step_and_alone(bench):
+    conversations = Conversations(bench, [130], 128)
+    queries = random_queries(33, 5, 128)
+    together = conversations.attend([(0, 97, 33)], queries, deterministic=True)
+    for row in (0, 17, 32):
+        alone = conversations.attend([(0, 97 + row, 1)], queries[row : row + 1], deterministic=True)
+        np.testing.assert_array_equal(alone[0], together[row])
