@@ -66,8 +66,12 @@ static void dequantize(ggml_type type, size_t count) {
 int main(int argc, char** argv) {
     std::string command = argc > 1 ? argv[1] : "";
     llama_backend_init();
-    if (command == "logits" && argc == 5) logits(argv[2], ggml_type(atoi(argv[3])), atoi(argv[4]));
-    else if (command == "quantize" && argc == 6) quantize(argv[2], argv[3], llama_ftype(atoi(argv[4])), atoi(argv[5]));
-    else if (command == "dequantize" && argc == 4) dequantize(ggml_type(atoi(argv[2])), atoll(argv[3]));
-    else require(false, "unknown command");
+    if (command == "logits" && argc == 5)
+        logits(argv[2], ggml_type(atoi(argv[3])), atoi(argv[4]));
+    else if (command == "quantize" && argc == 6)
+        quantize(argv[2], argv[3], llama_ftype(atoi(argv[4])), atoi(argv[5]));
+    else if (command == "dequantize" && argc == 4)
+        dequantize(ggml_type(atoi(argv[2])), atoll(argv[3]));
+    else
+        require(false, "unknown command");
 }

@@ -21,7 +21,8 @@ static Row step(llama_context* context, llama_token token, llama_pos position, c
     int at = llama_batch_ext_add_token(batch, 0, token);
     llama_batch_ext_set_pos(batch, at, &position);
     llama_batch_ext_set_output_logits(batch, at, true);
-    require(!state || llama_batch_ext_set_embd_state(batch, at, {state->data(), 1, state->size()}), "no state is taken");
+    require(!state || llama_batch_ext_set_embd_state(batch, at, {state->data(), 1, state->size()}),
+            "no state is taken");
     require(llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) == 0, "cannot decode");
     llama_batch_ext_free(batch);
     const float* out = llama_get_embeddings_nextn_ith(context, at);

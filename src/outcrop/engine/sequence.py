@@ -173,7 +173,7 @@ class Sequence:
             else:
                 message = (
                     "The model's output is not a number. Its file may be damaged, so download it again. "
-                    "If it is whole, its keys or values may be too large for the KV cache, so use --kv f32."
+                    "If it is whole, it may have numbers beyond 65,504: use --kv f32, and if that fails, --device cpu."
                 )
             self.error = OutcropError(message)
             return None

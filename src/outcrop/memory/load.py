@@ -9,6 +9,7 @@ from outcrop.files.gguf import Tensor
 from outcrop.kernels.device import Device
 from outcrop.kernels.memory import Array
 from outcrop.memory.layout import Layout
+from outcrop.memory.weight_range import check_fp16_range
 
 PIECE_BYTES = 16 << 20  # Each reader holds one piece in RAM at a time.
 
@@ -34,6 +35,8 @@ def load(layout: Layout, device: Device, readers: ThreadPoolExecutor, advance: C
         tensor, array, start = piece
         data = np.empty(min(PIECE_BYTES, tensor.nbytes - start), np.uint8)
         layout.file.read_into(tensor, start, data)
+        if device.capabilities.matrix_cores:
+            check_fp16_range(layout.file, tensor, data)
         device.write(array.address + start, data)
         return data.nbytes
 

@@ -231,19 +231,14 @@ FN void wait_copies() {
 
 FN float half_to_float(u16 h) { return _cvtsh_ss(h); }
 FN u16 float_to_half(float x) { return _cvtss_sh(x, 0); }
-FN u32 pack_half2(float low, float high) {
-    auto one = [](float x) { return (u32)float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); };
-    return one(low) | one(high) << 16;
-}
-
-FN u32 pack_half2_unclipped(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
+FN u32 pack_half2(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
 
 FN u32 dequant_half2(u32 x, u32 bias, u32 scale, u32 offset) {
     auto one = [&](int at) {
         return (half_to_float(x >> at) - half_to_float(bias >> at)) * half_to_float(scale >> at) +
                half_to_float(offset >> at);
     };
-    return pack_half2_unclipped(one(0), one(16));
+    return pack_half2(one(0), one(16));
 }
 
 FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {

@@ -32,8 +32,8 @@ FN void mma16(Square& sum, uint4 a, uint4 b) {
 
 // One product's result as the next one's first operand.
 FN uint4 as_operand(const Square& c) {
-    return {pack_half2_unclipped(c[0][0], c[0][1]), pack_half2_unclipped(c[0][2], c[0][3]),
-            pack_half2_unclipped(c[1][0], c[1][1]), pack_half2_unclipped(c[1][2], c[1][3])};
+    return {pack_half2(c[0][0], c[0][1]), pack_half2(c[0][2], c[0][3]), pack_half2(c[1][0], c[1][1]),
+            pack_half2(c[1][2], c[1][3])};
 }
 
 // A 16 x 16 second operand in shared memory: four matrices of 8 x 8 halves, each as the word that every lane holds.
@@ -98,8 +98,8 @@ struct DeltaChunk {
         UNROLL for (int s = 0; s < KEY_SLICES; s++) {
             u32 h[4][2];
             FOR4(i) {
-                h[i][0] = pack_half2_unclipped(loaded[s][i].x, loaded[s][i].y);
-                h[i][1] = pack_half2_unclipped(loaded[s][i].z, loaded[s][i].w);
+                h[i][0] = pack_half2(loaded[s][i].x, loaded[s][i].y);
+                h[i][1] = pack_half2(loaded[s][i].z, loaded[s][i].w);
             }
             q[s].put(h[0][0], h[0][1], h[1][0], h[1][1]);
             k[s].put(h[2][0], h[2][1], h[3][0], h[3][1]);

@@ -133,22 +133,9 @@ FN u16 float_to_half(float x) {
     return h;
 }
 
-// Two halves in a word, the first in the low bits. A value that is too large is clipped to 65,504.
+// Two halves in a word, the first in the low bits. A value that is too large is not clipped. It becomes infinite, so
+// that it shows in every sum that it enters.
 FN u32 pack_half2(float low, float high) {
-#if __CUDA_ARCH__ >= 800
-    u32 both;
-    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    return both;
-#else
-    auto one = [](float x) {
-        return (u32)float_to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x);
-    };  // A NaN passes.
-    return one(low) | one(high) << 16;
-#endif
-}
-
-// The same, but a value that is too large becomes infinite, so that it shows in every sum that it enters.
-FN u32 pack_half2_unclipped(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     u32 both;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));

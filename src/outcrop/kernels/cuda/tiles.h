@@ -18,6 +18,7 @@ constexpr u32 HALF_1024 = 0x6400;
 FN u32 both_halves(u32 half) { return half * 0x10001; }
 
 // Group g of a row, as 16 pairs of halves. `high_byte` is that of HALF_1024.
+// A weight beyond the range of a half becomes infinite, which fails the request. See memory/weight_range.py.
 template <class F>
 FN void decode(u32 (&out)[16], const u8* row, int g, const u8* codebook, u32 high_byte) {
     if constexpr (is_quantized<F>) {
@@ -173,7 +174,7 @@ struct InputChunk {
     }
 
     FN uint4 as_halves() const {
-        return {pack_half2_unclipped(x[0].x, x[0].y), pack_half2_unclipped(x[0].z, x[0].w),
-                pack_half2_unclipped(x[1].x, x[1].y), pack_half2_unclipped(x[1].z, x[1].w)};
+        return {pack_half2(x[0].x, x[0].y), pack_half2(x[0].z, x[0].w), pack_half2(x[1].x, x[1].y),
+                pack_half2(x[1].z, x[1].w)};
     }
 };
