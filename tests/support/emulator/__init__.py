@@ -1,10 +1,12 @@
 """A GPU in host memory, which runs the real CUDA sources thread by thread (see ptx.h), within Turing's limits."""
 
 import ctypes
+import functools
 import hashlib
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from outcrop.kernels.capabilities import cuda_capabilities
@@ -12,28 +14,57 @@ from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.cuda import compiler
 from outcrop.kernels.cuda.backend import CudaBackend
 from outcrop.kernels.device import Device, OutOfMemoryError, Vram
+from support.llamacpp import CACHE
 
 HERE = Path(__file__).parent
-FLAGS = "-O1 -std=c++17 -shared -fPIC -mf16c -w -fno-strict-aliasing -fvisibility=hidden -fsanitize=alignment"
+FLAGS = ["-O1", "-std=c++17", "-shared", "-fPIC", "-mf16c", "-w", "-fno-strict-aliasing", "-fvisibility=hidden"]
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 _entries = {}  # For each kernel's symbol: the `launch` of the library that has it, and its entry point.
 _running = threading.Lock()  # All emulators share one set of fibers.
 
 
 def build(kernels):
-    """Compiles those that this process does not have yet, into one library."""
-    kernels = sorted({(k.symbol, k.args_type, k.body) for k in kernels if k.symbol not in _entries})
-    if not kernels:
-        return
-    source = '#include "kernels.cu"\n' + "".join(
-        f'extern "C" __attribute__((visibility("default"))) void {symbol}(const {args}& args) {body}\n'
-        for symbol, args, body in kernels
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, hashlib.sha256(source.encode()).hexdigest() + ".so")
-        command = ["g++", *FLAGS.split(), "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{compiler.SOURCES}"]
-        subprocess.run([*command, "-xc++", "-", "-o", path], input=source.encode(), check=True)
-        library = ctypes.CDLL(str(path))
-    _entries.update({symbol: (library.launch, library[symbol]) for symbol, _, _ in kernels})
+    """Loads these kernels. Those that no test has compiled from the present sources are compiled into one library."""
+    wanted = {kernel.symbol: _definition(kernel) for kernel in kernels if kernel.symbol not in _entries}
+    missing = [definition for definition in wanted.values() if not _library_of(definition).exists()]
+    if missing:
+        _compile(missing)
+    for symbol, definition in wanted.items():
+        library = ctypes.CDLL(str(_library_of(definition)))
+        _entries[symbol] = library.launch, library[symbol]
+
+
+def _definition(kernel):
+    exported = 'extern "C" __attribute__((visibility("default")))'
+    return f"{exported} void {kernel.symbol}(const {kernel.args_type}& args) {kernel.body}\n"
+
+
+@functools.cache
+def _folder():
+    """It is named after the compiler, its flags and every header."""
+    digest = hashlib.sha256(subprocess.check_output(["g++", "--version"]) + " ".join(FLAGS).encode())
+    for folder in (HERE, compiler.SOURCES, compiler.SOURCES.with_name("common")):
+        for path in sorted([*folder.glob("*.h"), *folder.glob("*.cu")]):
+            digest.update(path.read_bytes())
+    folder = CACHE / "emulator" / digest.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _library_of(definition):
+    return _folder() / f"{hashlib.sha256(definition.encode()).hexdigest()[:16]}.so"
+
+
+def _compile(definitions):
+    """Each kernel gets a hard link to the library, which a process loads only once under all its names."""
+    source = '#include "kernels.cu"\n' + "".join(definitions)
+    with tempfile.TemporaryDirectory(dir=_folder()) as scratch:
+        library = Path(scratch, "library.so")
+        command = ["g++", *FLAGS, f"-I{HERE}", f"-I{compiler.SOURCES}", "-xc++", "-", "-o", library]
+        subprocess.run(command, input=source.encode(), check=True)
+        for definition in definitions:
+            with suppress(FileExistsError):  # Another process has compiled it meanwhile.
+                _library_of(definition).hardlink_to(library)
 
 
 class Emulator(Device):
@@ -83,7 +114,8 @@ class Emulator(Device):
         self._started += program
 
     def wait(self):
-        launches, self._started = self._started, []
+        launches = self._started
+        self._started = []
         for launch in launches:
             assert launch.shared <= self.capabilities.shared_bytes and launch.threads % 32 == 0 and all(launch.grid)
             run, entry = _entries[compiler.EntryPoint.of(launch).symbol]
