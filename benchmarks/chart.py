@@ -13,7 +13,9 @@ ROWS = {
 }
 # The name, the colour, and which of a row's figures.
 BARS = ("Outcrop, 16 GiB", "#c2571a", 0), ("llama.cpp, 16 GiB", "#55606e", 1), ("llama.cpp, all in VRAM", "#b4bcc6", 3)
-LEFT, WIDTH, BAR = 140, 440, 16
+LEFT = 140
+WIDTH = 440
+BAR = 16
 
 
 def figures(page, name):
@@ -22,11 +24,20 @@ def figures(page, name):
     return [float(cell.replace(",", "")) for cell in cells if re.fullmatch(r" [\d,.]+ ", cell)]
 
 
+def relative_speeds(name, row):
+    """As multiples of llama.cpp's at 16 GiB."""
+    baseline = row[1]
+    if name.endswith("_ms"):
+        return [baseline / figure for figure in row]
+    return [figure / baseline for figure in row]
+
+
 def chart(page):
     found = {name: figures(page, name) for name in ROWS}
-    speeds = {name: [(x / row[1]) ** (-1 if "_ms" in name else 1) for x in row] for name, row in found.items()}
+    speeds = {name: relative_speeds(name, row) for name, row in found.items()}
     scale = WIDTH / max(row[column] for row in speeds.values() for _, _, column in BARS)
-    shapes, y = [], 60
+    shapes = []
+    y = 60
 
     def text(x, y, words, anchor="start"):
         shapes.append(f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{words}</text>')
@@ -41,7 +52,8 @@ def chart(page):
     for name, label in ROWS.items():
         text(LEFT - 10, y + BAR + 12, label, "end")
         for _, colour, column in BARS:
-            box(LEFT, y, length := scale * speeds[name][column], colour)
+            length = scale * speeds[name][column]
+            box(LEFT, y, length, colour)
             text(LEFT + length + 6, y + 12, f"{found[name][column]:,.0f} {'ms' if '_ms' in name else 'tokens/s'}")
             y += BAR
         y += 12

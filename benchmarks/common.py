@@ -38,45 +38,52 @@ def parse(options):
 
 
 def engine(model, make_runner=Runner, **options):
-    file, config = ModelFile(Path(model)), Config(**options)
+    file = ModelFile(Path(model))
+    config = Config(**options)
     attach_mtp_head(file, config)
     return closing(EngineLoop.open(file, config, make_runner=make_runner))
 
 
-def ids(scheduler, first, length):
-    return [(first + i) % scheduler.vocab_size for i in range(length)]
+def ids(loop, first, length):
+    return [(first + i) % loop.vocab_size for i in range(length)]
 
 
-def start(scheduler, prompt, count, sampling=GREEDY, **fields):
+def start(loop, prompt, count, sampling=GREEDY, **fields):
     """Returns a function that waits for the answer."""
-    events, tokens, began = SimpleQueue(), [], time.perf_counter()
-    scheduler.submit(Request(prompt, count, sampling, **fields), events.put)
+    events = SimpleQueue()
+    tokens = []
+    began = time.perf_counter()
+    loop.submit(Request(prompt, count, sampling, **fields), events.put)
 
     def wait():
-        while not isinstance(event := events.get(), Finished):
+        while True:
+            event = events.get()
             if isinstance(event, Failed):
                 raise event.error
-            tokens.extend([event] * isinstance(event, Token))
-        return Answer(tokens, event.timings, 1e3 * (time.perf_counter() - began))
+            if isinstance(event, Token):
+                tokens.append(event)
+            if isinstance(event, Finished):
+                return Answer(tokens, event.timings, 1e3 * (time.perf_counter() - began))
 
     return wait
 
 
-def answer(scheduler, prompt, count, **fields):
-    return start(scheduler, prompt, count, **fields)()
+def answer(loop, prompt, count, **fields):
+    return start(loop, prompt, count, **fields)()
 
 
-def drift(scheduler, neighbours=0):
+def drift(loop, neighbours=0):
     """As race.py measures it, while that many others are answered. None for a model that has no reference."""
-    layout = scheduler.loaded.layout
-    reference, metadata = Path(__file__).with_name(f"reference-{layout.layers}.json"), layout.file.metadata
+    layout = loop.loaded.layout
+    reference = Path(__file__).with_name(f"reference-{layout.layers}.json")
+    metadata = layout.file.metadata
     varied = "general.description" in metadata  # by an option of make_model.py other than --layers
     if metadata.get("general.name") != "yardstick" or varied or not reference.exists():
         return None
     steps = []
     for first, length in ((240000, 40), (244000, 600)):
-        others = [start(scheduler, ids(scheduler, 9000 * (n + 1), 8), 80) for n in range(neighbours)]
-        found = answer(scheduler, ids(scheduler, first, length), 24, n_probs=20, cache_prompt=False)
+        others = [start(loop, ids(loop, 9000 * (n + 1), 8), 80) for n in range(neighbours)]
+        found = answer(loop, ids(loop, first, length), 24, n_probs=20, cache_prompt=False)
         steps += [{str(token): logprob for token, logprob in step.top[1:]} for step in found.tokens]
         for wait in others:
             wait()

@@ -13,17 +13,18 @@ MIB = 1 << 20
 
 
 def main(model, lengths, *options):
-    with engine(model, **parse(options)) as scheduler:
-        answer(scheduler, ids(scheduler, 1000, 256), 32)  # warms the cache and the clocks
-        plan, first = scheduler.loaded.plan, 10000
+    with engine(model, **parse(options)) as loop:
+        answer(loop, ids(loop, 1000, 256), 32)  # warms the cache and the clocks
+        plan = loop.loaded.plan
+        first = 10000
         for length in map(int, lengths.split(",")):
-            found = answer(scheduler, ids(scheduler, first, length), 128)
+            found = answer(loop, ids(loop, first, length), 128)
             speeds = {"prefill_tps": 1e3 * length / found.timings.prompt_ms, "decode_tps": found.tps}
             show(speeds | asdict(found.timings))
             first += length + 2048
         result = {
             "options": " ".join(options),
-            "drift": drift(scheduler),
+            "drift": drift(loop),
             "chunk": plan.chunk,
             "window": plan.window_tokens,
             "cache_slots": plan.cache_frames,
@@ -34,7 +35,8 @@ def main(model, lengths, *options):
             "peak_ram_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
             "planned_vram_mib": plan.vram // MIB,
         }
-        if used := vram_mib():
+        used = vram_mib()
+        if used:
             result["vram_mib"] = used
         show(result)
 

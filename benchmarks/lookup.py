@@ -35,7 +35,8 @@ def main(model, *options):
     ):
         for task, (prompt, length, rounds) in TASKS.items():
             pairs = np.array([[speed(engine, prompt, length) for engine in (plain, drafting)] for _ in range(rounds)])
-            (without, with_drafts), ratio = np.median(pairs, 0), np.median(pairs[:, 1] / pairs[:, 0])
+            without, with_drafts = np.median(pairs, 0)
+            ratio = np.median(pairs[:, 1] / pairs[:, 0])
             show({"task": task, "plain_tps": without, "drafts_tps": with_drafts, "median_ratio": ratio})
 
 

@@ -10,7 +10,11 @@ from make_model import Embedding, Tensor, vocabulary, write
 
 CODER = Embedding(width=2048, vocabulary=151936, first_special=151643)
 WIDTH = CODER.width
-HEADS, KV_HEADS, HEAD, EXPERTS, FF = 32, 4, 128, 128, 768
+HEADS = 32
+KV_HEADS = 4
+HEAD = 128
+EXPERTS = 128
+FF = 768
 
 
 def tensors(layers: int) -> list[Tensor]:

@@ -17,6 +17,7 @@ from make_model import (
     STREAMS,
     WIDTH,
     Tensor,
+    compress_ratios,
     header,
     metadata,
     quantise,
@@ -27,7 +28,9 @@ from make_model import (
 from outcrop.errors import ModelError
 from outcrop.files.gguf import ModelFile
 
-COPY, HIDDEN = 0.192, 0.3  # amplitudes in the projection, of 1 in all; the first sets how often drafts are right
+# These are amplitudes in the projection, whose total is 1.
+COPY = 0.192  # The faint copy of the embedding. It sets how often drafts are right.
+HIDDEN = 0.3
 SHARPNESS = 4.5  # of the logits, so that a draft's probability is near its chance of being right
 MIX = {  # Q4_K_M
     "gate": ["Q4_K"] * 4,
@@ -40,7 +43,8 @@ MIX = {  # Q4_K_M
 
 
 def head_tensors(depth: int) -> list[Tensor]:
-    wide, nextn = STREAMS * WIDTH, f"blk.{depth}.nextn."
+    wide = STREAMS * WIDTH
+    nextn = f"blk.{depth}.nextn."
     block = [t for t in tensors(4, MIX, 1) if t.name.startswith("blk.3.")]
     for t in block:
         t.name = t.name.replace("blk.3.", f"blk.{depth}.")
@@ -60,7 +64,7 @@ def head_metadata(depth: int) -> dict:
         "qwen4exp.block_count": depth + 1,
         "qwen4exp.nextn_predict_layers": 1,
         "qwen4exp.nextn_shared_target_tensors": True,
-        "qwen4exp.attention.compress_ratios": np.array([4 * (i % 4 == 3) for i in range(depth)] + [4], np.int32),
+        "qwen4exp.attention.compress_ratios": np.array([*compress_ratios(depth), 4], np.int32),
     }
 
 

@@ -16,11 +16,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-WIDTH, VOCAB, EXPERTS, FF, STREAMS, RANK = 2560, 248320, 512, 640, 4, 320
+WIDTH = 2560
+VOCAB = 248320
+EXPERTS = 512
+FF = 640
+STREAMS = 4
+RANK = 320
 FIRST_SPECIAL = 248044
 EMBEDDING_RMS = 3.5  # times the root of the depth, so that the layers perturb the routing and do not drown it
 ROUTING = {"skewed": (0.28, 0.19, 0.21, 0.32), "flat": (0.02, 0.35, 0.30, 0.33)}  # variance shares
-SLOW_SPAN, FAST_SPAN, ROWS_PER_JOB = 1024, 4, 2048
+SLOW_SPAN = 1024
+FAST_SPAN = 4
+ROWS_PER_JOB = 2048
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,8 @@ class Tensor:
 
 
 def tensors(layers: int, mix: dict, table_rows: int) -> list[Tensor]:
-    wide, found = STREAMS * WIDTH, []
+    wide = STREAMS * WIDTH
+    found = []
 
     def fixed(name: str, size: int, value: float = 1.0) -> None:
         found.append(Tensor(name, (size,), "F32", constant=value))
@@ -125,7 +133,8 @@ def tensors(layers: int, mix: dict, table_rows: int) -> list[Tensor]:
     mixer("output_hc")
     matrix("per_layer_token_embd", "IQ4_NL", 160, table_rows, gain=12)
     for i in range(layers):
-        b, dense = f"blk.{i}.", mix["dense"][i % len(mix["dense"])]
+        b = f"blk.{i}."
+        dense = mix["dense"][i % len(mix["dense"])]
         for part in ("hc_attn", "hc_ffn"):
             mixer(b + part)
             matrix(f"{b}{part}_inject", mix["router"], wide, STREAMS)
@@ -185,6 +194,11 @@ def vocabulary(sizes: Embedding) -> dict:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
+def compress_ratios(layers: int) -> list[int]:
+    """Every fourth layer has sparse attention, over blocks of four tokens."""
+    return [4 if i % 4 == 3 else 0 for i in range(layers)]
+
+
 def metadata(layers: int, head_rows: int) -> dict:
     keys = {
         "block_count": layers,
@@ -196,7 +210,7 @@ def metadata(layers: int, head_rows: int) -> dict:
         "attention.key_length": 256,
         "attention.value_length": 256,
         "attention.layer_norm_rms_epsilon": 1e-6,
-        "attention.compress_ratios": np.array([4 * (i % 4 == 3) for i in range(layers)], np.int32),
+        "attention.compress_ratios": np.array(compress_ratios(layers), np.int32),
         "attention.indexer.head_count": 4,
         "attention.indexer.key_length": 128,
         "attention.indexer.top_k": 2048,
@@ -260,7 +274,8 @@ def header(keys: dict, table: list[Tensor]) -> bytes:
     parts += [text(key) + encode(value) for key, value in keys.items()]
     start = 0
     for t in table:
-        t.start, dims = start, len(t.shape)
+        t.start = start
+        dims = len(t.shape)
         parts.append(text(t.name) + struct.pack(f"<I{dims}QIQ", dims, *t.shape, QUANTS[t.type].id, start))
         start += -(-t.size // 32) * 32
     raw = b"".join(parts)
@@ -269,7 +284,9 @@ def header(keys: dict, table: list[Tensor]) -> bytes:
 
 def random_weights(t: Tensor, seed: int) -> np.ndarray:
     """The tensor's bytes, or a stretch of them that is to be repeated."""
-    rng, quant, rms = np.random.default_rng([1, seed]), QUANTS[t.type], t.gain / t.shape[0] ** 0.5
+    rng = np.random.default_rng([1, seed])
+    quant = QUANTS[t.type]
+    rms = t.gain / t.shape[0] ** 0.5
     if t.constant is not None:
         return np.full(t.shape, t.constant, np.float32).view(np.uint8)
     if quant.values == 1:
@@ -328,7 +345,8 @@ def as_published(path: str, keys: dict, table: list[Tensor]) -> Shards:
 def write(shards: Shards, table: list[Tensor], sizes: Embedding, layers: int, routing: str) -> None:
     """The first two tensors of `table` are the embedding and the output layer, which make the model count."""
     embedding, output = table[:2]
-    files, places = [], {}
+    files = []
+    places = {}
     for path, (keys, part) in shards.items():
         head = header(keys, part)
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
@@ -349,7 +367,8 @@ def write(shards: Shards, table: list[Tensor], sizes: Embedding, layers: int, ro
             put(raw[: t.size - done], t, done)
 
     def write_tokens(first: int) -> None:
-        width, count = sizes.width, sizes.vocabulary
+        width = sizes.width
+        count = sizes.vocabulary
         ids = np.arange(first, min(first + ROWS_PER_JOB, count))
         own = np.random.default_rng([3, first]).standard_normal((len(ids), width), np.float32)
         parts = direction(width, 0), topic(width, ids, SLOW_SPAN), topic(width, ids, FAST_SPAN), own
@@ -387,7 +406,8 @@ def main() -> None:
 
     table = tensors(args.layers, MIXES[args.mix], 16 * args.head_rows)
     keys = metadata(args.layers, args.head_rows)
-    if varied := [name for name in ("mix", "routing", "head_rows") if getattr(args, name) != parser.get_default(name)]:
+    varied = [name for name in ("mix", "routing", "head_rows") if getattr(args, name) != parser.get_default(name)]
+    if varied:
         keys["general.description"] = " ".join(f"{name}={getattr(args, name)}" for name in varied)
     shards = as_published(args.path, keys, table) if args.split else {args.path: (keys, table)}
     write(shards, table, FLASH_NEXT, args.layers, args.routing)

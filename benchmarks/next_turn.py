@@ -51,7 +51,8 @@ def main() -> None:
     vars(engine).update(failure=None, watch=lambda seconds: None)
     runtime = Runtime(args.model, Config(chat_template_file=args.chat_template_file), open_loop=lambda *_: engine)
     messages = [{"role": "system", "content": TEXT[:7000]}, {"role": "user", "content": "Tidy this up."}]
-    tools, times = [tool(number) for number in range(12)], []
+    tools = [tool(number) for number in range(12)]
+    times = []
     while runtime.count(Conversation(messages=messages, tools=tools)) < args.tokens:
         messages += a_round(len(messages) // 2, args.round)
     size = len(messages)

@@ -18,21 +18,24 @@ from common import answer, engine, ids, parse, show
 
 from outcrop import system
 
-SHORT, REPEATS, READERS, PIECE = 400, 12, 16, 8 << 20
+SHORT = 400
+REPEATS = 12
+READERS = 16
+PIECE = 8 << 20
 
 
-def short_ms(scheduler):
+def short_ms(loop):
     """Each one's time, and the part of that outside its step. What a request leaves to be done falls on the next."""
-    found = [answer(scheduler, ids(scheduler, 100000 + 2560 * n, SHORT), 1) for n in range(REPEATS + 2)][2:]
+    found = [answer(loop, ids(loop, 100000 + 2560 * n, SHORT), 1) for n in range(REPEATS + 2)][2:]
     steps = [
         each.timings.prompt_transfer_ms + each.timings.prompt_gpu_ms + each.timings.prompt_cpu_ms for each in found
     ]
     return np.array([(each.ms, each.ms - step) for each, step in zip(found, steps, strict=True)])
 
 
-def resume(scheduler, history, source):
+def resume(loop, history, source):
     """The time includes the step that gives the first token."""
-    found = answer(scheduler, history, 1)
+    found = answer(loop, history, 1)
     return {f"{source}_ms": found.ms, f"{source}_cache_n": found.timings.cache_n}
 
 
@@ -47,7 +50,8 @@ def read_speed(files):
     """Bytes a second, with nothing done but reading."""
 
     def read(pieces):
-        buffer, total = mmap.mmap(-1, PIECE), 0
+        buffer = mmap.mmap(-1, PIECE)
+        total = 0
         for path, offset in pieces:
             with path.open("rb") as file:
                 direct = system.open_direct(file.fileno())
@@ -65,28 +69,31 @@ def read_speed(files):
 
 def main(model, length, *options):
     given = {"max_context": int(length) + 1024, "quiet": True, "spec": 0} | parse(options)
-    (parent := Path(given.pop("cache_dir", system.home()))).mkdir(parents=True, exist_ok=True)
+    parent = Path(given.pop("cache_dir", system.home()))
+    parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         # One slot, so that another prompt displaces the conversation.
-        with engine(model, **given | {"parallel": 1}, cache_dir=folder) as scheduler:
-            cold = answer(scheduler, history := ids(scheduler, 1000, int(length)), 8)
+        with engine(model, **given | {"parallel": 1}, cache_dir=folder) as loop:
+            history = ids(loop, 1000, int(length))
+            cold = answer(loop, history, 8)
             history += [token.id for token in cold.tokens]
             time.sleep(3)
-            answer(scheduler, ids(scheduler, 500, 8), 8)
-            show({"options": " ".join(options), "cold_ms": cold.ms} | resume(scheduler, history, "ram"))
+            answer(loop, ids(loop, 500, 8), 8)
+            show({"options": " ".join(options), "cold_ms": cold.ms} | resume(loop, history, "ram"))
         files = [path for path in Path(folder).rglob("*") if path.is_file()]
         result = {"disk_ceiling_gbps": read_speed(files) / 1e9}
-        with engine(model, **given, cache_dir=folder) as scheduler:
-            answer(scheduler, ids(scheduler, 600, 8), 8)
+        with engine(model, **given, cache_dir=folder) as loop:
+            answer(loop, ids(loop, 600, 8), 8)
             uncache(files)
-            result |= resume(scheduler, [*history, 0], "disk")
-            shape = scheduler.cache.shape
+            result |= resume(loop, [*history, 0], "disk")
+            shape = loop.cache.shape
             result["disk_bytes"] = -(-result["disk_cache_n"] // 64) * shape.page_bytes + shape.state_bytes
             show(result | {"disk_gbps": result["disk_bytes"] / result["disk_ms"] / 1e6})
-            on = short_ms(scheduler)
-        with engine(model, **given, prompt_cache=0) as scheduler:
-            off = short_ms(scheduler)
-    (extra, outside), medians = np.median(on - off, 0), np.median([on[:, 0], off[:, 0]], 1).round(1).tolist()
+            on = short_ms(loop)
+        with engine(model, **given, prompt_cache=0) as loop:
+            off = short_ms(loop)
+    extra, outside = np.median(on - off, 0)
+    medians = np.median([on[:, 0], off[:, 0]], 1).round(1).tolist()
     show({"short_on_off_ms": medians, "short_extra_ms": extra, "of_that_outside_steps_ms": outside})
 
 

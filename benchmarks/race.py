@@ -43,14 +43,19 @@ class Reply:
 
 class Client:
     def __init__(self, port: int, first_id: int, last_id: int) -> None:
-        self.url, self.first_id, self.last_id = f"http://127.0.0.1:{port}", first_id, last_id
-        self.next_id, self.right, self.generated = first_id, 0, 0
+        self.url = f"http://127.0.0.1:{port}"
+        self.first_id = first_id
+        self.last_id = last_id
+        self.next_id = first_id
+        self.right = 0
+        self.generated = 0
 
     def fresh(self, length: int, room: int = 0) -> list[int]:
         """A run of ids on a new topic, with room after it for the answer."""
         if self.next_id + length + room > self.last_id:
             self.next_id = self.first_id + self.next_id % 997
-        start, self.next_id = self.next_id, self.next_id + length + room + 2048
+        start = self.next_id
+        self.next_id = self.next_id + length + room + 2048
         return list(range(start, start + length))
 
     def post(self, **fields: object) -> HTTPResponse:
@@ -73,7 +78,11 @@ class Client:
         ]
 
     def complete(self, prompt: list[int], count: int, cache: bool = False) -> Reply:
-        tokens, times, made, first, start = [], [], 0, None, time.perf_counter()
+        tokens = []
+        times = []
+        made = 0
+        first = None
+        start = time.perf_counter()
         with self.post(prompt=prompt, n_predict=count, stream=True, return_tokens=True, cache_prompt=cache) as stream:
             for line in stream:
                 event = json.loads(line[5:]) if line.startswith(b"data:") else {}
@@ -105,7 +114,8 @@ def run(client: Client, name: str, count: int) -> dict[str, float]:
     if name == "short":
         return {"short_ms": 1e3 * statistics.median(client.complete(client.fresh(400), 1).first_s for _ in range(5))}
     if name == "turn":  # two conversations take turns, each turn adding 200 tokens
-        talks, times = [client.fresh(4096, 1024) for _ in range(2)], []
+        talks = [client.fresh(4096, 1024) for _ in range(2)]
+        times = []
         for turn in range(8):
             talk = talks[turn % 2]
             reply = client.complete(talk, 8, cache=True)
@@ -113,12 +123,14 @@ def run(client: Client, name: str, count: int) -> dict[str, float]:
             times.append(reply.first_s)
         return {"turn_ms": 1e3 * statistics.median(times[2:])}
     if name == "four":
-        prompts, start = [client.fresh(64, count) for _ in range(4)], time.perf_counter()
+        prompts = [client.fresh(64, count) for _ in range(4)]
+        start = time.perf_counter()
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda prompt: client.complete(prompt, count), prompts))
         return {"four_tps": 4 * count / (time.perf_counter() - start)}
     if name == "agent":  # a 48K session; each turn brings a tool's result of 1,500 tokens and gets 200 back
-        talk, replies = client.fresh(49152, 12000), []
+        talk = client.fresh(49152, 12000)
+        replies = []
         for _ in range(6):
             replies.append(client.complete(talk, 200, cache=True))
             talk += range(talk[-1] + 1, talk[-1] + 1701)
@@ -133,7 +145,8 @@ def run(client: Client, name: str, count: int) -> dict[str, float]:
         with ThreadPoolExecutor(1) as pool:
             answer = pool.submit(client.complete, prompts[0], 400)
             time.sleep(0.8)
-            began, wait = time.perf_counter(), client.complete(prompts[1], 1).first_s
+            began = time.perf_counter()
+            wait = client.complete(prompts[1], 1).first_s
             times = answer.result().times
         return {
             "beside_tps": sum(began < t < began + wait for t in times) / wait,
@@ -180,8 +193,10 @@ def main() -> None:
     args = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    client, result = Client(port, 1000, args.last_id), {"label": args.label}
-    watcher, start = watch_vram(result), time.perf_counter()
+    client = Client(port, 1000, args.last_id)
+    result = {"label": args.label}
+    watcher = watch_vram(result)
+    start = time.perf_counter()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         server = subprocess.Popen([*args.command, "--port", str(port)], stdout=log, stderr=log)
         try:

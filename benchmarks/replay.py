@@ -17,7 +17,9 @@ from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
 from outcrop.runner.work import BatchItem, Step
 
-LENGTH, SHARES, HALF_LIVES = 512, (0.25, 0.375, 0.5), (4, 16, 64, 256)
+LENGTH = 512
+SHARES = (0.25, 0.375, 0.5)
+HALF_LIVES = (4, 16, 64, 256)
 
 
 def routes(file, texts):
@@ -35,20 +37,22 @@ def routes(file, texts):
     return np.array(found)
 
 
-def hit_rate(used, slots, worths):
+def hit_rate(used, frames, worths):
     """After each token, the worthiest of the cached experts and those just used stay. The first text only warms up."""
-    cached, hits = np.zeros_like(used[0]), []
+    cached = np.zeros_like(used[0])
+    hits = []
     for now, worth in zip(used, worths, strict=True):
         hits.append((now & cached).sum() / now.sum())
         rank = np.argsort(np.where(cached | now, -worth, np.inf), stable=True).argsort()
-        cached = (cached | now) & (rank < slots)
+        cached = (cached | now) & (rank < frames)
     return np.mean(hits[LENGTH:])
 
 
 def decayed(used, half_life):
     heat = np.zeros(used.shape[1:])
     for now in used:
-        yield (heat := heat * 0.5 ** (1 / half_life) + now)
+        heat = heat * 0.5 ** (1 / half_life) + now
+        yield heat
 
 
 def main(model, *paths):

@@ -17,6 +17,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
+from queue import SimpleQueue
 
 from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Conversation
@@ -45,11 +46,15 @@ def paced_loop(hold):
 
 def direct(runtime, options):
     """Milliseconds per token."""
-    ended, last = threading.Event(), []
-    generation = runtime.prepare_chat(Conversation(messages=MESSAGES), **options)
-    generation.start(lambda event: isinstance(event, Finished) and (last.append(event.timings), ended.set()))
-    ended.wait()
-    return last[0].predicted_ms / (last[0].predicted_n - 1)
+    ends = SimpleQueue()
+
+    def listen(event):
+        if isinstance(event, Finished):
+            ends.put(event.timings)
+
+    runtime.prepare_chat(Conversation(messages=MESSAGES), **options).start(listen)
+    timings = ends.get()
+    return timings.predicted_ms / (timings.predicted_n - 1)
 
 
 def served(url, route, options):
@@ -60,7 +65,8 @@ def served(url, route, options):
     connection.request("POST", route, json.dumps(body))
     events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
     elapsed = 1e3 * (time.perf_counter() - began)
-    timings = next(found for e in reversed(events) if (found := e.get("response", e).get("timings")))
+    bodies = [event.get("response", event) for event in events]
+    timings = next(body["timings"] for body in reversed(bodies) if body.get("timings"))
     steps = timings["predicted_n"] - 1
     return timings["predicted_ms"] / steps, (elapsed - timings["prompt_ms"]) / steps
 

@@ -27,13 +27,17 @@ def kernels(launches, step):
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        step(), step()
+        step()  # Only the second run is counted.
+        step()
     events = profiler.profiler.kineto_results.events()
     spans = sorted((each.start_ns(), each.duration_ns()) for each in events if each.name().startswith("run_"))
-    spent, counts, end = Counter(), Counter(), spans[-len(launches)][0]
+    spent = Counter()
+    counts = Counter()
+    end = spans[-len(launches)][0]
     for (start, duration), launch in zip(spans[-len(launches) :], launches, strict=True):
         name = f"{launch.kernel} {launch.grid} x {launch.threads}"
-        spent[name], counts[name] = spent[name] + max(start + duration - end, 0), counts[name] + 1
+        spent[name] += max(start + duration - end, 0)
+        counts[name] += 1
         end = max(end, start + duration)
     for name, nanoseconds in spent.most_common(20):
         print(f"  {nanoseconds / 1e6:8.3f} ms = {counts[name]:3} x {nanoseconds / counts[name] / 1e3:7.1f} us  {name}")

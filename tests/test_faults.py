@@ -98,8 +98,13 @@ def test_a_spill_that_is_cut_off_loses_nothing_stored(tmp_path, fault, at, statu
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests = {"m.gguf": tiny_file(HYBRID).read_bytes()}, 0
-        server.served, server.cuts, server.refusal, server.ranges, server.spoil = [], [], None, True, bytes
+        server.files = {"m.gguf": tiny_file(HYBRID).read_bytes()}
+        server.requests = 0
+        server.served = []
+        server.cuts = []
+        server.refusal = None
+        server.ranges = True
+        server.spoil = bytes
         server.handle_error = lambda *_: None  # its client dies
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
@@ -116,7 +121,8 @@ def hub(tmp_path, monkeypatch):
     [("SIGKILL", -signal.SIGKILL), ("SIGINT", 130), ("full", 1)],
 )
 def test_a_download_that_is_cut_off_resumes(hub, tmp_path, fault, status):
-    args, half = ("run", "-m", REPO, "-n", 1, "rock"), len(hub.files["m.gguf"]) // 2
+    args = ("run", "-m", REPO, "-n", 1, "rock")
+    half = len(hub.files["m.gguf"]) // 2
     if fault == "full":
         done = outcrop(*args, fault=fault, at=half)
         assert "what has arrived is kept" in done.stderr
@@ -157,13 +163,16 @@ def test_a_model_that_is_emptied_while_in_use_fails_clearly_and_its_conversation
 
 
 def test_a_slot_file_with_sound_checksums_and_any_fields_is_refused_or_gives_cold_answers(tmp_path):
-    rng, refused, path = random.Random(0), 0, tmp_path / "slot"
+    rng = random.Random(0)
+    refused = 0
+    path = tmp_path / "slot"
     odd = [None, True, -1, 0, 1, 64, 99, 1 << 31, 1 << 70, 0.5, 1e999, "", "00", "é", [], ["00"] * 2, {}, {"1": "00"}]
     with Talker(HYBRID, parallel=1) as talker:
         prompt = [*talker.ask(text(0, 100), root=70).history, 1]
         talker.scheduler.save_slot(0, path)
         with record.open_plain(path) as saved:
-            size, whole = record.read_header(saved, 0)[0], path.read_bytes()
+            size = record.read_header(saved, 0)[0]
+            whole = path.read_bytes()
         line, _, tokens = whole[record.BLOCK :][:size].partition(b"\n")
         for _ in range(300):
             fields = json.loads(line)

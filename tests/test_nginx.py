@@ -30,7 +30,8 @@ pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")
 class Cluster:
     def __init__(self, folder, stack):
         model = scripted.write_model(folder / "m.gguf")
-        self.servers, self.engines = [], []
+        self.servers = []
+        self.engines = []
         for _ in range(3):
             self.servers.append(server := stack.enter_context(Server(Serving(port=0, allow_host=(NAME,)))))
             runtime = Runtime(model, Config(quiet=True), open_loop=scripted.stand_in(script=b"ok"))

@@ -29,7 +29,8 @@ def test_llamacpp_matches_transformers(tmp_path, name, overrides, options, tenso
 
 
 def test_wide_models_take_k_quants(tmp_path):
-    exact, small = tmp_path / "f32.gguf", tmp_path / "q4.gguf"
+    exact = tmp_path / "f32.gguf"
+    small = tmp_path / "q4.gguf"
     tiny.save("qwen4exp", tmp_path, **tiny.WIDE)
     llamacpp.convert(tmp_path, exact)
     llamacpp.quantize(exact, small)

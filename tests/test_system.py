@@ -5,7 +5,8 @@ import pytest
 from outcrop import system
 
 GIB = 1 << 30
-V1, V2 = "4:memory:/box/job\n3:cpu,cpuacct:/box/job\n1:name=systemd:/box/job", "0::/box/job"
+V1 = "4:memory:/box/job\n3:cpu,cpuacct:/box/job\n1:name=systemd:/box/job"
+V2 = "0::/box/job"
 
 
 def machine(root, cgroup, files):

@@ -72,7 +72,8 @@ def test_the_identity_of_a_huge_file_takes_few_bytes(tmp_path, monkeypatch):
     writer.write_ti_data_to_file()
     writer.close()
     os.truncate(path, 101 << 30)  # It is sparse.
-    sizes, read_into = [], system.File.read_into
+    sizes = []
+    read_into = system.File.read_into
     monkeypatch.setattr(system.File, "read_into", lambda *args: sizes.append(args[2].nbytes) or read_into(*args))
     identity(path)
     assert sum(sizes) == 100 << 16

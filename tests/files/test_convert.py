@@ -100,7 +100,8 @@ def test_rows_that_blocks_do_not_fit_stay_float(tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen4exp", "llama"])
 def test_llama_cpp_runs_our_file(checkpoint, name):
-    folder, tokens = checkpoint(name), list(range(10, 50))
+    folder = checkpoint(name)
+    tokens = list(range(10, 50))
     convert(folder, folder / "ours.gguf", "F32")
     found = llamacpp.logits(folder / "ours.gguf", tokens, f32_cache=True)
     np.testing.assert_allclose(found, tiny.logits(folder, tokens), atol=1e-3)
@@ -176,7 +177,8 @@ def test_tokenizer_details_equal_llama_cpp(checkpoint):
     folder = checkpoint("llama")
     rewrite(folder, lambda found: found | {"model.embed_tokens.weight": torch.ones(tiny.VOCAB + 8, 128)})
     edit(folder / "config.json", vocab_size=tiny.VOCAB + 8)
-    start, first = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    start = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}
+    first = {"Sequence": {"id": "A", "type_id": 0}}
     special = {"<|im_start|>": {"id": "<|im_start|>", "ids": [tiny.END_OF_TEXT + 1], "tokens": ["<|im_start|>"]}}
     adds = {"type": "TemplateProcessing", "single": [start, first], "pair": [start, first], "special_tokens": special}
     edit(folder / "tokenizer.json", normalizer={"type": "NFC"}, post_processor=adds)
@@ -227,7 +229,8 @@ def test_a_sentencepiece_vocabulary(checkpoint):
     vocab = {pieces.id_to_piece(number): number for number in range(tiny.VOCAB)}
     merges = generate_merges(vocab, {piece: pieces.get_score(number) for piece, number in vocab.items()})
     transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True).save_pretrained(folder)
-    found, expected = ours(folder), theirs(folder)
+    found = ours(folder)
+    expected = theirs(folder)
     # Scores come from the merges, so only their order can agree.
     merged = [number for number, token in enumerate(found[0]["tokenizer.ggml.tokens"]) if number > 258 and token[1:]]
     orders = [np.argsort(np.array(keys.pop("tokenizer.ggml.scores"))[merged]) for keys, _ in (found, expected)]
@@ -301,7 +304,9 @@ def test_a_full_disk_is_noticed_first(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
 def test_mutated_fields_raise_only_model_errors(checkpoint, name):
-    folder, rng, refused = checkpoint("qwen4exp"), random.Random(0), 0
+    folder = checkpoint("qwen4exp")
+    rng = random.Random(0)
+    refused = 0
     text = (folder / name).read_text()
     for _ in range(25):
         root = parent = json.loads(text)

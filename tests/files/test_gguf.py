@@ -95,7 +95,8 @@ def test_block_sizes_agree_with_the_gguf_package():
 
 
 def test_threads_read_parts_of_a_tensor(path):
-    file, out = ModelFile(path), np.empty((4, 68), np.uint8)
+    file = ModelFile(path)
+    out = np.empty((4, 68), np.uint8)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda row: file.read_into(file.tensors["third"], 68 * row, out[row]), range(4)))
     assert np.array_equal(out, TENSORS["third"])
@@ -206,7 +207,9 @@ def test_renamed_shards(shards, path):
 
 @pytest.mark.parametrize("which", [0, 2])
 def test_mutations_raise_only_model_errors(shards, which):
-    rng, original, opened = random.Random(which), shards[which].read_bytes(), 0
+    rng = random.Random(which)
+    original = shards[which].read_bytes()
+    opened = 0
     extremes = [struct.pack("<Q", number) for number in (0, 1, 6, 8, 9, 1 << 20, (1 << 32) - 1, (1 << 64) - 1)]
     for _ in range(1500):
         data = bytearray(original)

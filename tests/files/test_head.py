@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from support import mtp
-from support.edited import Copy
+from support.edited import Copy, raw_bytes
 
 from outcrop.config import Config
 from outcrop.errors import ModelError
@@ -17,7 +17,7 @@ from outcrop.opening import locate
 def contents(path, choice=None):
     with ModelFile(path) as file:
         attach_mtp_head(file, Config(mtp=choice))
-        tensors = {name: (tensor.shape, mtp._raw(file, name).tobytes()) for name, tensor in file.tensors.items()}
+        tensors = {name: (tensor.shape, raw_bytes(file, name).tobytes()) for name, tensor in file.tensors.items()}
         return {key: np.asarray(value).tolist() for key, value in file.metadata.items()}, tensors
 
 
@@ -55,7 +55,8 @@ def test_only_a_choice_replaces_the_models_own_head(pair, tmp_path):
 
 @pytest.mark.parametrize("place", ["Q4/mtp-m.gguf", "Q4/m-head.GGUF", "Q4/MTP/h.gguf", "MTP/h.gguf", "mtp-m.gguf"])
 def test_a_head_is_found_and_never_taken_for_the_model(pair, place):
-    main, root = pair[0], pair[0].parents[1]
+    main = pair[0]
+    root = pair[0].parents[1]
     (root / place).parent.mkdir(exist_ok=True)
     assert source_of_head(main) is None
     head = pair[1].rename(root / place)
@@ -98,7 +99,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_unsuitable_head_is_refused_if_chosen_and_skipped_if_found(pair, caplog, fault):
-    main, bad, before = pair[0], pair[0].with_name("mtp-a.gguf"), contents(pair[0])
+    main = pair[0]
+    bad = pair[0].with_name("mtp-a.gguf")
+    before = contents(pair[0])
     if change := FAULTS[fault]:
         change(copy := Copy(pair[1]))
         copy.write(bad)

@@ -87,8 +87,13 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch, home):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests, server.served, server.cuts = {"m.gguf": DATA}, 0, [], []
-        server.refusal, server.ranges, server.spoil = None, True, bytes
+        server.files = {"m.gguf": DATA}
+        server.requests = 0
+        server.served = []
+        server.cuts = []
+        server.refusal = None
+        server.ranges = True
+        server.spoil = bytes
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -132,7 +137,8 @@ def test_an_ambiguous_quant_lists_its_files():
 
 def test_every_shard_comes_and_then_the_network_is_not_asked(hub):
     hub.files = {name: name.encode() * 9 for name in PUBLISHED}
-    shards, reports = sorted(name for name in PUBLISHED if "K_XL" in name), []
+    shards = sorted(name for name in PUBLISHED if "K_XL" in name)
+    reports = []
     path = locate(f"{REPO}:Q4_K_XL", lambda *report: reports.append(report))
     assert hub.served == [(name, 0) for name in shards]
     assert [shard.read_bytes() for shard in sorted(path.parent.iterdir())] == [hub.files[name] for name in shards]
@@ -219,7 +225,8 @@ def test_a_large_file_comes_in_ranges(hub, monkeypatch):
 
 
 def test_a_mirror_without_ranges(hub):
-    hub.ranges, hub.cuts = False, [3000]
+    hub.ranges = False
+    hub.cuts = [3000]
     assert locate(REPO).read_bytes() == DATA
 
 
@@ -325,7 +332,8 @@ def test_a_large_model_is_planned_without_its_download(hub, large, case, tmp_pat
         plan = json.loads(capsys.readouterr().out)
         return [plan[key] for key in ("dense_bytes", "cache_bytes", "kv_bytes", "experts", "warnings")]
 
-    local, hub.ranges = large(), case != "no ranges"
+    local = large()
+    hub.ranges = case != "no ranges"
     if case == "long header":
         monkeypatch.setattr(outline, "USUAL_HEADER", 100)
     assert planned(REPO) == planned(local)

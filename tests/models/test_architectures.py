@@ -178,7 +178,8 @@ def test_q4_k_m(tmp_path, name):
 
 
 def test_types_that_differ_between_gate_and_up_and_between_layers(tmp_path):
-    copy, kinds = Copy(tiny_file("qwen35moe")), cycle(["Q4_0", "Q8_0", "F16", "Q5_1", "MXFP4", "BF16", "Q4_1"])
+    copy = Copy(tiny_file("qwen35moe"))
+    kinds = cycle(["Q4_0", "Q8_0", "F16", "Q5_1", "MXFP4", "BF16", "Q4_1"])
     for name in sorted(copy.tensors):
         if re.search(r"ffn_(gate|up|down)_(exps|shexp)|attn_[qkv]\.", name):
             copy.quantize(name, next(kinds))

@@ -112,7 +112,8 @@ def mutations(copy):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", NAMES)
 def test_any_metadata_works_or_is_refused(tmp_path, name, little_memory):
-    copy, outcomes = Copy(tiny_file(name)), set()
+    copy = Copy(tiny_file(name))
+    outcomes = set()
     copy.set("rope.scaling.type", "yarn")
     copy.set("rope.scaling.factor", 2.0)
     copy.set("rope.scaling.original_context_length", 1024)

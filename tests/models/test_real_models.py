@@ -29,7 +29,8 @@ def distance(original, found):
 @pytest.fixture(scope="module")
 def granite():
     """llama.cpp's Q4_K_M file, a text, the original's logits for it, and llama.cpp's distance from those."""
-    folder, path = fetch(GRANITE, None, no_progress, read_config), llamacpp.HOME / "granite-q4_k_m.gguf"
+    folder = fetch(GRANITE, None, no_progress, read_config)
+    path = llamacpp.HOME / "granite-q4_k_m.gguf"
     text = (llamacpp.source() / "CONTRIBUTING.md").read_text()
     tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[:LENGTH]
     assert len(tokens) == LENGTH
@@ -57,7 +58,8 @@ def test_int8_kv_is_far_nearer_fp16_than_the_weights_are_to_their_original(grani
     for kv in ("fp16", "int8"):
         with running(path, prefill=512, kv=kv, max_context=LENGTH) as runner:
             found[kv] = logits(runner, [tokens], [512])[0]
-    apart, ours = distance(found["fp16"], found["int8"]), distance(original, found["int8"])
+    apart = distance(found["fp16"], found["int8"])
+    ours = distance(original, found["int8"])
     print(f"Mean KL of int8 KV: {apart:.5f} from fp16, {ours:.5f} from the original")
     assert 0 < apart < theirs / 4 and ours <= 1.1 * theirs
 

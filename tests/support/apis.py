@@ -63,13 +63,12 @@ def declare(api, name, schema):
 
 def body(api, messages=HELLO, tools=None, limit=4096, **fields):
     """`tools` maps names to schemas."""
-    declared = {"tools": [declare(api, *each) for each in tools.items()]} if isinstance(tools, dict) else {}
-    declared |= {"tools": tools} if isinstance(tools, list) else {}
-    return (
-        {"model": "any", "input" if api == "responses" else "messages": messages, LIMITS[api]: limit}
-        | declared
-        | fields
-    )
+    sent = {"model": "any", "input" if api == "responses" else "messages": messages, LIMITS[api]: limit}
+    if isinstance(tools, dict):
+        sent["tools"] = [declare(api, name, schema) for name, schema in tools.items()]
+    elif tools is not None:
+        sent["tools"] = tools
+    return sent | fields
 
 
 def result(api, call_id, content):
@@ -98,7 +97,9 @@ class Reply:
 
 
 def _chat(raw):
-    message, usage = (choice := raw["choices"][0])["message"], raw["usage"]
+    choice = raw["choices"][0]
+    message = choice["message"]
+    usage = raw["usage"]
     counts = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
     calls = [(c["id"], c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls") or ()]
     said = message.get("reasoning_content", ""), message.get("content") or ""
@@ -106,7 +107,8 @@ def _chat(raw):
 
 
 def _messages(raw):
-    blocks, usage = raw["content"], raw["usage"]
+    blocks = raw["content"]
+    usage = raw["usage"]
     finish = {"tool_use": "tool_calls", "max_tokens": "length"}.get(raw["stop_reason"], "stop")
     prompt = sum(usage[f"{kind}input_tokens"] for kind in ("", "cache_read_", "cache_creation_"))
     said = ("".join(block.get(key, "") for block in blocks) for key in ("thinking", "text"))
@@ -116,7 +118,8 @@ def _messages(raw):
 
 
 def _responses(raw):
-    items, usage = raw["output"], raw["usage"]
+    items = raw["output"]
+    usage = raw["usage"]
     calls = [(item["call_id"], item["name"], item["arguments"]) for item in items if item["type"] == "function_call"]
     finish = "length" if raw["status"] == "incomplete" else "tool_calls" if calls else "stop"
     said = ("".join(i["content"][0]["text"] for i in items if i["type"] == kind) for kind in ("reasoning", "message"))
@@ -128,7 +131,8 @@ def _responses(raw):
 class Client(httpx.Client):
     def __init__(self, server, key="none"):
         super().__init__(base_url=server.url, trust_env=False, timeout=4 * PATIENCE)
-        self.server, how = server, {"api_key": key, "max_retries": 0, "timeout": 4 * PATIENCE}
+        self.server = server
+        how = {"api_key": key, "max_retries": 0, "timeout": 4 * PATIENCE}
         self.openai = openai.OpenAI(
             base_url=f"{server.url}/v1", http_client=openai.DefaultHttpxClient(trust_env=False), **how
         )
@@ -151,7 +155,8 @@ class Client(httpx.Client):
 
     def _streamed(self, api, sent):
         if api == "chat":  # its helper proper raises at a length stop
-            state, how = ChatCompletionStreamState(), {"stream": True, "stream_options": {"include_usage": True}}
+            state = ChatCompletionStreamState()
+            how = {"stream": True, "stream_options": {"include_usage": True}}
             for chunk in self.openai.chat.completions.create(model="", messages=[], extra_body=sent, **how):
                 state.handle_chunk(chunk)
             return state.current_completion_snapshot
@@ -187,7 +192,8 @@ class Client(httpx.Client):
 
     def load(self, model, open_loop=None, **options):
         """A context in which the server has this model."""
-        self.server.serve(runtime := Runtime(model, Config(**options), open_loop=open_loop))
+        runtime = Runtime(model, Config(**options), open_loop=open_loop)
+        self.server.serve(runtime)
         return closing(runtime)
 
 

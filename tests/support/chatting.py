@@ -33,7 +33,8 @@ WORDS = ["</think>", "<tool_call>", "</tool_call>", '>\n{"', ']{"m']
 def source(name):
     if "{" in name:
         return name
-    if "/" in (name := TEMPLATES.get(name, name)):
+    name = TEMPLATES.get(name, name)
+    if "/" in name:
         return json.loads(Path(hf_hub_download(name, "tokenizer_config.json")).read_text())["chat_template"]
     return (llamacpp.source() / f"models/templates/{name}.jinja").read_text()
 
@@ -73,9 +74,12 @@ def refused(runtime, conversation, text):
 
 def say(runtime, conversation, tokens, **options):
     """The answer that a client gets from a model that wants to say these tokens and end, but obeys the mask."""
-    generation, rng, said = runtime.prepare_chat(conversation, **options), random.Random(0), []
+    generation = runtime.prepare_chat(conversation, **options)
+    rng = random.Random(0)
+    said = []
     for wanted in [*tokens, *[END] * 200]:
-        if (token := obey(generation.request.guide, wanted, rng)) == END:
+        token = obey(generation.request.guide, wanted, rng)
+        if token == END:
             return play(generation, said)
         said.append(token)
     return play(generation, said, "limit")

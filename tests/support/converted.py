@@ -22,10 +22,13 @@ def tiny_file(name):
         variants["small"] = tiny.ODD | {"num_experts": 16, "num_experts_per_tok": 4}
         architecture, _, variant = name.partition("-")
         tiny.save(architecture, scratch, **variants[variant])
-        llamacpp.convert(scratch, made := scratch / "f32.gguf")
+        made = scratch / "f32.gguf"
+        llamacpp.convert(scratch, made)
         if variant == "q4":
-            llamacpp.quantize(scratch / "f32.gguf", made := scratch / "q4.gguf")
-        (kept := scratch / "kept").mkdir()
+            llamacpp.quantize(made, scratch / "q4.gguf")
+            made = scratch / "q4.gguf"
+        kept = scratch / "kept"
+        kept.mkdir()
         made.rename(kept / f"{name}.gguf")
         return kept
 

@@ -8,15 +8,24 @@ from outcrop.files.gguf import ModelFile
 Type = gguf.GGUFValueType
 
 
+def raw_bytes(file, name):
+    tensor = file.tensors[name]
+    raw = np.empty(tensor.nbytes, np.uint8)
+    file.read_into(tensor, 0, raw)
+    return raw
+
+
 class Copy:
     """Change `metadata` and `tensors`, then `write`. A tensor is F32 values, or a pair of bytes and their type."""
 
     def __init__(self, path):
         with ModelFile(path) as file:
-            self.architecture, self.metadata, self.tensors = file.architecture, dict(file.metadata), {}
+            self.architecture = file.architecture
+            self.metadata = dict(file.metadata)
+            self.tensors = {}
             for name, tensor in file.tensors.items():
-                file.read_into(tensor, 0, raw := np.empty(tensor.nbytes, np.uint8))
-                raw, kind = raw.reshape(*tensor.shape[:-1], -1), tensor.quant.name
+                raw = raw_bytes(file, name).reshape(*tensor.shape[:-1], -1)
+                kind = tensor.quant.name
                 self.tensors[name] = raw.view(np.float32) if kind == "F32" else (raw, kind)
 
     def set(self, key, value):

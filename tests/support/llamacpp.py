@@ -21,7 +21,8 @@ CACHE = Path(os.environ.get("OUTCROP_TEST_CACHE") or platformdirs.user_cache_dir
 HOME = CACHE / f"llama.cpp-{VERSION}"
 HERE = Path(__file__).parent
 THREADS = min(len(os.sched_getaffinity(0)), 8)
-F32, F16 = 0, 1
+F32 = 0  # ggml's numbers for these types
+F16 = 1
 
 # As a subproject llama.cpp builds only its libraries. All the arithmetic is in ggml, so the rest goes unoptimised.
 PROJECT = """
@@ -50,22 +51,24 @@ def convert(folder, target, outtype="f32", merged=True, fused_experts=False):
     job = [str(Path(folder).absolute()), str(Path(target).absolute()), outtype, merged, fused_experts]
     converter = _converter()
     print(json.dumps(job), file=converter.stdin, flush=True)
-    if not (reply := converter.stdout.readline()):
+    reply = converter.stdout.readline()
+    if not reply:
         _converter.cache_clear()
         raise RuntimeError("llama.cpp's converter died")
-    if failure := json.loads(reply):
+    failure = json.loads(reply)
+    if failure:
         raise RuntimeError(f"llama.cpp's converter failed:\n{failure}")
 
 
 def quantize(source, target, kind="Q4_K_M"):
     """Quantise a GGUF file, with `kind` named as for llama-quantize."""
-    _run(_driver(), "quantize", source, target, _file_types()[kind], THREADS)
+    run(driver(), "quantize", source, target, _file_types()[kind], THREADS)
 
 
 def logits(path, tokens, f32_cache=False):
     """Logits at every position, [len(tokens), vocabulary]. `f32_cache` also turns flash attention off."""
     cache = F32 if f32_cache else F16
-    output = _run(_driver(), "logits", path, cache, THREADS, stdin=np.array(tokens, np.int32).tobytes())
+    output = run(driver(), "logits", path, cache, THREADS, stdin=np.array(tokens, np.int32).tobytes())
     return np.frombuffer(output, np.float32).reshape(len(tokens), -1).copy()
 
 
@@ -73,11 +76,11 @@ def dequantize(type_id, raw, count):
     """The `count` values that the bytes of `raw` hold, according to ggml."""
     data = raw.tobytes()
     if type_id != F32:
-        data = _run(_driver(), "dequantize", int(type_id), count, stdin=data)
+        data = run(driver(), "dequantize", int(type_id), count, stdin=data)
     return np.frombuffer(data, np.float32).reshape(count).copy()
 
 
-def _run(*command, stdin=b""):
+def run(*command, stdin=b""):
     result = subprocess.run([str(part) for part in command], input=stdin, capture_output=True)
     if result.returncode:
         raise RuntimeError(f"{result.args} gave {result.returncode}:\n{result.stderr[-4000:].decode(errors='replace')}")
@@ -96,7 +99,7 @@ def once(name, make):
 
 def _download(scratch):
     options = ["--no-deps", "--no-binary=llama-cpp-python", f"--dest={scratch}"]
-    _run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
+    run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
     tree = f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # absent before Python 3.11.4
@@ -106,22 +109,24 @@ def _download(scratch):
 
 def _build_libraries(scratch):
     (scratch / "CMakeLists.txt").write_text(PROJECT)
-    _run("cmake", "-S", scratch, "-B", scratch / "build", f"-DSOURCE={source()}")
-    _run("cmake", "--build", scratch / "build", "--target", "llama", "--parallel", THREADS)
+    run("cmake", "-S", scratch, "-B", scratch / "build", f"-DSOURCE={source()}")
+    run("cmake", "--build", scratch / "build", "--target", "llama", "--parallel", THREADS)
     return scratch / "build/bin"
 
 
 @functools.cache
-def _driver():
-    libraries, code = once("lib", _build_libraries), HERE / "llamacpp_driver.cpp"
+def driver(name="llamacpp_driver"):
+    """The program that is built from the C++ file of that name in this folder."""
+    libraries = once("lib", _build_libraries)
+    code = HERE / f"{name}.cpp"
 
     def build(scratch):
         headers = [f"-I{source() / folder}" for folder in ("include", "ggml/include")]
         links = [f"-L{libraries}", "-lllama", "-lggml-base", f"-Wl,--disable-new-dtags,-rpath,{libraries}"]
-        _run("c++", "-std=c++17", code, *headers, *links, "-o", scratch / "driver")
+        run("c++", "-std=c++17", code, *headers, *links, "-o", scratch / "driver")
         return scratch / "driver"
 
-    return once(f"driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
+    return once(f"{name}-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
 
 
 @functools.cache

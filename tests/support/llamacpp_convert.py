@@ -33,7 +33,8 @@ def convert(folder, target, outtype, merged, fused_experts):
     kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
     model = Converter(Path(folder), kind, Path(target), fuse_gate_up_exps=fused_experts)
     # transformers renames these layers on loading, after which the converter would silently drop their indexer.
-    if kinds := model.hparams.get("layer_types"):
+    kinds = model.hparams.get("layer_types")
+    if kinds:
         model.hparams["layer_types"] = [kind.replace("indexed", "full") for kind in kinds]
     model.write()
 

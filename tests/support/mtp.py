@@ -30,7 +30,6 @@ The other tensors of block L have the names and shapes of a trunk attention laye
 `nextn_predict_layers` is 1 and `attention.recurrent_layers[L]` is false, whatever full_attention_interval says.
 """
 
-import functools
 import hashlib
 import json
 import os
@@ -42,6 +41,7 @@ import numpy as np
 from outcrop.files.gguf import ModelFile, writer
 from outcrop.files.gguf.header import padded
 from support import llamacpp
+from support.edited import raw_bytes
 
 NAMES = ("qwen4exp", "qwen35moe")
 RECIPE = b"1"  # raise it when `save` changes
@@ -63,7 +63,8 @@ def head_file(name):
         folders = [save(each, scratch / each) for each in NAMES]  # together: the converter is slow to start
         paths = os.pathsep.join(map(str, (llamacpp.source(), llamacpp.source() / "gguf-py", llamacpp.HERE)))
         subprocess.run([sys.executable, "-Pc", CONVERT, *folders], env=os.environ | {"PYTHONPATH": paths}, check=True)
-        (kept := scratch / "kept").mkdir()
+        kept = scratch / "kept"
+        kept.mkdir()
         for made in scratch.glob("*.gguf"):
             made.rename(kept / made.name)
         return kept
@@ -79,8 +80,10 @@ def save(name, folder):
     from support import tiny
 
     tiny.save(name, folder)
-    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-    width, streams = config["text_config"]["hidden_size"], config["text_config"].get("hc_count", 1)
+    tensors = load_file(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    width = config["text_config"]["hidden_size"]
+    streams = config["text_config"].get("hc_count", 1)
     shapes = {"pre_fc_norm_embedding.weight": (width,), "pre_fc_norm_hidden.weight": (streams * width,)}
     if name == "qwen4exp":
         shapes |= {"fc_embedding.weight": (width, width), "fc_hidden.weight": (width, width)}
@@ -105,7 +108,9 @@ def split(path, main, head, shared=True):
     A shared head is as unsloth's: it has no embedding or output, and its compress ratio is 0.
     """
     with ModelFile(path) as file:
-        prefix, depth, keys = f"{file.architecture}.", file.layers, dict(file.metadata)
+        prefix = f"{file.architecture}."
+        depth = file.layers
+        keys = dict(file.metadata)
         own = [name for name in file.tensors if name.startswith(f"blk.{depth}.")]
         trunk = keys | {prefix + "block_count": depth}
         del trunk[prefix + "nextn_predict_layers"]
@@ -121,47 +126,32 @@ def split(path, main, head, shared=True):
     return main, head
 
 
-def _raw(file, name):
-    file.read_into(file.tensors[name], 0, raw := np.empty(file.tensors[name].nbytes, np.uint8))
-    return raw
-
-
 def _write(path, file, metadata, names):
     path.parent.mkdir(parents=True, exist_ok=True)
     parts = [writer.header(metadata, [(name, file.tensors[name].shape, file.tensors[name].quant) for name in names])]
-    parts += [_raw(file, name).tobytes() for name in names]
+    parts += [raw_bytes(file, name).tobytes() for name in names]
     path.write_bytes(b"".join(part.ljust(padded(len(part)), b"\0") for part in parts))
 
 
 def reference(name, tokens, depth):
     """The logits [depth, vocabulary] of greedy drafts, when the trunk has read all of `tokens` but the last."""
-    model, tokens, drafts = Formulas(head_file(name)), list(tokens), []
+    model = Formulas(head_file(name))
+    tokens = list(tokens)
+    drafts = []
     states = model.trunk(tokens)
     states = np.concatenate([np.zeros_like(states[:1]), states[:-1]])
     for _ in range(depth):
         logits, handed = model.head(tokens, states)
         drafts.append(logits[-1])
-        tokens, states = [*tokens, int(logits[-1].argmax())], np.concatenate([states, handed[-1:]])
+        tokens.append(int(logits[-1].argmax()))
+        states = np.concatenate([states, handed[-1:]])
     return np.array(drafts, np.float32)
 
 
 def llamacpp_drafts(path, tokens, depth):
     """The same from llama.cpp, for a file that has its head inside."""
-    output = llamacpp._run(_driver(), path, depth, stdin=np.array(tokens, np.int32).tobytes())
+    output = llamacpp.run(llamacpp.driver("mtp_driver"), path, depth, stdin=np.array(tokens, np.int32).tobytes())
     return np.frombuffer(output, np.float32).reshape(depth, -1).copy()
-
-
-@functools.cache
-def _driver():
-    libraries, code = llamacpp.once("lib", llamacpp._build_libraries), llamacpp.HERE / "mtp_driver.cpp"
-
-    def build(scratch):
-        headers = [f"-I{llamacpp.source() / folder}" for folder in ("include", "ggml/include")]
-        links = [f"-L{libraries}", "-lllama", "-lggml-base", f"-Wl,--disable-new-dtags,-rpath,{libraries}"]
-        llamacpp._run("c++", "-std=c++17", code, *headers, *links, "-o", scratch / "driver")
-        return scratch / "driver"
-
-    return llamacpp.once(f"mtp-driver-{hashlib.sha256(code.read_bytes()).hexdigest()[:12]}", build)
 
 
 def _times(matrix, x):
@@ -200,11 +190,12 @@ class Formulas:
             self.depth = file.layers
             self.keys = {key.removeprefix(f"{file.architecture}."): value for key, value in file.metadata.items()}
             self.w = {
-                name.removesuffix(".weight"): _raw(file, name).view(np.float32).reshape(tensor.shape).astype(float)
+                name.removesuffix(".weight"): raw_bytes(file, name).view(np.float32).reshape(tensor.shape).astype(float)
                 for name, tensor in file.tensors.items()
             }
         self.streams = self.keys.get("hyper_connection.count", 1)
-        self.hyper, self.eps = self.streams > 1, self.keys["attention.layer_norm_rms_epsilon"]
+        self.hyper = self.streams > 1
+        self.eps = self.keys["attention.layer_norm_rms_epsilon"]
 
     def trunk(self, tokens):
         """The state that each position hands to the head."""
@@ -219,13 +210,13 @@ class Formulas:
         """The logits of every row, and the states that the rows hand on."""
         b = f"blk.{self.depth}.nextn."
         e = np.repeat(self.norm(b + "enorm", self.w["token_embd"][tokens])[:, None], self.streams, 1)
-        r = self.layer(self.depth, self.product(b + "eh_proj", np.concatenate([e, self.norm(b + "hnorm", states)], -1)))
+        r = self.layer(self.depth, self.matmul(b + "eh_proj", np.concatenate([e, self.norm(b + "hnorm", states)], -1)))
         if self.hyper:
-            return self.product("output", self.read(b + "hc_head", r)[0]), r
+            return self.matmul("output", self.read(b + "hc_head", r)[0]), r
         r = self.norm(b + "shared_head_norm", r)
-        return self.product("output", r[:, 0]), r
+        return self.matmul("output", r[:, 0]), r
 
-    def product(self, name, x):
+    def matmul(self, name, x):
         return _times(np.atleast_2d(self.w[name]), x)
 
     def norm(self, name, x):
@@ -233,7 +224,7 @@ class Formulas:
 
     def read(self, name, r):
         n = self.norm(name + "_norm", r).reshape(len(r), -1)
-        gate = _sigmoid(self.product(name + "_up", _silu(self.product(name + "_down", n) / self.streams)))
+        gate = _sigmoid(self.matmul(name + "_up", _silu(self.matmul(name + "_down", n) / self.streams)))
         return (gate * n).reshape(r.shape).mean(1), n
 
     def layer(self, i, r):
@@ -242,16 +233,20 @@ class Formulas:
         for block, connection, norm in ((mixer, "hc_attn", "attn_norm"), (self.moe, "hc_ffn", "post_attention_norm")):
             if self.hyper:
                 x, n = self.read(b + connection, r)
-                gain = 2 * _sigmoid(self.product(f"{b}{connection}_inject", n) / self.streams)[..., None]
+                gain = 2 * _sigmoid(self.matmul(f"{b}{connection}_inject", n) / self.streams)[..., None]
             else:
-                x, gain = self.norm(b + norm, r[:, 0]), 1
+                x = self.norm(b + norm, r[:, 0])
+                gain = 1
             r = r + gain * block(b, x)[:, None]
         return r
 
     def rope(self, x, positions):
         half = self.keys["rope.dimension_count"] // 2
         angle = positions[:, None, None] * self.keys["rope.freq_base"] ** (-np.arange(half) / half)
-        a, b, cos, sin = x[..., :half], x[..., half : 2 * half], np.cos(angle), np.sin(angle)
+        a = x[..., :half]
+        b = x[..., half : 2 * half]
+        cos = np.cos(angle)
+        sin = np.sin(angle)
         return np.concatenate([a * cos - b * sin, a * sin + b * cos, x[..., 2 * half :]], -1)
 
     def visible(self, b, x):
@@ -259,11 +254,12 @@ class Formulas:
         seen = at[:, None] >= at
         if not self.hyper:
             return seen
-        ratio, size = int(self.keys["attention.compress_ratios"].max()), self.keys["attention.indexer.key_length"]
+        ratio = int(self.keys["attention.compress_ratios"].max())
+        size = self.keys["attention.indexer.key_length"]
         starts = at[: len(x) // ratio] * ratio
-        pooled = self.product(b + "indexer.k_proj", x)[starts[:, None] + np.arange(ratio)].mean(1, keepdims=True)
+        pooled = self.matmul(b + "indexer.k_proj", x)[starts[:, None] + np.arange(ratio)].mean(1, keepdims=True)
         k = self.rope(self.norm(b + "indexer.k_norm", pooled), starts)[:, 0]
-        q = self.product(b + "indexer.q_proj", x).reshape(len(x), -1, size)
+        q = self.matmul(b + "indexer.q_proj", x).reshape(len(x), -1, size)
         scores = np.maximum(self.rope(self.norm(b + "indexer.q_norm", q), at) @ k.T, 0).sum(1)
         for t in at:
             for block in np.argsort(-scores[t, : (t + 1) // ratio])[self.keys["attention.indexer.top_k"] // ratio :]:
@@ -271,51 +267,56 @@ class Formulas:
         return seen
 
     def attention(self, b, x):
-        at, size = np.arange(len(x)), self.keys["attention.key_length"]
-        q, k, v = (self.product(f"{b}attn_{part}", x).reshape(len(x), -1, size) for part in "qkv")
-        q, gate = self.rope(self.norm(b + "attn_q_norm", q[:, ::2]), at), q[:, 1::2]
+        at = np.arange(len(x))
+        size = self.keys["attention.key_length"]
+        q, k, v = (self.matmul(f"{b}attn_{part}", x).reshape(len(x), -1, size) for part in "qkv")
+        gate = q[:, 1::2]
+        q = self.rope(self.norm(b + "attn_q_norm", q[:, ::2]), at)
         k = self.rope(self.norm(b + "attn_k_norm", k), at)
         k, v = (np.repeat(each, q.shape[1] // each.shape[1], 1) for each in (k, v))
         weights = _softmax(np.where(self.visible(b, x), np.einsum("thd,shd->hts", q, k) / size**0.5, -np.inf))
         out = np.einsum("hts,shd->thd", weights, v) * _sigmoid(gate)
-        return self.product(b + "attn_output", out.reshape(len(x), -1))
+        return self.matmul(b + "attn_output", out.reshape(len(x), -1))
 
     def delta_net(self, b, x):
         size, keys, heads = (self.keys[f"ssm.{key}"] for key in ("state_size", "group_count", "time_step_rank"))
-        mixed = _silu(_conv(self.product(b + "attn_qkv", x), self.w[b + "ssm_conv1d"])).reshape(len(x), -1, size)
+        mixed = _silu(_conv(self.matmul(b + "attn_qkv", x), self.w[b + "ssm_conv1d"])).reshape(len(x), -1, size)
         q, k, v = np.split(mixed, [keys, 2 * keys], 1)
         q, k = ((y / np.sqrt((y * y).sum(-1, keepdims=True) + 1e-6))[:, np.arange(heads) % keys] for y in (q, k))
-        beta = _sigmoid(self.product(b + "ssm_beta", x))[..., None]
-        rate = np.logaddexp(0, self.product(b + "ssm_alpha", x) + self.w[b + "ssm_dt.bias"])
-        state, out = np.zeros((heads, size, size)), np.empty_like(v)
+        beta = _sigmoid(self.matmul(b + "ssm_beta", x))[..., None]
+        rate = np.logaddexp(0, self.matmul(b + "ssm_alpha", x) + self.w[b + "ssm_dt.bias"])
+        state = np.zeros((heads, size, size))
+        out = np.empty_like(v)
         for t in range(len(x)):
             state *= np.exp(self.w[b + "ssm_a"] * rate[t])[:, None, None]
             state += k[t][..., None] * (beta[t] * (v[t] - np.einsum("hkv,hk->hv", state, k[t])))[:, None]
             out[t] = np.einsum("hkv,hk->hv", state, q[t]) / size**0.5
-        gate = (_sigmoid if self.hyper else _silu)(self.product(b + "attn_gate", x))
-        return self.product(b + "ssm_out", self.norm(b + "ssm_norm", out).reshape(len(x), -1) * gate)
+        gate = (_sigmoid if self.hyper else _silu)(self.matmul(b + "attn_gate", x))
+        return self.matmul(b + "ssm_out", self.norm(b + "ssm_norm", out).reshape(len(x), -1) * gate)
 
     def moe(self, b, x):
         def ffn(gate, up, down):
             return _times(down, _silu(_times(gate, x)) * _times(up, x))
 
-        p = _softmax(self.product(b + "ffn_gate_inp", x))
+        p = _softmax(self.matmul(b + "ffn_gate_inp", x))
         p *= p >= np.sort(p)[:, -self.keys["expert_used_count"], None]
         p /= p.sum(1, keepdims=True)
         shared, experts = ([self.w[f"{b}ffn_{m}_{kind}"] for m in ("gate", "up", "down")] for kind in ("shexp", "exps"))
-        out = _sigmoid(self.product(b + "ffn_gate_inp_shexp", x)) * ffn(*shared)
+        out = _sigmoid(self.matmul(b + "ffn_gate_inp_shexp", x)) * ffn(*shared)
         return out + sum(p[:, e, None] * ffn(*expert) for e, expert in enumerate(zip(*experts, strict=True)))
 
     def ngrams(self, b, tokens, r):
-        end, rows = self.keys["ple.eos_token_id"], []
-        m, primes = self.keys["ple.layer_multipliers"].tolist(), self.keys["ple.head_vocab_sizes"].tolist()
+        end = self.keys["ple.eos_token_id"]
+        rows = []
+        m = self.keys["ple.layer_multipliers"].tolist()
+        primes = self.keys["ple.head_vocab_sizes"].tolist()
         for older, last, token in zip([end, end, *tokens], [end, *tokens], tokens, strict=False):
             bigram = token * m[0] ^ last * m[1]
             hashes = bigram, bigram ^ (end if last == end else older) * m[2]
             rows.append([hashes[2 * h // len(primes)] % prime for h, prime in enumerate(primes)])
         e = self.w["per_layer_token_embd"][rows + self.keys["ple.head_offsets"].astype(int)].reshape(len(r), -1)
-        key = self.norm(b + "norm_key", self.product(b + "key", e).reshape(r.shape))
+        key = self.norm(b + "norm_key", self.matmul(b + "key", e).reshape(r.shape))
         s = (key * self.norm(b + "norm_query", r)).sum(-1, keepdims=True) / r.shape[-1] ** 0.5
-        u = _sigmoid(np.sign(s) * np.sqrt(np.maximum(abs(s), 1e-6))) * self.product(b + "value", e)[:, None]
+        u = _sigmoid(np.sign(s) * np.sqrt(np.maximum(abs(s), 1e-6))) * self.matmul(b + "value", e)[:, None]
         normed = self.norm(b + "norm_conv", u).reshape(len(r), -1)
         return u + _silu(_conv(normed, self.w[b + "conv1d"], self.keys["ple.ngram_size"])).reshape(r.shape)

@@ -5,7 +5,8 @@ import weakref
 
 from outcrop import system
 
-_process, _allocate = ctypes.CDLL(None), system.allocate
+_process = ctypes.CDLL(None)
+_allocate = system.allocate
 MARGIN = 4096
 
 

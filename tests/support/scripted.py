@@ -61,7 +61,8 @@ def conversation(prompt, answer):
 
 class Run:
     def __init__(self, request):
-        self.request, self.cancelled = request, threading.Event()
+        self.request = request
+        self.cancelled = threading.Event()
         self.overruled = []  # the script's tokens that the mask did not allow
 
 
@@ -73,7 +74,8 @@ def obey(guide, wanted, rng):
     """The token that a model says which wants `wanted`: that one if the mask allows it, else any that it allows."""
     if not guide:
         return wanted
-    if not permits(mask := guide.allowed(), wanted):
+    mask = guide.allowed()
+    if not permits(mask, wanted):
         wanted = int(rng.choice(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))
     return guide.accept(wanted)
 
@@ -87,15 +89,19 @@ class ScriptedLoop:
 
     script = None
     latest = None
-    summary, on_gpu = "scripted", False
+    summary = "scripted"
+    on_gpu = False
     cached = ()  # the prompt and the answer of each conversation that it claims to know
     reused = 0  # what it claims of every prompt
 
     def __init__(self, file, config, progress=None):
         type(self).latest = self
-        self.config, self.context = config, config.max_context or 512
+        self.config = config
+        self.context = config.max_context or 512
         self.vocab_size = len(file.metadata["tokenizer.ggml.tokens"])
-        self.runs, self.failure, self.closed = [], None, False
+        self.runs = []
+        self.failure = None
+        self.closed = False
         self.submitted = threading.Semaphore(0)
         for done in (0, 100) if progress else ():
             progress("Loading [bold]weights", done, 100)
@@ -112,13 +118,16 @@ class ScriptedLoop:
         self.check(request)
         if self.closed:
             raise OutcropError("The engine is closed.")
-        self.runs.append(run := Run(request))
+        run = Run(request)
+        self.runs.append(run)
         threading.Thread(target=lambda: emit(self._play(run, emit)), daemon=True).start()
         self.submitted.release()
         return run.cancelled.set
 
     def _play(self, run, emit):
-        request, size, count = run.request, len(run.request.prompt), 0
+        request = run.request
+        size = len(request.prompt)
+        count = 0
 
         def finished(reason):
             return Finished(reason, Timings(size - self.reused, 10.0, count, 20.0 * max(count - 1, 0), self.reused))
@@ -186,7 +195,9 @@ def stand_in(**attributes):
 
 def install(monkeypatch=None):
     """Makes a fresh stand-in the default `open_loop`, and returns it."""
-    (monkeypatch.setattr if monkeypatch else setattr)(supervisor, "open_engine_loop", loop := stand_in())
+    loop = stand_in()
+    replace = monkeypatch.setattr if monkeypatch else setattr
+    replace(supervisor, "open_engine_loop", loop)
     return loop
 
 

@@ -55,7 +55,7 @@ class Struct(ctypes.Structure):
 
     dtype: ClassVar[np.dtype[np.void]]
     _types: ClassVar[dict[str, type[Any]]]
-    _in_order: ClassVar[Any]  # It picks the fields' values from a dict.
+    in_order: ClassVar[Any]  # It picks the fields' values from a dict.
 
     def __init__(self, **fields: object) -> None:
         if fields.keys() != self._types.keys():
@@ -86,7 +86,7 @@ def record(struct: Callable[P, Struct], /, *_: P.args, **fields: P.kwargs) -> tu
 
     It is several times faster than making the struct, which matters between steps.
     """
-    values: tuple[Any, ...] = cast(type[Struct], struct)._in_order(fields)
+    values: tuple[Any, ...] = cast(type[Struct], struct).in_order(fields)
     return values
 
 
@@ -98,7 +98,7 @@ def struct_classes() -> dict[str, type[Struct]]:
             field.name: types[field.kind] * field.length if field.length else types[field.kind] for field in fields
         }
         made: type[Struct] = type(name, (Struct,), {"_fields_": list(field_types.items()), "_types": field_types})
-        made._in_order = itemgetter(*field_types)
+        made.in_order = itemgetter(*field_types)
         made.dtype = np.dtype(made)
         types[name] = made
         classes[name] = made
