@@ -8,6 +8,13 @@ from outcrop import system
 from outcrop.config import Config
 from outcrop.runner.devices import open_gpu
 
+# Parallel runs hand out whole files in order. With these first, no process is left working alone at the end.
+SLOW_FILES = ("test_real_models.py", "test_clients.py", "test_state_machine.py", "test_tiers.py", "test_compile.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):

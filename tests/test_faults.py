@@ -64,8 +64,8 @@ def leftovers(folder):
         "files.gguf:ModelFile read_into",
         "experts.disk:Disk read",
         "runner.recorder:Recorder record_step",
-        "engine.window:Window advance",
-        "engine.drafts:Drafter propose",
+        "runner.window:Window advance",
+        "engine.drafts.drafter:Drafter begin",
         "cache.ram:RamStore close",
     ],
 )
@@ -136,8 +136,10 @@ def test_a_download_that_is_cut_off_resumes(hub, tmp_path, fault, status):
 def test_a_conversion_that_is_cut_off_leaves_nothing(tmp_path, monkeypatch):
     from support import tiny
 
-    tiny.save("llama", folder := tmp_path / "model")
-    monkeypatch.setenv("OUTCROP_HOME", str(home := tmp_path / "home"))
+    folder = tmp_path / "model"
+    home = tmp_path / "home"
+    tiny.save("llama", folder)
+    monkeypatch.setenv("OUTCROP_HOME", str(home))
     args = "run", "-m", folder, "-n", 1, "rock"
     full = outcrop(*args, fault="full", at=100_000)
     assert (full.returncode, "free space" in full.stderr, list(home.rglob("*.gguf*"))) == (1, True, [])

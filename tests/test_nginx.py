@@ -33,7 +33,8 @@ class Cluster:
         self.servers = []
         self.engines = []
         for _ in range(3):
-            self.servers.append(server := stack.enter_context(Server(Serving(port=0, allow_host=(NAME,)))))
+            server = stack.enter_context(Server(Serving(port=0, allow_host=(NAME,))))
+            self.servers.append(server)
             runtime = Runtime(model, Config(quiet=True), open_loop=scripted.stand_in(script=b"ok"))
             server.serve(stack.enter_context(closing(runtime)))
             self.engines.append(runtime.loop)
@@ -139,6 +140,7 @@ def test_a_whole_answer_starts_again_when_its_server_dies(cluster):
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(cluster.client.post, APIS["chat"], json=body("chat"))
         eventually(lambda: len(cluster.engines[home].runs) == 2)
-        (connection,) = cluster.servers[home]._server.server_state.connections
+        uvicorn = cluster.servers[home]._server  # noqa: SLF001 - No server has a door through which to make it die.
+        (connection,) = uvicorn.server_state.connections
         connection.transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)  # all that nginx sees of a death
     assert answer.result().json()["choices"][0]["message"]["content"] == "ok"

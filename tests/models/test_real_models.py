@@ -2,21 +2,16 @@
 
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 from support import llamacpp, tiny
+from support.prepare import GRANITE, SMOLLM, download
 from support.steps import logits, running
 
 from outcrop import Engine
-from outcrop.convert.metadata import read_config
-from outcrop.files import no_progress
-from outcrop.files.hub.repository import fetch
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LENGTH = 1024
 
 
@@ -29,16 +24,17 @@ def distance(original, found):
 @pytest.fixture(scope="module")
 def granite():
     """llama.cpp's Q4_K_M file, a text, the original's logits for it, and llama.cpp's distance from those."""
-    folder = fetch(GRANITE, None, no_progress, read_config)
-    path = llamacpp.HOME / "granite-q4_k_m.gguf"
+    folder = download(GRANITE)
     text = (llamacpp.source() / "CONTRIBUTING.md").read_text()
     tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[:LENGTH]
     assert len(tokens) == LENGTH
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            llamacpp.convert(folder, exact := Path(scratch, "bf16.gguf"), "bf16")
-            llamacpp.quantize(exact, small := Path(scratch, "q4.gguf"))
-            small.rename(path)
+
+    def quantised(scratch):
+        llamacpp.convert(folder, scratch / "bf16.gguf", "bf16")
+        llamacpp.quantize(scratch / "bf16.gguf", scratch / "q4.gguf")
+        return scratch / "q4.gguf"
+
+    path = llamacpp.once("granite-q4_k_m.gguf", quantised)
     original = tiny.logits(folder, tokens)
     return path, tokens, original, distance(original, llamacpp.logits(path, tokens))
 
@@ -66,7 +62,7 @@ def test_int8_kv_is_far_nearer_fp16_than_the_weights_are_to_their_original(grani
 
 def test_smollm_holds_a_conversation():
     messages = []
-    with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu") as engine:
+    with Engine(SMOLLM, device="cpu") as engine:
         for question, word in (("What is the capital of France?", "Paris"), ("And of Italy?", "Rome")):
             messages.append({"role": "user", "content": question})
             chunks = list(engine.chat(messages, temperature=0, max_tokens=200))

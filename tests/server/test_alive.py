@@ -81,7 +81,7 @@ def unread(client, path, sent):
 
 def cancelled(client):
     """How many of the answers that the engine still holds."""
-    return sum(task.generation._cancel is None for task in [*client.server.service.tasks.values()])
+    return sum(not task.generation.running for task in [*client.server.service.tasks.values()])
 
 
 def load(client):

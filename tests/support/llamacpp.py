@@ -21,6 +21,7 @@ CACHE = Path(os.environ.get("OUTCROP_TEST_CACHE") or platformdirs.user_cache_dir
 HOME = CACHE / f"llama.cpp-{VERSION}"
 HERE = Path(__file__).parent
 THREADS = min(len(os.sched_getaffinity(0)), 8)
+COMPUTE_THREADS = int(os.environ.get("OMP_NUM_THREADS", THREADS))  # They spin, so they must not share cores.
 F32 = 0  # ggml's numbers for these types
 F16 = 1
 
@@ -68,7 +69,7 @@ def quantize(source, target, kind="Q4_K_M"):
 def logits(path, tokens, f32_cache=False):
     """Logits at every position, [len(tokens), vocabulary]. `f32_cache` also turns flash attention off."""
     cache = F32 if f32_cache else F16
-    output = run(driver(), "logits", path, cache, THREADS, stdin=np.array(tokens, np.int32).tobytes())
+    output = run(driver(), "logits", path, cache, COMPUTE_THREADS, stdin=np.array(tokens, np.int32).tobytes())
     return np.frombuffer(output, np.float32).reshape(len(tokens), -1).copy()
 
 

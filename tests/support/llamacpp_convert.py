@@ -29,7 +29,7 @@ def convert(folder, target, outtype, merged, fused_experts):
                 return "qwen2"
 
     if not merged:
-        Converter._SHARED_INPUT_MERGES = ()
+        Converter._SHARED_INPUT_MERGES = ()  # noqa: SLF001 - llama.cpp has no option for this.
     kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
     model = Converter(Path(folder), kind, Path(target), fuse_gate_up_exps=fused_experts)
     # transformers renames these layers on loading, after which the converter would silently drop their indexer.

@@ -62,6 +62,11 @@ class Generation:
         """Raises if the request is invalid. `emit` runs on the engine's thread, and must only enqueue."""
         self._cancel = self._submit(self.request, emit)
 
+    @property
+    def running(self) -> bool:
+        """Whether it has started, and has neither ended nor been cancelled."""
+        return self._cancel is not None
+
     def cancel(self) -> None:
         cancel = self._cancel
         self._cancel = None

@@ -1,1 +1,1 @@
-"""The kernels on the CPU: the worker pool, and how products are shared out over it."""
+"""The kernels on the CPU: the worker pool, and how matmuls are shared out over it."""
