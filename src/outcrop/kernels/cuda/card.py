@@ -77,13 +77,16 @@ class Card(Device):
         with ExitStack() as self._cleanup:
             self._cleanup.callback(driver.cuDevicePrimaryCtxRelease, self._card)
             self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES)
-            self._stream = self._make("cuStreamCreate", "cuStreamDestroy", 0)
+            self._stream = self.open_program_stream()
             self._sends = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
             self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
             free, total = self.call("cuMemGetInfo")
             self._cleanup = self._cleanup.pop_all()
         self.first_free = free
         self._context_bytes = min(total - free, MAX_CONTEXT_BYTES)
+
+    def open_program_stream(self) -> Any:
+        return self._make("cuStreamCreate", "cuStreamDestroy", 0)
 
     def call(self, function: str, *args: object) -> list[Any]:
         """Calls a function of the driver, and returns its results."""
