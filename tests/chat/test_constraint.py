@@ -127,6 +127,9 @@ def test_tool_choice_none_keeps_the_prompt_and_bans_the_opener(load):
     runtime, asked = load("granite"), ask(tools=TOOLS, tool_choice="none")
     assert runtime.render(asked) == runtime.render(ask(tools=TOOLS))
     assert refused(runtime, asked, "So <|tool_call|>[") == "<|tool_call|>["
+    assert (
+        refused(runtime, asked, "So ``<|tool_call|>`` or\n```\n<|tool_call|>\n```\n<|tool_call|>[") == "<|tool_call|>["
+    )
 
 
 @pytest.mark.parametrize("grammar", ['root ::= ("yes" | "no") [0-9]', 'start: ("yes" | "no") /[0-9]/'])

@@ -15,41 +15,47 @@ class Place(Enum):
 
 
 class CodeTracker:
-    """Owns what the complete lines from `start` on have left open. One thread uses it, with offsets that never fall.
+    """Owns what the text from `start` on has left open. One thread uses it, with offsets that never fall.
 
-    Its fields are immutable, so a shallow copy is independent.
+    It reads each character about once. Its fields are immutable, so a shallow copy is independent.
     """
 
     def __init__(self, start: int) -> None:
         self._line_start = start
+        self._read = start  # The backticks before this offset have been counted.
         self._fence = ""  # These marks opened the fence that is open.
         self._span = ""  # These backticks are unmatched in the current paragraph.
 
     def place(self, text: str, offset: int) -> Place:
-        *lines, begun = text[self._line_start : offset].split("\n")
-        for line in lines:
-            self._read(line)
-        self._line_start = offset - len(begun)
+        *ended, begun = text[self._read : offset].split("\n")
+        for rest_of_line in ended:
+            line_end = self._read + len(rest_of_line)
+            self._span = _span_after(self._span, rest_of_line)
+            self._end_line(text[self._line_start : line_end])
+            self._line_start = line_end + 1
+            self._read = line_end + 1
+        settled = begun.rstrip("`\\")  # A run of backticks at the end may still grow.
+        self._span = _span_after(self._span, settled)
+        self._read += len(settled)
         if self._fence:
             return Place.FENCE
-        return Place.AFTER_BACKTICK if self._span_after(begun) else Place.PROSE
+        return Place.AFTER_BACKTICK if _span_after(self._span, begun[len(settled) :]) else Place.PROSE
 
-    def _read(self, line: str) -> None:
+    def _end_line(self, line: str) -> None:
         fence = FENCE.match(line)
-        if self._fence:
-            if fence and fence["marks"].startswith(self._fence) and not fence["info"].strip():
-                self._fence = ""
-        elif fence:
-            self._fence = fence["marks"]
+        if self._fence or fence or not line.strip():
             self._span = ""
-        else:
-            self._span = self._span_after(line) if line.strip() else ""
+        if fence and not self._fence:
+            self._fence = fence["marks"]
+        elif fence and fence["marks"].startswith(self._fence) and not fence["info"].strip():
+            self._fence = ""
 
-    def _span_after(self, line: str) -> str:
-        span = self._span
-        for found in BACKTICKS.finditer(line):
-            if not span:
-                span = found["run"][len(found["escape"]) :]
-            elif found["run"] == span:
-                span = ""
-        return span
+
+def _span_after(span: str, text: str) -> str:
+    """The backticks that are unmatched after this text, if `span` were before it."""
+    for found in BACKTICKS.finditer(text):
+        if not span:
+            span = found["run"][len(found["escape"]) :]
+        elif found["run"] == span:
+            span = ""
+    return span

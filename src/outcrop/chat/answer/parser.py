@@ -24,6 +24,8 @@ from outcrop.chat.tools import Tool
 
 NEWLINES = regex.compile(r"\n*+(?=[\s\S])")
 SENTENCE_ENDS = (". ", "! ", "? ")
+# Each trial may read to the end of the answer. After this many broken ones, no more begin, so that time stays linear.
+MAX_BROKEN_TRIALS = 32
 UNNAMED = Tool("", "", {})  # This stands for the tool of a call whose name follows its arguments.
 
 
@@ -100,6 +102,7 @@ class AnswerParser:
         self._arguments: ArgumentReader | None = None
         self._closer_seen = False  # The latest call had its closer.
         self._trial: Trial | None = None
+        self._broken_trials = 0  # This counts them in the reasoning, and then anew in the text.
         self._deltas: list[CallDelta] = []  # These are not yet given out.
         self._out = Parsed()
 
@@ -233,6 +236,7 @@ class AnswerParser:
             reader.at = found.end()
             self.answer_start = found.end()
             self.thinking = False
+            self._broken_trials = 0
             self._phase = Phase.ANSWER_START
         elif not self._try_first_call(found):
             self._searched = found.end()
@@ -272,6 +276,8 @@ class AnswerParser:
             proof = Proof.CLOSED_OR_LAST if starts_line else Proof.CLOSED
         elif in_sentence and "\n" not in opening[0]:
             proof = Proof.WHOLE
+        if (proof or tool is UNNAMED) and self._broken_trials >= MAX_BROKEN_TRIALS:
+            return False
         self._open_call(head, tool, proof)
         return True
 
@@ -320,6 +326,7 @@ class AnswerParser:
         if not whole or not self._format.demanded:
             self.entry = None
         if self._trial and (not whole or (self._tool.strict and not self._is_masked())):
+            self._broken_trials += 1
             self._dismiss(self._trial.head_end)
         elif not whole:
             self._phase = Phase.DONE  # What follows a broken call cannot be told from its arguments.
