@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 
 import pytest
 from support import chatting, scripted
@@ -91,6 +92,8 @@ def any_prose(family, rng):
         f"Say `{' '.join(example.split())}` for that.",
         f"Say `` ` {' '.join(example.split())} `` for that.",
         "Press the ` key.",
+        f"Or this:\n\n{textwrap.indent(example, '    ')}",
+        "    return indented",
         '{"name": "Ada", "arguments": {"a": 1}}',
     ]
     return "\n\n".join(rng.sample(sentences, rng.randrange(4)))
@@ -102,6 +105,8 @@ def any_answer(family, rng):
     prose = any_prose(family, rng)
     tags = {"qwen-xml": ("", "\n</think>\n\n"), "qwen-json": ("<think>\n", "\n</think>\n\n")}
     opening, closing = (tags | {"ministral": ("[THINK]", "[/THINK]")}).get(family, ("", ""))
+    if closing == "[/THINK]":  # No line begins after this tag.
+        prose = prose.lstrip()
     reasoning = closing and f"Hm.\n{written(family, [any_call(rng)], rng)}\nOr not."
     text = opening + reasoning + closing + prose
     if calls:
@@ -209,6 +214,25 @@ def test_text_may_follow_a_call(load, family):
     assert received(answer) == ("", "First.\nThen </parameter> more.\nDone.", [call, call], "tool_calls")
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "is_call"),
+    [
+        ("Never: ```xml\nls\n\n", "\n```", False),
+        ("See: ```py\nf()\n```\n", "", True),
+        ("```py\nf()```\n\n", "", True),
+        ("```py\nf()\n```", "", True),
+        ("```md\nUse ```py\n", "\n```", False),
+        ("I will.\n    ", "", True),
+        ("\n\n    ", "", True),
+        ("Like <function=shell><parameter=x> so.\n" * 40, "", True),
+    ],
+)
+def test_careless_markdown_neither_makes_a_call_nor_hides_one(load, before, after, is_call):
+    text = before + XML_EXAMPLE + after
+    meant = (before.rstrip(), [("shell", {"command": "ls"})]) if is_call else (text, [])
+    assert received(say(load("qwen-coder"), ask(tools=TOOLS), text.encode()))[1:3] == meant
+
+
 def test_an_answer_that_is_continued_inside_a_fence_stays_text(load):
     messages = [*ask().messages, {"role": "assistant", "content": "Like this:\n```\n"}]
     answer = say(load("qwen-coder"), ask(messages=messages, tools=TOOLS), XML_EXAMPLE.encode())
@@ -239,11 +263,26 @@ def test_row_48_only_a_strict_tool_fixes_the_order_of_nested_keys(load, family):
     assert chatting.refused(runtime, ask(tools=[declared]), swapped).startswith("start")
 
 
-def test_a_length_bound_never_cuts_a_value_unless_a_call_is_demanded(load):
-    runtime, declared = load("smollm"), tool("f", s={"type": "string", "maxLength": 2})
-    text = '<tool_call>\n{"name": "f", "arguments": {"s": "abcd"}}\n</tool_call>'
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (STRING | {"maxLength": 2}, "abcd"),
+        (STRING | {"minLength": 9}, "abcd"),
+        (STRING | {"pattern": "^[a-c]+$"}, "abcd"),
+        (STRING | {"format": "date-time"}, "2026-01-02T03:04"),
+        ({"type": "integer", "maximum": 600}, 900),
+        ({"type": "integer", "minimum": 10}, 1),
+        ({"type": "array", "minItems": 2}, [1]),
+    ],
+)
+def test_a_bound_never_cuts_or_pads_a_value_unless_that_was_asked_for(load, schema, value):
+    runtime = load("smollm")
+    declared = tool("f", s=schema)
+    text = f'<tool_call>\n{{"name": "f", "arguments": {{"s": {json.dumps(value)}}}}}\n</tool_call>'
     assert chatting.refused(runtime, ask(tools=[declared]), text) is None
-    assert chatting.refused(runtime, ask(tools=[declared], tool_choice="required"), text).startswith("cd")
+    assert chatting.refused(runtime, ask(tools=[declared], tool_choice="required"), text)
+    declared["function"]["strict"] = True
+    assert chatting.refused(runtime, ask(tools=[declared]), text)
 
 
 @pytest.mark.parametrize("tools", [(), TOOLS], ids=["no tools", "tools"])

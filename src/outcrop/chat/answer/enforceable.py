@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from outcrop.chat import schemas
 from outcrop.chat.conversation import Json
+from outcrop.chat.syntax.rules import NUMBER_KEYWORDS, STRING_KEYWORDS
 
 Schema = dict[str, Any]
 
@@ -16,8 +17,8 @@ UNENFORCEABLE = frozenset(
     {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "propertyNames"}
     | {"not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas"}
 )
-# A string or list that reached one of these bounds would be cut there, and its call would still look whole.
-CUTTING = frozenset({"maxLength", "maxItems"})
+# These would cut a value short or pad it out, and its call would still look whole: a maximum makes 900 into 90.
+BOUNDS = frozenset({"minItems", "maxItems", *STRING_KEYWORDS, *NUMBER_KEYWORDS})
 
 
 def _values(schema: Schema) -> Iterator[object]:
@@ -91,7 +92,7 @@ def _compiles(pattern: object) -> bool:
     return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
 
 
-def enforceable(schema: Json, *, strict: bool, may_cut: bool = True) -> tuple[Schema, set[str]]:
+def enforceable(schema: Json, *, strict: bool, bounded: bool = True) -> tuple[Schema, set[str]]:
     """A copy, and the keywords that it lacks. A `strict` schema loses only unknown formats, and may be refused."""
     root: Schema = json.loads(json.dumps(schema))
     dropped = set[str]()
@@ -99,6 +100,9 @@ def enforceable(schema: Json, *, strict: bool, may_cut: bool = True) -> tuple[Sc
         others = node.pop("unevaluatedProperties", False)  # Objects are closed anyway.
         if others is not False:
             node.setdefault("additionalProperties", others)
+        if not strict and not bounded:
+            for name in node.keys() & BOUNDS:
+                del node[name]
         if "format" in node and node["format"] not in FORMATS:
             dropped.add(f"format {node.pop('format')!r:.40}")
         if strict:
@@ -108,8 +112,5 @@ def enforceable(schema: Json, *, strict: bool, may_cut: bool = True) -> tuple[Sc
             del node[name]
         if "pattern" in node and not _compiles(node["pattern"]):
             dropped.add(f"pattern {node.pop('pattern')!r:.40}")
-        if not may_cut:
-            for name in node.keys() & CUTTING:
-                del node[name]
     _close_objects(root)
     return root, dropped

@@ -155,7 +155,7 @@ class Grammars:
             middle = len(tools) // 2
             return without_faults(tools[:middle]) + without_faults(tools[middle:])
 
-        tools = _enforceable_tools(described, may_cut=demanded)
+        tools = _enforceable_tools(described, bounded=demanded)
         matcher = compiled(tools)
         if matcher.is_error():
             tools = without_faults(tools)
@@ -167,7 +167,7 @@ class Grammars:
         return matcher
 
 
-def _enforceable_tools(described: tuple[tuple[str, str, bool], ...], *, may_cut: bool) -> list[Tool]:
+def _enforceable_tools(described: tuple[tuple[str, str, bool], ...], *, bounded: bool) -> list[Tool]:
     tools = []
     dropped = set[str]()
     characters = 0
@@ -180,7 +180,7 @@ def _enforceable_tools(described: tuple[tuple[str, str, bool], ...], *, may_cut:
         if problem:
             tools.append(_freed(tool, problem))
             continue
-        parameters, keywords = enforceable(tool.parameters, strict=strict, may_cut=may_cut)
+        parameters, keywords = enforceable(tool.parameters, strict=strict, bounded=bounded)
         if tool.parameters.get("properties") == {} and not tool.properties:
             parameters.setdefault("additionalProperties", False)
         dropped.update(f"{keyword} of {name}" for keyword in keywords)

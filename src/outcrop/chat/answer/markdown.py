@@ -6,12 +6,15 @@ from enum import Enum, auto
 # A fence may be indented, quoted, or the first thing in a list item.
 FENCE = re.compile(r"(?:[ \t>]|[-*+] |\d{1,9}[.)] )*(?P<marks>`{3,}(?![^\n]*`)|~{3,})(?P<info>.*)")
 BACKTICKS = re.compile(r"(?P<escape>\\?)(?P<run>`+)")
+INDENT = re.compile(r" {4}| {0,3}\t")
+# Models also put a fence at the end of a line of prose or code, where Markdown has none.
+STRAY_FENCE = re.compile(r"```[\w+#-]*\s*$")
 
 
 class Place(Enum):
     PROSE = auto()
-    FENCE = auto()
-    AFTER_BACKTICK = auto()  # It is in a code span if that backtick is ever matched, and otherwise in prose.
+    BLOCK = auto()  # The code is fenced or indented.
+    DOUBTFUL = auto()  # It follows a backtick that may yet be matched, or a stray fence.
 
 
 class CodeTracker:
@@ -25,6 +28,9 @@ class CodeTracker:
         self._read = start  # The backticks before this offset have been counted.
         self._fence = ""  # These marks opened the fence that is open.
         self._span = ""  # These backticks are unmatched in the current paragraph.
+        self._indent_is_code = False  # The previous line was blank or indented code, and came after some text.
+        self._has_text = False
+        self._saw_stray_fence = False  # From then on, no fence is known to open a block and not to close one.
 
     def place(self, text: str, offset: int) -> Place:
         *ended, begun = text[self._read : offset].split("\n")
@@ -37,13 +43,22 @@ class CodeTracker:
         settled = begun.rstrip("`\\")  # A run of backticks at the end may still grow.
         self._span = _span_after(self._span, settled)
         self._read += len(settled)
+        if self._indent_is_code and INDENT.match(text, self._line_start, offset):
+            return Place.BLOCK
+        if self._saw_stray_fence or text.endswith("```", self._line_start, offset):
+            return Place.DOUBTFUL
         if self._fence:
-            return Place.FENCE
-        return Place.AFTER_BACKTICK if _span_after(self._span, begun[len(settled) :]) else Place.PROSE
+            return Place.BLOCK
+        return Place.DOUBTFUL if _span_after(self._span, begun[len(settled) :]) else Place.PROSE
 
     def _end_line(self, line: str) -> None:
         fence = FENCE.match(line)
-        if self._fence or fence or not line.strip():
+        is_blank = not line.strip()
+        self._has_text |= not is_blank
+        self._indent_is_code = self._has_text if is_blank else self._indent_is_code and bool(INDENT.match(line))
+        if not fence and line.count("```") % 2 and STRAY_FENCE.search(line):
+            self._saw_stray_fence = True
+        if self._fence or fence or is_blank:
             self._span = ""
         if fence and not self._fence:
             self._fence = fence["marks"]

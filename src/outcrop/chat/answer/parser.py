@@ -19,7 +19,7 @@ from outcrop.chat.answer.markdown import CodeTracker, Place
 from outcrop.chat.conversation import CallDelta
 from outcrop.chat.syntax.calls import NOTHING, ArgumentReader, Call, CallSyntax, Entry
 from outcrop.chat.syntax.reader import Match, NeedMore, Pattern, Reader
-from outcrop.chat.syntax.reasoning import ReasoningSyntax
+from outcrop.chat.syntax.reasoning import ReasoningSyntax, indentation
 from outcrop.chat.tools import Tool
 
 NEWLINES = regex.compile(r"\n*+(?=[\s\S])")
@@ -190,9 +190,7 @@ class AnswerParser:
                 # Spaces stay, since they may continue a thought that the prompt began.
                 self._begin_prose(self._reader.skip(NEWLINES, self._reader.at))
             case Phase.ANSWER_START:
-                assert self._reasoning
-                start = self._reader.after_space(self._reader.at)
-                self._begin_prose(self._reader.skip(self._reasoning.gap_pattern, start))
+                self._read_answer_start()
             case Phase.CALL_END:
                 self._read_call_end()
             case Phase.NEXT_CALL:
@@ -204,6 +202,15 @@ class AnswerParser:
             self._reader.at = opened.end()
             self.thinking = True
         self._phase = Phase.REASONING_START if opened else Phase.PROSE
+
+    def _read_answer_start(self) -> None:
+        assert self._reasoning
+        reader = self._reader
+        first = reader.after_space(reader.at)
+        after_gap = reader.skip(self._reasoning.gap_pattern, first)
+        space = reader.text[reader.at : first]
+        is_markup = after_gap > first or first == len(reader.text)
+        self._begin_prose(after_gap if is_markup else first - len(indentation(space)))
 
     def _begin_prose(self, offset: int) -> None:
         self._reader.at = offset
@@ -256,13 +263,13 @@ class AnswerParser:
             if is_call:
                 self._open_call(head, tool, None)
             return is_call
-        if place is Place.FENCE:
+        if place is Place.BLOCK:
             return False
         preceding = text[self._reader.at : head.start()]  # This is the white space before it.
         starts_line = is_first or "\n" in preceding or text.endswith("\n", 0, head.start())
         follows_word = text.endswith(" ", 0, head.start()) and not text.endswith(SENTENCE_ENDS, 0, head.start())
         in_sentence = follows_word and not starts_line and "\n" not in head[0]
-        in_doubt = self.thinking or place is Place.AFTER_BACKTICK
+        in_doubt = self.thinking or place is Place.DOUBTFUL
         if tool.strict and marked and not in_sentence and not in_doubt:  # The grammar must not miss the first token.
             self._open_call(head, tool, None)
             return True

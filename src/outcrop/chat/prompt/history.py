@@ -31,8 +31,9 @@ def _text(content: object, tools: Mapping[str, Tool], field: str, *, is_question
         kind = part.get("type") if isinstance(part, MAPPING) else None
         if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
             raise RequestError(f'{field}.content has a part that is not like {{"type": "text", "text": "Hello"}}.')
-        if kind == "text":
-            texts.append(part["text"])
+        text = part.get("refusal" if kind == "refusal" else "text")
+        if isinstance(text, str):  # Clients also use other APIs' types for text, such as input_text.
+            texts.append(text)
         elif kind == "tool_reference":
             name = str(part.get("tool_name"))
             tool = tools.get(name)

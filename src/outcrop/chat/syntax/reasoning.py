@@ -9,6 +9,12 @@ from outcrop.chat.syntax import markup
 from outcrop.chat.syntax.reader import Pattern
 
 
+def indentation(space: str) -> str:
+    """Of the white space after the reasoning, the part that belongs to the answer: what indents its first line."""
+    _, newline, indent = space.rpartition("\n")
+    return indent if newline else ""
+
+
 @dataclass(frozen=True)
 class ReasoningSyntax:
     opener: str
@@ -31,7 +37,9 @@ class ReasoningSyntax:
             return None
         reasoning, closer, text = content[opened.end() :].partition(self.closer)
         reasoning = reasoning.lstrip("\n")
-        return reasoning.rstrip() if closer else reasoning, text.lstrip()
+        words = text.lstrip()
+        answer = words and indentation(text.removesuffix(words)) + words
+        return reasoning.rstrip() if closer else reasoning, answer
 
 
 THINK_TAGS = ReasoningSyntax("<think>", "</think>", padding="\n", gap="\n\n")
