@@ -16,3 +16,7 @@ def say(page, text, wait=True):
 def prompt_of(engine):
     """The scripted engine's latest prompt, without its special tokens."""
     return bytes(token for token in engine.latest.runs[-1].request.prompt if token < 256).decode()
+
+
+def fill_storage(page):
+    page.evaluate("for (let n = 1 << 23; n; n >>= 1) try { localStorage['f' + n] = 'x'.repeat(n) } catch {}")

@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 from support import scripted
-from support.chat_page import prompt_of, say
+from support.chat_page import fill_storage, prompt_of, say
 from support.scripted import PATIENCE, THINK, WAIT
 
 from outcrop.errors import OutcropError
@@ -41,7 +41,7 @@ def test_stopping_cancels_and_keeps_what_was_written(engine, server, visit):
     assert "Hello\nassistant\nSo far.\nuser\nHello" in prompt_of(engine)
     expect(say(page, "More", wait=False)).to_contain_text("So far.")
     page.reload()
-    expect(page.locator(".assistant").last).to_contain_text("So far.Interrupted")
+    expect(page.locator(".assistant").last).to_contain_text("So far.Unfinished")
 
 
 def test_hostile_text_stays_text(engine, server, visit):
@@ -126,7 +126,7 @@ def test_unreadable_storage_is_reported_and_left_alone(server, visit):
 
 def test_full_storage_is_reported_and_saved_when_there_is_room(server, visit):
     say(page := visit(server), "Old " * 300)
-    page.evaluate("for (let n = 1 << 23; n; n >>= 1) try { localStorage['f' + n] = 'x'.repeat(n) } catch {}")
+    fill_storage(page)
     page.get_by_text("New chat").click()
     say(page, "Precious")
     with page.expect_download() as download:

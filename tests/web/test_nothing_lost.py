@@ -1,18 +1,20 @@
 """The chat keeps what the user and the model wrote, whatever tabs, reloads and a dead server do."""
 
 import json
+import random
 import threading
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from support.chat_page import prompt_of, say
+from support.chat_page import fill_storage, prompt_of, say
 from support.scripted import PATIENCE, WAIT
 
 from outcrop.errors import OutcropError
 
 # This is the whole localStorage of a browser that used the page of release da9a208.
 FORMAT_1 = Path(__file__).with_name("storage-format-1.json")
+CROSSING_TABS = Path(__file__).with_name("crossing-tabs.js")
 
 
 def stored(page):
@@ -92,19 +94,17 @@ def test_a_tab_that_missed_a_turn_does_not_erase_it(server, visit, deaf_tab):
     assert stored(other) == [["First", "Fine.", "Second", "Fine.", "Third", "Fine."]]
 
 
-def test_a_write_that_crosses_another_tabs_is_repaired(server, visit):
-    page = visit(server, "#/chat")
-    say(page, "First")
-    cross = """() => {
-      const key = Object.keys(localStorage).find((key) => key.startsWith("outcrop.chat."));
-      const chat = JSON.parse(localStorage[key]);
-      chat.messages = [chat.messages[0], { role: "user", content: "Crossing" }];
-      localStorage[key] = JSON.stringify(chat);
-    }"""
-    other = visit(server, "#/chat")
-    other.evaluate(cross)
-    other.reload()
-    expect(other.locator(".user, .assistant > .prose")).to_have_text(["First", "Fine.", "Crossing"])
+def test_tabs_whose_writes_cross_lose_nothing_and_revive_nothing(serve, visit):
+    page = visit(serve(None), "openapi.json")  # Any document of the server's will do, if it does not run the chat.
+    page.evaluate(f"() => {{ {CROSSING_TABS.read_text()} }}")
+    for seed in range(40):
+        rng = random.Random(seed)
+        result = page.evaluate("choices => play(choices)", [[rng.random(), rng.random()] for _ in range(300)])
+        assert result["stored"].keys() == result["written"].keys(), seed
+        for chat_id, messages in result["stored"].items():
+            assert sorted(messages, key=lambda message: int(message["id"])) == result["written"][chat_id], seed
+            questions, answers = messages[::2], messages[1::2]
+            assert [each["id"] for each in questions] == [each.get("questionId") for each in answers], seed
 
 
 def test_a_deleted_conversation_stays_deleted(engine, server, visit, deaf_tab):
@@ -123,6 +123,18 @@ def test_a_deleted_conversation_stays_deleted(engine, server, visit, deaf_tab):
     expect(writing.locator("#messages")).to_be_empty()
     assert first_run.cancelled.wait(PATIENCE)
     assert "Secret" not in writing.evaluate("JSON.stringify(localStorage)")
+
+
+def test_a_reloaded_tab_does_not_let_another_revive_a_deleted_conversation(server, visit, deaf_tab):
+    deaf = deaf_tab()
+    say(deaf, "Secret")
+    reloaded = deaf_tab()
+    expect(reloaded.locator(".user")).to_have_text("Secret")
+    reloaded.evaluate("localStorage.clear()")
+    reloaded.reload()
+    say(reloaded, "New")
+    say(deaf, "Another")
+    assert sorted(stored(deaf)) == [["Another", "Fine."], ["New", "Fine."]]
 
 
 @pytest.mark.parametrize("failure", ["unreachable", "midway"])
@@ -174,6 +186,15 @@ def test_a_draft_outlasts_a_reload_and_its_tab_until_it_is_sent(server, visit):
     heir.reload()
     expect(heir.locator(".user")).to_have_count(2)
     expect(heir.locator("#input")).to_have_value("")
+
+
+def test_closing_asks_first_if_there_is_no_room_for_the_draft(server, visit):
+    page = visit(server, "#/chat")
+    page.locator("#input").press_sequentially("Unsent")
+    asks = "!dispatchEvent(new Event('beforeunload', { cancelable: true }))"
+    assert not page.evaluate(asks)
+    fill_storage(page)
+    assert page.evaluate(asks)
 
 
 def test_conversations_of_format_1_open_whole_and_go_on(engine, server, visit):

@@ -19,8 +19,8 @@ function summarise(timings, finishReason) {
 
 /** Owns one assistant `message`: it fills it from the server's stream, and saves it as it grows. */
 export class Answer {
-  // This note is what stays if the page closes before the end.
-  message = { id: store.newId(), role: "assistant", content: "", reasoning: "", note: "Interrupted" };
+  // Other tabs show this note meanwhile, and it stays if the page closes before the end.
+  message = { id: store.newId(), role: "assistant", content: "", reasoning: "", note: "Unfinished" };
   status = "Waiting for the model…";
   prefillShare = null; // This is a number only while the prompt is being read.
   #abort = new AbortController();

@@ -116,6 +116,8 @@ export function startChat() {
   // The user may have begun to type before this script came, or the browser may have restored the text itself.
   if (!input.value.includes(draft.text)) input.value = draft.text + input.value;
   fitInput();
-  open(draft.chatId ?? latest?.id ?? store.newId());
+  const id = draft.chatId ?? latest?.id;
+  // An empty conversation may be a deleted one, which a tab that missed the deletion would fill again under its old id.
+  open(id && store.read(id).messages.length ? id : store.newId());
   listen();
 }

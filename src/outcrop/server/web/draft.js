@@ -35,10 +35,17 @@ export function saveDraft(chatId, text) {
   saved = perTab.set(OWN_KEY, JSON.stringify(draft));
 }
 
+/** Returns whether it was written. */
+const leave = () => shared.set(LEFT_PREFIX + draft.id, JSON.stringify(draft));
+const takeBack = () => shared.remove(LEFT_PREFIX + draft.id);
+
 addEventListener("pagehide", () => {
-  if (draft.text) shared.set(LEFT_PREFIX + draft.id, JSON.stringify(draft));
+  if (draft.text) leave();
 });
-addEventListener("pageshow", () => shared.remove(LEFT_PREFIX + draft.id)); // The Back button has revived the page.
+addEventListener("pageshow", takeBack); // The Back button may have revived the page.
 addEventListener("beforeunload", (event) => {
-  if (draft.text && !saved) event.preventDefault();
+  if (!draft.text) return;
+  const hasRoom = leave();
+  takeBack(); // The page may yet stay.
+  if (!saved || !hasRoom) event.preventDefault();
 });

@@ -66,10 +66,10 @@ function storedIds() {
 }
 
 function reportUnreadable() {
-  const keys = () =>
-    storedIds()
-      .filter(isUnreadable)
-      .map((id) => PREFIX + id);
+  function keys() {
+    const ids = storedIds().filter(isUnreadable);
+    return ids.map((id) => PREFIX + id);
+  }
   function download() {
     downloadJson("outcrop-unreadable.json", Object.fromEntries(keys().map((key) => [key, shared.get(key)])));
   }
@@ -116,10 +116,10 @@ function flush() {
   else hideNotice("unsaved");
 }
 
-/** Adds messages that this tab has made, or saves their changes. Each must have an `id`. */
-export function save(id, ...messages) {
+/** Adds a message that this tab has made, or saves its changes. It must have an `id`. */
+export function save(id, message) {
   const own = contributions.get(id)?.messages ?? new Map();
-  for (const message of messages) own.set(message.id, message);
+  own.set(message.id, message);
   contributions.set(id, { messages: own, updated: Date.now(), saved: false });
   flush();
 }
@@ -137,19 +137,23 @@ function repair(id) {
   setTimeout(flush, REPAIR_DELAY_MS);
 }
 
+function followOtherTab(id, wasDeleted) {
+  if (!wasDeleted) {
+    repair(id);
+  } else if (seenStored.has(id)) {
+    remove(id); // A write of this tab may have crossed the deletion.
+  } else {
+    flush(); // There may be room now.
+  }
+}
+
 /** Calls `changed` whenever another tab may have changed a conversation. */
 export function watch(changed) {
   addEventListener("storage", ({ key, newValue }) => {
-    if (key?.startsWith(PREFIX)) {
-      const id = key.slice(PREFIX.length);
-      if (newValue !== null) repair(id);
-      else if (seenStored.has(id))
-        remove(id); // A write of this tab may have crossed the deletion.
-      else flush(); // There may be room now.
-    } else if (key !== null) {
-      return; // The key is null when the whole storage was cleared.
-    }
-    changed();
+    const isConversation = key?.startsWith(PREFIX);
+    const wasCleared = key === null;
+    if (isConversation) followOtherTab(key.slice(PREFIX.length), newValue === null);
+    if (isConversation || wasCleared) changed();
   });
   // A page that the browser has frozen, or kept for its Back button, misses events.
   addEventListener("pageshow", changed);
