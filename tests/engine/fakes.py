@@ -4,6 +4,7 @@ The model is a hash chain. It reads its past from the KV pages and state buffers
 checks that the two agree, so a wrong page, buffer or position is an error or changes the answer.
 """
 
+from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -17,7 +18,7 @@ from outcrop.engine.sampling import Sampler
 from outcrop.engine.scheduler import Scheduler
 from outcrop.engine.sequence import Sequence
 from outcrop.memory.pools import SequenceMemory
-from outcrop.runner.work import Cost, DraftStep, Limits, Refill, Result, WindowTurn
+from outcrop.runner.work import AwaitRows, Cost, DraftStep, Limits, Refill, Result, WindowCosts, WindowTurn
 
 PAGE, LAYERS, VOCABULARY, SPARE_STATES = 8, 3, 4, 3
 LIMITS = Limits(context=400, vocabulary=VOCABULARY, step_rows=32, step_samples=12, chunk=16, state_bytes=1)
@@ -61,11 +62,42 @@ class Device:
         return [self.cells[memory.pages[position // PAGE], position % PAGE] for position in range(memory.length)]
 
 
+class FakeReadAhead:
+    """A disk that brings one token's rows after another, on the runner's clock."""
+
+    def __init__(self, runner, tokens, start):
+        self._runner, self._tokens, self._start = runner, tokens, start
+        self._ready_at = []
+
+    def extend(self, end):
+        assert end <= len(self._tokens)
+        while self._start + len(self._ready_at) < end:
+            self._ready_at.append(max([self._runner.seconds, *self._ready_at[-1:]]) + self._runner.disk_seconds)
+
+    def arrived(self):
+        return self._start + bisect(self._ready_at, self._runner.seconds)
+
+    def seconds_until(self, end):
+        times = self._ready_at[: max(end - self._start, 0)]
+        return max(times[-1] - self._runner.seconds, 0) if times else 0
+
+    def wait(self, end, seconds):
+        left = self.seconds_until(end)
+        self._runner.seconds += min(left, seconds) + 1e-9
+        return left <= seconds
+
+    def cancel(self):
+        self._ready_at.clear()
+
+
 class FakeRunner:
     def __init__(self, limits, device):
         self.limits = limits
         self.rows = 0  # that it has computed
+        self.seconds = 0.0  # that all its work has taken
         self.row_seconds = 1e-4
+        self.disk_seconds = 0.0  # for each token's rows of the tables
+        self.window_costs = WindowCosts()
         self._device = device
         self._window = None
         self._lent = False
@@ -74,18 +106,28 @@ class FakeRunner:
     def can_refill(self):
         return self._lent and not self._window
 
-    def read_ahead(self, tokens, start, end):
-        assert 0 <= start < end <= len(tokens)
+    def read_ahead(self, tokens, start):
+        return FakeReadAhead(self, tokens, start)
 
     def close_window(self):
         self._window = None
 
     def run(self, work):
+        began = self.seconds
+        result = self._run(work)
+        self.seconds += result.cost.busy_ns / 1e9
+        result.cost = Cost(busy_ns=int(1e9 * (self.seconds - began)))
+        return result
+
+    def _run(self, work):
+        if isinstance(work, AwaitRows):
+            work.read_ahead.wait(work.end, work.patience)
+            return Result([], Cost())
         if isinstance(work, Refill):
             self._lent = False
             return Result([], Cost())
         if isinstance(work, WindowTurn):
-            return self._turn(work.item)
+            return self._turn(work.item, work.patience)
         rows = sum(item.count for item in work.items)
         cost = Cost(busy_ns=int(1e9 * self.row_seconds * (rows + 10)))
         if isinstance(work, DraftStep):
@@ -102,16 +144,20 @@ class FakeRunner:
         state = state_after([*item.tokens, *item.drafts])
         return next_token(state) if state % 4 else state % 3
 
-    def _turn(self, item):
+    def _turn(self, item, patience):
         assert item.count <= self.limits.window_tokens
         tokens, layer = self._window or (item.ids(0), 0)
         assert tokens == item.ids(0)
         self._lent = True
-        self._window = (tokens, layer + 1)
-        if layer + 1 < LAYERS:
-            return Result([], Cost(busy_ns=1), window_progress=item.memory.length + item.count * (layer + 1) // LAYERS)
+        cost = Cost()
+        if layer or item.read_ahead.wait(item.memory.length + item.count, patience):
+            layer += 1
+            cost = Cost(busy_ns=int(1e9 * self.window_costs.seconds(item.count) / LAYERS))
+        self._window = (tokens, layer)
+        if layer < LAYERS:
+            return Result([], cost, window_progress=item.memory.length + item.count * layer // LAYERS)
         self._window = None
-        return Result(self._compute(item), Cost(busy_ns=1))
+        return Result(self._compute(item), cost)
 
     def _compute(self, item):
         memory, device = item.memory, self._device

@@ -11,7 +11,7 @@ from outcrop.engine.request import Failed, Progress, Request
 from outcrop.engine.scheduler import MAX_PAUSE_SECONDS
 from outcrop.engine.sequence import Phase
 from outcrop.errors import OutcropError
-from outcrop.runner.work import DraftStep, Refill, Step, WindowTurn
+from outcrop.runner.work import AwaitRows, DraftStep, Refill, Step, WindowCosts, WindowTurn
 
 MOVES = {
     Phase.WAITING: {Phase.PREFILL, Phase.DECODE, Phase.ENDED},
@@ -80,6 +80,8 @@ def play(seed):
     """Requests come, and some are cancelled, at random moments. Returns how often each kind of thing happened."""
     rng = random.Random(seed)
     world, clients, seen = random_world(rng), [], Counter()
+    world.runner.disk_seconds = rng.choice([0, 0.003])
+    world.runner.window_costs = WindowCosts(0.001, rng.choice([1e-5, 0.003]))
     passed_over = Counter()
     while True:
         if len(clients) < 12 and rng.random() < 0.15:
@@ -128,7 +130,7 @@ def play(seed):
 def test_every_request_gets_its_own_answer_whatever_else_happens():
     seen = sum((play(seed) for seed in range(80)), Counter())
     preempted = [(Phase.DECODE, Phase.WAITING), (Phase.PREFILL, Phase.WAITING)]
-    for kind in (Step, DraftStep, WindowTurn, Refill, "accepted", (Phase.PREFILL, Phase.PAUSED), *preempted):
+    for kind in (Step, DraftStep, WindowTurn, AwaitRows, Refill, "accepted", (Phase.PREFILL, Phase.PAUSED), *preempted):
         assert seen[kind], f"no run had a {kind}"
 
 
@@ -195,6 +197,56 @@ def test_a_slow_prompt_is_cut_to_the_time_that_decoding_may_wait():
     world.submit(Request(text(0, 800), 1))
     _, *rows = (sum(item.count for item in work.items) for work in world.run() if len(work.items) == 2)
     assert len(rows) > 10 and 40 < min(rows[:-1]) <= max(rows) <= 60
+
+
+def seconds_for_a_prompt(disk_seconds, costs):
+    """Returns the time for 16,384 tokens, and the lengths of their windows."""
+    world = World(pool=17000, chunk=512, step_rows=512, window_tokens=16384)
+    world.runner.disk_seconds, world.runner.window_costs = disk_seconds, costs
+    client = world.submit(Request(text(0, 16384), 1))
+    windows = {id(work.item): work.item.count for work in world.run() if isinstance(work, WindowTurn)}
+    assert client.tokens == answer(text(0, 16384), 1)
+    return world.runner.seconds, list(windows.values())
+
+
+def test_windows_run_behind_a_slow_disk_and_the_last_is_no_longer_than_it_must_be():
+    costs = WindowCosts(transfer_seconds=0.75, token_seconds=150e-6)
+    seconds, windows = seconds_for_a_prompt(256e-6, costs)
+    assert len(windows) > 2 and seconds < 16384 * 256e-6 + 1.25 * costs.transfer_seconds
+
+
+@pytest.mark.parametrize(("disk_seconds", "transfer_seconds"), [(8e-6, 0.75), (256e-6, 10)])
+def test_a_window_is_not_cut_short_if_the_rows_are_quick_or_the_experts_slow(disk_seconds, transfer_seconds):
+    assert seconds_for_a_prompt(disk_seconds, WindowCosts(transfer_seconds, 150e-6))[1] == [16384]
+
+
+@pytest.mark.parametrize("window", [0, 2000])
+def test_a_prompt_and_an_answer_beside_it_each_get_about_half_of_the_time(window):
+    def read(world):
+        began = world.runner.seconds
+        reader = world.submit(Request(text(0, 2000), 1))
+        while not reader.tokens:
+            world.step()
+        return world.runner.seconds - began
+
+    lone, shared = (World(pool=3000, chunk=128, step_rows=130, window_tokens=window) for _ in range(2))
+    lone.runner.window_costs = shared.runner.window_costs = WindowCosts(0, 1e-4)
+    talker = shared.submit(Request([1], 900))
+    shared.step()
+    lone_seconds, shared_seconds = read(lone), read(shared)
+    step_seconds = 11 * shared.runner.row_seconds
+    assert shared_seconds < 2 * lone_seconds and len(talker.tokens) * step_seconds > 0.55 * lone_seconds
+
+
+def test_an_answer_goes_on_while_a_window_waits_for_the_disk():
+    world = World(pool=1000, window_tokens=64)
+    world.runner.disk_seconds = 0.01
+    talker = world.submit(Request([1], 900))
+    world.step()
+    reader = world.submit(Request(text(0, 60), 1))
+    while not reader.tokens:
+        world.step()
+    assert len(talker.tokens) * 11 * world.runner.row_seconds > 0.99 * 60 * world.runner.disk_seconds
 
 
 def cancelled_in_a_window(world):

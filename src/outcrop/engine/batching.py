@@ -3,13 +3,18 @@
 from operator import attrgetter
 
 from outcrop.engine.sequence import Sequence
-from outcrop.runner.work import Limits
+from outcrop.runner.work import Limits, WindowCosts
 
 MAX_DECODE_STALL_SECONDS = 0.6  # One turn of a prompt may keep decoding sequences waiting for about this long.
 FIRST_PREFILL_ROWS = 128  # A turn has this many rows until one has been timed.
 MIN_PREFILL_ROWS = 16
 LONE_PREFILL_ROWS = 4096  # If nothing is decoding, a step may take this many rows however slow it is.
 WINDOW_ROWS_PER_EXPERT = 64  # With this many rows for each expert on average, nearly every expert is used.
+DECODE_SHARE = 0.9  # Decoding gets this many seconds for each that prompts take, so they keep over half their speed.
+MAX_DECODE_DEBT_SECONDS = 0.05  # What decoding takes beyond its share counts against it up to here.
+# A window is cut short only if that saves so many seconds, and this share of the time to bring its experts.
+MIN_SAVING_SECONDS = 0.05
+MIN_SAVING_SHARE = 0.25
 
 
 def wants_window(sequence: Sequence, limits: Limits) -> bool:
@@ -18,6 +23,41 @@ def wants_window(sequence: Sequence, limits: Limits) -> bool:
     if not limits.window_tokens or sequence.scoring or pending <= 1:
         return False
     return pending > limits.chunk or pending * limits.experts_per_token >= WINDOW_ROWS_PER_EXPERT * limits.experts
+
+
+def window_length(wanted: int, arrived: int, seconds_to_come: float, costs: WindowCosts) -> int:
+    """Returns how many of the wanted tokens a window should take now, or 0 if it is better to ask again later.
+
+    The tables' rows of `arrived` tokens are in RAM, and the others take `seconds_to_come`. A window of the first kind
+    can run meanwhile, but then the experts must be brought twice.
+    """
+    min_saving = max(MIN_SAVING_SECONDS, MIN_SAVING_SHARE * costs.transfer_seconds)
+    if seconds_to_come <= min_saving:
+        return wanted
+    in_one = seconds_to_come + costs.seconds(wanted)
+    in_two = max(costs.seconds(arrived), seconds_to_come) + costs.seconds(wanted - arrived)
+    return arrived if in_one - in_two > min_saving else 0
+
+
+class TimeShare:
+    """Shares the device's time between prompts and the sequences that decode beside them."""
+
+    def __init__(self) -> None:
+        self._owed_seconds = 0.0  # to decoding
+
+    @property
+    def decoding_is_owed(self) -> bool:
+        return self._owed_seconds > 0
+
+    def prompts_took(self, seconds: float) -> None:
+        self._owed_seconds += DECODE_SHARE * seconds
+
+    def decoding_took(self, seconds: float) -> None:
+        self._owed_seconds = max(self._owed_seconds - seconds, -MAX_DECODE_DEBT_SECONDS)
+
+    def reset(self) -> None:
+        """Nothing is owed for the time in which only one of the two had work."""
+        self._owed_seconds = 0.0
 
 
 class PromptOrder:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from outcrop.cache.query import Query
 from outcrop.cache.slots import Slot
-from outcrop.runner.work import Limits
+from outcrop.runner.work import Limits, ReadAhead, WindowCosts
 
 
 class RunnerView(Protocol):
@@ -20,9 +20,12 @@ class RunnerView(Protocol):
     @property
     def can_refill(self) -> bool: ...
 
+    @property
+    def window_costs(self) -> WindowCosts: ...
+
     def logits(self, sample: int) -> NDArray[np.float32]: ...
 
-    def read_ahead(self, tokens: Sequence[int], start: int, end: int) -> None: ...
+    def read_ahead(self, tokens: Sequence[int], start: int) -> ReadAhead: ...
 
     def close_window(self) -> None: ...
 

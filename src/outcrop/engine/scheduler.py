@@ -16,10 +16,22 @@ from outcrop.engine.request import Failed, Finished, FinishReason, Progress, Sco
 from outcrop.engine.sampling import with_probabilities
 from outcrop.engine.sequence import Phase, Sequence
 from outcrop.errors import OutcropError
-from outcrop.runner.work import BatchItem, DraftStep, Refill, Result, Step, WindowTurn, Work
+from outcrop.runner.work import (
+    READ_AHEAD_TOKENS,
+    AwaitRows,
+    BatchItem,
+    DraftStep,
+    ReadAhead,
+    Refill,
+    Result,
+    Step,
+    WindowTurn,
+    Work,
+)
 
 log = logging.getLogger("outcrop")
 MIN_AWAITED_PREFIX = 128  # A request waits for a running prompt that is computing this many tokens of their prefix.
+AWAITED_TOKENS = 512  # A window that waits for the tables' rows is sized again after this many have arrived.
 MAX_PAUSE_SECONDS = 30  # A paused window slows other sequences, so it waits only this long for a retry while they run.
 
 
@@ -64,6 +76,7 @@ class Scheduler:
         self._window_ran_last = False
         self._batch: list[Sequence] = []  # These are the sequences of the latest step, in the order of its items.
         self._drafting = False  # The drafter has begun on a step that has not finished.
+        self._time_share = batching.TimeShare()
         self._budget = batching.PrefillBudget()
         self._chunk_order = batching.PromptOrder()
         self._window_order = batching.PromptOrder()
@@ -80,13 +93,7 @@ class Scheduler:
         self._make_room()
         self._admit()
 
-        # A window's turns alternate with steps, for as long as there are both.
-        work: Work | None
-        if self._window_ran_last:
-            work = self._next_step() or self._next_window_turn()
-        else:
-            work = self._next_window_turn() or self._next_step()
-        self._window_ran_last = isinstance(work, WindowTurn)
+        work = self._choose_work()
         if work is None and self._runner.can_refill:
             return Refill()
         return work
@@ -99,6 +106,8 @@ class Scheduler:
             self._drafter.finish_head_run(result)
         elif isinstance(work, WindowTurn):
             self._finish_window_turn(result)
+        elif isinstance(work, AwaitRows):
+            self._batch[0].usage.charge(result.cost)
 
     def let_go_of_slots(self) -> None:
         """Leaves only the running sequences' slots in use, so that others can be saved, restored or erased."""
@@ -260,27 +269,59 @@ class Scheduler:
         """Returns the running sequences that need more than one row, oldest first."""
         return [sequence for sequence in self.running if sequence.phase is Phase.PREFILL and sequence.pending > 1]
 
-    def _next_window_turn(self) -> WindowTurn | None:
-        if not self._window:
-            self._window = self._open_window()
-        if not self._window or self._paused_window():
-            return None
-        return WindowTurn(self._window.item, batching.MAX_DECODE_STALL_SECONDS)
+    def _single_rows(self) -> list[Sequence]:
+        """Returns the running sequences that need one row, oldest first."""
+        return [sequence for sequence in self.running if sequence.pending == 1]
 
-    def _open_window(self) -> OpenWindow | None:
+    def _choose_work(self) -> Work | None:
+        """Decoding gets its share of the time first. Beyond that, a window's turns alternate with steps."""
+        if self._time_share.decoding_is_owed and self._single_rows():
+            return self._next_plain_step(with_prompts=False)
+        work: Work | None
+        if self._window_ran_last:
+            work = self._next_step() or self._next_for_window()
+        else:
+            work = self._next_for_window() or self._next_step()
+        self._window_ran_last = isinstance(work, WindowTurn | AwaitRows)
+        return work
+
+    def _next_for_window(self) -> WindowTurn | AwaitRows | None:
+        if not self._window:
+            return self._open_window()
+        if self._paused_window():
+            return None
+        for sequence in self._prompts():
+            skip = self._window.item.count if sequence is self._window.sequence else 0
+            self._read_ahead(sequence, skip)
+        return WindowTurn(self._window.item, batching.MAX_DECODE_STALL_SECONDS, self._patience())
+
+    def _patience(self) -> float:
+        """Returns how long a window may wait for its inputs. Time that decoding can use is not spent on that."""
+        return 0.0 if self._single_rows() else batching.MAX_DECODE_STALL_SECONDS
+
+    def _open_window(self) -> WindowTurn | AwaitRows | None:
         """None opens unless the oldest prompt wants one, since a prompt that does not must wait for its end."""
         limits = self._limits
         prompts = self._prompts()
         if not prompts or not batching.wants_window(prompts[0], limits):
             return None
         sequence = self._window_order.next([each for each in prompts if batching.wants_window(each, limits)])[0]
+        start = sequence.memory.length
         count = min(sequence.pending, limits.window_tokens)
-        self._read_ahead(sequence, skip=0, count=count + limits.window_tokens)
-        return OpenWindow(sequence, self._batch_item(sequence, count))
+        rows = self._read_ahead(sequence, skip=0)
+        rows.extend(start + count)
+        if count > limits.chunk:
+            arrived = rows.arrived() - start
+            count = batching.window_length(count, arrived, rows.seconds_until(start + count), self._runner.window_costs)
+            if not count:
+                self._batch = [sequence]
+                return AwaitRows(rows, start + arrived + AWAITED_TOKENS, self._patience())
+        self._window = OpenWindow(sequence, self._batch_item(sequence, count))
+        return self._next_for_window()
 
     def _next_step(self) -> Step | DraftStep | None:
         if not self._may_draft():
-            return self._next_plain_step()
+            return self._next_plain_step(with_prompts=not self._window)
         self._batch = self.running.copy()
         self._drafter.begin(self._batch)
         self._drafting = True
@@ -295,13 +336,13 @@ class Scheduler:
     def _next_for_drafts(self) -> Step | DraftStep:
         return self._drafter.next_head_run() or Step(self._drafter.items(), may_refill=True)
 
-    def _next_plain_step(self) -> Step | None:
-        """Sequences that need one row go first. Prompts wait while a window is open, or if they want one."""
+    def _next_plain_step(self, with_prompts: bool) -> Step | None:
+        """Sequences that need one row go first. Prompts that want a window are left out."""
         limits = self._limits
         prompts = self._prompts()
-        sequences = [sequence for sequence in self.running if sequence.pending == 1]
+        sequences = self._single_rows()
         decoding = any(sequence.prompt_done for sequence in sequences)
-        if prompts and not self._window:
+        if with_prompts:
             sequences += self._chunk_order.next([each for each in prompts if not batching.wants_window(each, limits)])
         rows = min(limits.step_rows, self._budget.step_rows(len(self.running), decoding))
         counts = batching.share_rows(sequences, rows, limits.step_samples - len(self.running), limits.chunk)
@@ -311,7 +352,7 @@ class Scheduler:
         for sequence, count in counts.items():
             items.append(self._batch_item(sequence, count))
             if count < sequence.pending:
-                self._read_ahead(sequence, skip=count, count=limits.chunk)
+                self._read_ahead(sequence, skip=count)
         self._batch = list(counts)
         # While there is a prompt, expert frames that were refilled would only be lent again.
         return Step(items, may_refill=not prompts)
@@ -319,14 +360,13 @@ class Scheduler:
     def _batch_item(self, sequence: Sequence, count: int) -> BatchItem:
         return sequence.batch_item(count, self._cache.checkpoints_due(sequence.slot, count))
 
-    def _read_ahead(self, sequence: Sequence, skip: int, count: int) -> None:
-        """Has the tables' rows read in the background, for the `count` tokens after the next `skip`."""
-        first = sequence.memory.length + skip
-        start = max(first, sequence.read_ahead_to)
-        end = min(first + count, len(sequence.tokens))
-        if start < end:
-            sequence.read_ahead_to = end
-            self._runner.read_ahead(sequence.tokens, start, end)
+    def _read_ahead(self, sequence: Sequence, skip: int) -> ReadAhead:
+        """Has the tables' rows read in the background, beyond the `skip` tokens that are being computed."""
+        start = sequence.memory.length + skip
+        if not sequence.read_ahead:
+            sequence.read_ahead = self._runner.read_ahead(sequence.tokens, start)
+        sequence.read_ahead.extend(min(start + READ_AHEAD_TOKENS // len(self._prompts()), len(sequence.tokens)))
+        return sequence.read_ahead
 
     # Taking in results
 
@@ -341,6 +381,15 @@ class Scheduler:
         else:
             window.progress = result.window_progress
             self._report_progress(window.sequence, window.progress)
+        self._share_time(result.cost.busy_ns / 1e9, had_prompts=True)
+
+    def _share_time(self, seconds: float, had_prompts: bool) -> None:
+        if not self._prompts() or not self._single_rows():
+            self._time_share.reset()
+        elif had_prompts:
+            self._time_share.prompts_took(seconds)
+        else:
+            self._time_share.decoding_took(seconds)
 
     def _finish_step(self, step: Step, result: Result) -> None:
         rows = sum([item.count for item in step.items])
@@ -351,7 +400,7 @@ class Scheduler:
             self._drafter.costs.time_step(rows, rows > len(step.items), seconds)
         else:
             self._drafter.costs.interrupt()
-            self._budget.time_step(rows, seconds, prefilling=not step.may_refill)
+            self._budget.time_step(rows, seconds, prefilling=rows > len(step.items))
 
         had_prompt = False
         first_sample = 0
@@ -367,6 +416,7 @@ class Scheduler:
                 self._commit(sequence, item, result.tokens, samples)
         if had_prompt:
             self._deliver_before_refill()
+        self._share_time(seconds, had_prompts=not drafting and rows > len(step.items))
 
     def _deliver_before_refill(self) -> None:
         """Events usually leave once the next step has started. A first token must not wait for a refill to start."""
@@ -384,6 +434,7 @@ class Scheduler:
             if sequence.pending:
                 return
             sequence.usage.end_prompt()
+            sequence.read_ahead = None
             sequence.phase = Phase.DECODE
         self._extend_answer(sequence, tokens, samples)
 

@@ -15,7 +15,7 @@ from outcrop.engine.sampling import Sampler
 from outcrop.engine.usage import Usage
 from outcrop.errors import OutcropError
 from outcrop.memory.pools import SequenceMemory
-from outcrop.runner.work import BatchItem, SampleSpec
+from outcrop.runner.work import BatchItem, ReadAhead, SampleSpec
 
 log = logging.getLogger("outcrop")
 NO_TOKEN_ALLOWED = np.zeros(0, np.uint32)
@@ -64,7 +64,7 @@ class Sequence:
         self.usage = Usage()
         self.lookup = Lookup()
         self.scores: list[Token] = []  # For each token of the prompt so far but the first, if the request wants that.
-        self.read_ahead_to = 0  # The tables' rows have been asked for up to this token.
+        self.read_ahead: ReadAhead | None = None  # It has one while it is in PREFILL, if that takes several steps.
         self._sampler = sampler
         self._slot: Slot | None = None
 
@@ -114,6 +114,9 @@ class Sequence:
 
     def leave(self, phase: Phase) -> None:
         """Lets go of its slot, and goes to WAITING or ENDED."""
+        if self.read_ahead:
+            self.read_ahead.cancel()
+        self.read_ahead = None
         self._slot = None
         self.slot_id = None
         self.memory = SequenceMemory([])
@@ -129,7 +132,7 @@ class Sequence:
         if self.scoring:
             # Only a row that samples gets logits.
             samples = [SampleSpec()] * (count - len(samples)) + samples
-        return BatchItem(self.tokens, self.memory, count, samples, marks)
+        return BatchItem(self.tokens, self.memory, count, samples, marks, read_ahead=self.read_ahead)
 
     def sample_spec(self, draft: list[int]) -> SampleSpec:
         """Says how to pick the token that follows its own tokens and then the draft."""

@@ -331,7 +331,8 @@ class Route(_Struct):
 
 class CacheState(_Struct):
     frames: int
-    frozen: int
+    frozen_first: int
+    frozen_end: int
 
 class Read(_Struct):
     target: _Pointer
@@ -428,15 +429,23 @@ class Sample(_Struct):
     chances: _Pointer
     vocabulary: int
 
+class CachedRow(_Struct):
+    row: int
+    used: int
+    state: int
+
 class ReadRows(_Struct):
     index: _Pointer
+    count: _Pointer
     out: _Pointer
     offset: int
     failed: _Pointer
-    size: _Pointer
+    entries: _Pointer
+    cached: _Pointer
+    sets: int
     file: int
+    direct: int
     bytes: int
-    per_row: int
 
 class Source(_Struct):
     offset: int

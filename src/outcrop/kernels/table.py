@@ -104,6 +104,7 @@ HYPER_DOWN = Kernel("hyper_down", structs.Hyper, Requires.WARPS, waits_itself=Tr
 HYPER_UP = Kernel("hyper_up", structs.Hyper, Requires.WARPS, waits_itself=True, max_registers=96)
 NGRAM_GATE = Kernel("ngram_gate", structs.NgramGate)
 SAMPLE = Kernel("sample", structs.Sample)
+FETCH_ROWS = Kernel("fetch_rows", structs.ReadRows, Requires.HOST)
 READ_ROWS = Kernel("read_rows", structs.ReadRows, Requires.HOST)
 
 # ---- Matmuls

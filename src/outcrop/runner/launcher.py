@@ -27,14 +27,14 @@ class Launcher:
         self._began = 0.0
         self._described = 0.0
 
-    def start(self, program: Program, items: Sequence[BatchItem], name: str, freeze_experts: bool) -> None:
-        """`name` labels it in the trace. With `freeze_experts`, no expert changes its place."""
+    def start(self, program: Program, items: Sequence[BatchItem], name: str, frozen: range) -> None:
+        """`name` labels it in the trace. No expert changes its place in the `frozen` layers."""
         loans = self._loaded.loans
         self._program = program
         self._name = name
         self._began = time.perf_counter()
         self._rows, self._samples = self._buffers.write_batch(items, program.recording.tables)
-        self._buffers.write_cache_state(loans.frames if loans else 0, freeze_experts)
+        self._buffers.write_cache_state(loans.frames if loans else 0, frozen)
         self._described = time.perf_counter()
         self._loaded.pool.expect_requests(loans is not None)
         self._loaded.device.start(program.prepared)

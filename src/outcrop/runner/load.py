@@ -67,6 +67,7 @@ def load(
         weights.load(layout, device, disk.readers, count_bytes)
         rows = plan.buckets[-1].rows
         step_buffers = recorder.step_buffers(rows)
+        resources.callback(step_buffers.close)
         step_buffers.allocate(device, pool)
         parked_residuals = None
         if plan.window and plan.window.in_ram:

@@ -20,6 +20,7 @@ from outcrop.models import registry
 from outcrop.models.registry import Model
 from outcrop.models.step import Step
 from outcrop.runner.step_buffers import StepBuffers, Uploaded
+from outcrop.runner.tables import cache_bytes
 
 log = logging.getLogger("outcrop")
 
@@ -148,6 +149,7 @@ class Recorder:
     def needs(self) -> Needs:
         buffers = self.step_buffers(1)
         launches = len(self.record_step(1, Region(), buffers, None).launches)
+        row_caches = sum(cache_bytes(self.layout, table) for table in self.layout.tables)
         draft_scratch = Region()
         if self.model.draft_head:
             self.record_draft(draft_scratch, buffers, None)
@@ -161,7 +163,7 @@ class Recorder:
         @cache
         def host_bytes(rows: int) -> int:
             lane = self.cpu_lane(rows)
-            return self.step_buffers(rows).region.size + (lane.nbytes if lane else 0)
+            return self.step_buffers(rows).region.size + row_caches + (lane.nbytes if lane else 0)
 
         def under(config: Config) -> Needs:
             layout = Layout(self.layout.file, config, self.layout.has_mtp_head)

@@ -1,23 +1,23 @@
 """Runs work on a loaded model."""
 
-import logging
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.experts import profile
 from outcrop.experts.tiers import Places
+from outcrop.memory.plan.cost import window_seconds
 from outcrop.runner.launcher import Launcher
 from outcrop.runner.loaded import LoadedModel
+from outcrop.runner.read_ahead import BackgroundReads
 from outcrop.runner.window import Window
-from outcrop.runner.work import Cost, DraftStep, Result, Step, WindowTurn, Work, token_span
+from outcrop.runner.work import AwaitRows, Cost, DraftStep, ReadAhead, Result, Step, WindowCosts, WindowTurn, Work
 from outcrop.threads import fixed_pool
 
-log = logging.getLogger("outcrop")
-READ_AHEAD_THREADS = 4
+READ_AHEAD_THREADS = 8  # Each keeps 32 reads in flight.
 
 
 def _nothing() -> None:
@@ -27,14 +27,14 @@ def _nothing() -> None:
 class Runner:
     """Is given work, and returns its result. It knows nothing of requests, and commits nothing.
 
-    It owns the open window, if there is one, and decides when expert frames are lent. While a window is open no expert
-    changes its place. One thread at a time may call it, but any may read `limits`, `total_cost` and
-    `frames_in_service`.
+    It owns the open window, if there is one, and decides when expert frames are lent. One thread at a time may call
+    it, but any may read `limits`, `total_cost` and `frames_in_service`.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.limits = loaded.limits
         self.total_cost = Cost()  # of all the work since loading
+        self.window_costs = WindowCosts(*window_seconds(loaded.plan))  # The plan's guess, until a window has run.
         self._loaded = loaded
         self._launcher = Launcher(loaded)
         self._bucket_rows = [bucket.rows for bucket in loaded.plan.buckets]
@@ -56,6 +56,8 @@ class Runner:
                 result = self._run_draft_step(work)
             elif isinstance(work, WindowTurn):
                 result = self._run_window_turn(work, meanwhile)
+            elif isinstance(work, AwaitRows):
+                result = self._await_rows(work, meanwhile)
             else:
                 result = self._refill(meanwhile)
         finally:
@@ -74,7 +76,10 @@ class Runner:
         loans = self._loaded.loans if refills else None
         if loans:
             loans.choose()
-        self._launcher.start(self._loaded.steps[size], step.items, "step", freeze_experts=self._window is not None)
+        for item in step.items:
+            if item.read_ahead:
+                item.read_ahead.give_way(item.memory.length + item.count)
+        self._launcher.start(self._loaded.steps[size], step.items, "step", self._freeze_for_window())
         if loans:
             loans.send()
         meanwhile()
@@ -87,10 +92,23 @@ class Runner:
 
     def _run_draft_step(self, step: DraftStep) -> Result:
         assert self._loaded.mtp_head, "This model has no MTP head."
-        self._launcher.start(self._loaded.mtp_head, step.items, "draft", freeze_experts=self._window is not None)
+        self._launcher.start(self._loaded.mtp_head, step.items, "draft", self._freeze_for_window())
         result = self._launcher.finish()
         result.confidences = self._loaded.step_buffers.confidences(len(result.tokens))
         return result
+
+    def _freeze_for_window(self) -> range:
+        """Returns the layers whose experts the coming step must leave in their places."""
+        if not self._window:
+            return range(0)
+        self._window.deliveries.forget_places()
+        return self._window.deliveries.frozen
+
+    def _await_rows(self, work: AwaitRows, meanwhile: Callable[[], None]) -> Result:
+        meanwhile()
+        began = time.perf_counter()
+        work.read_ahead.wait(work.end, work.patience)
+        return Result([], Cost.of_waiting(time.perf_counter() - began))
 
     def _run_window_turn(self, turn: WindowTurn, meanwhile: Callable[[], None]) -> Result:
         lent_bytes = 0
@@ -98,9 +116,10 @@ class Runner:
             lent_bytes = self._lend_all_but(self._loaded.plan.window_frames(turn.item.count))
             self._window = Window(self._loaded, self._launcher, self._feeder, turn.item.count, self.frames_in_service)
         meanwhile()
-        result = self._window.advance(turn.item, turn.seconds)
+        result = self._window.advance(turn)
         result.cost = result.cost._replace(lent_bytes=lent_bytes)
         if result.window_progress is None:
+            self.window_costs = self._window.costs
             self.close_window()
         return result
 
@@ -109,7 +128,7 @@ class Runner:
         window = self._window
         self._window = None
         if window:
-            window.close()
+            window.deliveries.close()
 
     def _lend_all_but(self, kept_frames: int) -> int:
         """Returns the size of the expert frames that this takes out of service."""
@@ -146,11 +165,9 @@ class Runner:
         """Returns the logits from which the last result's token of that index was sampled."""
         return self._launcher.logits(sample)
 
-    def read_ahead(self, tokens: Sequence[int], start: int, end: int) -> None:
-        """Asks the system in the background for the rows that these tokens need of the tables on the disk."""
-        for table, reader in self._loaded.step_buffers.readers.items():
-            ids = token_span(tokens, start - table.lookback, end)
-            self._read_ahead.submit(reader.read_ahead, ids).add_done_callback(_log_failed_read_ahead)
+    def read_ahead(self, tokens: Sequence[int], start: int) -> ReadAhead:
+        """Returns the means to read these tokens' rows of the tables in the background, from that position on."""
+        return BackgroundReads(self._loaded.step_buffers.readers.values(), self._read_ahead, tokens, start)
 
     def expert_places(self) -> Places | None:
         """Returns where each expert is now, or None for a dense model."""
@@ -168,8 +185,3 @@ class Runner:
         self.close_window()
         self._feeder.shutdown()
         self._read_ahead.shutdown(cancel_futures=True)
-
-
-def _log_failed_read_ahead(future: Future[None]) -> None:
-    if not future.cancelled() and future.exception():
-        log.warning("Reading ahead failed, so a prompt may be slower: %r", future.exception())

@@ -97,6 +97,10 @@ class StepBuffers:
         for table, rows in self.rows_of.items():
             self.readers[table] = TableReader(self._layout, table, pool, self._rows, rows)
 
+    def close(self) -> None:
+        for reader in self.readers.values():
+            reader.close()
+
     def upload(self, emitter: Emitter) -> Uploaded:
         """Records the copy of the step's description to the device, with which every step starts."""
         nbytes = self._at["rows"].offset + emitter.rows * structs.Row.dtype.itemsize
@@ -203,8 +207,10 @@ class StepBuffers:
             words[: len(spec.mask)] = spec.mask[: len(words)]
             words[len(spec.mask) :] = 0
 
-    def write_cache_state(self, slots_in_service: int, freeze_experts: bool) -> None:
-        self._views["cache_state"][0] = record(structs.CacheState, frames=slots_in_service, frozen=freeze_experts)
+    def write_cache_state(self, frames_in_service: int, frozen: range) -> None:
+        self._views["cache_state"][0] = record(
+            structs.CacheState, frames=frames_in_service, frozen_first=frozen.start, frozen_end=frozen.stop
+        )
 
     def write_staged_experts(self, addresses: NDArray[np.int64]) -> None:
         self._views["prefetched"][:] = addresses

@@ -1,74 +1,123 @@
 """Reads each token's rows of the tables that stay on disk: the embedding and the n-grams."""
 
-from bisect import bisect
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from outcrop import system
 from outcrop.errors import ModelError
 from outcrop.kernels import structs
+from outcrop.kernels.args import constant
 from outcrop.kernels.cpu.pool import Pool
-from outcrop.kernels.memory import Array
-from outcrop.kernels.table import READ_ROWS, Launch
+from outcrop.kernels.memory import Array, ceil_div
+from outcrop.kernels.table import FETCH_ROWS, READ_ROWS, Launch
 from outcrop.memory.layout import Ids, Layout, Table
+from outcrop.runner.work import READ_AHEAD_TOKENS
 
-# Few reads take one team. From the first of these counts on each thread has a team, and from the second it has four.
-READS_FOR_MORE_TEAMS = (8, 4096)
-# The places in the array that the kernel reads its size from, and reports a failure in.
-TOKENS = 0
+WAYS = constant("ROW_CACHE_WAYS")
+MAX_ROWS_FOR_ONE_TEAM = 32  # Up to here, waking the pool's other threads costs more than it saves.
+NO_FILE = -1
+# The places in the array that the kernels read the number of rows from, and report a failure in.
+COUNT = 0
 FAILED = 1
 
 
+def _row_bytes(table: Table) -> int:
+    return table.tensor.quant.nbytes(table.tensor.shape[-1])
+
+
+def _cache_sets(layout: Layout, table: Table) -> int:
+    """A table gets a cache of its own if each token needs several small rows.
+
+    The page cache would keep 4,096 bytes for each n-gram's 90. The rows that are read ahead fill half of this one, so
+    that hardly a set overflows.
+    """
+    if table.per_token == 1 or _row_bytes(table) > system.DIRECT_ALIGNMENT:
+        return 0
+    tokens = min(READ_AHEAD_TOKENS, layout.capacity.pool_tokens)
+    return ceil_div(min(2 * tokens * table.per_token, table.tensor.shape[0]), WAYS)
+
+
+def cache_bytes(layout: Layout, table: Table) -> int:
+    """The RAM that the table's reader takes for its cache."""
+    return _cache_sets(layout, table) * WAYS * (structs.CachedRow.dtype.itemsize + _row_bytes(table))
+
+
 class TableReader:
-    """Fills a step's buffer with the rows of one table. Only `read_ahead` may be called off the runner's thread."""
+    """Fills a step's buffer with the rows of one table, and owns its cache of rows.
+
+    Any thread may call `fetch`. The rest is for the runner's thread.
+    """
 
     def __init__(self, layout: Layout, table: Table, pool: Pool, rows: int, out: Array) -> None:
-        self._file = layout.file
-        self._table = table
+        self.table = table
         self._pool = pool
+        self._out = out
+        self._shard = layout.file.shard(table.tensor)
+        self._sets = _cache_sets(layout, table)
+        self._cache = None
+        self._direct = self._shard.direct() if self._sets else None
+        if self._direct:
+            self._cache = pool.allocate_shared(cache_bytes(layout, table))
+            self._cache.fill(0)  # Otherwise the first tokens would wait for the system to supply its pages.
         self._indices = np.zeros(rows * table.per_token, np.int64)
         self._status = np.zeros(2, np.int32)
-        team_counts = (1, pool.threads, 4 * pool.threads)
-        self._programs = pool.prepare([[self._launch(self._indices, self._status, out, n)] for n in team_counts])
+        args = self._args(self._indices, self._status)
+        programs = [
+            [Launch(kernel, args, (teams,)) for kernel in (FETCH_ROWS, READ_ROWS)] for teams in (1, pool.threads)
+        ]
+        self._by_one_team, self._by_all_threads = pool.prepare(programs)
 
-    def _launch(self, indices: Ids, status: NDArray[np.int32], out: Array | None, teams: int) -> Launch:
-        """Without `out`, the kernel only tells the system that the rows will be needed."""
-        tensor = self._table.tensor
-        args = structs.ReadRows(
+    def _args(self, indices: Ids, status: NDArray[np.int32]) -> structs.ReadRows:
+        entries = None
+        cached = None
+        if self._cache is not None:
+            entries = self._cache.ctypes.data
+            cached = entries + self._sets * WAYS * structs.CachedRow.dtype.itemsize
+        return structs.ReadRows(
             index=indices.ctypes.data,
-            out=out,
-            offset=tensor.offset,
-            size=status[TOKENS:].ctypes.data,
+            count=status[COUNT:].ctypes.data,
+            out=self._out,
+            offset=self.table.tensor.offset,
             failed=status[FAILED:].ctypes.data,
-            file=self._file.shard(tensor).fileno(),
-            bytes=tensor.quant.nbytes(tensor.shape[-1]),
-            per_row=self._table.per_token,
+            entries=entries,
+            cached=cached,
+            sets=self._sets,
+            file=self._shard.fileno(),
+            direct=self._direct.fileno() if self._direct else NO_FILE,
+            bytes=_row_bytes(self.table),
         )
-        return Launch(READ_ROWS, args, (teams,))
 
-    def _row_indices(self, ids: Sequence[int]) -> Ids:
-        return self._table.rows_of(np.array(ids, np.int64)).ravel()
-
-    def read(self, runs: Sequence[Sequence[int]]) -> None:
-        """Each run is one sequence's tokens in the step, preceded by those that the table looks back on."""
-        lookback = self._table.lookback
-        indices = self._row_indices([token for run in runs for token in run])
+    def _row_indices(self, runs: Sequence[Sequence[int]]) -> Ids:
+        lookback = self.table.lookback
+        indices = self.table.rows_of(np.array([token for run in runs for token in run], np.int64))
         if lookback and len(runs) > 1:
             # One call has served all the runs, so the rows that look across a join are dropped.
             wanted = [place >= lookback for run in runs for place in range(len(run))][lookback:]
-            indices = indices.reshape(len(wanted), -1)[wanted].ravel()
-        self._indices[: len(indices)] = indices
-        self._status[TOKENS] = len(indices) // self._table.per_token
+            indices = indices[wanted]
+        return indices.ravel()
+
+    def read(self, runs: Sequence[Sequence[int]]) -> None:
+        """Each run is one sequence's tokens in the step, preceded by those that the table looks back on."""
+        indices = self._row_indices(runs)
+        count = len(indices)
+        self._indices[:count] = indices
+        self._status[COUNT] = count
         self._status[FAILED] = 0
-        self._pool.start(self._programs[bisect(READS_FOR_MORE_TEAMS, len(indices))])
+        self._pool.start(self._by_one_team if count <= MAX_ROWS_FOR_ONE_TEAM else self._by_all_threads)
         self._pool.wait()
         if self._status[FAILED]:
-            raise ModelError(f"Cannot read {self._table.tensor.path} any more. Check that it is whole, and the disk.")
+            raise ModelError(f"Cannot read {self.table.tensor.path} any more. Check that it is whole, and the disk.")
 
-    def read_ahead(self, run: Sequence[int]) -> None:
-        """Asks the system for all of a run's rows at once, and does not wait for them."""
-        indices = self._row_indices(run)
+    def fetch(self, runs: Sequence[Sequence[int]]) -> None:
+        """Brings these runs' rows from the disk, so that `read` finds them in RAM. A failure is left for `read`."""
+        indices = self._row_indices(runs)
         status = np.zeros(2, np.int32)
-        status[TOKENS] = len(run) - self._table.lookback
-        self._pool.run_here(self._launch(indices, status, None, 1))
+        status[COUNT] = len(indices)
+        self._pool.run_here(Launch(FETCH_ROWS, self._args(indices, status), (1,)))
+
+    def close(self) -> None:
+        self._cache = None
+        if self._direct:
+            self._direct.close()

@@ -4,12 +4,14 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.memory.pools import SequenceMemory
+
+READ_AHEAD_TOKENS = 32768  # RAM has room for the tables' rows of this many tokens that have yet to be computed.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,41 @@ class Limits:
         return self.state_base + state * self.state_bytes
 
 
+class ReadAhead(Protocol):
+    """Brings one prompt's rows of the tables from the disk, in the background and in order. Each `end` is a position.
+
+    It affects only the speed: work reads for itself whatever has not been brought.
+    """
+
+    def extend(self, end: int) -> None:
+        """Asks for the rows up to `end`, unless that has been done."""
+
+    def arrived(self) -> int:
+        """Returns the position up to which the rows are in RAM."""
+
+    def seconds_until(self, end: int) -> float:
+        """Estimates how long the rows up to `end` will take. That is infinite until some have been timed."""
+
+    def wait(self, end: int, seconds: float) -> bool:
+        """Waits at most that long. Returns whether all that was asked for up to `end` has arrived."""
+
+    def give_way(self, end: int) -> None:
+        """Stops reading the rows up to `end`, since the caller reads them now. It waits for those in flight."""
+
+    def cancel(self) -> None:
+        """Drops the reads that have not begun."""
+
+
+class WindowCosts(NamedTuple):
+    """A window brings its experts while it computes, so it takes as long as the slower of the two."""
+
+    transfer_seconds: float = 0.0  # for all the layers, whatever the number of tokens
+    token_seconds: float = 0.0  # of computing
+
+    def seconds(self, tokens: int) -> float:
+        return max(self.transfer_seconds, tokens * self.token_seconds)
+
+
 @dataclass(slots=True)
 class SampleSpec:
     """How to pick one token."""
@@ -55,6 +92,7 @@ class BatchItem:
     # For each length here, the recurrent state after that many tokens is also stored at the given address.
     marks: Mapping[int, int] = field(default_factory=dict)
     drafts: Sequence[int] = ()  # These continue `tokens`, and are included in `count`.
+    read_ahead: ReadAhead | None = None
 
     def ids(self, lookback: int) -> list[int]:
         """Returns its tokens, preceded by the `lookback` earlier ones."""
@@ -98,6 +136,16 @@ class WindowTurn:
 
     item: BatchItem
     seconds: float = math.inf
+    patience: float = math.inf  # It ends early rather than wait longer than this for experts or the tables' rows.
+
+
+@dataclass(slots=True)
+class AwaitRows:
+    """Waits for a prompt's rows of the tables, up to the position `end`, but no longer than `patience`."""
+
+    read_ahead: ReadAhead
+    end: int
+    patience: float
 
 
 @dataclass(slots=True)
@@ -105,7 +153,7 @@ class Refill:
     """Returns a few lent expert frames to service, when there is no step to run beside."""
 
 
-Work = Step | DraftStep | WindowTurn | Refill
+Work = Step | DraftStep | WindowTurn | AwaitRows | Refill
 
 
 class Cost(NamedTuple):
@@ -118,11 +166,16 @@ class Cost(NamedTuple):
     pull_bytes: int = 0
     miss_bytes: int = 0
     disk_bytes: int = 0
-    transfer_ns: int = 0  # spent waiting for experts to arrive
+    transfer_ns: int = 0  # spent waiting for experts, or a window's rows of the tables, to arrive
     cpu_ns: int = 0  # spent by the GPU waiting for the CPU's experts
     host_ns: int = 0  # spent by Python describing the step
     busy_ns: int = 0  # the whole time, which includes the three above
     lent_bytes: int = 0  # the size of the expert frames that it took out of service
+
+    @classmethod
+    def of_waiting(cls, seconds: float) -> "Cost":
+        nanoseconds = int(1e9 * seconds)
+        return cls(transfer_ns=nanoseconds, busy_ns=nanoseconds)
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost._make(map(operator.add, self, other))

@@ -341,9 +341,10 @@ struct Route {
     int experts, top_k;
 };
 
-struct CacheState {  // The experts' cache in VRAM, during one step.
-    int frames;      // Frames in service, over all layers. The rest are lent.
-    int frozen;      // No expert may change its place.
+struct CacheState {    // The experts' cache in VRAM, during one step.
+    int frames;        // Frames in service, over all layers. The rest are lent.
+    int frozen_first;  // No expert may change its place in the layers from this one up to `frozen_end`.
+    int frozen_end;
 };
 
 struct Read {
@@ -442,15 +443,26 @@ struct Sample {
 
 // ---- Reading the model's files, on the CPU only
 
+constexpr int ROW_CACHE_WAYS = 16;  // A row of a table may be cached in any entry of one set, which has this many.
+
+struct CachedRow {  // Zeroes make an empty entry.
+    i64 row;
+    i64 used;  // It rises with each use of the set. The entry with the lowest is replaced.
+    int state;
+};
+
 struct ReadRows {
     const i64* index;
-    u8* out;     // If it is null, the system is only asked to read the rows ahead.
+    const int* count;
+    u8* out;
     i64 offset;  // The table's place in the file.
     int* failed;
-    const int* size;
+    CachedRow* entries;  // [set, way], or null if the table has no cache.
+    u8* cached;          // [set, way, byte]
+    int sets;
     int file;
-    int bytes;    // The size of a row of the table.
-    int per_row;  // Rows of the table for each row of the step.
+    int direct;  // A descriptor of the same file that bypasses the page cache. A table with a cache must have one.
+    int bytes;   // The size of a row of the table.
 };
 
 struct Source {  // One of the tensors that a layer's experts are made of.

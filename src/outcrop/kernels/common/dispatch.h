@@ -80,7 +80,7 @@ struct Dispatcher {
     FN Dispatcher(const Dispatch& args, u8* shared)
         : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
         CacheState cache = *a.cache_state;
-        frozen = cache.frozen;
+        frozen = cache.frozen_first <= tiers.layer && tiers.layer < cache.frozen_end;
         // The frames in service are dealt to the layers in turn.
         live_frames = tiers.cached ? (cache.frames + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
         counter = (int*)shared;

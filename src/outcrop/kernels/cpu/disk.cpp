@@ -1,75 +1,223 @@
 // The kernels that read the model's files. They are the only native code that calls the file system.
 #include <fcntl.h>
-#include <linux/magic.h>
-#include <sys/statfs.h>
-#include <sys/uio.h>
+#include <linux/aio_abi.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <cstring>
-#include <string>
+#include <mutex>
 #include <vector>
 
 #include "types.h"
 
 namespace {
 
+constexpr i64 SECTOR = 4096;  // A read that bypasses the page cache must be of whole sectors.
+
 // ---- Rows of a table
 
-// One team's descriptor of a table's file. Threads that share an open file contend for its count of users, so a team
-// with many rows to read opens the file anew, and closes it when it is done.
-class TableFile {
-    static constexpr int MANY_ROWS = 128;
-    int shared;
-    int own = -1;
+// A set-associative cache of a table's rows, in memory that Python owns. Any thread may use it.
+class RowCache {
+    enum State { EMPTY, COMING, HERE };
+    static constexpr int LOCKS = 1024;
+    static inline std::mutex locks[LOCKS];
+    const ReadRows& table;
+
+    std::mutex& lock_of(i64 row) const { return locks[row % table.sets % LOCKS]; }
+    CachedRow* set_of(i64 row) const { return table.entries + row % table.sets * ROW_CACHE_WAYS; }
+    u8* bytes_of(const CachedRow& entry) const { return table.cached + (&entry - table.entries) * table.bytes; }
+
+    // Returns the row's entry, and counts it as used. If it has none, it takes the set's stalest, which is then EMPTY.
+    CachedRow& entry_of(i64 row) const {
+        CachedRow* set = set_of(row);
+        CachedRow* found = nullptr;
+        CachedRow* stalest = set;
+        i64 latest = 0;
+        for (CachedRow* entry = set; entry < set + ROW_CACHE_WAYS; entry++) {
+            if (entry->row == row && entry->state != EMPTY) found = entry;
+            if (entry->used < stalest->used) stalest = entry;
+            latest = std::max(latest, entry->used);
+        }
+        if (!found) {
+            found = stalest;
+            found->row = row;
+            found->state = EMPTY;
+        }
+        found->used = latest + 1;
+        return *found;
+    }
 
   public:
-    bool in_ram = false;  // The file is known to lie on a file system without a disk.
+    explicit RowCache(const ReadRows& table) : table(table) {}
 
-    TableFile(int file, i64 rows) : shared(file) {
-        if (rows < MANY_ROWS) return;
-        struct statfs system;
-        in_ram = fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
-        own = open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDONLY | O_CLOEXEC);
-        if (own >= 0) posix_fadvise(own, 0, 0, POSIX_FADV_RANDOM);
+    // Returns whether the caller is the one to read the row, since it is neither here nor on its way.
+    bool claim(i64 row) const {
+        std::lock_guard lock(lock_of(row));
+        CachedRow& entry = entry_of(row);
+        if (entry.state != EMPTY) return false;
+        entry.state = COMING;
+        return true;
     }
 
-    TableFile(const TableFile&) = delete;
-
-    ~TableFile() {
-        if (own >= 0) close(own);
+    void put(i64 row, const u8* bytes) const {
+        std::lock_guard lock(lock_of(row));
+        CachedRow& entry = entry_of(row);
+        std::memcpy(bytes_of(entry), bytes, table.bytes);
+        entry.state = HERE;
     }
 
-    int descriptor() const { return own < 0 ? shared : own; }
+    // Returns whether the row was here.
+    bool get(i64 row, u8* out) const {
+        std::lock_guard lock(lock_of(row));
+        CachedRow& entry = entry_of(row);
+        if (entry.state != HERE) return false;
+        std::memcpy(out, bytes_of(entry), table.bytes);
+        return true;
+    }
 };
 
-// A team takes a run of the rows. Those that are not in the page cache are all asked for before any is waited for, so
-// that the disk works on them at the same time.
-void read_rows(const ReadRows& a, Team t) {
-    i64 count = (i64)*a.size * a.per_row;
-    TableFile file(a.file, count / t.width);
-    auto offset_of = [&](i64 i) { return a.offset + a.index[i] * a.bytes; };
-    auto read = [&](i64 i, int flags) {
-        iovec into{a.out + i * a.bytes, (size_t)a.bytes};
-        return preadv2(file.descriptor(), &into, 1, offset_of(i), flags) == a.bytes;
-    };
-    std::vector<i64> late;
-    for (i64 i = count * t.x / t.width; i < count * (t.x + 1) / t.width; i++) {
-        if (!file.in_ram) {
-            if (a.out && read(i, RWF_NOWAIT)) continue;
-            posix_fadvise(file.descriptor(), offset_of(i), a.bytes, POSIX_FADV_WILLNEED);
+i64 offset_of(const ReadRows& table, i64 row) { return table.offset + row * table.bytes; }
+
+// Has the system read a row into the page cache, and does not wait for that.
+void advise(const ReadRows& table, i64 row) {
+    posix_fadvise(table.file, offset_of(table, row), table.bytes, POSIX_FADV_WILLNEED);
+}
+
+// Reads rows into a table's cache, many at once, and past the page cache. One thread at a time may use it.
+class RowQueue {
+    static constexpr int DEPTH = 32;
+    static constexpr int BATCH = DEPTH / 4;  // Each call to the system takes at least this many reads, if it can.
+    aio_context_t context = 0;               // It stays 0 if the system refuses one, and then every read is refused.
+    alignas(SECTOR) u8 buffers[DEPTH][2 * SECTOR];  // A row can lie across two sectors.
+    iocb reads[DEPTH];
+    std::vector<iocb*> idle;
+    std::vector<iocb*> unsent;
+
+    int in_flight() const { return DEPTH - (int)idle.size() - (int)unsent.size(); }
+
+    // A read that is refused is left to the page cache.
+    void send(const ReadRows& table) {
+        if (unsent.empty()) return;
+        long sent = syscall(SYS_io_submit, context, unsent.size(), unsent.data());
+        for (size_t i = std::max(sent, 0L); i < unsent.size(); i++) {
+            advise(table, unsent[i]->aio_data);
+            idle.push_back(unsent[i]);
         }
-        if (a.out) late.push_back(i);
+        unsent.clear();
     }
-    for (i64 i : late) {
-        if (!read(i, 0)) *a.failed = 1;
+
+    // A row whose read has failed is left out. read_rows tries it again, and reports the failure.
+    void receive(const ReadRows& table, int at_least) {
+        io_event events[DEPTH];
+        long count = syscall(SYS_io_getevents, context, at_least, DEPTH, events, nullptr);
+        if (count < 0 && errno != EINTR) *table.failed = 1;
+        for (long i = 0; i < count; i++) {
+            iocb* read = (iocb*)events[i].obj;
+            i64 row = read->aio_data;
+            i64 skip = offset_of(table, row) - read->aio_offset;
+            if (events[i].res >= skip + table.bytes) RowCache(table).put(row, (u8*)read->aio_buf + skip);
+            idle.push_back(read);
+        }
+    }
+
+  public:
+    RowQueue() {
+        syscall(SYS_io_setup, DEPTH, &context);
+        for (iocb& read : reads) idle.push_back(&read);
+    }
+
+    void add(const ReadRows& table, i64 row) {
+        while (idle.empty()) {
+            if (*table.failed) return;
+            send(table);
+            if (in_flight() >= BATCH) receive(table, BATCH);
+        }
+        iocb* read = idle.back();
+        idle.pop_back();
+        i64 offset = offset_of(table, row);
+        i64 skip = offset % SECTOR;
+        *read = iocb{};
+        read->aio_data = row;
+        read->aio_lio_opcode = IOCB_CMD_PREAD;
+        read->aio_fildes = table.direct;
+        read->aio_buf = (u64)buffers[read - reads];
+        read->aio_nbytes = skip + table.bytes > SECTOR ? 2 * SECTOR : SECTOR;
+        read->aio_offset = offset - skip;
+        unsent.push_back(read);
+    }
+
+    // Waits for all the reads. Returns whether the queue can be used again.
+    bool finish(const ReadRows& table) {
+        send(table);
+        while (in_flight() > 0 && !*table.failed) receive(table, in_flight());
+        return in_flight() == 0;
+    }
+};
+
+// The system takes tens of milliseconds to close a queue, so the process keeps those that it has made.
+class SpareQueues {
+    std::mutex mutex;
+    std::vector<RowQueue*> queues;
+
+  public:
+    RowQueue* take() {
+        std::lock_guard lock(mutex);
+        if (queues.empty()) return new RowQueue;
+        RowQueue* queue = queues.back();
+        queues.pop_back();
+        return queue;
+    }
+
+    void give_back(RowQueue* queue) {
+        std::lock_guard lock(mutex);
+        queues.push_back(queue);
+    }
+} spare_queues;
+
+struct Share {
+    i64 first, end;
+};
+
+Share share_of(const ReadRows& table, Team t) {
+    i64 count = *table.count;
+    return {count * t.x / t.width, count * (t.x + 1) / t.width};
+}
+
+// Brings rows to the table's cache, each distinct one once. Without a cache, it sends them on their way to the page
+// cache. Either way the disk works on many at the same time.
+void fetch_rows(const ReadRows& a, Team t) {
+    Share share = share_of(a, t);
+    if (!a.entries) {
+        for (i64 i = share.first; i < share.end; i++) advise(a, a.index[i]);
+        return;
+    }
+    RowQueue* queue = spare_queues.take();
+    for (i64 i = share.first; i < share.end; i++) {
+        if (RowCache(a).claim(a.index[i])) queue->add(a, a.index[i]);
+    }
+    if (queue->finish(a)) spare_queues.give_back(queue);
+}
+
+// Copies rows to `out`. Those that the table's cache lacks come through the page cache, one at a time.
+void read_rows(const ReadRows& a, Team t) {
+    Share share = share_of(a, t);
+    for (i64 i = share.first; i < share.end; i++) {
+        i64 row = a.index[i];
+        u8* out = a.out + i * a.bytes;
+        if (a.entries && RowCache(a).get(row, out)) continue;
+        if (pread(a.file, out, a.bytes, offset_of(a, row)) != a.bytes) {
+            *a.failed = 1;
+        } else if (a.entries) {
+            RowCache(a).put(row, out);
+        }
     }
 }
 
 // ---- Experts
 
-constexpr i64 SECTOR = 4096;
 constexpr i64 PIECE = 1 << 20;  // The most that one call reads.
 // Scratch memory holds a piece, a part of a sector on either side of it, and room to align all that.
 static_assert(PIECE + 3 * SECTOR == READ_SCRATCH_BYTES);
@@ -131,4 +279,5 @@ void announce_reads(const AwaitExperts& a, Team t) {
 
 }  // namespace
 
-extern const Entry DISK[] = {ENTRY(read_rows) ENTRY(read_experts) ENTRY(announce_reads){nullptr, nullptr}};
+extern const Entry DISK[] = {ENTRY(fetch_rows) ENTRY(read_rows) ENTRY(read_experts)
+                                 ENTRY(announce_reads){nullptr, nullptr}};

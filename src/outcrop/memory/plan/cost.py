@@ -30,6 +30,11 @@ def price(plan: Plan) -> float:
     return seconds
 
 
+def window_seconds(plan: Plan) -> tuple[float, float]:
+    """Returns the time to bring one window's experts, and the time to compute each of its tokens."""
+    return _arrival_seconds(plan) / plan.passes, _compute_seconds(plan) / plan.prompt
+
+
 def _seconds(plan: Plan) -> float:
     needs = plan.needs
     compute = _compute_seconds(plan)
