@@ -153,8 +153,8 @@ def test_an_abandoned_window_leaves_its_sequence_as_it_was(planned):
         agree(talk.step(2), 8)
 
 
-def test_lent_slots_return_beside_later_steps(planned):
-    with planned() as runner:
+def test_lent_frames_are_refilled_beside_steps_that_pull_nothing(planned):
+    with planned(pcie_frac=0) as runner:
         talk = Talk(runner, TOKENS)
         talk.step(40)
         assert check_tiers(runner)[0].sum() == 20 and runner.loaded.loans.refill_bytes == 0
@@ -163,6 +163,33 @@ def test_lent_slots_return_beside_later_steps(planned):
             agree(talk.step(1, may_refill=True), position)
         assert not runner.can_refill and runner.loaded.loans.refill_bytes == 12 * runner.blob
         assert 20 < check_tiers(runner)[0].sum() <= 32
+
+
+def test_most_lent_frames_return_empty_and_pulls_fill_them(planned):
+    with planned(pcie_frac=1) as runner:
+        talk = Talk(runner, TOKENS)
+        talk.step(40)
+        agree(talk.step(1, may_refill=True), 41)
+        assert not runner.can_refill and runner.loaded.loans.refill_bytes == LAYERS * runner.blob
+        before = check_tiers(runner)[0].sum()
+        for position in range(42, 48):
+            agree(talk.step(1), position)
+        assert before <= 20 + LAYERS < check_tiers(runner)[0].sum()
+
+
+@pytest.mark.parametrize(("read", "count"), [(Talk.step, 40), (Talk.window, 80)])
+def test_a_prompt_leaves_the_experts_that_decoding_it_would_have_made_hottest(planned, read, count):
+    with running(tiny_file(NAME)) as runner:
+        talk = Talk(runner, TOKENS)
+        for _ in range(count):
+            talk.step(1)
+        heat = runner.expert_places().heat
+    with planned(pcie_frac=1) as runner:
+        agree(read(Talk(runner, TOKENS), count), count)
+        np.testing.assert_allclose(runner.expert_places().heat, heat, atol=1e-3)
+        in_vram, _ = check_tiers(runner)
+    assert in_vram.sum() == 20
+    assert (np.where(in_vram, heat, np.inf).min(1) >= np.where(in_vram, 0, heat).max(1) - 1e-3).all()
 
 
 @pytest.mark.parametrize("unbacked", [20, 7])

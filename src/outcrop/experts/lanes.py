@@ -56,7 +56,7 @@ class Lanes:
         if shared and shared_hidden:
             shared_out = self._overlapping_matmul(shared_hidden, shared.down, Activation.SWIGLU)
         outputs = lists.down(ops, layer, hidden)
-        if self.stage_frames:
+        if self._has_stage:
             keep_count = dispatch.moves + VALUE_BYTES
             ops.emitter.move(keep_count, dispatch.keeps, teams_per_copy=16, at_once=16)
         args = structs.Combine(
@@ -79,6 +79,12 @@ class Lanes:
     @property
     def _cpu(self) -> CpuLane | None:
         return self.runtime.cpu if self.runtime else None
+
+    @property
+    def _has_stage(self) -> bool:
+        """Whether experts may lie in a stage, from which the dispatch kernel can choose some to keep."""
+        in_window_on_gpu = self.prefetched is not None and self._cpu is not None
+        return bool(self.stage_frames) or in_window_on_gpu
 
     @property
     def _disk(self) -> Disk | None:

@@ -8,6 +8,10 @@ import numpy as np
 from outcrop.experts.tiers import NOWHERE, Tiers
 from outcrop.trace import Trace
 
+# A step's pulls cross PCIe anyway, and fill empty frames at no cost. So beside a step, each layer also gets back this
+# many frames without a refill. That is a little more than a layer pulls in a step.
+EMPTY_FRAMES_PER_STEP = 3
+
 
 class Refill(NamedTuple):
     layer: int
@@ -19,15 +23,16 @@ class Refill(NamedTuple):
 class Loans:
     """Owns the number of frames in service. Only the runner's thread may change it, but any may read it.
 
-    The frames in service are always the first ones. Lent frames come back one for each layer at a time, in three
+    The frames in service are always the first ones. Lent frames come back a few for each layer at a time, in three
     parts: `choose` before a step, `send` while it runs, and `publish` after it.
     """
 
-    def __init__(self, tiers: Tiers, trace: Trace) -> None:
+    def __init__(self, tiers: Tiers, trace: Trace, pulls_misses: bool) -> None:
         self.frames = tiers.plan.cache_frames
         self.refill_bytes = 0  # It counts all refills since loading.
         self._tiers = tiers
         self._trace = trace
+        self._pulls_misses = pulls_misses
         self._refills: list[Refill] = []
         self._returning = range(0)
         self._send_time = 0.0
@@ -39,15 +44,16 @@ class Loans:
     def lend(self, kept: int) -> None:
         self.frames = min(self.frames, kept)
 
-    def choose(self) -> None:
+    def choose(self, beside_step: bool) -> None:
         """Picks for each layer the hottest expert that RAM has and VRAM lacks. A frame without one returns empty."""
         tiers = self._tiers
         layers = len(tiers.layers)
         places = tiers.places(self.frames)
         eligible = (places.vram == NOWHERE) & (places.ram != NOWHERE)
         hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
-        self._returning = range(self.frames, min(self.frames + layers, tiers.plan.cache_frames))
-        for dealt in self._returning:
+        empty = EMPTY_FRAMES_PER_STEP if beside_step and self._pulls_misses and all(tiers.pinned) else 0
+        self._returning = range(self.frames, min(self.frames + (1 + empty) * layers, tiers.plan.cache_frames))
+        for dealt in self._returning[:layers]:
             frame, layer = divmod(dealt, layers)
             expert = hottest[layer]
             if eligible[layer, expert] and tiers.cached(tiers.layers[layer]):

@@ -30,7 +30,7 @@ class _Copy:
 
 @dataclass(frozen=True)
 class Prefetcher:
-    """It lasts for one window, during which no expert moves. One thread calls it, for the layers in their order."""
+    """It lasts for one window, in which no expert moves before its layer's end. One thread calls it, layer by layer."""
 
     tiers: Tiers
     disk: Disk

@@ -80,7 +80,7 @@ def load(
             experts = ExpertRuntime(tiers, disk, recorder.cpu_lane(rows), config.pcie_frac)
             if experts.cpu:
                 experts.cpu.allocate(device, pool)
-                loans = Loans(tiers, trace)
+                loans = Loans(tiers, trace, pulls_misses=config.pcie_frac != 0)
             tiers.fill(disk, profile.load(file, tiers.shape), count_bytes)
 
         steps, layers, mtp_head = _record(recorder, plan, arena, step_buffers, experts, device)

@@ -75,7 +75,7 @@ class Runner:
         refills = step.may_refill and self.can_refill and kept_frames == plan.cache_frames
         loans = self._loaded.loans if refills else None
         if loans:
-            loans.choose()
+            loans.choose(beside_step=True)
         for item in step.items:
             if item.read_ahead:
                 item.read_ahead.give_way(item.memory.length + item.count)
@@ -156,7 +156,7 @@ class Runner:
         meanwhile()
         loans = self._loaded.loans
         if loans and self.can_refill:
-            loans.choose()
+            loans.choose(beside_step=False)
             loans.send()
             loans.publish()
         return Result([], Cost())

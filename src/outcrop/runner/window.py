@@ -104,6 +104,8 @@ class Window:
         self._loaded.step_buffers.write_parking(parked, residual.address, 4 * residual.stride * count)
         samples = () if later_chunks else item.samples
         chunk = BatchItem(item.tokens, memory, count, samples, item.marks)
-        self._launcher.start(program, [chunk], f"layer {self._layer}", self.deliveries.frozen)
+        # The last chunk may keep staged experts for the answer, since the window is then done with this layer.
+        frozen = self.deliveries.frozen if later_chunks else range(0)
+        self._launcher.start(program, [chunk], f"layer {self._layer}", frozen)
         self._done += count
         return self._launcher.finish()

@@ -10,7 +10,7 @@ constexpr int PAGE = 64;  // Tokens in a page of the KV cache.
 
 // Sizes that Python needs for its launches. Each is used or checked where its layout is defined.
 constexpr int DISPATCH_FIXED_BYTES = 64;     // Shared memory for dispatch.
-constexpr int DISPATCH_EXPERT_BYTES = 52;    // It needs this much more for each expert.
+constexpr int DISPATCH_EXPERT_BYTES = 56;    // It needs this much more for each expert.
 constexpr int INDEX_PICKS_BYTES = 4112;      // Shared memory for index_picks.
 constexpr int READ_SCRATCH_BYTES = 1060864;  // Shared memory for read_experts.
 constexpr int CPU_INPUT_GROUP_BYTES = 44;    // 32 inputs, as the CPU packs them for quantised weights.

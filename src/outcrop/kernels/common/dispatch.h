@@ -7,9 +7,11 @@
 // the newcomer, so an expert that was in memory stays there, and frames that had a copy in RAM always have one.
 #pragma once
 
-constexpr float HALF_LIFE = 64;    // Heat halves in this many tokens. It did best of 1 to 256 on recorded routes.
-constexpr float KEEP_LEAD = 2;     // A miss that is this much hotter than its victim is pulled, whatever that costs.
-constexpr float EXTRA_ROW = 0.2f;  // The CPU's time for each further row of an expert, relative to the first.
+constexpr float HALF_LIFE = 64;     // Heat halves in this many tokens. It did best of 1 to 256 on recorded routes.
+constexpr float KEEP_LEAD = 2;      // A miss that is this much hotter than its victim is pulled, whatever that costs.
+constexpr float EXTRA_ROW = 0.2f;   // The CPU's time for each further row of an expert, relative to the first.
+constexpr float EMPTY_WORTH = 2;    // An empty frame counts as a victim this hot, since other misses will soon fill it.
+constexpr int HEAT_UNIT = 1 << 20;  // A long step sums heat in integers, and this is the heat of its last row's use.
 
 // Sets sorted[i] to the index with the i-th highest key, at least for each i below `wanted`. Keys are from ranked().
 // The caller must sync the team before it reads them.
@@ -33,7 +35,7 @@ FN void rank(int* sorted, int n, int wanted, Key key) {
 }
 
 // One layer's dispatch. Every thread of the team has its own Dispatcher, and they all point to the same tables in
-// shared memory: the counters, and then 12 arrays with room for every expert. No tier has more frames than there are
+// shared memory: the counters, and then 13 arrays with room for every expert. No tier has more frames than there are
 // experts.
 struct Dispatcher {
     enum Counter {
@@ -47,6 +49,7 @@ struct Dispatcher {
         CROSSINGS,   // Times that an expert crosses PCIe. One that is read in place crosses once for each job.
         MOVES,       // Entries of a.pulls.
         KEEPS,       // Entries of a.keeps.
+        STAGED,      // Experts in a stage.
         READS,       // Misses that are only on the disk.
         IN_TRANSIT,  // Those of them that RAM does not keep.
         COUNTERS = 16
@@ -65,6 +68,7 @@ struct Dispatcher {
     int* uses;         // Its pairs in this step.
     int* next_pair;    // Where its next pair goes in Routes.order.
     int* on_cpu;
+    int* staged_at;          // Its place in the stage, or -1.
     int *frame, *ram_frame;  // Its frames at the start of the step, or -1.
     float* heat;
     // These have an entry for each frame of the tier that rank_frames() was last called for.
@@ -75,7 +79,7 @@ struct Dispatcher {
     int* missed;  // The experts that missed.
     int* best;    // First the experts that are only on the disk, and later the indices of `missed`, best first.
     static_assert(COUNTERS * sizeof(int) == DISPATCH_FIXED_BYTES);
-    static_assert(sizeof(u8*) + 11 * sizeof(int) == DISPATCH_EXPERT_BYTES);
+    static_assert(sizeof(u8*) + 12 * sizeof(int) == DISPATCH_EXPERT_BYTES);
 
     FN Dispatcher(const Dispatch& args, u8* shared)
         : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
@@ -88,7 +92,8 @@ struct Dispatcher {
         uses = (int*)(ram_address + experts);
         next_pair = uses + experts;
         on_cpu = next_pair + experts;
-        frame = on_cpu + experts;
+        staged_at = on_cpu + experts;
+        frame = staged_at + experts;
         ram_frame = frame + experts;
         owner = ram_frame + experts;
         coldest = owner + experts;
@@ -102,8 +107,15 @@ struct Dispatcher {
     FN int count(Counter which, int n = 1) { return atomic_add(counter + which, n); }
 
     FN u8* frame_address(int f) const { return tiers.frames + f * tiers.frame_stride; }
+    FN int replaceable_frames() const { return a.short_step && !frozen ? live_frames : 0; }  // Before the matmuls.
     FN int ranked_miss(int i) const { return missed[best[i]]; }
     FN float cpu_work(int e) const { return 1 + EXTRA_ROW * (uses[e] - 1); }
+
+    // Where the expert is in a stage, this step's or a window's, or null.
+    FN u8* stage_address(int e) const {
+        if (staged_at[e] >= 0) return tiers.stage + staged_at[e] * tiers.bytes;
+        return tiers.prefetched && prefetched_to_vram(tiers.prefetched[e]) ? (u8*)tiers.prefetched[e] : nullptr;
+    }
 
     // Lists the jobs of expert e, and reserves room for its pairs.
     FN void enlist(int e, u8* weights, const u8* source = nullptr, bool cpu = false) {
@@ -127,6 +139,8 @@ struct Dispatcher {
         FEW(i, COUNTERS) counter[i] = 0;
         FEW(e, experts) {
             uses[e] = 0;
+            next_pair[e] = 0;
+            staged_at[e] = -1;
             frame[e] = tiers.frame_of[e];
             ram_frame[e] = tiers.ram_of[e];
             heat[e] = tiers.heat[e];
@@ -135,13 +149,26 @@ struct Dispatcher {
         }
     }
 
-    // Also brings the heat up to date. A long step counts as its tokens would have one by one, had each expert's uses
-    // been spread evenly over it.
+    // A long step's rows warm their experts as they would have one by one, so that an answer starts with the experts
+    // of its prompt's end. The sums wait in `next_pair`, which is not in use yet.
+    FN void count_uses(int pairs) {
+        EACH(pair, pairs) {
+            int e = a.route.ids[pair];
+            atomic_add(uses + e, 1);
+            if (a.short_step) continue;
+            int age = rows - 1 - pair / a.route.top_k;
+            int warmth = (int)(HEAT_UNIT * exp2f(-age / HALF_LIFE));
+            if (warmth) atomic_add(next_pair + e, warmth);
+        }
+    }
+
+    // Also brings the heat up to date. The rows of a short step may be of several sequences, so they count alike.
     FN void find_misses() {
         float fade = exp2f(-rows / HALF_LIFE);
         float heat_per_use = (1 - fade) / (rows * (1 - exp2f(-1 / HALF_LIFE)));
         FEW(e, experts) {
-            tiers.heat[e] = heat[e] = heat[e] * fade + uses[e] * heat_per_use;
+            float gain = a.short_step ? uses[e] * heat_per_use : (float)next_pair[e] / HEAT_UNIT;
+            tiers.heat[e] = heat[e] = heat[e] * fade + gain;
             if (!uses[e] || frame[e] >= 0) continue;
             i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
             if (prefetched_to_vram(prefetched)) {
@@ -210,8 +237,8 @@ struct Dispatcher {
             return min(pulls, limit);
         }
         auto worth_keeping = [&](int i) {
-            return a.short_step && !frozen && i < live_frames &&
-                   heat[ranked_miss(i)] > frame_heat[coldest[i]] + KEEP_LEAD;
+            return i < replaceable_frames() &&
+                   heat[ranked_miss(i)] > max(frame_heat[coldest[i]], EMPTY_WORTH) + KEEP_LEAD;
         };
         float cpu_ns = 0;
         for (int i = 0; i < misses; i++) cpu_ns += cost.cpu * cpu_work(ranked_miss(i));
@@ -222,43 +249,67 @@ struct Dispatcher {
         return pulls;
     }
 
-    // Gives the i-th best miss to the GPU, where it may take the i-th coldest frame. In a short step it goes straight
-    // there. In a long one it goes to the stage, and on to the frame afterwards, since the victim may be in use. With
-    // nowhere to go, it is read from RAM where it lies.
+    // Such a victim would be left only on the disk, unless it trades places with the newcomer.
+    FN bool must_swap(int e, int f) const { return owner[f] >= 0 && ram_frame[owner[f]] < 0 && ram_frame[e] >= 0; }
+
+    FN void give_frame(int e, int f) {
+        tiers.frame_of[e] = f;
+        if (owner[f] >= 0) tiers.frame_of[owner[f]] = -1;
+    }
+
+    // Whether a short step's miss takes that frame. An expert from RAM's cache takes any that is not in use, and one
+    // from the disk must be the hotter. Only a matmul can swap, and a second job would swap the two back.
+    FN bool takes_frame(int e, int f, int jobs) const {
+        if (must_swap(e, f) && jobs > 1) return false;
+        return ram_frame[e] >= 0 ? frame_heat[f] < IN_USE : heat[e] > frame_heat[f];
+    }
+
+    // Gives the i-th best miss to the GPU. In a long step it goes to the stage, and in a short one straight to the i-th
+    // coldest frame. With nowhere to go, it is read from RAM where it lies.
     FN void pull(int i) {
         int e = ranked_miss(i);
-        int f = i < live_frames && !frozen ? coldest[i] : -1;
-        int victim = f < 0 ? -1 : owner[f];
         int jobs = ceil_div(uses[e], a.job_tokens);
-        bool staged = i < tiers.stage_frames;
-        bool swap = victim >= 0 && ram_frame[victim] < 0 && ram_frame[e] >= 0;
-
-        // In a short step an expert from RAM's cache takes any frame that is not in use. Others must be the hotter.
-        bool keep = f >= 0 && (a.short_step && ram_frame[e] >= 0 ? frame_heat[f] < IN_USE : heat[e] > frame_heat[f]);
-        // Only a matmul can swap, and a second job would swap the two back.
-        keep &= swap ? a.short_step && jobs == 1 : a.short_step || staged;
-        if (keep) {
-            tiers.frame_of[e] = f;
-            if (victim >= 0) tiers.frame_of[victim] = -1;
-            if (swap) {
-                tiers.ram_of[victim] = ram_frame[e];
-                tiers.ram_of[e] = -1;
-            }
-        }
-        count(CROSSINGS, staged ? 1 : jobs);
-        if (!staged) {
-            if (keep) {
-                enlist(e, frame_address(f), job_source(ram_address[e], swap));
-            } else {
-                enlist(e, ram_address[e]);
-            }
+        if (i < tiers.stage_frames) {
+            staged_at[e] = i;
+            count(CROSSINGS);
+            // The matmuls pull an expert themselves, unless several jobs need it.
+            if (jobs > 1) a.pulls[count(MOVES)] = Copy{ram_address[e], stage_address(e), tiers.bytes};
+            enlist(e, stage_address(e), jobs > 1 ? nullptr : ram_address[e]);
             return;
         }
-        u8* stage = tiers.stage + i * tiers.bytes;
-        if (keep) a.keeps[count(KEEPS)] = Copy{stage, frame_address(f), tiers.bytes};
-        // The matmuls pull an expert themselves, unless several jobs need it.
-        if (jobs > 1) a.pulls[count(MOVES)] = Copy{ram_address[e], stage, tiers.bytes};
-        enlist(e, stage, jobs > 1 ? nullptr : ram_address[e]);
+        count(CROSSINGS, jobs);
+        if (i >= replaceable_frames() || !takes_frame(e, coldest[i], jobs)) {
+            enlist(e, ram_address[e]);
+            return;
+        }
+        int f = coldest[i];
+        bool swap = must_swap(e, f);
+        give_frame(e, f);
+        if (swap) {
+            tiers.ram_of[owner[f]] = ram_frame[e];
+            tiers.ram_of[e] = -1;
+        }
+        enlist(e, frame_address(f), job_source(ram_address[e], swap));
+    }
+
+    // After a long step's matmuls, the hottest experts of the stage replace colder ones in the frames.
+    FN void keep_staged() {
+        int* staged = missed;  // That list is done with.
+        FEW(e, experts) {
+            if (frame[e] < 0 && stage_address(e)) staged[count(STAGED)] = e;
+        }
+        sync_team();
+        int candidates = counter[STAGED];
+        int wanted = min(candidates, live_frames);
+        rank(best, candidates, wanted, [&](int i) { return ranked(heat[staged[i]], i); });
+        rank_frames(live_frames, wanted, frame, [&](int e) { return heat[e]; });
+        FEW(i, wanted) {
+            int e = staged[best[i]];
+            int f = coldest[i];
+            if (heat[e] <= frame_heat[f] || must_swap(e, f)) continue;
+            give_frame(e, f);
+            a.keeps[count(KEEPS)] = Copy{stage_address(e), frame_address(f), tiers.bytes};
+        }
     }
 
     FN void share_misses(Cost cost, float& credit) {
@@ -270,8 +321,7 @@ struct Dispatcher {
         // The best misses have the most rows. Heat stays below 4 * HALF_LIFE, so it only breaks ties.
         rank(best, misses, misses,
              [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), i); });
-        rank_frames(frozen ? 0 : live_frames, misses, frame,
-                    [&](int e) { return uses[e] && a.short_step ? IN_USE : heat[e]; });
+        rank_frames(replaceable_frames(), misses, frame, [&](int e) { return uses[e] ? IN_USE : heat[e]; });
         if (team_rank() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
         sync_team();
         FEW(i, misses) {
@@ -373,12 +423,13 @@ FN void dispatch(const Dispatch& a, Team t) {
         WARPS(row, d.rows) choose(a.route, row, a.route.logits[row]);
     }
     sync_team();
-    EACH(pair, pairs) atomic_add(d.uses + a.route.ids[pair], 1);
+    d.count_uses(pairs);
     sync_team();
     d.find_misses();
     sync_team();
     if (d.counter[d.READS]) d.plan_reads();
     if (d.counter[d.MISSES]) d.share_misses(cost, totals.credit);
+    if (!a.short_step && !d.frozen && d.live_frames) d.keep_staged();
     d.enlist_hits();
     sync_team();
     d.list_pairs(pairs);
