@@ -42,14 +42,14 @@ def planned(gpu, monkeypatch):
                 stage * needs.largest_expert * (device == "cuda"),
             )
             window = WindowPlan(96, base + EXPERTS * needs.largest_expert, stages, stage_bytes, in_ram)
-            buckets = [replace(b, slots=cached if b.rows <= 32 else kept) for b in made.buckets]
+            buckets = [replace(b, frames=cached if b.rows <= 32 else kept) for b in made.buckets]
             absent = -(-unbacked // LAYERS) - kept // LAYERS
             transit = Transit(3 * absent, absent, 2) if unbacked > kept else Transit()
             arena = (
                 needs.frame_bytes(kept) + window.loan(needs, 96) + needs.bytes_between(kept, cached)
             ) // 256 * 256 + 256
             made = replace(made, arena=arena, buckets=tuple(buckets), window=window, unbacked=unbacked, transit=transit)
-            monkeypatch.setattr(type(made), "window_slots", lambda *_: kept)
+            monkeypatch.setattr(type(made), "window_frames", lambda *_: kept)
             return made
 
         monkeypatch.setattr("outcrop.runner.load.make_plan", plan)

@@ -6,61 +6,19 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import httpx
-import numpy as np
 import pytest
 from support.apis import eventually
 from support.converted import tiny_file
+from support.native import GREEDY, Client, ids, serving, turn
 from support.scripted import PATIENCE
 
-from outcrop.api.runtime import Runtime
 from outcrop.cache.disk import Folder
-from outcrop.config import Config, Serving
-from outcrop.server.app import Server
 
 HYBRID, ATTENTION = "qwen4exp", "qwen3moe"
 both = pytest.mark.parametrize("model", [HYBRID, ATTENTION])
-GREEDY = {"n_predict": 6, "temperature": 0, "ignore_eos": True, "return_tokens": True, "n_probs": 2}
-
-
-def ids(seed, count):
-    return np.random.default_rng(seed).integers(0, 256, count).tolist()
-
-
-def turn(role, text=None):
-    return f"<|im_start|>{role}\n" + ("" if text is None else f"{text}<|im_end|>\n")
-
-
-class Client(httpx.Client):
-    def __init__(self, url):
-        super().__init__(base_url=url, trust_env=False, timeout=PATIENCE)
-
-    def ask(self, prompt, **fields):
-        response = self.post("/completion", json=GREEDY | {"prompt": prompt} | fields)
-        assert response.status_code == 200, response.text
-        reply = response.json()
-        assert reply["tokens_cached"] == reply["tokens_evaluated"] - reply["timings"]["prompt_n"]
-        return reply
-
-    def extend(self, prompt, **fields):
-        """The next turn's prompt, and how much of it has been read by now."""
-        answer = self.ask(prompt, **fields)["tokens"]
-        return [*prompt, *answer, 1, 2, 3], len(prompt) + len(answer) - 1
-
-    def reused(self, prompt, **fields):
-        """Having checked that a one-shot, which reuses nothing, gives the very same probabilities."""
-        warm, cold = self.ask(prompt, **fields), self.ask(prompt, **fields, cache_prompt=False)
-        assert (warm["completion_probabilities"], 0) == (cold["completion_probabilities"], cold["tokens_cached"])
-        return warm["tokens_cached"]
-
-    def count(self, text):
-        return len(self.post("/tokenize", json={"content": text}).json()["tokens"])
-
-    def act(self, action, filename=None, slot=0):
-        return self.post(f"/slots/{slot}?action={action}", content=filename and json.dumps({"filename": filename}))
 
 
 @pytest.fixture
@@ -75,10 +33,7 @@ def serve(options):
 
     def start(model=HYBRID, **changes):
         running.close()
-        server = running.enter_context(Server(Serving(port=0)))
-        runtime = Runtime(tiny_file(model), Config(**{"deterministic": True} | options | changes))
-        server.serve(running.enter_context(closing(runtime)))
-        return running.enter_context(Client(server.url))
+        return running.enter_context(serving(tiny_file(model), **{"deterministic": True} | options | changes))
 
     with ExitStack() as running:
         yield start
