@@ -5,7 +5,6 @@ python benchmarks/prompt_cache.py MODEL TOKENS [option=value ...]      options a
 The store is a temporary folder inside `cache_dir`, or else inside the cache folder.
 """
 
-import mmap
 import os
 import sys
 import tempfile
@@ -50,14 +49,11 @@ def read_speed(files):
     """Bytes a second, with nothing done but reading."""
 
     def read(pieces):
-        buffer = mmap.mmap(-1, PIECE)
+        buffer = system.allocate(PIECE)
         total = 0
         for path, offset in pieces:
-            with path.open("rb") as file:
-                direct = system.open_direct(file.fileno())
-                total += os.preadv(direct if direct >= 0 else file.fileno(), [buffer], offset)
-                if direct >= 0:
-                    os.close(direct)
+            with system.File.open(path) as file, file.direct() or file.duplicate() as direct:
+                total += os.preadv(direct.fileno(), [buffer], offset)
         return total
 
     pieces = [(path, offset) for path in files for offset in range(0, path.stat().st_size, PIECE)]
