@@ -46,7 +46,7 @@ SCHEMAS = {
 }
 SCHEMAS |= {f"other{n}": shape("key0", **{f"key{i}": STRING for i in range(6)}) for n in range(15)}
 TOOLS = tuple(Tool(name, "", schema) for name, schema in SCHEMAS.items())
-CODE = inspect.getsource(textwrap.TextWrapper._wrap_chunks)
+CODE = inspect.getsource(textwrap.TextWrapper)
 STEPS = ["Find where long words are broken", "Add a test for hyphens", "Fix the wrapping", "Run the whole suite"]
 SHORT_CALLS = [
     ("plan", {"todos": [{"content": step, "status": "pending"} for step in STEPS]}),

@@ -185,7 +185,7 @@ class FakeSlot:
 
     @property
     def keeps(self):
-        return self.query.use_cache
+        return len(self.query.ids) > 0
 
 
 class FakeCache:
@@ -205,9 +205,9 @@ class FakeCache:
 
     def acquire(self, query):
         self.calls["acquire"] += 1
-        tokens = query.tokens.tolist()
+        tokens = query.ids.tolist()
         slot = next((each for each in self.slots if not each.query and query.slot in (None, each.id)), None)
-        if not slot or not self.grow(slot, len(tokens)):
+        if not slot or not self.grow(slot, query.length):
             return None
         running = [(each.query, self._device.read(each.memory)) for each in self.slots if each.query]
         sources = [known for earlier, known in self._kept + running if self._may_share(query, earlier)]
@@ -219,7 +219,7 @@ class FakeCache:
         return slot
 
     def _may_share(self, query, other):
-        return query.use_cache and other.use_cache and query.scope == other.scope
+        return len(other.ids) > 0 and query.namespace == other.namespace
 
     def grow(self, slot, length):
         needed = -(-length // PAGE) - len(slot.memory.pages)
@@ -231,10 +231,10 @@ class FakeCache:
     def shared_prefix(self, query, slot):
         if not self._may_share(query, slot.query):
             return 0
-        return len(common_prefix(query.tokens[:-1].tolist(), slot.query.tokens.tolist()))
+        return len(common_prefix(query.ids[:-1].tolist(), slot.query.ids.tolist()))
 
     def add_checkpoint(self, slot, position):
-        assert slot.memory.length < position <= len(slot.query.tokens)
+        assert slot.memory.length < position <= len(slot.query.ids)
 
     def checkpoints_due(self, slot, count):
         return {}

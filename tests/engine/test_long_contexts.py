@@ -33,7 +33,7 @@ def test_kv_in_ram_changes_no_bit(gpu, device, kv):
     """The two sequences' blocks fight for the places of one hot page."""
     (expected, near), (found, far) = (read(HYBRID, device=device, kv=kv, kv_resident=n) for n in (512, 64))
     assert found.tobytes() == expected.tobytes()
-    assert not near.far_kv and far.kv < near.kv / 2 < far.far_kv
+    assert not near.host_kv and far.kv < near.kv / 2 < far.host_kv
 
 
 def test_hot_blocks_of_another_conversation_are_forgotten(gpu):

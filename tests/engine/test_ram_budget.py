@@ -7,14 +7,19 @@ import sys
 from outcrop.opening import locate
 
 PROGRAM = """
-import json, sys
-from outcrop import Engine, system
-options = json.loads(sys.argv[2])
-with Engine(sys.argv[1], device="cpu", deterministic=True, max_context=1024, prefill=64, **options) as engine:
-    plan = engine._runtime.loop.loaded.plan
-    *chunks, last = engine.generate("Granite, basalt and slate are rocks. " * 15, temperature=0, max_tokens=8)
+import json, re, sys
+from contextlib import closing
+from pathlib import Path
+from outcrop.api.runtime import Runtime
+from outcrop.config import Config
+config = Config(device="cpu", deterministic=True, max_context=1024, prefill=64, **json.loads(sys.argv[2]))
+with closing(Runtime(sys.argv[1], config)) as runtime:
+    plan = runtime.loop.loaded.plan
+    prompt = runtime.encode("Granite, basalt and slate are rocks. " * 15)
+    *chunks, last = runtime.prepare(prompt, temperature=0, max_tokens=8).follow()
+    peak_kib = int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
     print(json.dumps({
-        "text": "".join(chunk.text for chunk in chunks), "peak": 1024 * system._status("status", "VmHWM:"),
+        "text": "".join(chunk.text for chunk in chunks), "peak": 1024 * peak_kib,
         "planned": plan.ram, "on_disk": plan.needs.frame_bytes(plan.ssd_frames), **vars(last.timings),
     }))
 """

@@ -131,7 +131,7 @@ def test_a_step_that_hangs_fails_all_who_wait_and_does_not_hold_up_closing(start
 
 def test_experts_that_never_arrive_fail_their_window(start, monkeypatch):
     released, bring = threading.Event(), Prefetcher.__call__
-    monkeypatch.setattr("outcrop.runner.window.MAX_DELIVERY_SECONDS", 0.05)
+    monkeypatch.setattr("outcrop.runner.deliveries.MAX_DELIVERY_SECONDS", 0.05)
     monkeypatch.setattr(Prefetcher, "__call__", lambda *args: released.wait(PATIENCE) and bring(*args))
     supervisor = start(prefill_window=64)
     assert "did not arrive" in str(Outcome(supervisor, greedy(text(0, 64))).wait()[1])

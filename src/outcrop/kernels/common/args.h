@@ -231,7 +231,7 @@ struct Attend {
     float* partial;    // [row, head, split, dim]: weighted sums of values, not yet divided by the sum of the weights.
     float* stats;      // [row, head, split, 2]: the highest score, and the sum of the weights.
     int heads, kv_heads, dim, splits, ratio, budget, gate_step;
-    int joined;     // There is one split, and its kernel writes `out` itself.
+    int joined;  // There is one split, and its kernel writes `out` itself.
 };
 
 // ---- Matmuls
