@@ -51,6 +51,7 @@ def model(tmp_path_factory):
     copy = Copy(tiny_file("qwen35moe"))
     for key, value in ({"tokens": tokens, "merges": merges, "token_type": kinds} | ends).items():
         copy.metadata[f"tokenizer.ggml.{key}"] = value
+    copy.metadata["qwen35moe.context_length"] = 65536
     copy.metadata["tokenizer.chat_template"] = apis.qwen_template()
     for name in ("token_embd.weight", "output.weight"):
         copy.tensors[name] = np.resize(copy.tensors[name], (len(tokens), copy.tensors[name].shape[1]))

@@ -114,7 +114,7 @@ class Writer:
 
 def _checkpoints_on(snapshot: Snapshot, others: Iterable[Snapshot]) -> dict[int, Key]:
     """The checkpoints of others that lie on this snapshot's tokens."""
-    found = {}
+    found: dict[int, Key] = {}
     for other in others:
         shared = common(snapshot.tokens, other.tokens)
         found |= {position: key for position, key in other.checkpoints.items() if position <= shared}
