@@ -114,7 +114,9 @@ class Config(Options):
     max_context: Annotated[
         int | None, number("tokens, shared by all sequences; 0 is the model's, auto that up to 32,768", ge=0), AUTO
     ] = None
-    parallel: Annotated[int, number("sequences that run at once; further requests wait", ge=1, le=256)] = 4
+    parallel: Annotated[
+        int | None, number("sequences that run at once; auto is 4, or fewer on a small card", ge=1, le=256), AUTO
+    ] = None
     deterministic: Annotated[
         Switch, Field(description="identical results on one machine, whatever is cached or batched; may be slower")
     ] = False
@@ -138,8 +140,8 @@ class Config(Options):
     ] = None
     kv: Annotated[Literal["fp16", "int8", "f32"], Field(description="format of the KV cache")] = "fp16"
     kv_resident: Annotated[
-        int, number("tokens of sparse attention's KV kept in VRAM; a longer context lies in RAM", ge=0)
-    ] = 65536
+        int | None, number("tokens of sparse attention's KV kept in VRAM; a longer context lies in RAM", ge=0), AUTO
+    ] = None
     spec: Annotated[
         int | None, number("draft tokens per step; auto follows measured speed, 0 is off", ge=0, le=31), AUTO
     ] = None

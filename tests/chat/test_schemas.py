@@ -58,10 +58,11 @@ def test_a_schema_that_lists_properties_gets_no_others(fits):
     assert fits({"type": "object"}, {"z": 1}) and fits({"type": "object", "properties": {}}, {"z": 1})
 
 
-def test_an_unknown_format_is_taken_and_logged(fits, caplog):
+def test_an_unknown_format_is_taken_and_logged(fits, use, caplog):
     schema = {"type": "array", "items": {"type": "string", "format": "file-path"}}
     assert (fits(schema, ["a"]), fits(schema, [1]), caplog.text.count("format 'file-path'")) == (True, False, 1)
-    assert not fits({"type": "array", "items": {"type": "string", "format": "uuid"}}, ["z"])
+    is_free = use in ("tool", "XML tool")  # Nothing demands these calls, so the model's own value stands.
+    assert fits({"type": "array", "items": {"type": "string", "format": "uuid"}}, ["z"]) == is_free
 
 
 @pytest.mark.parametrize(

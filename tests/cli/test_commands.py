@@ -282,7 +282,7 @@ def test_serve_stops_cleanly_in_the_middle_of_an_answer(model, ending):
         assert url.startswith("http://127.0.0.1:")
         with httpx.stream("POST", f"{url}/completion", json={"prompt": "a", "stream": True}, trust_env=False) as reply:
             child.send_signal(ending)
-            assert "closed before the answer was complete" in reply.read().decode()
+            assert '"code":503,"message":"The server is shutting down' in reply.read().decode()
         waiting = "Waiting up to 0.1 s for 1 answer to end.\n" * (ending == signal.SIGTERM)
         assert (child.wait(PATIENCE), child.stderr.read()) == (0, waiting)
 

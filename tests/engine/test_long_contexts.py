@@ -108,7 +108,7 @@ def test_a_plan_that_just_overflows_advises_a_smaller_cache_or_no_drafts(change)
         config = Config(max_context=4096, vram_budget_gib=gib, prefill=1, **options)
         backend, hardware = imagine_gpu(config, gib)
         recorder = Recorder(declare(file, config), backend, hardware.threads)
-        return make_plan(recorder.needs(), hardware, config)
+        return make_plan(recorder.needs, hardware, config)
 
     with ModelFile(path_of("qwen4exp+head")) as file:
         budget = (plan(0.001, **change).vram * 3 + plan(0.001).vram) / 4 / 2**30

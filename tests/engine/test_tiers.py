@@ -33,7 +33,7 @@ def planned(gpu, monkeypatch):
     expected()  # before the planner is replaced
 
     @contextmanager
-    def run(device="cuda", slots=32, lent=12, unbacked=0, stages=2, stage=EXPERTS, in_ram=False, **options):
+    def run(device="cuda", slots=32, lent=12, unbacked=0, stages=2, stage=EXPERTS, in_ram=False, batch=0, **options):
         def plan(needs, hardware, config):
             made = arrange.arrange(needs, hardware, replace(config, prefill_window=0, expert_cache=slots))
             cached, kept = (slots, slots - lent) if device == "cuda" else (0, 0)
@@ -45,6 +45,8 @@ def planned(gpu, monkeypatch):
             buckets = [replace(b, frames=cached if b.rows <= 32 else kept) for b in made.buckets]
             absent = -(-unbacked // LAYERS) - kept // LAYERS
             transit = Transit(3 * absent, absent, 2) if unbacked > kept else Transit()
+            if batch:
+                transit = Transit(absent + batch, absent, 1, in_parts=True)
             arena = (
                 needs.frame_bytes(kept) + window.loan(needs, 96) + needs.bytes_between(kept, cached)
             ) // 256 * 256 + 256
@@ -100,6 +102,29 @@ def test_a_window_moves_each_missing_expert_once(planned, how):
         assert moved == {"pcie": ALL - 20, "disk": 0}
         assert not hasattr(runner.loaded.device, "sent") or runner.loaded.device.sent - sent == (ALL - 20) * runner.blob
         agree(talk.step(1), 91)
+
+
+def test_a_window_reads_each_expert_once_through_a_few_frames_of_ram(planned):
+    with planned(unbacked=ALL, batch=3) as runner:
+        talk = Talk(runner, TOKENS)
+        with counting(runner) as moved:
+            agree(talk.window(90), 90)
+        assert moved == {"pcie": ALL - 20, "disk": ALL - 20}
+        agree(talk.step(1), 91)
+
+
+def test_the_cpu_computes_a_layer_in_rounds_if_ram_cannot_hold_it():
+    with running(tiny_file(NAME)) as runner:
+        Talk(runner, TOKENS).step(92)
+        heat, blob = runner.expert_places().heat, runner.plan.needs.largest_expert
+    with running(tiny_file(NAME), prefill=90, parallel=1, resident_budget_gib=5.5 * blob / 2**30) as runner:
+        runner.blob = blob
+        talk = Talk(runner, TOKENS)
+        with counting(runner) as moved:
+            agree(talk.step(90), 90)
+        assert runner.plan.transit.frames == 5 and 0.8 * ALL < moved["disk"] <= ALL
+        agree(talk.step(2), 92)
+        np.testing.assert_allclose(runner.expert_places().heat, heat, atol=0.05)
 
 
 def test_without_a_window_each_chunk_moves_them_again(planned):

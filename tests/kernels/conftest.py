@@ -15,8 +15,10 @@ from outcrop.kernels.ops import Ops
 class Bench:
     """Runs single operations on one device."""
 
-    def __init__(self, device):
+    def __init__(self, device, in_int8=False):
+        """`in_int8` chooses between a GPU's two matmuls for many tokens, whichever the card would prefer."""
         self.device = device
+        self.in_int8 = in_int8
         self.on_cpu = isinstance(device, Pool)
         self.memory = Region(device.allocate(256 << 20))
         self.buffers = Region(device.allocate(256 << 20))
@@ -40,7 +42,8 @@ class Bench:
 
     def ops(self, rows, bucket=None, deterministic=False, **capabilities):
         """Given other capabilities, it chooses the kernels and grids as it would for such a device."""
-        backend = replace(self.device.backend, capabilities=replace(self.device.capabilities, **capabilities))
+        capabilities = replace(self.device.capabilities, prefers_int8=self.in_int8, **capabilities)
+        backend = replace(self.device.backend, capabilities=capabilities)
         bucket = bucket or 1 << (rows - 1).bit_length()
         emitter = backend.emitter(bucket, self.buffers, self.constants, deterministic)
         return Ops(emitter, size=self.put(np.int32([rows])))
@@ -86,10 +89,11 @@ class Bench:
 
 @pytest.fixture(scope="module", params=[*INSTRUCTIONS, "GPU"])
 def shared_bench(request, make_gpu):
-    if request.param != "GPU" and request.param not in instruction_sets():
+    on_gpu = request.param.startswith("GPU")
+    if not on_gpu and request.param not in instruction_sets():
         pytest.skip(f"this CPU lacks {request.param}")
-    device = make_gpu() if request.param == "GPU" else Pool(2, request.param)
-    yield Bench(device)
+    device = make_gpu() if on_gpu else Pool(2, request.param)
+    yield Bench(device, in_int8=request.param == "GPU in int8")
     device.close()
 
 

@@ -1,24 +1,31 @@
 """Every format's kernels against an independent dequantisation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import llamacpp
 from support.formats import random_matrix
 
 from outcrop.files.gguf import QUANTS
+from outcrop.kernels.cpu.pool import INSTRUCTIONS
 from outcrop.kernels.matmul import Matmul
 from outcrop.kernels.memory import Matrix
 from outcrop.kernels.specs import Activation, HyperSpec, HyperWeights
 
 each_format = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
+in_every_precision = pytest.mark.parametrize("shared_bench", [*INSTRUCTIONS, "GPU", "GPU in int8"], indirect=True)
 
 
-def exact_inputs(rows, cols, rng):
-    """Values that int8 groups of 32 and fp16 both hold exactly, so that only the weights are under test."""
+def exact_inputs(bench, rows, cols, rng):
+    """Values that the bench's int8 groups and fp16 both hold exactly, so that only the weights are under test."""
     codes = rng.integers(-127, 128, (rows, cols // 32, 32))
     codes[:, :, 5] = 127
     codes[0, 0] = 127  # the largest sums
-    return (codes * 2.0 ** rng.integers(-8, -5, (rows, cols // 32, 1))).reshape(rows, cols)
+    exponents = rng.integers(-8, -5, (rows, cols // 32, 1))
+    if bench.in_int8:
+        exponents = exponents[:, np.arange(cols // 32) // 4]
+    return (codes * 2.0**exponents).reshape(rows, cols)
 
 
 def error(found, expected):
@@ -42,11 +49,12 @@ def test_rows_unpack(bench, quant):
 
 
 @each_format
+@in_every_precision
 def test_matmul(bench, quant):
     rng, runs = np.random.default_rng(2), []
     long, short = 2816 if quant.block == 256 else 2752, 512 if quant.block == 256 else 320 - quant.block % 64 // 32 * 32
     for tokens, rows, cols in ((1, 37, long), (3, 16, short), (11, 21, short), (75, 135, short)):
-        (raw, values), x = random_matrix(quant, rows, cols, rng), exact_inputs(tokens, cols, rng)
+        (raw, values), x = random_matrix(quant, rows, cols, rng), exact_inputs(bench, tokens, cols, rng)
         ops, out = bench.ops(tokens), bench.rows(np.full((tokens + 1, rows + 1), np.nan))
         ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
         runs.append((ops, out, x @ values.T))
@@ -59,6 +67,7 @@ def test_matmul(bench, quant):
 
 
 @pytest.mark.parametrize("tokens", [2, 300])
+@in_every_precision
 def test_parts_of_different_types_with_an_activation(bench, tokens):
     rng = np.random.default_rng(3)
     x, parts, values = rng.standard_normal((tokens, 512)), [], []
@@ -72,7 +81,7 @@ def test_parts_of_different_types_with_an_activation(bench, tokens):
     found = np.split(bench.get(out, tokens), np.cumsum([len(matrix) for matrix in values])[:-1], 1)
     hidden = x[:, :256] / (1 + np.exp(-x[:, :256])) * x[:, 256:]
     for part, matrix in zip(found, values, strict=True):
-        assert error(part, hidden @ matrix.T) < 0.1  # the CPU rounds inputs to int8
+        assert error(part, hidden @ matrix.T) < (0.15 if bench.in_int8 else 0.1)  # Inputs are rounded to int8.
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "IQ2_S", "Q8_0", "BF16"])
@@ -88,7 +97,8 @@ def test_deterministic_rows_do_not_depend_on_their_neighbours(bench, name):
     assert found[0] == found[1] == found[2]
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("Q8_0", 1), ("BF16", 1), ("BF16", 4), ("Q8_0", 70)])
+@pytest.mark.parametrize(("name", "tokens"), [("Q8_0", 1), ("BF16", 1), ("BF16", 4), ("Q5_0", 70)])
+@in_every_precision
 def test_a_hyper_connections_mix(bench, name, tokens):
     rng, quant, width = np.random.default_rng(5), QUANTS[name], 44
     (raw, values), normed = random_matrix(quant, 4 * width, 96, rng), rng.standard_normal((tokens, 4 * width))
@@ -128,12 +138,16 @@ def test_a_whole_hyper_connection(bench, tokens, pending, writes):
     assert error(bench.get(inject, tokens), low[:tokens, rank:]) < 2e-3
 
 
-@pytest.mark.parametrize(("tokens", "bucket"), [(3, 4), (19, 32), (150, 2048)])
-def test_experts_with_any_number_of_rows(bench, tokens, bucket):
+@pytest.mark.parametrize(
+    ("name", "tokens", "bucket"), [("IQ2_XS", 3, 4), ("IQ2_XS", 19, 32), ("IQ2_XS", 150, 2048), ("F32", 150, 2048)]
+)
+@in_every_precision
+def test_experts_with_any_number_of_rows(bench, monkeypatch, name, tokens, bucket):
     """Every token takes expert 0 and one of three others."""
-    rng, quant, ops = np.random.default_rng(6), QUANTS["IQ2_XS"], bench.ops(tokens, bucket)
+    rng, quant, ops = np.random.default_rng(6), QUANTS[name], bench.ops(tokens, bucket, shared_bytes=99 << 10)
+    monkeypatch.setattr(bench.device, "backend", replace(bench.device.backend, capabilities=ops.emitter.capabilities))
     raws, values = zip(*(random_matrix(quant, 40, 512, rng) for _ in range(4)), strict=True)
-    x = exact_inputs(tokens, 512, rng)
+    x = exact_inputs(bench, tokens, 512, rng)
     ids = np.stack([np.zeros(tokens, int), rng.integers(1, 4, tokens)], 1)
     out = bench.routed_matmul(ops, x, raws, quant, 40, ids, experts=32, per_token=True)
     bench.run(ops)
@@ -143,7 +157,7 @@ def test_experts_with_any_number_of_rows(bench, tokens, bucket):
 
 def test_a_few_long_rows_for_many_tokens(bench):
     rng, quant = np.random.default_rng(7), QUANTS["BF16"]
-    (raw, values), x = random_matrix(quant, 21, 1344, rng), exact_inputs(40, 1344, rng)
+    (raw, values), x = random_matrix(quant, 21, 1344, rng), exact_inputs(bench, 40, 1344, rng)
     ops = bench.ops(40)
     out = ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 21, 1344),))
     bench.run(ops)
@@ -155,9 +169,10 @@ def test_a_few_long_rows_for_many_tokens(bench):
     ("processors", "tokens", "cols"),
     [(28, 1, 512), (28, 1, 2048), (28, 150, 512), (28, 100, 1024), (4, 3, 6400), (4, 1, 6400), (8, 1, 6400)],
 )
+@in_every_precision
 def test_the_shapes_of_other_cards(bench, processors, tokens, cols, overlapping):
     rng, quant = np.random.default_rng(8), QUANTS["Q5_K"]
-    (raw, values), x = random_matrix(quant, 70, cols, rng), exact_inputs(tokens, cols, rng)
+    (raw, values), x = random_matrix(quant, 70, cols, rng), exact_inputs(bench, tokens, cols, rng)
     ops = bench.ops(tokens, processors=processors, shared_bytes=99 << 10)
     out = ops.new(70)
     weights = (Matrix(bench.put(raw), quant, 70, cols),)
@@ -168,8 +183,9 @@ def test_the_shapes_of_other_cards(bench, processors, tokens, cols, overlapping)
 
 @pytest.mark.parametrize("tokens", [1, 2, 40])
 @pytest.mark.parametrize("col", [0, 13, 63])
+@in_every_precision
 def test_an_input_that_is_not_a_number_is_not_lost(bench, tokens, col):
-    rng, quant = np.random.default_rng(9), QUANTS["Q8_0"]
+    rng, quant = np.random.default_rng(9), QUANTS["Q5_0"]
     weights, x = Matrix(bench.put(random_matrix(quant, 5, 64, rng)[0]), quant, 5, 64), np.ones((tokens, 64))
     x[0, col] = np.nan
     ops = bench.ops(tokens)

@@ -9,10 +9,11 @@ from outcrop.kernels import structs, table
 from outcrop.kernels.memory import Matrix
 from outcrop.kernels.specs import Activation, DeltaNetSpec, DeltaRule
 
-pytestmark = pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
+pytestmark = pytest.mark.parametrize("shared_bench", ["GPU", "GPU in int8"], indirect=True)
 
-Q8_0 = QUANTS["Q8_0"]
+Q5_0 = QUANTS["Q5_0"]
 ROUNDING = 4e-3  # of a row's results, from weights and inputs that are rounded to fp16
+INT8_ROUNDING = 3e-2
 SIZES = (1e5, 1.0, 1e-9, 1e30, 1e-30, 3e-5, 1e9)
 
 
@@ -32,6 +33,10 @@ def silu(x):
     return x * (1 + np.tanh(x / 2)) / 2
 
 
+def rounding(bench):
+    return INT8_ROUNDING if bench.in_int8 else ROUNDING
+
+
 def random_weights(bench, quant, rows, cols, rng):
     raw, values = random_matrix(quant, rows, cols, rng)
     return (Matrix(bench.put(raw), quant, rows, cols),), values.astype(float)
@@ -40,11 +45,11 @@ def random_weights(bench, quant, rows, cols, rng):
 @pytest.mark.parametrize(
     ("name", "tokens", "rows", "cols", "processors"),
     [
-        pytest.param("Q8_0", 7, 21, 288, 1, id="few tokens"),
+        pytest.param("Q5_0", 7, 21, 288, 1, id="few tokens"),
         pytest.param("BF16", 11, 20, 3072, 1, id="inputs staged in turns"),
-        pytest.param("Q8_0", 3, 16, 8192, 4, id="blocks share a row"),
-        pytest.param("Q8_0", 75, 21, 288, 1, id="many tokens"),
-        pytest.param("Q8_0", 40, 16, 2304, 2, id="many tokens, blocks share a row"),
+        pytest.param("Q5_0", 3, 16, 8192, 4, id="blocks share a row"),
+        pytest.param("Q5_0", 75, 21, 288, 1, id="many tokens"),
+        pytest.param("Q5_0", 40, 16, 2304, 2, id="many tokens, blocks share a row"),
     ],
 )
 def test_a_matmul_keeps_rows_of_every_size(bench, name, tokens, rows, cols, processors):
@@ -53,28 +58,28 @@ def test_a_matmul_keeps_rows_of_every_size(bench, name, tokens, rows, cols, proc
     x = rows_of_every_size(tokens, cols, rng)
     out = ops.matmul(bench.rows(x), weights)
     bench.run(ops)
-    assert worst_error(bench.get(out, tokens), x @ values.T) < ROUNDING
+    assert worst_error(bench.get(out, tokens), x @ values.T) < rounding(bench)
 
 
 @pytest.mark.parametrize("size", [1e-7, 65520.0])
 def test_one_row_out_of_range_is_noticed_among_ordinary_ones(bench, size):
     rng, ops = np.random.default_rng(1), bench.ops(5)
-    weights, values = random_weights(bench, Q8_0, 5, 64, rng)
+    weights, values = random_weights(bench, Q5_0, 5, 64, rng)
     x = rng.standard_normal((5, 64))
     x[4] *= size / np.abs(x[4]).max()
     out = ops.matmul(bench.rows(x), weights)
     bench.run(ops)
-    assert worst_error(bench.get(out, 5), x @ values.T) < ROUNDING
+    assert worst_error(bench.get(out, 5), x @ values.T) < rounding(bench)
 
 
 @pytest.mark.parametrize("tokens", [7, 40])
 def test_swiglu_of_values_that_are_each_in_range(bench, tokens):
     rng, ops = np.random.default_rng(2), bench.ops(tokens)
-    weights, values = random_weights(bench, Q8_0, 20, 128, rng)
+    weights, values = random_weights(bench, Q5_0, 20, 128, rng)
     x = rng.standard_normal((tokens, 256)) * np.resize([1e4, 1.0, 1e-4], tokens)[:, None]
     out = ops.matmul(bench.rows(x), weights, activation=Activation.SWIGLU)
     bench.run(ops)
-    assert worst_error(bench.get(out, tokens), (silu(x[:, :128]) * x[:, 128:]) @ values.T) < ROUNDING
+    assert worst_error(bench.get(out, tokens), (silu(x[:, :128]) * x[:, 128:]) @ values.T) < rounding(bench)
 
 
 @pytest.mark.parametrize("per_token", [True, False], ids=["gate_up", "down"])
@@ -82,15 +87,15 @@ def test_swiglu_of_values_that_are_each_in_range(bench, tokens):
 def test_experts_keep_rows_of_every_size(bench, tokens, per_token):
     """Every token takes two of three experts."""
     rng, ops = np.random.default_rng(3), bench.ops(tokens)
-    raws, values = zip(*(random_matrix(Q8_0, 20, 128, rng) for _ in range(3)), strict=True)
+    raws, values = zip(*(random_matrix(Q5_0, 20, 128, rng) for _ in range(3)), strict=True)
     choices = np.stack([rng.permutation(3)[:2] for _ in range(tokens)])
     ids = choices.ravel()
     x = rows_of_every_size(tokens if per_token else len(ids), 128, rng)
-    out = bench.routed_matmul(ops, x, raws, Q8_0, 20, choices, experts=3, per_token=per_token)
+    out = bench.routed_matmul(ops, x, raws, Q5_0, 20, choices, experts=3, per_token=per_token)
     bench.run(ops)
     inputs = x.repeat(2, 0) if per_token else x
     expected = np.stack([values[expert] @ row for expert, row in zip(ids, inputs, strict=True)])
-    assert worst_error(bench.get(out, len(ids)), expected) < ROUNDING
+    assert worst_error(bench.get(out, len(ids)), expected) < rounding(bench)
 
 
 @pytest.mark.parametrize("tokens", [7, 40])
@@ -111,7 +116,7 @@ def test_a_hyper_connections_gates(bench, tokens):
 
 def test_a_deterministic_row_does_not_depend_on_the_size_of_its_neighbours(bench):
     rng = np.random.default_rng(5)
-    weights, _ = random_weights(bench, Q8_0, 16, 1536, rng)
+    weights, _ = random_weights(bench, Q5_0, 16, 1536, rng)
     x = rows_of_every_size(8, 1536, rng)
     x[7] = 1e-3 * rng.standard_normal(1536)  # in range, with values that a scale would round differently
 

@@ -121,7 +121,7 @@ def test_a_kernel_refuses_other_arguments_and_formats():
     [
         (CpuBackend(cpu_capabilities(1)), table.SUM_SPLITS),
         (CudaBackend(cuda_capabilities()), table.CPU_MATMUL),
-        (CudaBackend(cuda_capabilities(architecture=61)), table.GEMM),
+        (CudaBackend(cuda_capabilities(architecture=61)), table.GEMM_FP16),
     ],
 )
 def test_a_kernel_is_not_recorded_for_a_device_that_lacks_what_it_needs(backend, kernel):

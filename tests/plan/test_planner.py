@@ -9,10 +9,12 @@ import pytest
 
 from outcrop.config import Config
 from outcrop.kernels.capabilities import cpu_capabilities, cuda_capabilities
+from outcrop.memory.capacity import kv_resident
 from outcrop.memory.plan.arrange import arrange
 from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.memory.plan.planner import make_plan
 from outcrop.memory.plan.report import as_json, as_table
+from outcrop.memory.plan.thrift import economize
 
 SEEDS = range(240)
 GPU = cuda_capabilities()
@@ -37,9 +39,9 @@ class Model:
         return 4 * MIB + 5 * self.residual * rows
 
     def needs(self, config):
-        context, sequences = config.max_context or 32768, config.parallel
+        context, sequences = config.max_context or 32768, config.parallel or 4
         kv = self.kv_per_token * (context + 64 * (sequences - 1)) // (2 if config.kv == "int8" else 1)
-        far = kv * max(context - config.kv_resident, 0) // context
+        far = kv * max(context - kv_resident(config), 0) // context
         state = self.state_per_slot * (2 * sequences + (config.spec != 0))
         return Needs(
             self.weights, kv - far, state, context, sequences, self.expert_sizes, self.experts, self.top_k,
@@ -174,9 +176,13 @@ def test_the_transit_has_room_for_what_a_layer_lacks():
         needs, transit = plan.needs, plan.transit
         for layer in range(needs.layers):
             absent = needs.frames_of_layer(plan.unbacked, layer) - needs.frames_of_layer(plan.kept_frames, layer)
-            assert transit.frames >= min(absent, plan.buckets[-1].rows * needs.top_k), seed
+            in_rounds = transit.in_parts and not plan.has_vram
+            assert in_rounds or transit.frames >= min(absent, plan.step_rows * needs.top_k), seed
+            assert plan.step_rows >= needs.sequences, seed
             if plan.window and absent > 0:
-                assert (transit.frames - transit.paused) // transit.areas >= absent, seed
+                area = (transit.frames - transit.paused) // transit.areas
+                staged = plan.window.stage_bytes // needs.largest_expert
+                assert area >= absent or (area > 0 and staged >= absent), seed
                 assert transit.paused >= min(absent, needs.sequences * needs.top_k), seed
 
 
@@ -250,8 +256,8 @@ def test_a_budget_that_covers_the_complement_and_the_loan_spares_the_disk(vram):
     ("options", "limit"),
     [
         ({"vram": 8, "prefill": 16384, "resident_budget_gib": 10}, "--vram-budget-gib 8"),
-        ({"prefill": 4096, "resident_budget_gib": 0.5}, "--resident-budget-gib 0.5"),
-        ({"prefill_window": 8192, "resident_budget_gib": 0.5}, "--resident-budget-gib 0.5"),
+        ({"prefill": 4096, "resident_budget_gib": 0.1}, "--resident-budget-gib 0.1"),
+        ({"prefill_window": 8192, "resident_budget_gib": 0.1}, "--resident-budget-gib 0.1"),
         ({"device": "cpu", "ram": 10, "prefill": 32768, "resident_budget_gib": 2}, "the free RAM"),
     ],
 )
@@ -265,10 +271,31 @@ def test_a_budget_is_advised_even_if_ram_cannot_hold_every_expert():
     assert 18 <= warning.advice[0]["resident_budget_gib"] <= 20
 
 
-def test_a_tiny_budget_is_kept_by_tiny_chunks():
-    plan = flash_next(resident_budget_gib=0.2)
-    assert kinds(plan) == {"ssd"} and plan.chunk == 8 and plan.ram_for_experts <= 0.2 * GIB
-    assert plan.disk_bytes_per_prompt == 32768 * 10 * sum(Model.expert_sizes)
+@pytest.mark.parametrize(("device", "passes"), [("cuda", 1), ("cpu", 8)])
+def test_a_budget_below_one_layer_reads_each_expert_once_for_thousands_of_tokens(device, passes):
+    plan = flash_next(device=device, resident_budget_gib=0.2)
+    assert kinds(plan) == {"ssd"} and plan.ram_for_experts <= 0.2 * GIB
+    assert plan.passes == passes and plan.disk_bytes_per_prompt <= passes * 512 * sum(Model.expert_sizes)
+
+
+def economized(vram, **options):
+    config = Config(device="cuda", vram_budget_gib=vram, max_context=65536, **options)
+    hardware = Hardware(GPU, 64 * GIB, 7, int(vram * GIB), 300 * MIB, imagined=True)
+    chosen = economize(Model().needs(config), hardware, config)
+    return (chosen.kv_resident, chosen.parallel, chosen.spec), planned(Model(), hardware, chosen).cache_frames
+
+
+def test_a_small_card_gives_up_resident_kv_slots_and_drafts_before_its_experts():
+    assert economized(16)[0] == (None, None, None)
+    assert economized(11)[0] == (16384, None, None)
+    options, frames = economized(7.5)
+    assert options == (16384, 2, None) and frames > 1000
+    assert economized(6)[0] == (16384, 1, 0)
+
+
+def test_an_option_that_was_given_is_never_given_up():
+    assert economized(7.5, kv_resident=65536, parallel=4, spec=2)[0] == (65536, 4, 2)
+    assert economized(6, mtp="head.gguf")[0] == (16384, 1, None)
 
 
 def test_resident_experts_takes_more_ram_but_never_more_than_a_budget():

@@ -15,6 +15,7 @@ import numpy as np
 from outcrop.api import supervisor
 from outcrop.cache.snapshot import Outline, Snapshot
 from outcrop.chat.bpe import BYTE_OF
+from outcrop.engine.loop import MAX_PROBS
 from outcrop.engine.request import Failed, Finished, Progress, Scored, SlotInfo, Timings, Token
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 
@@ -98,6 +99,7 @@ class ScriptedLoop:
         type(self).latest = self
         self.config = config
         self.context = config.max_context or 512
+        self.slot_count = config.parallel or 4
         self.vocab_size = len(file.metadata["tokenizer.ggml.tokens"])
         self.runs = []
         self.failure = None
@@ -111,6 +113,8 @@ class ScriptedLoop:
             raise RequestError("The prompt is empty.")
         if not all(0 <= token < self.vocab_size for token in [*request.prompt, *request.sampling.logit_bias]):
             raise RequestError("A token is outside the vocabulary.")
+        if request.n_probs > MAX_PROBS:
+            raise RequestError("n_probs is too large.")
         if len(request.prompt) >= self.context:
             raise ContextOverflowError(len(request.prompt), self.context)
 

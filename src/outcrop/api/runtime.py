@@ -112,6 +112,7 @@ class Runtime:
             failure=self.supervisor.failure,
             summary=loop.summary,
             context=loop.context,
+            slots=loop.slot_count,
             vocab_size=loop.vocab_size,
         )
 

@@ -16,6 +16,7 @@ class Status:
     failure: OutcropError | None  # This is why the engine has stopped for good, if it has.
     summary: str  # One line for people names the device, the threads and the context.
     context: int  # One sequence may have this many tokens.
+    slots: int  # This many sequences run at once.
     vocab_size: int
 
 

@@ -10,7 +10,7 @@ FIRST_PREFILL_ROWS = 128  # A turn has this many rows until one has been timed.
 MIN_PREFILL_ROWS = 16
 LONE_PREFILL_ROWS = 4096  # If nothing is decoding, a step may take this many rows however slow it is.
 WINDOW_ROWS_PER_EXPERT = 64  # With this many rows for each expert on average, nearly every expert is used.
-DECODE_SHARE = 0.9  # Decoding gets this many seconds for each that prompts take, so they keep over half their speed.
+DECODE_SHARE = 1.0  # Decoding gets this many seconds for each that prompts take, so they keep over half their speed.
 MAX_DECODE_DEBT_SECONDS = 0.05  # What decoding takes beyond its share counts against it up to here.
 # A window is cut short only if that saves so many seconds, and this share of the time to bring its experts.
 MIN_SAVING_SECONDS = 0.05
@@ -22,7 +22,10 @@ def wants_window(sequence: Sequence, limits: Limits) -> bool:
     pending = sequence.pending
     if not limits.window_tokens or sequence.scoring or pending <= 1:
         return False
-    return pending > limits.chunk or pending * limits.experts_per_token >= WINDOW_ROWS_PER_EXPERT * limits.experts
+    uses = pending * limits.experts_per_token
+    if uses < limits.experts:  # Even steps of one row would bring fewer experts than a window does.
+        return False
+    return pending > limits.chunk or uses >= WINDOW_ROWS_PER_EXPERT * limits.experts
 
 
 def window_length(wanted: int, arrived: int, seconds_to_come: float, costs: WindowCosts) -> int:

@@ -58,6 +58,7 @@ class EngineLoop:
         self.runner = runner
         self.cache = cache
         self.context = loaded.limits.context
+        self.slot_count = len(cache.slots)
         self.vocab_size = loaded.limits.vocabulary
         self.on_gpu = loaded.limits.on_gpu
         self.summary = loaded.summary

@@ -61,11 +61,13 @@ class CpuLane:
             announcement = structs.AwaitExperts(mailbox=self.mailbox, lanes=None, timeout_ns=0)
             emitter.emit(table.ANNOUNCE_READS, announcement, (1,))
         with ops.scope():
-            hidden = lists.gate_up(ops, layer, self.x)
+            gate_up, down = lists.matmuls(ops, layer, self.x)
+            emitter.matmul(gate_up)
+            emitter.matmul(down)
             args = structs.Combine(
                 size=ops.size,
                 weights=lists.weights,
-                y=lists.down(ops, layer, hidden),
+                y=down.out,
                 out=self.out,
                 cols=self.out.cols,
                 top_k=layer.top_k,

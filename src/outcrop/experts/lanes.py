@@ -46,23 +46,33 @@ class Lanes:
         """
         ops = self.ops
         lists = WorkLists(ops.emitter.buffers, layer, ops.emitter.rows, ops.emitter.job_tokens)
-        dispatch = self._dispatch(layer, router, x, logits, lists)
+        first_round, *later_rounds = self._rounds(layer)
+        dispatch = self._dispatch(layer, router, x, logits, lists, first_round)
         shared_hidden = None
         if shared:
             shared_hidden = self._overlapping_matmul(x, shared.gate_up, Activation.NONE)
         self._bring_experts(layer, lists, dispatch)
-        hidden = lists.gate_up(ops, layer, x)
+        gate_up, down = lists.matmuls(ops, layer, x)
+        ops.emitter.matmul(gate_up)
         shared_out = None
         if shared and shared_hidden:
             shared_out = self._overlapping_matmul(shared_hidden, shared.down, Activation.SWIGLU)
-        outputs = lists.down(ops, layer, hidden)
+        ops.emitter.matmul(down)
+        for experts in later_rounds:
+            again = dispatch.clone()
+            again.first_expert = experts.start
+            again.end_expert = experts.stop
+            ops.emitter.dispatch(again)
+            self._bring_experts(layer, lists, again)
+            ops.emitter.matmul(gate_up)
+            ops.emitter.matmul(down)
         if self._has_stage:
             keep_count = dispatch.moves + VALUE_BYTES
             ops.emitter.move(keep_count, dispatch.keeps, teams_per_copy=16, at_once=16)
         args = structs.Combine(
             size=ops.size,
             weights=lists.weights,
-            y=outputs,
+            y=down.out,
             shared=shared_out,
             shared_gate=shared.gate if shared else None,
             cpu_out=self._cpu.out if self._cpu else None,
@@ -75,6 +85,14 @@ class Lanes:
             top_k=router.top_k,
         )
         ops.emitter.combine(args)
+
+    def _rounds(self, layer: Experts) -> list[range]:
+        """The experts that are computed together: all, unless the CPU's RAM cannot hold those that a step may use."""
+        if self.runtime and self._cpu is None and self.runtime.tiers.plan.transit.in_parts:
+            room = self.runtime.tiers.plan.transit_bytes // layer.nbytes
+            if room < self.ops.emitter.rows * layer.top_k:
+                return [range(first, min(first + room, layer.count)) for first in range(0, layer.count, room)]
+        return [range(layer.count)]
 
     @property
     def _cpu(self) -> CpuLane | None:
@@ -100,7 +118,7 @@ class Lanes:
         return out
 
     def _dispatch(
-        self, layer: Experts, router: RouterSpec, x: Array, logits: Array, lists: WorkLists
+        self, layer: Experts, router: RouterSpec, x: Array, logits: Array, lists: WorkLists, experts: range
     ) -> structs.Dispatch:
         """Records the choice of experts, and the kernel that shares them among the lanes."""
         emitter = self.ops.emitter
@@ -121,6 +139,8 @@ class Lanes:
             x=x,
             cols=x.cols,
             local=lists.routes,
+            first_expert=experts.start,
+            end_expert=experts.stop,
             short_step=emitter.short_step,
             job_tokens=emitter.job_tokens,
             cache_state=self.cache_state,

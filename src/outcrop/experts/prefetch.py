@@ -1,13 +1,14 @@
 """Brings a whole layer's missing experts for a window: from the disk to RAM, and from RAM to a stage in VRAM."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.experts.disk import Disk, Read
+from outcrop.errors import OutcropError
+from outcrop.experts.disk import Disk, Read, Reads
 from outcrop.experts.tiers import NOWHERE, Places, Tiers
 from outcrop.memory.layout import Experts
 from outcrop.memory.plan.plan import WindowPlan
@@ -45,9 +46,11 @@ class Prefetcher:
         on_disk = missing[ram_frames[missing] == NOWHERE].tolist()
         in_ram = missing[ram_frames[missing] != NOWHERE].tolist()
 
-        transit = self._transit_address(layer, len(on_disk))
-        reads = [Read(transit + index * layer.nbytes, expert) for index, expert in enumerate(on_disk)]
+        transit, transit_frames = self._transit_area(layer)
+        reads = [Read(transit + index % transit_frames * layer.nbytes, expert) for index, expert in enumerate(on_disk)]
         stage_room = self.window.stage_bytes // layer.nbytes if self.tiers.cached(layer) else 0
+        if len(reads) > max(transit_frames, stage_room):
+            raise OutcropError("RAM has no room for one layer's experts. Raise --resident-budget-gib.")
         staged = [*on_disk, *in_ram][:stage_room]
         addresses = np.zeros(layer.count, np.int64)
         addresses[on_disk] = [-read.target for read in reads]
@@ -58,25 +61,30 @@ class Prefetcher:
             targets = ((int(addresses[expert]), source) for source, expert in sources)
             self._send([_Copy(target, source, layer.nbytes) for target, source in targets if target > 0])
 
-        arriving = self.disk.in_parallel(partial(self.disk.read, layer, ahead=True), reads)
+        def start_batch(first: int) -> Iterator[Reads]:
+            batch = reads[first : first + transit_frames]
+            return self.disk.in_parallel(partial(self.disk.read, layer, ahead=True), batch)
+
+        arriving = start_batch(0)
         with self.trace.span("PCIe", f"layer {layer.index}", experts=len(staged)):
             send((self.tiers.ram_address(layer, int(ram_frames[expert])), expert) for expert in staged[len(on_disk) :])
-            if reads:
-                with self.trace.span("disk", f"layer {layer.index}", experts=len(reads)):
+            for first in range(0, len(reads), transit_frames):
+                with self.trace.span("disk", f"layer {layer.index}", experts=min(transit_frames, len(reads) - first)):
+                    if first:
+                        self.tiers.device.wait_for_sends()  # This batch overwrites the last one.
+                        arriving = start_batch(first)
                     for arrived in arriving:
                         send(arrived)
             self.tiers.device.wait_for_sends()
         return Delivery(addresses, len(staged) * layer.nbytes, len(reads) * layer.nbytes)
 
-    def _transit_address(self, layer: Experts, experts: int) -> int:
-        """The start of the RAM for this layer's experts from the disk. The layers take the areas in turn."""
+    def _transit_area(self, layer: Experts) -> tuple[int, int]:
+        """The address and the frames of the RAM for this layer's experts from the disk. Layers take areas in turn."""
         plan = self.tiers.plan
         areas = max(plan.transit.areas, 1)
         area_frames = (plan.transit.frames - plan.transit.paused) // areas
-        if experts > area_frames:
-            raise AssertionError(f"{experts} experts are on the disk, and the plan has room for {area_frames}")
         first_frame = plan.transit.paused + layer.index % areas * area_frames
-        return self.tiers.transit + first_frame * plan.needs.largest_expert
+        return self.tiers.transit + first_frame * plan.needs.largest_expert, max(area_frames, 1)
 
     def _stage_address(self, layer: Experts) -> int:
         """The layers take the stages in turn."""

@@ -27,15 +27,11 @@ class WorkLists:
     def routes(self) -> structs.Routes:
         return structs.Routes(sizes=self._counts, jobs=self._jobs, order=self._order, weights=self.weights)
 
-    def gate_up(self, ops: Ops, layer: Experts, x: Array) -> Array:
-        """Multiplies each listed pair's token by its expert's gate and up. The result has a row for each pair."""
+    def matmuls(self, ops: Ops, layer: Experts, x: Array) -> tuple[Matmul, Matmul]:
+        """The products of the listed pairs with their experts' gate and up, and then down. Each has a row per pair."""
         hidden = ops.emitter.new(sum(matrix.rows for matrix in layer.gate_up), layer.top_k)
-        routing = Routing(self.routes, layer.count, layer.top_k, input_per_token=True)
-        ops.emitter.matmul(Matmul(ops.size, x, layer.gate_up, hidden, routing=routing))
-        return hidden
-
-    def down(self, ops: Ops, layer: Experts, hidden: Array) -> Array:
         outputs = ops.emitter.new(sum(matrix.rows for matrix in layer.down), layer.top_k)
-        routing = Routing(self.routes, layer.count, layer.top_k, input_per_token=False)
-        ops.emitter.matmul(Matmul(ops.size, hidden, layer.down, outputs, Activation.SWIGLU, routing=routing))
-        return outputs
+        by_token = Routing(self.routes, layer.count, layer.top_k, input_per_token=True)
+        by_pair = Routing(self.routes, layer.count, layer.top_k, input_per_token=False)
+        gate_up = Matmul(ops.size, x, layer.gate_up, hidden, routing=by_token)
+        return gate_up, Matmul(ops.size, hidden, layer.down, outputs, Activation.SWIGLU, routing=by_pair)

@@ -11,6 +11,7 @@ class Capabilities:
     warp_size: int = 1  # Threads that run in lockstep.
     shared_bytes: int = 0  # The most shared memory that a GPU gives one thread block.
     matrix_cores: bool = False
+    prefers_int8: bool = False  # Its matrix cores run Outcrop's matmuls faster in int8 than in fp16.
     overlaps_launches: bool = False  # A kernel can start while the one before it is ending.
     pins_ram: bool = True  # Kernels can reach RAM that the process already holds, at its own address.
 
@@ -30,6 +31,7 @@ def cuda_capabilities(
         warp_size=32,
         shared_bytes=shared_bytes,
         matrix_cores=architecture >= 75,
+        prefers_int8=architecture != 90,  # Hopper alone has warp-group matmuls, which serve fp16.
         overlaps_launches=architecture >= 90,
         pins_ram=pins_ram,
     )

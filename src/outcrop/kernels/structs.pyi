@@ -373,6 +373,8 @@ class Dispatch(_Struct):
     moves: _Pointer
     reads: _Pointer
     read_count: _Pointer
+    first_expert: int
+    end_expert: int
     short_step: int
     job_tokens: int
     cols: int

@@ -86,6 +86,7 @@ class Launch:
 
 _WEIGHTS = tuple(QUANTS)
 _FLOATS = ("F32", "F16", "BF16")
+_COARSE = tuple(name for name in _WEIGHTS if name not in (*_FLOATS, "Q8_0"))  # These have fewer than 8 bits.
 _KV = ("F16", "F32", "Q8_0")
 _HALF_KV = ("F16", "Q8_0")  # These are read as halves.
 _INDEX = ("F16", "F32")
@@ -113,8 +114,10 @@ CPU_PACK_INPUTS = Kernel("pack_inputs", structs.Matmul, Requires.HOST, _WEIGHTS)
 CPU_MATMUL = Kernel("matmul", structs.Matmul, Requires.HOST, _WEIGHTS)
 GEMV = Kernel("gemv", structs.Matmul, Requires.WARPS, _WEIGHTS, waits_itself=True, resident_blocks=4)
 GEMM_SMALL = Kernel("gemm_small", structs.Matmul, Requires.MATRIX_CORES, _WEIGHTS, waits_itself=True, resident_blocks=3)
-GEMM = Kernel("gemm", structs.Matmul, Requires.MATRIX_CORES, _WEIGHTS, resident_blocks=2)
-PACK_INPUTS = Kernel("pack_inputs", structs.Matmul, Requires.WARPS)
+GEMM_FP16 = Kernel("gemm_fp16", structs.Matmul, Requires.MATRIX_CORES, _WEIGHTS, resident_blocks=2)
+GEMM_INT8 = Kernel("gemm_int8", structs.Matmul, Requires.MATRIX_CORES, _COARSE, resident_blocks=2)
+PACK_FP16_INPUTS = Kernel("pack_fp16_inputs", structs.Matmul, Requires.WARPS)
+PACK_INT8_INPUTS = Kernel("pack_int8_inputs", structs.Matmul, Requires.WARPS)
 SUM_SPLITS = Kernel("sum_splits", structs.Matmul, Requires.WARPS)
 MATMUL_EXACT = Kernel("matmul_exact", structs.Matmul, Requires.WARPS, _FLOATS, resident_blocks=2)
 

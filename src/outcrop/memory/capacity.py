@@ -9,6 +9,8 @@ from outcrop.kernels.memory import ceil_div
 from outcrop.memory.settings import Settings
 
 DEFAULT_POOL_TOKENS = 32768
+DEFAULT_SEQUENCES = 4
+DEFAULT_KV_RESIDENT = 65536
 MAX_CONTEXT = 1 << 30
 MAX_MTP_ROWS = 4
 CHECKPOINTS_IN_FLIGHT = 2
@@ -16,6 +18,10 @@ CHECKPOINTS_IN_FLIGHT = 2
 # The longest drafts under --spec auto. With recurrent state they are shorter, since each token needs a state buffer.
 MAX_DRAFT = 28
 MAX_RECURRENT_DRAFT = 4
+
+
+def kv_resident(config: Config) -> int:
+    return DEFAULT_KV_RESIDENT if config.kv_resident is None else config.kv_resident
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,12 @@ class Capacity:
         else:
             pool_tokens = config.max_context or context_length
         mirror_pages = 0
-        if config.kv_resident < pool_tokens:
-            mirror_pages = max(ceil_div(config.kv_resident, PAGE), 1)
+        if kv_resident(config) < pool_tokens:
+            mirror_pages = max(ceil_div(kv_resident(config), PAGE), 1)
         return cls(
             pool_tokens=pool_tokens,
             trained_tokens=_trained_tokens(settings, context_length),
-            sequences=config.parallel,
+            sequences=config.parallel or DEFAULT_SEQUENCES,
             mirror_pages=mirror_pages,
             keeps_checkpoints=bool(config.prompt_cache),
             asked_draft=config.spec,

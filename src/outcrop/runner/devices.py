@@ -15,7 +15,7 @@ from outcrop.kernels.device import Device, Vram
 from outcrop.memory.plan.needs import GIB, MIB, Hardware
 from outcrop.memory.plan.plan import Plan
 from outcrop.memory.plan.planner import make_plan
-from outcrop.runner.recorder import Recorder, declare
+from outcrop.runner.recorder import declare, fitted_recorder
 
 log = logging.getLogger("outcrop")
 IMAGINED_DRIVER_BYTES = 300 * MIB
@@ -61,7 +61,8 @@ def plan_only(file: ModelFile, config: Config) -> Plan:
     """The plan that an engine would follow now. Given a budget, `cuda` need not be there."""
     declared = declare(file, config)
     backend, hardware = _look_at_machine(config)
-    return make_plan(Recorder(declared, backend, hardware.threads).needs(), hardware, config)
+    recorder = fitted_recorder(declared, backend, hardware)
+    return make_plan(recorder.needs, hardware, recorder.config)
 
 
 def _look_at_machine(config: Config) -> tuple[Backend, Hardware]:

@@ -26,7 +26,7 @@ from outcrop.memory.plan.report import as_table
 from outcrop.runner.audit import Audit
 from outcrop.runner.devices import open_gpu, pool_threads, survey
 from outcrop.runner.loaded import LayerProgram, LoadedModel, Program
-from outcrop.runner.recorder import Recorder, Recording, declare
+from outcrop.runner.recorder import Recorder, Recording, declare, fitted_recorder
 from outcrop.runner.step_buffers import StepBuffers
 from outcrop.runner.work import Limits
 from outcrop.system import user_path
@@ -45,7 +45,6 @@ def load(
     By default a step can sample one token for each sequence and each draft token. `step_samples` sets another number.
     """
     declared = declare(file, config)
-    layout = declared.layout
     with ExitStack() as resources:
         trace = Trace(user_path(config.trace) if config.trace else None)
         resources.callback(trace.close)
@@ -54,12 +53,13 @@ def load(
             resources.callback(gpu.close)
         pool = Pool(pool_threads(config, beside_gpu=gpu is not None), best_instructions(config.cpu_instructions))
         resources.callback(pool.close)  # It must close before the GPU, whose shared RAM holds the mailbox.
-        disk = Disk(layout, pool)
-        resources.callback(disk.close)
         device = gpu or pool
 
         hardware = survey(device.capabilities, device.memory(), pool.threads)
-        recorder = Recorder(declared, device.backend, pool.threads, step_samples)
+        recorder = fitted_recorder(declared, device.backend, hardware, step_samples)
+        layout = recorder.layout
+        disk = Disk(layout, pool)
+        resources.callback(disk.close)
         plan, arena = _allocate(recorder, hardware, device)
         _log_plan(plan, config)
 
@@ -83,7 +83,7 @@ def load(
                 loans = Loans(tiers, trace, pulls_misses=config.pcie_frac != 0)
             tiers.fill(disk, profile.load(file, tiers.shape), count_bytes)
 
-        steps, layers, mtp_head = _record(recorder, plan, arena, step_buffers, experts, device)
+        steps, layers, drafts = _record(recorder, plan, arena, step_buffers, experts, device)
         if experts and experts.cpu:
             pool.serve(experts.cpu.mailbox.address, experts.cpu.programs)
 
@@ -104,14 +104,14 @@ def load(
             loans=loans,
             steps=steps,
             layers=layers,
-            mtp_head=mtp_head,
+            drafts=drafts,
             resources=resources.pop_all(),
         )
 
 
 def _allocate(recorder: Recorder, hardware: Hardware, device: Device) -> tuple[Plan, int]:
     """Returns the plan and the address of its arena. If the GPU refuses the arena, it plans again for less VRAM."""
-    needs = recorder.needs()
+    needs = recorder.needs
     first_plan = make_plan(needs, hardware, recorder.config)
     plan = first_plan
     try:
@@ -172,7 +172,7 @@ def _byte_counter(layout: Layout, plan: Plan, progress: ReportProgress | None) -
 
 def _record(
     recorder: Recorder, plan: Plan, arena: int, step_buffers: StepBuffers, experts: ExpertRuntime | None, device: Device
-) -> tuple[list[Program], list[LayerProgram], Program | None]:
+) -> tuple[list[Program], list[LayerProgram], list[Program]]:
     """Returns the programs of the buckets, of a window's layers, and of the MTP head."""
 
     def scratch(bucket: Bucket) -> Region:
@@ -187,18 +187,18 @@ def _record(
     window_layers = len(recorder.model.layers) if plan.window else 0
     for layer in range(window_layers):
         recordings.append(recorder.record_window_layer(layer, largest.rows, scratch(largest), step_buffers, experts))
-    if recorder.model.draft_head:
-        recordings.append(recorder.record_draft(scratch(plan.buckets[0]), step_buffers, experts))
+    for rows in recorder.draft_rows:
+        recordings.append(recorder.record_draft(rows, scratch(plan.buckets[0]), step_buffers, experts))
 
     # One call prepares them all, so that a GPU compiles their kernels in parallel.
     prepared = device.prepare([recording.launches for recording in recordings])
     programs = [Program(*pair) for pair in zip(prepared, recordings, strict=True)]
 
-    mtp_head = programs.pop() if recorder.model.draft_head else None
     steps = programs[: len(plan.buckets)]
+    first_draft = len(steps) + window_layers
     experts_of = {_layer_number(each): each for each in recorder.layout.experts}
-    layers = [LayerProgram(program, experts_of.get(layer)) for layer, program in enumerate(programs[len(steps) :])]
-    return steps, layers, mtp_head
+    layers = [LayerProgram(programs[len(steps) + layer], experts_of.get(layer)) for layer in range(window_layers)]
+    return steps, layers, programs[first_draft:]
 
 
 def _layer_number(experts: Experts) -> int:
@@ -209,13 +209,13 @@ def _layer_number(experts: Experts) -> int:
 
 def _limits(recorder: Recorder, plan: Plan) -> Limits:
     layout = recorder.layout
-    step_rows = plan.buckets[-1].rows
+    step_rows = plan.step_rows
     return Limits(
         context=layout.capacity.sequence_tokens,
         vocabulary=recorder.model.vocabulary,
         step_rows=step_rows,
         step_samples=recorder.samples,
-        chunk=plan.chunk,
+        chunk=min(plan.chunk, step_rows),
         window_tokens=plan.window_tokens,
         experts=plan.needs.experts,
         experts_per_token=plan.needs.top_k,

@@ -59,7 +59,7 @@ class LoadedModel:
     loans: Loans | None  # None unless a GPU caches experts
     steps: list[Program]  # one for each of the plan's buckets
     layers: list[LayerProgram]  # empty if the plan has no windows
-    mtp_head: Program | None
+    drafts: list[Program]  # the MTP head for one sequence, and then for several; empty if there is no head
     resources: ExitStack
 
     @property

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from outcrop.config import Config
 from outcrop.errors import ModelError
@@ -15,7 +15,8 @@ from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout, Table
-from outcrop.memory.plan.needs import Needs
+from outcrop.memory.plan.needs import Hardware, Needs
+from outcrop.memory.plan.thrift import economize
 from outcrop.models import registry
 from outcrop.models.registry import Model
 from outcrop.models.step import Step
@@ -72,7 +73,7 @@ class Recorder:
         self.config = declared.config
         self.layout = declared.layout
         self.model = declared.model
-        self.samples = samples or self.config.parallel + max(self.layout.max_draft, MIN_SPARE_SAMPLES)
+        self.samples = samples or self.layout.capacity.sequences + max(self.layout.max_draft, MIN_SPARE_SAMPLES)
         self._backend = backend
         self._pool_threads = pool_threads
 
@@ -118,10 +119,17 @@ class Recorder:
             ops.emitter.move(uploaded.one, uploaded.park, teams_per_copy=teams, at_once=1)
         return self._finish(step, buffers, x, logits)
 
-    def record_draft(self, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None) -> Recording:
+    @property
+    def draft_rows(self) -> list[int]:
+        """The sizes for which the draft head is recorded. One sequence alone has faster kernels than several."""
+        return sorted({1, self.layout.capacity.mtp_rows}) if self.model.draft_head else []
+
+    def record_draft(
+        self, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None
+    ) -> Recording:
         """One token of the draft head for each sequence, with its probability."""
         assert self.model.draft_head, "This model has no draft head."
-        uploaded = self._upload(self.layout.capacity.mtp_rows, scratch, buffers)
+        uploaded = self._upload(rows, scratch, buffers)
         step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts), buffers.rows_of)
         logits = self.model.draft_head.draft(step)
         step.ops.sample(logits, buffers.for_sampling(with_probabilities=True))
@@ -146,19 +154,22 @@ class Recorder:
             emitter.copy(experts.tiers.lane_totals, buffers.lanes, structs.Lanes.dtype.itemsize)
         return Recording(emitter.launches, step.used_tables, residual, logits)
 
+    @cached_property
     def needs(self) -> Needs:
         buffers = self.step_buffers(1)
         launches = len(self.record_step(1, Region(), buffers, None).launches)
         row_caches = sum(cache_bytes(self.layout, table) for table in self.layout.tables)
-        draft_scratch = Region()
-        if self.model.draft_head:
-            self.record_draft(draft_scratch, buffers, None)
+        draft_bytes = 0
+        for rows in self.draft_rows:
+            draft_scratch = Region()
+            self.record_draft(rows, draft_scratch, buffers, None)
+            draft_bytes = max(draft_bytes, draft_scratch.size)
 
         @cache
         def scratch_bytes(rows: int) -> int:
             scratch = Region()
             self.record_step(rows, scratch, buffers, None)
-            return max(scratch.size, draft_scratch.size)
+            return max(scratch.size, draft_bytes)
 
         @cache
         def host_bytes(rows: int) -> int:
@@ -192,3 +203,12 @@ class Recorder:
             )
 
         return needs_of(self.layout, self.model)
+
+
+def fitted_recorder(declared: Declared, backend: Backend, hardware: Hardware, samples: int | None = None) -> Recorder:
+    """A recorder for the model as it is to be loaded, which on a small card may be with thriftier options."""
+    recorder = Recorder(declared, backend, hardware.threads, samples)
+    config = economize(recorder.needs, hardware, declared.config)
+    if config == declared.config:
+        return recorder
+    return Recorder(declare(declared.layout.file, config), backend, hardware.threads, samples)

@@ -91,8 +91,9 @@ class Runner:
         return result
 
     def _run_draft_step(self, step: DraftStep) -> Result:
-        assert self._loaded.mtp_head, "This model has no MTP head."
-        self._launcher.start(self._loaded.mtp_head, step.items, "draft", self._freeze_for_window())
+        drafts = self._loaded.drafts
+        program = drafts[0] if len(step.items) == 1 else drafts[-1]
+        self._launcher.start(program, step.items, "draft", self._freeze_for_window())
         result = self._launcher.finish()
         result.confidences = self._loaded.step_buffers.confidences(len(result.tokens))
         return result

@@ -72,7 +72,7 @@ class Service:
         return self._accounts[scope]
 
     def check_room(self, count: int) -> None:
-        room = self.ready().config.parallel + self.options.max_queue
+        room = self.ready().status().slots + self.options.max_queue
         if count > room:
             raise RequestError(f"{count} answers are more than the {room} that may run or wait. Raise --max-queue.")
         if len(self.tasks) + count > room:

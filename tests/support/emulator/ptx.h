@@ -258,6 +258,27 @@ FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     }
 }
 
+FN void mma_k8(float (&c)[4], u32 a0, u32 a1, u32 b) { mma(c, a0, a1, 0, 0, b, 0); }
+
+FN void mma_bytes(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    struct Parts {
+        u32 a[4], b[2];
+    };
+    auto of = offer(Parts{{a0, a1, a2, a3}, {b0, b1}});
+    auto widened = [](u32 low, u32 high) { return _mm_cvtepi8_epi16(_mm_setr_epi32(low, high, 0, 0)); };
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        __v4si sum = {};
+        for (int k = 0; k < 4; k++) {
+            Parts row = of(4 * g + k), column = of(4 * (2 * t + i % 2) + k);
+            sum += (__v4si)_mm_madd_epi16(widened(row.a[i / 2], row.a[i / 2 + 2]), widened(column.b[0], column.b[1]));
+        }
+        c[i] += sum[0] + sum[1] + sum[2] + sum[3];
+    }
+}
+
+FN void mma_bytes(int (&c)[4], u32 a0, u32 a1, u32 b) { mma_bytes(c, a0, a1, 0, 0, b, 0); }
+
 FN int dp4a(u32 codes, u32 inputs, int sum) {
     for (int i = 0; i < 32; i += 8) sum += (u8)(codes >> i) * (signed char)(inputs >> i);
     return sum;

@@ -100,9 +100,6 @@ def enforceable(schema: Json, *, strict: bool, bounded: bool = True) -> tuple[Sc
         others = node.pop("unevaluatedProperties", False)  # Objects are closed anyway.
         if others is not False:
             node.setdefault("additionalProperties", others)
-        if not strict and not bounded:
-            for name in node.keys() & BOUNDS:
-                del node[name]
         if "format" in node and node["format"] not in FORMATS:
             dropped.add(f"format {node.pop('format')!r:.40}")
         if strict:
@@ -112,5 +109,8 @@ def enforceable(schema: Json, *, strict: bool, bounded: bool = True) -> tuple[Sc
             del node[name]
         if "pattern" in node and not _compiles(node["pattern"]):
             dropped.add(f"pattern {node.pop('pattern')!r:.40}")
+        if not bounded:
+            for name in node.keys() & BOUNDS:
+                del node[name]
     _close_objects(root)
     return root, dropped

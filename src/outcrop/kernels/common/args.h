@@ -286,8 +286,8 @@ struct Matmul {
     const u8* codebooks;
     View x, y;
     View mix;      // If it is set, this is a hyper-connection's last matmul, and y is the HyperMix of its results.
-    void* packed;  // x after the activation, as pack_inputs leaves it.
-    float* input_scales;  // For gemm: the power of two by which each row of `packed` was divided.
+    void* packed;  // x after the activation, as it was packed.
+    float* input_scales;  // For gemm_fp16: the power of two by which each row of `packed` was divided.
     float* partial;       // For gemm_small: [token, split, row], if several blocks share a row's columns.
     int* arrivals;        // Counts those blocks as they end, and returns to 0.
     int rows, cols;
@@ -382,11 +382,13 @@ struct Dispatch {
     int* moves;           // The lengths of those two lists.
     Read* reads;
     int* read_count;
+    int first_expert, end_expert;  // It sees only the pairs of these. Other dispatches of the layer take the rest.
     int short_step;
     int job_tokens;  // The most tokens in one local job.
     int cols;
     int program;       // What the CPU lane runs for this layer.
     float pull_share;  // The share of the misses to pull. If it is negative, the lanes' costs decide.
+    FN bool takes(int expert) const { return first_expert <= expert && expert < end_expert; }
     FN bool has_cpu_lane() const { return mailbox; }
     FN bool has_fixed_share() const { return pull_share >= 0; }
 };

@@ -154,6 +154,7 @@ struct Dispatcher {
     FN void count_uses(int pairs) {
         EACH(pair, pairs) {
             int e = a.route.ids[pair];
+            if (!a.takes(e)) continue;
             atomic_add(uses + e, 1);
             if (a.short_step) continue;
             int age = rows - 1 - pair / a.route.top_k;
@@ -167,6 +168,7 @@ struct Dispatcher {
         float fade = exp2f(-rows / HALF_LIFE);
         float heat_per_use = (1 - fade) / (rows * (1 - exp2f(-1 / HALF_LIFE)));
         FEW(e, experts) {
+            if (!a.takes(e)) continue;
             float gain = a.short_step ? uses[e] * heat_per_use : (float)next_pair[e] / HEAT_UNIT;
             tiers.heat[e] = heat[e] = heat[e] * fade + gain;
             if (!uses[e] || frame[e] >= 0) continue;
@@ -347,6 +349,7 @@ struct Dispatcher {
     FN void list_pairs(int pairs) {
         FEW(pair, pairs) {
             int e = a.route.ids[pair];
+            if (!a.takes(e)) continue;
             (on_cpu[e] ? a.cpu : a.local).order[atomic_add(next_pair + e, 1)] = pair;
             if (on_cpu[e]) a.local.weights[pair] = with_other_device(a.local.weights[pair]);
         }

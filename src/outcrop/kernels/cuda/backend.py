@@ -35,7 +35,7 @@ class CudaEmitter(Emitter):
     def job_tokens(self) -> int:
         if self.short_step or self.deterministic:
             return SMALL_JOB_TOKENS
-        if self.rows >= 2048 and self.capabilities.shared_bytes >= 128 << 10:
+        if self.rows >= 2048 and self.capabilities.shared_bytes >= 99 << 10:
             return 128
         return 64
 

@@ -26,22 +26,6 @@ struct InputGroup {
     // Which of the weights' scales word i meets.
     static FN int scale_of(int i) { return i * F::GROUP_SCALES / 8; }
 
-    // Eight neighbouring lanes hold one group, four inputs each. This is the largest magnitude among them.
-    static FN float group_peak(float4 x) {
-        // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
-        auto magnitude = [](float value) { return float_to_bits(value) & ~SIGN_BIT; };
-        u32 largest = max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w)));
-        return max(1e-30f, bits_to_float(warp_reduce<8>(largest, Max{})));
-    }
-
-    // Four inputs times `inverse`, as signed bytes.
-    static FN u32 quantize(float4 x, float inverse) {
-        // Adding 1.5 * 2^23 rounds a float to an integer, which is then in its lowest bits.
-        auto rounded = [&](float value) { return float_to_bits(fmaf(value, inverse, 0x1.8p23f)); };
-        auto two_bytes = [&](float low, float high) { return byte_perm(rounded(low), rounded(high), 0x40); };
-        return byte_perm(two_bytes(x.x, x.y), two_bytes(x.z, x.w), 0x5410);
-    }
-
     FN InputGroup(const Matmul& a, const float* row, int g, u8* staged) {
         constexpr int IN_FLIGHT = 4;
         float* scales = (float*)(staged + a.cols);
@@ -56,10 +40,10 @@ struct InputGroup {
             UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
                 int i = first + j * team_size();
                 if (i - lane() >= fours) break;
-                float peak = group_peak(x[j]);
+                float peak = shared_peak<8>(peak_bits(x[j]));  // Eight lanes hold one group.
                 float inverse = __fdividef(127, peak);
                 if (i >= fours) continue;
-                ((u32*)staged)[i] = quantize(x[j], inverse);
+                ((u32*)staged)[i] = as_bytes(x[j], inverse);
                 if (i % 8 == 0) scales[i / 8] = peak * (1.0f / 127);
             }
         }

@@ -29,6 +29,8 @@ namespace outcrop {
 #include "tiles.h"
 #include "gemm_small.h"
 #include "gemm.h"
+#include "gemm_fp16.h"
+#include "gemm_int8.h"
 #include "hyper.h"
 #include "attention.h"
 #include "flash_attention.h"

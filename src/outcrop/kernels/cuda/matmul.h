@@ -114,6 +114,30 @@ FN float4 activated(float gain, float4 x, float4 up) {
             fast_silu(gain * x.w) * up.w};
 }
 
+// ---- Rounding inputs to int8
+
+// Adding this rounds a float to an integer, which is then in its lowest bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// The largest magnitude, as an integer, so that a NaN wins and reaches the result.
+FN u32 peak_bits(float4 x) {
+    auto magnitude = [](float value) { return float_to_bits(value) & ~SIGN_BIT; };
+    return max(max(magnitude(x.x), magnitude(x.y)), max(magnitude(x.z), magnitude(x.w)));
+}
+
+// The largest of those in LANES neighbouring lanes. It is never 0.
+template <int LANES>
+FN float shared_peak(u32 bits) {
+    return max(1e-30f, bits_to_float(warp_reduce<LANES>(bits, Max{})));
+}
+
+// Four inputs times `inverse`, as signed bytes.
+FN u32 as_bytes(float4 x, float inverse) {
+    auto rounded = [&](float value) { return float_to_bits(fmaf(value, inverse, ROUNDER)); };
+    auto two_bytes = [&](float low, float high) { return byte_perm(rounded(low), rounded(high), 0x40); };
+    return byte_perm(two_bytes(x.x, x.y), two_bytes(x.z, x.w), 0x5410);
+}
+
 // ---- The mix of a hyper-connection (see common/hyper_connection.h)
 //
 // If a.mix is set, the matrix is a hyper-connection's `up`. Its rows are HYPER_STREAMS equal parts, one for each

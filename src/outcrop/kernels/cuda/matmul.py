@@ -2,7 +2,7 @@
 
     gemv          one token for each job, as integer dot products
     gemm_small    up to 8 tokens for each job, on tensor cores
-    gemm          64 or 128 tokens for each job, on tensor cores, from inputs that were packed first
+    gemm          64 or 128 tokens for each job, on tensor cores, from inputs that were packed first as fp16 or int8
     matmul_exact  short steps of F32 weights, and rows of any length
 
 A job is a run of tokens that are multiplied by the same matrix.
@@ -34,15 +34,30 @@ GEMV_AT_ONCE_BYTES = 160 << 10  # A processor fetches up to this much before it 
 GEMM_SMALL_WARPS = 24  # Rows are shared among warps until each processor has this many.
 GEMM_SMALL_INPUT_BYTES = 20 << 10  # No more inputs are staged at once, so that several blocks share a processor.
 
-GEMM_SHAPES = ((128, 8), (64, 8), (64, 4), (64, 2))  # These are a block's tokens and warps, with the best first.
+# These are a block's tokens and warps, with the best first.
+GEMM_SHAPES = ((128, 8), (64, 8), (64, 4), (64, 2), (128, 4), (128, 2))
 GEMM_CHUNK_COLS = 128
 GEMM_ALIGNMENT = 1024
 GEMM_MIN_SPLIT_COLS = 512
+GEMM_SLAB_TOKENS = 64  # The results of this many tokens pass through shared memory at once.
+
+
+@dataclass(frozen=True)
+class _Precision:
+    """One of the ways in which gemm can multiply."""
+
+    pack: table.Kernel[structs.Matmul]
+    gemm: table.Kernel[structs.Matmul]
+    chunk_bytes: int  # for `GEMM_CHUNK_COLS` packed inputs
+
+
+_FP16 = _Precision(table.PACK_FP16_INPUTS, table.GEMM_FP16, HALF_BYTES * GEMM_CHUNK_COLS)
+_INT8 = _Precision(table.PACK_INT8_INPUTS, table.GEMM_INT8, GEMM_CHUNK_COLS + 32)  # Its sums and its scale follow.
 
 
 def emit_matmul(emitter: Emitter, matmul: Matmul) -> None:
     routing = matmul.routing
-    packed = None
+    packed: dict[_Precision, tuple[Array, Array]] = {}
     # The kernels of a short step overlap, so one's scratch memory must not be handed to the next.
     with nullcontext() if emitter.short_step else emitter.buffers.scope():
         for matrix, args in matmul.parts(emitter.constants):
@@ -52,9 +67,12 @@ def emit_matmul(emitter: Emitter, matmul: Matmul) -> None:
             part = _Part(emitter, routing, matrix, args)
             whole_groups = matrix.cols % GROUP == 0
             if whole_groups and emitter.job_tokens > SMALL_JOB_TOKENS:
-                packed = packed or _pack_inputs(emitter, args, matmul.input_rows(emitter.rows))
-                args.packed, args.input_scales = packed
-                _emit_gemm(part)
+                in_int8 = emitter.capabilities.prefers_int8 and table.GEMM_INT8.takes(matrix.quant)
+                precision = _INT8 if in_int8 else _FP16
+                if precision not in packed:
+                    packed[precision] = _pack_inputs(emitter, precision, args, matmul.input_rows(emitter.rows))
+                args.packed, args.input_scales = packed[precision]
+                _emit_gemm(part, precision)
             elif whole_groups and _suits_gemv(part):
                 _emit_gemv(part)
             elif whole_groups and matrix.quant.name != "F32":
@@ -281,30 +299,32 @@ def _column_splits(part: _Part, blocks: int, rounds: int) -> int:
 # ---- gemm
 
 
-def _pack_inputs(emitter: Emitter, args: structs.Matmul, rows: int) -> tuple[Array, Array]:
-    """Returns the buffers of the activated inputs in fp16, and of each row's scale. The caller puts them in `args`."""
-    packed = emitter.buffers.take(HALF_BYTES * rows * round_up(args.cols, GEMM_CHUNK_COLS))
+def _pack_inputs(emitter: Emitter, precision: _Precision, args: structs.Matmul, rows: int) -> tuple[Array, Array]:
+    """Returns the buffers of the activated inputs, and of each row's scale. The caller puts them in `args`."""
+    packed = emitter.buffers.take(rows * ceil_div(args.cols, GEMM_CHUNK_COLS) * precision.chunk_bytes)
     scales = emitter.buffers.take(FLOAT_BYTES * rows)
-    emitter.emit(table.PACK_INPUTS, args, (rows,), min(args.cols // 8, 256))
+    emitter.emit(precision.pack, args, (rows,), min(args.cols // 8, 256))
     return packed, scales
 
 
-def _gemm_shape(part: _Part, pitch: int) -> tuple[int, int, int]:
+def _gemm_shape(part: _Part, precision: _Precision, pitch: int) -> tuple[int, int, int]:
     """A block's tokens, its warps, and its shared memory, which has two chunks of inputs and one of weights."""
     for tokens, warps in GEMM_SHAPES:
-        shared = GEMM_ALIGNMENT + 2 * HALF_BYTES * GEMM_CHUNK_COLS * tokens + warps * TILE_ROWS * pitch
+        operand_bytes = 2 * precision.chunk_bytes * tokens + warps * TILE_ROWS * pitch
+        result_bytes = FLOAT_BYTES * GEMM_SLAB_TOKENS * (warps * TILE_ROWS + 4)
+        shared = GEMM_ALIGNMENT + max(operand_bytes, result_bytes)
         suits = tokens == part.emitter.job_tokens if part.routing else tokens == 64 or part.emitter.rows > 64
         if suits and shared <= part.shared_room:
             return tokens, warps, shared
     raise AssertionError(f"No gemm of {part.quant.name} fits in {part.shared_limit} bytes")
 
 
-def _emit_gemm(part: _Part) -> None:
+def _emit_gemm(part: _Part, precision: _Precision) -> None:
     emitter = part.emitter
     matrix = part.matrix
     args = part.args
     args.gemm.pitch = _pitch(part.quant, max(part.quant.block, GEMM_CHUNK_COLS))
-    tokens, warps, shared = _gemm_shape(part, args.gemm.pitch)
+    tokens, warps, shared = _gemm_shape(part, precision, args.gemm.pitch)
     blocks = ceil_div(matrix.rows, TILE_ROWS * warps)
     jobs = part.jobs(tokens)
 
@@ -314,7 +334,7 @@ def _emit_gemm(part: _Part) -> None:
         wanted_splits = max(min(2 * part.processors // (blocks * jobs), matrix.cols // GEMM_MIN_SPLIT_COLS), 1)
     args.gemm.block_cols = round_up(ceil_div(matrix.cols, wanted_splits), 256)
     splits = ceil_div(matrix.cols, args.gemm.block_cols)
-    part.emit(table.GEMM.of(part.quant, tokens), (blocks, jobs, splits), WARP * warps, shared)
+    part.emit(precision.gemm.of(part.quant, tokens), (blocks, jobs, splits), WARP * warps, shared)
     if splits > 1:
         partial_sums = emitter.new(matrix.rows, splits)
         summing = args.clone()

@@ -168,6 +168,36 @@ FN void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #endif
 }
 
+// The same for 8 columns of a.
+FN void mma_k8(float (&c)[4], u32 a0, u32 a1, u32 b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
+}
+
+// These two are the same for signed bytes, four to a word: with 16 columns of a, and with 32.
+FN void mma_bytes(int (&c)[4], u32 a0, u32 a1, u32 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+#else
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%4}, {%6}, {%0,%1};"
+        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%2,%3}, {%5}, {%6}, {%2,%3};"
+#endif
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
+}
+
+FN void mma_bytes(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#else
+    mma_bytes(c, a0, a1, b0);
+    mma_bytes(c, a2, a3, b1);
+#endif
+}
+
 // `sum` plus the products of four bytes without a sign and four with one.
 FN int dp4a(u32 codes, u32 inputs, int sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(codes), "r"(inputs), "r"(sum));
@@ -207,7 +237,7 @@ FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: 
 
 FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Eight mma at once, for 64 tokens of a Panel. `rows` is a sixteenth of the shared offset of the first token's 16
+// Eight mma at once, for 64 tokens of a HalfPanel. `rows` is a sixteenth of the shared offset of the first token's 16
 // halves. The descriptor's high word says that rows are swizzled, and that 8 of them take 1,024 bytes.
 FN void wgmma(float (&c)[8][4], u32 a0, u32 a1, u32 a2, u32 a3, u32 rows) {
     u64 descriptor;

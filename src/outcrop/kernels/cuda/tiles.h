@@ -97,13 +97,19 @@ struct Tile {
         }
     }
 
-    // Decodes this lane's share of one step of a stage that was fetched from `col`. Past `cols_left` it gives zeros.
+    // One of the lane's rows, in a stage that was fetched from `col`.
+    FN const u8* staged_row(u8* stage, int half, int col) const {
+        return place(stage, half) + (u32)misalignment(half, col);
+    }
+
+    static FN bool has_group(int g, int cols_left) { return F::BLOCK > STEP_COLS || GROUP * g < cols_left; }
+
+    // Decodes this lane's share of one step of such a stage. Past `cols_left` it gives zeros.
     FN void unpack(u32 (&out)[2][16], u8* stage, int col, int step, int cols_left, const u8* codebook) const {
         int g = 4 * step + lane() % 4;
         UNROLL for (int half = 0; half < 2; half++) {
-            const u8* row = place(stage, half) + (u32)misalignment(half, col);
-            if (F::BLOCK > STEP_COLS || GROUP * g < cols_left) {
-                decode<F>(out[half], row, g, codebook, high_byte);
+            if (has_group(g, cols_left)) {
+                decode<F>(out[half], staged_row(stage, half, col), g, codebook, high_byte);
             } else {
                 UNROLL for (int i = 0; i < 16; i++)
                     out[half][i] = 0;

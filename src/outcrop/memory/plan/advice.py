@@ -10,6 +10,7 @@ from typing import Any
 from outcrop.config import Config
 from outcrop.kernels.capabilities import cpu_capabilities
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
+from outcrop.memory.capacity import kv_resident
 from outcrop.memory.plan.arrange import arrange, wanted_chunk
 from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.plan import Plan
@@ -132,7 +133,7 @@ def _sacrifices(kind: Shortfall, plan: Plan, config: Config) -> Iterator[Candida
     if config.kv != "int8":
         yield "kv", ["int8"]
     if plan.has_vram:
-        yield "kv_resident", _halves(min(config.kv_resident, needs.pool_tokens), MIN_ADVISED_KV_RESIDENT)
+        yield "kv_resident", _halves(min(kv_resident(config), needs.pool_tokens), MIN_ADVISED_KV_RESIDENT)
     if config.spec != 0:
         yield "spec", [0]
 

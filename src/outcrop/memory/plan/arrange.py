@@ -1,5 +1,7 @@
 """Tries each way to read prompts within a budget of VRAM and of RAM, and keeps the one that should be fastest."""
 
+from dataclasses import replace
+
 from outcrop.config import AutoChunk, Config
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.memory.plan.cost import price
@@ -11,6 +13,7 @@ from outcrop.memory.plan.vram import doublings, fit_vram
 # At these sizes each expert has rows enough to pay for unpacking it, so a longer chunk gains nothing.
 MAX_CPU_CHUNK = 512
 MAX_GPU_CHUNK = 8192
+MAX_CPU_CHUNK_AS_WINDOW = 4096  # Where RAM has no room for a window's experts, each chunk reads them all.
 
 
 def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
@@ -25,6 +28,13 @@ def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
 
 def arrange(needs: Needs, hardware: Hardware, config: Config) -> Plan:
     """Where nothing fits, this is a plan with short chunks and no window, which is over its budget."""
+    plan = _fastest(needs, hardware, config)
+    if plan.transit.in_parts and not plan.window and config.prefill is None:
+        return _fastest(needs, hardware, replace(config, prefill=AutoChunk(MAX_CPU_CHUNK_AS_WINDOW)))
+    return plan
+
+
+def _fastest(needs: Needs, hardware: Hardware, config: Config) -> Plan:
     fitting: list[Plan] = []
     fallbacks: list[Plan] = []
     for chunk in reversed(doublings(1, wanted_chunk(needs, hardware, config))):

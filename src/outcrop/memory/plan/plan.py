@@ -53,6 +53,8 @@ class Transit:
     """A window leaves this many of the first frames to the sequences that decode while it is paused."""
     areas: int = 0
     """A window divides the other frames into this many areas, each for one layer's experts."""
+    in_parts: bool = False
+    """A layer's experts do not all fit. A GPU's window brings them in batches, and the CPU computes them in rounds."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,14 @@ class Plan:
     def cache_frames(self) -> int:
         """The expert frames in VRAM while nothing is lent."""
         return self.buckets[0].frames
+
+    @property
+    def step_rows(self) -> int:
+        """The most tokens in a step outside a window. A GPU needs all of such a step's experts in memory at once."""
+        rows = self.buckets[-1].rows
+        if self.has_vram and self.transit.in_parts:
+            return min(rows, self.transit.frames // self.needs.top_k)
+        return rows
 
     @property
     def window_tokens(self) -> int:

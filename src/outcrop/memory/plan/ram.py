@@ -12,6 +12,7 @@ from outcrop.memory.plan.plan import Plan, Transit
 PROMPT_CACHE_POOLS = 32
 MIN_PROMPT_CACHE = GIB // 4
 MAX_PROMPT_CACHE = 8 * GIB
+MAX_PARTS = 64  # A layer's experts are divided no further than this.
 
 
 def fit_ram(plan: Plan, config: Config) -> Plan:
@@ -33,7 +34,10 @@ def fit_ram(plan: Plan, config: Config) -> Plan:
         return all_bytes - needs.frame_bytes(count) + _transit(plan, count).frames * needs.largest_expert <= budget
 
     unbacked = bisect_left(range(needs.all_frames), True, lo=unbacked, key=fits)
-    return replace(plan, ram_budget=budget, unbacked=unbacked, transit=_transit(plan, unbacked))
+    transit = _transit(plan, unbacked)
+    if not fits(unbacked):
+        transit = _transit_in_parts(plan, budget // needs.largest_expert) or transit
+    return replace(plan, ram_budget=budget, unbacked=unbacked, transit=transit)
 
 
 def with_prompt_cache(plan: Plan, config: Config) -> Plan:
@@ -61,6 +65,21 @@ def _expert_budget(plan: Plan, config: Config) -> int:
     if config.resident_budget_gib is None:
         return room
     return min(room, int(config.resident_budget_gib * GIB))
+
+
+def _transit_in_parts(plan: Plan, frames: int) -> Transit | None:
+    """A way to read each expert once through so few frames, if this plan has one. RAM holds no other experts then."""
+    needs = plan.needs
+    for_decoding = needs.sequences * needs.top_k
+    for_drafts = for_decoding * ceil_div(needs.expert_sizes[-1], needs.largest_expert)
+    if frames < max(for_decoding + ceil_div(needs.experts, MAX_PARTS), for_drafts):
+        return None
+    if not plan.has_vram:
+        return None if plan.window else Transit(frames, in_parts=True)
+    absent = needs.experts - plan.kept_frames // needs.layers
+    if plan.window and plan.window.stage_bytes >= absent * needs.largest_expert:
+        return Transit(frames, for_decoding, areas=1, in_parts=True)
+    return None
 
 
 def _transit(plan: Plan, unbacked: int) -> Transit:

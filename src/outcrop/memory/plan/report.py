@@ -21,6 +21,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "graphs_bytes": plan.graphs,
         "dense_bytes": needs.weights - needs.mtp_weights,
         "context": needs.pool_tokens,
+        "parallel": needs.sequences,
         "kv_bytes": needs.kv,
         "kv_ram_bytes": needs.host_kv,
         "recurrent_bytes": needs.state,
@@ -70,7 +71,7 @@ def as_table(plan: Plan) -> str:
 
     def sizes_on_device() -> None:
         size("  Dense weights", "dense_bytes")
-        size("  KV cache", "kv_bytes", f"{facts['context']:,} tokens")
+        size("  KV cache", "kv_bytes", f"{facts['context']:,} tokens, --parallel {facts['parallel']}")
         size("  Recurrent state", "recurrent_bytes")
         size("  Draft head", "draft_bytes")
         size("  Step buffers", "buffers_bytes")

@@ -48,7 +48,7 @@ async def props(request: Request) -> Response:
     return reply(
         {
             "default_generation_settings": {"n_ctx": status.context, "params": params},
-            "total_slots": runtime.config.parallel,
+            "total_slots": runtime.status().slots,
             "model_alias": service.names()[0],
             "model_path": str(runtime.file.path),
             "chat_template": runtime.template.source if runtime.template else "",

@@ -1,0 +1,51 @@
+"""Gives up what the options leave open, where it would crowd the experts out of a small card."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from outcrop.config import Config
+from outcrop.memory.plan.needs import Hardware, Needs
+from outcrop.memory.plan.vram import CODE_BYTES, vram_budget
+
+MIN_GAIN = 1.1  # Nothing is given up unless the expert cache grows by this factor.
+
+
+class Saving(NamedTuple):
+    options: Mapping[str, Any]
+    below_share: float
+    """It is made only while VRAM holds less than this share of the experts."""
+
+
+# The first costs a user nothing but some copying. With so few experts in VRAM, each further row of a step costs nearly
+# as much as the first, so neither more sequences nor drafts would gain much.
+SAVINGS = (
+    Saving({"kv_resident": 16384}, 1 / 8),
+    Saving({"parallel": 2}, 1 / 16),
+    Saving({"parallel": 1, "spec": 0}, 1 / 16),
+)
+
+
+def economize(needs: Needs, hardware: Hardware, config: Config) -> Config:
+    """Returns the options to load with. Only those that are `auto` may differ."""
+    if not hardware.device.has_vram or config.expert_cache is not None:
+        return config
+    chosen = config
+    room = _room(needs, hardware, config)
+    for saving in SAVINGS:
+        if room >= saving.below_share * needs.frame_bytes(needs.all_frames):
+            break
+        open_options = {name: value for name, value in saving.options.items() if getattr(config, name) is None}
+        if config.mtp:  # The user has asked for drafts.
+            open_options.pop("spec", None)
+        tried = replace(chosen, **open_options)
+        larger_room = _room(needs.under(tried), hardware, tried)
+        if larger_room > room * (MIN_GAIN if room > 0 else 1):
+            chosen = tried
+            room = larger_room
+    return chosen
+
+
+def _room(needs: Needs, hardware: Hardware, config: Config) -> int:
+    """About the VRAM that is left for experts. It is negative if the rest is over the budget."""
+    return vram_budget(hardware, config) - hardware.driver - CODE_BYTES - needs.weights - needs.kv - needs.state
