@@ -108,7 +108,7 @@ class Config(Options):
         int | None, number("CPU threads; auto is the physical cores that this process may use", ge=1, le=1024), AUTO
     ] = None
     cpu_instructions: Annotated[
-        Literal["auto", "avx512", "avx2", "portable"],
+        Literal["auto", "avx512", "avx-vnni", "avx2", "portable"],
         Field(description="the newest instruction set that the CPU's kernels may use"),
     ] = "auto"
     max_context: Annotated[

@@ -14,6 +14,8 @@ from outcrop.runner.load import load
     [
         (pool.INSTRUCTIONS, "auto", "AVX-512 VNNI"),
         (pool.INSTRUCTIONS, "avx2", "AVX2"),
+        (pool.INSTRUCTIONS, "avx-vnni", "AVX-VNNI"),
+        (("portable", "AVX2", "AVX-512 VNNI"), "avx-vnni", "AVX2"),
         (pool.INSTRUCTIONS, "portable", "portable"),
         (("portable", "AVX2"), "avx512", "AVX2"),
     ],

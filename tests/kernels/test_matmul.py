@@ -97,6 +97,16 @@ def test_deterministic_rows_do_not_depend_on_their_neighbours(bench, name):
     assert found[0] == found[1] == found[2]
 
 
+@pytest.mark.parametrize("cols", [5, 333, 700])
+def test_float_rows_of_any_length(bench, cols):
+    rng = np.random.default_rng(10)
+    values, x = rng.standard_normal((35, cols), np.float32), rng.standard_normal((13, cols))
+    ops = bench.ops(13)
+    out = ops.matmul(bench.rows(x), (Matrix(bench.put(values), QUANTS["F32"], 35, cols),))
+    bench.run(ops)
+    assert error(bench.get(out, 13), x @ values.T) < 1e-5
+
+
 @pytest.mark.parametrize(("name", "tokens"), [("Q8_0", 1), ("BF16", 1), ("BF16", 4), ("Q5_0", 70)])
 @in_every_precision
 def test_a_hyper_connections_mix(bench, name, tokens):

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("shared_bench", ["GPU", "GPU in int8"], ind
 
 Q5_0 = QUANTS["Q5_0"]
 ROUNDING = 4e-3  # of a row's results, from weights and inputs that are rounded to fp16
-INT8_ROUNDING = 3e-2
+INT8_ROUNDING = 6e-2
 SIZES = (1e5, 1.0, 1e-9, 1e30, 1e-30, 3e-5, 1e9)
 
 

@@ -34,9 +34,15 @@ FN void set_scale(InputGroup& in, float scale, int low, int high) {
 
 #ifdef __AVX2__
 
+#if defined(__AVX512F__) || defined(__AVXVNNI__)
+constexpr bool HAS_VNNI = true;
+#else
+constexpr bool HAS_VNNI = false;
+#endif
+
 // AVX2 adds two products of bytes in 16 bits, which unsigned codes above 128 would overflow. Those become signed.
 template <class F>
-constexpr bool SIGNED_CODES = WIDTH == 8 && F::TOP > 128;
+constexpr bool SIGNED_CODES = !HAS_VNNI && F::TOP > 128;
 
 // If a format's decoder gives its codes in another order, the inputs are packed in that order too.
 template <class F>
@@ -92,6 +98,11 @@ FN void multiply(const Decoded& w, const u8* const* x, int group, Floats* sum) {
             UNROLL for (int j = 0; j < T; j++) {
                 asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot[j]) : "v"(w.codes[k]), "m"(four_inputs(j, k)));
             }
+        }
+#elif defined(__AVXVNNI__)
+        UNROLL for (int k = h * WORDS; k < (h + 1) * WORDS; k++) {
+            UNROLL for (int j = 0; j < T; j++)
+                dot[j] = _mm256_dpbusd_avx_epi32(dot[j], (Register)w.codes[k], _mm256_set1_epi32(four_inputs(j, k)));
         }
 #else
         // The products of this many words can be added up in 16 bits. The empty asm statements stop the compiler from

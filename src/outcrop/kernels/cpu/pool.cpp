@@ -1,5 +1,6 @@
 // The worker pool, and the library's C interface. The pool replays recorded programs, for a caller or for the GPU
 // through a mailbox. It never touches Python or CUDA.
+#include <cpuid.h>
 #include <immintrin.h>
 
 #include <atomic>
@@ -12,7 +13,7 @@
 
 #include "types.h"
 
-extern const Entry PORTABLE[], AVX2[], AVX512[];  // These are kernels.cpp, for each instruction set.
+extern const Entry PORTABLE[], AVX2[], AVX_VNNI[], AVX512[];  // These are kernels.cpp, for each instruction set.
 extern const Entry DISK[];
 
 namespace {
@@ -197,8 +198,17 @@ class Pool {
 };
 
 // In the order of INSTRUCTIONS in cpu/pool.py.
-enum InstructionSet { SET_PORTABLE, SET_AVX2, SET_AVX512 };
-const Entry* const TABLES[] = {PORTABLE, AVX2, AVX512};
+enum InstructionSet { SET_PORTABLE, SET_AVX2, SET_AVX_VNNI, SET_AVX512 };
+#ifdef HAS_AVX_VNNI
+const Entry* const TABLES[] = {PORTABLE, AVX2, AVX_VNNI, AVX512};
+bool has_avx_vnni() {
+    unsigned features = 0, unused;
+    return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & bit_AVXVNNI;
+}
+#else
+const Entry* const TABLES[] = {PORTABLE, AVX2, nullptr, AVX512};
+bool has_avx_vnni() { return false; }
+#endif
 
 Kernel find_in(const Entry* entry, const char* name) {
     while (entry->name && std::strcmp(entry->name, name) != 0) entry++;
@@ -210,11 +220,12 @@ Kernel find_in(const Entry* entry, const char* name) {
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // The AVX-512 kernels need VNNI and VBMI2, which came with Ice Lake and Zen 4.
-EXPORT int best_instructions() {
+EXPORT int can_run(int instructions) {
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-    if (!avx2) return SET_PORTABLE;
     bool vbmi = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2");
-    return vbmi && __builtin_cpu_supports("avx512vnni") ? SET_AVX512 : SET_AVX2;
+    if (instructions == SET_AVX512) return avx2 && vbmi && __builtin_cpu_supports("avx512vnni");
+    if (instructions == SET_AVX_VNNI) return avx2 && has_avx_vnni();
+    return avx2 || instructions == SET_PORTABLE;
 }
 
 // It returns null if there is no such kernel.

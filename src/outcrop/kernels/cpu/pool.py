@@ -17,7 +17,7 @@ from outcrop.kernels.device import Bytes, Device, OutOfMemoryError, Vram
 from outcrop.kernels.table import Launch
 
 # The instruction sets from the oldest to the newest, by their names in the option `cpu_instructions`.
-OPTION_NAMES = {"portable": "portable", "avx2": "AVX2", "avx512": "AVX-512 VNNI"}
+OPTION_NAMES = {"portable": "portable", "avx2": "AVX2", "avx-vnni": "AVX-VNNI", "avx512": "AVX-512 VNNI"}
 INSTRUCTIONS = tuple(OPTION_NAMES.values())
 
 
@@ -45,7 +45,7 @@ def _library() -> ctypes.CDLL:
 
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this CPU runs, with the best last."""
-    return INSTRUCTIONS[: _library().best_instructions() + 1]
+    return tuple(name for number, name in enumerate(INSTRUCTIONS) if _library().can_run(number))
 
 
 def best_instructions(limit: str = "auto") -> str:

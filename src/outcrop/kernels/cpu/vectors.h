@@ -82,7 +82,7 @@ FN void widen(float* out, const T* in, int n) {
     for (; i < n; i++) out[i] = in[i].get();
 }
 
-// Covers `count` items by calls of step(length, first). The length is MAX_RUN, or a smaller power of two for the rest.
+// Covers `count` items by calls of step(length, first). The length is MAX_RUN, or half that and so on for the rest.
 // It is a std::integral_constant, so that `step` can keep that many sums in registers.
 template <int MAX_RUN, class Step>
 FN void in_runs(int count, Step step, int first = 0) {
