@@ -11,6 +11,7 @@ MIN_PREFILL_ROWS = 16
 LONE_PREFILL_ROWS = 4096  # If nothing is decoding, a step may take this many rows however slow it is.
 WINDOW_ROWS_PER_EXPERT = 64  # With this many rows for each expert on average, nearly every expert is used.
 DECODE_SHARE = 1.0  # Decoding gets this many seconds for each that prompts take, so they keep over half their speed.
+MAX_UNSHARED_ROWS = 512  # So few rows of prompts are read at once, since their sequences then join the batch sooner.
 MAX_DECODE_DEBT_SECONDS = 0.05  # What decoding takes beyond its share counts against it up to here.
 # A window is cut short only if that saves so many seconds, and this share of the time to bring its experts.
 MIN_SAVING_SECONDS = 0.05

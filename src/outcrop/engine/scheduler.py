@@ -273,9 +273,14 @@ class Scheduler:
         """Returns the running sequences that need one row, oldest first."""
         return [sequence for sequence in self.running if sequence.pending == 1]
 
+    def _decoding_is_due(self) -> bool:
+        if not self._time_share.decoding_is_owed or not self._single_rows():
+            return False
+        return sum(sequence.pending for sequence in self._prompts()) > batching.MAX_UNSHARED_ROWS
+
     def _choose_work(self) -> Work | None:
         """Decoding gets its share of the time first. Beyond that, a window's turns alternate with steps."""
-        if self._time_share.decoding_is_owed and self._single_rows():
+        if self._decoding_is_due():
             return self._next_plain_step(with_prompts=False)
         work: Work | None
         if self._window_ran_last:
