@@ -94,7 +94,7 @@ def test_sampled_answers_keep_their_distribution():
 
 @pytest.mark.parametrize("window", [0, 64])
 @pytest.mark.parametrize("name", mtp.NAMES)
-def test_the_head_against_its_formulas(name, window):
+def test_the_head_against_its_oracle(name, window):
     tokens, drafts, found = TOKENS[:50], [], []
     with running(mtp.head_file(name), prefill=16, prefill_window=window) as runner:
         talk = Talk(runner, tokens)
@@ -107,7 +107,11 @@ def test_the_head_against_its_formulas(name, window):
             drafts += result.tokens
             found.append(runner.logits(0))
             assert result.confidences[0] == pytest.approx(1 / np.exp(found[-1] - found[-1].max()).sum(), 1e-3)
-    np.testing.assert_allclose(found, mtp.reference(name, tokens, 3), atol=1e-3)
+    if name in mtp.WITH_FORMULAS:
+        expected = mtp.reference(name, tokens, 3)
+    else:
+        expected = mtp.llamacpp_drafts(mtp.head_file(name), tokens, 3)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_confidence_gates_drafts():

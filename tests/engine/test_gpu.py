@@ -2,12 +2,15 @@
 
 import logging
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
 from support.converted import NAMES, TOKENS, tiny_file
 from support.steps import logits, running
 
+DENSE = ("llama", "qwen35", "qwen3", "qwen2", "mistral3")
+MIXTURES = [name for name in NAMES if name not in DENSE]
 SEQUENCES = [TOKENS[:48], TOKENS[60:73]]
 THIN, WIDE = [(7, 3), (1, 1), (1, 0), (23, 9)], [(2, 1), (40, 11), (1, 1), (5, 0)]
 
@@ -23,13 +26,12 @@ def on_gpu(name, steps, **options):
         return np.concatenate(logits(runner, SEQUENCES, steps)), runner.total_cost
 
 
-@pytest.mark.parametrize("slots", [None, 22, 0], ids=["all", "some", "none"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "slots"), [*product(MIXTURES, [None, 22, 0]), *product(DENSE, [None])])
 def test_any_share_of_experts_cached(gpu, name, slots):
     found, totals = on_gpu(name, THIN, expert_cache=slots, pcie_frac=0.5)
     np.testing.assert_allclose(found, on_cpu(name), atol=1e-4)
     used = [bool(count) for count in (totals.hits, totals.pulls, totals.misses)]
-    assert name == "llama" or used == [slots != 0, slots is not None, slots is not None]
+    assert name in DENSE or used == [slots != 0, slots is not None, slots is not None]
 
 
 @pytest.mark.parametrize(("name", "slots"), [*((name, 22) for name in NAMES), ("qwen4exp", None), ("qwen4exp", 0)])

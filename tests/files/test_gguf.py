@@ -160,6 +160,7 @@ def test_paths_that_are_not_files(tmp_path):
         (b"third", 4, struct.pack("<Q", 48), "whole Q8_0 blocks"),
         (b"third", 12, struct.pack("<Q", 0), "whole Q8_0 blocks"),
         (b"third", 12, struct.pack("<Q", 1 << 62), "incomplete"),
+        (b"third", 20, struct.pack("<I", 34), "'third' has type TQ1_0, which Outcrop cannot read. Choose"),
         (b"third", 20, struct.pack("<I", 200), "'third' has type 200, which Outcrop cannot read. Choose"),
         (b"third", 24, struct.pack("<Q", 32), "overlaps"),
         (b"third", 24, struct.pack("<Q", 161), "misaligned"),

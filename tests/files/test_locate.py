@@ -43,6 +43,7 @@ def test_a_file_is_itself(tmp_path, monkeypatch):
 def test_a_folder_with_one_model(tmp_path, within):
     shards = [f"{within}m-0000{number}-of-00003.gguf" for number in (2, 3)]
     touch(tmp_path, *shards, "mmproj-F16.gguf", "MTP/m-Q8_0.gguf", "._m.gguf", "m-imatrix.gguf")
+    touch(tmp_path, "dflash-m.gguf", "eagle3-m.gguf", "DSpark-m.gguf", "ple-m.gguf")
     assert locate(tmp_path) == tmp_path / shards[0]
 
 

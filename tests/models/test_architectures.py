@@ -8,6 +8,7 @@ from itertools import cycle
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support import llamacpp, tiny
 from support.converted import NAMES, TOKENS, tiny_file
 from support.edited import Copy
@@ -81,6 +82,9 @@ def test_files_from_our_converter(original, tmp_path, name):
         ("qwen4exp", {"merged": False}, "hc_attn_inject"),
         ("qwen4exp-odd", {"merged": False, "fused_experts": True}, "ffn_gate_up_exps"),
         ("qwen35moe", {"fused_experts": True}, "ffn_gate_up_exps"),
+        ("qwen2", {"fused_qkv": True}, "attn_qkv"),
+        ("llama", {"fused_qkv": True}, "attn_qkv"),
+        ("qwen3next", {"fused_qkv": True}, "attn_qkv"),
     ],
 )
 def test_tensor_layouts(original, tmp_path, name, options, tensor):
@@ -134,6 +138,23 @@ def test_a_draft_head_is_ignored(original, tmp_path, name):
     copy.set("block_count", 5)
     copy.set("nextn_predict_layers", 1)
     assert_near(run(copy.write(tmp_path / "m.gguf")), original(name)[1])
+
+
+def test_an_older_file_of_qwen3_next(original, tmp_path):
+    folder, expected = original("qwen3next")
+    saved = load_file(folder / "model.safetensors")
+    copy = Copy(tiny_file("qwen3next"))
+    for layer in range(3):
+        del copy.tensors[f"blk.{layer}.attn_qkv.weight"], copy.tensors[f"blk.{layer}.attn_gate.weight"]
+        copy.tensors[f"blk.{layer}.ssm_in.weight"] = saved[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+    assert_near(run(copy.write(tmp_path / "m.gguf")), expected)
+
+
+def test_flash_next_without_the_size_of_its_blocks_takes_the_usual_one(original, tmp_path, caplog):
+    copy = Copy(tiny_file("qwen4exp"))
+    copy.set("attention.compress_ratios", np.int32([0] * 4))
+    assert_near(run(copy.write(tmp_path / "m.gguf")), original("qwen4exp")[1])
+    assert caplog.text.count("Taking Flash-Next's 4") == 1
 
 
 def test_a_split_set(original, tmp_path):

@@ -55,6 +55,19 @@ def test_an_extra_tensor(tmp_path, extra):
     assert repr(extra) in refusal(copy, tmp_path)
 
 
+def test_weights_that_were_rotated(tmp_path):
+    copy = Copy(tiny_file("llama"))
+    copy.metadata["prism.hadamard.version"] = 1
+    assert "'prism.hadamard.version'" in refusal(copy, tmp_path)
+
+
+def test_a_vocabulary_that_does_not_say_how_to_split_text(tmp_path, caplog):
+    copy = Copy(tiny_file("llama"))
+    del copy.metadata["tokenizer.ggml.pre"]
+    assert len(answer(copy.write(tmp_path / "m.gguf"))) == 3
+    assert "does not say how to split text" in caplog.text
+
+
 def test_a_quantised_norm(tmp_path):
     copy = Copy(tiny_file("llama"))
     copy.quantize("output_norm.weight", "Q8_0")
@@ -68,7 +81,7 @@ def test_a_quantised_norm(tmp_path):
         ("block_count", 5, "lacks the tensor blk.4."),
         ("expert_used_count", 12, "expert_used_count is not from 1 to 11"),
         ("attention.head_count", None, "lacks attention.head_count"),
-        ("attention.compress_ratios", np.int32([0] * 4), "sparse attention off"),
+        ("attention.compress_ratios", np.int32([4, 0, 0, 0]), "sparse attention off"),
         ("ple.head_offsets", np.uint64([0, 0, 0, 10**6]), "outside their table"),
         ("rope.scaling.type", "longrope", "'longrope'"),
     ],

@@ -7,7 +7,7 @@ from support.converted import TOKENS
 
 
 @pytest.mark.parametrize("count", [1, 2, 18, 75])  # from 18 on, drafts are past the indexer's budget
-@pytest.mark.parametrize("name", mtp.NAMES)
+@pytest.mark.parametrize("name", mtp.WITH_FORMULAS)
 def test_the_formulas_give_llama_cpps_drafts(name, count):
     expected = mtp.llamacpp_drafts(mtp.head_file(name), TOKENS[:count], 5)
     assert expected.std() > 0.3

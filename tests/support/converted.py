@@ -7,6 +7,7 @@ import numpy as np
 from support import llamacpp
 
 NAMES = ("qwen4exp", "qwen4exp-odd", "qwen35moe", "qwen3moe", "granitemoe", "llama", "mixtral")
+NAMES += ("qwen35", "qwen3next", "qwen3", "qwen2", "mistral3")
 TOKENS = np.random.default_rng(0).integers(0, 320, 100).tolist()  # far past the indexer's budget of 16
 TOKENS[40] = TOKENS[70] = TOKENS[71] = 313  # the end of text, which restarts the n-gram hash
 

@@ -44,12 +44,13 @@ def source():
     return once("source", _download)
 
 
-def convert(folder, target, outtype="f32", merged=True, fused_experts=False):
+def convert(folder, target, outtype="f32", merged=True, fused_experts=False, fused_qkv=False):
     """Convert a transformers checkpoint with llama.cpp's converter.
 
-    `merged=False` gives qwen4exp the layout of the published files; `fused_experts=True` gives ffn_gate_up_exps.
+    `merged=False` gives qwen4exp the layout of the published files; `fused_experts=True` gives ffn_gate_up_exps,
+    and `fused_qkv=True` attn_qkv.
     """
-    job = [str(Path(folder).absolute()), str(Path(target).absolute()), outtype, merged, fused_experts]
+    job = [str(Path(folder).absolute()), str(Path(target).absolute()), outtype, merged, fused_experts, fused_qkv]
     converter = _converter()
     print(json.dumps(job), file=converter.stdin, flush=True)
     reply = converter.stdout.readline()

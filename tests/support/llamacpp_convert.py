@@ -14,9 +14,10 @@ import gguf
 import torch
 
 
-def convert(folder, target, outtype, merged, fused_experts):
+def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False):
     hparams = conversion.ModelBase.load_hparams(Path(folder), False)
     base = conversion.get_model_class(conversion.get_model_architecture(hparams, conversion.ModelType.TEXT))
+    base = getattr(base, "Ministral3Model", base)  # Mistral 3's class only wraps this one.
 
     class Converter(base):
         model_arch = base.model_arch
@@ -31,7 +32,7 @@ def convert(folder, target, outtype, merged, fused_experts):
     if not merged:
         Converter._SHARED_INPUT_MERGES = ()  # noqa: SLF001 - llama.cpp has no option for this.
     kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
-    model = Converter(Path(folder), kind, Path(target), fuse_gate_up_exps=fused_experts)
+    model = Converter(Path(folder), kind, Path(target), fuse_gate_up_exps=fused_experts, fuse_qkv=fused_qkv)
     # transformers renames these layers on loading, after which the converter would silently drop their indexer.
     kinds = model.hparams.get("layer_types")
     if kinds:

@@ -43,7 +43,8 @@ from outcrop.files.gguf.header import padded
 from support import llamacpp
 from support.edited import raw_bytes
 
-NAMES = ("qwen4exp", "qwen35moe")
+NAMES = ("qwen4exp", "qwen35moe", "qwen35", "qwen3next")
+WITH_FORMULAS = NAMES[:2]
 RECIPE = b"1"  # raise it when `save` changes
 
 # llamacpp_convert leaves out the head of any class that says it can export one.
@@ -82,22 +83,23 @@ def save(name, folder):
     tiny.save(name, folder)
     tensors = load_file(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    width = config["text_config"]["hidden_size"]
-    streams = config["text_config"].get("hc_count", 1)
+    text_config = config.get("text_config", config)
+    width = text_config["hidden_size"]
+    streams = text_config.get("hc_count", 1)
     shapes = {"pre_fc_norm_embedding.weight": (width,), "pre_fc_norm_hidden.weight": (streams * width,)}
     if name == "qwen4exp":
         shapes |= {"fc_embedding.weight": (width, width), "fc_hidden.weight": (width, width)}
     else:
         shapes["fc.weight"] = width, 2 * width
     for key, tensor in tensors.items():
-        key = key.removeprefix("model.language_model.")
+        key = key.removeprefix("model.").removeprefix("language_model.")
         if key.startswith(("layers.3.", "hyper_connection_mixer.", "norm.")):
             shapes[key.replace("layers.3.", "layers.0.")] = tensor.shape
     generator = torch.Generator().manual_seed(1)
     for key, shape in sorted(shapes.items()):
         tensors[f"mtp.{key}"] = torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if shape[1:] else 0.2)
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
-    config["text_config"]["mtp_num_hidden_layers"] = 1
+    text_config["mtp_num_hidden_layers"] = 1
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

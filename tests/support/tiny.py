@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import save_file
 
 NAMES = ("qwen4exp", "qwen35moe", "qwen3moe", "granitemoe", "llama", "mixtral")
+NAMES += ("qwen35", "qwen3next", "qwen3", "qwen2", "mistral3")
+MULTIMODAL = ("qwen4exp", "qwen35moe", "qwen35")
 
 # The last ids of the vocabulary, in this order. The first three are control tokens.
 ADDED = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -64,6 +66,7 @@ HYBRID = QWEN | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
 }
+EXPERT_KEYS = {*QWEN, "shared_expert_intermediate_size"} - {*COMMON}
 CONFIGS = {
     "qwen4exp": HYBRID
     | {
@@ -86,6 +89,31 @@ CONFIGS = {
     },
     "qwen35moe": HYBRID | {"model_type": "qwen3_5_moe_text", "linear_num_key_heads": 3},
     "qwen3moe": QWEN | {"model_type": "qwen3_moe", "intermediate_size": 192},
+    "qwen35": {key: value for key, value in HYBRID.items() if key not in EXPERT_KEYS}
+    | {"model_type": "qwen3_5_text", "intermediate_size": 192},
+    "qwen3next": HYBRID
+    | {
+        "model_type": "qwen3_next",
+        "intermediate_size": 192,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25},
+    },
+    "qwen3": COMMON | {"model_type": "qwen3", "intermediate_size": 192, "tie_word_embeddings": True},
+    "qwen2": {key: value for key, value in COMMON.items() if key != "head_dim"}
+    | {"model_type": "qwen2", "intermediate_size": 192},
+    "mistral3": COMMON
+    | {
+        "model_type": "ministral3",
+        "intermediate_size": 192,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 128.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
     "granitemoe": {key: value for key, value in COMMON.items() if key != "head_dim"}
     | {
         "model_type": "granitemoe",
@@ -153,11 +181,11 @@ def save(name, folder, **config_overrides):
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     _randomise(model)
-    if name in ("qwen4exp", "qwen35moe"):
+    if name in MULTIMODAL:
         _save_multimodal(model, settings, folder)
     else:
         model.save_pretrained(folder)
-    if name == "qwen3moe":  # transformers renames this key on saving
+    if name in ("qwen3moe", "qwen3next"):  # transformers renames this key on saving
         path = folder / "config.json"
         path.write_text(path.read_text().replace("num_local_experts", "num_experts"))
     _save_tokenizer(folder)

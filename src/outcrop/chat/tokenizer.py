@@ -1,6 +1,7 @@
 """Text to token ids and back, from a GGUF file's metadata."""
 
 import heapq
+import logging
 import re
 from array import array
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -69,6 +70,9 @@ def _batches(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
         yield batch
 
 
+log = logging.getLogger("outcrop")
+
+
 class Tokenizer:
     """Owns the vocabulary, which never changes, and the encoder. Any thread may call it.
 
@@ -119,6 +123,8 @@ class Tokenizer:
             scores = {token: score for token, score, kind in rows if kind == NORMAL}
             unknown = self._tokens[self._kinds.index(UNKNOWN)] if UNKNOWN in self._kinds else None
             return partial(bpe.sentencepiece, scores=scores, unknown=unknown), True
+        if "pre" not in keys:
+            log.warning("The model's file does not say how to split text, so answers may be poor. Convert it again.")
         name = true_split(str(architecture), keys.get("pre", "default"))
         if name not in bpe.FAMILIES:
             raise ModelError(

@@ -6,6 +6,7 @@ from outcrop.errors import ModelError
 from outcrop.files.gguf.model import MAX_LAYERS
 from outcrop.files.safetensors import Fields, parsing, read_json
 from outcrop.models.architecture import Architecture
+from outcrop.models.blocks.rope import yarn_gain
 from outcrop.models.conversion import Keys, sizes
 from outcrop.models.registry import ARCHITECTURES
 
@@ -123,6 +124,9 @@ def _rope_keys(path: Path, architecture: Architecture, config: Fields) -> Keys:
         keys["rope.scaling.factor"] = float(rope["factor"])
     if scaling == "yarn":
         keys["rope.scaling.original_context_length"] = int(rope["original_max_position_embeddings"])
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            gain = yarn_gain(rope["factor"], rope["mscale"]) / yarn_gain(rope["factor"], rope["mscale_all_dim"])
+            keys["rope.scaling.yarn_attn_factor"] = gain
         keys |= {key: float(rope[field]) for key, field in YARN.items() if field in rope}
         if "truncate" in rope:
             keys["rope.scaling.yarn_truncate"] = bool(rope["truncate"])

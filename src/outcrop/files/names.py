@@ -10,7 +10,8 @@ UNKNOWN_BITS = 99  # A file whose name shows no quant ranks after all that do.
 
 # "MTP" in the middle of a name marks a whole model that has a head.
 _HEAD = re.compile(r"(^|/)mtp[-_./]", re.IGNORECASE)
-_VISION_OR_HIDDEN = re.compile(r"mmproj|(^|/)\.", re.IGNORECASE)
+# These are vision towers, hidden files, other engines' draft models, and n-gram tables on their own.
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\.|(dflash|eagle3|dspark|ple)-)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F\d\d|MXFP4\w*)", re.IGNORECASE)
 
 
@@ -58,7 +59,7 @@ def choose(repo: str, models: list[str], wanted: str | None) -> str:
 
 
 def _ggufs(names: list[str]) -> list[str]:
-    return [name for name in names if name.lower().endswith(".gguf") and not _VISION_OR_HIDDEN.search(name)]
+    return [name for name in names if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name)]
 
 
 def _quant(name: str) -> str | None:

@@ -103,6 +103,10 @@ class Ops:
         self.emitter.matmul(Matmul(self.size, x, weights, out, activation))
         return out
 
+    def add_bias(self, x: Array, bias: Array) -> None:
+        """Adds one vector to every row of x."""
+        self.add_norm(x, replace(bias, stride=0), None, eps=0.0)
+
     def matmul_streams(self, x: Array, weights: Linear, out: Array) -> None:
         """x and out each hold several streams side by side. Each stream is multiplied by the same weights."""
         streams = x.cols // weights[0].cols
@@ -221,6 +225,7 @@ class Ops:
             value_heads=spec.value_heads,
             key_dim=spec.key_dim,
             value_dim=spec.value_dim,
+            group=spec.group,
         )
         self.emitter.delta(args, self.sequences)
         return out
@@ -293,6 +298,8 @@ class Ops:
             dim=spec.head_dim,
             q_step=spec.query_stride,
             scale=spec.scale,
+            temperature=spec.temperature,
+            temperature_tokens=spec.temperature_tokens,
             eps=spec.eps,
         )
         self.emitter.rotate(x.cache.quant, args)
@@ -340,6 +347,8 @@ class Ops:
             dim=index.spec.head_dim,
             q_step=index.spec.head_dim,
             scale=1.0,
+            temperature=0.0,
+            temperature_tokens=1,
             eps=index.spec.eps,
         )
         self.emitter.rotate(index.cache.quant, args)

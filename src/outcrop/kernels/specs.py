@@ -40,6 +40,9 @@ class AttentionSpec:
     scale: float  # It multiplies the scores.
     eps: float  # It belongs to the norms of queries and keys, if there are any.
     gated: bool = False  # Each head's query is followed by as many values, whose sigmoids scale its output.
+    # Scores are also multiplied by 1 + temperature * log(1 + position // temperature_tokens).
+    temperature: float = 0.0
+    temperature_tokens: int = 1
 
     @property
     def query_stride(self) -> int:
@@ -157,6 +160,7 @@ class DeltaNetSpec:
     conv_taps: int
     silu_gate: bool  # The output's gate is a SiLU, and otherwise a sigmoid.
     eps: float
+    group: int = 1  # So many neighbouring value heads share a key head. With 1, they take the key heads in turn.
 
     @property
     def qk_cols(self) -> int:

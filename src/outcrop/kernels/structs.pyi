@@ -133,6 +133,7 @@ class Delta(_Struct):
     value_heads: int
     key_dim: int
     value_dim: int
+    group: int
 
 class DeltaNet(_Struct):
     conv: _Field[Conv, Conv | None]
@@ -192,6 +193,8 @@ class Rotate(_Struct):
     q_step: int
     scale: float
     eps: float
+    temperature: float
+    temperature_tokens: int
 
 class IndexKeys(_Struct):
     batch: _Field[Batch, Batch | None]

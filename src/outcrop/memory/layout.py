@@ -90,6 +90,8 @@ class Layout:
         self.constants = Constants(self.weights)
         self.copied: list[tuple[Tensor, Array]] = []
         """The tensors that are copied to the device as they are, each with its place."""
+        self.row_orders: dict[Tensor, Ids] = {}
+        """Some of those get their rows in another order."""
         self.computed: list[tuple[Callable[[], Floats], Array]] = []
         """The vectors that are computed while loading, each with its place."""
         self.paged: list[tuple[Array, int]] = []
@@ -128,6 +130,10 @@ class Layout:
         linear, places = _stack(self.weights, tensors, cols)
         self.copied += places.items()
         return linear
+
+    def reorder_rows(self, name: str, order: Ids) -> None:
+        """Row i of a matrix that `linear` has declared will be the file's row `order[i]`."""
+        self.row_orders[self.file.tensors[f"{name}.weight"]] = order
 
     def floats(self, name: str, *shape: int) -> Callable[[], Floats]:
         """Declares an unquantised tensor, and returns the function that reads it."""

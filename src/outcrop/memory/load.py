@@ -1,7 +1,8 @@
 """Allocates a layout on a device and fills in its dense weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from outcrop.memory.layout import Layout
 from outcrop.memory.weight_range import check_fp16_range
 
 PIECE_BYTES = 16 << 20  # Each reader holds one piece in RAM at a time.
+
+
+class _Piece(NamedTuple):
+    tensor: Tensor
+    place: Array
+    start: int
+    nbytes: int
 
 
 def allocate(layout: Layout, device: Device) -> None:
@@ -31,17 +39,24 @@ def load(layout: Layout, device: Device, readers: ThreadPoolExecutor, advance: C
     for compute, array in layout.computed:
         device.write(array.address, compute())
 
-    def copy(piece: tuple[Tensor, Array, int]) -> int:
-        tensor, array, start = piece
-        data = np.empty(min(PIECE_BYTES, tensor.nbytes - start), np.uint8)
-        layout.file.read_into(tensor, start, data)
+    def copy(piece: _Piece) -> int:
+        data = np.empty(piece.nbytes, np.uint8)
+        layout.file.read_into(piece.tensor, piece.start, data)
         if device.capabilities.matrix_cores:
-            check_fp16_range(layout.file, tensor, data)
-        device.write(array.address + start, data)
+            check_fp16_range(layout.file, piece.tensor, data)
+        order = layout.row_orders.get(piece.tensor)
+        if order is not None:
+            data = data.reshape(len(order), -1)[order]
+        device.write(piece.place.address + piece.start, data)
         return data.nbytes
 
-    pieces = [
-        (tensor, array, start) for tensor, array in layout.copied for start in range(0, tensor.nbytes, PIECE_BYTES)
-    ]
-    for nbytes in readers.map(copy, pieces):
+    for nbytes in readers.map(copy, _pieces(layout)):
         advance(nbytes)
+
+
+def _pieces(layout: Layout) -> Iterator[_Piece]:
+    """A tensor whose rows change their order is read whole."""
+    for tensor, place in layout.copied:
+        size = tensor.nbytes if tensor in layout.row_orders else PIECE_BYTES
+        for start in range(0, tensor.nbytes, size):
+            yield _Piece(tensor, place, start, min(size, tensor.nbytes - start))

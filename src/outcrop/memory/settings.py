@@ -49,6 +49,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "use_parallel_residual": (False,),
 }
 SLIDING_WINDOW = "attention.sliding_window"
+ROTATED_WEIGHTS = "prism.hadamard."  # These keys have no architecture's prefix.
 
 
 class Settings:
@@ -110,6 +111,10 @@ class Settings:
                 if value not in neutral:
                     problem = f"it sets {key} to {value!r:.40}, which Outcrop does not apply to this architecture"
                     raise self.error(problem, "Choose another model.")
+        for key in self._file.metadata:
+            if key.startswith(ROTATED_WEIGHTS):
+                problem = f"it sets {key!r:.80}, and Outcrop does not undo that rotation of its weights"
+                raise self.error(problem, "Choose another file.")
         for window in self._unread_values(SLIDING_WINDOW):
             self.require(isinstance(window, int), f"{SLIDING_WINDOW} is not a whole number")
             if 0 < window < sequence_tokens:

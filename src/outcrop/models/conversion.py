@@ -69,7 +69,8 @@ class Source:
 
     def name(self, kind: str | None = None) -> str:
         """The GGUF name of this kind of tensor, or of another in the same layer."""
-        return f"{self.prefix}{kind or self.kind}.weight"
+        name = self.prefix + (kind or self.kind)
+        return name if name.endswith(".bias") else f"{name}.weight"
 
 
 Transform = Callable[[Source], Iterable[Weight]]

@@ -1,12 +1,10 @@
 """Reads the groups of keys that GGUF defines for all architectures. Each architecture asks for those that it has."""
 
-import math
-
 from outcrop.kernels.specs import AttentionSpec, DeltaNetSpec, RouterSpec
 from outcrop.memory.settings import Settings
 from outcrop.models.blocks.feed_forward import MoeSpec
 from outcrop.models.blocks.residual import StreamSpec
-from outcrop.models.blocks.rope import RopeSpec, Yarn
+from outcrop.models.blocks.rope import RopeSpec, Yarn, yarn_gain
 
 # The kernels hold these in registers or shared memory.
 MAX_HEAD_DIM = 256
@@ -38,7 +36,8 @@ def read_attention(settings: Settings, gated: bool = False) -> AttentionSpec:
     )
 
 
-def read_rope(settings: Settings, head_dim: int, adjacent: bool = False) -> RopeSpec:
+def read_rope(settings: Settings, head_dim: int, adjacent: bool = False, log_multiplier: float = 0.0) -> RopeSpec:
+    """YaRN makes scores larger. A model takes `log_multiplier` times as much of that back."""
     pairs = settings.count("rope.dimension_count", head_dim, least=2, most=head_dim) // 2
     base = settings.real("rope.freq_base", 10000.0)
     settings.require(base > 1, "rope.freq_base is not above 1")
@@ -53,7 +52,8 @@ def read_rope(settings: Settings, head_dim: int, adjacent: bool = False) -> Rope
             beta_slow=settings.real("rope.scaling.yarn_beta_slow", 1.0),
             truncate=bool(settings.count("rope.scaling.yarn_truncate", 1, least=0, most=1)),
         )
-        gain *= settings.real("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        usual_gain = yarn_gain(factor, 1) / yarn_gain(factor, log_multiplier)
+        gain *= settings.real("rope.scaling.yarn_attn_factor", usual_gain)
     return RopeSpec(pairs, base, adjacent, factor, yarn, gain)
 
 

@@ -7,15 +7,31 @@ from outcrop.files.gguf import ModelFile
 from outcrop.memory.layout import Layout
 from outcrop.models.architecture import Architecture
 from outcrop.models.decoder import Decoder
-from outcrop.models.text import granitemoe, llama, qwen3moe, qwen4exp, qwen35moe
+from outcrop.models.text import (
+    granitemoe,
+    llama,
+    mistral3,
+    qwen2,
+    qwen3,
+    qwen3moe,
+    qwen3next,
+    qwen4exp,
+    qwen35,
+    qwen35moe,
+)
 
 Model = Decoder[Any]  # Outside `models`, the kind of residual does not matter.
 
 _MODULES = (
     qwen4exp,
     qwen35moe,
+    qwen35,
+    qwen3next,
     qwen3moe,
+    qwen3,
+    qwen2,
     granitemoe,
+    mistral3,
     llama,
 )
 ARCHITECTURES: dict[str, Architecture] = {module.ARCHITECTURE.name: module.ARCHITECTURE for module in _MODULES}

@@ -10,7 +10,7 @@ import numpy as np
 
 from outcrop import system
 from outcrop.errors import ModelError
-from outcrop.files.gguf.quants import QUANTS, Quant
+from outcrop.files.gguf.quants import QUANTS, Quant, type_name
 
 # Far above any real model, and low enough that a damaged count costs neither time nor memory.
 MAX_HEADER = 256 << 20
@@ -150,7 +150,7 @@ class _Cursor:
         quant = _QUANT_OF_ID.get(kind)
         if quant is None:
             raise ModelError(
-                f"{self.path}: tensor {name!r:.80} has type {kind}, which Outcrop cannot read. "
+                f"{self.path}: tensor {name!r:.80} has type {type_name(kind)}, which Outcrop cannot read. "
                 f"Choose a quantisation that uses only {', '.join(QUANTS)}."
             )
         if 0 in shape or shape[-1] % quant.block:

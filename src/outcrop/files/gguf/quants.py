@@ -44,3 +44,11 @@ QUANTS = {
         Quant("MXFP4", 39, 32, 17),
     )
 }
+
+
+def type_name(number: int) -> str:
+    """The name of any of ggml's types, for a message. One that the `gguf` package does not know keeps its number."""
+    from gguf import GGMLQuantizationType  # It is slow to import.
+
+    names = {kind.value: kind.name for kind in GGMLQuantizationType}
+    return names.get(number, str(number))

@@ -134,6 +134,9 @@ struct Delta {
     View state;                // [state buffer, value head, value, key]
     const float *rate, *bias;  // Per value head; see log_decay().
     int key_heads, value_heads, key_dim, value_dim;
+    int group;  // So many neighbouring value heads share a key head. With 1, they take the key heads in turn.
+    FN int key_head(int value_head) const { return value_head / group % key_heads; }
+    FN bool is_first_of_key_head(int value_head) const { return value_head == key_head(value_head) * group; }
 };
 
 struct DeltaNet {
@@ -194,6 +197,8 @@ struct Rotate {
     int heads, kv_heads, dim;
     int q_step;  // Floats from one head of q to the next.
     float scale, eps;
+    float temperature;  // Queries grow by this much for each factor of e in their number of `temperature_tokens`.
+    int temperature_tokens;
 };
 
 struct IndexKeys {

@@ -82,7 +82,7 @@ FN void save_last_row(const SaveLastRow& a, Team t) {
 //   S += sigmoid(beta) * (v - S k) k^T
 //   out = S q / sqrt(key_dim)
 //
-// Value head h shares the queries and keys of key head h % key_heads. Each value's row of S depends on no other.
+// Value head h shares the queries and keys of one key head. Each value's row of S depends on no other.
 
 FN float log_decay(const Delta& a, int head, float alpha) { return a.rate[head] * softplus(alpha + a.bias[head]); }
 
@@ -102,7 +102,7 @@ FN void delta(const Delta& a, Team t) {
     }
     sync_team();
     for (int r = seq.first; r < seq.first + seq.count; r++) {
-        const float* q = a.qkv[r] + t.x % a.key_heads * n;
+        const float* q = a.qkv[r] + a.key_head(t.x) * n;
         const float* k = q + a.key_heads * n;
         const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim;
         float beta = sigmoid(a.beta[r][t.x]);

@@ -40,8 +40,10 @@ template <class KV>
 FN void rotate(const Rotate& a, Team t) {
     if (t.y >= *a.batch.size) return;
     if (t.x < a.heads) {
+        float scale = a.scale;
+        if (a.temperature) scale *= 1 + a.temperature * log1pf(a.batch.rows[t.y].position / a.temperature_tokens);
         rotate_head((F32*)a.out[t.y] + t.x * a.dim, a.q[t.y] + t.x * a.q_step, a.dim, a.q_norm, a.eps, a.rope,
-                    a.angles[t.y], a.scale);
+                    a.angles[t.y], scale);
         return;
     }
     Row row = a.batch.rows[t.y];

@@ -22,7 +22,7 @@ FN void delta_vectors(const Delta& a, Team t) {
         // The first token reads state_in as it goes, so the state needs no copy.
         const float* old = seq.state_in < 0 ? state : a.state[seq.state_in] + t.x * area + value * n;
         for (int r = seq.first; r < seq.first + seq.count; r++) {
-            const float* q = a.qkv[r] + t.x % a.key_heads * n;
+            const float* q = a.qkv[r] + a.key_head(t.x) * n;
             const float* k = q + a.key_heads * n;
             const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim + value;
             float decay = decays[r - seq.first];

@@ -90,7 +90,7 @@ FN void delta_columns(const Delta& a, Team t) {
     i64 mark;
     auto fetch = [&](int first) {
         int n = min(RUN, seq.count - first);
-        int key_head = head % a.key_heads;
+        int key_head = a.key_head(head);
         for (int j = 0; j < n; j++) {
             const float* x = a.qkv[seq.first + first + j];
             auto& token = tokens[(first / RUN) & 1][j];
@@ -159,7 +159,7 @@ FN void delta_net(const DeltaNet& args, Team t) {
     }
     state.first -= DIM / 2;
     state.load(a.state, seq.state_in);
-    int conv_head = part * a.key_heads + (part < VALUE ? t.x % a.key_heads : t.x);
+    int conv_head = part * a.key_heads + (part < VALUE ? a.key_head(t.x) : t.x);
     Convolver convolve(args.conv, DIM * conv_head + 4 * lane(), seq.state_in);
     Vec4 weight = Vec4::at(args.norm.weight + 4 * lane());
     prefetch(a.rate + t.x);
@@ -176,7 +176,7 @@ FN void delta_net(const DeltaNet& args, Team t) {
             seq.mark = a.batch.rows[r].mark;
             convolve(r, seq, false).put((float*)(tokens + j) + DIM * part + 4 * lane());
             // Several blocks convolve each key head, and the first of them saves its history.
-            if (part == VALUE || t.x < a.key_heads) convolve.save(r, seq);
+            if (part == VALUE || a.is_first_of_key_head(t.x)) convolve.save(r, seq);
         }
     } else if (warp() == CONV_WARPS && lane() < seq.count) {
         int r = seq.first + lane();

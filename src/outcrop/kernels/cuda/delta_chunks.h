@@ -72,7 +72,7 @@ struct DeltaChunk {
         int g = lane() / 4;
         int token = lane() % DELTA_TOKENS;
         int row = first + min(token, count - 1);
-        auto query_of = [&](int r) { return args.qkv[r] + head % args.key_heads * DELTA_KEYS; };
+        auto query_of = [&](int r) { return args.qkv[r] + args.key_head(head) * DELTA_KEYS; };
         float4 loaded[KEY_SLICES][4];  // The queries of tokens g and g + 8, and then their keys.
         UNROLL for (int s = 0; s < KEY_SLICES; s++) {
             FOR4(i) {
@@ -156,7 +156,7 @@ FN void redo_in_fp32(const Delta& a, Row seq, int head, int first_value) {
         StatePair<DELTA_KEYS> state{{}, value + lane() / 8 * 2};
         state.load(a.state, seq.state_in);
         UNROLL_BY(1) for (int r = seq.first; r < seq.first + seq.count; r++) {
-            const float* q = a.qkv[r] + head % a.key_heads * DELTA_KEYS;
+            const float* q = a.qkv[r] + a.key_head(head) * DELTA_KEYS;
             const float* k = q + a.key_heads * DELTA_KEYS;
             const float* v = a.qkv[r] + 2 * a.key_heads * DELTA_KEYS + state.first;
             float beta = sigmoid(a.beta[r][head]);
@@ -224,7 +224,7 @@ FN void delta_chunks(const Delta& a, Team t) {
             if (own < seq.count) chunks[warp()].prepare(a, head, seq.first + own, seq.count - own);
             // Two lanes share each token of the next round. One asks for its query, and the other for its key.
             const float* coming = qkv(own + ROUND_TOKENS + lane() / 2);
-            FOR4(i) prefetch(coming + (head % a.key_heads + lane() % 2 * a.key_heads) * DELTA_KEYS + 32 * i);
+            FOR4(i) prefetch(coming + (a.key_head(head) + lane() % 2 * a.key_heads) * DELTA_KEYS + 32 * i);
             prefetch(coming + 2 * a.key_heads * DELTA_KEYS + BLOCK_VALUES * t.x + lane() % 2 * 32);
             sync_team();
         }

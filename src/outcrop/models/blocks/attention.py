@@ -1,5 +1,7 @@
 """Grouped-query attention: dense, or sparse over the blocks that an indexer picks."""
 
+import numpy as np
+
 from outcrop.kernels.memory import Array
 from outcrop.kernels.specs import (
     AttentionInput,
@@ -21,8 +23,16 @@ def _qk_norms(layout: Layout, prefix: str, head_dim: int) -> QkNorms:
     )
 
 
-def _qkv_rows(prefix: str, spec: AttentionSpec) -> dict[str, int]:
+def _qkv_rows(layout: Layout, prefix: str, spec: AttentionSpec) -> dict[str, int]:
+    """Some converters fuse the three projections into one tensor."""
+    if layout.has(f"{prefix}attn_qkv.weight"):
+        return {f"{prefix}attn_qkv": sum(spec.widths)}
     return {f"{prefix}attn_{name}": rows for name, rows in zip("qkv", spec.widths, strict=True)}
+
+
+def _bias(layout: Layout, projections: dict[str, int]) -> Array:
+    reads = [layout.floats(f"{name}.bias", rows) for name, rows in projections.items()]
+    return layout.constant(sum(projections.values()), lambda: np.concatenate([read() for read in reads]))
 
 
 def _gate(spec: AttentionSpec, qkv: Array) -> Array | None:
@@ -31,16 +41,23 @@ def _gate(spec: AttentionSpec, qkv: Array) -> Array | None:
 
 
 class Attention:
-    def __init__(self, layout: Layout, prefix: str, width: int, spec: AttentionSpec, qk_norm: bool = False) -> None:
+    def __init__(
+        self, layout: Layout, prefix: str, width: int, spec: AttentionSpec, qk_norm: bool = False, bias: bool = False
+    ) -> None:
         self._spec = spec
-        self._qkv = layout.linear(width, _qkv_rows(prefix, spec))
+        projections = _qkv_rows(layout, prefix, spec)
+        self._qkv = layout.linear(width, projections)
+        self._qkv_bias = _bias(layout, projections) if bias else None
         self._output = layout.linear(spec.heads * spec.head_dim, {f"{prefix}attn_output": width})
         self._norms = _qk_norms(layout, f"{prefix}attn_", spec.head_dim) if qk_norm else None
         pages, _ = layout.cache(spec.kv_heads, spec.head_dim)
         self._cache = KvCache(pages, layout.kv_type)
 
     def _project(self, step: Step, x: Array) -> AttentionInput:
-        return AttentionInput(self._spec, step.ops.matmul(x, self._qkv), self._norms, self._cache)
+        qkv = step.ops.matmul(x, self._qkv)
+        if self._qkv_bias:
+            step.ops.add_bias(qkv, self._qkv_bias)
+        return AttentionInput(self._spec, qkv, self._norms, self._cache)
 
     def store(self, step: Step, x: Array) -> None:
         """Caches the keys and values, and attends to nothing."""
@@ -68,7 +85,7 @@ class SparseAttention:
             context=layout.capacity.pool_tokens,
         )
         index_rows = {f"{prefix}indexer.{name}_proj": rows for name, rows in zip("qk", indexer.widths, strict=True)}
-        self._inputs = layout.linear(width, _qkv_rows(prefix, spec) | index_rows)
+        self._inputs = layout.linear(width, _qkv_rows(layout, prefix, spec) | index_rows)
         self._output = layout.linear(spec.heads * spec.head_dim, {f"{prefix}attn_output": width})
         self._norms = _qk_norms(layout, f"{prefix}attn_", spec.head_dim)
         pages, mirror = layout.cache(spec.kv_heads, spec.head_dim, indexer.block_tokens)

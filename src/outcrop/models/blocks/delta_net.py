@@ -1,24 +1,32 @@
 """The gated delta net: linear attention with a state of fixed size."""
 
-from outcrop.kernels.memory import Array
+from outcrop.kernels.memory import Array, Linear
 from outcrop.kernels.specs import Convolution, DeltaNetSpec, DeltaRule
 from outcrop.memory.layout import Layout
 from outcrop.models.step import Step
 
 
-class DeltaNet:
-    def __init__(self, layout: Layout, prefix: str, width: int, spec: DeltaNetSpec) -> None:
-        def rows(merged: str, separate: dict[str, int]) -> dict[str, int]:
-            """Some converters merge two projections into one tensor."""
-            if layout.has(f"{prefix}{merged}.weight"):
-                return {prefix + merged: sum(separate.values())}
-            return {prefix + name: count for name, count in separate.items()}
+def plain_inputs(layout: Layout, prefix: str, width: int, spec: DeltaNetSpec) -> Linear:
+    """The projections that give the columns of `spec.widths`. Some converters merge two of them into one tensor."""
 
-        qkv_cols, gate_cols, beta_cols, alpha_cols = spec.widths
-        qkv_gate = rows("attn_qkv_gate", {"attn_qkv": qkv_cols, "attn_gate": gate_cols})
-        beta_alpha = rows("ssm_beta_alpha", {"ssm_beta": beta_cols, "ssm_alpha": alpha_cols})
+    def rows(merged: str, separate: dict[str, int]) -> dict[str, int]:
+        if layout.has(f"{prefix}{merged}.weight"):
+            return {prefix + merged: sum(separate.values())}
+        return {prefix + name: count for name, count in separate.items()}
+
+    qkv_cols, gate_cols, beta_cols, alpha_cols = spec.widths
+    qkv_gate = rows("attn_qkv_gate", {"attn_qkv": qkv_cols, "attn_gate": gate_cols})
+    beta_alpha = rows("ssm_beta_alpha", {"ssm_beta": beta_cols, "ssm_alpha": alpha_cols})
+    return layout.linear(width, qkv_gate | beta_alpha)
+
+
+class DeltaNet:
+    def __init__(
+        self, layout: Layout, prefix: str, width: int, spec: DeltaNetSpec, inputs: Linear | None = None
+    ) -> None:
+        qkv_cols = spec.qk_cols + spec.value_cols
         self._spec = spec
-        self._inputs = layout.linear(width, qkv_gate | beta_alpha)
+        self._inputs = inputs or plain_inputs(layout, prefix, width, spec)
         self._convolution = Convolution(
             taps=layout.vector(f"{prefix}ssm_conv1d.weight", qkv_cols, spec.conv_taps),
             recent=layout.recurrent((spec.conv_taps - 1) * qkv_cols),

@@ -35,6 +35,10 @@ class Yarn:
         return np.clip((np.arange(pairs) - start) / max(end - start, 1e-3), 0, 1)
 
 
+def yarn_gain(factor: float, multiplier: float) -> float:
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
+
+
 @dataclass(frozen=True)
 class RopeSpec:
     pairs: int

@@ -1,7 +1,7 @@
 """Llama and its kin: dense, or with experts as in Mixtral."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -34,6 +34,10 @@ class Variant:
 
     adjacent_rope: bool = True
     qk_norm: bool = False
+    qkv_bias: bool = False
+    temperature: float = 0.0
+    temperature_tokens: int = 1
+    yarn_log_multiplier: float = 0.0
     embedding_gain: float = 1.0
     residual_gain: float = 1.0
     logit_divisor: float = 1.0
@@ -59,13 +63,16 @@ def build_variant(layout: Layout, variant: Variant) -> Decoder[Stream]:
         network = feed_forward(index, prefix)
         attention_spec = read_attention(settings.of_layer(index))
         settings.require(attention_spec.head_dim == head_dim, "its attention heads differ in size between layers")
-        attention = Attention(layout, prefix, width, attention_spec, variant.qk_norm)
+        attention_spec = replace(
+            attention_spec, temperature=variant.temperature, temperature_tokens=variant.temperature_tokens
+        )
+        attention = Attention(layout, prefix, width, attention_spec, variant.qk_norm, variant.qkv_bias)
         return (
             Sublayer(RmsNorm(layout, f"{prefix}attn_norm", width), attention),
             Sublayer(RmsNorm(layout, f"{prefix}ffn_norm", width), network),
         )
 
-    rope = declare_rope(layout, read_rope(settings, head_dim, variant.adjacent_rope))
+    rope = declare_rope(layout, read_rope(settings, head_dim, variant.adjacent_rope, variant.yarn_log_multiplier))
     final_norm = RmsNorm(layout, "output_norm", width, variant.logit_divisor)
     embedding = Embedding(layout, width, gain=variant.embedding_gain)
     layers = [layer(index) for index in range(layout.layers)]

@@ -1,6 +1,6 @@
 """Qwen3.5 and 3.6: delta nets with gated attention every few layers, a shared expert, and an MTP head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -32,13 +32,22 @@ from outcrop.models.decoder import Decoder, Layer, Sublayer
 from outcrop.models.metadata import is_recurrent, read_attention, read_delta_net, read_moe, read_rope, read_stream
 from outcrop.models.step import Block
 
+MakeBlock = Callable[[Layout, str, int], Block]  # It is given the layer's prefix, and the width.
 
-def build(layout: Layout) -> Decoder[Stream]:
+
+def delta_net(layout: Layout, prefix: str, width: int) -> Block:
+    return DeltaNet(layout, prefix, width, read_delta_net(layout.settings, silu_gate=True))
+
+
+def experts(layout: Layout, prefix: str, width: int) -> Block:
+    return Moe(layout, prefix, width, read_moe(layout.settings, shared=True))
+
+
+def build(layout: Layout, recurrent: MakeBlock = delta_net, network: MakeBlock = experts) -> Decoder[Stream]:
     settings = layout.settings
     stream = read_stream(settings)
     width = stream.width
     attention_spec = read_attention(settings, gated=True)
-    moe_spec = read_moe(settings, shared=True)
     head_prefix = f"blk.{layout.layers}."
 
     def norm(name: str) -> RmsNorm:
@@ -47,24 +56,20 @@ def build(layout: Layout) -> Decoder[Stream]:
     def attention(prefix: str) -> Attention:
         return Attention(layout, prefix, width, attention_spec, qk_norm=True)
 
-    def experts(prefix: str) -> Sublayer[Stream]:
-        return Sublayer(norm(f"{prefix}post_attention_norm"), Moe(layout, prefix, width, moe_spec))
+    def feed_forward(prefix: str) -> Sublayer[Stream]:
+        return Sublayer(norm(f"{prefix}post_attention_norm"), network(layout, prefix, width))
 
     def layer(index: int) -> Layer[Stream]:
         prefix = f"blk.{index}."
-        mixer: Block
-        if is_recurrent(settings, index):
-            mixer = DeltaNet(layout, prefix, width, read_delta_net(settings, silu_gate=True))
-        else:
-            mixer = attention(prefix)
-        return Sublayer(norm(f"{prefix}attn_norm"), mixer), experts(prefix)
+        mixer = recurrent(layout, prefix, width) if is_recurrent(settings, index) else attention(prefix)
+        return Sublayer(norm(f"{prefix}attn_norm"), mixer), feed_forward(prefix)
 
     def head_parts() -> MtpParts[Stream]:
         own_norm = f"{head_prefix}nextn.shared_head_norm"
         return MtpParts(
             attention=attention(head_prefix),
             attention_read=norm(f"{head_prefix}attn_norm"),
-            feed_forward=experts(head_prefix),
+            feed_forward=feed_forward(head_prefix),
             final_read=norm(own_norm if layout.has(f"{own_norm}.weight") else "output_norm"),
         )
 
@@ -144,7 +149,9 @@ def offset_norm(source: Source, kind: str | None = None) -> Iterator[Weight]:
 
 
 def _value_head_order(config: Fields) -> list[int]:
-    """transformers groups value heads by their key head. In a GGUF, value head j uses key head j mod their number."""
+    """transformers groups value heads by their key head. In most GGUFs, they take the key heads in turn."""
+    if config.get("keeps_head_order"):
+        return list(range(config["linear_num_value_heads"]))
     grouped = np.arange(config["linear_num_value_heads"]).reshape(config["linear_num_key_heads"], -1)
     order: list[int] = grouped.T.ravel().tolist()
     return order
@@ -175,7 +182,7 @@ def _row_per_head(source: Source) -> Iterator[Weight]:
 
 
 def _decay_bias(source: Source) -> Iterator[Weight]:
-    yield Weight(f"{source.prefix}ssm_dt.bias", source.whole.shape, slices(_reordered_rows(source, 1)))
+    yield Weight(source.name(), source.whole.shape, slices(_reordered_rows(source, 1)))
 
 
 def _decay_rate(source: Source) -> Iterator[Weight]:
@@ -211,5 +218,6 @@ CONVERSION = Conversion(
         "ssm_out": _output_projection,
     },
 )
+MTP_FILE = MtpFile(own_tensors=("eh_proj", "enorm", "hnorm"))
 
-ARCHITECTURE = Architecture("qwen35moe", build, CONVERSION, MtpFile(own_tensors=("eh_proj", "enorm", "hnorm")))
+ARCHITECTURE = Architecture("qwen35moe", build, CONVERSION, MTP_FILE)

@@ -1,8 +1,10 @@
 """Qwen3.8-Flash-Next: Qwen3.5 with hyper-connections in place of norms, sparse attention and an n-gram table."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,10 +40,15 @@ from outcrop.models.step import Block
 from outcrop.models.text import qwen35moe
 
 MAX_INDEXER_DIM = 512
+USUAL_BLOCK_TOKENS = 4  # Some fine-tunes keep the indexer, but were converted without the size of its blocks.
+
+log = logging.getLogger("outcrop")
 
 
 def build(layout: Layout) -> Decoder[HyperStreams]:
     settings = layout.settings
+    if not any(settings.counts("attention.compress_ratios")):
+        _announce_usual_blocks(layout.file.path)
     streams = read_streams(settings)
     width = streams.width
     attention_spec = read_attention(settings, gated=True)
@@ -102,9 +109,17 @@ def read_streams(settings: Settings) -> HyperSpec:
     )
 
 
+@cache
+def _announce_usual_blocks(path: Path) -> None:
+    """Planning builds a model several times, and this is said once."""
+    log.warning("%s has only zeros in attention.compress_ratios. Taking Flash-Next's %d.", path, USUAL_BLOCK_TOKENS)
+
+
 def read_indexer(settings: Settings, layer: int, depth: int, rope_pairs: int) -> IndexerSpec:
     """The MTP head's layer is numbered `depth`. If the file gives it no size of block, it takes the model's."""
     ratios = settings.counts("attention.compress_ratios", min(layer + 1, depth))
+    if not any(ratios):
+        ratios = [USUAL_BLOCK_TOKENS] * depth
     block_tokens = ratios[layer] if layer < len(ratios) else 0
     if layer == depth and not block_tokens:
         block_tokens = max(ratios[:depth])
