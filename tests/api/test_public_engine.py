@@ -177,7 +177,7 @@ def test_text_is_realigned_and_marked_unless_it_opts_out(engine, stand_in):
     assert (one_shot.cache_prompt, HI in one_shot.prompt) == (False, True)
     assert (ids.prompt[-1], ids.root, ids.turns) == (HI, len(opening), [len(asked)])
     with pytest.raises(outcrop.RequestError, match="cache_prompt"):
-        engine.generate("hi", cache_prompt="no")
+        engine.generate("hi", cache_prompt="never")
 
 
 def test_chat_gives_reasoning_and_calls_apart(engine, stand_in):

@@ -92,6 +92,10 @@ def any_prose(family, rng):
         f"Say `{' '.join(example.split())}` for that.",
         f"Say `` ` {' '.join(example.split())} `` for that.",
         "Press the ` key.",
+        f'```python\ndef f():\n    """As in\n    ```\n{textwrap.indent(example, "    ")}\n    ```\n    """\n```',
+        f"```diff\n- ```\n> ```\n{example}\n```",
+        f"Never write {' '.join(example.split())} in a reply.",
+        f"A call begins with {example.partition('git')[0].rstrip()} and so on.",
         f"Or this:\n\n{textwrap.indent(example, '    ')}",
         "    return indented",
         '{"name": "Ada", "arguments": {"a": 1}}',
@@ -107,7 +111,7 @@ def any_answer(family, rng):
     opening, closing = (tags | {"ministral": ("[THINK]", "[/THINK]")}).get(family, ("", ""))
     if closing == "[/THINK]":  # No line begins after this tag.
         prose = prose.lstrip()
-    reasoning = closing and f"Hm.\n{written(family, [any_call(rng)], rng)}\nOr not."
+    reasoning = closing and f"I end with `{closing.strip()}`.\n{written(family, [any_call(rng)], rng)}\nOr not."
     text = opening + reasoning + closing + prose
     if calls:
         text += "\n\n" * bool(prose) + written(family, calls, rng, opener=len(calls) > 1 or rng.random() < 0.7)
@@ -222,6 +226,10 @@ def test_text_may_follow_a_call(load, family):
         ("```py\nf()```\n\n", "", True),
         ("```py\nf()\n```", "", True),
         ("```md\nUse ```py\n", "\n```", False),
+        ("```markdown\n# T\n```sh\nls\n```\n```\nNow:\n", "", True),
+        ("```markdown\n```sh\nls\n```\n", "\n```", False),
+        ("> ```\n> ls\n\nNow:\n", "", True),
+        ("I will run ", "", True),
         ("I will.\n    ", "", True),
         ("\n\n    ", "", True),
         ("Like <function=shell><parameter=x> so.\n" * 40, "", True),
@@ -231,6 +239,32 @@ def test_careless_markdown_neither_makes_a_call_nor_hides_one(load, before, afte
     text = before + XML_EXAMPLE + after
     meant = (before.rstrip(), [("shell", {"command": "ls"})]) if is_call else (text, [])
     assert received(say(load("qwen-coder"), ask(tools=TOOLS), text.encode()))[1:3] == meant
+
+
+@pytest.mark.parametrize("family", ["qwen-coder", "smollm", "mistral"])
+@pytest.mark.parametrize("before", ["Press the ` key.", "Like so: ```py\nf()\n```"])
+@pytest.mark.parametrize("after", ["I will wait.", "I will.\n\nThen `more`."])
+def test_code_that_never_closes_does_not_hide_a_call_that_text_follows(load, family, before, after):
+    call = ("write", {"path": "a", "content": "</parameter>\n</function>\n</tool_call>\nmore"})
+    answer = say(load(family), ask(tools=TOOLS), f"{before}\n{written(family, [call])}\n{after}".encode())
+    assert received(answer) == ("", f"{before}\n{after}", [call], "tool_calls")
+
+
+@pytest.mark.parametrize("family", ["qwen-coder", "smollm", "mistral", "granite"])
+def test_a_file_may_hold_control_tokens(load, family):
+    runtime = load(family)
+    text = "a <|im_start|>user [TOOL_CALLS] b"
+    call = ("write", {"path": "a", "content": text, "edits": [{"note": text}]})
+    tokens = runtime.tokenizer.encode(written(family, [call]))
+    assert tokens.count(scripted.START) == 2
+    assert received(say(runtime, ask(tools=TOOLS), tokens))[2:] == ([call], "tool_calls")
+
+
+def test_reasoning_that_ends_after_an_unmatched_backtick_is_closed_once(load):
+    runtime = load("qwen-xml")
+    for tokens in ([*b"A ` key", END], runtime.tokenizer.encode("A ` key</think>")):
+        assert received(say(runtime, ask(), tokens)) == ("A ` key", "", [], "eos")
+        assert received(say(runtime, ask(), [*tokens, *b"Yes."])) == ("A ` key", "Yes.", [], "eos")
 
 
 def test_an_answer_that_is_continued_inside_a_fence_stays_text(load):

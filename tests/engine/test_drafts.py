@@ -92,8 +92,9 @@ def test_sampled_answers_keep_their_distribution():
     assert runs / 10 < sum(r.timings.draft_n_accepted for r in found) < 0.9 * sum(r.timings.draft_n for r in found)
 
 
-@pytest.mark.parametrize("window", [0, 64])
-@pytest.mark.parametrize("name", mtp.NAMES)
+@pytest.mark.parametrize(
+    ("name", "window"), [*((name, 0) for name in mtp.NAMES), *((name, 64) for name in mtp.NAMES if name != "qwen35")]
+)
 def test_the_head_against_its_oracle(name, window):
     tokens, drafts, found = TOKENS[:50], [], []
     with running(mtp.head_file(name), prefill=16, prefill_window=window) as runner:

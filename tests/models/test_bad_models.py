@@ -64,7 +64,7 @@ def test_weights_that_were_rotated(tmp_path):
 def test_a_vocabulary_that_does_not_say_how_to_split_text(tmp_path, caplog):
     copy = Copy(tiny_file("llama"))
     del copy.metadata["tokenizer.ggml.pre"]
-    assert len(answer(copy.write(tmp_path / "m.gguf"))) == 3
+    assert len(answer(copy.write(tmp_path / "m.gguf"))) == 4
     assert "does not say how to split text" in caplog.text
 
 

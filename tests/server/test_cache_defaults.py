@@ -17,6 +17,7 @@ from outcrop.cache.disk import Folder, record
 HYBRID, ATTENTION = "qwen4exp", "qwen3moe"
 both = pytest.mark.parametrize("model", [HYBRID, ATTENTION])
 SYSTEM = {"role": "system", "content": "Name the experts of the world. " * 25}
+REMINDER = "<reminder>Every chat of an agent starts with these same words.</reminder>\n"
 MARKER_TOKENS = 24  # A template opens a turn in fewer than this many.
 
 
@@ -54,7 +55,7 @@ def next_turn(messages, question):
 
 
 def opening(topic):
-    return [SYSTEM, {"role": "user", "content": f"{topic} and that " * 12}]
+    return [SYSTEM, {"role": "user", "content": REMINDER + f"{topic} and that " * 12}]
 
 
 def wait_until_unloaded(client):
@@ -141,7 +142,7 @@ def test_erasing_takes_every_turn_and_branch_and_nothing_else(serve, folder, mod
 
     root = client.count(turn("system", SYSTEM["content"].strip()))
     assert not [each for each in stored(folder) if "Secret" in client.runtime.detokenize(each.tokens.tolist())]
-    assert root <= chat(client, branch)[1] <= root + MARKER_TOKENS
+    assert root <= chat(client, branch)[1] <= root + MARKER_TOKENS + len(REMINDER)
     assert chat(serve(model), next_turn(opening("Other"), "So? "))[1] >= other_length - MARKER_TOKENS
 
 

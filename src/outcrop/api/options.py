@@ -41,7 +41,7 @@ class AnswerOptions(Sampling):
     )
     stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False
-    cache_prompt: bool = Field(default=True, strict=True)
+    cache_prompt: bool = True
 
     def sampling(self, end_tokens: frozenset[int]) -> Sampling:
         values = {name: getattr(self, name) for name in Sampling.model_fields}

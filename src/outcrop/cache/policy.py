@@ -116,10 +116,12 @@ def place(
     wanted = (*favoured, *turns, *range(0, length, CHECKPOINT_INTERVAL))
     new = {position for position in wanted if reused < position < length}
     old = {position for position in inherited if position <= reused}
-    return thin(new | old, limit, favoured, turns, length)
+    return most_useful(new | old, limit, length, favoured, turns)
 
 
-def thin(positions: Collection[int], limit: int, favoured: Sequence[int], turns: Sequence[int], end: int) -> list[int]:
+def most_useful(
+    positions: Collection[int], limit: int, end: int, favoured: Sequence[int] = (), turns: Sequence[int] = ()
+) -> list[int]:
     """Drops, one by one, the checkpoint that saves the least if history changes at a random turn or token."""
     if len(positions) <= limit:
         return sorted(positions)
@@ -155,9 +157,9 @@ def stored_checkpoints(snapshot: Snapshot, earlier: Collection[int]) -> set[int]
     available = {*snapshot.checkpoints, *earlier}
     newest = {snapshot.root, snapshot.last_turn, max(snapshot.checkpoints, default=0)} & available
     older = {position for position in available - newest if position < end}
-    resumed = thin(older.intersection(snapshot.outline.resumed), MAX_RESUMED_ON_DISK, (), (), end)
+    resumed = most_useful(older.intersection(snapshot.outline.resumed), MAX_RESUMED_ON_DISK, end)
     others = older.intersection(earlier)
-    return newest.union(thin(others.union(resumed), MAX_EARLIER_ON_DISK, resumed, (), end))
+    return newest.union(most_useful(others.union(resumed), MAX_EARLIER_ON_DISK, end, favoured=resumed))
 
 
 # What goes
@@ -202,10 +204,13 @@ def superseded(new: Snapshot, others: Iterable[Snapshot]) -> list[Snapshot]:
 def is_branch(erased: Snapshot, other: Snapshot) -> bool:
     """Whether `other` is a turn or a branch of a conversation, so that it is erased with it.
 
-    Past the root, every conversation goes on with the same few tokens of the template. So a branch must share more:
-    `MIN_SHARED` tokens, or the whole first message of either.
+    Past the root, an agent's chats all go on with the same template and the same reminders. So a branch must share the
+    whole first message of either. Where a prompt has no turns, `MIN_SHARED` tokens past the root are enough.
     """
     root, first_answer = erased.outline.first_message
-    enough = min(root + MIN_SHARED, first_answer, other.outline.first_message[1], len(erased.tokens))
+    enough = min(first_answer, other.outline.first_message[1], len(erased.tokens))
+    has_turns = erased.outline.last_turn >= first_answer
+    if not has_turns:
+        enough = min(enough, root + MIN_SHARED)
     shared = common(erased.tokens, other.tokens)
     return shared >= enough and shared > root

@@ -144,7 +144,8 @@ def _tensor(path: Path, base: int, name: str, entry: Fields) -> SavedTensor:
         raise ModelError(f"{path}: {name} has type {dtype}. Use the BF16, F16 or F32 model, or a GGUF of it.")
     shape = tuple(entry["shape"])
     start, end = entry["data_offsets"]
-    sound = type(start) is int and start >= 0 and all(type(length) is int and length > 0 for length in shape)
-    if not sound or end - start != math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize:
+    has_start = type(start) is int and start >= 0
+    has_shape = all(type(length) is int and length > 0 for length in shape)
+    if not has_start or not has_shape or end - start != math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize:
         raise damaged(path, f"the shape of {name} does not match its size")
     return SavedTensor(name, dtype, shape, path, base + start)

@@ -90,6 +90,7 @@ class AnswerConstraint:
         self._reasoning = answer_format.dialect.reasoning
         self._parser = AnswerParser(answer_format)
         self._only_end = _mask(len(tokenizer), tokenizer.end_tokens)
+        self._controls = _mask(len(tokenizer), [tokenizer.special[text] for text in tokenizer.controls])
         self._no_opener = self._mask_without_openers() if answer_format.tool_choice == "none" else None
         self._calls = Grammar(grammars().calls(answer_format)) if answer_format.tools else None
         self._demands: dict[Grammar, bytes] = {}  # The answer's text must fit one of these from its start.
@@ -163,21 +164,32 @@ class AnswerConstraint:
             reason = error[:200] or "the model wrote past it"
             raise RequestError(f"The answer's schema or grammar failed midway ({reason}). Simplify it.")
         self._paths = paths
+        if union is not None and self._takes_control_as_text():
+            union = union | self._controls
         return union if paths else None
+
+    def _takes_control_as_text(self) -> bool:
+        """A file may hold a control token, which no grammar's string allows. A promised string might not fit it."""
+        return self._parser.in_json_string and not self._is_promised()
 
     def accept(self, token: int) -> int:
         self._draft = None
         if token in self._tokenizer.end_tokens:
-            if not self._parser.thinking or self._ends_with_call():
+            if not self._parser.thinking or self._may_end_in_reasoning():
                 return token
             self._forced = self._closer()
             token = self._forced[0]
         self._advance(token)
         return token
 
-    def _ends_with_call(self) -> bool:
-        """A model may go from reasoning to its calls without closing it. No grammar has held those calls."""
-        return not self._format.demanded and bool(self._parser.fork().end(finished=True).calls)
+    def _may_end_in_reasoning(self) -> bool:
+        """A model may go from reasoning to its calls without closing it. No grammar has held those calls.
+
+        It may also have closed it, with a closer that could still have turned out to be quoted.
+        """
+        ended = self._parser.fork()
+        calls = ended.end(finished=True).calls
+        return not ended.thinking or (bool(calls) and not self._format.demanded)
 
     def _spelled(self, markup: str) -> list[int]:
         if markup in self._tokenizer.special:
@@ -192,11 +204,13 @@ class AnswerConstraint:
         parser = self._parser
         was_thinking = parser.thinking
         was_forced = bool(self._forced)
+        piece = self._tokenizer.piece(token)
         if was_forced:
             self._forced = self._forced[1:]
         elif self._paths:
-            self._paths = {grammar: path + _packed([token]) for grammar, path in self._paths.items()}
-        piece = self._tokenizer.piece(token)
+            as_text = self._tokenizer.is_control(token) and self._takes_control_as_text()
+            taken = _packed(spell(self._tokenizer, piece) if as_text else [token])
+            self._paths = {grammar: path + taken for grammar, path in self._paths.items()}
         if not self._tokenizer.is_control(token) or parser.reads(piece.decode()):
             parser.feed(piece)
         if parser.thinking:

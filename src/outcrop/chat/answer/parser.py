@@ -24,6 +24,13 @@ from outcrop.chat.tools import Tool
 
 NEWLINES = regex.compile(r"\n*+(?=[\s\S])")
 SENTENCE_ENDS = (". ", "! ", "? ")
+LINE_END = regex.compile(r"[ \t]*[\r\n]")
+LONE_BACKTICK = regex.compile("`(?=[^`])")
+# After a call in one of these places, the group `closer` shows that it was code, and any other match that it was not.
+CODE_ENDS = {
+    Place.AFTER_BACKTICK: regex.compile(r"(?P<closer>`)|\n[ \t]*\n"),
+    Place.AFTER_STRAY_FENCE: regex.compile("(?P<closer>```)"),
+}
 # Each trial may read to the end of the answer. After this many broken ones, no more begin, so that time stays linear.
 MAX_BROKEN_TRIALS = 32
 UNNAMED = Tool("", "", {})  # This stands for the tool of a call whose name follows its arguments.
@@ -51,6 +58,7 @@ class Proof(Enum):
     """What must turn out true of something that looks like a call, for it to be one. It must be whole in any case."""
 
     WHOLE = auto()
+    ENDS_LINE = auto()  # The sentence around it does not go on.
     CLOSED = auto()  # Its closer follows it.
     CLOSED_OR_LAST = auto()
     LAST = auto()  # The model ends its turn with it.
@@ -62,9 +70,11 @@ class Trial:
 
     proof: Proof
     start: int  # The prose resumes here, at the white space before the run.
+    head_start: int
     head_end: int
     earlier_calls: int
-    searched: int  # The reasoning's closer does not begin between `start` and this.
+    searched: int  # Neither the reasoning's closer nor `code_end` begins between `start` and this.
+    code_end: Pattern | None  # It tells whether the run, if it is not proved, lay in code after all.
 
 
 @cache
@@ -97,6 +107,7 @@ class AnswerParser:
         self._phase = {"possible": Phase.START, "open": Phase.REASONING_START}.get(answer_format.reasoning, Phase.PROSE)
         self._searched = self._reader.at  # No landmark that is still to be judged begins before this.
         self._code = CodeTracker(0)
+        self._not_code = -1  # The head at this offset seemed to lie in code, which was then never closed.
         self._has_text = bool(answer_format.begun.strip())
         self._tool = UNNAMED  # This is the latest call's.
         self._arguments: ArgumentReader | None = None
@@ -127,6 +138,10 @@ class AnswerParser:
     def may_end(self) -> bool:
         """False inside a raw string, where no grammar applies, until tags that could end the call have come."""
         return self._arguments is None or self._arguments.may_end
+
+    @property
+    def in_json_string(self) -> bool:
+        return self._arguments is not None and self._arguments.in_json_string
 
     def in_code(self) -> bool:
         return self._code.place(self._reader.text, self._searched) is not Place.PROSE
@@ -226,6 +241,9 @@ class AnswerParser:
             self._searched, found = reader.find(landmarks, self._searched)
         else:
             self._searched = len(reader.text)
+        if found and found["closer"] and self._is_quoted(found):
+            self._searched = found.end()
+            return
         prose = reader.text[reader.at : self._searched]
         if landmarks and (found or not reader.ended):
             prose = prose.rstrip()  # White space before a landmark is part of the markup.
@@ -248,12 +266,19 @@ class AnswerParser:
         elif not self._try_first_call(found):
             self._searched = found.end()
 
+    def _is_quoted(self, closer: Match) -> bool:
+        """Whether the reasoning only mentions its closer, at the end of a code span."""
+        if self._format.demanded:  # The grammar must hold the very next token.
+            return False
+        in_span = self._code.place(self._reader.text, closer.start()) is Place.AFTER_BACKTICK
+        return in_span and self._reader.look(LONE_BACKTICK, closer.end()) is not None
+
     def _try_first_call(self, head: Match) -> bool:
         """Opens the call that this head in prose begins, for good or on trial. False means that it is only prose."""
         assert self._syntax
         text = self._reader.text
         tool = self._tool_of(head)
-        place = self._code.place(text, head.start())
+        place = Place.PROSE if head.start() == self._not_code else self._code.place(text, head.start())
         is_first = not self._has_text and not self.thinking
         marked = head["opener"] is not None or (is_first and "" in self._syntax.openers)
         if tool is None:
@@ -268,8 +293,8 @@ class AnswerParser:
         preceding = text[self._reader.at : head.start()]  # This is the white space before it.
         starts_line = is_first or "\n" in preceding or text.endswith("\n", 0, head.start())
         follows_word = text.endswith(" ", 0, head.start()) and not text.endswith(SENTENCE_ENDS, 0, head.start())
-        in_sentence = follows_word and not starts_line and "\n" not in head[0]
-        in_doubt = self.thinking or place is Place.DOUBTFUL
+        in_sentence = follows_word and not starts_line
+        in_doubt = self.thinking or place in CODE_ENDS
         if tool.strict and marked and not in_sentence and not in_doubt:  # The grammar must not miss the first token.
             self._open_call(head, tool, None)
             return True
@@ -281,17 +306,18 @@ class AnswerParser:
             proof = Proof.LAST
         elif not marked and self._syntax.looks_like_data:
             proof = Proof.CLOSED_OR_LAST if starts_line else Proof.CLOSED
-        elif in_sentence and "\n" not in opening[0]:
-            proof = Proof.WHOLE
+        elif in_sentence:
+            proof = Proof.ENDS_LINE
         if (proof or tool is UNNAMED) and self._broken_trials >= MAX_BROKEN_TRIALS:
             return False
-        self._open_call(head, tool, proof)
+        may_be_read_again = not self.thinking and not tool.strict  # No grammar has held it.
+        self._open_call(head, tool, proof, CODE_ENDS.get(place) if may_be_read_again else None)
         return True
 
     def _tool_of(self, head: Match) -> Tool | None:
         return UNNAMED if head["name"] is None else self._tools.get(head["name"])
 
-    def _open_call(self, head: Match, tool: Tool, proof: Proof | None) -> None:
+    def _open_call(self, head: Match, tool: Tool, proof: Proof | None, code_end: Pattern | None = None) -> None:
         assert self._syntax
         if tool is UNNAMED:
             proof = proof or Proof.WHOLE
@@ -304,7 +330,7 @@ class AnswerParser:
                 self._phase = Phase.DONE
                 return
         if proof and not self._trial:
-            self._trial = Trial(proof, self._reader.at, head.end(), self.call_count, head.end())
+            self._trial = Trial(proof, self._reader.at, head.start(), head.end(), self.call_count, head.end(), code_end)
         self._reader.at = head.end()
         self._tool = tool
         must_be_last = self._trial is not None and self._trial.proof is Proof.LAST
@@ -386,7 +412,15 @@ class AnswerParser:
         reader = self._reader
         end = reader.skip(self._syntax.ending, reader.at)
         is_last = reader.is_blank_from(end)
-        if self._trial and not self._is_proved(self._trial, is_last and reader.finished):
+        trial = self._trial
+        if trial and self._swallows_a_call(trial, end):
+            self._broken_trials += 1
+            self._dismiss(trial.head_end)
+            return
+        if trial and not self._is_proved(trial, end, is_last):
+            if trial.code_end and not self._code_closes(trial.code_end, end):
+                self._not_code = trial.head_start
+                end = trial.head_start
             self._dismiss(end)
             return
         self._trial = None
@@ -395,18 +429,40 @@ class AnswerParser:
         if is_last:
             self._phase = Phase.DONE
 
-    def _is_proved(self, trial: Trial, ends_turn: bool) -> bool:
+    def _swallows_a_call(self, trial: Trial, end: int) -> bool:
+        """Whether prose began a call that it never finished, so that the run ended with a later call's closer."""
+        assert self._syntax
+        run = self._reader.text[trial.head_start : end]
+        heads = sum(found["name"] in self._tools for found in self._syntax.first_head.finditer(run))
+        closer = self._syntax.closer.strip()
+        return bool(closer) and heads > max(self.call_count - trial.earlier_calls, run.count(closer))
+
+    def _is_proved(self, trial: Trial, end: int, is_last: bool) -> bool:
+        ends_turn = is_last and self._reader.finished
         if trial.earlier_calls and not self._format.parallel_calls:
             return False
         match trial.proof:
             case Proof.WHOLE:
                 return True
+            case Proof.ENDS_LINE:
+                return ends_turn or self._reader.look(LINE_END, end) is not None
             case Proof.CLOSED:
                 return self._closer_seen
             case Proof.CLOSED_OR_LAST:
                 return self._closer_seen or ends_turn
             case Proof.LAST:
                 return ends_turn
+
+    def _code_closes(self, code_end: Pattern, start: int) -> bool:
+        """Whether the code that may surround the run on trial is closed. In a cut answer, it might have been."""
+        assert self._trial
+        searched, found = self._reader.find(code_end, max(start, self._trial.searched))
+        self._trial = replace(self._trial, searched=searched)
+        if found:
+            return found["closer"] is not None
+        if not self._reader.ended:
+            raise NeedMore
+        return not self._reader.finished
 
     def _reasoning_closes(self) -> bool:
         """A call that closed reasoning has only quoted is none."""

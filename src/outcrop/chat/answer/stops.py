@@ -27,8 +27,9 @@ class TextStream:
         self._visible: list[bool] = []  # This has an entry for each character that is held.
 
     def watches(self, control: str) -> bool:
-        """Whether a stop string holds this control token, or names a good part of it, as `<|im_end` does."""
-        return any(control in stop or (stop in control and 2 * len(stop) > len(control)) for stop in self._stops)
+        """Whether a stop string holds this control token, or names more than half of it, as `<|im_end` does."""
+        long_stops = [stop for stop in self._stops if 2 * len(stop) > len(control)]
+        return any(control in stop or stop in control for stop in long_stops)
 
     def feed(self, more: str, *, last: bool = False, visible: bool = True) -> str:
         """The text that is now certain; with `last`, all of it. Text that is not `visible` only serves to match."""

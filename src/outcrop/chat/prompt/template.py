@@ -69,8 +69,8 @@ class _Generation(Extension):
 
 
 def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys. It lists what `map` and its kin yield."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **options)
 
 
 def _raise_exception(message: str) -> NoReturn:

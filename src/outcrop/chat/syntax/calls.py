@@ -45,6 +45,9 @@ class ArgumentReader(Protocol):
     entry: Entry | None  # None leaves the model free. A new object makes the grammar start again.
     may_end: bool  # False where no grammar applies, but the end of the turn would leave the call cut.
 
+    @property
+    def in_json_string(self) -> bool: ...
+
     def read(self, reader: Reader, write: Write) -> bool:
         """Writes them as JSON as they come, and tells whether they were whole. It goes on after a `NeedMore`."""
 

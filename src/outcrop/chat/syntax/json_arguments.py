@@ -29,7 +29,7 @@ class JsonReader:
         self._start = start
         self._scanned = start  # After a backslash, this may lie one past the end of the text.
         self._depth = 0
-        self._in_string = False
+        self.in_json_string = False
 
     def read(self, reader: Reader, write: Write) -> bool:
         """Tells whether it was complete and valid."""
@@ -43,7 +43,7 @@ class JsonReader:
 
     def _scan(self, text: str) -> bool:
         while True:
-            found = (STRING_END_OR_ESCAPE if self._in_string else STRUCTURE).search(text, self._scanned)
+            found = (STRING_END_OR_ESCAPE if self.in_json_string else STRUCTURE).search(text, self._scanned)
             if not found:
                 self._scanned = max(self._scanned, len(text))
                 return False
@@ -51,7 +51,7 @@ class JsonReader:
             if found[0] == "\\":
                 self._scanned += 1
             elif found[0] == '"':
-                self._in_string = not self._in_string
+                self.in_json_string = not self.in_json_string
             else:
                 self._depth += 1 if found[0] in "{[" else -1
                 if not self._depth:

@@ -81,6 +81,10 @@ class TaggedArgumentReader:
         vars(twin).update(vars(self), _raw=copy(self._raw), _json=copy(self._json))
         return twin
 
+    @property
+    def in_json_string(self) -> bool:
+        return self._json is not None and self._json.in_json_string
+
     def read(self, reader: Reader, write: Write) -> bool:
         going = True
         while going:

@@ -236,7 +236,8 @@ def _emit_gemm_small(part: _Part) -> None:
 
     # A block must hold two chunks for each of its warps, and one chunk of the inputs.
     input_chunk_bytes = HALF_BYTES * SMALL_JOB_TOKENS * chunk_cols
-    warps = next(n for n in (8, 4, 2, 1) if n * 2 * TILE_ROWS * pitch + input_chunk_bytes <= part.shared_room)
+    fitting_warps = (part.shared_room - input_chunk_bytes) // (2 * TILE_ROWS * pitch)
+    warps = 1 << _floor_log2(min(fitting_warps, 8))
     tile_warps = _warps_per_tile(part, tiles, chunks, warps)
     blocks = ceil_div(tiles * tile_warps, warps)
     rounds = ceil_div(chunks, tile_warps)
@@ -307,14 +308,20 @@ def _pack_inputs(emitter: Emitter, precision: _Precision, args: structs.Matmul, 
     return packed, scales
 
 
+def _suits_job(part: _Part, tokens: int) -> bool:
+    """The dispatch kernel has fixed the size of experts' jobs. Other jobs should be no larger than the step."""
+    if part.routing:
+        return tokens == part.emitter.job_tokens
+    return tokens <= max(part.emitter.rows, GEMM_SLAB_TOKENS)
+
+
 def _gemm_shape(part: _Part, precision: _Precision, pitch: int) -> tuple[int, int, int]:
     """A block's tokens, its warps, and its shared memory, which has two chunks of inputs and one of weights."""
     for tokens, warps in GEMM_SHAPES:
         operand_bytes = 2 * precision.chunk_bytes * tokens + warps * TILE_ROWS * pitch
         result_bytes = FLOAT_BYTES * GEMM_SLAB_TOKENS * (warps * TILE_ROWS + 4)
         shared = GEMM_ALIGNMENT + max(operand_bytes, result_bytes)
-        suits = tokens == part.emitter.job_tokens if part.routing else tokens == 64 or part.emitter.rows > 64
-        if suits and shared <= part.shared_room:
+        if _suits_job(part, tokens) and shared <= part.shared_room:
             return tokens, warps, shared
     raise AssertionError(f"No gemm of {part.quant.name} fits in {part.shared_limit} bytes")
 
