@@ -69,6 +69,7 @@ QUANTS = {
     "IQ3_S": Quant(21, 256, 110, 140.1),
     "IQ2_S": Quant(22, 256, 82, 56.5),
     "IQ4_XS": Quant(23, 256, 136, 1246),
+    "MXFP4": Quant(39, 32, 17, 2.93),
     "Q2_0": Quant(42, 64, 18, 1.22),
 }
 
@@ -263,6 +264,8 @@ def encode(value: object) -> bytes:
             return struct.pack("<I", 8) + text(value)
         case list():
             return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(text, value))
+        case np.ndarray() if value.dtype == bool:
+            return struct.pack("<IIQ", 9, 7, len(value)) + value.tobytes()
         case np.ndarray():
             return struct.pack("<IIQ", 9, 5 if value.dtype == np.int32 else 10, len(value)) + value.tobytes()
     raise TypeError(value)
@@ -294,6 +297,9 @@ def random_weights(t: Tensor, seed: int) -> np.ndarray:
         return (values if t.type == "F32" else (values.view(np.uint32) >> 16).astype(np.uint16)).view(np.uint8)
     count = min(t.size // quant.size, 400009)  # a prime, so that no two experts are alike
     blocks = rng.integers(0, 256, (count, quant.size), np.uint8)
+    if t.type == "MXFP4":  # Its scale is a power of two.
+        blocks[:, 0] = 127 + round(np.log2(rms / quant.rms))
+        return blocks.ravel()
     scale = rng.choice([-1.0, 1.0], (count, 1)) * rms / quant.rms
     scales = np.hstack([scale, scale * quant.offset] if quant.offset else [scale]).astype(np.float16).view(np.uint8)
     blocks[:, quant.scale_at : quant.scale_at + scales.shape[1]] = scales

@@ -51,7 +51,10 @@ def request(rng, histories):
     return prompt, rng.choice([0, 1, 5, 20]), lambda event: next(events) == patience, fields
 
 
-@pytest.mark.parametrize(("name", "seed"), [*product([HYBRID, ATTENTION], range(3)), ("qwen4exp+head", 1)])
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [*product([HYBRID, ATTENTION], range(3)), ("qwen4exp+head", 1), ("gpt_oss", 2), ("deepseek2+head", 0)],
+)
 def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
     rng, seen, folder = random.Random(seed), Counter(), tmp_path / "store"
     histories = [(text(n, 70), []) for n in range(2)]

@@ -9,7 +9,7 @@ from support.chatting import ask, joined, play, refused, say, tool
 
 from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.answer.parser import AnswerParser
-from outcrop.chat.dialects import DIALECTS, QWEN_XML
+from outcrop.chat.dialects import DIALECTS
 from outcrop.chat.tools import read_tools
 
 STRING = {"type": "string"}
@@ -182,8 +182,14 @@ def test_any_text_parses_alike_however_it_is_cut(dialect):
     rng, closed, form = random.Random(0), 0, dialect.calls
     tools = tuple(read_tools(TOOLS).values())
     in_json = form.openers[0] + form.write([call[:2] for call in CALLS])
-    whole = xml("write", path="a", n="[1]") if dialect is QWEN_XML else in_json
+    not_json = {
+        "Qwen XML": xml("write", path="a", n="[1]"),
+        "GLM": "<tool_call>write<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>",
+        "Gemma 4": '<|tool_call>call:write{path:<|"|>a<|"|>,n:[1,{b:<|"|>c<|"|>}]}<tool_call|>',
+    }
+    whole = not_json.get(dialect.name, in_json)
     scraps = [*form.openers, *form.tails, form.closer, "<think>", "</think>", "[/THINK]", "</parameter>\n", "```"]
+    scraps += ["</arg_value>", '<|"|>', *(dialect.reasoning.markers if dialect.reasoning else ())]
     scraps += ["<parameter=n>", '{"arguments": {}', *'\n "\\{}[]<,é`']
     for _ in range(600):
         a, b = sorted(rng.choices(range(len(whole)), k=2))

@@ -72,7 +72,7 @@ def test_free_stretches_have_no_mask(load):
     assert runtime.prepare_chat(ask(thinking=False)).request.guide is None
     guide = runtime.prepare_chat(ask(tools=TOOLS)).request.guide
     for token in runtime.tokenizer.encode(
-        "A <tool_call> is a thought.</think>\n\nText <tool_call>\n<function=f>\n<parameter"
+        "A <tool_call> is a thought.</think>\n\nText. <tool_call>\n<function=f>\n<parameter"
     ):
         assert guide.allowed() is None
         guide.accept(token)

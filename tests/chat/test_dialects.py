@@ -5,25 +5,12 @@ import re
 
 import pytest
 from support import llamacpp
-from support.chatting import ask, joined, source, tool
+from support.chatting import ask, refused, say, tool
 from support.scripted import METADATA
 
-from outcrop.chat.answer.constraint import constrain
-from outcrop.chat.answer.format import AnswerFormat
-from outcrop.chat.answer.grammar import Grammars
-from outcrop.chat.answer.parser import AnswerParser
-from outcrop.chat.dialects.dialect import Dialect
-from outcrop.chat.prompt.detection import detect
 from outcrop.chat.prompt.prompter import Prompter
 from outcrop.chat.prompt.template import Template
-from outcrop.chat.syntax.calls import CallSyntax
-from outcrop.chat.syntax.json_arguments import JsonArguments
-from outcrop.chat.syntax.markup import NAME
-from outcrop.chat.syntax.raw_strings import Tags
-from outcrop.chat.syntax.reasoning import THINK_TAGS, ReasoningSyntax
-from outcrop.chat.syntax.tagged_arguments import TaggedArguments
 from outcrop.chat.tokenizer import Tokenizer
-from outcrop.chat.tools import read_tools
 from outcrop.errors import RequestError
 
 TOKENIZER = Tokenizer(METADATA)
@@ -36,6 +23,9 @@ KNOWN = {
     "Mistral": "Mistral-Small|Ministral|Devstral",
     "Mistral list": "Nemo-Instruct",
     "Llama 3": "meta-llama",
+    "GLM": "GLM|Spark2|ling-3|Laguna",
+    "Gemma 4": "gemma-4",
+    "gpt-oss": "gpt-oss",
 }
 NOT_FOR_CHAT = "tts|ASR|translategemma"
 # These fail with any tools or any past answer, in `transformers` too, unless they are given variables of their own.
@@ -81,7 +71,7 @@ def test_every_template_is_known_or_reported_and_shows_any_history(caplog):
             assert [word for word in re.findall(r"W\w+", json.dumps(messages)) if word not in text] == [], path.stem
 
 
-@pytest.mark.parametrize(("name", "reasons"), [("GLM-4.6", True), ("google-gemma-4-31B-it", False)])
+@pytest.mark.parametrize(("name", "reasons"), [("MiniMax-M2", True), ("ByteDance-Seed-OSS", False)])
 def test_an_unknown_template_gets_no_grammar(load, caplog, name, reasons):
     runtime = load(name)
     assert (
@@ -92,52 +82,56 @@ def test_an_unknown_template_gets_no_grammar(load, caplog, name, reasons):
         runtime.prepare_chat(ask(tools=[EDIT], tool_choice="required"))
 
 
-GLM = Dialect(
-    "GLM",
-    THINK_TAGS,
-    CallSyntax(
-        TaggedArguments(Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", end="</tool_call>")),
-        openers=("<tool_call>",),
-        heads=(NAME + "\n",),
-        between="\n<tool_call>",
-    ),
-)
-CHANNELS = Dialect(
-    "gpt-oss",
-    ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant<|channel|>final<|message|>"),
-    CallSyntax(
-        JsonArguments(),
-        openers=("<|start|>assistant<|channel|>commentary",),
-        heads=(f" to=functions.{NAME} <|constrain|>json<|message|>",),
-    ),
-)
-GLM_CALL = "<tool_call>edit\n<arg_key>path</arg_key>\n<arg_value>a</arg_value>b</arg_value>\n"
-GLM_CALL += "<arg_key>n</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"
-ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
-CALLED = [("edit", '{"path": "a</arg_value>b", "n": 2}', True)]
+def received(answer):
+    return answer.reasoning, answer.text, answer.calls
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+HARMONY_CALL = '<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"path": "a"}'
+CALLED = [("edit", '{"path": "a"}', True)]
 
 
 @pytest.mark.parametrize(
-    ("dialect", "answer", "text", "calls"),
+    ("answer", "meant"),
     [
-        (GLM, f"<think>Hm.</think>\nSo.\n{GLM_CALL}", "So.", CALLED),
-        (CHANNELS, f"{ANALYSIS}final<|message|>So.", "So.", []),
-        (CHANNELS, f"{ANALYSIS}commentary to=functions.edit <|constrain|>json<|message|>{CALLED[0][1]}", "", CALLED),
+        (FINAL + "So.", ("", "So.", [])),
+        (THOUGHT * 2 + FINAL + "So.", ("Hm.\n\nHm.", "So.", [])),
+        (HARMONY_CALL, ("", "", CALLED)),
+        (THOUGHT + HARMONY_CALL.replace("commentary", "analysis"), ("Hm.", "", CALLED)),
+        (f"<|channel|>commentary<|message|>A.<|end|><|start|>assistant{THOUGHT}{FINAL}B.", ("Hm.", "A.\n\nB.", [])),
     ],
 )
-def test_a_new_family_needs_only_its_dialect(dialect, answer, text, calls):
-    expected = AnswerFormat(dialect=dialect, reasoning="possible", tools=tuple(read_tools([EDIT]).values()))
-    parser, guide = AnswerParser(expected), constrain(expected, lambda: Grammars(TOKENIZER), TOKENIZER)
-    steps, masked = [], 0
-    for token in answer.encode():
-        mask = guide.allowed()
-        assert mask is None or mask[token // 32] >> token % 32 & 1
-        masked += mask is not None
-        steps.append(parser.feed(bytes([guide.accept(token)])))
-    steps.append(parser.end(finished=True))
-    assert ("".join(step.reasoning for step in steps), "".join(step.text for step in steps)) == ("Hm.", text)
-    assert (joined([delta for step in steps for delta in step.calls]), masked > 0) == (calls, bool(calls))
+def test_harmony_messages_may_come_in_any_order(load, answer, meant):
+    runtime = load("gpt-oss")
+    assert received(say(runtime, ask(tools=[EDIT]), runtime.tokenizer.encode(answer))) == meant
 
 
-def test_a_new_dialect_is_found_by_its_template():
-    assert detect(Template(source("GLM-4.6"), TOKENIZER), TOKENIZER, [GLM]).dialect == GLM
+def test_harmony_continues_an_answer_and_skips_reasoning_on_the_right_channel(load):
+    runtime = load("gpt-oss")
+
+    def ending(**fields):
+        return runtime.tokenizer.decode(runtime.encode_chat(ask(**fields)).tokens).rpartition("Go.<|end|>")[2]
+
+    assert ending(messages=[*ask().messages, ANSWER]) == f"<|start|>assistant{FINAL}Wanswer"
+    assert ending(thinking=False) == "<|start|>assistant" + THOUGHT.replace("Hm.", "")
+    assert received(say(runtime, ask(thinking=False), runtime.tokenizer.encode(FINAL + "So."))) == ("", "So.", [])
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "gemma", "glm", "glm-4.6"])
+def test_reasoning_and_text_before_a_call_reach_the_next_prompt(load, family):
+    runtime = load(family)
+    both = CALL | {"content": "Wsaid", "reasoning_content": "Wthought"}
+    text = runtime.prompter.render(ask(messages=[ASKED, both, RESULT], tools=[EDIT]))[0].text
+    assert re.findall(r"W[a-z]+", text.partition("Wasked")[2]) == ["Wthought", "Wsaid", "Wpath", "Wresult"]
+    later = runtime.prompter.render(ask(messages=[ASKED, both, RESULT, AGAIN], tools=[EDIT]))[0].text
+    assert "Wsaid" in later
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [('{path:<|"|>a<|"|>,n:x}', "x}"), ("{other:1}", "other"), ("{n:1}", "}"), ("{path:1}", "1}")],
+)
+def test_gemmas_notation_is_held_to_its_schema(load, arguments, unwanted):
+    text = f"<|tool_call>call:edit{arguments}<tool_call|>"
+    assert refused(load("gemma"), ask(tools=[EDIT]), text).startswith(unwanted)

@@ -23,7 +23,20 @@ LINES = [
     *('  <parameter key="host">db</parameter>', "x</parameter>\ny", "</parameter>\nz", "</function>.", "</tool_call>"),
     *("<parameter=path>a</parameter>", "use <parameter=path> here\n.", "</parameter>\n</function>\n</tool_call>\nmore"),
     *(XML_EXAMPLE, '{"name": "stop", "arguments": {}}', "[TOOL_CALLS]stop[ARGS]{}", "<|tool_call|>"),
+    *('a <|"|> b', "x</arg_value>y", "<tool_call|>", "<|message|>"),
 ]
+FINAL = "<|channel|>final<|message|>"
+NEXT_MESSAGE = "<|end|><|start|>assistant"
+# What a model writes around its reasoning, after its family's prompt.
+REASONING_TAGS = {
+    "qwen-xml": ("", "\n</think>\n\n"),
+    "qwen-json": ("<think>\n", "\n</think>\n\n"),
+    "ministral": ("[THINK]", "[/THINK]"),
+    "glm": ("", "</think>"),
+    "glm-4.6": ("\n<think>", "</think>\n"),
+    "gemma": ("<|channel>thought\n", "\n<channel|>"),
+    "gpt-oss": ("<|channel|>analysis<|message|>", NEXT_MESSAGE),
+}
 
 
 def spaced(rng, value):
@@ -41,6 +54,16 @@ def spaced(rng, value):
     return json.dumps(value, ensure_ascii=rng.random() < 0.3)
 
 
+def bare(rng, value):
+    """Gemma's notation, with any key order."""
+    if isinstance(value, dict):
+        members = [f"{key}:{bare(rng, item)}" for key, item in rng.sample(list(value.items()), len(value))]
+        return "{" + rng.choice([",", ", "]).join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(bare(rng, item) for item in value) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
 def written(family, calls, rng=None, opener=True):
     """Calls as each family writes them, spelled out here so that they do not depend on the dialects."""
     rng = rng or random.Random(0)
@@ -56,11 +79,29 @@ def written(family, calls, rng=None, opener=True):
         parameters = [parameter(*each) for each in rng.sample(list(arguments.items()), len(arguments))]
         return f"<function={name}>\n{''.join(parameters)}</function>"
 
+    def argument(key, value):
+        text = value if isinstance(value, str) else spaced(rng, value)
+        return f"<arg_key>{key}</arg_key>{gap}<arg_value>{text}</arg_value>{gap}"
+
+    def glm_call(name, arguments):
+        members = [argument(*each) for each in rng.sample(list(arguments.items()), len(arguments))]
+        return f"<tool_call>{name}{gap}{''.join(members)}</tool_call>"
+
     tag = "<|tool_call|>" if family == "granite" else "[TOOL_CALLS]"
     if family in ("qwen-xml", "qwen-coder"):
         tag, text = "<tool_call>", "\n".join(f"<tool_call>{gap}{function(*call)}{gap}</tool_call>" for call in calls)
     elif family in ("qwen-json", "granite-4", "smollm"):
         tag, text = "<tool_call>", "\n".join(f"<tool_call>{gap}{envelope(*call)}{gap}</tool_call>" for call in calls)
+    elif family.startswith("glm"):
+        tag, text = "<tool_call>", gap.join(glm_call(*call) for call in calls)
+    elif family == "gemma":
+        tag = "<|tool_call>"
+        text = "".join(f"{tag}call:{name}{bare(rng, arguments)}<tool_call|>" for name, arguments in calls)
+    elif family == "gpt-oss":
+        ((name, arguments),) = calls
+        recipient, channel = f" to=functions.{name}", "<|channel|>commentary"
+        address = rng.choice([recipient + channel, channel + recipient])
+        tag, text = "", f"{address}{rng.choice([' json', ' <|constrain|>json', ''])}<|message|>{spaced(rng, arguments)}"
     elif family in ("granite", "nemo"):
         text = f"{tag}[{f',{gap}'.join(envelope(*call) for call in calls)}]"
     elif family in ("mistral", "ministral"):
@@ -95,7 +136,6 @@ def any_prose(family, rng):
         f'```python\ndef f():\n    """As in\n    ```\n{textwrap.indent(example, "    ")}\n    ```\n    """\n```',
         f"```diff\n- ```\n> ```\n{example}\n```",
         f"Never write {' '.join(example.split())} in a reply.",
-        f"A call begins with {example.partition('git')[0].rstrip()} and so on.",
         f"Or this:\n\n{textwrap.indent(example, '    ')}",
         "    return indented",
         '{"name": "Ada", "arguments": {"a": 1}}',
@@ -105,16 +145,18 @@ def any_prose(family, rng):
 
 def any_answer(family, rng):
     """The model's text, and what the client must get."""
-    calls = [any_call(rng) for _ in range(rng.randrange(2 if family == "llama" else 3))]
+    calls = [any_call(rng) for _ in range(rng.randrange(2 if family in ("llama", "gpt-oss") else 3))]
     prose = any_prose(family, rng)
-    tags = {"qwen-xml": ("", "\n</think>\n\n"), "qwen-json": ("<think>\n", "\n</think>\n\n")}
-    opening, closing = (tags | {"ministral": ("[THINK]", "[/THINK]")}).get(family, ("", ""))
-    if closing == "[/THINK]":  # No line begins after this tag.
+    opening, closing = REASONING_TAGS.get(family, ("", ""))
+    if closing.endswith(("]", ">")):  # No line begins after this tag.
         prose = prose.lstrip()
     reasoning = closing and f"I end with `{closing.strip()}`.\n{written(family, [any_call(rng)], rng)}\nOr not."
-    text = opening + reasoning + closing + prose
+    header, separator = "", "\n\n"
+    if family == "gpt-oss" and (prose or not calls):
+        header, separator = FINAL.replace("final", "commentary") if calls else FINAL, NEXT_MESSAGE
+    text = opening + reasoning + closing + header + prose
     if calls:
-        text += "\n\n" * bool(prose) + written(family, calls, rng, opener=len(calls) > 1 or rng.random() < 0.7)
+        text += separator * bool(prose) + written(family, calls, rng, opener=len(calls) > 1 or rng.random() < 0.7)
         text += rng.choice(["", "\n", " \n\n"])
     return text, (reasoning, prose, calls, "tool_calls" if calls else "eos")
 
@@ -152,7 +194,7 @@ def received(answer):
 
 
 def test_the_client_gets_exactly_what_the_model_meant(runtime, family):
-    rng, conversation = random.Random(family), ask(tools=TOOLS)
+    rng, conversation = random.Random(family), ask(tools=TOOLS, thinking=True if family == "gemma" else None)
     for _ in range(25):
         text, meant = any_answer(family, rng)
         for tokens in (text.encode(), any_spelling(runtime, text, rng)):
@@ -248,6 +290,20 @@ def test_code_that_never_closes_does_not_hide_a_call_that_text_follows(load, fam
     call = ("write", {"path": "a", "content": "</parameter>\n</function>\n</tool_call>\nmore"})
     answer = say(load(family), ask(tools=TOOLS), f"{before}\n{written(family, [call])}\n{after}".encode())
     assert received(answer) == ("", f"{before}\n{after}", [call], "tool_calls")
+
+
+@pytest.mark.parametrize("family", ["qwen-coder", "glm", "gemma", "smollm"])
+def test_a_call_that_prose_begins_never_takes_in_a_later_one(load, family):
+    call = ("shell", {"command": "ls"})
+    whole = written(family, [call])
+    prose = f"A call begins with {whole.partition('ls')[0].rstrip()} and so on."
+    for text, meant in [
+        (f"{prose}\n\n{whole}", (prose, [call])),
+        (f"{prose}\n{written(family, [('undeclared', {})])}", None),
+    ]:
+        assert received(say(load(family), ask(tools=TOOLS, thinking=False), text.encode()))[1:3] == (
+            meant or (text, [])
+        )
 
 
 @pytest.mark.parametrize("family", ["qwen-coder", "smollm", "mistral", "granite"])

@@ -34,10 +34,11 @@ def test_every_template_shows_a_tool_round_as_the_parser_reads_it(load, family):
     runtime, opening = load(family), [say("system", "Be brief."), QUESTION]
     before, after = (render(runtime, *opening, *more, thinking=False) for more in ([], a_round()))
     assert "A tool." in before and "Done." in after
-    opener = runtime.prompter.dialect.calls.openers[0] or '{"name"'
+    opener = runtime.prompter.dialect.calls.openers[0] or {"llama": '{"name"', "gpt-oss": " to="}[family]
     written = after[after.rindex(opener, 0, after.index("a.py")) :]
     generation = runtime.prepare_chat(ask(tools=[EDIT], thinking=False))
-    assert play(generation, runtime.tokenizer.encode(written)).calls == [("edit", '{"path": "a.py", "n": 2}', True)]
+    ((name, arguments, closed),) = play(generation, runtime.tokenizer.encode(written)).calls
+    assert (name, json.loads(arguments), closed) == ("edit", {"path": "a.py", "n": 2}, True)
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

@@ -75,7 +75,9 @@ def test_real_tokenizers(repo, pre, architecture):
         assert ours.decode(ids) == original.decode(ids, skip_special_tokens=False)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "llama-spm", "refact", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "llama-spm", "refact", "starcoder", "gemma-4"]
+)
 def test_llamacpp_vocabularies(name):
     path = llamacpp.source() / f"models/ggml-vocab-{name}.gguf"
     with ModelFile(path) as file:

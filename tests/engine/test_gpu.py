@@ -7,9 +7,9 @@ from itertools import product
 import numpy as np
 import pytest
 from support.converted import NAMES, TOKENS, tiny_file
-from support.steps import logits, running
+from support.steps import Talk, logits, running
 
-DENSE = ("llama", "qwen35", "qwen3", "qwen2", "mistral3")
+DENSE = ("llama", "qwen35", "qwen3", "qwen2", "mistral3", "gemma4_dense")
 MIXTURES = [name for name in NAMES if name not in DENSE]
 SEQUENCES = [TOKENS[:48], TOKENS[60:73]]
 THIN, WIDE = [(7, 3), (1, 1), (1, 0), (23, 9)], [(2, 1), (40, 11), (1, 1), (5, 0)]
@@ -39,6 +39,30 @@ def test_long_steps_on_tensor_cores(gpu, name, slots):
     """In fp16, a near tie between experts or blocks may go the other way for a few tokens."""
     errors = np.abs(on_gpu(name, WIDE, expert_cache=slots, pcie_frac=0.7, kv="fp16")[0] - on_cpu(name)).max(1)
     assert np.median(errors) < 0.01 and errors.max() < 0.5 * on_cpu(name).std()
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "glm4moe", "deepseek2"])
+def test_a_prefill_window_past_dense_layers_and_sliding_windows(gpu, name):
+    with running(tiny_file(name)) as runner:
+        expected = logits(runner, [TOKENS], [100])[0]
+    with running(tiny_file(name), prefill=16, prefill_window=128, device="cuda", expert_cache=9) as runner:
+        talk = Talk(runner, TOKENS)
+        talk.step(5)
+        found = [talk.window(93), talk.step(1)]
+    np.testing.assert_allclose(found, expected[97:99], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma4_dense"])
+def test_a_dense_model_that_is_too_large_for_the_card(gpu, name):
+    options = {"prefill": 16, "device": "cuda", "pcie_frac": 0.5, "spec": 0}
+    with running(tiny_file(name), **options) as runner:
+        assert not runner.layout.experts
+        budget = (runner.plan.vram - (500 << 10)) / (1 << 30)
+    with running(tiny_file(name), vram_budget_gib=budget, **options) as runner:
+        found = np.concatenate(logits(runner, SEQUENCES, [(7, 3), (1, 1), (1, 0)]))
+        assert len(runner.layout.experts) == 4 > runner.plan.cache_frames
+        assert runner.total_cost.misses and runner.total_cost.pulls
+    np.testing.assert_allclose(found, on_cpu(name), atol=1e-4)
 
 
 def test_deterministic_results_ignore_cache_chunks_and_neighbours(gpu):

@@ -79,7 +79,7 @@ class Bench:
         top_k = ids.shape[1]
         matrix = Matrix(Array(Region(), 0), quant, rows, x.shape[1])
         out = ops.emitter.new(rows, top_k)
-        routing = Routing(routes, experts, top_k, per_token)
+        routing = Routing(routes, experts, top_k, per_token, is_settled=not per_token)
         ops.emitter.matmul(Matmul(ops.size, self.rows(x), (matrix,), out, routing=routing))
         return out
 

@@ -6,7 +6,16 @@ import pytest
 from outcrop.files.gguf import QUANTS
 from outcrop.kernels import structs
 from outcrop.kernels.args import PAGE
-from outcrop.kernels.specs import AttentionSpec, IndexerSpec, KvCache, Picks, cached_bytes
+from outcrop.kernels.specs import (
+    AttentionInput,
+    AttentionSpec,
+    IndexerSpec,
+    KvCache,
+    Picks,
+    Rope,
+    cached_bytes,
+    ring_pages,
+)
 
 SEQUENCE_PAGES = 6
 KV_HEADS = 2
@@ -15,15 +24,18 @@ KV_HEADS = 2
 class Conversations:
     """Random keys and values for sequences of these lengths, in shuffled pages whose other cells hold NaNs."""
 
-    def __init__(self, bench, lengths, dim, kv="F16", key_size=1.0):
+    def __init__(self, bench, lengths, dim, kv="F16", key_size=1.0, rank=0):
+        """With a `rank`, so many numbers at the start of a key are its values."""
         self.bench = bench
         self.dim = dim
+        self.rank = rank
+        cols = dim if rank else 2 * dim
         rng = np.random.default_rng(0)
         self.pages = rng.permutation(len(lengths) * SEQUENCE_PAGES).astype(np.int32).reshape(len(lengths), -1)
-        raw = np.full((self.pages.size, KV_HEADS, PAGE, cached_bytes(QUANTS[kv], dim)), 0xFF, np.uint8)
+        raw = np.full((self.pages.size, KV_HEADS, PAGE, cached_bytes(QUANTS[kv], cols)), 0xFF, np.uint8)
         self.entries = []
         for pages, length in zip(self.pages, lengths, strict=True):
-            entries = rng.standard_normal((length, KV_HEADS, 2 * dim))
+            entries = rng.standard_normal((length, KV_HEADS, cols))
             # Later keys are longer, so that the highest score keeps rising.
             entries[..., :dim] *= key_size * np.linspace(0.5, 4, length)[:, None, None]
             stored, entries = self._store(entries, kv)
@@ -44,7 +56,7 @@ class Conversations:
         stored = np.concatenate([codes.reshape(entries.shape).view(np.uint8), scales.view(np.uint8)], -1)
         return stored, (codes * scales[..., None].astype(float)).reshape(entries.shape)
 
-    def attend(self, runs, queries, sparse=False, **options):
+    def attend(self, runs, queries, sparse=False, sinks=None, **options):
         """`runs` are (sequence, first position, count). A sparse step has a budget that covers every block."""
         rows = []
         first_rows = []
@@ -53,21 +65,23 @@ class Conversations:
             rows += [(first + i, sequence, first_rows[-1], count, 0, 0, 0) for i in range(count)]
         ops = self.bench.ops(len(rows), **options)
         ops = self.bench.with_batch(ops, np.array(rows, structs.Row.dtype), first_rows, self.pages)
-        spec = AttentionSpec(queries.shape[1], KV_HEADS, self.dim, scale=1.0, eps=1e-6)
+        spec = AttentionSpec(queries.shape[1], KV_HEADS, self.dim, scale=1.0, eps=1e-6, latent_rank=self.rank)
         indexer = IndexerSpec(heads=1, head_dim=32, block_tokens=4, top_blocks=SEQUENCE_PAGES * PAGE, eps=1e-6)
         picks = Picks(spec=indexer, blocks=self.bench.rows(np.zeros(4))) if sparse else None
-        out = ops.attend(spec, self.cache, self.bench.rows(queries.reshape(len(rows), -1)), None, picks)
+        sinks = None if sinks is None else self.bench.rows(sinks)
+        out = ops.attend(spec, self.cache, self.bench.rows(queries.reshape(len(rows), -1)), None, picks, sinks)
         self.bench.run(ops)
-        return self.bench.get(out, len(rows)).reshape(queries.shape)
+        return self.bench.get(out, len(rows)).reshape(*queries.shape[:2], -1)
 
-    def expected(self, runs, queries):
+    def expected(self, runs, queries, sinks=-np.inf):
         places = [(sequence, first + i) for sequence, first, count in runs for i in range(count)]
         outputs = []
         for (sequence, position), query in zip(places, queries, strict=True):
             seen = self.entries[sequence][: position + 1].repeat(len(query) // KV_HEADS, 1)
             scores = np.einsum("hd,nhd->hn", query, seen[..., : self.dim])
-            weights = np.exp(scores - scores.max(1, keepdims=True))
-            outputs.append(np.einsum("hn,nhd->hd", weights / weights.sum(1, keepdims=True), seen[..., self.dim :]))
+            weights = np.exp(scores - np.logaddexp(np.logaddexp.reduce(scores, 1), sinks)[:, None])
+            values = seen[..., : self.rank] if self.rank else seen[..., self.dim :]
+            outputs.append(np.einsum("hn,nhd->hd", weights, values))
         return np.array(outputs)
 
 
@@ -86,6 +100,49 @@ def test_dense_attention_over_split_keys_and_stale_pages(bench, new, group, dim,
     queries = random_queries(sum(new), group, dim)
     found = conversations.attend(runs, queries, processors=3)
     np.testing.assert_allclose(found, conversations.expected(runs, queries), atol=3e-3)
+
+
+@pytest.mark.parametrize("deterministic", [False, True], ids=["split", "whole"])
+@pytest.mark.parametrize("count", [2, 33], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("dim", "rank", "kv"), [(512, 0, "F16"), (576, 512, "F16"), (576, 512, "Q8_0"), (64, 0, "F16")]
+)
+def test_wide_and_latent_heads_with_sinks(bench, dim, rank, kv, count, deterministic):
+    conversations = Conversations(bench, [70], dim, kv, key_size=0.25, rank=rank)
+    runs = [(0, 70 - count, count)]
+    queries = random_queries(count, 2, dim)
+    queries[..., : dim // 2] *= 4  # The two warps of a wide head then scale their halves differently.
+    sinks = np.array([-1.0, 2.0, 4.0, 6.0])
+    found = conversations.attend(runs, queries, sinks=sinks, deterministic=deterministic, processors=3)
+    np.testing.assert_allclose(found, conversations.expected(runs, queries, sinks), atol=3e-3)
+
+
+@pytest.mark.parametrize("steps", [(200, 1, 40, 15, 1), (63, 1, 1, 128, 3)])
+def test_a_sliding_window_through_steps_of_any_size(bench, steps):
+    window, dim, group = 100, 64, 3
+    spec = AttentionSpec(group * KV_HEADS, KV_HEADS, dim, scale=dim**-0.5, eps=1e-6, window=window)
+    qkv = np.random.default_rng(0).standard_normal((sum(steps), sum(spec.widths))).astype(np.float16).astype(float)
+    ring = bench.rows(np.full((2, ring_pages(window) * PAGE * KV_HEADS * dim), np.nan))
+    rope = Rope(bench.rows(np.zeros(2)), adjacent=False)
+    found = []
+    for number, count in enumerate(steps):
+        start = len(found)
+        state_in = number % 2 if number else -1
+        rows = np.array(
+            [(start + i, 0, 0, count, state_in, 1 - number % 2, 0) for i in range(count)], structs.Row.dtype
+        )
+        ops = bench.with_batch(bench.ops(count, processors=3), rows, [0])
+        inputs = AttentionInput(spec, bench.rows(qkv[start : start + count]), None, KvCache(ring, QUANTS["F16"]))
+        out = ops.attend_sliding(ops.angles(rope), inputs, None)
+        bench.run(ops)
+        found += list(bench.get(out, count))
+    q, k, v = (part.reshape(len(qkv), -1, dim) for part in np.split(qkv, np.cumsum(spec.widths[:2]), 1))
+    distance = np.arange(len(qkv))[:, None] - np.arange(len(qkv))
+    weights = (
+        np.exp(np.einsum("thd,shd->hts", q, k.repeat(group, 1)) * spec.scale) * (distance >= 0) * (distance < window)
+    )
+    expected = np.einsum("hts,shd->thd", weights / weights.sum(2, keepdims=True), v.repeat(group, 1))
+    np.testing.assert_allclose(found, expected.reshape(len(qkv), -1), atol=3e-3)
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])

@@ -18,7 +18,7 @@ ARCHITECTURES = (75, 86, 89, 90, 120)
 NUMBERS = {
     "conv_vec4": [[8, 1]],
     "delta_columns": [[128, 32, 256]],
-    "flash_attention": [[128, 256], [4, 1], [2, 1], [32, 16]],
+    "flash_attention": [[128, 576], [128, 512], [4, 2], [2, 1], [32, 16], [1, 0]],
     "gemm_fp16": [[128, 64]],
     "gemm_int8": [[128, 64]],
     "hyper_down": [[4, 1, 2]],

@@ -1,6 +1,8 @@
 """Tiny models on the CPU, against transformers and llama.cpp."""
 
+import json
 import re
+import shutil
 from dataclasses import replace
 from functools import cache
 from itertools import cycle
@@ -8,14 +10,17 @@ from itertools import cycle
 import gguf
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+import torch
+from safetensors.numpy import load_file, save_file
 from support import llamacpp, tiny
 from support.converted import NAMES, TOKENS, tiny_file
 from support.edited import Copy
+from support.formats import random_matrix
 from support.steps import Rig, logits, running
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from outcrop.convert.converter import convert
-from outcrop.files.gguf import ModelFile
+from outcrop.files.gguf import QUANTS, ModelFile
 from outcrop.kernels.args import PAGE
 from outcrop.memory.settings import Settings
 from outcrop.models.text.qwen4exp import read_ngrams
@@ -83,6 +88,8 @@ def test_files_from_our_converter(original, tmp_path, name):
         ("qwen4exp-odd", {"merged": False, "fused_experts": True}, "ffn_gate_up_exps"),
         ("qwen35moe", {"fused_experts": True}, "ffn_gate_up_exps"),
         ("qwen2", {"fused_qkv": True}, "attn_qkv"),
+        ("gpt_oss", {"fused_qkv": True}, "attn_qkv"),
+        ("glm4moe", {"fused_qkv": True}, "attn_qkv"),
         ("llama", {"fused_qkv": True}, "attn_qkv"),
         ("qwen3next", {"fused_qkv": True}, "attn_qkv"),
     ],
@@ -157,6 +164,52 @@ def test_flash_next_without_the_size_of_its_blocks_takes_the_usual_one(original,
     assert caplog.text.count("Taking Flash-Next's 4") == 1
 
 
+def as_mxfp4(matrices):
+    """Blocks and scales as gpt-oss is published, and the values that they stand for."""
+    rng = np.random.default_rng(0)
+    experts, cols, rows = matrices.shape
+    blocks = rng.integers(0, 256, (experts, rows, cols // 32, 16), np.uint8)
+    scales = rng.integers(119, 122, blocks.shape[:-1], np.uint8)
+    values = convert_moe_packed_tensors(torch.from_numpy(blocks), torch.from_numpy(scales), dtype=torch.float32)
+    return blocks, scales, values.contiguous().numpy()
+
+
+def test_gpt_oss_keeps_its_published_mxfp4(original, tmp_path):
+    packed, plain = (shutil.copytree(original("gpt_oss")[0], tmp_path / name) for name in ("packed", "plain"))
+    packed_tensors = load_file(packed / "model.safetensors")
+    plain_tensors = dict(packed_tensors)
+    for name in [name for name in plain_tensors if re.search(r"experts.*_proj$", name)]:
+        blocks, scales, plain_tensors[name] = as_mxfp4(packed_tensors.pop(name))
+        packed_tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    save_file(packed_tensors, packed / "model.safetensors")
+    save_file(plain_tensors, plain / "model.safetensors")
+    config = json.loads((packed / "config.json").read_text())
+    (packed / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    for folder in (packed, plain):
+        convert(folder, folder / "m.gguf", "F32")
+    found, expected = (Copy(folder / "m.gguf").tensors for folder in (packed, plain))
+    names = [name for name in expected if name.endswith("_exps.weight")]
+    assert len(names) == 12 and {found[name][1] for name in names} == {"MXFP4"}
+    for name in names:
+        np.testing.assert_array_equal(gguf.dequantize(found[name][0], gguf.GGMLQuantizationType.MXFP4), expected[name])
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "qwen3"])
+def test_nvfp4_is_multiplied_by_its_tensors_scales(tmp_path, name):
+    rng = np.random.default_rng(0)
+    scaled, exact = Copy(tiny_file(name)), Copy(tiny_file(name))
+    for key, tensor in list(scaled.tensors.items()):
+        if re.search(r"(ffn_(gate|up|down)(_exps|_shexp)?|attn_[qk]).weight", key) and tensor.shape[-1] % 64 == 0:
+            raw, values = random_matrix(QUANTS["NVFP4"], tensor.size // tensor.shape[-1], tensor.shape[-1], rng)
+            scales = rng.uniform(0.1, 0.5, tensor.shape[:-2] or 1).astype(np.float32)
+            scaled.tensors[key] = raw.reshape(*tensor.shape[:-1], -1), "NVFP4"
+            scaled.tensors[key.replace("weight", "scale")] = scales
+            scaled.tensors[key.replace("weight", "input_scale")] = scales * 7
+            exact.tensors[key] = values.reshape(tensor.shape) * scales.reshape(*tensor.shape[:-2], 1, 1)
+    expected = by_llamacpp(exact.write(tmp_path / "exact.gguf"))
+    assert np.median((run(scaled.write(tmp_path / "m.gguf")) - expected).std(1)) < 0.02 * expected.std()
+
+
 def test_a_split_set(original, tmp_path):
     """The first shard has no tensors, and a layer's experts straddle files."""
     Copy(tiny_file("qwen4exp")).write(tmp_path / "m.gguf", split_max_tensors=2, small_first_shard=True)
@@ -209,7 +262,7 @@ def test_types_that_differ_between_gate_and_up_and_between_layers(tmp_path):
     assert_quantised_like_llamacpp(path, tmp_path / "exact.gguf")
 
 
-@pytest.mark.parametrize("name", ["qwen4exp", "qwen35moe", "mixtral"])
+@pytest.mark.parametrize("name", ["qwen4exp", "qwen35moe", "mixtral", "gemma4"])
 def test_a_step_without_a_commit_leaves_no_trace(name):
     attempts = []
 
@@ -228,7 +281,9 @@ def test_a_step_without_a_commit_leaves_no_trace(name):
 
 
 @pytest.mark.parametrize("kv", ["fp16", "f32"])
-@pytest.mark.parametrize("name", ["qwen4exp", "qwen4exp-odd", "qwen4exp-q4", "llama", "mixtral-q4"])
+@pytest.mark.parametrize(
+    "name", ["qwen4exp", "qwen4exp-odd", "qwen4exp-q4", "llama", "mixtral-q4", "gpt_oss", "deepseek2"]
+)
 def test_deterministic_results_ignore_chunks_neighbours_and_threads(name, kv):
     alone = run(tiny_file(name), WHOLE, deterministic=True, kv=kv)
     assert alone.std() > 0.3

@@ -24,10 +24,15 @@ TEMPLATES = {
     "nemo": "mistralai-Mistral-Nemo-Instruct-2407",
     "mistral": "Mistral-Small-3.2-24B-Instruct-2506",
     "ministral": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "glm": "GLM-4.7-Flash",
+    "glm-4.6": "GLM-4.6",
+    "gemma": "google-gemma-4-31B-it",
+    "gpt-oss": "openai-gpt-oss-120b",
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 CONTROLS = ["<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
-WORDS = ["</think>", "<tool_call>", "</tool_call>", '>\n{"', ']{"m']
+CONTROLS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"]
+WORDS = ["</think>", "<tool_call>", "</tool_call>", '>\n{"', ']{"m', '<|"|>', "<arg_key>", "</arg_value>"]
 
 
 def source(name):

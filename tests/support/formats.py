@@ -31,6 +31,8 @@ def random_matrix(quant, rows, cols, rng):
     blocks = rng.integers(0, 256, (count, quant.size), np.uint8)
     if quant.name == "MXFP4":
         blocks[:, 0] = rng.integers(120, 126, count)
+    elif quant.name == "NVFP4":
+        blocks[:, :4] = rng.choice([*range(40), 127], (count, 4))
     elif quant.name == "IQ1_M":  # the scale's top four bits
         blocks[:, 55] = blocks[:, 55] & 0x8F | 0x20
     else:

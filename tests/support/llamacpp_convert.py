@@ -29,6 +29,9 @@ def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False):
             except NotImplementedError:  # it knows tokenizers by hash, and the tiny one splits as Qwen2's does
                 return "qwen2"
 
+        def _set_vocab_glm(self):  # The tiny vocabulary lacks GLM's own tokens.
+            self._set_vocab_gpt2()
+
     if not merged:
         Converter._SHARED_INPUT_MERGES = ()  # noqa: SLF001 - llama.cpp has no option for this.
     kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]

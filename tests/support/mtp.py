@@ -43,14 +43,21 @@ from outcrop.files.gguf.header import padded
 from support import llamacpp
 from support.edited import raw_bytes
 
-NAMES = ("qwen4exp", "qwen35moe", "qwen35", "qwen3next")
+NAMES = ("qwen4exp", "qwen35moe", "qwen35", "qwen3next", "glm4moe", "deepseek2")
 WITH_FORMULAS = NAMES[:2]
-RECIPE = b"1"  # raise it when `save` changes
+RECIPE = b"2"  # raise it when `save` changes
+GLM_NAMES = {
+    "fc.weight": "eh_proj.weight",
+    "pre_fc_norm_embedding.weight": "enorm.weight",
+    "pre_fc_norm_hidden.weight": "hnorm.weight",
+    "norm.weight": "shared_head.norm.weight",
+}
 
 # llamacpp_convert leaves out the head of any class that says it can export one.
 CONVERT = """
-import sys, conversion.qwen, conversion.qwen4exp, llamacpp_convert
+import sys, conversion.qwen, conversion.qwen4exp, conversion.glm, llamacpp_convert
 conversion.qwen._QwenMtpMixin.supports_mtp_export = conversion.qwen4exp.Qwen4ExpTextModel.supports_mtp_export = False
+conversion.glm.Glm4MoeModel.supports_mtp_export = conversion.glm.Glm4MoeLiteModel.supports_mtp_export = False
 for folder in sys.argv[1:]:
     llamacpp_convert.convert(folder, folder + ".gguf", "f32", False, False)
 """
@@ -95,9 +102,13 @@ def save(name, folder):
         key = key.removeprefix("model.").removeprefix("language_model.")
         if key.startswith(("layers.3.", "hyper_connection_mixer.", "norm.")):
             shapes[key.replace("layers.3.", "layers.0.")] = tensor.shape
+    names = {key: f"mtp.{key}" for key in shapes}
+    if "num_nextn_predict_layers" in config:  # GLM saves its head as one more layer.
+        config["num_nextn_predict_layers"] = 1
+        names = {key: "model.layers.4." + GLM_NAMES.get(key, key.removeprefix("layers.0.")) for key in shapes}
     generator = torch.Generator().manual_seed(1)
     for key, shape in sorted(shapes.items()):
-        tensors[f"mtp.{key}"] = torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if shape[1:] else 0.2)
+        tensors[names[key]] = torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if shape[1:] else 0.2)
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
     text_config["mtp_num_hidden_layers"] = 1
     (folder / "config.json").write_text(json.dumps(config))

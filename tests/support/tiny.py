@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 NAMES = ("qwen4exp", "qwen35moe", "qwen3moe", "granitemoe", "llama", "mixtral")
 NAMES += ("qwen35", "qwen3next", "qwen3", "qwen2", "mistral3")
+NAMES += ("gpt_oss", "glm4moe", "deepseek2", "gemma4", "gemma4_dense")
 MULTIMODAL = ("qwen4exp", "qwen35moe", "qwen35")
 
 # The last ids of the vocabulary, in this order. The first three are control tokens.
@@ -67,7 +68,69 @@ HYBRID = QWEN | {
     "linear_num_value_heads": 6,
 }
 EXPERT_KEYS = {*QWEN, "shared_expert_intermediate_size"} - {*COMMON}
+GLM = COMMON | {
+    "intermediate_size": 192,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 64,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.8,
+    "norm_topk_prob": True,
+    "num_nextn_predict_layers": 0,
+}
+GEMMA = COMMON | {
+    "model_type": "gemma4_text",
+    "intermediate_size": 192,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 70,  # more than a page
+    "global_head_dim": 128,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
+    },
+}
 CONFIGS = {
+    "gpt_oss": COMMON
+    | {
+        "model_type": "gpt_oss",
+        "intermediate_size": 64,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 4,
+        "sliding_window": 24,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 128,
+            "truncate": False,
+        },
+    },
+    "glm4moe": GLM
+    | {
+        "model_type": "glm4_moe",
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+    },
+    "deepseek2": {key: value for key, value in GLM.items() if key != "head_dim"}
+    | {
+        "model_type": "glm4_moe_lite",
+        "scoring_func": "sigmoid",
+        "num_key_value_heads": 4,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 64,
+    },
+    "gemma4": GEMMA | {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 4, "moe_intermediate_size": 64},
+    "gemma4_dense": GEMMA | {"attention_k_eq_v": False, "num_global_key_value_heads": 2},
     "qwen4exp": HYBRID
     | {
         "model_type": "qwen4_exp_text",
@@ -188,7 +251,10 @@ def save(name, folder, **config_overrides):
     if name in ("qwen3moe", "qwen3next"):  # transformers renames this key on saving
         path = folder / "config.json"
         path.write_text(path.read_text().replace("num_local_experts", "num_experts"))
-    _save_tokenizer(folder)
+    if name.startswith("gemma"):
+        _save_gemma_tokenizer(folder)
+    else:
+        _save_tokenizer(folder)
 
 
 def logits(folder, tokens):
@@ -213,12 +279,23 @@ def _randomise(model):
             weight.copy_(0.5 * noise - 1)
         elif name == "model.norm.weight" and model.config.tie_word_embeddings:
             weight.copy_(noise)  # without mixed signs, a tied head mostly predicts its own input
+        elif name.endswith(("sinks", "router.bias")):
+            weight.copy_(noise)
+        elif name.endswith("gate_up_proj_bias"):
+            weight.copy_(4 * noise)  # some reach past gpt-oss's clamps
+        elif name.endswith("experts.down_proj") and model.config.model_type == "gpt_oss":
+            weight.copy_(noise / 100)  # its hidden values are large
+        elif name.endswith(("q_norm.weight", "k_norm.weight")) and model.config.model_type == "gemma4_text":
+            weight.copy_(0.4 + 0.1 * noise)  # these stand in for the scale of its scores
         elif weight.ndim == 1:
             weight.add_(0.2 * noise)  # a norm, centred on zero or one
         elif "embed" in name and not model.config.tie_word_embeddings:
             weight.copy_(noise)
         else:
             weight.copy_(noise / weight.shape[-1] ** 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.add_(0.15 * torch.randn(buffer.shape, generator=generator))
 
 
 def _save_multimodal(model, settings, folder):
@@ -245,6 +322,23 @@ def _save_multimodal(model, settings, folder):
     (folder / "config.json").write_text(json.dumps(outer, indent=2))
 
 
+def _save_gemma_tokenizer(folder):
+    """BPE over characters, with bytes for those that it lacks."""
+    words = WORDS.replace("Ġ", "▁").replace("Ċ", "\n").split(" ")[:7]
+    merges = list(dict.fromkeys((word[:end], word[end]) for word in words for end in range(1, len(word))))
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + sorted(set("".join(words)))
+    merges = merges[: END_OF_TEXT - len(pieces)]
+    pieces += [left + right for left, right in merges]
+    pieces += [f"<unused{number}>" for number in range(END_OF_TEXT - len(pieces))]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    tokenizer.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    _finish_tokenizer(tokenizer, folder)
+
+
 def _save_tokenizer(folder):
     """Byte-level BPE with Qwen2's split: 256 bytes, the prefixes of WORDS, then ADDED."""
     pre = tokenizers.pre_tokenizers
@@ -257,6 +351,10 @@ def _save_tokenizer(folder):
         [pre.Split(tokenizers.Regex(SPLIT), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    _finish_tokenizer(tokenizer, folder)
+
+
+def _finish_tokenizer(tokenizer, folder):
     tokenizer.add_special_tokens(list(ADDED[:3]))
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ADDED[3:]])
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -1,6 +1,6 @@
 """Rebuilds a model's original byte-pair encoder from what a GGUF file keeps of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
@@ -37,16 +37,21 @@ FAMILIES = {
         "qwen35": Family(SPLITS["qwen35"], nfc=True),
         "llama-bpe llama3 llama-v3": Family(SPLITS["llama-bpe"], whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": Family(SPLITS["llama-bpe"]),
+        "glm4 glm5": Family(SPLITS["llama-bpe"], whole_words=True),
+        "gpt-4o": Family(SPLITS["gpt-4o"], whole_words=True),
         "tekken pixtral": Family(SPLITS["tekken"], whole_words=True, adds_bos=True),
     }.items()
     for name in names.split()
 }
 
 
-def byte_level(vocabulary: dict[str, int], merges: Sequence[str], family: Family) -> PlainEncoder:
+def _pairs(vocabulary: dict[str, int], merges: Sequence[str]) -> list[tuple[str, str]]:
     halves = (merge.partition(" ") for merge in merges)
-    pairs = [(a, b) for a, _, b in halves if a in vocabulary and b in vocabulary and a + b in vocabulary]
-    encoder = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=family.whole_words))
+    return [(a, b) for a, _, b in halves if a in vocabulary and b in vocabulary and a + b in vocabulary]
+
+
+def byte_level(vocabulary: dict[str, int], merges: Sequence[str], family: Family) -> PlainEncoder:
+    encoder = Tokenizer(models.BPE(vocabulary, _pairs(vocabulary, merges), ignore_merges=family.whole_words))
     if family.nfc:
         encoder.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.splits]
@@ -63,8 +68,20 @@ def sentencepiece(vocabulary: dict[str, int], scores: dict[str, float], unknown:
     halves = ((piece[:cut], piece[cut:]) for piece in scores for cut in range(1, len(piece)))
     pairs = [(left, right) for left, right in halves if left in scores and right in scores]
     pairs.sort(key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+    return _over_characters(vocabulary, pairs, scores, unknown)
+
+
+def listed_merges(vocabulary: dict[str, int], merges: Sequence[str], unknown: str | None) -> PlainEncoder:
+    """Gemma 4 spells its pieces as SentencePiece does, but lists its merges."""
+    pairs = _pairs(vocabulary, merges)
+    return _over_characters(vocabulary, pairs, [left + right for left, right in pairs], unknown)
+
+
+def _over_characters(
+    vocabulary: dict[str, int], pairs: list[tuple[str, str]], pieces: Iterable[str], unknown: str | None
+) -> PlainEncoder:
     encoder = Tokenizer(models.BPE(vocabulary, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoder.normalizer = normalizers.Replace(" ", SPACE)
     # No pattern splits the text before merging, so it can be cut only between characters that no token joins.
-    joined = {piece[place : place + 2].replace(SPACE, " ") for piece in scores for place in range(len(piece) - 1)}
+    joined = {piece[place : place + 2].replace(SPACE, " ") for piece in pieces for place in range(len(piece) - 1)}
     return PlainEncoder(encoder, joined)

@@ -19,7 +19,7 @@ from outcrop.chat import bpe
 from outcrop.chat.encoder import PIECE_OVERHEAD, PlainEncoder
 from outcrop.errors import ContextOverflowError, ModelError
 from outcrop.files.gguf.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
-from outcrop.models.registry import true_split
+from outcrop.models.registry import true_split, turn_ends
 
 Tokens = NDArray[np.int32]
 # A segment is a piece of plain text and None, or a token's text (if it was given as text) and its id.
@@ -27,6 +27,7 @@ Segment = tuple[str, int | None]
 
 # A file names one or two end tokens, but models also end a turn with these.
 ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
+MODELS = ("gpt2", "llama", "gemma4")
 BATCH_LENGTH = 64 << 10  # About this many characters are encoded between two looks at the limit.
 KEY_PREFIX = "tokenizer.ggml."
 REMEDY = "Download the model again, or use another GGUF file of it."
@@ -84,13 +85,13 @@ class Tokenizer:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         keys = {key.removeprefix(KEY_PREFIX): metadata[key] for key in metadata if key.startswith(KEY_PREFIX)}
-        if str(keys.get("model")) not in ("gpt2", "llama"):
+        if str(keys.get("model")) not in MODELS:
             raise ModelError(
-                f"Its tokenizer is of type {keys.get('model')!r:.40}; Outcrop reads 'gpt2' and 'llama'. {REMEDY}"
+                f"Its tokenizer is of type {keys.get('model')!r:.40}; Outcrop reads {', '.join(MODELS)}. {REMEDY}"
             )
         try:
             self._byte_level = keys["model"] == "gpt2"
-            self._leading_space = not self._byte_level and bool(keys.get("add_space_prefix", True))
+            self._leading_space = keys["model"] == "llama" and bool(keys.get("add_space_prefix", True))
             self._prepend_scheme = str(keys.get("metaspace.prepend_scheme", "legacy"))
             self._tokens: list[str] = list(keys["tokens"])
             kinds = np.broadcast_to(keys.get("token_type", NORMAL), len(self))
@@ -108,20 +109,28 @@ class Tokenizer:
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ModelError(f"Its tokenizer is incomplete or damaged ({error}). {REMEDY}") from error
         self.controls = sorted(text for text, token in self.special.items() if self.is_control(token))
-        ends = [self.named[name] for name in ("eos", "eot", "eom") if name in self.named]
-        self.end_tokens = frozenset(ends + [self.special[text] for text in ENDINGS if text in self.controls])
+        self.end_tokens = self._end_tokens(turn_ends(str(metadata.get("general.architecture"))))
         builder = ThreadPoolExecutor(1, "outcrop-tokenizer")
         self._encoder = builder.submit(lambda: build(self._vocabulary()))
         builder.shutdown(wait=False)
+
+    def _end_tokens(self, own: Sequence[str]) -> frozenset[int]:
+        """An architecture's own endings replace the usual ones, which may mean something else to it."""
+        roles = ("eos",) if own else ("eos", "eot", "eom")
+        texts = own or [text for text in ENDINGS if text in self.controls]
+        named = [self.named[role] for role in roles if role in self.named]
+        return frozenset(named + [self.special[text] for text in texts if text in self.special])
 
     def _recipe(
         self, keys: dict[str, Any], architecture: object
     ) -> tuple[Callable[[dict[str, int]], PlainEncoder], bool]:
         """How to build the encoder from its vocabulary, and whether this family starts a text with BOS."""
+        unknown = self._tokens[self._kinds.index(UNKNOWN)] if UNKNOWN in self._kinds else None
+        if keys["model"] == "gemma4":
+            return partial(bpe.listed_merges, merges=list(keys["merges"]), unknown=unknown), True
         if not self._byte_level:
             rows = zip(self._tokens, np.asarray(keys["scores"], float).tolist(), self._kinds, strict=True)
             scores = {token: score for token, score, kind in rows if kind == NORMAL}
-            unknown = self._tokens[self._kinds.index(UNKNOWN)] if UNKNOWN in self._kinds else None
             return partial(bpe.sentencepiece, scores=scores, unknown=unknown), True
         if "pre" not in keys:
             log.warning("The model's file does not say how to split text, so answers may be poor. Convert it again.")
@@ -228,9 +237,13 @@ class Tokenizer:
         exact = b"".join(map(self.piece, ids)) == data
         return ids if exact and not any(map(self.is_control, ids)) else []
 
+    def split_at_special(self, text: str) -> list[str]:
+        """The special tokens in a text, and the runs between them."""
+        return list(filter(None, self._find_special.split(text)))
+
     def _spell_text(self, text: str) -> list[int]:
         ids: list[int] = []
-        for part in self._find_special.split(text):
+        for part in self.split_at_special(text):
             if part in self.special and not self.is_control(self.special[part]):
                 ids.append(self.special[part])
             else:

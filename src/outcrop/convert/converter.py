@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from outcrop import system
 from outcrop.convert.metadata import model_keys, read_config, sampling_keys
 from outcrop.convert.vocabulary import tokenizer_keys
@@ -17,13 +19,15 @@ from outcrop.files import Progress, no_progress, safetensors
 from outcrop.files.disk import publish, require_space
 from outcrop.files.gguf import QUANTS, Quant, writer
 from outcrop.files.gguf.header import padded
-from outcrop.models.conversion import Floats, Weight
+from outcrop.models.conversion import Weight
 
 VERSION = 2  # Raise it when the output changes, so that stored conversions are made again.
 FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7}
 MAX_THREADS = 8
 SLICES_PER_THREAD = 4  # So many may wait to be written, which bounds the RAM.
-_SENSITIVE = re.compile("gate_inp|conv1d")  # Routers and convolution kernels are small, and suffer from rounding.
+_SENSITIVE = re.compile(
+    r"gate_inp|conv1d|\.bias$"
+)  # Routers, convolutions and biases are small, and suffer from rounding.
 
 
 def convert(folder: Path, target: Path, quant: str = "Q8_0", progress: Progress = no_progress) -> None:
@@ -62,7 +66,7 @@ def _describe(folder: Path, quant: str) -> tuple[dict[str, Any], list[Weight]]:
     config_path = folder / "config.json"
     architecture, config = read_config(config_path)
     saved = safetensors.list_tensors(folder)
-    keys = model_keys(config_path, architecture, config, has_mtp_head(architecture, saved))
+    keys = model_keys(config_path, architecture, config, has_mtp_head(architecture, config, saved))
     for tensor in saved:
         keys |= architecture.conversion.tensor_keys(tensor)
     weights = plan_weights(folder, architecture, config, saved)
@@ -75,12 +79,14 @@ def _describe(folder: Path, quant: str) -> tuple[dict[str, Any], list[Weight]]:
         "outcrop.conversion_version": VERSION,
         **sampling_keys(folder / "generation_config.json"),
         **{f"{architecture.name}.{key}": value for key, value in keys.items()},
-        **tokenizer_keys(folder, config),
+        **tokenizer_keys(folder, config, architecture.conversion),
     }
     return metadata, weights
 
 
 def _stored_type(weight: Weight, wanted: Quant) -> Quant:
+    if weight.quant:
+        return weight.quant
     if len(weight.shape) < 2 or _SENSITIVE.search(weight.name):
         return QUANTS["F32"]
     return QUANTS["F16"] if weight.shape[-1] % wanted.block else wanted
@@ -89,10 +95,10 @@ def _stored_type(weight: Weight, wanted: Quant) -> Quant:
 def _encoded(folder: Path, tensors: list[tuple[Weight, Quant]]) -> Iterator[bytes]:
     """The file's bytes after the header, in order. numpy releases the GIL, so a few slices are made at once."""
 
-    def encode(name: str, read: Callable[[], Floats], quant: Quant) -> bytes:
-        data = writer.encode(read(), quant)
+    def encode(weight: Weight, read: Callable[[], NDArray[Any]], quant: Quant) -> bytes:
+        data = read().tobytes() if weight.quant else writer.encode(read(), quant)
         if data is None:
-            raise ModelError(f"{folder} has infinite, huge or NaN values in {name}. Download the model again.")
+            raise ModelError(f"{folder} has infinite, huge or NaN values in {weight.name}. Download the model again.")
         return data
 
     threads = min(system.usable_cores(), MAX_THREADS)
@@ -100,7 +106,7 @@ def _encoded(folder: Path, tensors: list[tuple[Weight, Quant]]) -> Iterator[byte
     with ThreadPoolExecutor(threads) as pool:
         for weight, quant in tensors:
             for read in weight.slices:
-                pending.append(pool.submit(encode, weight.name, read, quant))
+                pending.append(pool.submit(encode, weight, read, quant))
                 while len(pending) > SLICES_PER_THREAD * threads:
                     yield pending.popleft().result()
             size = quant.nbytes(math.prod(weight.shape))

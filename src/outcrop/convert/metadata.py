@@ -59,19 +59,20 @@ def read_config(path: Path) -> tuple[Architecture, Fields]:
         model_type = given["model_type"].removesuffix("_text")
         if model_type not in BY_MODEL_TYPE:
             raise ModelError(f"{path} describes a {model_type!r} model. Choose one of {', '.join(BY_MODEL_TYPE)}.")
-        if given.get("quantization_config") or given.get("quantization"):
-            raise ModelError(f"{path} describes a quantised checkpoint. Use the BF16 original, or a GGUF of it.")
         architecture = BY_MODEL_TYPE[model_type]
         conversion = architecture.conversion
-        config = DEFAULTS | conversion.model_types[model_type] | given
+        quantisation = given.get("quantization_config") or given.get("quantization")
+        if quantisation and quantisation.get("quant_method", "") != conversion.quantised_by:
+            raise ModelError(f"{path} describes a quantised checkpoint. Use the BF16 original, or a GGUF of it.")
+        config = conversion.normalise(DEFAULTS | conversion.model_types[model_type] | given)
         for field, wanted in (REQUIRED | conversion.required).items():
             value = config.get(field)
             if value != wanted:
                 raise ModelError(f"{path} sets {field} to {value}, which GGUF cannot say. Use a model with {wanted}.")
         config.setdefault("num_key_value_heads", config["num_attention_heads"])
         config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-        if "num_local_experts" in config:
-            config["num_experts"] = config["num_local_experts"]
+        for field in config.keys() & {"num_local_experts", "n_routed_experts"}:
+            config["num_experts"] = config[field]
         config["rope"] = _rope_fields(config)
     return architecture, config
 

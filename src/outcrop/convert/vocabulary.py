@@ -9,7 +9,7 @@ from outcrop.errors import ModelError
 from outcrop.files.gguf.header import MAX_ITEMS
 from outcrop.files.gguf.tokens import BYTE, CONTROL, GPT2, NORMAL, SPLITS, UNKNOWN, UNUSED, USER_DEFINED
 from outcrop.files.safetensors import Fields, parsing, read_json
-from outcrop.models.conversion import Keys
+from outcrop.models.conversion import Conversion, Keys
 
 MAX_TOKENS = MAX_ITEMS // 4  # The header also needs room for their types, scores and merges.
 UNKNOWN_SPLIT = "?"
@@ -22,7 +22,7 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>|<pad>|<mask>|<unused.*>")
 
 
-def tokenizer_keys(folder: Path, config: Fields) -> Keys:
+def tokenizer_keys(folder: Path, config: Fields, conversion: Conversion) -> Keys:
     path = folder / "tokenizer.json"
     tokenizer = read_json(path)
     options_path = folder / "tokenizer_config.json"
@@ -37,8 +37,11 @@ def tokenizer_keys(folder: Path, config: Fields) -> Keys:
             raise ModelError(f"{path} is a {model['type']} tokenizer. Use a model with a BPE one.")
         added |= {token["id"]: token for token in tokenizer.get("added_tokens", [])}
         tokens, kinds = _tokens(path, model, added, config["vocab_size"])
+        for number, token in added.items():
+            if token["content"] in conversion.text_tokens:
+                kinds[number] = USER_DEFINED
         keys: Keys = {"tokens": tokens, "token_type": np.array(kinds, np.int32)}
-        keys |= _algorithm_keys(path, tokenizer, tokens)
+        keys |= _algorithm_keys(path, tokenizer, tokens, conversion)
         keys |= _special_token_keys(tokenizer, options, config, tokens)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
@@ -75,11 +78,13 @@ def _tokens(path: Path, model: Fields, added: dict[int, Fields], size: int) -> t
     return tokens, kinds
 
 
-def _algorithm_keys(path: Path, tokenizer: Fields, tokens: list[str]) -> Keys:
+def _algorithm_keys(path: Path, tokenizer: Fields, tokens: list[str], conversion: Conversion) -> Keys:
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
     normalizers = {step["type"] for step in _steps(tokenizer, "normalizer", "normalizers")}
     steps = _steps(tokenizer, "pre_tokenizer", "pretokenizers")
     keys: Keys = {"normalizer.nfc": True} if "NFC" in normalizers else {}
+    if conversion.tokenizer_model:
+        return keys | {"model": conversion.tokenizer_model, "merges": merges, "add_space_prefix": False}
     if tokenizer["model"].get("byte_fallback") and all(step["type"] == "Metaspace" for step in steps):
         return keys | _sentencepiece_keys(tokens, merges, normalizers, steps)
 
@@ -91,7 +96,7 @@ def _algorithm_keys(path: Path, tokenizer: Fields, tokens: list[str]) -> Keys:
             f"{path} splits or normalises text in a way that Outcrop does not know. "
             f"Use a model whose tokenizer is SentencePiece or one of {', '.join(SPLITS)}."
         )
-    return keys | {"model": "gpt2", "pre": split, "merges": merges}
+    return keys | {"model": "gpt2", "pre": conversion.split_names.get(split, split), "merges": merges}
 
 
 def _sentencepiece_keys(tokens: list[str], merges: list[str], normalizers: set[str], metaspaces: list[Fields]) -> Keys:

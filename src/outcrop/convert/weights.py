@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from outcrop.errors import ModelError
@@ -35,7 +36,9 @@ LAYER_KINDS = {
 
 _WRAPPING = re.compile(r"^(model\.|language_model\.|text_model\.)+|\.weight$")
 _FIRST_MTP_HEAD = re.compile(r"mtp\.(?!layers\.[1-9])")
-_NOT_NEEDED = re.compile(r"^(mtp|visual|vision_\w+|audio_\w+|\w*projector|connector|image_newline)\b|\.inv_freq$")
+_NOT_NEEDED = re.compile(
+    r"^(mtp|visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w*projector|connector|image_newline)\b|\.inv_freq$"
+)
 _PART_NUMBER = re.compile(r"(?:(?<=experts)\.|\.shard_)(\d+)")
 _IN_LAYER = re.compile(r"layers\.(?P<layer>\d+)\.(?P<name>.*)")
 
@@ -43,19 +46,23 @@ Place = tuple[int, str]
 """A layer, or `NO_LAYER`, and a kind."""
 
 
-def has_mtp_head(architecture: Architecture, tensors: list[SavedTensor]) -> bool:
-    return architecture.mtp is not None and any("mtp.layers.0." in saved.name for saved in tensors)
+def has_mtp_head(architecture: Architecture, config: Fields, tensors: list[SavedTensor]) -> bool:
+    """It is saved under a name of its own, or as one more layer."""
+    marks = ("mtp.layers.0.", f"layers.{config['num_hidden_layers']}.eh_proj")
+    return architecture.mtp is not None and any(mark in saved.name for saved in tensors for mark in marks)
 
 
 def plan_weights(folder: Path, architecture: Architecture, config: Fields, tensors: list[SavedTensor]) -> list[Weight]:
     conversion = architecture.conversion
-    mtp_layer = config["num_hidden_layers"] if has_mtp_head(architecture, tensors) else None
+    mtp_layer = config["num_hidden_layers"] if has_mtp_head(architecture, config, tensors) else None
     parts: dict[Place, dict[int | None, SavedTensor]] = defaultdict(dict)
     for saved in tensors:
         name = _plain_name(saved, architecture, mtp_layer)
         place = _place(saved, name, architecture)
         if place is None:
             continue
+        if saved.dtype == "U8" and not saved.name.endswith(("_blocks", "_scales")):
+            raise ModelError(f"{saved.path}: {saved.name} has type U8. Use the BF16 model, or a GGUF of it.")
         numbered = _PART_NUMBER.search(name)
         part = int(numbered[1]) if numbered else None
         if part in parts[place]:
@@ -64,10 +71,17 @@ def plan_weights(folder: Path, architecture: Architecture, config: Fields, tenso
     _check_complete(folder, config, list(parts), mtp_layer)
 
     transforms: dict[str, Transform] = {**TRANSFORMS, **conversion.transforms}
+
+    def sibling(layer: int, kind: str) -> SavedTensor:
+        if None not in parts.get((layer, kind), {}):
+            raise mismatch(folder, f"layer {layer} lacks {kind}")
+        return parts[layer, kind][None]
+
     weights: list[Weight] = []
     for layer, kind in sorted(parts):
         prefix = "" if layer == NO_LAYER else f"blk.{layer}."
-        weights += transforms.get(kind, _copy)(Source(config, prefix, kind, parts[layer, kind]))
+        source = Source(config, prefix, kind, parts[layer, kind], partial(sibling, layer))
+        weights += transforms.get(kind, _copy)(source)
     rope_tensor = conversion.rope_tensors.get(config["rope"]["rope_type"])
     if rope_tensor:
         weights.append(rope_tensor(config))

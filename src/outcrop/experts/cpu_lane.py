@@ -1,5 +1,9 @@
 """The CPU's side of the mailbox, through which a GPU hands over the experts that it does not compute itself."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from outcrop.experts.disk import Disk
 from outcrop.experts.work_lists import WorkLists
 from outcrop.kernels import structs, table
@@ -8,8 +12,10 @@ from outcrop.kernels.constants import Constants
 from outcrop.kernels.cpu.backend import CpuBackend
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
-from outcrop.kernels.memory import Region
+from outcrop.kernels.emitter import FLOAT_BYTES
+from outcrop.kernels.memory import Array, Region
 from outcrop.kernels.ops import Ops
+from outcrop.kernels.specs import Epilogue
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Experts
 
@@ -35,6 +41,12 @@ class CpuLane:
 
         self._scratch = Region()
         self._constants = Constants(self._scratch)
+        self._vectors: dict[Array, Array] = {}  # These are the CPU's copies of the experts' gains and biases.
+        self._vector_bytes: dict[Array, int] = {}
+        for layer in layers:
+            for vector in layer.vectors:
+                self._vectors[vector] = self._scratch.rows(layer.count, vector.cols)
+                self._vector_bytes[vector] = FLOAT_BYTES * layer.count * vector.stride
         for layer in layers:
             self._record(layer, max_rows, None)  # This only makes the scratch memory as large as it must be.
 
@@ -43,9 +55,22 @@ class CpuLane:
         return self._shared.size + self._scratch.size
 
     def allocate(self, gpu: Device, pool: Pool) -> None:
+        """The dense weights must be on the GPU already."""
         self._shared.base = gpu.allocate_shared(self._shared.size).ctypes.data
         self._scratch.base = pool.allocate(self._scratch.size)
         self._constants.upload(pool)
+        for vector, own in self._vectors.items():
+            data = np.empty(self._vector_bytes[vector], np.uint8)
+            gpu.read(vector.address, data)
+            pool.write(own.address, data)
+
+    def _with_own_vectors(self, layer: Experts) -> Experts:
+        def own(epilogue: Epilogue) -> Epilogue:
+            biases = epilogue.biases and self._vectors[epilogue.biases]
+            gains = epilogue.gains and self._vectors[epilogue.gains]
+            return replace(epilogue, biases=biases, gains=gains)
+
+        return replace(layer, after_gate_up=own(layer.after_gate_up), after_down=own(layer.after_down))
 
     def add_program(self, layer: Experts, rows: int, disk: Disk | None) -> int:
         """Returns the number by which the GPU asks for it. With `disk`, it first reads the experts that RAM lacks."""
@@ -61,13 +86,13 @@ class CpuLane:
             announcement = structs.AwaitExperts(mailbox=self.mailbox, lanes=None, timeout_ns=0)
             emitter.emit(table.ANNOUNCE_READS, announcement, (1,))
         with ops.scope():
-            gate_up, down = lists.matmuls(ops, layer, self.x)
-            emitter.matmul(gate_up)
-            emitter.matmul(down)
+            network = lists.network(ops, self._with_own_vectors(layer), self.x)
+            network.gate_up()
+            network.down()
             args = structs.Combine(
                 size=ops.size,
                 weights=lists.weights,
-                y=down.out,
+                y=network.out,
                 out=self.out,
                 cols=self.out.cols,
                 top_k=layer.top_k,

@@ -7,8 +7,7 @@ from outcrop.experts.disk import Disk
 from outcrop.experts.tiers import Tiers
 from outcrop.experts.work_lists import VALUE_BYTES, WorkLists
 from outcrop.kernels import structs
-from outcrop.kernels.matmul import Matmul
-from outcrop.kernels.memory import Array, Linear
+from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import Activation, RouterSpec, SharedExpert
 from outcrop.memory.layout import Experts
@@ -50,29 +49,29 @@ class Lanes:
         dispatch = self._dispatch(layer, router, x, logits, lists, first_round)
         shared_hidden = None
         if shared:
-            shared_hidden = self._overlapping_matmul(x, shared.gate_up, Activation.NONE)
+            shared_hidden = ops.matmul(x, shared.gate_up, inputs_ready=True)
         self._bring_experts(layer, lists, dispatch)
-        gate_up, down = lists.matmuls(ops, layer, x)
-        ops.emitter.matmul(gate_up)
+        network = lists.network(ops, layer, x)
+        network.gate_up()
         shared_out = None
         if shared and shared_hidden:
-            shared_out = self._overlapping_matmul(shared_hidden, shared.down, Activation.SWIGLU)
-        ops.emitter.matmul(down)
+            shared_out = ops.matmul(shared_hidden, shared.down, None, Activation.SWIGLU, inputs_ready=True)
+        network.down()
         for experts in later_rounds:
             again = dispatch.clone()
             again.first_expert = experts.start
             again.end_expert = experts.stop
             ops.emitter.dispatch(again)
             self._bring_experts(layer, lists, again)
-            ops.emitter.matmul(gate_up)
-            ops.emitter.matmul(down)
+            network.gate_up()
+            network.down()
         if self._has_stage:
             keep_count = dispatch.moves + VALUE_BYTES
             ops.emitter.move(keep_count, dispatch.keeps, teams_per_copy=16, at_once=16)
         args = structs.Combine(
             size=ops.size,
             weights=lists.weights,
-            y=down.out,
+            y=network.out,
             shared=shared_out,
             shared_gate=shared.gate if shared else None,
             cpu_out=self._cpu.out if self._cpu else None,
@@ -111,12 +110,6 @@ class Lanes:
             return self.runtime.disk
         return None
 
-    def _overlapping_matmul(self, x: Array, weights: Linear, activation: Activation) -> Array:
-        """x must be older than the previous launch."""
-        out = self.ops.new(sum(matrix.rows for matrix in weights))
-        self.ops.emitter.matmul(Matmul(self.ops.size, x, weights, out, activation, inputs_ready=True))
-        return out
-
     def _dispatch(
         self, layer: Experts, router: RouterSpec, x: Array, logits: Array, lists: WorkLists, experts: range
     ) -> structs.Dispatch:
@@ -129,10 +122,12 @@ class Lanes:
         route = structs.Route(
             size=self.ops.size,
             logits=logits,
-            ids=take(emitter.rows * router.top_k * VALUE_BYTES),
+            ids=lists.chosen,
             weights=lists.weights,
             experts=router.experts,
             top_k=router.top_k,
+            bias=router.bias,
+            total=router.total,
         )
         args = structs.Dispatch(
             route=route,
@@ -155,6 +150,7 @@ class Lanes:
             lanes=runtime.tiers.lane_totals if runtime else None,
             cpu=cpu.lists.routes if cpu else None,
             cpu_x=cpu.x if cpu else None,
+            cpu_ids=cpu.lists.chosen if cpu and layer.vectors else None,
             mailbox=cpu.mailbox if cpu else None,
             program=cpu.add_program(layer, emitter.rows, self._disk) if cpu else 0,
         )

@@ -1,5 +1,7 @@
 """The lists in which the dispatch kernel tells one device which experts to compute, and for which tokens."""
 
+from dataclasses import dataclass, replace
+
 from outcrop.kernels import structs
 from outcrop.kernels.matmul import Matmul, Routing
 from outcrop.kernels.memory import Array, Region
@@ -20,6 +22,7 @@ class WorkLists:
         self.read_count = self._counts.at(2 * VALUE_BYTES)
         self._jobs = region.take(max_jobs * structs.Job.dtype.itemsize)
         self._order = region.take(pairs * VALUE_BYTES)
+        self.chosen = region.take(pairs * VALUE_BYTES)  # This is each pair's expert.
         self.weights = region.take(pairs * VALUE_BYTES)
         self.reads = region.take(layer.count * structs.Read.dtype.itemsize)
 
@@ -27,11 +30,32 @@ class WorkLists:
     def routes(self) -> structs.Routes:
         return structs.Routes(sizes=self._counts, jobs=self._jobs, order=self._order, weights=self.weights)
 
-    def matmuls(self, ops: Ops, layer: Experts, x: Array) -> tuple[Matmul, Matmul]:
-        """The products of the listed pairs with their experts' gate and up, and then down. Each has a row per pair."""
+    def network(self, ops: Ops, layer: Experts, x: Array) -> "Network":
         hidden = ops.emitter.new(sum(matrix.rows for matrix in layer.gate_up), layer.top_k)
         outputs = ops.emitter.new(sum(matrix.rows for matrix in layer.down), layer.top_k)
-        by_token = Routing(self.routes, layer.count, layer.top_k, input_per_token=True)
-        by_pair = Routing(self.routes, layer.count, layer.top_k, input_per_token=False)
-        gate_up = Matmul(ops.size, x, layer.gate_up, hidden, routing=by_token)
-        return gate_up, Matmul(ops.size, hidden, layer.down, outputs, Activation.SWIGLU, routing=by_pair)
+        routing = Routing(self.routes, layer.count, layer.top_k, input_per_token=True, chosen=self.chosen)
+        return Network(ops, layer, routing, x, hidden, outputs)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Records the products of the listed pairs with their experts. `hidden` and `out` have a row for each pair."""
+
+    ops: Ops
+    layer: Experts
+    routing: Routing
+    x: Array
+    hidden: Array
+    out: Array
+
+    def gate_up(self) -> None:
+        self.ops.emitter.matmul(Matmul(self.ops.size, self.x, self.layer.gate_up, self.hidden, routing=self.routing))
+
+    def down(self) -> None:
+        ops = self.ops
+        layer = self.layer
+        routing = replace(self.routing, input_per_token=False, is_settled=True)
+        hidden = ops.epilogue(self.hidden, layer.after_gate_up, routing)
+        activation = Activation.NONE if layer.after_gate_up.gates else Activation.SWIGLU
+        ops.emitter.matmul(Matmul(ops.size, hidden, layer.down, self.out, activation, routing=routing))
+        ops.epilogue(self.out, layer.after_down, routing)

@@ -12,7 +12,7 @@ UNKNOWN_BITS = 99  # A file whose name shows no quant ranks after all that do.
 _HEAD = re.compile(r"(^|/)mtp[-_./]", re.IGNORECASE)
 # These are vision towers, hidden files, other engines' draft models, and n-gram tables on their own.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\.|(dflash|eagle3|dspark|ple)-)", re.IGNORECASE)
-_QUANT = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F\d\d|MXFP4\w*)", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F\d\d|(?:MX|NV)FP4\w*)", re.IGNORECASE)
 
 
 def gguf_models(names: list[str]) -> list[str]:

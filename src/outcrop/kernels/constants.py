@@ -14,11 +14,13 @@ _CODEBOOK_BYTES = {
     "IQ4_NL": 16,
     "IQ4_XS": 16,
     "MXFP4": 16,
+    "NVFP4": 16,
     "IQ2_XXS": 2048,
     "IQ2_XS": 4096,
     "IQ2_S": 8192,
     "IQ3_XXS": 1024,
     "IQ3_S": 2048,
+    "IQ1_S": 16384,
     "IQ1_M": 16384,
 }
 MAX_SPLIT_BLOCKS = 512  # A matmul that splits its columns has a counter for each block of rows.

@@ -99,6 +99,12 @@ class Emitter(ABC):
     def norm(self, args: structs.Norm) -> None:
         self.emit(table.NORM, args, (args.streams, self.rows), ceil_div(args.cols, 4))
 
+    def epilogue(self, args: structs.Epilogue, rows: int) -> None:
+        self.emit(table.EPILOGUE, args, (rows, self.row_slices(args.cols)))
+
+    def list_heads(self, args: structs.ListHeads) -> None:
+        self.emit(table.LIST_HEADS, args, (args.heads,), self.rows)
+
     def hyper_mix(self, size: Array, normed: Array, low: Array, up: Linear, out: Array) -> None:
         """out = the mean over the streams of normed * sigmoid(up(silu(low / streams)))"""
         streams = normed.cols // out.cols
@@ -146,6 +152,16 @@ class Emitter(ABC):
         grid = args.heads + args.kv_heads, self.rows
         self.emit(table.ROTATE.of(quant), args, grid, args.dim // 2, 2 * FLOAT_BYTES * args.dim)
 
+    def rotate_latent(self, quant: Quant, args: structs.RotateLatent) -> None:
+        shared = FLOAT_BYTES * (args.rank + 2 * args.rope.pairs)
+        self.emit(table.ROTATE_LATENT.of(quant), args, (args.heads + 1, self.rows), 128, shared)
+
+    def open_window(self, args: structs.KeepWindow, sequences: int) -> None:
+        self.emit(table.OPEN_WINDOW, args, (args.kv_heads, sequences), MAX_THREADS)
+
+    def close_window(self, args: structs.KeepWindow, sequences: int) -> None:
+        self.emit(table.CLOSE_WINDOW, args, (args.window.ring_pages * args.kv_heads, sequences), MAX_THREADS)
+
     def index_keys(self, quant: Quant, args: structs.IndexKeys) -> None:
         self.emit(table.INDEX_KEYS.of(quant), args, (1, self.rows), args.dim, 2 * FLOAT_BYTES * args.dim)
 
@@ -166,16 +182,16 @@ class Emitter(ABC):
     def split_keys(self, args: structs.Attend, splits: int) -> None:
         """Takes the buffers for the splits' results. A deterministic step has one split, whatever is asked."""
         args.splits = 1 if self.deterministic else splits
-        args.partial = self.new(args.heads * args.splits * args.dim)
+        args.partial = self.new(args.heads * args.splits * args.value_dim)
         args.stats = self.new(args.heads * args.splits * 2)
 
     def join_splits(self, args: structs.Attend) -> None:
-        self.emit(table.ATTEND_JOIN, args, (args.heads, self.rows), args.dim, FLOAT_BYTES * args.splits)
+        self.emit(table.ATTEND_JOIN, args, (args.heads, self.rows), args.value_dim, FLOAT_BYTES * args.splits)
 
     def attend_splits(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         """Fills `partial` and `stats`, or else writes `out` and sets `joined`."""
         grid = args.splits * args.kv_heads, self.rows
-        self.emit(table.ATTEND.of(quant), args, grid, 256, 128 * args.dim + 512)
+        self.emit(table.ATTEND.of(quant), args, grid, 256, 64 * args.dim + 512)
 
     # ---- Experts
 

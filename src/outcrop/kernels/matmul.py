@@ -20,6 +20,8 @@ class Routing:
     experts: int
     top_k: int
     input_per_token: bool  # The input has a row for each token, and otherwise one for each pair.
+    chosen: Array | None = None  # It holds each pair's expert.
+    is_settled: bool = False  # An earlier matmul has waited for the lists, so they may be read before x is there.
 
 
 @dataclass(frozen=True)

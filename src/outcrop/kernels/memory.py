@@ -81,6 +81,7 @@ class Matrix:
     quant: Quant
     rows: int
     cols: int
+    gain: Array | None = None  # It holds one number, by which all weights are multiplied.
 
     @property
     def nbytes(self) -> int:

@@ -6,10 +6,12 @@ from typing import Self
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs
-from outcrop.kernels.emitter import Emitter
-from outcrop.kernels.matmul import Matmul
-from outcrop.kernels.memory import Array, Linear
+from outcrop.kernels.args import PAGE
+from outcrop.kernels.emitter import FLOAT_BYTES, Emitter
+from outcrop.kernels.matmul import Matmul, Routing
+from outcrop.kernels.memory import Array, Linear, Matrix, ceil_div
 from outcrop.kernels.specs import (
+    NO_EPILOGUE,
     Activation,
     Angles,
     AttentionInput,
@@ -17,17 +19,21 @@ from outcrop.kernels.specs import (
     Convolution,
     DeltaNetSpec,
     DeltaRule,
+    Epilogue,
     HyperSpec,
     HyperWeights,
     IndexCache,
     IndexerInput,
     IndexerSpec,
     KvCache,
+    LatentInput,
     MtpNorms,
     NgramNorms,
     Picks,
     Rope,
     SampleBuffers,
+    cached_bytes,
+    ring_pages,
 )
 
 SCORED_ROWS = 256  # The indexer's scores are held for this many rows at once.
@@ -95,17 +101,65 @@ class Ops:
     # ---- Matmuls
 
     def matmul(
-        self, x: Array, weights: Linear, out: Array | None = None, activation: Activation = Activation.NONE
+        self,
+        x: Array,
+        weights: Linear,
+        out: Array | None = None,
+        activation: Activation = Activation.NONE,
+        inputs_ready: bool = False,
     ) -> Array:
-        """activation(x) times the transposed weights."""
+        """activation(x) times the transposed weights. `inputs_ready` says that x is older than the previous launch."""
         if out is None:
             out = self.new(sum(matrix.rows for matrix in weights))
-        self.emitter.matmul(Matmul(self.size, x, weights, out, activation))
+        self.emitter.matmul(Matmul(self.size, x, weights, out, activation, inputs_ready=inputs_ready))
+        for matrix, part in zip(weights, out.split(*(matrix.rows for matrix in weights)), strict=True):
+            self.epilogue(part, Epilogue(gains=matrix.gain))
         return out
 
     def add_bias(self, x: Array, bias: Array) -> None:
         """Adds one vector to every row of x."""
         self.add_norm(x, replace(bias, stride=0), None, eps=0.0)
+
+    def epilogue(self, y: Array, epilogue: Epilogue, routing: Routing | None = None) -> Array:
+        """Works in place, and returns the columns that hold the result."""
+        if epilogue == NO_EPILOGUE:
+            return y
+        args = structs.Epilogue(
+            size=routing.routes.sizes + FLOAT_BYTES if routing else self.size,  # The pairs are counted after the jobs.
+            order=routing.routes.order if routing else None,
+            experts=routing.chosen if routing else None,
+            y=y,
+            biases=epilogue.biases,
+            gains=epilogue.gains,
+            cols=y.cols,
+            gain_cols=y.cols // epilogue.gains.cols if epilogue.gains else 0,
+            function=epilogue.function,
+            limit=epilogue.limit,
+        )
+        self.emitter.epilogue(args, self.emitter.rows * (routing.top_k if routing else 1))
+        return y.split(y.cols // 2)[0] if epilogue.gates else y
+
+    def matmul_heads(self, x: Array, weights: Matrix, heads: int, out: Array) -> None:
+        """Multiplies the start of each head of x by its own matrix, into the start of that head of `out`.
+
+        `weights` is the first head's, and the others follow it. The rows of x and `out` must have no padding.
+        """
+        emitter = self.emitter
+        take = emitter.buffers.take
+        routes = structs.Routes(
+            sizes=take(2 * FLOAT_BYTES),
+            jobs=take(heads * (ceil_div(emitter.rows, emitter.job_tokens) + 1) * structs.Job.dtype.itemsize),
+            order=take(heads * emitter.rows * FLOAT_BYTES),
+            weights=None,
+        )
+        listing = structs.ListHeads(
+            size=self.size, routes=routes, head_bytes=weights.nbytes, heads=heads, job_tokens=emitter.job_tokens
+        )
+        emitter.list_heads(listing)
+        inputs = replace(x, cols=weights.cols, stride=x.stride // heads)
+        outputs = replace(out, cols=weights.rows, stride=out.stride // heads)
+        routing = Routing(routes, experts=heads, top_k=heads, input_per_token=False)
+        emitter.matmul(Matmul(self.size, inputs, (weights,), outputs, routing=routing))
 
     def matmul_streams(self, x: Array, weights: Linear, out: Array) -> None:
         """x and out each hold several streams side by side. Each stream is multiplied by the same weights."""
@@ -113,13 +167,21 @@ class Ops:
         sources = x.split(*[x.cols // streams] * streams)
         targets = out.split(*[out.cols // streams] * streams)
         for stream, (source, target) in enumerate(zip(sources, targets, strict=True)):
-            self.emitter.matmul(Matmul(self.size, source, weights, target, inputs_ready=stream > 0))
+            self.matmul(source, weights, target, inputs_ready=stream > 0)
 
     # ---- Residual streams
 
-    def add_norm(self, x: Array, delta: Array | None, weight: Array | None, eps: float, gain: float = 1.0) -> Array:
+    def add_norm(
+        self,
+        x: Array,
+        delta: Array | None,
+        weight: Array | None,
+        eps: float,
+        gain: float = 1.0,
+        out: Array | None = None,
+    ) -> Array:
         """Adds gain * delta to x in place. Returns rms_norm(x) * weight, or x if there is no weight."""
-        out = x if weight is None else self.new(x.cols)
+        out = x if weight is None else out or self.new(x.cols)
         args = structs.Norm(
             size=self.size,
             x=x,
@@ -276,7 +338,45 @@ class Ops:
         self.emitter.angles(structs.Angles(batch=self.batch, rope=_rope_args(rope), out=out))
         return Angles(rope, out)
 
-    def store_kv(self, angles: Angles, x: AttentionInput) -> Array:
+    def attend_sliding(self, angles: Angles, x: AttentionInput, sinks: Array | None) -> Array:
+        """`store_kv` and `attend` for a layer with a sliding window."""
+        spec = x.spec
+        page_bytes = PAGE * spec.kv_heads * cached_bytes(x.cache.quant, 2 * spec.head_dim)
+        window = structs.SlidingWindow(
+            ring=x.cache.pages,
+            fresh=self.emitter.buffers.take((self.emitter.rows // PAGE + 2 * self.sequences) * page_bytes),
+            tokens=spec.window,
+            ring_pages=ring_pages(spec.window),
+            page_bytes=page_bytes,
+        )
+        keeping = structs.KeepWindow(batch=self.batch, window=window, kv_heads=spec.kv_heads)
+        self.emitter.open_window(keeping, self.sequences)
+        queries = self.store_kv(angles, x, window)
+        attended = self.attend(spec, x.cache, queries, None, sinks=sinks, window=window)
+        self.emitter.close_window(keeping, self.sequences)
+        return attended
+
+    def store_latent(self, angles: Angles, x: LatentInput, queries: Array | None) -> None:
+        """Caches the latent vectors. It also scales the `queries`, and gives each head its rotated part from x."""
+        spec = x.spec
+        args = structs.RotateLatent(
+            batch=self.batch,
+            rope=_rope_args(angles.rope),
+            angles=angles.values,
+            q=x.q,
+            kv=x.kv,
+            out=queries,
+            norm=x.norm,
+            cache=x.cache.pages,
+            heads=spec.heads if queries else 0,
+            rank=spec.latent_rank,
+            q_step=x.q.cols // spec.heads,
+            scale=spec.scale,
+            eps=spec.eps,
+        )
+        self.emitter.rotate_latent(x.cache.quant, args)
+
+    def store_kv(self, angles: Angles, x: AttentionInput, window: structs.SlidingWindow | None = None) -> Array:
         """Norms and rotates the queries and the keys, and caches the keys and the values. Returns the queries."""
         spec = x.spec
         q, k, v = x.qkv.split(*spec.widths)
@@ -287,12 +387,14 @@ class Ops:
             angles=angles.values,
             q=q,
             k=k,
-            v=v,
+            v=k if spec.values_are_keys else v,
             out=out,
             q_norm=x.norms.query if x.norms else None,
             k_norm=x.norms.key if x.norms else None,
             cache=x.cache.pages,
             mirror=self._mirror_args(x.cache),
+            window=window,
+            norms_values=spec.norms_values,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             dim=spec.head_dim,
@@ -342,6 +444,8 @@ class Ops:
             k_norm=None,
             cache=None,
             mirror=None,
+            window=None,
+            norms_values=False,
             heads=index.spec.heads,
             kv_heads=0,
             dim=index.spec.head_dim,
@@ -378,13 +482,20 @@ class Ops:
         return Picks(spec, blocks)
 
     def attend(
-        self, spec: AttentionSpec, cache: KvCache, queries: Array, gate: Array | None, picks: Picks | None = None
+        self,
+        spec: AttentionSpec,
+        cache: KvCache,
+        queries: Array,
+        gate: Array | None,
+        picks: Picks | None = None,
+        sinks: Array | None = None,
+        window: structs.SlidingWindow | None = None,
     ) -> Array:
         """Causal attention over the cache, or only over the picked blocks and the last, incomplete one.
 
         The queries come from `store_kv`. `gate` starts at the first head's gate, and has the spec's `query_stride`.
         """
-        out = self.new(spec.heads * spec.head_dim)
+        out = self.new(spec.heads * spec.value_dim)
         args = structs.Attend(
             batch=self.batch,
             q=queries,
@@ -396,6 +507,9 @@ class Ops:
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             dim=spec.head_dim,
+            value_dim=spec.value_dim,
+            window=window,
+            sinks=sinks,
             picks=picks.blocks if picks else None,
             ratio=picks.spec.block_tokens if picks else 0,
             budget=picks.spec.top_blocks if picks else 0,

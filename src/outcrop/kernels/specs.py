@@ -1,9 +1,10 @@
 """What models tell the operations: specs, which are plain numbers, and records of the arrays that belong together."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 from outcrop.files.gguf import Quant
+from outcrop.kernels.args import PAGE, constant
 from outcrop.kernels.memory import Array, Linear, ceil_div, round_up
 
 
@@ -13,6 +14,32 @@ class Activation(Enum):
     NONE = auto()
     SWIGLU = auto()  # The input is [gate | up], and becomes silu(gate) * up.
 
+
+class Function(IntEnum):
+    """What an epilogue does last. args.h has the formulas."""
+
+    NONE = 0
+    GEGLU = constant("GEGLU")
+    CLAMPED_SWIGLU = constant("CLAMPED_SWIGLU")
+    SOFT_CAP = constant("SOFT_CAP")
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What is done to a matmul's results: function(y * gain + bias). For experts, the arrays have a row for each."""
+
+    function: Function = Function.NONE
+    limit: float = 0.0
+    biases: Array | None = None
+    gains: Array | None = None  # It has one column, or one for the gate and one for up.
+
+    @property
+    def gates(self) -> bool:
+        """Whether it turns [gate | up] into half as many values, so that the next matmul needs no activation."""
+        return self.function in (Function.GEGLU, Function.CLAMPED_SWIGLU)
+
+
+NO_EPILOGUE = Epilogue()
 
 # ---- Attention
 
@@ -43,6 +70,14 @@ class AttentionSpec:
     # Scores are also multiplied by 1 + temperature * log(1 + position // temperature_tokens).
     temperature: float = 0.0
     temperature_tokens: int = 1
+    window: int = 0  # Unless it is 0, a token sees only so many, itself among them.
+    norms_values: bool = False  # Each head's values get an RMS norm without weights.
+    values_are_keys: bool = False  # One projection gives both, before their norms.
+    latent_rank: int = 0  # Unless it is 0, the values are the first so many numbers of the key.
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_rank or self.head_dim
 
     @property
     def query_stride(self) -> int:
@@ -53,7 +88,7 @@ class AttentionSpec:
     def widths(self) -> tuple[int, int, int]:
         """The number of columns of the queries, the keys and the values."""
         kv_cols = self.kv_heads * self.head_dim
-        return self.heads * self.query_stride, kv_cols, kv_cols
+        return self.heads * self.query_stride, kv_cols, 0 if self.values_are_keys else kv_cols
 
 
 @dataclass(frozen=True)
@@ -93,14 +128,18 @@ class KvMirror:
 
 @dataclass(frozen=True)
 class KvCache:
-    pages: Array
+    pages: Array  # Under a sliding window they are a ring in the recurrent state.
     quant: Quant
     mirror: KvMirror | None = None
 
 
-def cached_bytes(quant: Quant, head_dim: int) -> int:
-    """The size of one token's key and value for one head. It is the stride of `KvEntry` in common/kv_cache.h."""
-    values = 2 * head_dim
+def ring_pages(window: int) -> int:
+    """The pages that hold what the next token can see, and its own."""
+    return ceil_div(window - 1, PAGE) + 1
+
+
+def cached_bytes(quant: Quant, values: int) -> int:
+    """The size of one head's entry of so many numbers for one token. See `KvEntry` in common/kv_cache.h."""
     if quant.block == 1:
         return quant.nbytes(values)
     scales = ceil_div(values, 32)
@@ -120,6 +159,15 @@ class AttentionInput:
     spec: AttentionSpec
     qkv: Array  # Its columns are divided as `spec.widths` says.
     norms: QkNorms | None
+    cache: KvCache
+
+
+@dataclass(frozen=True)
+class LatentInput:
+    spec: AttentionSpec
+    q: Array  # Each head ends with its rotated part.
+    kv: Array  # The latent vector, and then the rotated part of the key.
+    norm: Array
     cache: KvCache
 
 
@@ -236,15 +284,17 @@ class RouterSpec:
 
     experts: int
     top_k: int
+    total: float = 1.0  # The weights add up to this.
+    bias: Array | None = None  # With it, sigmoid(logit) + bias chooses the experts, and the sigmoid weights them.
 
 
 @dataclass(frozen=True)
 class SharedExpert:
-    """An expert that every token uses. The sigmoid of `gate`, which has one column, scales its output."""
+    """An expert that every token uses. If there is a `gate`, the sigmoid of its one column scales the output."""
 
     gate_up: Linear
     down: Linear
-    gate: Array
+    gate: Array | None
 
 
 # ---- Sampling

@@ -70,6 +70,18 @@ class Norm(_Struct):
     gain: float
     eps: float
 
+class Epilogue(_Struct):
+    size: _Pointer
+    order: _Pointer
+    experts: _Pointer
+    y: _View
+    biases: _View
+    gains: _View
+    cols: int
+    gain_cols: int
+    function: int
+    limit: float
+
 class GatedNorm(_Struct):
     size: _Pointer
     x: _View
@@ -164,6 +176,18 @@ class KvMirror(_Struct):
     cells: int
     ratio: int
 
+class SlidingWindow(_Struct):
+    ring: _View
+    fresh: _Pointer
+    tokens: int
+    ring_pages: int
+    page_bytes: int
+
+class KeepWindow(_Struct):
+    batch: _Field[Batch, Batch | None]
+    window: _Field[SlidingWindow, SlidingWindow | None]
+    kv_heads: int
+
 class Rope(_Struct):
     frequencies: _Pointer
     pairs: int
@@ -187,14 +211,31 @@ class Rotate(_Struct):
     k_norm: _Pointer
     cache: _Pointer
     mirror: _Field[KvMirror, KvMirror | None]
+    window: _Field[SlidingWindow, SlidingWindow | None]
     heads: int
     kv_heads: int
     dim: int
+    norms_values: int
     q_step: int
     scale: float
     eps: float
     temperature: float
     temperature_tokens: int
+
+class RotateLatent(_Struct):
+    batch: _Field[Batch, Batch | None]
+    rope: _Field[Rope, Rope | None]
+    angles: _View
+    q: _View
+    kv: _View
+    out: _View
+    norm: _Pointer
+    cache: _Pointer
+    heads: int
+    rank: int
+    q_step: int
+    scale: float
+    eps: float
 
 class IndexKeys(_Struct):
     batch: _Field[Batch, Batch | None]
@@ -231,6 +272,8 @@ class Attend(_Struct):
     out: _View
     cache: _Pointer
     mirror: _Field[KvMirror, KvMirror | None]
+    window: _Field[SlidingWindow, SlidingWindow | None]
+    sinks: _Pointer
     picks: _Pointer
     partial: _Pointer
     stats: _Pointer
@@ -241,6 +284,7 @@ class Attend(_Struct):
     ratio: int
     budget: int
     gate_step: int
+    value_dim: int
     joined: int
 
 class Job(_Struct):
@@ -254,6 +298,13 @@ class Routes(_Struct):
     jobs: _Pointer
     order: _Pointer
     weights: _Pointer
+
+class ListHeads(_Struct):
+    size: _Pointer
+    routes: _Field[Routes, Routes | None]
+    head_bytes: int
+    heads: int
+    job_tokens: int
 
 class GemvShape(_Struct):
     block_rows: int
@@ -329,8 +380,10 @@ class Route(_Struct):
     logits: _View
     ids: _Pointer
     weights: _Pointer
+    bias: _Pointer
     experts: int
     top_k: int
+    total: float
 
 class CacheState(_Struct):
     frames: int
@@ -367,6 +420,7 @@ class Dispatch(_Struct):
     cpu: _Field[Routes, Routes | None]
     x: _View
     cpu_x: _View
+    cpu_ids: _Pointer
     cache_state: _Pointer
     cost: _Pointer
     lanes: _Pointer

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.config import Config
-from outcrop.files.gguf import QUANTS, ModelFile, Tensor
+from outcrop.files.gguf import I32, QUANTS, ModelFile, Tensor
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.constants import Constants
 from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, round_up
-from outcrop.kernels.specs import KvMirror, cached_bytes
+from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, KvMirror, cached_bytes, ring_pages
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.settings import Settings
 
@@ -53,6 +53,14 @@ class Experts:
     nbytes: int
     sources: tuple[tuple[Tensor, int], ...]
     """The tensors that the blobs are read from, each with the offset of its part in a blob."""
+    after_gate_up: Epilogue = NO_EPILOGUE
+    after_down: Epilogue = NO_EPILOGUE
+
+    @property
+    def vectors(self) -> list[Array]:
+        """The gains and biases, which are small, and so lie among the dense weights."""
+        epilogues = self.after_gate_up, self.after_down
+        return [vector for each in epilogues for vector in (each.gains, each.biases) if vector]
 
 
 class Layout:
@@ -63,9 +71,13 @@ class Layout:
     `finish`. After the allocation nothing changes, and any thread may read it.
     """
 
-    def __init__(self, file: ModelFile, config: Config, mtp_head: bool = True) -> None:
+    def __init__(
+        self, file: ModelFile, config: Config, mtp_head: bool = True, tiers_dense_networks: bool = False
+    ) -> None:
         """Without `mtp_head`, an MTP head in the file is left unused."""
         self.file = file
+        self.tiers_dense_networks = tiers_dense_networks
+        """A model without experts is too large for the GPU, so each layer's network is declared as an expert."""
         self.settings = Settings(file)
         self.capacity = Capacity.of(config, self.settings)
 
@@ -100,6 +112,8 @@ class Layout:
         """The heads, rows and bytes per row of a page of each of those. The rows divide the page's tokens evenly."""
         self.state_bytes = 0
         """The size of one state buffer, which holds the recurrent state of all layers."""
+        self.sliding_bytes = 0
+        """The part of that which is the KV of layers with a sliding window."""
         self.tables: list[Table] = []
         self.experts: list[Experts] = []
         self._declared: set[str] = set()
@@ -121,15 +135,24 @@ class Layout:
         tensor = self.file.tensors[name]
         problem = f"{name} has the shape {tensor.shape}, where its metadata implies {shape}"
         self.settings.require(_has_shape(tensor, shape), problem)
+        self.settings.require(tensor.quant != I32, f"{name} holds whole numbers, where weights belong")
         self._declared.add(name)
         return tensor
 
-    def linear(self, cols: int, parts: Mapping[str, int]) -> Linear:
-        """Declares matrices that share an input, by name and number of rows."""
+    def linear(self, cols: int, parts: Mapping[str, int], scalable: bool = True) -> Linear:
+        """Declares matrices that share an input, by name and number of rows. `Ops.matmul` applies any NVFP4 scales."""
         tensors = {self.tensor(f"{name}.weight", rows, cols): rows for name, rows in parts.items()}
-        linear, places = _stack(self.weights, tensors, cols)
+        scaled = [name for name in parts if scalable and self._has_nvfp4_scale(name)]
+        gains = {self.file.tensors[f"{name}.weight"]: self.vector(f"{name}.scale", 1) for name in scaled}
+        linear, places = _stack(self.weights, tensors, cols, gains)
         self.copied += places.items()
         return linear
+
+    def _has_nvfp4_scale(self, name: str) -> bool:
+        if self.file.tensors[f"{name}.weight"].quant.name != "NVFP4":
+            return False
+        self._declared.add(f"{name}.input_scale")  # It serves only engines that round their inputs to four bits.
+        return self.has(f"{name}.scale")
 
     def reorder_rows(self, name: str, order: Ids) -> None:
         """Row i of a matrix that `linear` has declared will be the file's row `order[i]`."""
@@ -159,21 +182,57 @@ class Layout:
         self.computed.append((compute, array))
         return array
 
+    def per_expert(self, count: int, parts: Mapping[str, int]) -> Array:
+        """Declares unquantised tensors with a row for each expert, by name and length. Their rows are joined."""
+        reads = [self.floats(name, count, length) for name, length in parts.items()]
+        array = self.weights.rows(count, sum(parts.values()))
+
+        def joined() -> Floats:
+            padding = np.zeros((count, array.stride - array.cols), np.float32)
+            return np.concatenate([*(read().reshape(count, -1) for read in reads), padding], axis=1)
+
+        self.computed.append((joined, array))
+        return array
+
+    def per_head(self, name: str, heads: int, rows: int, cols: int) -> Matrix:
+        """Declares a matrix for each head, and returns the first. The others follow it."""
+        tensor = self.tensor(f"{name}.weight", heads, rows, cols)
+        matrix = Matrix(self.weights.take(tensor.nbytes), tensor.quant, rows, cols)
+        self.settings.require(matrix.nbytes % PAGE_ALIGNMENT == 0, f"a head of {name} has an odd size")
+        self.copied.append((tensor, matrix.data))
+        return matrix
+
     def table(self, table: Table) -> Table:
         self.tables.append(table)
         return table
 
-    def routed(self, prefix: str, width: int, hidden: int, count: int, top_k: int) -> Experts:
+    def routed(
+        self,
+        prefix: str,
+        width: int,
+        hidden: int,
+        count: int,
+        top_k: int,
+        after_gate_up: Epilogue = NO_EPILOGUE,
+        after_down: Epilogue = NO_EPILOGUE,
+        suffix: str = "_exps",
+    ) -> Experts:
         """Declares a layer's experts. A file may hold the gate and up matrices as one tensor or as two."""
-        fused = self.has(f"{prefix}ffn_gate_up_exps.weight")
+        fused = self.has(f"{prefix}ffn_gate_up{suffix}.weight")
         parts = {"gate_up": 2 * hidden} if fused else {"gate": hidden, "up": hidden}
         gate_up_tensors = {
-            self.tensor(f"{prefix}ffn_{name}_exps.weight", count, rows, width): rows for name, rows in parts.items()
+            self.tensor(f"{prefix}ffn_{name}{suffix}.weight", count, rows, width): rows for name, rows in parts.items()
         }
-        down_tensor = self.tensor(f"{prefix}ffn_down_exps.weight", count, width, hidden)
+        down_tensor = self.tensor(f"{prefix}ffn_down{suffix}.weight", count, width, hidden)
+        names = [f"{prefix}ffn_{name}{suffix}" for name in parts]
+        if all(map(self._has_nvfp4_scale, names)):
+            after_gate_up = replace(after_gate_up, gains=self.per_expert(count, {f"{name}.scale": 1 for name in names}))
+        down_name = f"{prefix}ffn_down{suffix}"
+        if self._has_nvfp4_scale(down_name) or self.has(f"{down_name}.scale"):  # Gemma 4 has these in any type.
+            after_down = replace(after_down, gains=self.per_expert(count, {f"{down_name}.scale": 1}))
         blob = Region()
-        gate_up, gate_up_places = _stack(blob, gate_up_tensors, width)
-        down, down_places = _stack(blob, {down_tensor: width}, hidden)
+        gate_up, gate_up_places = _stack(blob, gate_up_tensors, width, {})
+        down, down_places = _stack(blob, {down_tensor: width}, hidden, {})
         experts = Experts(
             index=len(self.experts),
             count=count,
@@ -182,6 +241,8 @@ class Layout:
             down=down,
             nbytes=round_up(blob.used, ALIGNMENT),
             sources=tuple((tensor, place.offset) for tensor, place in (gate_up_places | down_places).items()),
+            after_gate_up=after_gate_up,
+            after_down=after_down,
         )
         self.experts.append(experts)
         return experts
@@ -190,9 +251,20 @@ class Layout:
         """Declares an indexer's cache, which has one key for each block of tokens."""
         return self._paged(self.kv, 1, PAGE // block_tokens, self.index_type.nbytes(dim))
 
+    def latent_cache(self, cols: int) -> Array:
+        """Declares a layer's latent vectors, each of which stands for a token's keys and values."""
+        return self._paged(self.kv, 1, PAGE, cached_bytes(self.kv_type, cols))
+
+    def sliding_cache(self, heads: int, dim: int, window: int) -> Array:
+        """Declares the keys and values of a layer that sees only so many tokens. They are recurrent state."""
+        nbytes = ring_pages(window) * PAGE * heads * cached_bytes(self.kv_type, 2 * dim)
+        self.settings.require(dim % 2 == 0, "its attention heads have an odd size")
+        self.sliding_bytes += nbytes
+        return self.recurrent(nbytes // FLOAT_BYTES)
+
     def cache(self, heads: int, dim: int, block_tokens: int = 0) -> tuple[Array, KvMirror | None]:
         """Declares a layer's keys and values. With `block_tokens`, they are read sparsely, in blocks of that size."""
-        row_bytes = cached_bytes(self.kv_type, dim)
+        row_bytes = cached_bytes(self.kv_type, 2 * dim)
         mirror_pages = self.capacity.mirror_pages
         if not block_tokens or not mirror_pages:
             return self._paged(self.kv, heads, PAGE, row_bytes), None
@@ -239,12 +311,14 @@ def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return len(found) == len(wanted) and all(b in (a, -1) for a, b in zip(found, wanted, strict=True))
 
 
-def _stack(region: Region, tensors: Mapping[Tensor, int], cols: int) -> tuple[Linear, dict[Tensor, Array]]:
+def _stack(
+    region: Region, tensors: Mapping[Tensor, int], cols: int, gains: Mapping[Tensor, Array]
+) -> tuple[Linear, dict[Tensor, Array]]:
     """Places tensors with those numbers of rows. Neighbours of one type become one matrix, and so one launch."""
     matrices: list[Matrix] = []
     places = {}
     for tensor, rows in tensors.items():
-        if matrices and matrices[-1].quant == tensor.quant:
+        if matrices and matrices[-1].quant == tensor.quant and not matrices[-1].gain and tensor not in gains:
             previous = matrices.pop()
             places[tensor] = previous.data.at(previous.nbytes)
             matrix = replace(previous, rows=previous.rows + rows)
@@ -252,6 +326,6 @@ def _stack(region: Region, tensors: Mapping[Tensor, int], cols: int) -> tuple[Li
             region.take(matrix.nbytes)
         else:
             places[tensor] = region.take(rows * tensor.quant.nbytes(cols))
-            matrix = Matrix(places[tensor], tensor.quant, rows, cols)
+            matrix = Matrix(places[tensor], tensor.quant, rows, cols, gains.get(tensor))
         matrices.append(matrix)
     return tuple(matrices), places

@@ -25,6 +25,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attention.temperature_scale": (0,),
     "attention.value_scale": (0, 1),
     "attn_logit_softcapping": (0,),
+    "embedding_length_per_layer_input": (0,),
     "embedding_scale": (0, 1),
     "expert_gating_func": (0, 1, 3),  # These mean unset, softmax before the choice, and softmax after it.
     "expert_group_count": (0, 1),
@@ -72,6 +73,9 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return self._peek(key) is not None
 
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._peek(key), np.ndarray)
+
     def error(self, problem: str, remedy: str = "Download or convert it again, or choose another file.") -> ModelError:
         file = self._file
         return ModelError(f"{file.path} is not a {file.architecture} model that Outcrop can run: {problem}. {remedy}")
@@ -104,13 +108,17 @@ class Settings:
         self.require(whole and len(value) >= length, f"{key} is not a list of {length or 'some'} whole numbers")
         return [int(item) for item in value]
 
-    def refuse_unread(self, sequence_tokens: int) -> None:
-        """Refuses a model that has been built without a key that would change its results."""
-        for key, neutral in NEUTRAL_VALUES.items():
+    def refuse_keys(self, *keys: str) -> None:
+        """Refuses a model in which one of these keys has not been read, and is not neutral."""
+        for key in keys:
             for value in self._unread_values(key):
-                if value not in neutral:
+                if value not in NEUTRAL_VALUES[key]:
                     problem = f"it sets {key} to {value!r:.40}, which Outcrop does not apply to this architecture"
                     raise self.error(problem, "Choose another model.")
+
+    def refuse_unread(self, sequence_tokens: int) -> None:
+        """Refuses a model that has been built without a key that would change its results."""
+        self.refuse_keys(*NEUTRAL_VALUES)
         for key in self._file.metadata:
             if key.startswith(ROTATED_WEIGHTS):
                 problem = f"it sets {key!r:.80}, and Outcrop does not undo that rotation of its weights"

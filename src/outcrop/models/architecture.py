@@ -33,3 +33,5 @@ class Architecture:
     """It is None if the architecture has no MTP head."""
     true_splits: Mapping[str, str] = field(default_factory=dict)
     """Where published files name the wrong rule for splitting text (`tokenizer.ggml.pre`), this gives the right one."""
+    turn_ends: tuple[str, ...] = ()
+    """The tokens that end its turn, if those are not the usual ones."""

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import ModelError
+from outcrop.files.gguf import Quant
 from outcrop.files.safetensors import Fields, SavedTensor
 
 SLICE_VALUES = 1 << 18  # So many values are read at a time, and stay in the processor's cache with their temporaries.
@@ -23,7 +24,7 @@ Keys = dict[str, Any]
 """GGUF metadata, without the architecture's prefix."""
 Runs = list[tuple[SavedTensor, range]]
 """Saved rows, in their new order."""
-Slices = Iterable[Callable[[], Floats]]
+Slices = Iterable[Callable[[], NDArray[Any]]]
 """Independent jobs whose results, joined, are a tensor."""
 
 
@@ -34,6 +35,8 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     slices: Slices
+    quant: Quant | None = None
+    """If it is set, the slices give bytes of this type, and not floats."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Source:
     kind: str
     parts: Mapping[int | None, SavedTensor]
     """Experts and shards are under their numbers. A tensor that is saved whole is under None."""
+    sibling: Callable[[str], SavedTensor]
+    """Finds the layer's tensor of another kind."""
 
     @property
     def is_whole(self) -> bool:
@@ -70,7 +75,7 @@ class Source:
     def name(self, kind: str | None = None) -> str:
         """The GGUF name of this kind of tensor, or of another in the same layer."""
         name = self.prefix + (kind or self.kind)
-        return name if name.endswith(".bias") else f"{name}.weight"
+        return name if name.endswith((".bias", ".scale")) else f"{name}.weight"
 
 
 Transform = Callable[[Source], Iterable[Weight]]
@@ -84,6 +89,10 @@ class Conversion:
     """Each `model_type` of config.json, with what transformers assumes for the fields that it leaves out."""
     required: Fields = field(default_factory=dict)
     """Fields for which GGUF has no key, so that any other value would silently give another model."""
+    normalise: Callable[[Fields], Fields] = lambda config: config
+    """Gives the fields that all architectures have their usual names and meanings."""
+    quantised_by: str | None = None
+    """A `quant_method` whose tensors its transforms read."""
     keys: Callable[[Fields, bool], Keys] = lambda config, has_mtp: {}
     """Gives its own metadata, from config.json and whether there is an MTP head."""
     tensor_keys: Callable[[SavedTensor], Keys] = lambda saved: {}
@@ -91,13 +100,19 @@ class Conversion:
     global_kinds: Mapping[str, str] = field(default_factory=dict)
     """The kinds of its own tensors outside the layers, by their saved names."""
     layer_kinds: Mapping[str, str | None] = field(default_factory=dict)
-    """The same for those in a layer or the MTP head. None marks a tensor that becomes metadata."""
+    """The same for those in a layer or the MTP head. None marks a tensor that is not stored."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Saved names that stand for others."""
     transforms: Mapping[str, Transform] = field(default_factory=dict)
     """By kind, for the tensors that are not copied as they are."""
     rope_tensors: Mapping[str, Callable[[Fields], Weight]] = field(default_factory=dict)
     """By `rope_type`, for the kinds of scaling that GGUF stores as a tensor."""
+    tokenizer_model: str | None = None
+    """GGUF's name for its tokenizer, if that is a kind of its own: one that lists merges of plain characters."""
+    split_names: Mapping[str, str] = field(default_factory=dict)
+    """Its own names for the patterns that split text."""
+    text_tokens: tuple[str, ...] = ()
+    """Special tokens that GGUF files mark as text, since an answer's parser reads them."""
 
 
 def sizes(config: Fields, fields: Mapping[str, str]) -> Keys:
@@ -106,6 +121,19 @@ def sizes(config: Fields, fields: Mapping[str, str]) -> Keys:
         if type(config[name]) is not int or not 0 < config[name] < 1 << 31:
             raise ValueError(f"{name} must be a positive whole number")
     return {key: config[name] for key, name in fields.items()}
+
+
+def sliding_keys(config: Fields, period: int) -> Keys:
+    """Unless config.json lists its layers' kinds, every `period`th sees all tokens."""
+    slides = [(layer + 1) % period != 0 for layer in range(config["num_hidden_layers"])]
+    if "layer_types" in config:
+        slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    keys = sizes(config, {"attention.sliding_window": "sliding_window"})
+    return keys | {"attention.sliding_window_pattern": np.array(slides, bool)}
+
+
+def renamed(kind: str) -> Transform:
+    return lambda source: [Weight(source.name(kind), source.whole.shape, slices(all_rows(source.whole)))]
 
 
 def mismatch(path: Path, why: str) -> ModelError:

@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 from outcrop.kernels.memory import Array, Linear
 from outcrop.kernels.ops import Ops
-from outcrop.kernels.specs import Rope
+from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, Rope
 from outcrop.models.blocks.embedding import Embedding
 from outcrop.models.blocks.residual import Residual
 from outcrop.models.step import Block, Step
@@ -50,6 +50,8 @@ class Decoder(Generic[R]):
     final_read: Callable[[R], Array]
     output: Linear
     draft_head: DraftHead | None = None
+    sliding_rope: Rope | None = None  # Without it, layers with a sliding window take `rope` too.
+    after_output: Epilogue = NO_EPILOGUE
 
     @property
     def vocabulary(self) -> int:
@@ -64,6 +66,7 @@ class Decoder(Generic[R]):
         ops = step.ops
         with ops.scope():
             step.angles = ops.angles(self.rope)
+            step.sliding_angles = ops.angles(self.sliding_rope) if self.sliding_rope else step.angles
             residual = self.open_residual(ops, x)
             for layer in layers:
                 for part in layer:
@@ -76,4 +79,4 @@ class Decoder(Generic[R]):
         return self.final_read(self.open_residual(ops, x))
 
     def logits(self, ops: Ops, x: Array) -> Array:
-        return ops.matmul(self.final_hidden(ops, x), self.output)
+        return ops.epilogue(ops.matmul(self.final_hidden(ops, x), self.output), self.after_output)

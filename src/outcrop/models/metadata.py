@@ -7,7 +7,7 @@ from outcrop.models.blocks.residual import StreamSpec
 from outcrop.models.blocks.rope import RopeSpec, Yarn, yarn_gain
 
 # The kernels hold these in registers or shared memory.
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
 MAX_DELTA_KEY_DIM = 1024
 MAX_EXPERTS = 1024
 MAX_TOP_K = 64
@@ -36,8 +36,10 @@ def read_attention(settings: Settings, gated: bool = False) -> AttentionSpec:
     )
 
 
-def read_rope(settings: Settings, head_dim: int, adjacent: bool = False, log_multiplier: float = 0.0) -> RopeSpec:
-    """YaRN makes scores larger. A model takes `log_multiplier` times as much of that back."""
+def read_rope(
+    settings: Settings, head_dim: int, adjacent: bool = False, log_multiplier: float = 0.0, truncates: bool = True
+) -> RopeSpec:
+    """YaRN makes scores larger. A model takes `log_multiplier` times as much of that back. `truncates` is a default."""
     pairs = settings.count("rope.dimension_count", head_dim, least=2, most=head_dim) // 2
     base = settings.real("rope.freq_base", 10000.0)
     settings.require(base > 1, "rope.freq_base is not above 1")
@@ -50,7 +52,7 @@ def read_rope(settings: Settings, head_dim: int, adjacent: bool = False, log_mul
             trained_context=settings.count("rope.scaling.original_context_length", most=1 << 30),
             beta_fast=settings.real("rope.scaling.yarn_beta_fast", 32.0),
             beta_slow=settings.real("rope.scaling.yarn_beta_slow", 1.0),
-            truncate=bool(settings.count("rope.scaling.yarn_truncate", 1, least=0, most=1)),
+            truncate=bool(settings.count("rope.scaling.yarn_truncate", truncates, least=0, most=1)),
         )
         usual_gain = yarn_gain(factor, 1) / yarn_gain(factor, log_multiplier)
         gain *= settings.real("rope.scaling.yarn_attn_factor", usual_gain)
@@ -90,6 +92,17 @@ def read_delta_net(settings: Settings, silu_gate: bool) -> DeltaNetSpec:
         silu_gate=silu_gate,
         eps=read_eps(settings),
     )
+
+
+def sliding_window(settings: Settings, layer: int, period: int) -> int:
+    """How many tokens this layer sees, or 0 for all. Unless the file says otherwise, every `period`th sees all."""
+    key = "attention.sliding_window_pattern"
+    if settings.is_list(key):
+        slides = bool(settings.counts(key, layer + 1)[layer])
+    else:
+        slides = (layer + 1) % settings.count(key, period) != 0
+    window = settings.count("attention.sliding_window")
+    return window if slides else 0
 
 
 def is_recurrent(settings: Settings, layer: int) -> bool:

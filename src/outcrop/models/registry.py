@@ -8,6 +8,10 @@ from outcrop.memory.layout import Layout
 from outcrop.models.architecture import Architecture
 from outcrop.models.decoder import Decoder
 from outcrop.models.text import (
+    deepseek2,
+    gemma4,
+    glm4moe,
+    gpt_oss,
     granitemoe,
     llama,
     mistral3,
@@ -30,6 +34,10 @@ _MODULES = (
     qwen3moe,
     qwen3,
     qwen2,
+    gpt_oss,
+    gemma4,
+    glm4moe,
+    deepseek2,
     granitemoe,
     mistral3,
     llama,
@@ -50,6 +58,10 @@ def build(layout: Layout) -> Model:
     model = ARCHITECTURES[layout.file.architecture].build(layout)
     layout.finish()
     return model
+
+
+def turn_ends(architecture: str) -> tuple[str, ...]:
+    return ARCHITECTURES[architecture].turn_ends if architecture in ARCHITECTURES else ()
 
 
 def true_split(architecture: str, named: str) -> str:

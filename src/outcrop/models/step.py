@@ -19,6 +19,7 @@ class Step:
     experts: Lanes
     table_rows: Mapping[Table, Array]  # Each table's rows for the step's tokens, still quantised.
     angles: Angles = field(init=False)  # The decoder sets them before it calls a block.
+    sliding_angles: Angles = field(init=False)  # These are for layers with a sliding window.
     used_tables: set[Table] = field(default_factory=set)
 
     def lookup(self, table: Table, copies: int = 1, gain: float = 1.0) -> Array:

@@ -16,7 +16,7 @@ from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout, Table
 from outcrop.memory.plan.needs import Hardware, Needs
-from outcrop.memory.plan.thrift import economize
+from outcrop.memory.plan.thrift import economize, exceeds_vram
 from outcrop.models import registry
 from outcrop.models.registry import Model
 from outcrop.models.step import Step
@@ -177,7 +177,7 @@ class Recorder:
             return self.step_buffers(rows).region.size + row_caches + (lane.nbytes if lane else 0)
 
         def under(config: Config) -> Needs:
-            layout = Layout(self.layout.file, config, self.layout.has_mtp_head)
+            layout = Layout(self.layout.file, config, self.layout.has_mtp_head, self.layout.tiers_dense_networks)
             return needs_of(layout, registry.build(layout))
 
         def needs_of(layout: Layout, model: Model) -> Needs:
@@ -198,6 +198,7 @@ class Recorder:
                 buffers=scratch_bytes,
                 host_buffers=host_bytes,
                 under=under,
+                sliding_kv=layout.sliding_bytes * layout.capacity.all_states,
                 host_kv=layout.host_kv.size,
                 mtp_weights=model.draft_head.weight_bytes if model.draft_head else 0,
             )
@@ -206,9 +207,15 @@ class Recorder:
 
 
 def fitted_recorder(declared: Declared, backend: Backend, hardware: Hardware, samples: int | None = None) -> Recorder:
-    """A recorder for the model as it is to be loaded, which on a small card may be with thriftier options."""
+    """A recorder for the model as it is to be loaded, which on a small card may be with thriftier options.
+
+    If a dense model does not fit even so, its layers' networks become experts, of which RAM holds the rest.
+    """
     recorder = Recorder(declared, backend, hardware.threads, samples)
     config = economize(recorder.needs, hardware, declared.config)
-    if config == declared.config:
+    if config != declared.config:
+        recorder = Recorder(declare(declared.layout.file, config), backend, hardware.threads, samples)
+    if recorder.layout.experts or not exceeds_vram(recorder.needs, hardware, config):
         return recorder
-    return Recorder(declare(declared.layout.file, config), backend, hardware.threads, samples)
+    layout = Layout(declared.layout.file, config, recorder.layout.has_mtp_head, tiers_dense_networks=True)
+    return Recorder(Declared(config, layout, registry.build(layout)), backend, hardware.threads, samples)

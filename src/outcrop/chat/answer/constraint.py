@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -94,10 +95,13 @@ class AnswerConstraint:
         self._no_opener = self._mask_without_openers() if answer_format.tool_choice == "none" else None
         self._calls = Grammar(grammars().calls(answer_format)) if answer_format.tools else None
         self._demands: dict[Grammar, bytes] = {}  # The answer's text must fit one of these from its start.
+        self._after_header: dict[Grammar, bytes] = {}  # These wait for the header that must come before the text.
         if answer_format.constraint:
             schema = Grammar(grammars().answer(answer_format.constraint))
+            header = self._reasoning.before_text if self._reasoning and answer_format.reasoning != "over" else ""
             if answer_format.tool_choice != "required":
-                self._demands[schema] = b""
+                self._demands[Grammar(grammars().exactly(header)) if header else schema] = b""
+                self._after_header = {schema: b""} if header else {}
         if self._calls and answer_format.demanded:
             self._demands[self._calls] = self._path_to(None)
         self._paths = {} if self._parser.thinking else self._demands
@@ -192,9 +196,10 @@ class AnswerConstraint:
         return not ended.thinking or (bool(calls) and not self._format.demanded)
 
     def _spelled(self, markup: str) -> list[int]:
-        if markup in self._tokenizer.special:
-            return [self._tokenizer.special[markup]]
-        return spell(self._tokenizer, markup.encode())
+        special = self._tokenizer.special
+        parts = self._tokenizer.split_at_special(markup)
+        spellings = ([special[part]] if part in special else spell(self._tokenizer, part.encode()) for part in parts)
+        return list(chain.from_iterable(spellings))
 
     def _closer(self) -> list[int]:
         assert self._reasoning
@@ -222,6 +227,9 @@ class AnswerConstraint:
                 self._forced = self._spelled(self._reasoning.padding) + self._closer()
         elif was_thinking:
             self._begin_answer()
+        elif parser.after_header and self._after_header:
+            self._paths = self._after_header
+            self._after_header = {}
         if parser.entry is not self._entry:
             self._entry = parser.entry
             self._paths = {self._calls: self._path_to(self._entry)} if self._calls and self._entry else {}

@@ -142,7 +142,8 @@ class Grammars:
         self, syntax: CallSyntax, described: tuple[tuple[str, str, bool], ...], demanded: bool, parallel: bool
     ) -> LLMatcher:
         def compiled(tools: list[Tool]) -> LLMatcher:
-            grammar = syntax.grammar(Rules(self._control_tokens), tools, demanded=demanded, parallel=parallel)
+            rules = Rules(self._control_tokens, syntax.arguments.quote)
+            grammar = syntax.grammar(rules, tools, demanded=demanded, parallel=parallel)
             return self._compile(LONE_SURROGATE.sub("\ufffd", grammar))
 
         def without_faults(tools: list[Tool]) -> list[Tool]:

@@ -18,13 +18,12 @@ from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.answer.markdown import CodeTracker, Place
 from outcrop.chat.conversation import CallDelta
 from outcrop.chat.syntax.calls import NOTHING, ArgumentReader, Call, CallSyntax, Entry
-from outcrop.chat.syntax.reader import Match, NeedMore, Pattern, Reader
+from outcrop.chat.syntax.reader import LINE_END, Match, NeedMore, Pattern, Reader
 from outcrop.chat.syntax.reasoning import ReasoningSyntax, indentation
 from outcrop.chat.tools import Tool
 
 NEWLINES = regex.compile(r"\n*+(?=[\s\S])")
 SENTENCE_ENDS = (". ", "! ", "? ")
-LINE_END = regex.compile(r"[ \t]*[\r\n]")
 LONE_BACKTICK = regex.compile("`(?=[^`])")
 # After a call in one of these places, the group `closer` shows that it was code, and any other match that it was not.
 CODE_ENDS = {
@@ -92,7 +91,8 @@ class AnswerParser:
 
     def __init__(self, answer_format: AnswerFormat) -> None:
         self.thinking = answer_format.reasoning == "open"
-        self.answer_start = 0  # This is the offset after the reasoning's closer.
+        self.answer_start = 0  # This is the offset after the reasoning's closer, or after a header of text.
+        self.after_header = False  # The latest message began with such a header.
         self.entry: Entry | None = None  # The grammar holds the text from here on.
         self.call_count = 0
         self.call_is_open = False  # The latest call has not been closed, and it never will be once the phase is DONE.
@@ -100,7 +100,8 @@ class AnswerParser:
         self._reasoning = answer_format.dialect.reasoning
         self._syntax = answer_format.dialect.calls if answer_format.tools else None
         self._tools = {tool.name: tool for tool in answer_format.tools}
-        self._prose_landmarks = _landmarks(None, self._syntax) if self._syntax else None
+        separator = self._reasoning if self._reasoning and self._reasoning.text_headers else None
+        self._prose_landmarks = _landmarks(separator, self._syntax) if self._syntax or separator else None
         self._reasoning_landmarks = _landmarks(self._reasoning, self._syntax)
         self._reader = Reader(answer_format.begun)
         self._undecoded = b""  # These bytes are the start of a character.
@@ -108,6 +109,9 @@ class AnswerParser:
         self._searched = self._reader.at  # No landmark that is still to be judged begins before this.
         self._code = CodeTracker(0)
         self._not_code = -1  # The head at this offset seemed to lie in code, which was then never closed.
+        self._message_is_empty = not answer_format.begun.strip()
+        self._separator = ""  # This goes before the next prose, which an earlier message's would otherwise run into.
+        self._has_reasoning = False
         self._has_text = bool(answer_format.begun.strip())
         self._tool = UNNAMED  # This is the latest call's.
         self._arguments: ArgumentReader | None = None
@@ -212,11 +216,26 @@ class AnswerParser:
                 self._read_next_call()
 
     def _read_start(self) -> None:
-        opened = self._reader.look(self._reasoning.opening, self._reader.at) if self._reasoning else None
-        if opened:
-            self._reader.at = opened.end()
-            self.thinking = True
-        self._phase = Phase.REASONING_START if opened else Phase.PROSE
+        """At the start of the answer, or of any of its messages."""
+        reader = self._reader
+        found = reader.look(self._reasoning.message_start, reader.at) if self._reasoning else None
+        if not found:
+            has_headers = self._reasoning is not None and bool(self._reasoning.text_headers)
+            if self._reasoning and has_headers and reader.was_cut_in(self._reasoning.message_start, reader.at):
+                reader.at = len(reader.text)
+            self._searched = reader.at
+            self._phase = Phase.PROSE
+            return
+        self.thinking = found["opener"] is not None
+        if self._has_reasoning if self.thinking else self._has_text:
+            self._separator = "\n\n"
+        if self.thinking:
+            reader.at = found.end()
+            self._phase = Phase.REASONING_START
+        else:
+            self.answer_start = found.end()
+            self.after_header = True
+            self._begin_prose(found.end())
 
     def _read_answer_start(self) -> None:
         assert self._reasoning
@@ -248,23 +267,37 @@ class AnswerParser:
         if landmarks and (found or not reader.ended):
             prose = prose.rstrip()  # White space before a landmark is part of the markup.
         reader.at += len(prose)
-        if self.thinking:
-            self._out.reasoning += prose
-        elif prose:
-            self._out.text += prose
-            self._has_text = True
+        if prose:
+            self._give(self._separator + prose)
         if not found and not reader.ended:
             raise NeedMore
         if not found:
             self._phase = Phase.DONE
         elif found["closer"]:
-            reader.at = found.end()
-            self.answer_start = found.end()
-            self.thinking = False
-            self._broken_trials = 0
-            self._phase = Phase.ANSWER_START
+            self._end_message(found.end())
         elif not self._try_first_call(found):
             self._searched = found.end()
+
+    def _give(self, prose: str) -> None:
+        self._separator = ""
+        if self.thinking:
+            self._out.reasoning += prose
+            self._has_reasoning = True
+        else:
+            self._out.text += prose
+            self._has_text = True
+            self._message_is_empty = False
+
+    def _end_message(self, offset: int) -> None:
+        assert self._reasoning
+        self.answer_start = offset
+        self.after_header = False
+        self.thinking = False
+        self._broken_trials = 0
+        self._separator = ""
+        self._message_is_empty = True
+        self._begin_prose(offset)
+        self._phase = Phase.START if self._reasoning.text_headers else Phase.ANSWER_START
 
     def _is_quoted(self, closer: Match) -> bool:
         """Whether the reasoning only mentions its closer, at the end of a code span."""
@@ -279,7 +312,7 @@ class AnswerParser:
         text = self._reader.text
         tool = self._tool_of(head)
         place = Place.PROSE if head.start() == self._not_code else self._code.place(text, head.start())
-        is_first = not self._has_text and not self.thinking
+        is_first = self._message_is_empty and not self.thinking
         marked = head["opener"] is not None or (is_first and "" in self._syntax.openers)
         if tool is None:
             return False
@@ -333,8 +366,15 @@ class AnswerParser:
             self._trial = Trial(proof, self._reader.at, head.start(), head.end(), self.call_count, head.end(), code_end)
         self._reader.at = head.end()
         self._tool = tool
-        must_be_last = self._trial is not None and self._trial.proof is Proof.LAST
-        call = Call(self._syntax, tool, self._tools, tool.strict or self._format.demanded, must_be_last)
+        needed = self._trial.proof if self._trial else None
+        call = Call(
+            syntax=self._syntax,
+            tool=tool,
+            tools=self._tools,
+            must_fit=tool.strict or self._format.demanded,
+            must_be_last=needed is Proof.LAST,
+            must_end_line=needed is Proof.ENDS_LINE,
+        )
         self._arguments = self._syntax.arguments.reader(call, head.end())
         self._deltas.append(CallDelta(self.call_count, f"call_{secrets.token_hex(12)}", tool.name))
         self.call_count += 1
@@ -413,9 +453,10 @@ class AnswerParser:
         end = reader.skip(self._syntax.ending, reader.at)
         is_last = reader.is_blank_from(end)
         trial = self._trial
-        if trial and self._swallows_a_call(trial, end):
+        prose_end = self._end_of_mention(trial, end) if trial else None
+        if prose_end is not None:
             self._broken_trials += 1
-            self._dismiss(trial.head_end)
+            self._dismiss(prose_end)
             return
         if trial and not self._is_proved(trial, end, is_last):
             if trial.code_end and not self._code_closes(trial.code_end, end):
@@ -429,13 +470,22 @@ class AnswerParser:
         if is_last:
             self._phase = Phase.DONE
 
-    def _swallows_a_call(self, trial: Trial, end: int) -> bool:
-        """Whether prose began a call that it never finished, so that the run ended with a later call's closer."""
+    def _end_of_mention(self, trial: Trial, end: int) -> int | None:
+        """Prose may begin a call and never finish it, so that the run on trial ends with a later call's closer.
+
+        If so, this gives the offset from which calls count again. In a sentence, a run that holds other whole calls can
+        be read both ways, and so none of them counts.
+        """
         assert self._syntax
         run = self._reader.text[trial.head_start : end]
-        heads = sum(found["name"] in self._tools for found in self._syntax.first_head.finditer(run))
-        closer = self._syntax.closer.strip()
-        return bool(closer) and heads > max(self.call_count - trial.earlier_calls, run.count(closer))
+        heads = sum(
+            bool(head["opener"]) or head["name"] in self._tools for head in self._syntax.first_head.finditer(run)
+        )
+        if not self._syntax.has_raw_strings or heads <= self.call_count - trial.earlier_calls:
+            return None
+        if heads > run.count(self._syntax.last_tag):
+            return trial.head_end
+        return end if trial.proof is Proof.ENDS_LINE else None
 
     def _is_proved(self, trial: Trial, end: int, is_last: bool) -> bool:
         ends_turn = is_last and self._reader.finished

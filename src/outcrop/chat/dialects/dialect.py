@@ -15,12 +15,14 @@ class Dialect:
     calls: CallSyntax | None = None
     # The template has syntax that Outcrop cannot parse, so control tokens are passed on as text for a client that can.
     partly_unknown: bool = False
+    # Without this, the template has no place for text between reasoning and calls, so that joins the reasoning.
+    text_before_calls: bool = True
 
     def shows(self, control: str) -> bool:
         """Whether a control token in an answer is read as its text. Any other is left out."""
         if self.partly_unknown:
             return True
-        if self.reasoning and control in self.reasoning.opener + self.reasoning.closer + self.reasoning.gap:
+        if self.reasoning and any(control in marker for marker in self.reasoning.markers):
             return True
         return self.calls is not None and any(control in marker for marker in self.calls.markers)
 

@@ -18,6 +18,20 @@ def _as_result_text(message: Message) -> Message:
     return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
+def _without_text_before_calls(messages: list[Message]) -> list[Message]:
+    """Since the last question such text joins the reasoning. Before that the reasoning goes, as it would anyway."""
+    question = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=-1)
+    fitted = list(messages)
+    for place, message in enumerate(messages):
+        if "tool_calls" not in message or not message["content"]:
+            continue
+        fitted[place] = {key: value for key, value in message.items() if key != "reasoning_content"}
+        if place > question:
+            reasoning = "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"]]))
+            fitted[place] |= {"content": "", "reasoning_content": reasoning}
+    return fitted
+
+
 class Fitter:
     """Changes only what its template cannot do, and each message only by those next to it, so that prompts stay cached.
 
@@ -34,6 +48,8 @@ class Fitter:
         """`messages` are as `history.tidy` gives them, and `tools` are those that the model is shown."""
         if not self._able.user_after_call and self._able.calls:
             messages = list(self._with_missing_results(messages))
+        if not self._dialect.text_before_calls:
+            messages = _without_text_before_calls(messages)
         runs: list[list[Message]] = []  # The messages of each run become one.
         for given in messages:
             for message, joins in self._fitted(given, runs[-1][-1] if runs else None):
@@ -45,7 +61,12 @@ class Fitter:
         if tools:
             self._teach(fitted, tools)
         self._open_with_user(fitted)
-        return fitted
+        return list(map(self._with_reasoning_field, fitted))
+
+    def _with_reasoning_field(self, message: Message) -> Message:
+        if not self._dialect.reasoning or "reasoning_content" not in message:
+            return message
+        return message | {self._dialect.reasoning.field: message["reasoning_content"]}
 
     def _with_missing_results(self, messages: list[Message]) -> Iterator[Message]:
         """A user who interrupts an agent leaves its calls unanswered."""

@@ -167,13 +167,15 @@ class Prompter:
         tags = self.dialect.reasoning
         quote = self._template.quote
         ending = prompt.text[-ENDING_CHARACTERS:].rstrip()
-        if not tags or ending.endswith(tags.closer):
+        if not tags or (ending.endswith(tags.closer) and not tags.text_headers):
             return prompt.followed_by(quote(said)), "over"
         opened = ending.endswith(tags.opener)
-        if not opened and not thought:
-            return prompt.followed_by(quote(said)), "over" if said else "possible"
+        if not opened and not thought and (said or budget != 0 or not tags.text_headers):
+            return (prompt.followed_by(tags.before_text + quote(said)), "over") if said else (prompt, "possible")
         opening = "" if opened else tags.opener + tags.padding
         if budget != 0 and not said:
             return prompt.followed_by(opening + quote(thought)), "open"
-        closing = tags.padding + tags.closer + tags.gap
-        return prompt.followed_by(opening + quote(thought.strip()) + closing + quote(said)), "over"
+        closed = opening + quote(thought.strip()) + tags.padding + tags.closer + tags.gap
+        if tags.text_headers and not said:  # A call may still come in place of text.
+            return prompt.followed_by(closed), "possible"
+        return prompt.followed_by(closed + tags.before_text + quote(said)), "over"

@@ -37,6 +37,7 @@ class Call:
     tools: Mapping[str, Tool]  # These are all that may be called.
     must_fit: bool  # The request was promised arguments that fit the schema.
     must_be_last: bool  # The call counts only if the turn ends with its run of calls.
+    must_end_line: bool  # It counts only if nothing follows it on its line.
 
 
 class ArgumentReader(Protocol):
@@ -59,6 +60,10 @@ class ArgumentSyntax(Protocol):
 
     @property
     def markers(self) -> tuple[str, ...]: ...
+
+    @property
+    def quote(self) -> str:
+        """What stands on both sides of a string within a value. It is empty where values are JSON."""
 
     def reader(self, call: Call, offset: int) -> ArgumentReader: ...
 
@@ -92,23 +97,39 @@ class CallSyntax:
         return (*self.openers, *self.heads, *self.tails, *around, *self.arguments.markers)
 
     @cached_property
+    def has_raw_strings(self) -> bool:
+        """Whether strings lie between markers, without escapes."""
+        return bool(self.arguments.markers)
+
+    @cached_property
+    def last_tag(self) -> str:
+        """The tag that every call ends with, if there is one."""
+        return self.closer.strip() or "".join(self.arguments.markers[-1:])
+
+    @cached_property
     def looks_like_data(self) -> bool:
         """Whether a call that lacks its opener is plain JSON, which an answer may hold for other reasons."""
         return self.heads[0].lstrip().startswith("{")
 
     @cached_property
+    def _head(self) -> str:
+        """A head that is only a name could be any word, so its arguments must be seen to follow."""
+        confirmed = f"(?={self.arguments.opening.pattern})" if self.heads[0] == NAME else ""
+        return markup.pattern(*self.heads) + confirmed
+
+    @cached_property
     def first_head(self) -> Pattern:
         """Matches up to the arguments of a run's first call. The group `opener` is absent if that was left out."""
-        opener = markup.pattern(*filter(None, self.openers))
+        opener = markup.pattern(*filter(None, self.openers)) if any(self.openers) else NOTHING.pattern
         before = rf"(?:{markup.pattern(self.before)}\s*)?" if self.before else ""
-        return regex.compile(rf"(?:(?P<opener>{opener})\s*)?{before}{markup.pattern(*self.heads)}")
+        return regex.compile(rf"(?:(?P<opener>{opener})\s*)?{before}{self._head}")
 
     @cached_property
     def next_head(self) -> Pattern:
         """Matches from the end of a call up to the arguments of the next."""
         separator = markup.pattern(self.between or ";")
         needed = "" if self.looks_like_data else "?"
-        return regex.compile(rf"\s*(?:{separator}\s*){needed}{markup.pattern(*self.heads)}")
+        return regex.compile(rf"\s*(?:{separator}\s*){needed}{self._head}")
 
     @cached_property
     def tail(self) -> Pattern:
@@ -152,7 +173,7 @@ class CallSyntax:
             more = f"(WS? {rules.markup(self.between)} WS? {call} {call_end})*"
         after = f"WS? {rules.markup(self.after)}" if self.after else ""
         lead = "".join(f"{rules.markup(part)} WS? " for part in (self.openers[0], self.before) if part)
-        return rules.lark(f'(";" {lead}{call} | {" | ".join(entries)}) {call_end} {more} {after} WS?')
+        return rules.lark(f'(";" {lead or "WS? "}{call} | {" | ".join(entries)}) {call_end} {more} {after} WS?')
 
     def prelude(self, tools: Sequence[Tool], entry: Entry | None) -> str:
         """What the grammar takes before the answer's text from an entry on. None is the start of a demanded run."""

@@ -81,6 +81,7 @@ class JsonArguments:
 
     opening = regex.compile(r'\s*\{\s*["}]')
     markers: tuple[str, ...] = ()
+    quote = ""
 
     def reader(self, call: Call, offset: int) -> JsonArgumentReader:
         return JsonArgumentReader(call, offset)

@@ -12,7 +12,7 @@ import regex
 
 from outcrop.chat.syntax import markup
 from outcrop.chat.syntax.calls import Call
-from outcrop.chat.syntax.reader import Match, NeedMore, Pattern, Reader
+from outcrop.chat.syntax.reader import LINE_END, Match, NeedMore, Pattern, Reader
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _example_borders(tags: Tags, head: str) -> Pattern:
     """Matches where a call that a string quotes begins, laid out as the template would, or where it ends."""
     quoted_head = regex.escape(head.lstrip()).replace("\\" + markup.NAME, markup.NAME).replace("\\\n", r"\r?\n")
     begins = quoted_head.replace(markup.NAME, f"{markup.NAME_CHARACTER}{{1,{markup.MAX_NAME}}}")
-    return regex.compile(rf"(?P<begins>{begins}[ \t]*{regex.escape(tags.before_key)})|{regex.escape(tags.end)}")
+    return regex.compile(rf"(?P<begins>{begins}\s*{regex.escape(tags.before_key)})|{regex.escape(tags.end)}")
 
 
 class Verdict(Enum):
@@ -160,4 +160,5 @@ class RawString:
         if not closed:
             return Verdict.CONTENT
         # Text after such a call makes it no call, so there is no reason to hold that text back.
-        return Verdict.END if self._call.must_be_last else Verdict.END_UNLESS_ANOTHER
+        is_prose = self._call.must_be_last or (self._call.must_end_line and not reader.look(LINE_END, after))
+        return Verdict.END if is_prose else Verdict.END_UNLESS_ANOTHER

@@ -8,6 +8,7 @@ Pattern = regex.Pattern[str]
 Match = regex.Match[str]
 
 NOT_SPACE = regex.compile(r"\S")
+LINE_END = regex.compile(r"[ \t]*[\r\n]")
 
 
 class NeedMore(Exception):

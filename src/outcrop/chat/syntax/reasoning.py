@@ -21,6 +21,24 @@ class ReasoningSyntax:
     closer: str
     padding: str = ""  # The template writes this inside each tag.
     gap: str = ""  # The template writes this between the closer and the answer.
+    # If there are any, an answer is a run of messages that the closer separates. One of these begins a message of text.
+    text_headers: tuple[str, ...] = ()
+    field: str = "reasoning_content"  # The template reads past reasoning from this field of a message.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opener, self.closer, self.gap, *self.text_headers
+
+    @property
+    def before_text(self) -> str:
+        """What must precede an answer's text, with or without reasoning."""
+        return self.text_headers[0] if self.text_headers else ""
+
+    @cached_property
+    def message_start(self) -> Pattern:
+        """Matches the opener, as the group `opener`, or a header of text."""
+        headers = f"|{markup.pattern(*self.text_headers)}" if self.text_headers else ""
+        return regex.compile(rf"\s*(?:(?P<opener>{regex.escape(self.opener)}){headers})")
 
     @cached_property
     def opening(self) -> Pattern:

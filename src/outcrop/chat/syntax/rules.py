@@ -5,6 +5,7 @@ llguidance's own `%json` fixes the order of keys, so it is used only for strict 
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from outcrop.chat import schemas
 from outcrop.chat.conversation import Json
@@ -25,16 +26,21 @@ HEADER = '%llguidance {"no_forcing": true}'
 COMMON = rf"""
 WS: /{SPACE}/
 REST: /(?s:.+)/
-STRING: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{{4}})*"/
 NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
 INTEGER: /-?(0|[1-9][0-9]*)(\.0+)?/
-any: STRING | NUMBER | "true" | "false" | "null" | any_array | any_object
+any: string | NUMBER | "true" | "false" | "null" | any_array | any_object
 any_array: "[" WS? (any WS? ("," WS? any WS?)*)? "]"
-any_member: STRING WS? ":" WS? any WS?
+any_member: KEY WS? ":" WS? any WS?
 any_object: "{{" WS? (any_member ("," WS? any_member)*)? "}}"
 """
+JSON_STRINGS = r"""
+KEY: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/
+string: KEY
+"""
+ANY_TEXT = "/(?s:.*)/"
+BARE_KEY = r"[^\s:,{}\[\]<]([^\n:,{}\[\]<]*[^\s:,{}\[\]<])?"
 SCALARS = {
-    "string": "STRING",
+    "string": "string",
     "number": "NUMBER",
     "integer": "INTEGER",
     "boolean": '("true" | "false")',
@@ -54,6 +60,30 @@ def _spellings(value: object) -> str:
     return f"({' | '.join(map(literal, texts))})"
 
 
+def _bare(value: object, quote: str) -> str:
+    """A value with bare keys, and strings between quotes that need no escapes."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_bare(item, quote)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_bare(item, quote) for item in value) + "]"
+    return quote + value + quote if isinstance(value, str) else json.dumps(value)
+
+
+def raw_text(variant: Json, ending: str) -> str:
+    """Part of a terminal: text of the schema's length and pattern, in which the Lark `ending` does not occur."""
+    from llguidance import regex_to_lark  # This module is loaded for every model, and llguidance is slow to load.
+
+    length = f"{{{variant.get('minLength', 0)},{variant.get('maxLength', '')}}}"
+    conditions = [f"/(?s:.{length})/", f"~({ANY_TEXT} {ending} {ANY_TEXT})"]
+    pattern = str(variant.get("pattern", ""))
+    if pattern:
+        start = "" if pattern.startswith("^") else "(?s:.*)"
+        end = "" if pattern.endswith("$") else "(?s:.*)"
+        core = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+        conditions.append(f"/{start}(?:{core}){end}/")
+    return f"({' & '.join(conditions)})"
+
+
 def tracked_keys(variant: Json) -> dict[str, int]:
     """The bit that records each of an object's keys as written. Required keys have the lowest."""
     keys = dict.fromkeys([*schemas.required(variant), *schemas.properties(variant)])
@@ -63,7 +93,9 @@ def tracked_keys(variant: Json) -> dict[str, int]:
 class Rules:
     """Owns the rules of one grammar while one thread writes it. A method returns Lark that refers to them."""
 
-    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+    def __init__(self, control_tokens: Mapping[str, int], quote: str = "") -> None:
+        """With a `quote`, values are not JSON: that stands around raw strings, and keys are bare."""
+        self._quote = quote
         self._control_tokens = control_tokens
         self._find_control = any_of(control_tokens)
         self._lines: list[str] = []
@@ -94,12 +126,29 @@ class Rules:
             name, schema, root = self._unwritten.pop()
             options = [self.variant(variant, root) for variant in schemas.variants(schema, root)]
             self.define(name, " | ".join(dict.fromkeys(options)))
-        return "\n".join([HEADER, f"start: {start}", COMMON, *self._lines])
+        strings = f"KEY: /{BARE_KEY}/\nstring: {self._quoted({})}" if self._quote else JSON_STRINGS
+        return "\n".join([HEADER, f"start: {start}", COMMON, strings, *self._lines])
+
+    def _quoted(self, variant: Json) -> str:
+        quote = literal(self._quote)
+        text = raw_text(variant, quote)
+        spelled = self.terminal(f"{quote} {text} {quote}")
+        if self._quote not in self._control_tokens:
+            return spelled
+        token = self.markup(self._quote)
+        return f"({spelled} | {token} {self.terminal(f'{text} & /(?s:.+)/')}? {token})"
 
     def markup(self, *alternatives: str, name: str = "") -> str:
         """Any of these pieces of markup, with their control tokens as such, and with `name` filled in."""
-        spaced = (" WS? ".join(self._word(word, name) for word in markup.words(each)) for each in alternatives)
-        return f"({' | '.join(spaced)})"
+        return f"({' | '.join(self._spaced(markup.words(each), name) for each in alternatives)})"
+
+    def _spaced(self, words: Sequence[str], name: str) -> str:
+        """A word that could be the rest of a name needs a space before it."""
+        terms = [self._word(word, name) for word in words[:1]]
+        for previous, word in pairwise(words):
+            runs_on = previous.endswith(markup.NAME) and word[0].isalnum()
+            terms += ["WS" if runs_on else "WS?", self._word(word, name)]
+        return " ".join(terms)
 
     def _word(self, word: str, name: str) -> str:
         terms = []
@@ -129,6 +178,8 @@ class Rules:
     def variant(self, variant: Json, root: Json) -> str:
         """A JSON value that fits one of `schemas.variants`."""
         choices = schemas.choices(variant)
+        if choices and self._quote:
+            return self.add(" | ".join(self._word(_bare(choice, self._quote), "") for choice in choices))
         if choices and not any(isinstance(choice, dict | list) for choice in choices):
             return self.terminal(" | ".join(map(_spellings, choices)))
         if choices:
@@ -141,6 +192,8 @@ class Rules:
         if kind not in SCALARS:
             return "any"
         bounds = {keyword: variant[keyword] for keyword in STRING_KEYWORDS + NUMBER_KEYWORDS if keyword in variant}
+        if bounds and kind == "string" and self._quote:
+            return self._quoted(bounds)
         return self._by_llguidance({"type": kind, **bounds}) if bounds else SCALARS[kind]
 
     def _by_llguidance(self, schema: Json) -> str:
@@ -164,8 +217,9 @@ class Rules:
         def member(key: str, schema: object) -> str:
             return f'{key} WS? ":" WS? {self.value(schema, root)} WS?'
 
-        members = {key: member(_spellings(key), schema) for key, schema in schemas.properties(variant).items()}
-        other = member("STRING", variant.get("additionalProperties")) if schemas.takes_others(variant) else None
+        spelled = literal if self._quote else _spellings
+        members = {key: member(spelled(key), schema) for key, schema in schemas.properties(variant).items()}
+        other = member("KEY", variant.get("additionalProperties")) if schemas.takes_others(variant) else None
         if not members:
             return f'("{{" WS? ({other} ("," WS? {other})*)? "}}")' if other else '("{" WS? "}")'
         listed = self.name()

@@ -20,11 +20,10 @@ from outcrop.chat.syntax.calls import Call, Entry, Write
 from outcrop.chat.syntax.json_arguments import JsonReader, json_type
 from outcrop.chat.syntax.raw_strings import RawString, Tags
 from outcrop.chat.syntax.reader import NeedMore, Pattern, Reader
-from outcrop.chat.syntax.rules import Rules, literal, tracked_keys
+from outcrop.chat.syntax.rules import ANY_TEXT, Rules, literal, raw_text, tracked_keys
 from outcrop.chat.tools import Tool, as_json
 
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}  # Some templates write past calls so.
-ANY_TEXT = "/(?s:.*)/"
 ANY_CHARACTER = regex.compile(r"[\s\S]")
 
 
@@ -197,6 +196,7 @@ class TaggedArguments:
     """An `ArgumentSyntax`."""
 
     tags: Tags
+    quote = ""
 
     @cached_property
     def opening(self) -> Pattern:
@@ -257,20 +257,10 @@ class TaggedArguments:
 
     def _bounded(self, variant: Json) -> str:
         """A raw string of the right length and pattern, the tags that end it, and then anything."""
-        from llguidance import regex_to_lark  # This module is loaded for every model, and llguidance is slow to load.
-
         tags = self.tags
         following = _either([tags.before_key, tags.end])
         ending = f"{literal(tags.after_value)} WS? ({following})"
-        length = f"{{{variant.get('minLength', 0)},{variant.get('maxLength', '')}}}"
-        conditions = [f"/(?s:.{length})/", f"~({ANY_TEXT} {ending} {ANY_TEXT})"]
-        pattern = str(variant.get("pattern", ""))
-        if pattern:
-            start = "" if pattern.startswith("^") else "(?s:.*)"
-            end = "" if pattern.endswith("$") else "(?s:.*)"
-            core = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-            conditions.append(f"/{start}(?:{core}){end}/")
-        return f"{literal(tags.frame)} ({' & '.join(conditions)}) {literal(tags.frame)} {ending} {ANY_TEXT}"
+        return f"{literal(tags.frame)} {raw_text(variant, ending)} {literal(tags.frame)} {ending} {ANY_TEXT}"
 
 
 def _either(texts: list[str]) -> str:

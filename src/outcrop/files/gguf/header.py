@@ -10,7 +10,7 @@ import numpy as np
 
 from outcrop import system
 from outcrop.errors import ModelError
-from outcrop.files.gguf.quants import QUANTS, Quant, type_name
+from outcrop.files.gguf.quants import I32, QUANTS, Quant, type_name
 
 # Far above any real model, and low enough that a damaged count costs neither time nor memory.
 MAX_HEADER = 256 << 20
@@ -28,7 +28,7 @@ STRING = 8
 ARRAY = 9
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
-_QUANT_OF_ID = {quant.id: quant for quant in QUANTS.values()}
+_QUANT_OF_ID = {quant.id: quant for quant in (*QUANTS.values(), I32)}
 
 
 @dataclass(frozen=True)

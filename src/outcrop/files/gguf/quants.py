@@ -33,6 +33,7 @@ QUANTS = {
         Quant("Q4_K", 12, 256, 144),
         Quant("Q5_K", 13, 256, 176),
         Quant("Q6_K", 14, 256, 210),
+        Quant("IQ1_S", 19, 256, 50),
         Quant("IQ1_M", 29, 256, 56),
         Quant("IQ2_XXS", 16, 256, 66),
         Quant("IQ2_XS", 17, 256, 74),
@@ -42,8 +43,10 @@ QUANTS = {
         Quant("IQ4_NL", 20, 32, 18),
         Quant("IQ4_XS", 23, 256, 136),
         Quant("MXFP4", 39, 32, 17),
+        Quant("NVFP4", 40, 64, 36),
     )
 }
+I32 = Quant("I32", 26, 1, 4)  # It is for tables of ids, and never for weights.
 
 
 def type_name(number: int) -> str:

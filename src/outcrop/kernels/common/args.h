@@ -78,6 +78,23 @@ struct Norm {
     float gain, eps;
 };
 
+// What few models do to a matmul's results, in place: y = y * gain + bias, and then a function. Each part is optional.
+// With routes, y has a row for each pair, and `gains` and `biases` have one for each expert.
+constexpr int GEGLU = 1;           // A row [gate | up] becomes gelu(gate) * up in its first half.
+constexpr int CLAMPED_SWIGLU = 2;  // The same, with gpt-oss's function, which clamps both to `limit`.
+constexpr int SOFT_CAP = 3;        // limit * tanh(y / limit)
+
+struct Epilogue {
+    const int* size;     // The number of rows, or of this device's pairs.
+    const int* order;    // Those pairs, or null.
+    const int* experts;  // The expert of every pair.
+    View y, biases;
+    View gains;  // It has one column, or a second for the columns of y from `gain_cols` on.
+    int cols, gain_cols;
+    int function;
+    float limit;
+};
+
 struct GatedNorm {  // x = rms_norm(x) * weight * sigmoid(gate), for each head of `cols` values.
     const int* size;
     View x, gate;
@@ -174,6 +191,21 @@ struct KvMirror {
     FN bool has(int cell) const { return tags && tags[place(cell)] == tag(cell); }
 };
 
+// A layer that sees only the last `tokens` has no pages in the pool. It keeps its latest pages in a ring in the
+// recurrent state, and the pages that a step writes to lie in a buffer. It is absent if `tokens` is 0.
+struct SlidingWindow {
+    View ring;  // [state buffer, page % ring_pages]
+    u8* fresh;
+    int tokens, ring_pages, page_bytes;
+    FN int first_visible(int position) const { return tokens && position >= tokens ? position + 1 - tokens : 0; }
+};
+
+struct KeepWindow {
+    Batch batch;
+    SlidingWindow window;
+    int kv_heads;
+};
+
 struct Rope {
     const float* frequencies;
     int pairs;
@@ -194,11 +226,27 @@ struct Rotate {
     const float *q_norm, *k_norm;  // Both are optional.
     void* cache;                   // [page, head, token] of KvEntry
     KvMirror mirror;
+    SlidingWindow window;
     int heads, kv_heads, dim;
-    int q_step;  // Floats from one head of q to the next.
+    int norms_values;  // Each head's values get an RMS norm without weights.
+    int q_step;        // Floats from one head of q to the next.
     float scale, eps;
     float temperature;  // Queries grow by this much for each factor of e in their number of `temperature_tokens`.
     int temperature_tokens;
+};
+
+// Latent attention caches one vector for all heads: `rank` values that are both key and values, then a rotated key.
+struct RotateLatent {
+    Batch batch;
+    Rope rope;
+    View angles;
+    View q;    // Each head has `q_step` values, of which the last are rotated.
+    View kv;   // The vector to be cached.
+    View out;  // Each head's query in the layout of that vector. Its first `rank` values are there already.
+    const float* norm;
+    void* cache;
+    int heads, rank, q_step;
+    float scale, eps;
 };
 
 struct IndexKeys {
@@ -232,11 +280,16 @@ struct Attend {
     View q, gate, out;
     const void* cache;
     KvMirror mirror;
-    const int* picks;  // Without these, attention is dense.
-    float* partial;    // [row, head, split, dim]: weighted sums of values, not yet divided by the sum of the weights.
-    float* stats;      // [row, head, split, 2]: the highest score, and the sum of the weights.
+    SlidingWindow window;
+    const float* sinks;  // If it is set, each head has one more score, whose value is zero.
+    const int* picks;    // Without these, attention is dense.
+    float* partial;      // [row, head, split, value_dim]: weighted sums, not yet divided by the sum of the weights.
+    float* stats;        // [row, head, split, 2]: the highest score, and the sum of the weights.
     int heads, kv_heads, dim, splits, ratio, budget, gate_step;
-    int joined;  // There is one split, and its kernel writes `out` itself.
+    int value_dim;  // If it is less than `dim`, the values are the start of the key. Otherwise they follow it.
+    int joined;     // There is one split, and its kernel writes `out` itself.
+    FN int first_value() const { return value_dim < dim ? 0 : dim; }
+    FN int entry_cols() const { return value_dim < dim ? dim : 2 * dim; }
 };
 
 // ---- Matmuls
@@ -267,6 +320,14 @@ struct Routes {
 constexpr float MIN_ROUTER_WEIGHT = 1e-30f;
 FN bool runs_elsewhere(float weight) { return weight < 0; }
 FN float with_other_device(float weight) { return -weight; }
+
+// Lists the jobs that multiply each head of every row by that head's own matrix, as if the heads were experts.
+struct ListHeads {
+    const int* size;
+    Routes routes;
+    i64 head_bytes;
+    int heads, job_tokens;
+};
 
 struct GemvShape {
     int block_rows;   // Rows of the matrix for one block.
@@ -343,7 +404,11 @@ struct Route {
     View logits;
     int* ids;        // [row, top_k]
     float* weights;  // [row, top_k]
+    // Without it, the weights are a softmax of the chosen logits. With it, experts are chosen by sigmoid(logit) + bias,
+    // and weighted by their sigmoids alone.
+    const float* bias;
     int experts, top_k;
+    float total;  // What a row's weights add up to.
 };
 
 struct CacheState {    // The experts' cache in VRAM, during one step.
@@ -379,6 +444,7 @@ struct Dispatch {
     Tiers tiers;
     Routes local, cpu;  // The work of the device that dispatches, and of the CPU lane.
     View x, cpu_x;
+    int* cpu_ids;  // If it is set, the CPU lane gets a copy of route.ids.
     const CacheState* cache_state;
     Cost* cost;
     Lanes* lanes;
@@ -409,7 +475,7 @@ struct Move {
     const Copy* copies;
 };
 
-// out = the weighted sum of a token's pairs in y + the CPU lane's sum + sigmoid(shared_gate) * shared
+// out = the weighted sum of a token's pairs in y + the CPU lane's sum + shared * sigmoid(shared_gate, if set)
 struct Combine {
     const int* size;
     const float* weights;

@@ -390,6 +390,9 @@ struct Dispatcher {
     FN void post() {
         int top_k = a.route.top_k;
         FEW(pair, rows * top_k) a.cpu.weights[pair] = with_other_device(a.local.weights[pair]);
+        if (a.cpu_ids) {
+            FEW(pair, rows * top_k) a.cpu_ids[pair] = a.route.ids[pair];
+        }
         int* needed = missed;  // That list is done with, and has room for a flag for `experts` rows at a time.
         for (int first = 0; first < rows; first += experts) {
             int n = min(experts, rows - first);

@@ -173,6 +173,19 @@ struct Q6_K : Format<256, 210, 32, 63> {
     SCALES { scale = to_float((byte_at(p + 192, 2 * g + h) ^ 128) - 128) * half_at(p + 208); }
 };
 
+// d, low bits of indices 32, and for each group 16 bits: their high bits, a scale, and a shift as in IQ1_M
+struct IQ1_S : Format<256, 50, 9, 18, IQ1_CODEBOOK, 16384> {
+    CODES {
+        using Word = decltype(word_at(p));
+        Word low = word_at(p + 2 + 4 * g);
+        Word high = read_at<u16>(p, 34 + 2 * g);
+        Word shifted_up = (high >> 15) - 1;
+        auto index = [&](int i) { return ((low >> 8 * i) & 255) | ((high >> 3 * i) & 7) << 8; };
+        return grid8(codebook, index(0), index(1), index(2), index(3)) | bits(shifted_up) << 1;
+    }
+    SCALES { scale = to_float(2 * ((read_at<u16>(p, 34 + 2 * g) >> 12) & 7) + 1) * (half_at(p) / 8); }
+};
+
 // low bits of indices 32, their high bits and shifts 16, scales 8 with a nibble of d at the top of each two.
 // Each entry is shifted up or down by 1/8. Codes count in eighths, so that the shift can be part of the code.
 struct IQ1_M : Format<256, 56, 9, 18, IQ1_CODEBOOK, 16384> {
@@ -258,13 +271,32 @@ struct MXFP4 : Format<32, 17, 12, 24, MXFP4_CODEBOOK, 16> {
     }
 };
 
+// scales 4, as floats of 8 bits without a sign, and indices 32, in runs of 8 bytes for each 16 values
+struct NVFP4 : Format<64, 36, 12, 24, MXFP4_CODEBOOK, 16> {
+    static constexpr int GROUP_SCALES = 2;
+    CODES {
+        auto found = lookup<4>(p + SIZE * (g >> 1) + 4 + 16 * (g & 1), codebook);
+        auto codes = found;
+        UNROLL for (int i = 2; i < 4; i++) {  // The first run's high nibbles come before the second's low ones.
+            codes.w[i] = found.w[i + 2];
+            codes.w[i + 2] = found.w[i];
+        }
+        return codes;
+    }
+    SCALES {
+        // Shifted, it is a half that is 256 times too small, and the codebook is doubled. All ones stand for zero.
+        auto bits = read_at<u8>(p, SIZE * (g >> 1) + 2 * (g & 1) + h) & 127;
+        scale = half_to_float((bits == 127 ? bits ^ bits : bits) << 7) * 128;
+    }
+};
+
 #undef CODES
 #undef SCALES
 
 // clang-format off
 #define FORMATS(X)                                                                                                \
     X(F32) X(F16) X(BF16) X(Q2_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) \
-    X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
+    X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(NVFP4)
 // clang-format on
 
 // Group g of a row, decoded. Both halves have their scale and offset, even if those are the same.

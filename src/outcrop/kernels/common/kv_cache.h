@@ -6,28 +6,26 @@ FN int mirror_location(int mirror_cell) { return ~mirror_cell; }
 FN bool is_in_mirror(int location) { return location < 0; }
 FN int cell_at_location(int location) { return is_in_mirror(location) ? ~location : location; }
 
-// One head's key for one token, with its values after it. Within a page one head's tokens are adjacent, so reading
-// them is sequential. As Q8_0 they are signed bytes, followed by a half for each 32 of them as their scale.
+// One head's `cols` numbers for one token: its key, and then any values. Within a page one head's tokens are adjacent,
+// so reading them is sequential. As Q8_0 they are signed bytes, followed by a half for each 32 of them as their scale.
 template <class KV>
 struct KvEntry {
     static constexpr bool BYTES = same<KV, Q8_0>;
     u8* at;
     const F16* scales;
 
-    static FN int bytes(int dim) {
-        return BYTES ? (2 * dim + 2 * ceil_div(2 * dim, GROUP) + 7) & ~7 : 2 * dim * KV::SIZE;
-    }
+    static FN int bytes(int cols) { return BYTES ? (cols + 2 * ceil_div(cols, GROUP) + 7) & ~7 : cols * KV::SIZE; }
 
     KvEntry() = default;
 
-    FN KvEntry(const void* cache, u32 cell, int head, int kv_heads, int dim)
-        : at((u8*)cache + (((i64)(cell / PAGE) * kv_heads + head) * PAGE + cell % PAGE) * bytes(dim)),
-          scales((const F16*)(at + 2 * dim)) {}
+    FN KvEntry(const void* cache, u32 cell, int head, int kv_heads, int cols)
+        : at((u8*)cache + (((i64)(cell / PAGE) * kv_heads + head) * PAGE + cell % PAGE) * bytes(cols)),
+          scales((const F16*)(at + cols)) {}
 
     // `location` is from VisibleTokens::find().
-    FN KvEntry(const Attend& a, int location, int head)
+    FN KvEntry(const Attend& a, int location, int head, int cols)
         : KvEntry(is_in_mirror(location) ? a.mirror.cache : a.cache, cell_at_location(location), head, a.kv_heads,
-                  a.dim) {}
+                  cols) {}
 
     FN float operator[](int i) const {
         if constexpr (BYTES) {
@@ -62,18 +60,21 @@ struct KvEntry {
 };
 
 // The tokens that a row attends to, numbered from 0 to `count`. In dense attention they are all tokens up to the row's
-// own. In sparse attention they are the picked blocks, and then the tail: the tokens that do not yet fill a block.
+// own, or the last of those. In sparse attention they are the picked blocks, and then the tail: the tokens that do not
+// yet fill a block.
 struct VisibleTokens {
     static constexpr int SPLIT_ALIGNMENT = 16;  // A split is whole tiles of keys.
     const int* picks = nullptr;
     int sequence, ratio, count;
+    int oldest;      // The position of the first, in dense attention.
     int picked;      // The number of tokens in picked blocks.
     int tail;        // The position at which the tail begins.
     int first, end;  // The range that this split takes. It may be empty.
 
     FN VisibleTokens(const Attend& a, int row, int split) : ratio(a.ratio) {
         sequence = a.batch.rows[row].sequence;
-        count = a.batch.rows[row].position + 1;
+        oldest = a.window.first_visible(a.batch.rows[row].position);
+        count = a.batch.rows[row].position + 1 - oldest;
         if (a.picks && count / ratio > a.budget) {
             picks = a.picks + (i64)row * a.budget;
             picked = a.budget * ratio;
@@ -86,7 +87,7 @@ struct VisibleTokens {
     }
 
     FN int position(int i) const {
-        if (!picks) return i;
+        if (!picks) return oldest + i;
         return i < picked ? picks[i / ratio] * ratio + i % ratio : tail + i - picked;
     }
 
@@ -97,4 +98,14 @@ struct VisibleTokens {
         int found = cell(a.batch, i);
         return a.mirror.has(found) ? mirror_location(found % a.mirror.cells) : found;
     }
+
+    template <class KV>
+    FN KvEntry<KV> entry(const Attend& a, int i, int head) const {
+        if (!a.window.tokens) return {a, find(a, i), head, a.entry_cols()};
+        const u8* page = window_page(a.window, a.batch.sequences[sequence], position(i) / PAGE);
+        return {page, (u32)position(i) % PAGE, head, a.kv_heads, a.entry_cols()};
+    }
 };
+
+// What a head's sink adds to the sum of its weights, which are relative to the score `top`.
+FN float sink_weight(const Attend& a, int head, float top) { return a.sinks ? fast_exp(a.sinks[head] - top) : 0; }

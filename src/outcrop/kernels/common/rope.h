@@ -48,12 +48,39 @@ FN void rotate(const Rotate& a, Team t) {
     }
     Row row = a.batch.rows[t.y];
     int head = t.x - a.heads;
-    int cell = a.batch.cell(row.sequence, row.position);
+    int cell = a.window.tokens ? row.position % PAGE : a.batch.cell(row.sequence, row.position);
+    void* pages = a.window.tokens ? window_page(a.window, a.batch.rows[row.first], row.position / PAGE) : a.cache;
     float* entry = (float*)t.shared;  // The key, and then the values.
-    EACH(i, a.dim) entry[a.dim + i] = a.v[t.y][head * a.dim + i];
+    const float* values = a.v[t.y] + head * a.dim;
+    float value_scale = a.norms_values ? inverse_rms(values, a.dim, a.eps) : 1.0f;
+    EACH(i, a.dim) entry[a.dim + i] = values[i] * value_scale;
     rotate_head((F32*)entry, a.k[t.y] + head * a.dim, a.dim, a.k_norm, a.eps, a.rope, a.angles[t.y], 1.0f);
     sync_team();
-    KvEntry<KV>(a.cache, cell, head, a.kv_heads, a.dim).store(entry, 2 * a.dim);
+    KvEntry<KV>(pages, cell, head, a.kv_heads, 2 * a.dim).store(entry, 2 * a.dim);
     // The mirror may hold this block as it was before.
     if (a.mirror.tags && team_rank() == 0) a.mirror.tags[a.mirror.place(cell)] = 0;
+}
+
+// For row y, the first teams finish a query head each, and the last caches the latent vector.
+template <class KV>
+FN void rotate_latent(const RotateLatent& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    int rotated = 2 * a.rope.pairs;
+    int cols = a.rank + rotated;
+    const float* angles = a.angles[t.y];
+    if (t.x < a.heads) {
+        float* out = a.out[t.y] + t.x * cols;
+        const float* q = a.q[t.y] + (t.x + 1) * a.q_step - rotated;
+        EACH(i, a.rank) out[i] *= a.scale;
+        rotate_head((F32*)out + a.rank, q, rotated, nullptr, 0.0f, a.rope, angles, a.scale);
+        return;
+    }
+    const float* kv = a.kv[t.y];
+    float* entry = (float*)t.shared;
+    float scale = inverse_rms(kv, a.rank, a.eps);
+    EACH(i, a.rank) entry[i] = kv[i] * scale * a.norm[i];
+    rotate_head((F32*)entry + a.rank, kv + a.rank, rotated, nullptr, 0.0f, a.rope, angles, 1.0f);
+    sync_team();
+    Row row = a.batch.rows[t.y];
+    KvEntry<KV>(a.cache, a.batch.cell(row.sequence, row.position), 0, 1, cols).store(entry, cols);
 }

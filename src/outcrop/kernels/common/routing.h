@@ -6,6 +6,22 @@ FN void route(const Route& a, Team t) {
     if (t.y < *a.size) choose(a, t.y, a.logits[t.y]);
 }
 
+// Team x takes one head. Pair p is head p % heads of row p / heads.
+FN void list_heads(const ListHeads& a, Team t) {
+    int rows = *a.size;
+    int jobs = ceil_div(rows, a.job_tokens);
+    EACH(row, rows) a.routes.order[t.x * rows + row] = row * a.heads + t.x;
+    EACH(j, jobs) {
+        int done = j * a.job_tokens;
+        u8* offset = (u8*)(t.x * a.head_bytes);
+        a.routes.jobs[t.x * jobs + j] = Job{offset, nullptr, t.x * rows + done, min(a.job_tokens, rows - done)};
+    }
+    if (t.x == 0 && team_rank() == 0) {
+        a.routes.job_count() = a.heads * jobs;
+        a.routes.pair_count() = a.heads * rows;
+    }
+}
+
 // Spins until the CPU has written the present ticket to `flag`. After one timeout, no wait lasts any more.
 FN void await_cpu(const u32* flag, Lanes& lanes, i64 timeout_ns) {
     u64 start = now_ns();
@@ -72,7 +88,7 @@ FN void combine(const Combine& a, Team t) {
     int first = t.x * share;
     int n = min(share, a.cols - first);
     float* sum = (float*)t.shared;
-    float gate = a.shared ? sigmoid(a.shared_gate[t.y][0]) : 0;
+    float gate = a.shared_gate ? sigmoid(a.shared_gate[t.y][0]) : 1;
     EACH(i, n) {
         float from_cpu = needs_cpu ? load_volatile(a.cpu_out[t.y] + first + i) : 0;
         sum[i] = from_cpu + (a.shared ? gate * a.shared[t.y][first + i] : 0);

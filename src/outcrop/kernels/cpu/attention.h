@@ -11,8 +11,8 @@ FN Floats load_floats(KvEntry<KV> entry, int i) {
 }
 
 template <class KV>
-FN void prefetch_entry(KvEntry<KV> entry, int dim) {
-    for (int at = 0; at < KvEntry<KV>::bytes(dim); at += 64) prefetch_to_l2(entry.at + at);
+FN void prefetch_entry(KvEntry<KV> entry, int cols) {
+    for (int at = 0; at < KvEntry<KV>::bytes(cols); at += 64) prefetch_to_l2(entry.at + at);
 }
 
 constexpr int KEY_RUN = 64;  // Tokens whose scores are held at once.
@@ -21,12 +21,12 @@ constexpr int KEY_RUN = 64;  // Tokens whose scores are held at once.
 // run, it is prefetched in step with this one.
 template <int H, class KV>
 FN void score_run(float (&scores)[H][KEY_RUN], const F32* q, int dim, const KvEntry<KV>* run, int n,
-                  const KvEntry<KV>* upcoming) {
+                  const KvEntry<KV>* upcoming, int entry_cols) {
     for (int j = 0; j < n; j += WIDTH) {
         Floats dots[H][WIDTH];
         UNROLL for (int k = 0; k < WIDTH; k += 4) {
             if (upcoming) {
-                EACH(i, 4) prefetch_entry(upcoming[j + k + i], dim);
+                EACH(i, 4) prefetch_entry(upcoming[j + k + i], entry_cols);
             }
             Floats sum[H][4] = {};
             for (int c = 0; c < dim; c += WIDTH) {
@@ -70,10 +70,12 @@ FN void attend_vectors(const Attend& a, Team t) {
     int kv_head = t.x / a.splits;
     int group = a.heads / a.kv_heads;
     int dim = a.dim;
+    int value_dim = a.value_dim;
+    int first_value = a.first_value();
     VisibleTokens visible(a, t.y, split);
     auto part = [&](int h) { return ((i64)t.y * a.heads + kv_head * group + h) * a.splits + split; };
     EACH(h, group) {
-        std::memset(a.partial + part(h) * dim, 0, 4 * dim);
+        std::memset(a.partial + part(h) * value_dim, 0, 4 * value_dim);
         a.stats[2 * part(h)] = -HUGE_FLOAT;
         a.stats[2 * part(h) + 1] = 0;
     }
@@ -82,14 +84,11 @@ FN void attend_vectors(const Attend& a, Team t) {
     KvEntry<KV>* next_run = runs[1];
     // Past the end, a run repeats the last token.
     auto locate = [&](KvEntry<KV>* entries, int first) {
-        EACH(j, KEY_RUN) {
-            i64 cell = visible.cell(a.batch, min(first + j, visible.end - 1));
-            entries[j] = KvEntry<KV>(a.cache, cell, kv_head, a.kv_heads, dim);
-        }
+        EACH(j, KEY_RUN) entries[j] = visible.entry<KV>(a, min(first + j, visible.end - 1), kv_head);
     };
     if (visible.first >= visible.end) return;
     locate(run, visible.first);
-    EACH(j, KEY_RUN) prefetch_entry(run[j], dim);
+    EACH(j, KEY_RUN) prefetch_entry(run[j], a.entry_cols());
     for (int first = visible.first; first < visible.end; first += KEY_RUN) {
         int n = min(KEY_RUN, visible.end - first);
         bool has_next = first + KEY_RUN < visible.end;
@@ -99,11 +98,11 @@ FN void attend_vectors(const Attend& a, Team t) {
             const F32* q = (const F32*)a.q[t.y] + (kv_head * group + head) * dim;
             float weights[H][KEY_RUN];
             float fade[H];
-            score_run(weights, q, dim, run, n, has_next && head == 0 ? next_run : nullptr);
+            score_run(weights, q, dim, run, n, has_next && head == 0 ? next_run : nullptr, a.entry_cols());
             UNROLL for (int h = 0; h < H; h++)
                 fade[h] = weigh_run(weights[h], n, a.stats + 2 * part(head + h));
-            for (int c = 0; c < dim; c += 4 * WIDTH) {
-                auto out = [&](int h) { return (Floats*)(a.partial + part(head + h) * dim + c); };
+            for (int c = 0; c < value_dim; c += 4 * WIDTH) {
+                auto out = [&](int h) { return (Floats*)(a.partial + part(head + h) * value_dim + c); };
                 Floats sum[H][4];
                 UNROLL for (int h = 0; h < H; h++) {
                     UNROLL for (int i = 0; i < 4; i++)
@@ -111,7 +110,7 @@ FN void attend_vectors(const Attend& a, Team t) {
                 }
                 for (int j = 0; j < n; j++) {
                     UNROLL for (int i = 0; i < 4; i++) {
-                        Floats value = load_floats(run[j], dim + c + i * WIDTH);
+                        Floats value = load_floats(run[j], first_value + c + i * WIDTH);
                         UNROLL for (int h = 0; h < H; h++)
                             sum[h][i] = multiply_add(value, broadcast(weights[h][j]), sum[h][i]);
                     }

@@ -69,7 +69,7 @@ class CpuEmitter(Emitter):
             super().delta(args, sequences)
 
     def attend_splits(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
-        if args.dim % (4 * VECTOR_FLOATS) == 0:
+        if args.dim % VECTOR_FLOATS == 0 and args.value_dim % (4 * VECTOR_FLOATS) == 0:
             self.emit(table.ATTEND_VECTORS.of(quant), args, (args.splits * args.kv_heads, self.rows))
         else:
             super().attend_splits(quant, args, sequences)

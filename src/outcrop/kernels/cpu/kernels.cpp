@@ -23,12 +23,15 @@ namespace {
 #include "../common/copy.h"
 #include "../common/hyper_connection.h"
 #include "../common/rows.h"
+#include "../common/epilogue.h"
 #include "../common/recurrent.h"
 #include "../common/select.h"
+#include "../common/sliding_window.h"
 #include "../common/kv_cache.h"
 #include "../common/rope.h"
 #include "../common/indexer.h"
 #include "../common/attention.h"
+#include "../common/router.h"
 #include "choose.h"
 #include "../common/routing.h"
 #include "../common/dispatch.h"
@@ -41,18 +44,19 @@ namespace {
 }  // namespace
 
 #define PER_FORMAT(F) ENTRY(unpack<F>) ENTRY(pack_inputs<F>) ENTRY(matmul<F>)
-#define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
+#define PER_CACHE(KV) ENTRY(rotate<KV>) ENTRY(rotate_latent<KV>) ENTRY(attend<KV>) ENTRY(attend_vectors<KV>)
 #define PER_INDEX(KV) ENTRY(index_keys<KV>) ENTRY(index_scores<KV>)
 
 // clang-format off
 extern const Entry TABLE[] = {
     FORMATS(PER_FORMAT)
     ENTRY(copy) ENTRY(move) ENTRY(probe)
-    ENTRY(gather) ENTRY(norm) ENTRY(gated_norm) ENTRY(ngram_gate) ENTRY(hyper_mix)
+    ENTRY(gather) ENTRY(norm) ENTRY(gated_norm) ENTRY(ngram_gate) ENTRY(hyper_mix) ENTRY(epilogue)
     ENTRY(conv) ENTRY(delta) ENTRY(delta_vectors) ENTRY(mtp_inputs) ENTRY(save_last_row)
     ENTRY(angles) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) ENTRY(attend_join)
+    ENTRY(open_window) ENTRY(close_window)
     PER_INDEX(F16) PER_INDEX(F32) ENTRY(index_picks)
-    ENTRY(route) ENTRY(dispatch) ENTRY(await_experts) ENTRY(combine)
+    ENTRY(route) ENTRY(list_heads) ENTRY(dispatch) ENTRY(await_experts) ENTRY(combine)
     ENTRY(sample)
     {nullptr, nullptr},
 };

@@ -47,18 +47,20 @@ FN void attend_join_warps(const Attend& a, Team team) {
     if (row >= *a.batch.size || head >= a.heads) return;
     i64 first_part = ((i64)row * a.heads + head) * a.splits;
     float2 stats = lane() < a.splits ? ((const float2*)a.stats)[first_part + lane()] : float2{-HUGE_FLOAT, 0};
-    float weight = fast_exp(stats.x - warp_reduce(stats.x, Max{}));
-    float total = warp_reduce(weight * stats.y, Add{});
+    float top = warp_reduce(stats.x, Max{});
+    float weight = fast_exp(stats.x - top);
+    float total = warp_reduce(weight * stats.y, Add{}) + sink_weight(a, head, top);
     int used = warp_reduce_max(stats.y != 0 ? lane() + 1 : 0);  // The later splits had no keys, and wrote no values.
-    for (int i = 2 * lane(); i < a.dim; i += 64) {
+    for (int i = 2 * lane(); i < a.value_dim; i += 64) {
         float2 sum = {0, 0};
         for (int split = 0; split < used; split++) {
-            float2 part = *(const float2*)(a.partial + (first_part + split) * a.dim + i);
+            float2 part = *(const float2*)(a.partial + (first_part + split) * a.value_dim + i);
             float share = __shfl_sync(~0u, weight, split);
             sum = {sum.x + share * part.x, sum.y + share * part.y};
         }
         const float* gate = a.gate.data ? a.gate[row] + head * a.gate_step + i : nullptr;
-        *(float2*)(a.out[row] + head * a.dim + i) = {__fdividef(sum.x, output_divisor(total, gate)),
-                                                     __fdividef(sum.y, output_divisor(total, gate ? gate + 1 : gate))};
+        float2* target = (float2*)(a.out[row] + head * a.value_dim + i);
+        *target = {__fdividef(sum.x, output_divisor(total, gate)),
+                   __fdividef(sum.y, output_divisor(total, gate ? gate + 1 : gate))};
     }
 }

@@ -11,7 +11,8 @@ from outcrop.kernels.cuda.attention import (
     BLOCKS_PER_PROCESSOR,
     emit_flash_attention,
     emit_sparse_attention,
-    suits_tensor_cores,
+    suits_flash_attention,
+    suits_sparse_attention,
 )
 from outcrop.kernels.cuda.fusions import fused
 from outcrop.kernels.cuda.matmul import SMALL_JOB_TOKENS, WARP, emit_matmul
@@ -127,7 +128,7 @@ class CudaEmitter(Emitter):
 
     def attend(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         dense = not args.budget and not args.mirror.cells
-        if dense and suits_tensor_cores(self, quant, args):
+        if dense and suits_flash_attention(self, quant, args):
             emit_flash_attention(self, quant, args, sequences)
         else:
             super().attend(quant, args, sequences)
@@ -137,7 +138,7 @@ class CudaEmitter(Emitter):
             self._mirror_picked_blocks(quant, args)
         elif args.mirror.cells:
             self._mirror_all_pages(quant, args, sequences)
-        if suits_tensor_cores(self, quant, args):
+        if args.budget and suits_sparse_attention(self, quant, args):
             args.joined = args.splits == 1 and _vec4_aligned(args.gate_step, args.gate)
             emit_sparse_attention(self, quant, args)
         else:
@@ -150,7 +151,7 @@ class CudaEmitter(Emitter):
 
     def _mirror_all_pages(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         """A long step reads most blocks, so its sequences' pages are copied to a buffer, and it attends to that."""
-        page_bytes = PAGE * args.kv_heads * cached_bytes(quant, args.dim)
+        page_bytes = PAGE * args.kv_heads * cached_bytes(quant, 2 * args.dim)
         pages = self.buffers.take(args.batch.page_stride * page_bytes)
         copying = args.clone()
         copying.mirror.cache = pages

@@ -1,4 +1,4 @@
-// The top k of a row of router logits, and the softmax over them, by one warp with the row in its registers.
+// A row's best experts by its router's logits, and their weights, by one warp with the row in its registers.
 #pragma once
 
 // A lane holds experts lane, lane + 32 and so on, N in all, as keys that sort like their logits. A key's lowest bits
@@ -8,9 +8,16 @@ template <int N>
 FN void choose_among(const Route& a, int row, const float* logits) {
     constexpr u32 MIN_KEY = 64;  // It keeps even a NaN above an absent expert.
     u32 keys[N];
-    UNROLL for (int j = 0; j < N; j++) {
-        int expert = 32 * j + lane();
-        keys[j] = expert < a.experts ? max(ordered(logits[expert]), MIN_KEY) / N * N + N - 1 - j : 0;
+    auto rank_by = [&](auto score) {
+        UNROLL for (int j = 0; j < N; j++) {
+            int expert = 32 * j + lane();
+            keys[j] = expert < a.experts ? max(ordered(score(expert)), MIN_KEY) / N * N + N - 1 - j : 0;
+        }
+    };
+    if (a.bias) {
+        rank_by([&](int expert) { return sigmoid(logits[expert]) + a.bias[expert]; });
+    } else {
+        rank_by([&](int expert) { return logits[expert]; });
     }
     // The lane's highest key below `limit`. The differences wrap around, so those of lower keys are the highest.
     auto best_below = [&](u32 limit) {
@@ -33,13 +40,13 @@ FN void choose_among(const Route& a, int row, const float* logits) {
     float top = logits[__shfl_sync(~0u, ids[0], 0)];
     float weights[2];
     UNROLL for (int j = 0; j < 2; j++)
-        weights[j] = 32 * j + lane() < a.top_k ? fast_exp(logits[ids[j]] - top) : 0;
+        weights[j] = 32 * j + lane() < a.top_k ? raw_weight(a, logits[ids[j]], top) : 0;
     float sum = warp_reduce(weights[0] + weights[1], Add{});
     UNROLL for (int j = 0; j < 2; j++) {
         int k = 32 * j + lane();
         if (k < a.top_k) {
             a.ids[row * a.top_k + k] = ids[j];
-            a.weights[row * a.top_k + k] = max(MIN_ROUTER_WEIGHT, weights[j] / sum);
+            a.weights[row * a.top_k + k] = final_weight(a, weights[j], sum);
         }
     }
 }

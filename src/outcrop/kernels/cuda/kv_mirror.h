@@ -24,13 +24,13 @@ FN void claim_mirror_blocks(const Attend& a, Team t) {
 template <class KV>
 FN void mirror_blocks(const Attend& a, Team t) {
     int cell = visible_block(a, t.y, t.x);
-    int head_words = a.ratio * KvEntry<KV>::bytes(a.dim) / 8;
+    int head_words = a.ratio * KvEntry<KV>::bytes(a.entry_cols()) / 8;
     if (cell < 0 || a.mirror.claims[a.mirror.place(cell)] != cell) return;
     if (!a.mirror.has(cell)) {
         FEW(i, a.kv_heads * head_words) {
             int head = i / head_words;
-            KvEntry<KV> target(a.mirror.cache, cell % a.mirror.cells, head, a.kv_heads, a.dim);
-            KvEntry<KV> source(a.cache, cell, head, a.kv_heads, a.dim);
+            KvEntry<KV> target(a.mirror.cache, cell % a.mirror.cells, head, a.kv_heads, a.entry_cols());
+            KvEntry<KV> source(a.cache, cell, head, a.kv_heads, a.entry_cols());
             ((u64*)target.at)[i % head_words] = ((u64*)source.at)[i % head_words];
         }
     }
@@ -42,7 +42,7 @@ FN void mirror_blocks(const Attend& a, Team t) {
 template <class KV>
 FN void mirror_pages(const Attend& a, Team t) {
     Row seq = a.batch.sequences[t.y];
-    i64 page_bytes = PAGE * a.kv_heads * KvEntry<KV>::bytes(a.dim);
+    i64 page_bytes = PAGE * a.kv_heads * KvEntry<KV>::bytes(a.entry_cols());
     for (int first = t.x * PAGE; seq.count && first < seq.position + seq.count; first += t.width * PAGE) {
         i64 at = a.batch.cell(t.y, first) / PAGE * page_bytes;
         copy_bytes((u8*)a.mirror.cache + at, (const u8*)a.cache + at, page_bytes, 0, 1);

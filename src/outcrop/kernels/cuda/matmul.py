@@ -62,8 +62,7 @@ def emit_matmul(emitter: Emitter, matmul: Matmul) -> None:
     with nullcontext() if emitter.short_step else emitter.buffers.scope():
         for matrix, args in matmul.parts(emitter.constants):
             args.inputs_ready = args.inputs_ready and emitter.short_step
-            # The experts of a layer's first matmul are known only once the dispatch kernel has ended.
-            args.weights_ready = not (routing and routing.input_per_token)
+            args.weights_ready = not routing or routing.is_settled
             part = _Part(emitter, routing, matrix, args)
             whole_groups = matrix.cols % GROUP == 0
             if whole_groups and emitter.job_tokens > SMALL_JOB_TOKENS:

@@ -139,7 +139,7 @@ FN void combine_vec4(const Combine& a, Team t) {
     if (!inside) col = 0;  // The thread stays for the barrier below.
     bool needs_cpu = false;
     Vec4 sum = a.shared ? Vec4::at(a.shared[t.y] + col) : Vec4{};
-    float gate = a.shared ? a.shared_gate[t.y][0] : 0;
+    float gate = a.shared_gate ? a.shared_gate[t.y][0] : 0;
     for (int first = 0; first < a.top_k; first += IN_FLIGHT) {
         Vec4 y[IN_FLIGHT];
         float weights[IN_FLIGHT];
@@ -149,7 +149,7 @@ FN void combine_vec4(const Combine& a, Team t) {
             weights[k] = a.weights[pair];
         }
         // The shared expert is gated only now, so that its loads overlap with those above.
-        if (first == 0) {
+        if (first == 0 && a.shared_gate) {
             FOR4(i) sum.v[i] *= sigmoid(gate);
         }
         UNROLL for (int k = 0; k < IN_FLIGHT; k++) {

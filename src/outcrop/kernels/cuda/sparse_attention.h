@@ -130,15 +130,15 @@ FN void sparse_attention(const Attend& a, Team team) {
     VisibleTokens visible(a, row, split);
     auto cell_at = [&](int key) { return visible.find(a, min(key + lane() % 16, visible.end - 1)); };
     auto prefetch_cell = [&](int cell) {
-        const u8* token = KvEntry<KV>(a, cell, kv_head).at;
-        UNROLL for (int i = 0; i < KvEntry<KV>::bytes(DIM); i += 256) {
-            prefetch(token + min(i + lane() / 16 * 128, KvEntry<KV>::bytes(DIM) - 1));
+        const u8* token = KvEntry<KV>(a, cell, kv_head, 2 * DIM).at;
+        UNROLL for (int i = 0; i < KvEntry<KV>::bytes(2 * DIM); i += 256) {
+            prefetch(token + min(i + lane() / 16 * 128, KvEntry<KV>::bytes(2 * DIM) - 1));
         }
     };
     bool alone = warps() == 1;  // A lone warp has nothing else to hide its waits behind, so it prefetches.
     int cell = visible.first < visible.end ? cell_at(visible.first) : 0;
     for (int key = visible.first; key < visible.end; key += 16) {
-        auto token = [&](int j) { return KvEntry<KV>(a, __shfl_sync(~0u, cell, j), kv_head); };
+        auto token = [&](int j) { return KvEntry<KV>(a, __shfl_sync(~0u, cell, j), kv_head, 2 * DIM); };
         KvEntry<KV> keys[2] = {token(lane() / 4), token(lane() / 4 + 8)};
         KvEntry<KV> values[4];
         FOR4(j) values[j] = token(queries.key_of(j));

@@ -47,6 +47,8 @@ class Needs:
     """Gives the needs under other options, for advice. The buffers stay as large as they are."""
     host_kv: int = 0
     """The KV cache that lies in RAM, whatever the device."""
+    sliding_kv: int = 0
+    """The part of `state` that is the KV of layers with a sliding window."""
     mtp_weights: int = 0
     """The MTP head's part of `weights`."""
 

@@ -24,7 +24,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "parallel": needs.sequences,
         "kv_bytes": needs.kv,
         "kv_ram_bytes": needs.host_kv,
-        "recurrent_bytes": needs.state,
+        "sliding_kv_bytes": needs.sliding_kv,
+        "recurrent_bytes": needs.state - needs.sliding_kv,
         "draft_bytes": needs.mtp_weights,
         "buffers_bytes": plan.arena - cache,
         "experts": needs.all_frames,
@@ -72,6 +73,8 @@ def as_table(plan: Plan) -> str:
     def sizes_on_device() -> None:
         size("  Dense weights", "dense_bytes")
         size("  KV cache", "kv_bytes", f"{facts['context']:,} tokens, --parallel {facts['parallel']}")
+        if facts["sliding_kv_bytes"]:
+            size("  Sliding-window KV", "sliding_kv_bytes", "the same for any context")
         size("  Recurrent state", "recurrent_bytes")
         size("  Draft head", "draft_bytes")
         size("  Step buffers", "buffers_bytes")

@@ -86,7 +86,9 @@ def _eased_by_ram(kind: Shortfall, plan: Plan, config: Config, ram: int) -> bool
 def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
     needs = plan.needs
     named = _name_limit(limit, plan, config)
-    parts = f"dense weights {_size(needs.weights)}, KV cache {_size(needs.kv)}, recurrent state {_size(needs.state)}"
+    kv = _size(needs.kv + needs.sliding_kv)
+    state = _size(needs.state - needs.sliding_kv)
+    parts = f"dense weights {_size(needs.weights)}, KV cache {kv}, recurrent state {state}"
     reads = f"A {plan.prompt:,}-token prompt will read up to {_size(plan.disk_bytes_per_prompt)} from it."
     match kind:
         case Shortfall.VRAM:

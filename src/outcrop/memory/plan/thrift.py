@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from outcrop.config import Config
+from outcrop.memory.plan.arrange import arrange
 from outcrop.memory.plan.needs import Hardware, Needs
 from outcrop.memory.plan.vram import CODE_BYTES, vram_budget
 
@@ -44,6 +45,14 @@ def economize(needs: Needs, hardware: Hardware, config: Config) -> Config:
             chosen = tried
             room = larger_room
     return chosen
+
+
+def exceeds_vram(needs: Needs, hardware: Hardware, config: Config) -> bool:
+    """Whether the model is over the budget before any expert."""
+    if not hardware.device.has_vram:
+        return False
+    plan = arrange(needs, hardware, config)
+    return plan.vram > plan.vram_budget
 
 
 def _room(needs: Needs, hardware: Hardware, config: Config) -> int:

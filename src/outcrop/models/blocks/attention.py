@@ -1,4 +1,6 @@
-"""Grouped-query attention: dense, or sparse over the blocks that an indexer picks."""
+"""Grouped-query attention: dense, over a sliding window, or sparse over the blocks that an indexer picks."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,7 +29,7 @@ def _qkv_rows(layout: Layout, prefix: str, spec: AttentionSpec) -> dict[str, int
     """Some converters fuse the three projections into one tensor."""
     if layout.has(f"{prefix}attn_qkv.weight"):
         return {f"{prefix}attn_qkv": sum(spec.widths)}
-    return {f"{prefix}attn_{name}": rows for name, rows in zip("qkv", spec.widths, strict=True)}
+    return {f"{prefix}attn_{name}": rows for name, rows in zip("qkv", spec.widths, strict=True) if rows}
 
 
 def _bias(layout: Layout, projections: dict[str, int]) -> Array:
@@ -40,17 +42,30 @@ def _gate(spec: AttentionSpec, qkv: Array) -> Array | None:
     return qkv.split(spec.head_dim, spec.head_dim)[1] if spec.gated else None
 
 
+@dataclass(frozen=True)
+class Extras:
+    """The tensors that only some families' attention has."""
+
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    sinks: bool = False
+
+
 class Attention:
-    def __init__(
-        self, layout: Layout, prefix: str, width: int, spec: AttentionSpec, qk_norm: bool = False, bias: bool = False
-    ) -> None:
+    def __init__(self, layout: Layout, prefix: str, width: int, spec: AttentionSpec, extras: Extras) -> None:
         self._spec = spec
         projections = _qkv_rows(layout, prefix, spec)
         self._qkv = layout.linear(width, projections)
-        self._qkv_bias = _bias(layout, projections) if bias else None
+        self._qkv_bias = _bias(layout, projections) if extras.qkv_bias else None
         self._output = layout.linear(spec.heads * spec.head_dim, {f"{prefix}attn_output": width})
-        self._norms = _qk_norms(layout, f"{prefix}attn_", spec.head_dim) if qk_norm else None
-        pages, _ = layout.cache(spec.kv_heads, spec.head_dim)
+        self._output_bias = layout.vector(f"{prefix}attn_output.bias", width) if extras.output_bias else None
+        self._norms = _qk_norms(layout, f"{prefix}attn_", spec.head_dim) if extras.qk_norm else None
+        self._sinks = layout.vector(f"{prefix}attn_sinks.weight", spec.heads) if extras.sinks else None
+        if spec.window:
+            pages = layout.sliding_cache(spec.kv_heads, spec.head_dim, spec.window)
+        else:
+            pages, _ = layout.cache(spec.kv_heads, spec.head_dim)
         self._cache = KvCache(pages, layout.kv_type)
 
     def _project(self, step: Step, x: Array) -> AttentionInput:
@@ -60,15 +75,20 @@ class Attention:
         return AttentionInput(self._spec, qkv, self._norms, self._cache)
 
     def store(self, step: Step, x: Array) -> None:
-        """Caches the keys and values, and attends to nothing."""
+        """Caches the keys and values of a layer without a window, and attends to nothing."""
         step.ops.store_kv(step.angles, self._project(step, x))
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         ops = step.ops
         inputs = self._project(step, x)
-        queries = ops.store_kv(step.angles, inputs)
-        attended = ops.attend(self._spec, self._cache, queries, _gate(self._spec, inputs.qkv))
+        if self._spec.window:
+            attended = ops.attend_sliding(step.sliding_angles, inputs, self._sinks)
+        else:
+            queries = ops.store_kv(step.angles, inputs)
+            attended = ops.attend(self._spec, self._cache, queries, _gate(self._spec, inputs.qkv), sinks=self._sinks)
         ops.matmul(attended, self._output, out)
+        if self._output_bias:
+            ops.add_bias(out, self._output_bias)
 
 
 class SparseAttention:

@@ -21,4 +21,4 @@ class Embedding:
 def output_weights(layout: Layout, embedding: Embedding) -> Linear:
     """A file that has none shares the embedding's."""
     name = "output" if layout.has("output.weight") else "token_embd"
-    return layout.linear(embedding.table.cols, {name: embedding.vocabulary})
+    return layout.linear(embedding.table.cols, {name: embedding.vocabulary}, scalable=name == "output")

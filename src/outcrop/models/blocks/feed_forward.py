@@ -1,21 +1,41 @@
-"""SwiGLU networks: one dense, or a mixture of experts with an optional shared one."""
+"""Gated networks: one dense, or a mixture of experts with an optional shared one. The usual gate is SwiGLU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outcrop.kernels.memory import Array
-from outcrop.kernels.specs import Activation, RouterSpec, SharedExpert
+from outcrop.kernels.specs import NO_EPILOGUE, Activation, Epilogue, RouterSpec, SharedExpert
 from outcrop.memory.layout import Layout
-from outcrop.models.step import Step
+from outcrop.models.step import Block, Step
 
 
 class FeedForward:
-    def __init__(self, layout: Layout, prefix: str, width: int, hidden: int, suffix: str = "") -> None:
+    def __init__(
+        self, layout: Layout, prefix: str, width: int, hidden: int, suffix: str = "", gate: Epilogue = NO_EPILOGUE
+    ) -> None:
         self.gate_up = layout.linear(width, {f"{prefix}ffn_gate{suffix}": hidden, f"{prefix}ffn_up{suffix}": hidden})
         self.down = layout.linear(hidden, {f"{prefix}ffn_down{suffix}": width})
+        self._gate = gate
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
-        hidden = step.ops.matmul(x, self.gate_up)
-        step.ops.matmul(hidden, self.down, out, Activation.SWIGLU)
+        hidden = step.ops.epilogue(step.ops.matmul(x, self.gate_up), self._gate)
+        step.ops.matmul(hidden, self.down, out, Activation.NONE if self._gate.gates else Activation.SWIGLU)
+
+
+class TieredNetwork:
+    """A dense network as its layer's only expert. It then lies in VRAM if there is room, and otherwise in RAM."""
+
+    def __init__(self, layout: Layout, prefix: str, width: int, hidden: int, gate: Epilogue) -> None:
+        self._expert = layout.routed(prefix, width, hidden, count=1, top_k=1, after_gate_up=gate, suffix="")
+
+    def __call__(self, step: Step, x: Array, out: Array) -> None:
+        # With one expert, any number serves as its logit.
+        step.experts.moe(self._expert, RouterSpec(experts=1, top_k=1), x, logits=x, out=out, shared=None)
+
+
+def dense_network(layout: Layout, prefix: str, width: int, hidden: int, gate: Epilogue = NO_EPILOGUE) -> Block:
+    if layout.tiers_dense_networks:
+        return TieredNetwork(layout, prefix, width, hidden, gate)
+    return FeedForward(layout, prefix, width, hidden, gate=gate)
 
 
 @dataclass(frozen=True)
@@ -23,24 +43,46 @@ class MoeSpec:
     router: RouterSpec
     hidden: int
     shared_hidden: int | None = None  # None means that there is no shared expert.
+    gates_shared: bool = True  # The shared expert's gate is one more row of the router.
+    by_sigmoid: bool = False  # The router has a bias for its choice: see `RouterSpec`.
+    biased: bool = False  # The router's logits and every expert's matrices have biases.
+    gate: Epilogue = NO_EPILOGUE
+
+
+def _epilogues(layout: Layout, prefix: str, width: int, spec: MoeSpec) -> tuple[Epilogue, Epilogue]:
+    """What follows the experts' first matmul, and their second."""
+    experts = spec.router.experts
+    if not spec.biased:
+        return spec.gate, NO_EPILOGUE
+    gate_up = layout.per_expert(experts, {f"{prefix}ffn_{name}_exps.bias": spec.hidden for name in ("gate", "up")})
+    down = layout.per_expert(experts, {f"{prefix}ffn_down_exps.bias": width})
+    return replace(spec.gate, biases=gate_up), Epilogue(biases=down)
 
 
 class Moe:
     def __init__(self, layout: Layout, prefix: str, width: int, spec: MoeSpec) -> None:
-        self._spec = spec
-        self._experts = layout.routed(prefix, width, spec.hidden, spec.router.experts, spec.router.top_k)
-        router_rows = {f"{prefix}ffn_gate_inp": spec.router.experts}
-        if spec.shared_hidden is not None:
-            router_rows[f"{prefix}ffn_gate_inp_shexp"] = 1  # The shared expert's gate is one more row of the router.
+        experts = spec.router.experts
+        self._choice = spec.router
+        if spec.by_sigmoid:
+            self._choice = replace(spec.router, bias=layout.vector(f"{prefix}exp_probs_b.bias", experts))
+        epilogues = _epilogues(layout, prefix, width, spec)
+        self._experts = layout.routed(prefix, width, spec.hidden, experts, spec.router.top_k, *epilogues)
+        self._gates_shared = spec.shared_hidden is not None and spec.gates_shared
+        router_rows = {f"{prefix}ffn_gate_inp": experts}
+        if self._gates_shared:
+            router_rows[f"{prefix}ffn_gate_inp_shexp"] = 1
         self._router = layout.linear(width, router_rows)
+        self._router_bias = layout.vector(f"{prefix}ffn_gate_inp.bias", experts) if spec.biased else None
         self._shared = None
         if spec.shared_hidden is not None:
             self._shared = FeedForward(layout, prefix, width, spec.shared_hidden, "_shexp")
 
-    def __call__(self, step: Step, x: Array, out: Array) -> None:
-        logits = step.ops.matmul(x, self._router)
-        shared = None
-        if self._shared is not None:
-            logits, shared_gate = logits.split(self._spec.router.experts, 1)
-            shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_gate)
-        step.experts.moe(self._experts, self._spec.router, x, logits, out, shared)
+    def __call__(self, step: Step, x: Array, out: Array, router_input: Array | None = None) -> None:
+        logits = step.ops.matmul(router_input or x, self._router)
+        if self._router_bias:
+            step.ops.add_bias(logits, self._router_bias)
+        shared_gate = None
+        if self._gates_shared:
+            logits, shared_gate = logits.split(self._choice.experts, 1)
+        shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_gate) if self._shared else None
+        step.experts.moe(self._experts, self._choice, x, logits, out, shared)

@@ -38,7 +38,7 @@ class HyperConnection:
         self._weights = HyperWeights(
             norm=layout.vector(f"{name}_norm.weight", spec.cols),
             down=layout.linear(spec.cols, down),
-            up=layout.linear(spec.rank, {f"{name}_up": spec.cols}),
+            up=layout.linear(spec.rank, {f"{name}_up": spec.cols}, scalable=False),
         )
 
     def __call__(self, residual: HyperStreams) -> Array:

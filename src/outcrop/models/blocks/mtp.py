@@ -6,15 +6,19 @@ state is the model's. While it drafts, the state is its own, from the draft toke
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic
+from typing import Generic, Protocol
 
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import MtpNorms
 from outcrop.memory.layout import Layout
-from outcrop.models.blocks.attention import Attention, SparseAttention
 from outcrop.models.decoder import Decoder, R, Sublayer
-from outcrop.models.step import Step
+from outcrop.models.step import Block, Step
+
+
+class HeadAttention(Block, Protocol):
+    def store(self, step: Step, x: Array) -> None:
+        """Brings its cache up to date, and attends to nothing."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class MtpParts(Generic[R]):
     """What an architecture supplies: the head's layer, and the read before the output layer."""
 
     attention_read: Callable[[R], Array]
-    attention: Attention | SparseAttention
+    attention: HeadAttention
     feed_forward: Sublayer[R]
     final_read: Callable[[R], Array]
 

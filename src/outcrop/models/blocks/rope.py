@@ -49,9 +49,10 @@ class RopeSpec:
     gain: float = 1.0  # It multiplies the cosines and sines.
 
 
-def declare_rope(layout: Layout, spec: RopeSpec) -> Rope:
-    """Llama 3 keeps its scaling in a tensor, with a divisor for each frequency."""
-    read_divisors = layout.floats("rope_freqs.weight", spec.pairs) if layout.has("rope_freqs.weight") else None
+def declare_rope(layout: Layout, spec: RopeSpec, divided: bool = True) -> Rope:
+    """A file may have a tensor with a divisor for each frequency, which applies if the rope is `divided`."""
+    has_divisors = divided and layout.has("rope_freqs.weight")
+    read_divisors = layout.floats("rope_freqs.weight", spec.pairs) if has_divisors else None
 
     def frequencies() -> NDArray[np.float32]:
         plain = spec.base ** (-np.arange(spec.pairs) / spec.pairs)

@@ -9,9 +9,9 @@ import numpy as np
 from outcrop.files.safetensors import Fields
 from outcrop.memory.layout import Layout
 from outcrop.models.architecture import Architecture
-from outcrop.models.blocks.attention import Attention
+from outcrop.models.blocks.attention import Attention, Extras
 from outcrop.models.blocks.embedding import Embedding, output_weights
-from outcrop.models.blocks.feed_forward import FeedForward, Moe
+from outcrop.models.blocks.feed_forward import Moe, dense_network
 from outcrop.models.blocks.residual import RmsNorm, Stream
 from outcrop.models.blocks.rope import declare_rope
 from outcrop.models.conversion import (
@@ -56,7 +56,7 @@ def build_variant(layout: Layout, variant: Variant) -> Decoder[Stream]:
     def feed_forward(index: int, prefix: str) -> Block:
         if settings.count("expert_count", 0, least=0):
             return Moe(layout, prefix, width, read_moe(settings))
-        return FeedForward(layout, prefix, width, settings.of_layer(index).count("feed_forward_length"))
+        return dense_network(layout, prefix, width, settings.of_layer(index).count("feed_forward_length"))
 
     def layer(index: int) -> Layer[Stream]:
         prefix = f"blk.{index}."
@@ -66,7 +66,7 @@ def build_variant(layout: Layout, variant: Variant) -> Decoder[Stream]:
         attention_spec = replace(
             attention_spec, temperature=variant.temperature, temperature_tokens=variant.temperature_tokens
         )
-        attention = Attention(layout, prefix, width, attention_spec, variant.qk_norm, variant.qkv_bias)
+        attention = Attention(layout, prefix, width, attention_spec, Extras(variant.qk_norm, variant.qkv_bias))
         return (
             Sublayer(RmsNorm(layout, f"{prefix}attn_norm", width), attention),
             Sublayer(RmsNorm(layout, f"{prefix}ffn_norm", width), network),

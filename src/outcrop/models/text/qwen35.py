@@ -5,13 +5,13 @@ from functools import partial
 
 from outcrop.memory.layout import Layout
 from outcrop.models.architecture import Architecture
-from outcrop.models.blocks.feed_forward import FeedForward
+from outcrop.models.blocks.feed_forward import dense_network
 from outcrop.models.step import Block
 from outcrop.models.text import qwen35moe
 
 
 def _network(layout: Layout, prefix: str, width: int) -> Block:
-    return FeedForward(layout, prefix, width, layout.settings.count("feed_forward_length"))
+    return dense_network(layout, prefix, width, layout.settings.count("feed_forward_length"))
 
 
 CONVERSION = replace(qwen35moe.CONVERSION, model_types={"qwen3_5": qwen35moe.DEFAULTS})

@@ -9,7 +9,7 @@ import numpy as np
 from outcrop.files.safetensors import Fields
 from outcrop.memory.layout import Layout
 from outcrop.models.architecture import Architecture, MtpFile
-from outcrop.models.blocks.attention import Attention
+from outcrop.models.blocks.attention import Attention, Extras
 from outcrop.models.blocks.delta_net import DeltaNet
 from outcrop.models.blocks.embedding import Embedding, output_weights
 from outcrop.models.blocks.feed_forward import Moe
@@ -54,7 +54,7 @@ def build(layout: Layout, recurrent: MakeBlock = delta_net, network: MakeBlock =
         return RmsNorm(layout, name, width)
 
     def attention(prefix: str) -> Attention:
-        return Attention(layout, prefix, width, attention_spec, qk_norm=True)
+        return Attention(layout, prefix, width, attention_spec, Extras(qk_norm=True))
 
     def feed_forward(prefix: str) -> Sublayer[Stream]:
         return Sublayer(norm(f"{prefix}post_attention_norm"), network(layout, prefix, width))

@@ -1,0 +1,52 @@
+"""`outcrop plan` on files that have each flagship's published shapes, and no weights."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from outcrop.cli import main
+
+MAKE = Path(__file__).parents[2] / "benchmarks/make_family.py"
+GIB = 1 << 30
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def plan(family, vram, *options):
+        path = tmp_path / "m.gguf"
+        if not path.exists():
+            subprocess.run([sys.executable, MAKE, family, path, "--header-only"], check=True)
+        assert not main(["plan", "-m", str(path), "--json", "--vram-budget-gib", str(vram), *options])
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("family", "experts", "kv_per_token"),
+    [
+        ("gpt-oss-120b", 36 * 128, 18 * 8 * 2 * 64 * 2),
+        ("glm-4.5-air", 45 * 128, 46 * 8 * 2 * 128 * 2),
+        ("glm-4.7-flash", 46 * 64, 47 * 576 * 2),
+        ("gemma-4-26b", 30 * 128, 5 * 2 * 2 * 512 * 2),
+        ("qwen3-next", 48 * 512, 12 * 2 * 2 * 256 * 2),
+    ],
+)
+def test_a_mixture_fits_the_card_and_pays_only_for_the_kv_that_it_needs(plan, family, experts, kv_per_token):
+    short, long = (plan(family, 16, "-c", str(context), "-np", "2") for context in (8192, 16384))
+    assert long["experts"] == experts
+    assert long["cache_slots"] > 0 and long["vram_bytes"] <= 16 * GIB
+    assert long["kv_bytes"] - short["kv_bytes"] == 8192 * kv_per_token
+    assert long["sliding_kv_bytes"] == short["sliding_kv_bytes"]
+    assert bool(long["sliding_kv_bytes"]) == family.startswith(("gpt-oss", "gemma"))
+
+
+def test_a_dense_model_leaves_to_ram_what_the_card_cannot_hold(plan):
+    whole = plan("qwen3.8-27b", 24)
+    assert whole["experts"] == 0 and whole["vram_bytes"] <= 24 * GIB
+    split = plan("qwen3.8-27b", 16)
+    assert split["experts"] == 64 > split["cache_slots"] > 48
+    assert split["vram_bytes"] <= 16 * GIB
