@@ -79,10 +79,11 @@ def test_real_tokenizers(repo, pre, architecture):
     "name", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "llama-spm", "refact", "starcoder", "gemma-4"]
 )
 def test_llamacpp_vocabularies(name):
+    separator = "\n__ggml_vocab_test__\n"
     path = llamacpp.source() / f"models/ggml-vocab-{name}.gguf"
     with ModelFile(path) as file:
         ours = Tokenizer(file.metadata)
-    inputs = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    inputs = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     for text, line in zip(inputs, Path(f"{path}.out").read_text().splitlines(), strict=True):
         if name != "qwen35" or unicodedata.is_normalized("NFC", text):  # recorded without the original's NFC
             assert ours.encode(text) == [int(token) for token in line.split()], repr(text)

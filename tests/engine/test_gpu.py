@@ -7,10 +7,12 @@ from itertools import product
 import numpy as np
 import pytest
 from support.converted import NAMES, TOKENS, tiny_file
+from support.edited import Copy
 from support.steps import Talk, logits, running
 
 DENSE = ("llama", "qwen35", "qwen3", "qwen2", "mistral3", "gemma4_dense")
 MIXTURES = [name for name in NAMES if name not in DENSE]
+TIED = ("deepseek2", "gemma4")  # In these, one near tie between experts changes all that follows.
 SEQUENCES = [TOKENS[:48], TOKENS[60:73]]
 THIN, WIDE = [(7, 3), (1, 1), (1, 0), (23, 9)], [(2, 1), (40, 11), (1, 1), (5, 0)]
 
@@ -34,11 +36,24 @@ def test_any_share_of_experts_cached(gpu, name, slots):
     assert name in DENSE or used == [slots != 0, slots is not None, slots is not None]
 
 
-@pytest.mark.parametrize(("name", "slots"), [*((name, 22) for name in NAMES), ("qwen4exp", None), ("qwen4exp", 0)])
+@pytest.mark.parametrize(
+    ("name", "slots"), [*((name, 22) for name in NAMES if name not in TIED), ("qwen4exp", None), ("qwen4exp", 0)]
+)
 def test_long_steps_on_tensor_cores(gpu, name, slots):
     """In fp16, a near tie between experts or blocks may go the other way for a few tokens."""
     errors = np.abs(on_gpu(name, WIDE, expert_cache=slots, pcie_frac=0.7, kv="fp16")[0] - on_cpu(name)).max(1)
     assert np.median(errors) < 0.01 and errors.max() < 0.5 * on_cpu(name).std()
+
+
+@pytest.mark.parametrize("name", TIED)
+def test_long_steps_that_use_every_expert(gpu, tmp_path, name):
+    copy = Copy(tiny_file(name))
+    copy.set("expert_used_count", 16)
+    path = copy.write(tmp_path / "m.gguf")
+    with running(path) as runner:
+        expected = np.concatenate(logits(runner, SEQUENCES, [24]))
+    with running(path, prefill=64, device="cuda", expert_cache=22, pcie_frac=0.7, kv="fp16") as runner:
+        np.testing.assert_allclose(np.concatenate(logits(runner, SEQUENCES, WIDE)), expected, atol=0.02)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "glm4moe", "deepseek2"])

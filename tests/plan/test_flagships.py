@@ -19,7 +19,9 @@ def plan(tmp_path, capsys):
         path = tmp_path / "m.gguf"
         if not path.exists():
             subprocess.run([sys.executable, MAKE, family, path, "--header-only"], check=True)
-        assert not main(["plan", "-m", str(path), "--json", "--vram-budget-gib", str(vram), *options])
+        assert not main(
+            ["plan", "-m", str(path), "--json", "--device", "cuda", "--vram-budget-gib", str(vram), *options]
+        )
         return json.loads(capsys.readouterr().out)
 
     return plan

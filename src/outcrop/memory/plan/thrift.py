@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from outcrop.config import Config
-from outcrop.memory.plan.arrange import arrange
+from outcrop.memory.plan.arrange import arrange, wanted_chunk
 from outcrop.memory.plan.needs import Hardware, Needs
 from outcrop.memory.plan.vram import CODE_BYTES, vram_budget
 
+MIN_FAIR_CHUNK = 128
 MIN_GAIN = 1.1  # Nothing is given up unless the expert cache grows by this factor.
 
 
@@ -48,11 +49,11 @@ def economize(needs: Needs, hardware: Hardware, config: Config) -> Config:
 
 
 def exceeds_vram(needs: Needs, hardware: Hardware, config: Config) -> bool:
-    """Whether the model is over the budget before any expert."""
+    """Whether the model is over the budget before any expert, or leaves no room to read prompts at a fair speed."""
     if not hardware.device.has_vram:
         return False
     plan = arrange(needs, hardware, config)
-    return plan.vram > plan.vram_budget
+    return plan.vram > plan.vram_budget or plan.chunk < min(wanted_chunk(needs, hardware, config), MIN_FAIR_CHUNK)
 
 
 def _room(needs: Needs, hardware: Hardware, config: Config) -> int:
