@@ -21,7 +21,7 @@ def test_given_beats_environment_beats_default(monkeypatch):
     config = Config.load(threads="auto")
     assert (config.threads, config.parallel, config.kv) == (None, 2, "fp16")
     assert Serving.load().allow_host == ("a", "b")
-    assert Config().parallel == 4
+    assert Config().parallel is None
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_given_beats_environment_beats_default(monkeypatch):
         ("threads", 0),
         ("threads", 2.5),
         ("threads", True),
-        ("parallel", None),
+        ("vram_reserve_mib", None),
         ("max_context", -1),
         ("pcie_frac", 1.5),
         ("vram_budget_gib", "nan"),

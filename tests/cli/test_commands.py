@@ -67,7 +67,9 @@ def test_flags_become_options(monkeypatch):
     monkeypatch.setenv("OUTCROP_MODEL", "m.gguf")
     line = "serve -c 36864 -np 4 -t 8 --vram-budget-gib 16 --spec 0 --port 9 --deterministic --expert-cache auto"
     args = arguments.parse([*line.split(), "--allow-host", "a,b", "--allow-host", "c"])
-    expected = Config(max_context=36864, threads=8, vram_budget_gib=16, spec=0, kv="f32", deterministic=True)
+    expected = Config(
+        max_context=36864, parallel=4, threads=8, vram_budget_gib=16, spec=0, kv="f32", deterministic=True
+    )
     assert (args.model, flags.options(Config, args)) == ("m.gguf", expected)
     assert flags.options(Serving, args) == Serving(port=9, allow_host=("a", "b", "c"))
 

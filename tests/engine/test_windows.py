@@ -20,7 +20,6 @@ from outcrop.engine.request import Failed, Finished, Progress, Token
 from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.needs import GIB
-from outcrop.models.text import llama
 
 MODEL, LAYERS, LONG = "qwen4exp-small", 4, TOKENS[:90]
 
@@ -104,20 +103,10 @@ def test_a_window_that_gives_way_is_read_again(caplog):
     assert "context is full" in caplog.text and progress(second) == [22, 45, 67, 90]
 
 
-def test_a_window_finds_each_layers_experts_among_dense_layers(monkeypatch, tmp_path):
-    """No architecture mixes the two kinds yet, so Mixtral's first and third layers are made dense here."""
-    copy, moe = Copy(tiny_file("mixtral")), llama.Moe
-    for prefix in (dense := ("blk.0.", "blk.2.")):
-        del copy.tensors[f"{prefix}ffn_gate_inp.weight"]
-        for name in ("gate", "up", "down"):
-            copy.tensors[f"{prefix}ffn_{name}.weight"] = copy.tensors.pop(f"{prefix}ffn_{name}_exps.weight")[0]
-
-    def network(layout, prefix, width, spec):
-        return llama.FeedForward(layout, prefix, width, 64) if prefix in dense else moe(layout, prefix, width, spec)
-
-    monkeypatch.setattr(llama, "Moe", network)
+def test_a_window_finds_each_layers_experts_behind_a_dense_layer():
+    path = tiny_file("glm4moe")
     options = {"prefill": 4, "prefill_window": 48, "deterministic": True, "parallel": 1}
-    with running(path := copy.write(tmp_path / "m.gguf"), **options) as runner:
+    with running(path, **options) as runner:
         talk = Talk(runner, TOKENS)
         expected = [talk.step(4) for _ in range(10)][-1]
         budget = 0.7 * runner.plan.ram_experts / GIB

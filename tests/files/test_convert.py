@@ -57,6 +57,14 @@ def assert_same(found, expected):
             assert np.array_equal(tensor.data, wanted.data), name
 
 
+def split_fused_experts(tensors):
+    for name in [name for name in tensors if "ffn_gate_up_exps" in name]:
+        fused = tensors.pop(name)
+        for half, data in zip(("gate", "up"), np.split(fused.data, 2, axis=1), strict=True):
+            tensor = SimpleNamespace(shape=fused.shape // [1, 2, 1], tensor_type=fused.tensor_type, data=data)
+            tensors[name.replace("gate_up", half)] = tensor
+
+
 def edit(path, **fields):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
 
@@ -81,7 +89,11 @@ def test_equals_llama_cpp(checkpoint, monkeypatch, name, quant, dtype):
     folder = checkpoint(name)
     rewrite(folder, lambda found: {k: v.to(dtype) if v.is_floating_point() else v for k, v in found.items()})
     edit(folder / "generation_config.json", do_sample=True, temperature=0.7, top_k=20, top_p=0.95)
-    assert_same(ours(folder, quant), theirs(folder, quant))
+    expected = theirs(folder, quant)
+    if name.startswith("gemma"):  # Its tokenizer goes by merges, and these are one placeholder throughout.
+        assert set(expected[0].pop("tokenizer.ggml.scores")) == {-1000}
+        split_fused_experts(expected[1])
+    assert_same(ours(folder, quant), expected)
 
 
 @pytest.mark.parametrize("name", mtp.NAMES)

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.emulator import Emulator
 
 from outcrop.kernels import structs
 from outcrop.kernels.args import record
@@ -43,6 +44,8 @@ class Bench:
     def ops(self, rows, bucket=None, deterministic=False, **capabilities):
         """Given other capabilities, it chooses the kernels and grids as it would for such a device."""
         capabilities = replace(self.device.capabilities, prefers_int8=self.in_int8, **capabilities)
+        if isinstance(self.device, Emulator):
+            self.device.shared_limit = capabilities.shared_bytes
         backend = replace(self.device.backend, capabilities=capabilities)
         bucket = bucket or 1 << (rows - 1).bit_length()
         emitter = backend.emitter(bucket, self.buffers, self.constants, deterministic)

@@ -103,17 +103,18 @@ def test_dense_attention_over_split_keys_and_stale_pages(bench, new, group, dim,
 
 
 @pytest.mark.parametrize("deterministic", [False, True], ids=["split", "whole"])
-@pytest.mark.parametrize("count", [2, 33], ids=["short", "long"])
+@pytest.mark.parametrize(("count", "shared_kib"), [(2, 99), (33, 99), (33, 64)], ids=["short", "long", "Turing"])
 @pytest.mark.parametrize(
     ("dim", "rank", "kv"), [(512, 0, "F16"), (576, 512, "F16"), (576, 512, "Q8_0"), (64, 0, "F16")]
 )
-def test_wide_and_latent_heads_with_sinks(bench, dim, rank, kv, count, deterministic):
+def test_wide_and_latent_heads_with_sinks(bench, dim, rank, kv, count, shared_kib, deterministic):
     conversations = Conversations(bench, [70], dim, kv, key_size=0.25, rank=rank)
     runs = [(0, 70 - count, count)]
     queries = random_queries(count, 2, dim)
     queries[..., : dim // 2] *= 4  # The two warps of a wide head then scale their halves differently.
     sinks = np.array([-1.0, 2.0, 4.0, 6.0])
-    found = conversations.attend(runs, queries, sinks=sinks, deterministic=deterministic, processors=3)
+    card = {"processors": 3, "shared_bytes": shared_kib << 10}
+    found = conversations.attend(runs, queries, sinks=sinks, deterministic=deterministic, **card)
     np.testing.assert_allclose(found, conversations.expected(runs, queries, sinks), atol=3e-3)
 
 

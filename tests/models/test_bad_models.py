@@ -127,9 +127,10 @@ def mutations(copy):
 def test_any_metadata_works_or_is_refused(tmp_path, name, little_memory):
     copy = Copy(tiny_file(name))
     outcomes = set()
-    copy.set("rope.scaling.type", "yarn")
-    copy.set("rope.scaling.factor", 2.0)
-    copy.set("rope.scaling.original_context_length", 1024)
+    if name != "deepseek2":  # It refuses YaRN.
+        copy.set("rope.scaling.type", "yarn")
+        copy.set("rope.scaling.factor", 2.0)
+        copy.set("rope.scaling.original_context_length", 1024)
     sound = copy.metadata
     for key, value in random.Random(name).sample(list(mutations(copy)), 200 if name.endswith("odd") else 30):
         print(key, repr(value)[:80])

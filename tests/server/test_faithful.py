@@ -123,7 +123,8 @@ def test_fault_53_reasoning_in_tags_gives_the_same_prompt(client, load, api):
 
 
 def test_props_are_truthful_about_an_unknown_template(client, load, caplog):
-    load("GLM-4.6").script = text = b"<tool_call>write\n<arg_key>text</arg_key>\n<arg_value>a</arg_value>\n</tool_call>"
+    text = b'<minimax:tool_call>\n<invoke name="write">\n</invoke>\n</minimax:tool_call>'
+    load("MiniMax-M2").script = b"</think>" + text
     assert "does not know how this model's chat template writes tool calls" in caplog.text
     assert client.get("/props").json()["chat_template_caps"]["supports_tool_calls"] is False
     assert client.ask("chat", False, HELLO, TOOLS).text == text.decode()

@@ -336,7 +336,7 @@ def _save_gemma_tokenizer(folder):
     tokenizer.decoder = tokenizers.decoders.Sequence(
         [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
     )
-    _finish_tokenizer(tokenizer, folder)
+    _finish_tokenizer(tokenizer, folder, extra_special_tokens=["<|im_start|>"])
 
 
 def _save_tokenizer(folder):
@@ -354,7 +354,7 @@ def _save_tokenizer(folder):
     _finish_tokenizer(tokenizer, folder)
 
 
-def _finish_tokenizer(tokenizer, folder):
+def _finish_tokenizer(tokenizer, folder, **more_settings):
     tokenizer.add_special_tokens(list(ADDED[:3]))
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ADDED[3:]])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -365,4 +365,4 @@ def _finish_tokenizer(tokenizer, folder):
         "pad_token": "<|endoftext|>",
         "chat_template": TEMPLATE,
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | more_settings, indent=2))

@@ -43,6 +43,7 @@ def tokenizer_keys(folder: Path, config: Fields, conversion: Conversion) -> Keys
         keys: Keys = {"tokens": tokens, "token_type": np.array(kinds, np.int32)}
         keys |= _algorithm_keys(path, tokenizer, tokens, conversion)
         keys |= _special_token_keys(tokenizer, options, config, tokens)
+        keys["add_bos_token"] = keys["add_bos_token"] or conversion.needs_bos
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
 

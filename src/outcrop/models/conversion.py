@@ -109,6 +109,8 @@ class Conversion:
     """By `rope_type`, for the kinds of scaling that GGUF stores as a tensor."""
     tokenizer_model: str | None = None
     """GGUF's name for its tokenizer, if that is a kind of its own: one that lists merges of plain characters."""
+    needs_bos: bool = False
+    """Whether every text must start with BOS, even if the tokenizer leaves that to the chat template."""
     split_names: Mapping[str, str] = field(default_factory=dict)
     """Its own names for the patterns that split text."""
     text_tokens: tuple[str, ...] = ()

@@ -77,6 +77,7 @@ class Emulator(Device):
         self.vram = vram
         self.first_free = vram
         self.pinnable = pinnable
+        self.shared_limit = self.capabilities.shared_bytes  # A test of another card's launches may raise it.
         self.allocated = 0
         self.sent = 0
         self._host = Pool(1)
@@ -117,7 +118,7 @@ class Emulator(Device):
         launches = self._started
         self._started = []
         for launch in launches:
-            assert launch.shared <= self.capabilities.shared_bytes and launch.threads % 32 == 0 and all(launch.grid)
+            assert launch.shared <= self.shared_limit and launch.threads % 32 == 0 and all(launch.grid)
             run, entry = _entries[compiler.EntryPoint.of(launch).symbol]
             with _running:
                 run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)

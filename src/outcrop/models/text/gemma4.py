@@ -150,7 +150,8 @@ def _keys(config: Fields, has_mtp: bool) -> Keys:
     sliding_sizes = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
     return keys | {
         **dict.fromkeys(sliding_sizes, int(config["sliding_head_dim"])),
-        "attention.head_count_kv": np.array(kv_heads, np.int32),
+        "attention.head_count_kv": np.array(kv_heads, np.int32) if len(set(kv_heads)) > 1 else int(kv_heads[0]),
+        "attention.shared_kv_layers": 0,
         "rope.dimension_count": config["head_dim"],
         "rope.freq_base_swa": float(config["sliding_theta"]),
         "embedding_length_per_layer_input": 0,
@@ -167,6 +168,7 @@ def _proportional_divisors(config: Fields) -> Weight:
 
 
 REQUIRED = {"hidden_activation": "gelu_pytorch_tanh", "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+TOOL_TOKENS = "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'
 CONVERSION = Conversion(
     model_types={"gemma4": REQUIRED | {"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 256}},
     required=REQUIRED,
@@ -186,7 +188,8 @@ CONVERSION = Conversion(
     },
     rope_tensors={"proportional": _proportional_divisors},
     tokenizer_model="gemma4",
-    text_tokens=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    needs_bos=True,
+    text_tokens=("<|channel>", "<channel|>", *TOOL_TOKENS),
 )
 
 ARCHITECTURE = Architecture("gemma4", build, CONVERSION, turn_ends=("<turn|>", "<|tool_response>", "<eos>"))

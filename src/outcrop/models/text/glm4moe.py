@@ -111,6 +111,8 @@ LAYER_KINDS = {
 def expert_keys(config: Fields, has_mtp: bool) -> Keys:
     return sizes(config, {"expert_shared_count": "n_shared_experts"}) | {
         "leading_dense_block_count": int(config["first_k_dense_replace"]),
+        "expert_group_count": 1,
+        "expert_group_used_count": 1,
         "expert_gating_func": SIGMOID,
         "expert_weights_norm": True,
         "expert_weights_scale": float(config["routed_scaling_factor"]),

@@ -10,6 +10,7 @@ const MIN_SHOWN_SHARE = 1 / 2000;
 const MODEL_PARTS = {
   dense_bytes: "Dense weights",
   kv_bytes: "KV",
+  sliding_kv_bytes: "Sliding KV",
   recurrent_bytes: "State",
   draft_bytes: "Draft head",
   buffers_bytes: "Buffers",
