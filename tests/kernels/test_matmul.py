@@ -154,7 +154,9 @@ def test_a_whole_hyper_connection(bench, tokens, pending, writes):
 @in_every_precision
 def test_experts_with_any_number_of_rows(bench, monkeypatch, name, tokens, bucket):
     """Every token takes expert 0 and one of three others."""
-    rng, quant, ops = np.random.default_rng(6), QUANTS[name], bench.ops(tokens, bucket, shared_bytes=99 << 10)
+    rng, quant = np.random.default_rng(6), QUANTS[name]
+    # Hopper keeps its own size. In less, a block of floats would be too small for its groups of four warps.
+    ops = bench.ops(tokens, bucket, shared_bytes=max(bench.device.capabilities.shared_bytes, 99 << 10))
     monkeypatch.setattr(bench.device, "backend", replace(bench.device.backend, capabilities=ops.emitter.capabilities))
     raws, values = zip(*(random_matrix(quant, 40, 512, rng) for _ in range(4)), strict=True)
     x = exact_inputs(bench, tokens, 512, rng)
