@@ -15,7 +15,7 @@ from outcrop.config import Config
 from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Request, Timings, Token
 from outcrop.files.gguf import ModelFile
-from outcrop.models.bundle import attach_mtp_head
+from outcrop.models.companions import attach_companions
 from outcrop.runner.runner import Runner
 from outcrop.sampling import Sampling
 
@@ -40,7 +40,7 @@ def parse(options):
 def engine(model, make_runner=Runner, **options):
     file = ModelFile(Path(model))
     config = Config(**options)
-    attach_mtp_head(file, config)
+    attach_companions(file, config)
     return closing(EngineLoop.open(file, config, make_runner=make_runner))
 
 

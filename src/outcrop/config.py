@@ -7,7 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic.dataclasses import dataclass
 
+from outcrop.errors import OutcropError
 from outcrop.validation import AUTO, MAX_NUMBER, Form, Options, number
+
+MAX_ADAPTERS = 32
+MAX_LORA_SCALE = 1000
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,33 @@ def _refuse_blank(text: str | None) -> str | None:
     return text
 
 
+def _paths_as_text(entries: object) -> object:
+    """Text may list several paths with commas between them. A `Path` is one, whatever is in its name."""
+    listed = entries if isinstance(entries, list | tuple) else [entries]
+    paths: list[object] = []
+    for entry in listed:
+        paths += _listed_paths(entry) if isinstance(entry, str) else [_path_as_text(entry)]
+    return paths
+
+
+def _listed_paths(text: str) -> tuple[str, ...]:
+    is_one_file = os.path.exists(text) or os.path.exists(text.rpartition(":")[0])  # noqa: PTH110
+    return (text,) if is_one_file else _flatten((text,))
+
+
+def _path_and_scale(entry: str) -> tuple[str, float]:
+    path, _, scale = entry.rpartition(":")
+    if not path or not abs(float(scale)) <= MAX_LORA_SCALE:
+        raise ValueError("it has no path, or no usable scale")
+    return path, float(scale)
+
+
+def _check_scales(entries: tuple[str, ...]) -> tuple[str, ...]:
+    for entry in entries:
+        _path_and_scale(entry)
+    return entries
+
+
 Switch = Annotated[bool, Form("", "true or false")]
 File = Annotated[str | None, BeforeValidator(_path_as_text), Form("FILE", "a path")]
 Folder = Annotated[str | None, BeforeValidator(_path_as_text), Form("DIR", "a path")]
@@ -73,6 +104,13 @@ Names = Annotated[
     BeforeValidator(_as_list),
     AfterValidator(_flatten),
     Form("NAME", "names separated by commas", repeatable=True),
+]
+Files = Annotated[tuple[str, ...], BeforeValidator(_paths_as_text), Form("FILE", "paths", repeatable=True)]
+ScaledFiles = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_paths_as_text),
+    AfterValidator(_check_scales),
+    Form("FILE:SCALE", f"a path and a scale of up to {MAX_LORA_SCALE:,}, like a.gguf:0.5", repeatable=True),
 ]
 
 # An unset shell variable becomes empty text. For these options, taking that as "none" would open the server to all.
@@ -149,6 +187,18 @@ class Config(Options):
     mtp: Annotated[
         File, Field(description="a draft head's file or owner/repo, if the model has none in or beside it")
     ] = None
+    mmproj: Annotated[
+        File, Field(description="a vision tower's file or owner/repo, if the model has none beside it")
+    ] = None
+    no_mmproj: Annotated[Switch, Field(description="read no images, and fetch no vision tower")] = False
+    image_max_tokens: Annotated[
+        int | None, number("most tokens for one image; auto depends on the model", ge=1, le=8192), AUTO
+    ] = None
+    lora: Annotated[Files, Field(description="LoRA adapters, which get a scale of 1")] = ()
+    lora_scaled: Annotated[ScaledFiles, Field(description="LoRA adapters with scales of their own")] = ()
+    lora_init_without_apply: Annotated[
+        Switch, Field(description="give every adapter a scale of 0, unless a request says")
+    ] = False
     prompt_cache: Annotated[int, number("checkpoints kept per conversation; 0 turns reuse off", ge=0, le=1024)] = 8
     prompt_cache_root: Annotated[
         int, number("tokens from which a system prompt and tools get a checkpoint of their own", ge=1)
@@ -173,8 +223,20 @@ class Config(Options):
     trace: Annotated[File, Field(description="write a timeline that Perfetto opens")] = None
     quiet: Annotated[Switch, Field(description="do not show the memory plan, nor a line for each request")] = False
 
+    @property
+    def wants_own_tower(self) -> bool:
+        """Whether a vision tower that comes with the model is to be fetched or converted."""
+        return not self.no_mmproj and self.mmproj is None
+
+    @property
+    def adapters(self) -> list[tuple[str, float]]:
+        """Each one's path and scale, in the order of their ids."""
+        return [(path, 1.0) for path in self.lora] + [_path_and_scale(entry) for entry in self.lora_scaled]
+
     def __post_init__(self) -> None:
         """Spells out `reasoning`, which is short for a value of one of two other options."""
+        if len(self.adapters) > MAX_ADAPTERS:
+            raise OutcropError(f"At most {MAX_ADAPTERS} LoRA adapters can be loaded. Merge some into the model.")
         if self.reasoning == "on":
             variables = {"enable_thinking": True} | (self.chat_template_kwargs or {})
             object.__setattr__(self, "chat_template_kwargs", variables)

@@ -12,12 +12,15 @@ from outcrop.files.gguf import ModelFile
 from outcrop.files.locate import hub_name, locate_model
 
 
-def locate(model: str | Path, progress: Progress | None = None) -> Path:
-    """A GGUF file for a file, a folder or `owner/repo[:quant]`, downloading and converting if it must."""
+def locate(model: str | Path, progress: Progress | None = None, with_tower: bool = False) -> Path:
+    """A GGUF file for a file, a folder or `owner/repo[:quant]`, downloading and converting if it must.
+
+    `with_tower` does the same for its vision tower, which then lies beside it.
+    """
     progress = progress or no_progress
     try:
-        path = locate_model(model, progress, check_config=read_config)
-        return converted(path, progress) if path.is_dir() else path
+        path = locate_model(model, progress, read_config, with_tower)
+        return converted(path, progress, with_tower) if path.is_dir() else path
     except (OSError, RuntimeError) as error:  # pathlib raises RuntimeError for a loop of links.
         raise ModelError(f"Cannot open {model}: {error}. Check the path and its permissions.") from error
 

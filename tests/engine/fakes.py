@@ -195,6 +195,7 @@ class FakeCache:
         self.slots = [FakeSlot(i, SequenceMemory([2 * i, 2 * i + 1])) for i in range(slots)]
         self.free_pages = list(range(pages))
         self.states = self
+        self.embeddings = None
         self.calls = Counter()
         self._spares = list(range(2 * slots, 2 * slots + SPARE_STATES))
         self._device = device

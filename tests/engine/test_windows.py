@@ -9,7 +9,6 @@ from contextlib import closing
 import pytest
 from support.apis import eventually
 from support.converted import TOKENS, tiny_file
-from support.edited import Copy
 from support.steps import Talk, running
 from test_loop import Answer, greedy, serving
 

@@ -58,6 +58,7 @@ class Bench:
             sequences=self.put(rows[first_rows]),
             pages=None if pages is None else self.put(pages),
             page_stride=0 if pages is None else pages.shape[1],
+            grids=None,
         )
         return replace(ops, batch=batch, sequences=len(first_rows))
 

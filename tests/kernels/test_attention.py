@@ -62,7 +62,7 @@ class Conversations:
         first_rows = []
         for sequence, first, count in runs:
             first_rows.append(len(rows))
-            rows += [(first + i, sequence, first_rows[-1], count, 0, 0, 0) for i in range(count)]
+            rows += [(first + i, sequence, first_rows[-1], count, 0, 0, 0, 0, 0) for i in range(count)]
         ops = self.bench.ops(len(rows), **options)
         ops = self.bench.with_batch(ops, np.array(rows, structs.Row.dtype), first_rows, self.pages)
         spec = AttentionSpec(queries.shape[1], KV_HEADS, self.dim, scale=1.0, eps=1e-6, latent_rank=self.rank)
@@ -130,7 +130,7 @@ def test_a_sliding_window_through_steps_of_any_size(bench, steps):
         start = len(found)
         state_in = number % 2 if number else -1
         rows = np.array(
-            [(start + i, 0, 0, count, state_in, 1 - number % 2, 0) for i in range(count)], structs.Row.dtype
+            [(start + i, 0, 0, count, state_in, 1 - number % 2, 0, 0, 0) for i in range(count)], structs.Row.dtype
         )
         ops = bench.with_batch(bench.ops(count, processors=3), rows, [0])
         inputs = AttentionInput(spec, bench.rows(qkv[start : start + count]), None, KvCache(ring, QUANTS["F16"]))

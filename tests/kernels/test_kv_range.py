@@ -15,7 +15,7 @@ VALUE = 2 * DIM + 7
 
 def attend_to_own_token(bench, kv, col, size):
     """Two sequences of one token each, so that each output is that token's values. The first has the large number."""
-    rows = np.array([(0, i, i, 1, -1, 0, 0) for i in range(2)], structs.Row.dtype)
+    rows = np.array([(0, i, i, 1, -1, 0, 0, 0, 0) for i in range(2)], structs.Row.dtype)
     ops = bench.with_batch(bench.ops(2), rows, [0, 1], np.int32([[0], [1]]))
     qkv = np.ones((2, 3 * DIM))
     qkv[0, col] = size

@@ -34,7 +34,8 @@ def ops_for(bench, step, marks=None, slot_floats=0):
     rows, firsts = [], []
     for sequence, (known, new) in enumerate(step):
         firsts.append(len(rows))
-        rows += [(known + i, sequence, firsts[-1], new, sequence if known else -1, 2 + sequence, 0) for i in range(new)]
+        states = sequence if known else -1, 2 + sequence
+        rows += [(known + i, sequence, firsts[-1], new, *states, 0, 0, 0) for i in range(new)]
     ops, rows = bench.ops(len(rows)), np.array(rows, structs.Row.dtype)
     for row, mark in (marks or {}).items():
         rows["mark"][row] = (mark - rows["state_out"][row]) * slot_floats

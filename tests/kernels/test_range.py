@@ -135,7 +135,7 @@ def test_the_delta_rule_over_a_long_step(bench, where, size):
     tokens, dim, marked = 37, 128, 30
     rng, ops = np.random.default_rng(6), bench.ops(tokens)
     rows = np.array(
-        [(9 + i, 0, 0, tokens, 0, 1, 2 * dim * dim * (i == marked)) for i in range(tokens)], structs.Row.dtype
+        [(9 + i, 0, 0, tokens, 0, 1, 2 * dim * dim * (i == marked), 0, 0) for i in range(tokens)], structs.Row.dtype
     )
     ops = bench.with_batch(ops, rows, [0])
     qkv, states = rng.standard_normal((tokens, 4, dim)) / dim**0.5, rng.standard_normal((3, 2, dim, dim))

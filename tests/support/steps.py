@@ -9,6 +9,7 @@ from outcrop.config import Config
 from outcrop.engine.loop import EngineLoop
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.pools import Pools
+from outcrop.models.companions import attach_companions
 from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
 from outcrop.runner.work import BatchItem, SampleSpec, Step, WindowTurn
@@ -35,15 +36,14 @@ open_rigged = partial(EngineLoop.open, make_runner=Rig)
 @contextmanager
 def running(path, prefill=128, runner_class=Rig, **options):
     options = {"device": "cpu", "threads": 2, "kv": "f32", "max_context": 512, "parallel": 2} | options
-    with (
-        ModelFile(path) as file,
-        closing(load(file, Config(prefill=prefill, **options), step_samples=prefill)) as loaded,
-        closing(runner_class(loaded)) as runner,
-    ):
-        yield runner
+    config = Config(prefill=prefill, **options)
+    with ModelFile(path) as file:
+        attach_companions(file, config)
+        with closing(load(file, config, step_samples=prefill)) as loaded, closing(runner_class(loaded)) as runner:
+            yield runner
 
 
-def logits(runner, sequences, steps):
+def logits(runner, sequences, steps, **item_fields):
     """`steps` is repeated until all is read. Each is a number of tokens for every sequence, or one per sequence."""
     pools = Pools(runner.layout.capacity.pages, runner.layout.capacity.running_states)
     np.random.default_rng(0).shuffle(pools.free_pages)
@@ -55,7 +55,7 @@ def logits(runner, sequences, steps):
             for i, wanted in enumerate(np.broadcast_to(step, len(sequences)).tolist()):
                 count = min(wanted, len(sequences[i]) - memories[i].length)
                 if count:
-                    items[i] = BatchItem(sequences[i], memories[i], count, [SampleSpec()] * count)
+                    items[i] = BatchItem(sequences[i], memories[i], count, [SampleSpec()] * count, **item_fields)
             if not items:
                 continue
             sampled = enumerate(runner.run(Step(list(items.values()))).tokens)
@@ -70,14 +70,15 @@ def logits(runner, sequences, steps):
 class Talk:
     """One sequence, read a part at a time. Each call returns the logits after its last token."""
 
-    def __init__(self, runner, tokens, pools=None):
+    def __init__(self, runner, tokens, pools=None, **item_fields):
+        self.item_fields = item_fields
         self.runner = runner
         self.tokens = tokens
         self.pools = pools or Pools(runner.layout.capacity.pages, runner.layout.capacity.running_states)
         self.memory = self.pools.open(len(tokens))
 
     def item(self, count):
-        return BatchItem(self.tokens, self.memory, count, [SampleSpec()])
+        return BatchItem(self.tokens, self.memory, count, [SampleSpec()], **self.item_fields)
 
     def step(self, count, may_refill=False):
         self.runner.run(Step([self.item(count)], may_refill))

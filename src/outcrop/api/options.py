@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from outcrop.api.adapters import LoraScales
 from outcrop.errors import RequestError
 from outcrop.sampling import Sampling
 
@@ -42,6 +43,7 @@ class AnswerOptions(Sampling):
     stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False
     cache_prompt: bool = True
+    lora: LoraScales | None = None
 
     def sampling(self, end_tokens: frozenset[int]) -> Sampling:
         values = {name: getattr(self, name) for name in Sampling.model_fields}

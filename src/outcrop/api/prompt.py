@@ -6,6 +6,7 @@ from operator import index
 
 from outcrop.chat.answer.format import AnswerFormat
 from outcrop.errors import RequestError
+from outcrop.runner.images import ImageSpan
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Prompt:
     from_text: bool = False
     answer_format: AnswerFormat = field(default_factory=AnswerFormat)
     extra_end_tokens: frozenset[int] = frozenset()  # These end the answer, besides the model's usual end tokens.
+    images: Sequence[ImageSpan] = ()
 
     @property
     def enforced_by(self) -> str | None:

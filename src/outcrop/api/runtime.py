@@ -3,18 +3,22 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from outcrop.api.adapters import AdapterControl
 from outcrop.api.generation import Generation
+from outcrop.api.images import ImagePlacer
 from outcrop.api.options import ServerOptions, answer_options, file_sampling
 from outcrop.api.prompt import Prompt, checked_id, checked_parts
 from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
 from outcrop.api.supervisor import OpenLoop, Supervisor
+from outcrop.cache.identity import media_ids
 from outcrop.chat import infill
 from outcrop.chat.answer.constraint import constrain
 from outcrop.chat.answer.format import AnswerFormat
@@ -25,11 +29,13 @@ from outcrop.chat.realign import Realigner
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.turns import Turns
 from outcrop.config import Config
-from outcrop.engine.request import Request
+from outcrop.engine.request import Adaptation, Request
 from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
-from outcrop.models.bundle import attach_mtp_head
+from outcrop.models.companions import attach_companions
 from outcrop.opening import locate
+from outcrop.runner.images import ImageSpan
+from outcrop.runner.work import ImageLimits
 
 if TYPE_CHECKING:
     from outcrop.chat.answer.grammar import Grammars
@@ -68,9 +74,9 @@ class Runtime:
             raise ModelError(f"The model must be a path or owner/repo[:quant], not {type(model).__name__}.")
         source = read_template(config.chat_template_file) if config.chat_template_file else None
         with ExitStack() as opened:
-            self.file = file = ModelFile(locate(os.fspath(model), progress))
+            self.file = file = ModelFile(locate(os.fspath(model), progress, config.wants_own_tower))
             opened.callback(file.close)
-            attach_mtp_head(file, config, progress)
+            attach_companions(file, config, progress)
             with _naming(file.path):
                 self.tokenizer = Tokenizer(file.metadata)
             self.supervisor = Supervisor(file, config, progress, idle_unload, open_loop)
@@ -85,6 +91,9 @@ class Runtime:
             self.config = config
             self.sampling = file_sampling(file.metadata)  # These are the defaults for every answer.
             self.slots = SlotControl(self.supervisor)
+            self.adapters = AdapterControl(file, config)
+            tower = self.loop.loaded.tower
+            self._images = ImagePlacer(tower, self.tokenizer, self._image_limits.placeholder) if tower else None
             self._turns = Turns(self.template, self.tokenizer)
             self._realigner = Realigner(self.tokenizer, self._turns)
             self._opened: ExitStack | None = opened.pop_all()
@@ -93,6 +102,16 @@ class Runtime:
     def loop(self) -> "EngineLoop":
         """The current one. While the model is unloaded it is closed."""
         return self.supervisor.loop
+
+    @property
+    def sees_images(self) -> bool:
+        return self._images is not None
+
+    @property
+    def _image_limits(self) -> ImageLimits:
+        limits = self.loop.loaded.limits.images
+        assert limits
+        return limits
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -132,20 +151,26 @@ class Runtime:
                 f"{self.name} has no chat template, so it can only continue text. Use an instruct model, or give "
                 "--chat-template-file."
             )
-        return self.prompter.render(conversation)
+        return self.prompter.render(conversation, self.sees_images)
+
+    def _encode_rendered(self, rendered: RenderedPrompt, limit: int) -> tuple[list[int], list[ImageSpan]]:
+        if self._images and rendered.images:
+            return self._images.encode(rendered, limit, self._image_limits.tokens)
+        return rendered.encode(self.tokenizer, limit).tolist(), []
 
     def render(self, conversation: Conversation) -> str:
         """The text of the prompt for the assistant's next turn."""
         rendered, _ = self._render(conversation)
-        return rendered.text
+        return rendered.shown
 
     def count(self, conversation: Conversation) -> int:
         """The number of tokens in that prompt. Far beyond the context it is an estimate."""
         rendered, _ = self._render(conversation)
         try:
-            return len(rendered.encode(self.tokenizer, max(self.status().context, MAX_COUNTED)))
+            tokens, _ = self._encode_rendered(rendered, max(self.status().context, MAX_COUNTED))
         except ContextOverflowError as error:
             return error.prompt_tokens
+        return len(tokens)
 
     def tokenize(
         self, content: str | Sequence[int | str], *, add_special: bool = True, parse_special: bool = True
@@ -198,8 +223,8 @@ class Runtime:
         """A prompt for the assistant's next turn, whose reasoning and tool calls will be parsed."""
         rendered, answer_format = self._render(conversation)
         with self._within_context() as limit:
-            tokens = rendered.encode(self.tokenizer, limit).tolist()
-        return Prompt(tokens, from_text=True, answer_format=answer_format)
+            tokens, images = self._encode_rendered(rendered, limit)
+        return Prompt(tokens, from_text=True, answer_format=answer_format, images=images)
 
     def prepare_chat(self, conversation: Conversation, /, **options: object) -> Generation:
         return self.prepare(self.encode_chat(conversation), **options)
@@ -214,14 +239,16 @@ class Runtime:
                 f"ignore_eos bans the end token, without which {prompt.enforced_by} cannot end. Remove one."
             )
         cache_prompt = chosen.cache_prompt and not server.score_prompt
-        tokens = prompt.tokens
+        adaptation = self.adapters.adaptation(chosen.lora)
         # Under --deterministic, a text must have the same tokens whatever is cached.
         if cache_prompt and prompt.from_text and not self.config.deterministic:
-            nearest = partial(self.loop.nearest, scope=server.scope)
-            tokens = self._realigner.realign(np.array(tokens, np.int32), nearest).tolist()
+            prompt = self._realigned(prompt, server.scope, adaptation)
+        tokens = prompt.tokens
         context = self.status().context
         if len(tokens) >= context:  # The engine checks this too, but only after a grammar has been compiled.
             raise self.loop.overflow(len(tokens))
+        if self._images:
+            self._images.decode_new(prompt.images, server.scope, partial(self._is_stored, server.scope))
         root, turns = self._turns.find(tokens) if cache_prompt else (0, [])
         end_tokens = self.tokenizer.end_tokens | prompt.extra_end_tokens
         request = Request(
@@ -237,5 +264,20 @@ class Runtime:
             turns=turns,
             guide=constrain(prompt.answer_format, lambda: self._grammars, self.tokenizer),
             score_prompt=server.score_prompt,
+            images=prompt.images,
+            adaptation=adaptation,
         )
         return Generation(request, chosen.stop, self.tokenizer, self.supervisor.submit, prompt.answer_format)
+
+    def _realigned(self, prompt: Prompt, scope: str, adaptation: Adaptation) -> Prompt:
+        """The model's earlier answers get the tokens that it wrote them with."""
+        nearest = partial(self.loop.nearest, scope=scope, adapters=adaptation.identity)
+        realign = partial(self._realigner.realign, nearest=nearest)
+        if not self._images or not prompt.images:
+            return replace(prompt, tokens=realign(np.array(prompt.tokens, np.int32)).tolist())
+        tokens, images = self._images.respell(prompt.tokens, prompt.images, realign)
+        return replace(prompt, tokens=tokens, images=images)
+
+    def _is_stored(self, scope: str, span: ImageSpan) -> bool:
+        store = self.loop.cache.embeddings
+        return store is not None and store.has(media_ids(span.digest, span.tokens), scope)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from outcrop.cache.disk import SlotFile, open_file, write_file
+from outcrop.cache.disk import EmbeddingStore, SlotFile, open_file, write_file
 from outcrop.cache.eviction import SlotEvictor
 from outcrop.cache.fingerprint import Settings
 from outcrop.cache.identity import may_see
@@ -31,6 +31,7 @@ class SlotActions:
     losses: Losses
     settings: Callable[[], Settings]
     max_tokens: int
+    embeddings: EmbeddingStore | None
 
     def _idle(self, number: int) -> Slot:
         slot = self.slots.numbered(number)
@@ -101,8 +102,13 @@ class SlotActions:
         if erased is EMPTY or not may_see(scope, erased.namespace.scope):
             return 0
 
+        branches = [erased]
+
         def unwanted(snapshot: Snapshot) -> bool:
-            return may_see(scope, snapshot.namespace.scope) and is_branch(erased, snapshot)
+            is_unwanted = may_see(scope, snapshot.namespace.scope) and is_branch(erased, snapshot)
+            if is_unwanted:
+                branches.append(snapshot)
+            return is_unwanted
 
         self._keep_root(erased)
         for each in self.slots.all:
@@ -116,6 +122,9 @@ class SlotActions:
         if self.ram.store:
             self.ram.settle()
             self.ram.store.erase(unwanted)
+        if self.embeddings:
+            for snapshot in branches:
+                self.embeddings.erase(snapshot)
         return len(erased.tokens)
 
     def _keep_root(self, erased: Snapshot) -> None:

@@ -40,8 +40,13 @@ def position_ids(tokens: Sequence[int], media: Mapping[range, bytes]) -> Tokens:
     """
     ids = np.array(tokens, np.int32)
     for positions, digest in media.items():
-        drawn = np.frombuffer(shake_256(digest).digest(4 * len(positions)), "<i4")
-        ids[positions.start : positions.stop] = drawn | np.iinfo(np.int32).min
+        ids[positions.start : positions.stop] = media_ids(digest, len(positions))
+    return ids
+
+
+def media_ids(digest: bytes, count: int) -> Tokens:
+    drawn = np.frombuffer(shake_256(digest).digest(4 * count), "<i4")
+    ids: Tokens = drawn | np.iinfo(np.int32).min
     return ids
 
 

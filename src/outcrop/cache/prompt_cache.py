@@ -12,7 +12,7 @@ from outcrop.cache.actions import SlotActions
 from outcrop.cache.admission import Admission
 from outcrop.cache.arena import Arena
 from outcrop.cache.checkpoints import Checkpointer
-from outcrop.cache.disk import Store, location
+from outcrop.cache.disk import EmbeddingStore, Store, location
 from outcrop.cache.eviction import SlotEvictor
 from outcrop.cache.fingerprint import settings_of, shape_of
 from outcrop.cache.identity import NO_TOKENS, Namespace, Tokens, common
@@ -53,8 +53,11 @@ class PromptCache:
         losses = Losses(index)
         arena = Arena(copier.ram, self.shape)
         self._store = None
+        self.embeddings = None  # Any thread may use it.
         if config.cache_spill_mib and arena.blocks:
-            self._store = Store(location(config.cache_dir), self.shape, config.cache_spill_mib << 20, index, losses)
+            folder = location(config.cache_dir)
+            self._store = Store(folder, self.shape, config.cache_spill_mib << 20, index, losses)
+            self.embeddings = EmbeddingStore(folder, self.shape.fingerprint, config.cache_spill_mib << 20)
         self._ram = ram = RamStore(arena, index, losses, self._store, copier.wait)
         self._checkpointer = checkpointer = Checkpointer(copier, ram, config.prompt_cache)
         transfer = Transfer(copier, ram, checkpointer)
@@ -64,7 +67,7 @@ class PromptCache:
         self._admission = Admission(slots, ram, matcher, checkpointer, transfer, evictor, losses, min_root)
         settings = cache(partial(settings_of, layout, config.kv, exact_on))
         max_tokens = layout.capacity.sequence_tokens
-        self._actions = SlotActions(slots, index, ram, transfer, evictor, losses, settings, max_tokens)
+        self._actions = SlotActions(slots, index, ram, transfer, evictor, losses, settings, max_tokens, self.embeddings)
         # This counts the events after which a query that found too few pages may find enough.
         self._page_events = 0
 
@@ -201,10 +204,10 @@ class PromptCache:
     def check_slot(self, number: int) -> int:
         return self._slots.numbered(number).id
 
-    def nearest(self, tokens: Tokens, scope: str = "") -> list[Snapshot]:
+    def nearest(self, tokens: Tokens, scope: str = "", adapters: str = "") -> list[Snapshot]:
         """A few of the conversations that share the most with these tokens, and go on in different ways."""
         self._refresh()
-        namespace = Namespace(scope)
+        namespace = Namespace(scope, adapters)
         return [each.snapshot for tier in EVERYWHERE for each in self._index.neighbours(tier, tokens, namespace)]
 
     def _refresh(self) -> None:

@@ -24,8 +24,9 @@ class Conversation:
     A message has a `role` (system, developer, user, assistant or tool) and `content`: text, None, or a list of parts.
     System messages may stand anywhere. A last message of the assistant's without tool calls is continued.
 
-    - Parts are `{"type": "text", "text"}` and `{"type": "tool_reference", "tool_name"}`. Any other type (`image_url`,
-      `image`, `file`...) becomes a placeholder in results and in earlier turns. In the question it is refused.
+    - Parts are `{"type": "text", "text"}`, `{"type": "tool_reference", "tool_name"}` and, for a model that sees,
+      `{"type": "image_url", "image_url"}` with a data URL. Errors call an image by its `place`, if it has one. Any
+      other part becomes a placeholder in results and in earlier turns. In the question it is refused.
     - The assistant's may have `reasoning_content`, and `tool_calls` of `{"id", "function": {"name", "arguments"}}`,
       where the arguments are a mapping or JSON text, even cut short.
     - A tool's has the `tool_call_id` that it answers.

@@ -108,7 +108,7 @@ class Realigner:
 
         It does if the answer lies in a message that is closed, or if all the answer's text is there.
         """
-        if np.isin(rest_of_prompt, self._controls).any():
+        if np.isin(rest_of_prompt, self._controls).any() or (rest_of_prompt < 0).any():  # Images have negative ids.
             return True
         piece = self._tokenizer.piece
         said = b"".join(piece(token) for token in rest_of_answer.tolist() if token not in self._tokenizer.end_tokens)

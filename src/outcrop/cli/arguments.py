@@ -66,6 +66,8 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _model_flags(parser, "[PROMPT]")
     question = "the question, which follows any text that is piped in; - reads a terminal too"
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", default="", type=_text, help=question)
+    picture = "an image that comes before the question; repeatable"
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help=picture)
     _answer_flags(parser)
     _engine_flags(parser)
 

@@ -1,6 +1,6 @@
 """llama-server's command line in Outcrop's words, so that a script written for it starts `outcrop serve`.
 
-Flags that would change what clients get, like --lora and --ssl-key-file, are in no table here, and so stay errors.
+Flags that would change what clients get, like --ssl-key-file, are in no table here, and so stay errors.
 """
 
 import re
@@ -19,6 +19,7 @@ SPELLINGS = {
     "--prompt-cache": ("-ctxcp", "--ctx-checkpoints", "--swa-checkpoints"),
     "--cache-ram": ("-cram",),
     "--kv": ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"),
+    "--mmproj": ("-mm",),
     "--host": (),
     "--port": (),
     "--api-key": (),
@@ -38,6 +39,7 @@ OUR_FLAG = {spelling: flag for flag, spellings in SPELLINGS.items() for spelling
 
 SWITCHES = {
     "--no-cache-prompt": "--prompt-cache=0",
+    "--no-mmproj-auto": "--no-mmproj",
     "--no-ui": "--no-webui",
 }
 
@@ -50,6 +52,7 @@ VARIABLES = {
     "LLAMA_ARG_CACHE_RAM": "--cache-ram",
     "LLAMA_ARG_CACHE_TYPE_K": "--kv",
     "LLAMA_ARG_CACHE_TYPE_V": "--kv",
+    "LLAMA_ARG_MMPROJ": "--mmproj",
     "LLAMA_ARG_HOST": "--host",
     "LLAMA_ARG_PORT": "--port",
     "LLAMA_API_KEY": "--api-key",
@@ -92,7 +95,7 @@ UNNEEDED_WITH_VALUES = {
     "-md -cd -td -tbd -hfd -hfrd -ngld -devd -otd -ncmoed -ctkd -ctvd -Cd -Cbd -Crd -Crbd",
     "samplers": "--samplers --typical --typical-p --dry-* --xtc-* --mirostat* --top-nsigma --top-n-sigma",
     "logs": "--log-file --log-colors -lv --verbosity --log-verbosity",
-    "server": "-to --timeout -mm --mmproj --reasoning-format",
+    "server": "-to --timeout --image-min-tokens --reasoning-format",
 }
 UNNEEDED_SWITCHES = {
     "placement": "-cmoe --cpu-moe --mlock --mmap --no-mmap --direct-io --no-direct-io --no-host --repack -nr "
@@ -102,7 +105,7 @@ UNNEEDED_SWITCHES = {
     "drafts": "-cmoed --spec-default --no-spec-draft-backend-sampling",
     "logs": "-v --verbose --log-verbose --log-disable --log-prefix --no-log-prefix --log-timestamps "
     "--no-log-timestamps --perf --no-perf",
-    "server": "--jinja --metrics --props --slots --ui --webui --no-mmproj --mmproj-offload --no-mmproj-offload",
+    "server": "--jinja --metrics --props --slots --ui --webui --mmproj-auto --mmproj-offload --no-mmproj-offload",
 }
 # With these values of --reasoning-format, llama-server's clients find the reasoning inside the answer's text.
 REASONING_IN_CONTENT = ("none", "deepseek-legacy")

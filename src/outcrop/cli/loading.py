@@ -9,7 +9,7 @@ from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.plan import Plan
 from outcrop.memory.plan.report import as_table
-from outcrop.models.bundle import attach_mtp_head
+from outcrop.models.companions import attach_companions
 from outcrop.opening import outline
 
 
@@ -32,7 +32,7 @@ def make_plan(file: ModelFile, config: Config) -> Plan:
     from outcrop.runner.devices import plan_only  # This is late so that a bad file is reported without delay.
 
     with bars(in_bytes=True) as progress:
-        attach_mtp_head(file, config, progress)
+        attach_companions(file, config, progress)
     return plan_only(file, config)
 
 

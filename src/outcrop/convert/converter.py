@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.convert.metadata import model_keys, read_config, sampling_keys
+from outcrop.convert.tower import describe_tower
 from outcrop.convert.vocabulary import tokenizer_keys
 from outcrop.convert.weights import has_mtp_head, plan_weights
 from outcrop.errors import ModelError
@@ -25,24 +27,34 @@ VERSION = 2  # Raise it when the output changes, so that stored conversions are 
 FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7}
 MAX_THREADS = 8
 SLICES_PER_THREAD = 4  # So many may wait to be written, which bounds the RAM.
-_SENSITIVE = re.compile(
-    r"gate_inp|conv1d|\.bias$"
-)  # Routers, convolutions and biases are small, and suffer from rounding.
+# Routers, convolutions, biases and a tower's embeddings are small, and suffer from rounding.
+_SENSITIVE = re.compile(r"gate_inp|conv1d|\.bias$|^v\.\w+_embd")
+
+Describe = Callable[[Path], tuple[dict[str, Any], list[Weight]]]
 
 
 def convert(folder: Path, target: Path, quant: str = "Q8_0", progress: Progress = no_progress) -> None:
     """`target` appears only once it is complete."""
+    _write(folder, target, quant, progress, partial(_describe, quant=quant))
+
+
+def convert_tower(folder: Path, target: Path, quant: str = "Q8_0", progress: Progress = no_progress) -> None:
+    """Does the same for the model's vision tower."""
+    _write(folder, target, quant, progress, describe_tower)
+
+
+def _write(folder: Path, target: Path, quant: str, progress: Progress, describe: Describe) -> None:
     if quant not in FILE_TYPES:
         raise ModelError(f"Outcrop cannot convert to {quant}. Choose one of {', '.join(FILE_TYPES)}.")
     try:
-        _convert(folder, target, quant, progress)
+        _convert(folder, target, quant, progress, describe)
     except OSError as error:
         raise ModelError(f"Cannot convert {folder} to {target}: {error}. Check permissions and free space.") from error
 
 
-def _convert(folder: Path, target: Path, quant: str, progress: Progress) -> None:
+def _convert(folder: Path, target: Path, quant: str, progress: Progress, describe: Describe) -> None:
     with safetensors.parsing(folder / "config.json"):
-        metadata, weights = _describe(folder, quant)
+        metadata, weights = describe(folder)
         tensors = [(weight, _stored_type(weight, QUANTS[quant])) for weight in weights]
         header = writer.header(metadata, [(weight.name, weight.shape, stored) for weight, stored in tensors])
     total = len(header) + sum(padded(stored.nbytes(math.prod(weight.shape))) for weight, stored in tensors)

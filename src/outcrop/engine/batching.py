@@ -96,19 +96,23 @@ class PrefillBudget:
             self._rows = max(int(rows * MAX_DECODE_STALL_SECONDS / seconds), MIN_PREFILL_ROWS)
 
 
-def share_rows(sequences: list[Sequence], rows: int, spare_samples: int, chunk: int) -> dict[Sequence, int]:
+def share_rows(sequences: list[Sequence], rows: int, spare_samples: int, limits: Limits) -> dict[Sequence, int]:
     """Deals a step's rows to the sequences in their order. Those that get none are left out.
 
     Each sequence may sample once. A prompt that is being scored samples at every row, and so needs `spare_samples`.
+    An image that must be read whole may go beyond `rows`.
     """
     counts = {}
+    dealt = 0
     for sequence in sequences:
-        count = min(sequence.pending, chunk, rows)
-        if not count:
+        if dealt >= rows:
             break
+        count = min(sequence.pending, limits.chunk, rows - dealt)
         if sequence.scoring:
             count = min(count, 1 + spare_samples)
             spare_samples -= count - 1
-        counts[sequence] = count
-        rows -= count
+        count = sequence.images.whole_count(sequence.memory.length, count)
+        if dealt + count <= limits.step_rows:
+            counts[sequence] = count
+            dealt += count
     return counts

@@ -31,7 +31,7 @@ from outcrop.runner.copier import StateCopier
 from outcrop.runner.load import ReportProgress, load
 from outcrop.runner.loaded import LoadedModel
 from outcrop.runner.runner import Runner
-from outcrop.runner.work import Step, WindowTurn, Work
+from outcrop.runner.work import Encode, Step, WindowTurn, Work
 
 log = logging.getLogger("outcrop")
 request_log = logging.getLogger("outcrop.requests")
@@ -240,6 +240,9 @@ class EngineLoop:
             raise RequestError(f"n_probs must be from 0 to {MAX_PROBS}, not {request.n_probs}.")
         if request.max_tokens is not None and request.max_tokens < 0:
             raise RequestError(f"max_tokens must be at least 0, not {request.max_tokens}.")
+        images = self.loaded.limits.images
+        if any(not images or span.tokens > images.tokens for span in request.images):
+            raise RequestError("The model was loaded again with less room for an image. Send the request again.")
         if request.slot is not None:
             self.cache.check_slot(request.slot)
         return Sampler(request.sampling, self.vocab_size)
@@ -248,7 +251,8 @@ class EngineLoop:
         """Returns a function that cancels. `emit` is called on the engine's thread, and must only enqueue."""
         if request.score_prompt and request.cache_prompt:
             request = replace(request, cache_prompt=False)
-        sequence = Sequence(request, self._checked_sampler(request))
+        images = self.loaded.limits.images
+        sequence = Sequence(request, self._checked_sampler(request), two_way_images=bool(images and images.two_way))
         with self._changed:
             self._check_open()
             self._outbox.subscribe(sequence, emit)
@@ -275,9 +279,9 @@ class EngineLoop:
             for slot in self.cache.slots
         ]
 
-    def nearest(self, tokens: Tokens, scope: str = "") -> list[Snapshot]:
+    def nearest(self, tokens: Tokens, scope: str = "", adapters: str = "") -> list[Snapshot]:
         """The conversations of a scope that start most like these tokens."""
-        return self.cache.nearest(tokens, scope)
+        return self.cache.nearest(tokens, scope, adapters)
 
     def save_slot(self, slot: int, path: Path, scope: str = "") -> tuple[int, int]:
         """Returns the file's tokens and bytes, as does `restore_slot`."""
@@ -317,6 +321,8 @@ def _stall_seconds(work: Work) -> float:
         rows = sum([item.count for item in work.items])
     elif isinstance(work, WindowTurn):
         rows = work.item.count
+    elif isinstance(work, Encode):
+        rows = work.span.tokens
     return STALL_SECONDS + STALL_SECONDS_PER_ROW * rows
 
 

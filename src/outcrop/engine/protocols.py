@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from outcrop.cache.disk import EmbeddingStore
 from outcrop.cache.query import Query
 from outcrop.cache.slots import Slot
 from outcrop.runner.work import Limits, ReadAhead, WindowCosts
@@ -39,6 +40,9 @@ class SlotCache(Protocol):
 
     @property
     def states(self) -> SpareStates: ...
+
+    @property
+    def embeddings(self) -> EmbeddingStore | None: ...
 
     def acquire(self, query: Query, /) -> Slot | None: ...
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
+from outcrop.runner.images import ImageSpan
 from outcrop.sampling import Sampling
 
 _request_ids = itertools.count()
@@ -33,6 +34,14 @@ class TokenConstraint(Protocol):
 
 
 @dataclass(frozen=True)
+class Adaptation:
+    """How the LoRA adapters change the model for one request. The default is not at all."""
+
+    scales: tuple[float, ...] = ()  # There is one for each adapter.
+    identity: str = ""  # It names the adapters' contents and their scales, for the prompt cache.
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
     max_tokens: int | None = None  # None answers until the context is full, and 0 only prefills the prompt.
@@ -46,6 +55,8 @@ class Request:
     turns: Sequence[int] = ()  # Each assistant turn starts at one of these, including the one to be generated.
     guide: TokenConstraint | None = None
     score_prompt: bool = False  # If true, the whole prompt is computed anew, and `Scored` precedes the first token.
+    images: Sequence[ImageSpan] = ()  # They are in order. The prompt has placeholders at their positions.
+    adaptation: Adaptation = Adaptation()
     id: int = field(default_factory=_request_ids.__next__, compare=False)  # A copy of a request keeps its id.
 
 

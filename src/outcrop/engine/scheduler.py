@@ -10,17 +10,19 @@ from functools import partial
 from outcrop.cache.misses import RESUMED
 from outcrop.engine import batching
 from outcrop.engine.drafts.drafter import Drafter
+from outcrop.engine.encoder import ImageEncoder
 from outcrop.engine.outbox import Outbox
 from outcrop.engine.protocols import RunnerView, SlotCache
 from outcrop.engine.request import Failed, Finished, FinishReason, Progress, Scored, Token
 from outcrop.engine.sampling import with_probabilities
 from outcrop.engine.sequence import Phase, Sequence
-from outcrop.errors import OutcropError
+from outcrop.errors import OutcropError, RequestError
 from outcrop.runner.work import (
     READ_AHEAD_TOKENS,
     AwaitRows,
     BatchItem,
     DraftStep,
+    Encode,
     ReadAhead,
     Refill,
     Result,
@@ -68,6 +70,7 @@ class Scheduler:
         self._limits = runner.limits
         self._cache = cache
         self._drafter = drafter
+        self._encoder = ImageEncoder(cache.embeddings, runner.limits)
         self._outbox = outbox
         self._on_end = on_end
         self._clock = clock
@@ -108,6 +111,8 @@ class Scheduler:
             self._finish_window_turn(result)
         elif isinstance(work, AwaitRows):
             self._batch[0].usage.charge(result.cost)
+        elif isinstance(work, Encode):
+            self._finish_encode(work, result)
 
     def let_go_of_slots(self) -> None:
         """Leaves only the running sequences' slots in use, so that others can be saved, restored or erased."""
@@ -151,7 +156,7 @@ class Scheduler:
         for sequence in tuple(self.waiting):
             if self._waits_for_its_slot(sequence) or self._waits_for_a_prefix(sequence):
                 continue
-            if sequence in self._refused:
+            if sequence in self._refused or self._waits_for_other_adapters(sequence):
                 break
             if self._resume_paused(sequence) or self._acquire(sequence):
                 self.running.append(sequence)
@@ -161,6 +166,10 @@ class Scheduler:
                 break
             else:
                 self._end(sequence, OutcropError("The request does not fit the KV cache. Raise --max-context."))
+
+    def _waits_for_other_adapters(self, sequence: Sequence) -> bool:
+        """A step has one scale for each adapter, so requests with other scales take turns."""
+        return bool(self.running) and self.running[0].request.adaptation != sequence.request.adaptation
 
     def _waits_for_its_slot(self, sequence: Sequence) -> bool:
         wanted = sequence.request.slot
@@ -238,11 +247,13 @@ class Scheduler:
             return False
         paused = window.sequence
         request = sequence.request
-        may_reuse = request.cache_prompt and request.scope == paused.request.scope
-        if not (may_reuse and request.slot in (None, paused.slot_id) and sequence.tokens == paused.tokens):
+        may_reuse = request.cache_prompt and sequence.query.namespace == paused.query.namespace
+        is_same = sequence.tokens == paused.tokens and list(request.images) == list(paused.request.images)
+        if not (may_reuse and is_same and request.slot in (None, paused.slot_id)):
             return False
         sequence.usage.admit(time.perf_counter(), window.progress, RESUMED)
         sequence.enter(paused.slot)
+        sequence.images.embeddings.update(paused.images.embeddings)
         paused.leave(Phase.ENDED)
         window.sequence = sequence
         window.item = sequence.batch_item(window.item.count, window.item.marks)
@@ -282,13 +293,30 @@ class Scheduler:
         """Decoding gets its share of the time first. Beyond that, a window's turns alternate with steps."""
         if self._decoding_is_due():
             return self._next_plain_step(with_prompts=False)
-        work: Work | None
+        work: Work | None = self._next_encode()
+        if work:
+            return work
         if self._window_ran_last:
             work = self._next_step() or self._next_for_window()
         else:
             work = self._next_for_window() or self._next_step()
         self._window_ran_last = isinstance(work, WindowTurn | AwaitRows)
         return work
+
+    def _next_encode(self) -> Encode | None:
+        """A prompt runs only once all its images have their embeddings. Beside an open window, none runs."""
+        if self._window:
+            return None
+        for sequence in self._prompts():
+            try:
+                work = self._encoder.next(sequence)
+            except RequestError as error:
+                self._end(sequence, error)
+                continue
+            if work:
+                self._batch = [sequence]
+                return work
+        return None
 
     def _next_for_window(self) -> WindowTurn | AwaitRows | None:
         if not self._window:
@@ -321,7 +349,7 @@ class Scheduler:
             if not count:
                 self._batch = [sequence]
                 return AwaitRows(rows, start + arrived + AWAITED_TOKENS, self._patience())
-        self._window = OpenWindow(sequence, self._batch_item(sequence, count))
+        self._window = OpenWindow(sequence, self._batch_item(sequence, sequence.images.whole_count(start, count)))
         return self._next_for_window()
 
     def _next_step(self) -> Step | DraftStep | None:
@@ -350,7 +378,7 @@ class Scheduler:
         if with_prompts:
             sequences += self._chunk_order.next([each for each in prompts if not batching.wants_window(each, limits)])
         rows = min(limits.step_rows, self._budget.step_rows(len(self.running), decoding))
-        counts = batching.share_rows(sequences, rows, limits.step_samples - len(self.running), limits.chunk)
+        counts = batching.share_rows(sequences, rows, limits.step_samples - len(self.running), limits)
         if not counts:
             return None
         items = []
@@ -374,6 +402,15 @@ class Scheduler:
         return sequence.read_ahead
 
     # Taking in results
+
+    def _finish_encode(self, work: Encode, result: Result) -> None:
+        (sequence,) = self._batch
+        sequence.usage.charge(result.cost)
+        try:
+            self._encoder.finish(sequence, work, result)
+        except OutcropError as error:
+            self._end(sequence, error)
+        self._share_time(result.cost.busy_ns / 1e9, had_prompts=True)
 
     def _finish_window_turn(self, result: Result) -> None:
         window = self._window
@@ -440,6 +477,7 @@ class Scheduler:
                 return
             sequence.usage.end_prompt()
             sequence.read_ahead = None
+            sequence.images.embeddings.clear()
             sequence.phase = Phase.DECODE
         self._extend_answer(sequence, tokens, samples)
 

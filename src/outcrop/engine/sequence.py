@@ -15,6 +15,7 @@ from outcrop.engine.sampling import Sampler
 from outcrop.engine.usage import Usage
 from outcrop.errors import OutcropError
 from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.images import NO_IMAGES, SequenceImages, digests
 from outcrop.runner.work import BatchItem, ReadAhead, SampleSpec
 
 log = logging.getLogger("outcrop")
@@ -52,7 +53,7 @@ class Sequence:
     Only the scheduler changes it, on the engine's thread, except that any thread may call `cancel`.
     """
 
-    def __init__(self, request: Request, sampler: Sampler) -> None:
+    def __init__(self, request: Request, sampler: Sampler, two_way_images: bool = False) -> None:
         self.request = request
         self.tokens = list(request.prompt)  # The answer is appended.
         self.phase = Phase.WAITING
@@ -61,6 +62,7 @@ class Sequence:
         self.memory = SequenceMemory([])  # This is the slot's, while there is one.
         self.slot_id: int | None = None
         self.query = self._query()
+        self.images = SequenceImages(request.images, two_way_images) if request.images else NO_IMAGES
         self.usage = Usage()
         self.lookup = Lookup()
         self.scores: list[Token] = []  # For each token of the prompt so far but the first, if the request wants that.
@@ -78,6 +80,8 @@ class Sequence:
             turns=request.turns,
             slot=request.slot,
             use_cache=request.cache_prompt,
+            adapters=request.adaptation.identity,
+            media=digests(request.images),
         )
 
     def cancel(self) -> None:
@@ -121,6 +125,7 @@ class Sequence:
         self.slot_id = None
         self.memory = SequenceMemory([])
         self.phase = phase
+        self.images.embeddings.clear()
         if phase is Phase.WAITING:
             self.query = self._query()
 
@@ -132,7 +137,18 @@ class Sequence:
         if self.scoring:
             # Only a row that samples gets logits.
             samples = [SampleSpec()] * (count - len(samples)) + samples
-        return BatchItem(self.tokens, self.memory, count, samples, marks, read_ahead=self.read_ahead)
+        return self.item(self.memory, count, samples, marks)
+
+    def item(
+        self,
+        memory: SequenceMemory,
+        count: int,
+        samples: list[SampleSpec],
+        marks: Mapping[int, int],
+        drafts: list[int] | None = None,
+    ) -> BatchItem:
+        scales = self.request.adaptation.scales
+        return BatchItem(self.tokens, memory, count, samples, marks, drafts or (), self.read_ahead, self.images, scales)
 
     def sample_spec(self, draft: list[int]) -> SampleSpec:
         """Says how to pick the token that follows its own tokens and then the draft."""

@@ -1,5 +1,6 @@
 """The CPU's side of the mailbox, through which a GPU hands over the experts that it does not compute itself."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -63,6 +64,9 @@ class CpuLane:
             data = np.empty(self._vector_bytes[vector], np.uint8)
             gpu.read(vector.address, data)
             pool.write(own.address, data)
+
+    def set_adapter_scales(self, pool: Pool, scales: Sequence[float]) -> None:
+        self._constants.set_adapter_scales(pool, scales)
 
     def _with_own_vectors(self, layer: Experts) -> Experts:
         def own(epilogue: Epilogue) -> Epilogue:

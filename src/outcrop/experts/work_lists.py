@@ -1,10 +1,11 @@
 """The lists in which the dispatch kernel tells one device which experts to compute, and for which tokens."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from outcrop.kernels import structs
 from outcrop.kernels.matmul import Matmul, Routing
-from outcrop.kernels.memory import Array, Region
+from outcrop.kernels.memory import Array, ExpertFactors, Region
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import Activation
 from outcrop.memory.layout import Experts
@@ -34,7 +35,11 @@ class WorkLists:
         hidden = ops.emitter.new(sum(matrix.rows for matrix in layer.gate_up), layer.top_k)
         outputs = ops.emitter.new(sum(matrix.rows for matrix in layer.down), layer.top_k)
         routing = Routing(self.routes, layer.count, layer.top_k, input_per_token=True, chosen=self.chosen)
-        return Network(ops, layer, routing, x, hidden, outputs)
+        adapted = {
+            factors: (ops.emitter.new(factors.down.rows, layer.top_k), ops.emitter.new(factors.up.rows, layer.top_k))
+            for factors in (*layer.gate_up_factors, *layer.down_factors)
+        }
+        return Network(ops, layer, routing, x, hidden, outputs, adapted)
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,31 @@ class Network:
     x: Array
     hidden: Array
     out: Array
+    adapted: Mapping[ExpertFactors, tuple[Array, Array]]  # The results of each adapter's two matrices.
+
+    @property
+    def _per_pair(self) -> Routing:
+        """The routing of every matmul after the first."""
+        return replace(self.routing, input_per_token=False, is_settled=True)
 
     def gate_up(self) -> None:
-        self.ops.emitter.matmul(Matmul(self.ops.size, self.x, self.layer.gate_up, self.hidden, routing=self.routing))
+        matmul = Matmul(self.ops.size, self.x, self.layer.gate_up, self.hidden, routing=self.routing)
+        self._multiply(matmul, self.layer.gate_up_factors)
 
     def down(self) -> None:
         ops = self.ops
         layer = self.layer
-        routing = replace(self.routing, input_per_token=False, is_settled=True)
+        routing = self._per_pair
         hidden = ops.epilogue(self.hidden, layer.after_gate_up, routing)
         activation = Activation.NONE if layer.after_gate_up.gates else Activation.SWIGLU
-        ops.emitter.matmul(Matmul(ops.size, hidden, layer.down, self.out, activation, routing=routing))
+        self._multiply(Matmul(ops.size, hidden, layer.down, self.out, activation, routing=routing), layer.down_factors)
         ops.epilogue(self.out, layer.after_down, routing)
+
+    def _multiply(self, matmul: Matmul, all_factors: Sequence[ExpertFactors]) -> None:
+        ops = self.ops
+        lows = tuple((factors.down, self.adapted[factors][0]) for factors in all_factors)
+        ops.emitter.matmul(replace(matmul, extras=lows))
+        for factors in all_factors:
+            low, delta = self.adapted[factors]
+            ops.emitter.matmul(Matmul(ops.size, low, (factors.up,), delta, routing=self._per_pair))
+            ops.add_pairs(matmul.out, delta, factors, self._per_pair)

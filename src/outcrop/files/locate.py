@@ -1,5 +1,6 @@
-"""From what a user calls a model or an MTP head to its files on this machine."""
+"""From what a user calls a model, an MTP head or a vision tower to its files on this machine."""
 
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from outcrop.errors import ModelError
 from outcrop.files import Progress
 from outcrop.files.disk import is_snapshots
 from outcrop.files.gguf import ModelFile, shard_names
-from outcrop.files.names import gguf_heads, gguf_models, may_be_head
+from outcrop.files.names import family_name, gguf_heads, gguf_models, gguf_towers, may_be_head
+
+log = logging.getLogger("outcrop")
 
 ANY_GGUF = "*.[gG][gG][uU][fF]"
 ANY_MTP = "[mM][tT][pP]"
@@ -33,7 +36,9 @@ def hub_name(name: str | Path) -> HubName | None:
     return HubName(match[1], match[2])
 
 
-def locate_model(name: str | Path, progress: Progress, check_config: Callable[[Path], object]) -> Path:
+def locate_model(
+    name: str | Path, progress: Progress, check_config: Callable[[Path], object], with_tower: bool = False
+) -> Path:
     """A GGUF file or a folder of safetensors, for a file, a folder or `owner/repo[:quant]`, which it may download.
 
     Before safetensors are downloaded, `check_config` is given their config.json, and may refuse the model.
@@ -47,7 +52,7 @@ def locate_model(name: str | Path, progress: Progress, check_config: Callable[[P
             raise ModelError(f"{name} does not exist. {HOW_TO_NAME}")
         from outcrop.files.hub.repository import fetch
 
-        path = fetch(on_hub.repo, on_hub.quant, progress, check_config)
+        path = fetch(on_hub.repo, on_hub.quant, progress, check_config, with_tower)
         if path.is_dir():
             return path
     if path.is_dir():
@@ -82,8 +87,7 @@ def _is_readable_head(path: Path) -> bool:
         return False
 
 
-def locate_head(name: str, progress: Progress) -> Path:
-    """The GGUF file that a value of --mtp names, which it may download."""
+def _file_or_hub_name(name: str, remedy: str) -> Path | HubName:
     path = system.user_path(name)
     try:
         if path.is_file():
@@ -92,10 +96,56 @@ def locate_head(name: str, progress: Progress) -> Path:
         raise ModelError(f"Cannot open {name}: {error.strerror}. Check the path and its permissions.") from error
     on_hub = hub_name(name)
     if not on_hub:
-        raise ModelError(f"{name!r} is not a file. Give --mtp a head's GGUF file or owner/repo[:quant].")
+        raise ModelError(f"{name!r} is not a file. {remedy} GGUF file or owner/repo[:quant].")
+    return on_hub
+
+
+def locate_head(name: str, progress: Progress) -> Path:
+    """The GGUF file that a value of --mtp names, which it may download."""
+    found = _file_or_hub_name(name, "Give --mtp a head's")
+    if isinstance(found, Path):
+        return found
     from outcrop.files.hub.repository import fetch_head
 
-    return fetch_head(on_hub.repo, on_hub.quant, progress)
+    return fetch_head(found.repo, found.quant, progress)
+
+
+def locate_tower(name: str, progress: Progress) -> Path:
+    """The GGUF file that a value of --mmproj names, which it may download."""
+    found = _file_or_hub_name(name, "Give --mmproj a vision tower's")
+    if isinstance(found, Path):
+        return found
+    from outcrop.files.hub.repository import fetch_tower
+
+    return fetch_tower(found.repo, found.quant, progress)
+
+
+def towers_beside(model: Path) -> list[Path]:
+    """Files that may be the model's vision tower, the best first.
+
+    Another model's tower of the same size would give wrong answers. So a tower must have the model's name, or no name
+    in a folder that has no other model.
+    """
+    model = model.absolute()
+    folders = list(model.parents[:2])  # Publishers give each large quant a folder of its own.
+    for snapshots in filter(is_snapshots, model.parents[:3]):  # It may have been downloaded under a newer commit.
+        folders += _listed(snapshots, "*/")
+    family = family_name(model.name)
+    found = []
+    for folder in dict.fromkeys(folders):
+        names = [path.name for path in _listed(folder, ANY_GGUF)]
+        towers = gguf_towers(names)
+        if not towers:
+            continue
+        neighbours = gguf_models([*names, *(path.name for path in _listed(folder, f"*/{ANY_GGUF}"))])
+        is_alone = all(family_name(name) == family for name in neighbours)
+        for name in towers:
+            named = family_name(name)
+            if (named and family.startswith(named)) or (is_alone and (not named or named.startswith(family))):
+                found.append(folder / name)
+            elif folder == model.parent:
+                log.info("%s may be another model's tower. If it is this one's, give it to --mmproj.", folder / name)
+    return found
 
 
 def heads_beside(model: Path) -> list[Path]:

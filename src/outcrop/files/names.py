@@ -1,4 +1,4 @@
-"""Tells models, MTP heads and quants apart by the names of the files in a folder or a repository."""
+"""Tells models, MTP heads, vision towers and quants apart by the names of the files in a folder or a repository."""
 
 import re
 
@@ -12,6 +12,7 @@ UNKNOWN_BITS = 99  # A file whose name shows no quant ranks after all that do.
 _HEAD = re.compile(r"(^|/)mtp[-_./]", re.IGNORECASE)
 # These are vision towers, hidden files, other engines' draft models, and n-gram tables on their own.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\.|(dflash|eagle3|dspark|ple)-)", re.IGNORECASE)
+_TOWER = re.compile(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F\d\d|(?:MX|NV)FP4\w*)", re.IGNORECASE)
 
 
@@ -29,6 +30,18 @@ def gguf_heads(names: list[str], surely: bool = True) -> list[str]:
     is_head = _HEAD.search if surely else may_be_head
     heads = {shard_names(name)[0] for name in _ggufs(names) if is_head(name)}
     return sorted(heads, key=lambda name: ("shared" not in name.lower(), _bits(name), name))
+
+
+def gguf_towers(names: list[str]) -> list[str]:
+    """The vision towers, with the best first: those of 16 bits, which lose nothing, and then the smallest."""
+    towers = [name for name in names if _TOWER.search(name)]
+    return sorted(towers, key=lambda name: (_bits(name) != 16, _bits(name), name))
+
+
+def family_name(name: str) -> str:
+    """What a file's name says besides its quant, its shard and that it is a tower, in one spelling."""
+    words = _QUANT.sub("", shard_names(name.rpartition("/")[2])[0].lower())
+    return re.sub(r"mmproj|model|-\d{5}-of-\d{5}|\.gguf$|[\W_]", "", words)
 
 
 def may_be_head(name: str) -> bool:

@@ -27,6 +27,7 @@ OPTIONAL = (
     "chat_template.json",
     INDEX,
 )
+FOR_IMAGES = ("preprocessor_config.json", "processor_config.json")
 DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "U8": "u1"}
 LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON table.
 

@@ -1,11 +1,13 @@
 """What kernels need in a device's memory, besides their arguments."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from outcrop.config import MAX_ADAPTERS
 from outcrop.files.gguf import Quant
 from outcrop.kernels.memory import Array, Region
 
@@ -61,10 +63,20 @@ class Constants:
     def __init__(self, region: Region) -> None:
         self.codebooks = region.take(codebooks().nbytes)
         self._arrivals = region.rows(_MATMULS_IN_FLIGHT, MAX_SPLIT_BLOCKS)
+        self._adapter_scales = region.rows(1, MAX_ADAPTERS)
 
     def arrival_counters(self, launch_index: int) -> Array:
         """Counters that a kernel finds and leaves at 0. Launches that are near enough to overlap get their own."""
         return self._arrivals.at(launch_index % _MATMULS_IN_FLIGHT * 4 * self._arrivals.stride)
+
+    def adapter_scale(self, adapter: int) -> Array:
+        return self._adapter_scales.at(4 * adapter)
+
+    def set_adapter_scales(self, device: Writable, scales: Sequence[float]) -> None:
+        """They count from the next step on. Adapters beyond the list get 0."""
+        padded = np.zeros(MAX_ADAPTERS, np.float32)
+        padded[: len(scales)] = scales
+        device.write(self._adapter_scales.address, padded)
 
     def upload(self, device: Writable) -> None:
         device.write(self.codebooks.address, codebooks())

@@ -93,6 +93,9 @@ class Emitter(ABC):
     def unpack(self, quant: Quant, args: structs.Unpack, copies: int) -> None:
         self.emit(table.UNPACK.of(quant), args, (copies, self.rows), 128)
 
+    def insert_images(self, args: structs.InsertImages, copies: int) -> None:
+        self.emit(table.INSERT_IMAGES, args, (copies, self.rows))
+
     def gather(self, args: structs.Gather) -> None:
         self.emit(table.GATHER, args, (1, self.rows), MAX_THREADS)
 
@@ -102,6 +105,12 @@ class Emitter(ABC):
     def epilogue(self, args: structs.Epilogue, rows: int) -> None:
         self.emit(table.EPILOGUE, args, (rows, self.row_slices(args.cols)))
 
+    def add_low_rank(self, args: structs.AddLowRank, slices: int) -> None:
+        self.emit(table.ADD_LOW_RANK, args, (slices, ceil_div(self.rows, args.team_rows)))
+
+    def add_pairs(self, args: structs.AddPairs, pairs: int) -> None:
+        self.emit(table.ADD_PAIRS, args, (pairs,))
+
     def list_heads(self, args: structs.ListHeads) -> None:
         self.emit(table.LIST_HEADS, args, (args.heads,), self.rows)
 
@@ -110,6 +119,10 @@ class Emitter(ABC):
         streams = normed.cols // out.cols
         gate = self.new(normed.cols)
         self.matmul(Matmul(size, low, up, gate, silu_gain=1 / streams))
+        self.mix_streams(size, normed, gate, out)
+
+    def mix_streams(self, size: Array, normed: Array, gate: Array, out: Array) -> None:
+        streams = normed.cols // out.cols
         args = structs.HyperMix(size=size, normed=normed, gate=gate, out=out, cols=out.cols, streams=streams)
         self._emit_sliced(table.HYPER_MIX, args, out.cols)
 

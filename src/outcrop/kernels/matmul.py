@@ -23,6 +23,11 @@ class Routing:
     chosen: Array | None = None  # It holds each pair's expert.
     is_settled: bool = False  # An earlier matmul has waited for the lists, so they may be read before x is there.
 
+    @property
+    def pair_count(self) -> int:
+        """The address of the number of this device's pairs, which follows that of its jobs."""
+        return self.routes.sizes + 4
+
 
 @dataclass(frozen=True)
 class Matmul:
@@ -37,6 +42,7 @@ class Matmul:
     routing: Routing | None = None  # With it, `out` has a row for each pair.
     mix: Array | None = None  # With it, `out` is the mean over its streams of mix * sigmoid(the result).
     inputs_ready: bool = False  # x is older than the previous launch, so the two may overlap.
+    extras: tuple[tuple[Matrix, Array], ...] = ()  # More matrices for the same input, each with its own output.
 
     def output_rows(self, rows: int) -> int:
         return rows * self.routing.top_k if self.routing else rows
@@ -49,7 +55,7 @@ class Matmul:
         routing = self.routing
         outputs = self.out.split(*(matrix.rows for matrix in self.weights))
         parts = []
-        for index, (matrix, out) in enumerate(zip(self.weights, outputs, strict=True)):
+        for index, (matrix, out) in enumerate([*zip(self.weights, outputs, strict=True), *self.extras]):
             args = structs.Matmul(
                 size=self.size,
                 routes=routing.routes if routing else None,

@@ -82,6 +82,7 @@ class Matrix:
     rows: int
     cols: int
     gain: Array | None = None  # It holds one number, by which all weights are multiplied.
+    low_ranks: tuple["LowRank", ...] = ()  # The first matrix of a `Linear` has them for all of it.
 
     @property
     def nbytes(self) -> int:
@@ -89,3 +90,25 @@ class Matrix:
 
 
 Linear = tuple[Matrix, ...]  # Matrices of different types share an input, and their outputs are adjacent.
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What one LoRA adapter adds to a `Linear`. See `AddLowRank` in args.h."""
+
+    adapter: int
+    down: Matrix
+    up: Array
+    slices: Array
+    slice_count: int
+
+
+@dataclass(frozen=True)
+class ExpertFactors:
+    """What one LoRA adapter adds to an expert's results, from the column `first_col` on: gain * up(down(x))."""
+
+    adapter: int
+    down: Matrix
+    up: Matrix
+    first_col: int
+    gain: float

@@ -9,7 +9,7 @@ from outcrop.kernels import structs
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.emitter import FLOAT_BYTES, Emitter
 from outcrop.kernels.matmul import Matmul, Routing
-from outcrop.kernels.memory import Array, Linear, Matrix, ceil_div
+from outcrop.kernels.memory import Array, ExpertFactors, Linear, Matrix, ceil_div
 from outcrop.kernels.specs import (
     NO_EPILOGUE,
     Activation,
@@ -38,6 +38,7 @@ from outcrop.kernels.specs import (
 
 SCORED_ROWS = 256  # The indexer's scores are held for this many rows at once.
 CONV_TEAM_COLS = 256  # A team takes this many columns of a convolution that has no heads.
+LOW_RANK_TEAM_ROWS = 16  # A team adds an adapter's share to this many rows.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,11 @@ class Ops:
             emitter.unpack(quant, args, copies)
         return out
 
+    def insert_images(self, x: Array, embeddings: Array) -> None:
+        """Replaces the rows of x that belong to images, in each copy that x has side by side."""
+        args = structs.InsertImages(batch=self.batch, embeddings=embeddings, x=x, cols=embeddings.cols)
+        self.emitter.insert_images(args, copies=x.cols // embeddings.cols)
+
     def gather(self, x: Array, index: Array) -> Array:
         out = self.new(x.cols)
         self.emitter.gather(structs.Gather(size=self.size, index=index, x=x, out=out, cols=x.cols))
@@ -111,10 +117,40 @@ class Ops:
         """activation(x) times the transposed weights. `inputs_ready` says that x is older than the previous launch."""
         if out is None:
             out = self.new(sum(matrix.rows for matrix in weights))
-        self.emitter.matmul(Matmul(self.size, x, weights, out, activation, inputs_ready=inputs_ready))
-        for matrix, part in zip(weights, out.split(*(matrix.rows for matrix in weights)), strict=True):
-            self.epilogue(part, Epilogue(gains=matrix.gain))
+        self._multiply(Matmul(self.size, x, weights, out, activation, inputs_ready=inputs_ready))
         return out
+
+    def _multiply(self, matmul: Matmul) -> None:
+        """Does the matmul, and then applies its matrices' gains and adds their adapters' shares."""
+        weights = matmul.weights
+        lows = {low_rank: self.new(low_rank.down.rows) for low_rank in weights[0].low_ranks}
+        self.emitter.matmul(replace(matmul, extras=tuple((low_rank.down, low) for low_rank, low in lows.items())))
+        for matrix, part in zip(weights, matmul.out.split(*(matrix.rows for matrix in weights)), strict=True):
+            self.epilogue(part, Epilogue(gains=matrix.gain))
+        for low_rank, low in lows.items():
+            args = structs.AddLowRank(
+                size=self.size,
+                slices=low_rank.slices,
+                up=low_rank.up,
+                scale=self.emitter.constants.adapter_scale(low_rank.adapter),
+                low=low,
+                y=matmul.out,
+                team_rows=LOW_RANK_TEAM_ROWS,
+            )
+            self.emitter.add_low_rank(args, low_rank.slice_count)
+
+    def add_pairs(self, y: Array, delta: Array, factors: ExpertFactors, routing: Routing) -> None:
+        """Adds an adapter's share to the results of this device's experts."""
+        args = structs.AddPairs(
+            size=routing.pair_count,
+            order=routing.routes.order,
+            scale=self.emitter.constants.adapter_scale(factors.adapter),
+            delta=delta,
+            y=y.at(FLOAT_BYTES * factors.first_col),
+            cols=delta.cols,
+            gain=factors.gain,
+        )
+        self.emitter.add_pairs(args, self.emitter.rows * routing.top_k)
 
     def add_bias(self, x: Array, bias: Array) -> None:
         """Adds one vector to every row of x."""
@@ -125,7 +161,7 @@ class Ops:
         if epilogue == NO_EPILOGUE:
             return y
         args = structs.Epilogue(
-            size=routing.routes.sizes + FLOAT_BYTES if routing else self.size,  # The pairs are counted after the jobs.
+            size=routing.pair_count if routing else self.size,
             order=routing.routes.order if routing else None,
             experts=routing.chosen if routing else None,
             y=y,
@@ -207,7 +243,12 @@ class Ops:
         with self.scope(), self.emitter.fusing():
             normed = self._hyper_norm(spec, x, delta, low, weights.norm)
             self.matmul(normed, weights.down, low)
-            self.emitter.hyper_mix(self.size, normed, low, weights.up, mixed)
+            if weights.up[0].low_ranks:
+                gate = self.new(normed.cols)
+                self._multiply(Matmul(self.size, low, weights.up, gate, silu_gain=1 / spec.streams))
+                self.emitter.mix_streams(self.size, normed, gate, mixed)
+            else:
+                self.emitter.hyper_mix(self.size, normed, low, weights.up, mixed)
         return mixed
 
     def _hyper_norm(self, spec: HyperSpec, x: Array, delta: Array | None, low: Array, weight: Array | None) -> Array:
@@ -510,6 +551,7 @@ class Ops:
             value_dim=spec.value_dim,
             window=window,
             sinks=sinks,
+            two_way=spec.two_way,
             picks=picks.blocks if picks else None,
             ratio=picks.spec.block_tokens if picks else 0,
             budget=picks.spec.top_blocks if picks else 0,
@@ -534,5 +576,10 @@ class Ops:
 
 def _rope_args(rope: Rope) -> structs.Rope:
     return structs.Rope(
-        frequencies=rope.frequencies, pairs=rope.frequencies.cols, adjacent=rope.adjacent, gain=rope.gain
+        frequencies=rope.frequencies,
+        pairs=rope.frequencies.cols,
+        adjacent=rope.adjacent,
+        gain=rope.gain,
+        row_pairs=rope.row_pairs,
+        col_pairs=rope.col_pairs,
     )

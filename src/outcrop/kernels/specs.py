@@ -22,6 +22,8 @@ class Function(IntEnum):
     GEGLU = constant("GEGLU")
     CLAMPED_SWIGLU = constant("CLAMPED_SWIGLU")
     SOFT_CAP = constant("SOFT_CAP")
+    GELU = constant("GELU")
+    EXACT_GELU = constant("EXACT_GELU")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Rope:
     frequencies: Array
     adjacent: bool  # The pairs are (2i, 2i + 1), and otherwise (i, i + pairs).
     gain: float = 1.0
+    row_pairs: int = 0  # These two give an image's tokens positions on three axes. See `Rope` in args.h.
+    col_pairs: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class AttentionSpec:
     norms_values: bool = False  # Each head's values get an RMS norm without weights.
     values_are_keys: bool = False  # One projection gives both, before their norms.
     latent_rank: int = 0  # Unless it is 0, the values are the first so many numbers of the key.
+    two_way: bool = False  # A token of an image also sees the rest of that image.
 
     @property
     def value_dim(self) -> int:

@@ -30,6 +30,15 @@ class Row(_Struct):
     state_in: int
     state_out: int
     mark: int
+    image_left: int
+    grids: int
+
+class ImageGrid(_Struct):
+    start: int
+    tokens: int
+    cols: int
+    rotary: int
+    next_rotary: int
 
 class Batch(_Struct):
     size: _Pointer
@@ -37,6 +46,7 @@ class Batch(_Struct):
     sequences: _Pointer
     pages: _Pointer
     page_stride: int
+    grids: _Pointer
 
 class Copy(_Struct):
     source: _Pointer
@@ -193,6 +203,8 @@ class Rope(_Struct):
     pairs: int
     adjacent: int
     gain: float
+    row_pairs: int
+    col_pairs: int
 
 class Angles(_Struct):
     batch: _Field[Batch, Batch | None]
@@ -286,6 +298,111 @@ class Attend(_Struct):
     gate_step: int
     value_dim: int
     joined: int
+    two_way: int
+
+class Patch(_Struct):
+    row: int
+    col: int
+    taps: None
+    weights: None
+
+class CutPatches(_Struct):
+    size: _Pointer
+    patches: _Pointer
+    pixels: _Pointer
+    image_width: _Pointer
+    gains: _Pointer
+    biases: _Pointer
+    out: _View
+    side: int
+
+class AddPositions(_Struct):
+    size: _Pointer
+    patches: _Pointer
+    table: _View
+    x: _View
+    cols: int
+
+class PatchAngles(_Struct):
+    size: _Pointer
+    patches: _Pointer
+    frequencies: _Pointer
+    out: _View
+    pairs: int
+    col_first: int
+
+class LayerNorm(_Struct):
+    size: _Pointer
+    x: _View
+    out: _View
+    weight: _Pointer
+    bias: _Pointer
+    cols: int
+    eps: float
+
+class SplitHeads(_Struct):
+    size: _Pointer
+    qkv: _View
+    queries: _View
+    angles: _View
+    q_norm: _Pointer
+    k_norm: _Pointer
+    cache: _Pointer
+    heads: int
+    dim: int
+    padded_dim: int
+    sections: int
+    norms_values: int
+    scale: float
+    eps: float
+
+class JoinHeads(_Struct):
+    size: _Pointer
+    x: _View
+    out: _View
+    heads: int
+    dim: int
+    padded_dim: int
+
+class PoolRows(_Struct):
+    size: _Pointer
+    x: _View
+    out: _View
+    gains: _Pointer
+    biases: _Pointer
+    cols: int
+    group: int
+
+class InsertImages(_Struct):
+    batch: _Field[Batch, Batch | None]
+    embeddings: _View
+    x: _View
+    cols: int
+
+class LowRankSlice(_Struct):
+    first_col: int
+    cols: int
+    first_low: int
+    rank: int
+    first_weight: int
+
+class AddLowRank(_Struct):
+    size: _Pointer
+    slices: _Pointer
+    up: _Pointer
+    scale: _Pointer
+    low: _View
+    y: _View
+    team_rows: int
+
+class AddPairs(_Struct):
+    size: _Pointer
+    order: _Pointer
+    scale: _Pointer
+    delta: _View
+    y: _View
+    cols: int
+    gain: float
 
 class Job(_Struct):
     weights: _Pointer

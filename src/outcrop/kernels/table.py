@@ -89,7 +89,7 @@ _FLOATS = ("F32", "F16", "BF16")
 _COARSE = tuple(name for name in _WEIGHTS if name not in (*_FLOATS, "Q8_0"))  # These have fewer than 8 bits.
 _KV = ("F16", "F32", "Q8_0")
 _HALF_KV = ("F16", "Q8_0")  # These are read as halves.
-_INDEX = ("F16", "F32")
+_PLAIN_KV = ("F16", "F32")
 
 # ---- Copies and rows
 
@@ -145,8 +145,8 @@ ROTATE_LATENT = Kernel("rotate_latent", structs.RotateLatent, formats=_KV)
 OPEN_WINDOW = Kernel("open_window", structs.KeepWindow)
 CLOSE_WINDOW = Kernel("close_window", structs.KeepWindow)
 ROTATE_INDEXED = Kernel("rotate_indexed", structs.RotateIndexed, Requires.WARPS, _KV)
-INDEX_KEYS = Kernel("index_keys", structs.IndexKeys, formats=_INDEX)
-INDEX_SCORES = Kernel("index_scores", structs.IndexScores, formats=_INDEX)
+INDEX_KEYS = Kernel("index_keys", structs.IndexKeys, formats=_PLAIN_KV)
+INDEX_SCORES = Kernel("index_scores", structs.IndexScores, formats=_PLAIN_KV)
 INDEX_TILES = Kernel("index_tiles", structs.IndexScores, Requires.MATRIX_CORES)
 INDEX_PICKS = Kernel("index_picks", structs.IndexScores)
 ATTEND = Kernel("attend", structs.Attend, formats=_KV)
@@ -158,6 +158,22 @@ ATTEND_JOIN_WARPS = Kernel("attend_join_warps", structs.Attend, Requires.WARPS)
 CLAIM_MIRROR_BLOCKS = Kernel("claim_mirror_blocks", structs.Attend, Requires.WARPS)
 MIRROR_BLOCKS = Kernel("mirror_blocks", structs.Attend, Requires.WARPS, _KV)
 MIRROR_PAGES = Kernel("mirror_pages", structs.Attend, Requires.WARPS, _KV)
+
+# ---- Vision towers
+
+CUT_PATCHES = Kernel("cut_patches", structs.CutPatches)
+ADD_POSITIONS = Kernel("add_positions", structs.AddPositions)
+PATCH_ANGLES = Kernel("patch_angles", structs.PatchAngles)
+LAYER_NORM = Kernel("layer_norm", structs.LayerNorm)
+SPLIT_HEADS = Kernel("split_heads", structs.SplitHeads, formats=_PLAIN_KV)
+JOIN_HEADS = Kernel("join_heads", structs.JoinHeads)
+POOL_ROWS = Kernel("pool_rows", structs.PoolRows)
+INSERT_IMAGES = Kernel("insert_images", structs.InsertImages)
+
+# ---- LoRA adapters
+
+ADD_LOW_RANK = Kernel("add_low_rank", structs.AddLowRank, waits_itself=True)
+ADD_PAIRS = Kernel("add_pairs", structs.AddPairs)
 
 # ---- Experts
 

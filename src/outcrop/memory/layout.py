@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.config import Config
 from outcrop.files.gguf import I32, QUANTS, ModelFile, Tensor
+from outcrop.files.gguf.values import read_floats
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.constants import Constants
-from outcrop.kernels.memory import ALIGNMENT, Array, Linear, Matrix, Region, round_up
+from outcrop.kernels.memory import ALIGNMENT, Array, ExpertFactors, Linear, Matrix, Region, round_up
 from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, KvMirror, cached_bytes, ring_pages
+from outcrop.memory.adapters import Adapters
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.settings import Settings
 
@@ -55,6 +58,8 @@ class Experts:
     """The tensors that the blobs are read from, each with the offset of its part in a blob."""
     after_gate_up: Epilogue = NO_EPILOGUE
     after_down: Epilogue = NO_EPILOGUE
+    gate_up_factors: tuple[ExpertFactors, ...] = ()
+    down_factors: tuple[ExpertFactors, ...] = ()
 
     @property
     def vectors(self) -> list[Array]:
@@ -104,6 +109,7 @@ class Layout:
         """The tensors that are copied to the device as they are, each with its place."""
         self.row_orders: dict[Tensor, Ids] = {}
         """Some of those get their rows in another order."""
+        self.adapters = Adapters(file, self.weights, self.row_orders)
         self.computed: list[tuple[Callable[[], Floats], Array]] = []
         """The vectors that are computed while loading, each with its place."""
         self.paged: list[tuple[Array, int]] = []
@@ -123,6 +129,10 @@ class Layout:
         """The most draft tokens in a step."""
         return self.capacity.max_draft(recurrent=self.state_bytes > 0)
 
+    @property
+    def sees_images(self) -> bool:
+        return self.file.tower is not None
+
     def state_address(self, buffer: int) -> int:
         return self.state.base + buffer * self.state_bytes
 
@@ -130,23 +140,17 @@ class Layout:
         return name in self.file.tensors
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """Declares a tensor of that shape, in which axes of length 1 are ignored, and -1 matches any length."""
-        self.settings.require(self.has(name), f"it lacks the tensor {name}")
-        tensor = self.file.tensors[name]
-        problem = f"{name} has the shape {tensor.shape}, where its metadata implies {shape}"
-        self.settings.require(_has_shape(tensor, shape), problem)
-        self.settings.require(tensor.quant != I32, f"{name} holds whole numbers, where weights belong")
         self._declared.add(name)
-        return tensor
+        return declare_tensor(self.file, self.settings, name, shape)
 
     def linear(self, cols: int, parts: Mapping[str, int], scalable: bool = True) -> Linear:
         """Declares matrices that share an input, by name and number of rows. `Ops.matmul` applies any NVFP4 scales."""
         tensors = {self.tensor(f"{name}.weight", rows, cols): rows for name, rows in parts.items()}
         scaled = [name for name in parts if scalable and self._has_nvfp4_scale(name)]
         gains = {self.file.tensors[f"{name}.weight"]: self.vector(f"{name}.scale", 1) for name in scaled}
-        linear, places = _stack(self.weights, tensors, cols, gains)
+        (first, *others), places = _stack(self.weights, tensors, cols, gains)
         self.copied += places.items()
-        return linear
+        return replace(first, low_ranks=self.adapters.of_linear(cols, parts)), *others
 
     def _has_nvfp4_scale(self, name: str) -> bool:
         if self.file.tensors[f"{name}.weight"].quant.name != "NVFP4":
@@ -162,15 +166,7 @@ class Layout:
         """Declares an unquantised tensor, and returns the function that reads it."""
         tensor = self.tensor(name, *shape)
         self.settings.require(tensor.quant.block == 1, f"{name} is quantised, and must be F32, F16 or BF16")
-
-        def read() -> Floats:
-            raw = np.empty(tensor.nbytes, np.uint8)
-            self.file.read_into(tensor, 0, raw)
-            if tensor.quant.name == "BF16":
-                return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-            return raw.view(f"f{tensor.quant.size}").astype(np.float32)
-
-        return read
+        return partial(read_floats, self.file, tensor)
 
     def vector(self, name: str, *shape: int) -> Array:
         """Declares an unquantised tensor, which the device holds as F32."""
@@ -233,6 +229,10 @@ class Layout:
         blob = Region()
         gate_up, gate_up_places = _stack(blob, gate_up_tensors, width, {})
         down, down_places = _stack(blob, {down_tensor: width}, hidden, {})
+        gate_up_rows = dict(zip(names, parts.values(), strict=True))
+        gate_up_factors, gate_up_factor_places = self.adapters.of_experts(blob, count, width, gate_up_rows)
+        down_factors, down_factor_places = self.adapters.of_experts(blob, count, hidden, {down_name: width})
+        places = gate_up_places | down_places | gate_up_factor_places | down_factor_places
         experts = Experts(
             index=len(self.experts),
             count=count,
@@ -240,9 +240,11 @@ class Layout:
             gate_up=gate_up,
             down=down,
             nbytes=round_up(blob.used, ALIGNMENT),
-            sources=tuple((tensor, place.offset) for tensor, place in (gate_up_places | down_places).items()),
+            sources=tuple((tensor, place.offset) for tensor, place in places.items()),
             after_gate_up=after_gate_up,
             after_down=after_down,
+            gate_up_factors=gate_up_factors,
+            down_factors=down_factors,
         )
         self.experts.append(experts)
         return experts
@@ -297,12 +299,23 @@ class Layout:
         """Refuses what the file holds and the model has not used, since its results would silently be wrong."""
         for name in self.file.tensors.keys() - self._declared:
             self.settings.require(self._is_in_mtp_head(name), f"Outcrop has no use for its tensor {name!r:.80}")
+        self.adapters.refuse_unused(may_be_unused=self._is_in_mtp_head)
         self.settings.refuse_unread(self.capacity.sequence_tokens)
 
     def _is_in_mtp_head(self, name: str) -> bool:
         kind, _, rest = name.partition(".")
         number = rest.partition(".")[0]
         return kind == "blk" and number.isdecimal() and int(number) >= self.layers
+
+
+def declare_tensor(file: ModelFile, settings: Settings, name: str, shape: tuple[int, ...]) -> Tensor:
+    """Finds a tensor of that shape, in which axes of length 1 are ignored, and -1 matches any length."""
+    settings.require(name in file.tensors, f"it lacks the tensor {name}")
+    tensor = file.tensors[name]
+    problem = f"{name} has the shape {tensor.shape}, where its metadata implies {shape}"
+    settings.require(_has_shape(tensor, shape), problem)
+    settings.require(tensor.quant != I32, f"{name} holds whole numbers, where weights belong")
+    return tensor
 
 
 def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:

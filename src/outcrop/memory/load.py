@@ -36,7 +36,7 @@ def allocate(layout: Layout, device: Device) -> None:
 def load(layout: Layout, device: Device, readers: ThreadPoolExecutor, advance: Callable[[int], None]) -> None:
     """`advance` is told the size of each piece that has been copied."""
     layout.constants.upload(device)
-    for compute, array in layout.computed:
+    for compute, array in (*layout.computed, *layout.adapters.computed):
         device.write(array.address, compute())
 
     def copy(piece: _Piece) -> int:

@@ -108,6 +108,12 @@ class Settings:
         self.require(whole and len(value) >= length, f"{key} is not a list of {length or 'some'} whole numbers")
         return [int(item) for item in value]
 
+    def reals(self, key: str, length: int) -> list[float]:
+        value = self._value(key, None)
+        is_sound = isinstance(value, np.ndarray) and value.shape == (length,) and np.isfinite(value).all()
+        self.require(is_sound, f"{key} is not a list of {length} numbers")
+        return [float(item) for item in value]
+
     def refuse_keys(self, *keys: str) -> None:
         """Refuses a model in which one of these keys has not been read, and is not neutral."""
         for key in keys:

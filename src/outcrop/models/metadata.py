@@ -1,6 +1,9 @@
 """Reads the groups of keys that GGUF defines for all architectures. Each architecture asks for those that it has."""
 
+from dataclasses import replace
+
 from outcrop.kernels.specs import AttentionSpec, DeltaNetSpec, RouterSpec
+from outcrop.memory.layout import Layout
 from outcrop.memory.settings import Settings
 from outcrop.models.blocks.feed_forward import MoeSpec
 from outcrop.models.blocks.residual import StreamSpec
@@ -57,6 +60,16 @@ def read_rope(
         usual_gain = yarn_gain(factor, 1) / yarn_gain(factor, log_multiplier)
         gain *= settings.real("rope.scaling.yarn_attn_factor", usual_gain)
     return RopeSpec(pairs, base, adjacent, factor, yarn, gain)
+
+
+def read_three_axis_rope(layout: Layout, head_dim: int) -> RopeSpec:
+    """For text the three axes are the same."""
+    spec = read_rope(layout.settings, head_dim)
+    if not layout.sees_images:
+        return spec
+    _, row_pairs, col_pairs, *_ = layout.settings.counts("rope.dimension_sections", 3)
+    layout.settings.require(0 < row_pairs <= spec.pairs >= col_pairs, "rope.dimension_sections does not fit its heads")
+    return replace(spec, image_pairs=(row_pairs, col_pairs))
 
 
 def _read_rope_factor(settings: Settings) -> float:

@@ -18,6 +18,7 @@ class Step:
     ops: Ops
     experts: Lanes
     table_rows: Mapping[Table, Array]  # Each table's rows for the step's tokens, still quantised.
+    image_rows: Array | None = None  # The embeddings of the tokens that belong to images, if there is a tower.
     angles: Angles = field(init=False)  # The decoder sets them before it calls a block.
     sliding_angles: Angles = field(init=False)  # These are for layers with a sliding window.
     used_tables: set[Table] = field(default_factory=set)

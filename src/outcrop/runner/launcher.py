@@ -19,6 +19,7 @@ class Launcher:
         self._loaded = loaded
         self._buffers = loaded.step_buffers
         self._lane_totals = self._buffers.lane_totals()
+        self._adapter_scales: tuple[float, ...] = ()
         # The rest describes the latest program.
         self._program = loaded.steps[0]
         self._name = ""
@@ -33,11 +34,20 @@ class Launcher:
         self._program = program
         self._name = name
         self._began = time.perf_counter()
+        if items[0].adapter_scales != self._adapter_scales:
+            self._set_adapter_scales(items[0].adapter_scales)
         self._rows, self._samples = self._buffers.write_batch(items, program.recording.tables)
         self._buffers.write_cache_state(loans.frames if loans else 0, frozen)
         self._described = time.perf_counter()
         self._loaded.pool.expect_requests(loans is not None)
         self._loaded.device.start(program.prepared)
+
+    def _set_adapter_scales(self, scales: tuple[float, ...]) -> None:
+        loaded = self._loaded
+        loaded.layout.constants.set_adapter_scales(loaded.device, scales)
+        if loaded.experts and loaded.experts.cpu:
+            loaded.experts.cpu.set_adapter_scales(loaded.pool, scales)
+        self._adapter_scales = scales
 
     def finish(self) -> Result:
         loaded = self._loaded

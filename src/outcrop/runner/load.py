@@ -23,12 +23,13 @@ from outcrop.memory.plan.needs import MIB, Hardware
 from outcrop.memory.plan.plan import Bucket, Plan
 from outcrop.memory.plan.planner import make_plan
 from outcrop.memory.plan.report import as_table
+from outcrop.models.vision.tower import Tower
 from outcrop.runner.audit import Audit
 from outcrop.runner.devices import open_gpu, pool_threads, survey
 from outcrop.runner.loaded import LayerProgram, LoadedModel, Program
 from outcrop.runner.recorder import Recorder, Recording, declare, fitted_recorder
 from outcrop.runner.step_buffers import StepBuffers
-from outcrop.runner.work import Limits
+from outcrop.runner.work import ImageLimits, Limits
 from outcrop.system import user_path
 from outcrop.trace import Trace
 
@@ -105,6 +106,7 @@ def load(
             steps=steps,
             layers=layers,
             drafts=drafts,
+            tower=recorder.tower,
             resources=resources.pop_all(),
         )
 
@@ -225,4 +227,16 @@ def _limits(recorder: Recorder, plan: Plan) -> Limits:
         state_base=layout.state_address(0),
         state_bytes=layout.state_bytes,
         on_gpu=plan.has_vram,
+        images=_image_limits(recorder.tower, layout, min(plan.chunk, step_rows)) if recorder.tower else None,
+    )
+
+
+def _image_limits(tower: Tower, layout: Layout, chunk: int) -> ImageLimits:
+    """An image that a step must take whole has to fit beside the sequences that are decoding."""
+    room = max(chunk - layout.capacity.sequences, 1)
+    return ImageLimits(
+        tokens=min(tower.max_tokens, room) if tower.two_way else tower.max_tokens,
+        width=tower.spec.output_width,
+        placeholder=layout.file.metadata["tokenizer.ggml.tokens"].index(tower.placeholder),
+        two_way=tower.two_way,
     )

@@ -12,6 +12,7 @@ from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Bytes, Device
 from outcrop.memory.layout import Experts, Layout
 from outcrop.memory.plan.plan import Plan
+from outcrop.models.vision.tower import Tower
 from outcrop.runner.audit import Audit
 from outcrop.runner.recorder import Recording
 from outcrop.runner.step_buffers import StepBuffers
@@ -39,8 +40,8 @@ class LayerProgram:
 class LoadedModel:
     """Owns the devices and all the memory that the plan describes.
 
-    No field changes until `close`. Any thread may read `config`, `limits`, `layout` and `plan`, even after that. The
-    rest is for one thread at a time, which runs the steps.
+    No field changes until `close`. Any thread may read `config`, `limits`, `layout`, `plan` and `tower`, even after
+    that. The rest is for one thread at a time, which runs the steps.
     """
 
     config: Config
@@ -60,6 +61,7 @@ class LoadedModel:
     steps: list[Program]  # one for each of the plan's buckets
     layers: list[LayerProgram]  # empty if the plan has no windows
     drafts: list[Program]  # the MTP head for one sequence, and then for several; empty if there is no head
+    tower: Tower | None
     resources: ExitStack
 
     @property

@@ -20,8 +20,10 @@ from outcrop.memory.plan.thrift import economize, exceeds_vram
 from outcrop.models import registry
 from outcrop.models.registry import Model
 from outcrop.models.step import Step
+from outcrop.models.vision.registry import build_tower
 from outcrop.runner.step_buffers import StepBuffers, Uploaded
 from outcrop.runner.tables import cache_bytes
+from outcrop.runner.tower_recorder import bucket_tokens, device_bytes, staging_bytes
 
 log = logging.getLogger("outcrop")
 
@@ -73,12 +75,15 @@ class Recorder:
         self.config = declared.config
         self.layout = declared.layout
         self.model = declared.model
+        tower_file = self.layout.file.tower
+        self.tower = build_tower(tower_file, self.config) if tower_file else None
         self.samples = samples or self.layout.capacity.sequences + max(self.layout.max_draft, MIN_SPARE_SAMPLES)
         self._backend = backend
         self._pool_threads = pool_threads
 
     def step_buffers(self, rows: int) -> StepBuffers:
-        return StepBuffers(self.layout, self.model.vocabulary, rows, self.samples)
+        image_width = self.tower.spec.output_width if self.tower else 0
+        return StepBuffers(self.layout, self.model.vocabulary, rows, self.samples, image_width)
 
     def cpu_lane(self, rows: int) -> CpuLane | None:
         """There is none unless the CPU computes experts beside another device."""
@@ -91,7 +96,12 @@ class Recorder:
     ) -> Recording:
         """A whole step, from the tokens' embeddings to the sampled tokens."""
         uploaded = self._upload(rows, scratch, buffers)
-        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames), buffers.rows_of)
+        step = Step(
+            uploaded.ops,
+            Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames),
+            buffers.rows_of,
+            buffers.image_rows,
+        )
         x = self.model.embedding(step)
         self.model.run(step, x, self.model.layers)
         logits = self._sample(step, x, uploaded, buffers)
@@ -104,7 +114,7 @@ class Recorder:
         uploaded = self._upload(rows, scratch, buffers)
         ops = uploaded.ops
         lanes = Lanes(ops, uploaded.cache_state, experts, prefetched=buffers.prefetched)
-        step = Step(ops, lanes, buffers.rows_of)
+        step = Step(ops, lanes, buffers.rows_of, buffers.image_rows)
         teams = min(rows, MAX_PARKING_TEAMS)
         if layer == 0:
             x = self.model.embedding(step)
@@ -130,7 +140,9 @@ class Recorder:
         """One token of the draft head for each sequence, with its probability."""
         assert self.model.draft_head, "This model has no draft head."
         uploaded = self._upload(rows, scratch, buffers)
-        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts), buffers.rows_of)
+        step = Step(
+            uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts), buffers.rows_of, buffers.image_rows
+        )
         logits = self.model.draft_head.draft(step)
         step.ops.sample(logits, buffers.for_sampling(with_probabilities=True))
         return self._finish(step, buffers, logits, logits)
@@ -159,6 +171,12 @@ class Recorder:
         buffers = self.step_buffers(1)
         launches = len(self.record_step(1, Region(), buffers, None).launches)
         row_caches = sum(cache_bytes(self.layout, table) for table in self.layout.tables)
+        tower_bytes = 0
+        tower_staging = 0
+        if self.tower:
+            buckets = bucket_tokens(self.tower)
+            tower_bytes = max(device_bytes(self.tower, n, self._backend, self.config.deterministic) for n in buckets)
+            tower_staging = staging_bytes(self.tower)
         draft_bytes = 0
         for rows in self.draft_rows:
             draft_scratch = Region()
@@ -174,7 +192,7 @@ class Recorder:
         @cache
         def host_bytes(rows: int) -> int:
             lane = self.cpu_lane(rows)
-            return self.step_buffers(rows).region.size + row_caches + (lane.nbytes if lane else 0)
+            return self.step_buffers(rows).region.size + row_caches + tower_staging + (lane.nbytes if lane else 0)
 
         def under(config: Config) -> Needs:
             layout = Layout(self.layout.file, config, self.layout.has_mtp_head, self.layout.tiers_dense_networks)
@@ -201,6 +219,8 @@ class Recorder:
                 sliding_kv=layout.sliding_bytes * layout.capacity.all_states,
                 host_kv=layout.host_kv.size,
                 mtp_weights=model.draft_head.weight_bytes if model.draft_head else 0,
+                adapter_weights=layout.adapters.dense_bytes,
+                tower=tower_bytes,
             )
 
         return needs_of(self.layout, self.model)

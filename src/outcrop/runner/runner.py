@@ -10,11 +10,24 @@ from numpy.typing import NDArray
 from outcrop.experts import profile
 from outcrop.experts.tiers import Places
 from outcrop.memory.plan.cost import window_seconds
+from outcrop.models.vision.tower import Tile
 from outcrop.runner.launcher import Launcher
 from outcrop.runner.loaded import LoadedModel
 from outcrop.runner.read_ahead import BackgroundReads
+from outcrop.runner.tower import TowerRunner
 from outcrop.runner.window import Window
-from outcrop.runner.work import AwaitRows, Cost, DraftStep, ReadAhead, Result, Step, WindowCosts, WindowTurn, Work
+from outcrop.runner.work import (
+    AwaitRows,
+    Cost,
+    DraftStep,
+    Encode,
+    ReadAhead,
+    Result,
+    Step,
+    WindowCosts,
+    WindowTurn,
+    Work,
+)
 from outcrop.threads import fixed_pool
 
 READ_AHEAD_THREADS = 8  # Each keeps 32 reads in flight.
@@ -39,6 +52,7 @@ class Runner:
         self._launcher = Launcher(loaded)
         self._bucket_rows = [bucket.rows for bucket in loaded.plan.buckets]
         self._window: Window | None = None
+        self._tower = TowerRunner(loaded.tower, loaded) if loaded.tower else None
         # One thread brings a window's experts, so that the layers arrive in order.
         self._feeder = fixed_pool(1, "outcrop-feeder")
         self._read_ahead = fixed_pool(READ_AHEAD_THREADS, "outcrop-read-ahead")
@@ -50,7 +64,9 @@ class Runner:
         there is no result, and that is the error whatever else went wrong.
         """
         try:
-            if isinstance(work, Step):
+            if isinstance(work, Encode):
+                result = self._encode(work, meanwhile)
+            elif isinstance(work, Step):
                 result = self._run_step(work, meanwhile)
             elif isinstance(work, DraftStep):
                 result = self._run_draft_step(work)
@@ -61,6 +77,8 @@ class Runner:
             else:
                 result = self._refill(meanwhile)
         finally:
+            if self._tower and not isinstance(work, Encode):
+                self._tower.forget_weights()
             self._loaded.layout.file.check_unchanged()
         self.total_cost = self.total_cost.plus(result.cost)
         return result
@@ -90,6 +108,17 @@ class Runner:
             result.cost = result.cost._replace(lent_bytes=lent_bytes)
         return result
 
+    def _encode(self, work: Encode, meanwhile: Callable[[], None]) -> Result:
+        assert self._tower and not self._window
+        meanwhile()
+        began = time.perf_counter()
+        tile = Tile(work.span.rows, work.span.cols)
+        lent_bytes = self._lend_all_but(self._loaded.plan.frames_beside(self._tower.loan(tile)))
+        embeddings = self._tower.encode(tile, work.pixels)
+        self._loaded.trace.add("steps", "image", began, rows=tile.tokens)
+        cost = Cost(busy_ns=int(1e9 * (time.perf_counter() - began)), lent_bytes=lent_bytes)
+        return Result([], cost, embeddings=embeddings)
+
     def _run_draft_step(self, step: DraftStep) -> Result:
         drafts = self._loaded.drafts
         program = drafts[0] if len(step.items) == 1 else drafts[-1]
@@ -115,7 +144,7 @@ class Runner:
         lent_bytes = 0
         if not self._window:
             lent_bytes = self._lend_all_but(self._loaded.plan.window_frames(turn.item.count))
-            self._window = Window(self._loaded, self._launcher, self._feeder, turn.item.count, self.frames_in_service)
+            self._window = Window(self._loaded, self._launcher, self._feeder, turn.item, self.frames_in_service)
         meanwhile()
         result = self._window.advance(turn)
         result.cost = result.cost._replace(lent_bytes=lent_bytes)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from outcrop.kernels.memory import Array, Region, ceil_div
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import SampleBuffers
 from outcrop.memory.layout import Layout, Table
+from outcrop.runner.images import MAX_SPANS
 from outcrop.runner.tables import TableReader
 from outcrop.runner.work import BatchItem, Cost, SampleSpec
 
@@ -46,7 +47,8 @@ class StepBuffers:
     time, and must not be written while it runs. Only the runner's thread may call it.
     """
 
-    def __init__(self, layout: Layout, vocabulary: int, rows: int, samples: int) -> None:
+    def __init__(self, layout: Layout, vocabulary: int, rows: int, samples: int, image_width: int = 0) -> None:
+        """`image_width` is that of an image's embeddings, or 0 if the model reads none."""
         self.region = Region()
         self.readers: dict[Table, TableReader] = {}
         self._layout = layout
@@ -71,12 +73,15 @@ class StepBuffers:
             "tokens": (INT, (samples,)),
             "lanes": (structs.Lanes.dtype, (1,)),
             "prefetched": (np.dtype(np.int64), (experts,)),  # where a window has staged each expert of its layer
+            "grids": (structs.ImageGrid.dtype, (layout.capacity.sequences, MAX_SPANS if image_width else 0)),
+            "image_rows": (FLOAT, (rows, image_width)),
         }
         self._at: dict[str, Array] = {}
         for name, (dtype, shape) in self._shapes.items():
             self._at[name] = self.region.take(dtype.itemsize * math.prod(shape))
         self.lanes = self._at["lanes"]
         self.prefetched = self._at["prefetched"]
+        self.image_rows = replace(self._at["image_rows"], cols=image_width, stride=image_width) if image_width else None
         self.rows_of: dict[Table, Array] = {}
         for table in layout.tables:
             self.rows_of[table] = self.region.take(rows * table.tensor.quant.nbytes(table.cols))
@@ -117,6 +122,7 @@ class StepBuffers:
             sequences=copied("sequences"),
             pages=copied("pages"),
             page_stride=capacity.pages,
+            grids=self._at["grids"],
         )
         return Uploaded(
             ops=Ops(emitter, copied("sizes"), batch, min(capacity.sequences, emitter.rows)),
@@ -144,6 +150,8 @@ class StepBuffers:
         self._views["sequence_counts"].fill(0)
         for sequence, item in enumerate(items):
             self._write_rows(sequence, item, rows)
+            if item.images.spans:
+                self._write_images(sequence, item, rows, with_embeddings=bool(tables))
             rows += item.count
             for row, spec in enumerate(item.samples, rows - len(item.samples)):
                 self._write_sample(samples, row, spec)
@@ -172,6 +180,8 @@ class StepBuffers:
             state_in=state_in,
             state_out=state_out,
             mark=0,
+            image_left=0,
+            grids=0,
         )
         views["sequences"][sequence] = row
         if item.count == 1:
@@ -184,6 +194,21 @@ class StepBuffers:
                 distance = address - self._layout.state_address(state_out)
                 views["marks"][first_row + length - position - 1] = distance // FLOAT.itemsize
         views["pages"][sequence, : len(memory.pages)] = memory.pages
+
+    def _write_images(self, sequence: int, item: BatchItem, first_row: int, with_embeddings: bool) -> None:
+        images = item.images
+        start = item.memory.length
+        end = start + item.count
+        rows = self._views["rows"][first_row : first_row + item.count]
+        self._views["grids"][sequence, : len(images.grids)] = images.grids
+        rows["grids"] = np.searchsorted(images.grids["start"], rows["position"], side="right")
+        for span in images.between(start, end):
+            positions = range(max(span.start, start), min(span.end, end))
+            in_step = slice(positions.start - start, positions.stop - start)
+            rows["image_left"][in_step] = span.end - np.array(positions)
+            if with_embeddings:
+                in_span = slice(positions.start - span.start, positions.stop - span.start)
+                self._views["image_rows"][first_row:][in_step] = images.embeddings[span.digest][in_span]
 
     def _write_sample(self, sample: int, row: int, spec: SampleSpec) -> None:
         views = self._views

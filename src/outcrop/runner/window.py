@@ -1,13 +1,25 @@
 """A long run of one prompt, taken through the model a layer at a time, so that each expert is brought only once."""
 
 import time
+from bisect import bisect_right
 from concurrent.futures import Executor
+from dataclasses import replace
 
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.deliveries import Deliveries
 from outcrop.runner.launcher import Launcher
 from outcrop.runner.loaded import LoadedModel
 from outcrop.runner.work import BatchItem, Cost, Result, WindowCosts, WindowTurn
+
+
+def _chunk_ends(item: BatchItem, chunk: int) -> list[int]:
+    """They are counted from the item's first token."""
+    ends = []
+    done = 0
+    while done < item.count:
+        done += item.images.whole_count(item.memory.length + done, min(chunk, item.count - done))
+        ends.append(done)
+    return ends
 
 
 class Window:
@@ -18,14 +30,16 @@ class Window:
     """
 
     def __init__(
-        self, loaded: LoadedModel, launcher: Launcher, feeder: Executor, tokens: int, frames_in_service: int
+        self, loaded: LoadedModel, launcher: Launcher, feeder: Executor, item: BatchItem, frames_in_service: int
     ) -> None:
         plan = loaded.plan
+        tokens = item.count
         assert plan.window and tokens <= plan.window.tokens
         self.deliveries = Deliveries(loaded, feeder, frames_in_service)
         self._loaded = loaded
         self._launcher = launcher
         self._tokens = tokens
+        self._chunk_ends = _chunk_ends(item, plan.chunk)
         self._layer = 0
         self._done = 0  # tokens that have passed through the current layer
         self._computing_ns = 0
@@ -88,8 +102,9 @@ class Window:
     def _run_chunk(self, item: BatchItem) -> Result:
         plan = self._loaded.plan
         program = self._loaded.layers[self._layer].program
-        count = min(plan.chunk, item.count - self._done)
-        later_chunks = (item.count - self._done - 1) // plan.chunk
+        number = bisect_right(self._chunk_ends, self._done)
+        count = self._chunk_ends[number] - self._done
+        later_chunks = len(self._chunk_ends) - number - 1
 
         # The recurrent state alternates between two buffers, and must end in the one that a commit expects.
         committed, final = item.memory.slots
@@ -103,7 +118,7 @@ class Window:
         parked = self._parked + self._done * plan.needs.residual
         self._loaded.step_buffers.write_parking(parked, residual.address, 4 * residual.stride * count)
         samples = () if later_chunks else item.samples
-        chunk = BatchItem(item.tokens, memory, count, samples, item.marks)
+        chunk = replace(item, memory=memory, count=count, samples=samples)
         # The last chunk may keep staged experts for the answer, since the window is then done with this layer.
         frozen = self.deliveries.frozen if later_chunks else range(0)
         self._launcher.start(program, [chunk], f"layer {self._layer}", frozen)

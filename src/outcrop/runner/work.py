@@ -10,8 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.memory.pools import SequenceMemory
+from outcrop.runner.images import NO_IMAGES, Embeddings, ImageSpan, Pixels, SequenceImages
 
 READ_AHEAD_TOKENS = 32768  # RAM has room for the tables' rows of this many tokens that have yet to be computed.
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    tokens: int  # the most for one image
+    width: int  # of a token's embedding
+    placeholder: int  # the token at an image's positions
+    two_way: bool  # An image's tokens see each other, so they must all be in one step.
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Limits:
     state_base: int = 0
     state_bytes: int = 0  # the size of one state buffer, or 0 if the model has no recurrent state
     on_gpu: bool = False
+    images: ImageLimits | None = None  # None if the model has no vision tower
 
     def state_address(self, state: int) -> int:
         return self.state_base + state * self.state_bytes
@@ -93,6 +103,8 @@ class BatchItem:
     marks: Mapping[int, int] = field(default_factory=dict)
     drafts: Sequence[int] = ()  # These continue `tokens`, and are included in `count`.
     read_ahead: ReadAhead | None = None
+    images: SequenceImages = NO_IMAGES  # Those among its tokens must have their embeddings.
+    adapter_scales: tuple[float, ...] = ()  # All items of a step have the same.
 
     def ids(self, lookback: int) -> list[int]:
         """Returns its tokens, preceded by the `lookback` earlier ones."""
@@ -153,7 +165,15 @@ class Refill:
     """Returns a few lent expert frames to service, when there is no step to run beside."""
 
 
-Work = Step | DraftStep | WindowTurn | AwaitRows | Refill
+@dataclass(slots=True)
+class Encode:
+    """Takes one tile of an image through the vision tower. No window may be open."""
+
+    span: ImageSpan
+    pixels: Pixels
+
+
+Work = Step | DraftStep | WindowTurn | AwaitRows | Refill | Encode
 
 
 class Cost(NamedTuple):
@@ -192,3 +212,4 @@ class Result:
     cost: Cost
     confidences: Sequence[float] = ()  # After a `DraftStep`, the probability of each token.
     window_progress: int | None = None  # While a window stays open, the work done on its sequence, counted in tokens.
+    embeddings: Embeddings | None = None  # The result of an `Encode`.

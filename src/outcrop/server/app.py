@@ -22,7 +22,7 @@ from outcrop.server.http import errors
 from outcrop.server.http.guard import Guard
 from outcrop.server.http.keys import Keys, api_keys
 from outcrop.server.http.workers import Workers
-from outcrop.server.llamacpp import completion, slots, status, tokens
+from outcrop.server.llamacpp import adapters, completion, slots, status, tokens
 from outcrop.server.markdown import route as markdown_route
 from outcrop.server.openai import chat, completions, models, responses
 from outcrop.server.service import Service
@@ -36,7 +36,8 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app = FastAPI(title="Outcrop", docs_url=None, redoc_url=None)  # Those two pages load scripts from the network.
     app.state.service = service
     app.state.workers = Workers()
-    for routes in (chat, completions, responses, models, messages, completion, tokens, slots, status, monitor):
+    llamacpp = completion, tokens, slots, status, adapters
+    for routes in (chat, completions, responses, models, messages, *llamacpp, monitor):
         app.include_router(routes.router)
     if not service.options.no_webui:
         app.include_router(page.router)

@@ -8,43 +8,81 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from outcrop.chat.conversation import Json
+from outcrop.chat.prompt.template import image_mark
 from outcrop.chat.syntax.reasoning import ReasoningSyntax
 from outcrop.chat.tools import Tool, as_json
 from outcrop.errors import RequestError
+from outcrop.images import Image, read_part
 
 Message = dict[str, Any]
 MAPPING = (dict, Mapping)  # The first is much quicker to test for.
 MAX_ARGUMENTS = 1 << 20  # Arguments of more characters are not parsed, since parsing holds the GIL.
+MAX_IMAGES = 1024
 MAX_REORDERED = 256  # A result may pass this many earlier ones, so that sorting them takes linear time.
 ROLES = ("system", "developer", "user", "assistant", "tool")
 UNKNOWN_CALL = "call99999"
 
 
-def _text(content: object, tools: Mapping[str, Tool], field: str, *, is_question: bool) -> str:
-    """A part that is not text becomes a placeholder, except in the question, which could not be answered without it."""
+def _text(
+    content: object, tools: Mapping[str, Tool], field: str, images: list[Image] | None, *, is_question: bool
+) -> str:
+    """What cannot be read becomes a placeholder, except in the question, which could not be answered without it."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{field}.content must be text or a list of parts.")
-    texts = []
-    for part in content:
+    pieces = []
+    separator = ""  # Texts stand on lines of their own. Models were trained with nothing around an image.
+    for number, part in enumerate(content):
         kind = part.get("type") if isinstance(part, MAPPING) else None
         if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
             raise RequestError(f'{field}.content has a part that is not like {{"type": "text", "text": "Hello"}}.')
-        text = part.get("refusal" if kind == "refusal" else "text")
-        if isinstance(text, str):  # Clients also use other APIs' types for text, such as input_text.
-            texts.append(text)
-        elif kind == "tool_reference":
-            name = str(part.get("tool_name"))
-            tool = tools.get(name)
-            definition = "\n" + as_json(tool.shown, field) if tool and tool.deferred else ""
-            texts.append(f"The tool {name} can now be called.{definition}")
-        else:
-            what = "image" if "image" in kind else kind[:40]
-            if is_question:
-                raise RequestError(f"{field} has a part of type {what}, but Outcrop reads only text. Leave it out.")
-            texts.append(f"[{what} left out: this model reads only text]")
-    return "\n".join(texts)
+        if images is not None and "image" in kind:
+            image = read_part(part, str(part.get("place") or f"{field}.content[{number}]")[:80])
+            if image:
+                pieces.append(_marked(image, images))
+                separator = ""
+                continue
+        text = _text_of_part(part, tools, field)
+        if text is None:
+            text = _placeholder(kind, field, sees=images is not None, is_question=is_question)
+        pieces.append(separator + text)
+        separator = "\n"
+    return "".join(pieces)
+
+
+def _marked(image: Image, images: list[Image]) -> str:
+    if len(images) == MAX_IMAGES:
+        raise RequestError(f"The messages have over {MAX_IMAGES:,} images. Send fewer.")
+    images.append(image)
+    return image_mark(len(images) - 1)
+
+
+def _text_of_part(part: Json, tools: Mapping[str, Tool], field: str) -> str | None:
+    text = part.get("refusal" if part["type"] == "refusal" else "text")
+    if isinstance(text, str):  # Clients also use other APIs' types for text, such as input_text.
+        return text
+    if part["type"] != "tool_reference":
+        return None
+    name = str(part.get("tool_name"))
+    tool = tools.get(name)
+    definition = "\n" + as_json(tool.shown, field) if tool and tool.deferred else ""
+    return f"The tool {name} can now be called.{definition}"
+
+
+def _placeholder(kind: str, field: str, *, sees: bool, is_question: bool) -> str:
+    what = "image" if "image" in kind else kind[:40]
+    readable = "text and images" if sees else "text"
+    problem = f"{field} has a part of type {what}, but this model reads only {readable}. Leave it out"
+    reason = f"this model reads only {readable}"
+    if what == "image" and sees:
+        problem = f"{field} refers to an image, and Outcrop fetches nothing. Send the image itself, in base64"
+        reason = "only its address was sent"
+    elif what == "image":
+        problem += ", or load a vision tower with --mmproj"
+    if is_question:
+        raise RequestError(f"{problem}.")
+    return f"[{what} left out: {reason}]"
 
 
 def _call(call: object, number: int, tools: Mapping[str, Tool], field: str) -> Message:
@@ -97,9 +135,16 @@ def _insert_result(tidied: list[Message], result: Message) -> None:
 
 
 def tidy(
-    messages: Iterable[Json], tools: Mapping[str, Tool], template_source: str, syntax: ReasoningSyntax | None
+    messages: Iterable[Json],
+    tools: Mapping[str, Tool],
+    template_source: str,
+    syntax: ReasoningSyntax | None,
+    images: list[Image] | None = None,
 ) -> list[Message]:
-    """Content as text, calls with parsed arguments, results in their calls' order, and one leading system message."""
+    """Content as text, calls with parsed arguments, results in their calls' order, and one leading system message.
+
+    For a model that sees, `images` receives the images, whose marks stand in the text.
+    """
     messages = list(messages) if isinstance(messages, Iterable) else []
     if not messages or not all(isinstance(m, MAPPING) and isinstance(m.get("role"), str) for m in messages):
         raise RequestError('Messages must be a list like [{"role": "user", "content": "Hello"}].')
@@ -112,7 +157,7 @@ def tidy(
         role = "system" if given["role"] == "developer" else given["role"]
         if role not in ROLES and f"'{role}'" not in template_source and f'"{role}"' not in template_source:
             raise RequestError(f"{field} has the role {role!r:.40}. Use one of {', '.join(ROLES)}.")
-        content = _text(given.get("content"), tools, field, is_question=place == question)
+        content = _text(given.get("content"), tools, field, images, is_question=place == question)
         message = {**given, "role": role, "content": content}
         calls = message.pop("tool_calls", None) or ()
         reasoning = message.pop("reasoning_content", None) or ""

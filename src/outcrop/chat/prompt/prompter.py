@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from outcrop.chat.prompt.template import RenderedPrompt, Template
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.tools import Tool, read_tools
 from outcrop.errors import RequestError
+from outcrop.images import Image
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +122,7 @@ class Prompter:
             variables["reasoning_effort"] = self._efforts[conversation.reasoning_effort]
         return variables | dict(own)
 
-    def render(self, conversation: Conversation) -> tuple[RenderedPrompt, AnswerFormat]:
+    def render(self, conversation: Conversation, sees_images: bool = False) -> tuple[RenderedPrompt, AnswerFormat]:
         declared = read_tools(conversation.tools)
         tools, tool_choice = _callable_tools(conversation, declared)
         if tool_choice == "required" and not self.dialect.calls:
@@ -131,13 +132,14 @@ class Prompter:
             )
         budget = self._budget(conversation)
         variables = self._template_variables(conversation, budget)
-        messages = history.tidy(conversation.messages, declared, self._template.source, self.dialect.reasoning)
+        images: list[Image] | None = [] if sees_images else None
+        messages = history.tidy(conversation.messages, declared, self._template.source, self.dialect.reasoning, images)
         begun = self._take_begun_answer(messages, conversation)
         shown = [tool.shown for tool in declared.values() if not tool.deferred]
         prompt = self._template.render(self._fitter.fit(messages, shown), {"tools": shown or None} | variables)
         said = begun.get("content", "")
         prompt, reasoning = self._begin_answer(prompt, begun.get("reasoning_content", ""), said, budget)
-        return prompt, AnswerFormat(
+        return replace(prompt, images=images or ()), AnswerFormat(
             dialect=self.dialect,
             reasoning=reasoning,
             reasoning_budget=budget,

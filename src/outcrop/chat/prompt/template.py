@@ -1,7 +1,9 @@
 """A model's chat template, rendered as transformers renders it. A template is a stranger's code, so it is sandboxed."""
 
 import json
+import re
 import secrets
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,19 +22,47 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from outcrop.chat.answer.stops import unfinished
 from outcrop.chat.tokenizer import Tokenizer, Tokens, any_of
 from outcrop.errors import OutcropError, RequestError, TemplateError
+from outcrop.images import Image
 from outcrop.text import read_text
 
 # This is put before each control token that a message quotes, and taken out after rendering. Digits pass unchanged
 # through whatever a template does to text (JSON, repr, changes of case), and no message can guess them.
 MARK = f"{secrets.randbits(128):039}"
+# An image stands in a message's text as this, and then its number.
+IMAGE_MARK = f"{secrets.randbits(128):039}"
+IMAGE_DIGITS = 4
+SHOWN_IMAGE = "<__media__>"  # This is how llama-server shows one in a prompt's text.
+_IMAGE = re.compile(rf"{IMAGE_MARK}(\d{{{IMAGE_DIGITS}}})")
 BOS_SEARCH = 16  # A template's own BOS is looked for among this many tokens.
 TOKEN_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+
+
+def image_mark(number: int) -> str:
+    return f"{IMAGE_MARK}{number:0{IMAGE_DIGITS}}"
 
 
 @dataclass(frozen=True)
 class RenderedPrompt:
     text: str
     quoted: frozenset[int]  # At these offsets, a control token's text came from a message, and is only text.
+    images: Sequence[Image] = ()  # The text has `image_mark`s with their numbers.
+
+    @property
+    def shown(self) -> str:
+        return _IMAGE.sub(SHOWN_IMAGE, self.text)
+
+    def split_at_images(self) -> tuple["RenderedPrompt", list[tuple[Image, "RenderedPrompt"]]]:
+        """The text before the first image, and then each image with the text that follows it."""
+        marks = list(_IMAGE.finditer(self.text))
+        quoted = sorted(self.quoted)
+
+        def piece(start: int, end: int) -> RenderedPrompt:
+            inside = quoted[bisect_left(quoted, start) : bisect_left(quoted, end)]
+            return RenderedPrompt(self.text[start:end], frozenset(place - start for place in inside))
+
+        first_end, *ends = [*(mark.start() for mark in marks), len(self.text)]
+        pairs = zip(marks, ends, strict=True)
+        return piece(0, first_end), [(self.images[int(mark[1])], piece(mark.end(), end)) for mark, end in pairs]
 
     def followed_by(self, marked: str) -> "RenderedPrompt":
         parts = marked.split(MARK)
@@ -71,6 +101,10 @@ class _Generation(Extension):
 def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys. It lists what `map` and its kin yield."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **options)
+
+
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {**message, "content": [{"type": "text", "text": message.get("content", "")}]}
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -117,6 +151,19 @@ class Template:
         helpers = {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
         return _sandbox().from_string(self.source, helpers | self._tokens)
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of models that see take content only as a list of parts, and silently drop plain text."""
+
+        def shows(message: Mapping[str, Any]) -> bool:
+            try:
+                return MARK in self._compiled.render(messages=[message], add_generation_prompt=True)
+            except Exception:
+                return False
+
+        question = {"role": "user", "content": MARK}
+        return not shows(question) and shows(_with_parts(question))
+
     def quote(self, text: str) -> str:
         """Templates trim and join strings, so the start of a control token at the end of one is marked too."""
         for initial in self._initials:  # Most text has none, and nothing finds that out faster.
@@ -151,6 +198,8 @@ class Template:
     ) -> RenderedPrompt:
         """The prompt for the assistant's next turn. `variables` are the template's own, like `enable_thinking`."""
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **(variables or {})}
+        if self._needs_parts:
+            messages = [_with_parts(message) for message in messages]
         try:
             marked = self._compiled.render(self._mark(given | {"messages": messages}))
         except (jinja2.TemplateSyntaxError, SecurityError) as error:

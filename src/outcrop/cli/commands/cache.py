@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from outcrop.cache.disk import EmbeddingStore
 from outcrop.cache.disk.folder import Folder, files_of, location
 from outcrop.cli import flags
 from outcrop.cli.terminal import plain
@@ -16,6 +17,7 @@ def main(args: Namespace) -> None:
             print(plain(f"{len(entry.snapshot.tokens):>9,} tokens {_size(entry.files):>14}  {entry.shape.model}"))
     else:
         entries = folder.clear()
+        EmbeddingStore(folder.path.parent).clear()
     noun = "conversation" if len(entries) == 1 else "conversations"
     total = f"{len(entries)} {noun}, {_size(files_of(entries))}, in {folder.path.parent}"
     print(plain(total if args.action == "list" else f"Cleared {total}"))

@@ -17,7 +17,7 @@ def main(args: Namespace) -> None:
     config = flags.options(Config, args)
     with ExitStack() as opened:
         header_only = opened.enter_context(outline(args.model))
-        file = header_only or opened.enter_context(_open(args.model))
+        file = header_only or opened.enter_context(_open(args.model, config))
         plan = make_plan(file, config)
     if config.device == "auto" and config.vram_budget_gib and not plan.has_vram:
         say("warning: No card can be used, so this plan is for the CPU. Add --device cuda to imagine one.")
@@ -26,6 +26,6 @@ def main(args: Namespace) -> None:
         print(line)
 
 
-def _open(model: str) -> ModelFile:
+def _open(model: str, config: Config) -> ModelFile:
     with bars(in_bytes=True) as progress:
-        return ModelFile(locate(model, progress))
+        return ModelFile(locate(model, progress, config.wants_own_tower))

@@ -4,13 +4,15 @@ import threading
 from argparse import Namespace
 from dataclasses import replace
 
-from outcrop.chat.conversation import Conversation
+from outcrop import system
+from outcrop.chat.conversation import Conversation, Json
 from outcrop.cli import flags, stdin
 from outcrop.cli.answer import AnswerPrinter, opening_messages
 from outcrop.cli.loading import load
 from outcrop.cli.terminal import say
 from outcrop.config import Config
 from outcrop.errors import RequestError
+from outcrop.images import read_file
 
 SILENT_WAIT_SECONDS = 2
 
@@ -20,9 +22,11 @@ def main(args: Namespace) -> None:
     config = replace(flags.options(Config, args), prompt_cache=0)
     options = flags.answer_options(args) | {"cache_prompt": False}
     prompt = _prompt(args.prompt)
+    images = [{"type": "image", "image": read_file(system.user_path(path))} for path in args.image]
     with load(args.model, config) as runtime:
-        if runtime.template or args.system is not None:
-            messages = [*opening_messages(args.system), {"role": "user", "content": prompt}]
+        if runtime.template or args.system is not None or images:
+            content = [*images, {"type": "text", "text": prompt}]
+            messages: list[Json] = [*opening_messages(args.system), {"role": "user", "content": content}]
             generation = runtime.prepare_chat(Conversation(messages=messages), **options)
         else:
             say("warning: The model has no chat template, so it continues the prompt instead of answering it.")

@@ -30,6 +30,7 @@ class Drafter:
         self._cache = cache
         self._fixed_depth = config.spec is not None
         self._min_rate = config.spec_min_p
+        self._placeholder = limits.images.placeholder if limits.images else None
         self._rates = AcceptRates()
         self._steps = 0
         # The rest describes the coming step.
@@ -70,7 +71,7 @@ class Drafter:
             doublings = min(match_length, MAX_RATED_MATCH).bit_length()
             kind = ("lookup", doublings)
             rate = self._rates.of(kind, prior=1 / (1 + 6 / 2**doublings))
-            if token in sequence.request.end_tokens or rate < self._min_rate:
+            if token in sequence.request.end_tokens or token == self._placeholder or rate < self._min_rate:
                 break
             draft.add(token, rate, kind)
         return draft
@@ -100,7 +101,7 @@ class Drafter:
                 draft.states = [self._spare_states.pop() for _ in verified]
                 for length, state in enumerate(draft.states, sequence.memory.length + 1):
                     marks[length] = self._limits.state_address(state)
-            items.append(BatchItem(sequence.tokens, sequence.memory, len(samples), samples, marks, verified))
+            items.append(sequence.item(sequence.memory, len(samples), samples, marks, verified))
         return items
 
     def commit(self, sequence: Sequence, item: BatchItem, sampled: list[int]) -> int:

@@ -82,7 +82,7 @@ class MtpRound:
         memory = SequenceMemory(states, sequence.memory.pages, sequence.memory.length + len(draft.tokens))
         sample = sequence.sample_spec(draft.tokens)
         draft.samples.append(sample)
-        return BatchItem(sequence.tokens, memory, 1, [sample], drafts=draft.tokens)
+        return sequence.item(memory, 1, [sample], marks={}, drafts=draft.tokens)
 
     def finish(self, result: Result) -> None:
         self._costs.time_head(result.cost.busy_ns / 1e9)

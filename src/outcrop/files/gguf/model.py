@@ -43,8 +43,8 @@ class ModelFile:
     """A model's metadata and tensors. Opening reads and checks the headers only.
 
     It owns an open file for each shard until `close`, so it goes on reading the same model if a shard is renamed,
-    deleted or replaced by a rename. Any thread may read and call `check_unchanged`. `adopt` is for the thread that
-    opened it, before it is shared.
+    deleted or replaced by a rename. Any thread may read and call `check_unchanged`. Only the thread that opened it
+    may add to it, before it is shared.
 
     In `metadata`, scalars are Python values, arrays of numbers are numpy arrays and arrays of strings are lists.
     """
@@ -54,6 +54,8 @@ class ModelFile:
         self._opened = ExitStack()
         self._watch: system.Watch | None = None
         self._watching = threading.Lock()
+        self.tower: ModelFile | None = None
+        self.adapters: list[ModelFile] = []
         weakref.finalize(self, self._opened.close)
         try:
             headers = self._open_shards(Path(path))
@@ -121,6 +123,16 @@ class ModelFile:
                 self._shards[tensor.path] = self._opened.enter_context(other.shard(tensor).duplicate())
                 self._watch = None  # The next check watches the new file too.
             self.tensors[tensor.name] = tensor
+
+    def open_companion(self, path: Path) -> "ModelFile":
+        """Opens a vision tower or an adapter, which is then watched and closed with the model.
+
+        Its tensors can be read through either, and are not listed among the model's.
+        """
+        companion = self._opened.enter_context(ModelFile(path))
+        self._shards |= companion._shards
+        self._watch = None
+        return companion
 
     def shard(self, tensor: Tensor) -> system.File:
         """The open file that holds the tensor, valid until `close`."""

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from outcrop.errors import ModelError
 from outcrop.files import Progress, no_progress, safetensors
 from outcrop.files.gguf import ModelFile, shard_names
-from outcrop.files.names import choose, gguf_heads, gguf_models, matching
+from outcrop.files.names import choose, gguf_heads, gguf_models, gguf_towers, matching
 
 log = logging.getLogger("outcrop")
 
@@ -36,7 +36,9 @@ def cached(repo: str, quant: str | None) -> Path | None:
     return None
 
 
-def fetch(repo: str, quant: str | None, progress: Progress, check_config: Callable[[Path], object]) -> Path:
+def fetch(
+    repo: str, quant: str | None, progress: Progress, check_config: Callable[[Path], object], with_tower: bool = False
+) -> Path:
     """The first GGUF file of the model, or the folder of a safetensors one, whose config.json is checked first."""
     found = cached(repo, quant)
     if found:
@@ -49,7 +51,8 @@ def fetch(repo: str, quant: str | None, progress: Progress, check_config: Callab
     snapshot = cache / "snapshots" / commit
     if gguf_models(names):
         shards = chosen_shards(repo, names, quant)
-        download(repo, commit, shards, cache, progress)
+        tower = gguf_towers(names)[:1] if with_tower else []
+        download(repo, commit, tower + shards, cache, progress)  # The model comes last, and marks the copy complete.
         _offer_head(repo, commit, names, snapshot / shards[0])
         return snapshot / shards[0]
 
@@ -64,7 +67,8 @@ def fetch(repo: str, quant: str | None, progress: Progress, check_config: Callab
             f"{repo} has no GGUF files to choose {quant} from. Leave out ':{quant}' to convert it to Q8_0."
         )
     # The weights come last: a model that cannot be converted is refused before them, and they mark the copy complete.
-    small_files = [name for name in (*safetensors.REQUIRED, *safetensors.OPTIONAL) if name in names]
+    wanted = *safetensors.REQUIRED, *safetensors.OPTIONAL, *safetensors.FOR_IMAGES
+    small_files = [name for name in wanted if name in names]
     download(repo, commit, small_files, cache, no_progress)
     check_config(snapshot / "config.json")
     if safetensors.INDEX in names:
@@ -99,6 +103,27 @@ def fetch_head(repo: str, quant: str | None, progress: Progress) -> Path:
     cache = cache_of(repo)
     download(repo, commit, shard_names(head), cache, progress)
     return cache / "snapshots" / commit / head
+
+
+def fetch_tower(repo: str, quant: str | None, progress: Progress) -> Path:
+    """The repository's best vision tower, or its best one of that quant."""
+
+    def suiting(names: list[str]) -> list[str]:
+        return matching(gguf_towers(names), quant) if quant else gguf_towers(names)
+
+    for snapshot, names in _snapshots(repo):
+        for name in suiting(names):
+            return snapshot / name
+
+    from outcrop.files.hub.download import download, list_files
+
+    commit, names = list_files(repo)
+    towers = suiting(names)
+    if not towers:
+        raise ModelError(f"{repo} has no {quant or 'separate'} vision tower. Give --mmproj another, or a file.")
+    cache = cache_of(repo)
+    download(repo, commit, towers[:1], cache, progress)
+    return cache / "snapshots" / commit / towers[0]
 
 
 def _best_head(names: list[str], quant: str | None) -> str | None:

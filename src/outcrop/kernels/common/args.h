@@ -30,7 +30,18 @@ struct Row {
     int position, sequence;
     int first, count;         // The rows that its sequence has in this step.
     int state_in, state_out;  // Slots of recurrent state. state_in is -1 at the start of a sequence.
-    i64 mark;  // Unless it is 0, the state after this row is also stored this many floats from state_out.
+    i64 mark;        // Unless it is 0, the state after this row is also stored this many floats from state_out.
+    int image_left;  // The tokens of its image from this one on, or 0 if it is text.
+    int grids;       // The images of its sequence that have begun by this token.
+};
+
+constexpr int MAX_GRIDS = 1024;  // Images in one sequence.
+
+// Where rotary positions have three axes, an image's tokens have those of their rows and columns.
+struct ImageGrid {
+    int start, tokens, cols;
+    int rotary;       // The rotary position of its first token.
+    int next_rotary;  // That of the text after it, which trails the text's own position.
 };
 
 // A cell is a token's place in the KV pool: its page times PAGE, plus its place in that page.
@@ -40,6 +51,7 @@ struct Batch {
     const Row* sequences;  // The first row of each. An absent sequence has a count of 0.
     const int* pages;      // [sequence, page_stride]: the page tables.
     int page_stride;
+    const ImageGrid* grids;  // [sequence, MAX_GRIDS]
     FN i64 cell(int seq, int at) const { return (i64)pages[seq * page_stride + at / PAGE] * PAGE + at % PAGE; }
 };
 
@@ -83,6 +95,8 @@ struct Norm {
 constexpr int GEGLU = 1;           // A row [gate | up] becomes gelu(gate) * up in its first half.
 constexpr int CLAMPED_SWIGLU = 2;  // The same, with gpt-oss's function, which clamps both to `limit`.
 constexpr int SOFT_CAP = 3;        // limit * tanh(y / limit)
+constexpr int GELU = 4;            // The form with tanh.
+constexpr int EXACT_GELU = 5;      // The form with the error function.
 
 struct Epilogue {
     const int* size;     // The number of rows, or of this device's pairs.
@@ -211,6 +225,8 @@ struct Rope {
     int pairs;
     int adjacent;  // Pair i is values 2i and 2i + 1, and not i and i + pairs.
     float gain;
+    int row_pairs;  // In an image, so many of the pairs 1, 4, 7... follow the row.
+    int col_pairs;  // So many of the pairs 2, 5, 8... follow the column.
 };
 
 struct Angles {
@@ -288,8 +304,111 @@ struct Attend {
     int heads, kv_heads, dim, splits, ratio, budget, gate_step;
     int value_dim;  // If it is less than `dim`, the values are the start of the key. Otherwise they follow it.
     int joined;     // There is one split, and its kernel writes `out` itself.
+    int two_way;    // A token of an image also sees the rest of that image, which must be in the same step.
+    FN int visible_end(const Row& row) const { return row.position + (two_way && row.image_left ? row.image_left : 1); }
     FN int first_value() const { return value_dim < dim ? 0 : dim; }
     FN int entry_cols() const { return value_dim < dim ? dim : 2 * dim; }
+};
+
+// ---- Vision towers
+
+struct Patch {
+    int row, col;
+    int taps[4];  // Its position's embedding is a weighted sum of these rows of a table.
+    float weights[4];
+};
+
+struct CutPatches {
+    const int* size;
+    const Patch* patches;
+    const u8* pixels;  // [line, column, colour]
+    const int* image_width;
+    const float *gains, *biases;  // Per colour.
+    View out;
+    int side;  // Pixels along one side of a patch.
+};
+
+struct AddPositions {
+    const int* size;
+    const Patch* patches;
+    View table, x;
+    int cols;
+};
+
+struct PatchAngles {
+    const int* size;
+    const Patch* patches;
+    const float* frequencies;
+    View out;  // The cosines, then the sines.
+    int pairs;
+    int col_first;  // The first half of the pairs follows the column, and not the row.
+};
+
+struct LayerNorm {  // out = (x - its mean) / its deviation * weight + bias
+    const int* size;
+    View x, out;
+    const float *weight, *bias;
+    int cols;
+    float eps;
+};
+
+// Readies all heads for attention, whose kernels take sizes that 64 divides. Row y gets cell y of the cache.
+struct SplitHeads {
+    const int* size;
+    View qkv, queries;
+    View angles;                   // Without them, nothing is rotated.
+    const float *q_norm, *k_norm;  // Both are optional.
+    void* cache;
+    int heads, dim, padded_dim;
+    int sections;      // A head has so many parts. Within each, value i pairs with the one half a part further.
+    int norms_values;  // Each head's values get an RMS norm without weights.
+    float scale, eps;
+};
+
+struct JoinHeads {  // It takes the padding out again.
+    const int* size;
+    View x, out;
+    int heads, dim, padded_dim;
+};
+
+struct PoolRows {  // out = the sum of `group` rows of x * gains + biases
+    const int* size;
+    View x, out;
+    const float *gains, *biases;
+    int cols, group;
+};
+
+struct InsertImages {  // The rows of x that belong to images become those of `embeddings`.
+    Batch batch;
+    View embeddings, x;
+    int cols;
+};
+
+// ---- LoRA adapters
+
+constexpr int RANK_GROUP = 16;  // Zeros pad a dense matrix's rank to a multiple of this.
+
+struct LowRankSlice {  // Some columns of y, to which one pair of an adapter's matrices adds.
+    int first_col, cols;
+    int first_low, rank;
+    int first_weight;  // Its weights in `up` are [column, rank].
+};
+
+struct AddLowRank {  // y += scale * low . up^T
+    const int* size;
+    const LowRankSlice* slices;
+    const float *up, *scale;
+    View low, y;
+    int team_rows;
+};
+
+struct AddPairs {      // y += scale * gain * delta
+    const int* size;   // The number of this device's pairs.
+    const int* order;  // Those pairs.
+    const float* scale;
+    View delta, y;
+    int cols;
+    float gain;
 };
 
 // ---- Matmuls

@@ -38,6 +38,10 @@ FN void epilogue(const Epilogue& a, Team t) {
         EACH(i, n) y[i] = gelu(y[i]) * y[cols + i];
     } else if (a.function == CLAMPED_SWIGLU) {
         EACH(i, n) y[i] = clamped_swiglu(y[i], y[cols + i], limit);
+    } else if (a.function == GELU) {
+        EACH(i, n) y[i] = gelu(y[i]);
+    } else if (a.function == EXACT_GELU) {
+        EACH(i, n) y[i] *= 0.5f + 0.5f * erff(y[i] * 0.70710678f);
     } else if (a.function == SOFT_CAP) {
         // An infinite result is a fault, which the cap must not hide.
         EACH(i, n) y[i] = is_finite(y[i]) ? limit * (2 * sigmoid(2 * y[i] / limit) - 1) : y[i];

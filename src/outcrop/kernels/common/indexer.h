@@ -17,7 +17,7 @@ FN void index_keys(const IndexKeys& a, Team t) {
     for (int j = 0; j < a.ratio; j++) {
         EACH(i, a.dim) mean[i] += history.at(index - j)[i] / a.ratio;
     }
-    write_angles(angles, a.rope, start);
+    write_angles(angles, a.rope, a.batch, history.row, start);
     sync_team();
     KV* key = (KV*)a.keys + a.batch.cell(history.row.sequence, start) / a.ratio * a.dim;
     rotate_head(key, mean, a.dim, a.norm, a.eps, a.rope, angles, 1.0f);

@@ -74,7 +74,7 @@ struct VisibleTokens {
     FN VisibleTokens(const Attend& a, int row, int split) : ratio(a.ratio) {
         sequence = a.batch.rows[row].sequence;
         oldest = a.window.first_visible(a.batch.rows[row].position);
-        count = a.batch.rows[row].position + 1 - oldest;
+        count = a.visible_end(a.batch.rows[row]) - oldest;
         if (a.picks && count / ratio > a.budget) {
             picks = a.picks + (i64)row * a.budget;
             picked = a.budget * ratio;

@@ -1,10 +1,30 @@
 // Rotary positions. The kernel that rotates a token's keys also writes them, with its values, into the KV cache.
 #pragma once
 
+// A rotary position on three axes. Outside an image, the last two add nothing.
+struct RotaryPlace {
+    int rotary, row, col;
+};
+
+// The place of a position in the row's sequence, which must not lie beyond the row.
+FN RotaryPlace place_of(const Batch& batch, const Row& row, int position) {
+    for (int i = row.grids - 1; i >= 0; i--) {
+        ImageGrid grid = batch.grids[row.sequence * MAX_GRIDS + i];
+        int token = position - grid.start;
+        if (token >= grid.tokens) return {grid.next_rotary + token - grid.tokens, 0, 0};
+        if (token >= 0) return {grid.rotary, token / grid.cols, token % grid.cols};
+    }
+    return {position, 0, 0};
+}
+
 // The team fills `out` with a position's cosines, and then its sines.
-FN void write_angles(float* out, const Rope& rope, int position) {
+FN void write_angles(float* out, const Rope& rope, const Batch& batch, const Row& row, int position) {
+    RotaryPlace place = rope.row_pairs ? place_of(batch, row, position) : RotaryPlace{position, 0, 0};
     EACH(i, rope.pairs) {
-        float angle = position * rope.frequencies[i];
+        int rotary = place.rotary;
+        if (i % 3 == 1 && i / 3 < rope.row_pairs) rotary += place.row;
+        if (i % 3 == 2 && i / 3 < rope.col_pairs) rotary += place.col;
+        float angle = rotary * rope.frequencies[i];
         out[i] = cosf(angle) * rope.gain;
         out[rope.pairs + i] = sinf(angle) * rope.gain;
     }
@@ -13,7 +33,8 @@ FN void write_angles(float* out, const Rope& rope, int position) {
 // It runs once in a step, for all layers.
 FN void angles(const Angles& a, Team t) {
     if (t.y >= *a.batch.size) return;
-    write_angles(a.out[t.y], a.rope, a.batch.rows[t.y].position);
+    const Row& row = a.batch.rows[t.y];
+    write_angles(a.out[t.y], a.rope, a.batch, row, row.position);
 }
 
 // One head's RMS norm, if it has a weight, its rotation, and a scale. Values past the pairs are not rotated.

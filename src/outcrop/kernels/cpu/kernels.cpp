@@ -31,6 +31,8 @@ namespace {
 #include "../common/rope.h"
 #include "../common/indexer.h"
 #include "../common/attention.h"
+#include "../common/tower.h"
+#include "../common/low_rank.h"
 #include "../common/router.h"
 #include "choose.h"
 #include "../common/routing.h"
@@ -57,6 +59,9 @@ extern const Entry TABLE[] = {
     ENTRY(open_window) ENTRY(close_window)
     PER_INDEX(F16) PER_INDEX(F32) ENTRY(index_picks)
     ENTRY(route) ENTRY(list_heads) ENTRY(dispatch) ENTRY(await_experts) ENTRY(combine)
+    ENTRY(cut_patches) ENTRY(add_positions) ENTRY(patch_angles) ENTRY(layer_norm) ENTRY(pool_rows)
+    ENTRY(split_heads<F16>) ENTRY(split_heads<F32>) ENTRY(join_heads) ENTRY(insert_images)
+    ENTRY(add_low_rank) ENTRY(add_pairs)
     ENTRY(sample)
     {nullptr, nullptr},
 };

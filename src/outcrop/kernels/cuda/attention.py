@@ -65,7 +65,8 @@ def emit_flash_attention(emitter: Emitter, quant: Quant, args: structs.Attend, s
     tile_keys = _tile_keys(args)
     shared = _flash_shared_bytes(args, warps)
     is_sliding = int(args.window.tokens > 0)
-    kernel = table.FLASH_ATTENTION.of(quant, args.dim, args.value_dim, warps, warp_tiles, tile_keys, is_sliding)
+    shape = args.dim, args.value_dim, warps, warp_tiles, tile_keys
+    kernel = table.FLASH_ATTENTION.of(quant, *shape, is_sliding, args.two_way)
     most_splits = ceil_div(args.window.tokens, tile_keys) + 1 if is_sliding else sys.maxsize
 
     with emitter.buffers.scope():

@@ -1,4 +1,4 @@
-// Flash attention: dense causal attention on tensor cores, for an fp16 or int8 cache.
+// Flash attention: dense attention on tensor cores, for an fp16 or int8 cache.
 //
 // A block takes the queries of consecutive tokens of one sequence that share a KV head, and one split of their keys. It
 // stages those keys and their values in shared memory, a tile at a time, where all its warps use them. So the cache is
@@ -246,7 +246,7 @@ struct RunningAttention {
 
 // The grid is (tiles of queries, KV heads * splits). Shared memory holds two tiles of keys: while the warps use one,
 // the other is on its way. After them comes the room in which warps exchange their products.
-template <class KV, int KEY_DIM, int VALUE_DIM, int BLOCK_WARPS, int TILES, int KEYS, bool SLIDING>
+template <class KV, int KEY_DIM, int VALUE_DIM, int BLOCK_WARPS, int TILES, int KEYS, bool SLIDING, bool TWO_WAY>
 FN void flash_attention(const Attend& a, Team team) {
     static_assert(PAGE % KEYS == 0, "a tile of keys must lie in one page");
     using Head = HeadShape<KEY_DIM, VALUE_DIM>;
@@ -259,11 +259,18 @@ FN void flash_attention(const Attend& a, Team team) {
     Row sequence = tile.sequence;
     if (!sequence.count) return;
 
+    auto visible_end = [&](int token) {
+        if constexpr (TWO_WAY) return a.visible_end(a.batch.rows[sequence.first + min(token, sequence.count - 1)]);
+        return sequence.position + token + 1;
+    };
+
     // The block's first token sees the keys before `shared_end`, and its last token those before `all_end`.
-    int shared_end = sequence.position + tile.first / group + 1;
-    int all_end = sequence.position + min((tile.first + QUERIES - 1) / group + 1, sequence.count);
-    int all_first = SLIDING ? a.window.first_visible(shared_end - 1) / KEYS * KEYS : 0;
-    int shared_first = SLIDING ? a.window.first_visible(all_end - 1) : 0;
+    int first_token = tile.first / group;
+    int last_token = min((tile.first + QUERIES - 1) / group, sequence.count - 1);
+    int shared_end = visible_end(first_token);
+    int all_end = visible_end(last_token);
+    int all_first = SLIDING ? a.window.first_visible(sequence.position + first_token) / KEYS * KEYS : 0;
+    int shared_first = SLIDING ? a.window.first_visible(sequence.position + last_token) : 0;
     int share = max(ceil_div(all_end - all_first, KEYS * a.splits) * KEYS, MIN_SPLIT_KEYS);
     int first = all_first + split * share;
     int end = min(first + share, all_end);
@@ -308,9 +315,9 @@ FN void flash_attention(const Attend& a, Team team) {
         if (key + KEYS > shared_end || (SLIDING && key < shared_first)) {
             UNROLL for (int i = 0; i < TILES; i++) {
                 UNROLL for (int half = 0; half < 2; half++) {
-                    int position = sequence.position + query_of(i, half) / group;
-                    int oldest = a.window.first_visible(position);
-                    running.template mask<SLIDING>(products, i, half, oldest - key, position + 1 - key);
+                    int token = query_of(i, half) / group;
+                    int oldest = a.window.first_visible(sequence.position + token);
+                    running.template mask<SLIDING>(products, i, half, oldest - key, visible_end(token) - key);
                 }
             }
         }

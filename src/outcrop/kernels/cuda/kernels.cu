@@ -20,6 +20,8 @@ namespace outcrop {
 #include "../common/rope.h"
 #include "../common/indexer.h"
 #include "../common/attention.h"
+#include "../common/tower.h"
+#include "../common/low_rank.h"
 #include "../common/router.h"
 #include "choose.h"
 #include "../common/routing.h"

@@ -51,6 +51,10 @@ class Needs:
     """The part of `state` that is the KV of layers with a sliding window."""
     mtp_weights: int = 0
     """The MTP head's part of `weights`."""
+    adapter_weights: int = 0
+    """The LoRA adapters' part of `weights`. What they add to experts is part of those."""
+    tower: int = 0
+    """The vision tower's weights and buffers, which it borrows from the arena while it reads the largest tile."""
 
     @cached_property
     def _layer_offsets(self) -> tuple[int, ...]:

@@ -128,13 +128,22 @@ class Plan:
 
     def window_frames(self, tokens: int) -> int:
         """The frames that stay in service during a window of that length."""
-        loan = self.window.loan(self.needs, tokens) if self.window else 0
+        return self.frames_beside(self.window.loan(self.needs, tokens) if self.window else 0)
+
+    def frames_beside(self, loan: int) -> int:
+        """The frames that stay in service while so many bytes are lent."""
         return min(self.cache_frames, self.needs.frames_within(self.arena - loan))
+
+    @property
+    def tower_in_ram(self) -> int:
+        """The CPU reads the tiles for which the arena is too small."""
+        return self.needs.tower if self.needs.tower > self.arena else 0
 
     @cached_property
     def kept_frames(self) -> int:
         """The frames that are never lent."""
-        return min(self.window_frames(self.window_tokens), *(bucket.frames for bucket in self.buckets))
+        for_steps = min(bucket.frames for bucket in self.buckets)
+        return min(self.window_frames(self.window_tokens), self.frames_beside(self.needs.tower), for_steps)
 
     @property
     def lend_frames(self) -> int:
@@ -166,7 +175,7 @@ class Plan:
     @property
     def host_buffers(self) -> int:
         residuals = self.window.tokens * self.needs.residual if self.window and self.window.in_ram else 0
-        return self.needs.host_buffers(self.buckets[-1].rows) + residuals
+        return self.needs.host_buffers(self.buckets[-1].rows) + residuals + self.tower_in_ram
 
     @property
     def on_device(self) -> int:

@@ -19,7 +19,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "vram_bytes": plan.vram,
         "driver_bytes": hardware.driver,
         "graphs_bytes": plan.graphs,
-        "dense_bytes": needs.weights - needs.mtp_weights,
+        "dense_bytes": needs.weights - needs.mtp_weights - needs.adapter_weights,
+        "adapter_bytes": needs.adapter_weights,
+        "tower_bytes": needs.tower,
         "context": needs.pool_tokens,
         "parallel": needs.sequences,
         "kv_bytes": needs.kv,
@@ -72,6 +74,8 @@ def as_table(plan: Plan) -> str:
 
     def sizes_on_device() -> None:
         size("  Dense weights", "dense_bytes")
+        if facts["adapter_bytes"]:
+            size("  LoRA adapters", "adapter_bytes")
         size("  KV cache", "kv_bytes", f"{facts['context']:,} tokens, --parallel {facts['parallel']}")
         if facts["sliding_kv_bytes"]:
             size("  Sliding-window KV", "sliding_kv_bytes", "the same for any context")
@@ -99,6 +103,9 @@ def as_table(plan: Plan) -> str:
     size("  Planned", "ram_bytes")
     size("SSD remainder", "ssd_bytes", f"{facts['ssd_slots']:,} experts")
     size("Disk reads per prompt", "disk_bytes_per_prompt", f"at most, for {facts['prompt_tokens']:,} tokens")
+    if facts["tower_bytes"]:
+        place = "in RAM for large images" if plan.tower_in_ram else "borrowed while it reads an image"
+        size("Vision tower", "tower_bytes", place)
     windows = "no window"
     if plan.window:
         windows = f"windows of {facts['prefill_window']:,} in {facts['prefill_residuals'].upper()}"

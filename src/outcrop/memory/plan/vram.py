@@ -108,7 +108,7 @@ class _Arena:
     def plan(self, window: WindowPlan | None) -> Plan:
         needs = self.needs
         window_loan = window.loan(needs, window.tokens) if window else 0
-        size = round_up(needs.frame_bytes(self.max_frames) + max(*self.loans, window_loan), SLACK)
+        size = round_up(needs.frame_bytes(self.max_frames) + max(*self.loans, window_loan, needs.tower), SLACK)
         size = min(size, self.max_size)
         frames = [min(self.max_frames, needs.frames_within(size - loan)) for loan in self.loans]
         return Plan(

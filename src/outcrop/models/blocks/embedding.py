@@ -15,7 +15,17 @@ class Embedding:
         self._gain = gain
 
     def __call__(self, step: Step) -> Array:
-        return step.lookup(self.table, self._copies, self._gain)
+        return _with_images(step, step.lookup(self.table, self._copies, self._gain))
+
+    def plain(self, step: Step) -> Array:
+        """One copy, without the gain."""
+        return _with_images(step, step.lookup(self.table))
+
+
+def _with_images(step: Step, x: Array) -> Array:
+    if step.image_rows:
+        step.ops.insert_images(x, step.image_rows)
+    return x
 
 
 def output_weights(layout: Layout, embedding: Embedding) -> Linear:

@@ -42,7 +42,7 @@ class MtpHead(Generic[R]):
         follows_final_read: bool,
     ) -> None:
         """The hidden state is the output layer's input if `follows_final_read`, and otherwise the whole residual."""
-        bytes_before = layout.weights.size
+        bytes_before = layout.weights.size - layout.adapters.dense_bytes
         self._width = model.embedding.table.cols
         self._eps = eps
         self._follows_final_read = follows_final_read
@@ -53,7 +53,7 @@ class MtpHead(Generic[R]):
         self._projection = layout.linear(2 * self._width, {f"{prefix}nextn.eh_proj": self._width})
         self._last_hidden = layout.recurrent(model.residual_cols)
         self._parts = declare_parts()
-        self.weight_bytes = layout.weights.size - bytes_before
+        self.weight_bytes = layout.weights.size - layout.adapters.dense_bytes - bytes_before
         layer = Sublayer(self._parts.attention_read, self._parts.attention), self._parts.feed_forward
         self._model = model
         self._body = replace(model, layers=[layer], final_read=self._parts.final_read)
@@ -82,7 +82,7 @@ class MtpHead(Generic[R]):
     def _join(self, step: Step, hidden: Array | None) -> Array:
         """The layer's input. A sequence's first row takes the remembered state, and the others rows of `hidden`."""
         ops = step.ops
-        embedded = step.lookup(self._body.embedding.table)
+        embedded = self._body.embedding.plain(step)
         x = ops.new(self._body.residual_cols)
         with ops.scope():
             joined = ops.mtp_inputs(embedded, hidden, self._last_hidden, self._norms, self._eps)

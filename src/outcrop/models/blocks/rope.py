@@ -47,6 +47,7 @@ class RopeSpec:
     factor: float = 1.0  # Scaled frequencies are divided by it.
     yarn: Yarn | None = None
     gain: float = 1.0  # It multiplies the cosines and sines.
+    image_pairs: tuple[int, int] = (0, 0)  # In an image, so many pairs follow the row, and so many the column.
 
 
 def declare_rope(layout: Layout, spec: RopeSpec, divided: bool = True) -> Rope:
@@ -61,4 +62,4 @@ def declare_rope(layout: Layout, spec: RopeSpec, divided: bool = True) -> Rope:
         scaled = spec.yarn.ramp(spec.pairs, spec.base) if spec.yarn else np.ones(spec.pairs)
         return np.asarray(plain * (1 - scaled + scaled / spec.factor), np.float32)
 
-    return Rope(layout.constant(spec.pairs, frequencies), spec.adjacent, spec.gain)
+    return Rope(layout.constant(spec.pairs, frequencies), spec.adjacent, spec.gain, *spec.image_pairs)

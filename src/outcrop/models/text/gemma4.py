@@ -82,7 +82,8 @@ def _read_attention(layout: Layout, index: int) -> AttentionSpec:
     window = sliding_window(settings, index, PERIOD)
     has_values = layout.has(f"blk.{index}.attn_v.weight") or layout.has(f"blk.{index}.attn_qkv.weight")
     head_dim = _sliding_dim(settings) if window else spec.head_dim
-    return replace(spec, head_dim=head_dim, scale=1.0, window=window, norms_values=True, values_are_keys=not has_values)
+    spec = replace(spec, head_dim=head_dim, scale=1.0, norms_values=True, values_are_keys=not has_values)
+    return replace(spec, window=window, two_way=bool(window) and layout.sees_images)
 
 
 def build(layout: Layout) -> Decoder[Stream]:

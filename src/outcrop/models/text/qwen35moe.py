@@ -29,7 +29,14 @@ from outcrop.models.conversion import (
     slices,
 )
 from outcrop.models.decoder import Decoder, Layer, Sublayer
-from outcrop.models.metadata import is_recurrent, read_attention, read_delta_net, read_moe, read_rope, read_stream
+from outcrop.models.metadata import (
+    is_recurrent,
+    read_attention,
+    read_delta_net,
+    read_moe,
+    read_stream,
+    read_three_axis_rope,
+)
 from outcrop.models.step import Block
 
 MakeBlock = Callable[[Layout, str, int], Block]  # It is given the layer's prefix, and the width.
@@ -73,7 +80,7 @@ def build(layout: Layout, recurrent: MakeBlock = delta_net, network: MakeBlock =
             final_read=norm(own_norm if layout.has(f"{own_norm}.weight") else "output_norm"),
         )
 
-    rope = declare_rope(layout, read_rope(settings, attention_spec.head_dim))
+    rope = declare_rope(layout, read_three_axis_rope(layout, attention_spec.head_dim))
     final_norm = norm("output_norm")
     embedding = Embedding(layout, width)
     layers = [layer(index) for index in range(layout.layers)]

@@ -35,7 +35,14 @@ from outcrop.models.conversion import (
     slices,
 )
 from outcrop.models.decoder import Decoder, Layer, Sublayer
-from outcrop.models.metadata import is_recurrent, read_attention, read_delta_net, read_eps, read_moe, read_rope
+from outcrop.models.metadata import (
+    is_recurrent,
+    read_attention,
+    read_delta_net,
+    read_eps,
+    read_moe,
+    read_three_axis_rope,
+)
 from outcrop.models.step import Block
 from outcrop.models.text import qwen35moe
 
@@ -52,7 +59,7 @@ def build(layout: Layout) -> Decoder[HyperStreams]:
     streams = read_streams(settings)
     width = streams.width
     attention_spec = read_attention(settings, gated=True)
-    rope_spec = read_rope(settings, attention_spec.head_dim)
+    rope_spec = read_three_axis_rope(layout, attention_spec.head_dim)
     moe_spec = read_moe(settings, shared=True)
     ngram_layers = settings.counts("ple.layers") if "ple.layers" in settings else []
     settings.require(len(ngram_layers) <= 1, "it has n-gram embeddings in more than one layer")

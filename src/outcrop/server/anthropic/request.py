@@ -44,6 +44,13 @@ class Block(Body):
     source: Source | str = ""  # A search result's source is its address.
     title: str = ""
     context: str = ""
+    place: str = ""
+
+    def note_place(self, place: str) -> None:
+        """Errors call an image by its place in this request, which is not its place in the conversation."""
+        self.place = place
+        for number, block in enumerate(self.content):
+            block.note_place(f"{place}.content[{number}]")
 
     @model_validator(mode="before")
     @classmethod
@@ -67,6 +74,8 @@ class Block(Body):
                 return [*self._heading(), _text(self.source.data)]
             if self.source.type == "content":
                 return self._heading() + _parts(self.source.content)
+        if self.type == "image" and isinstance(self.source, Source) and self.source.type == "base64":
+            return [{"type": "image_url", "image_url": f"data:;base64,{self.source.data}", "place": self.place}]
         return [{"type": self.type, "tool_name": self.tool_name}]
 
     def _heading(self) -> list[Json]:
@@ -143,6 +152,10 @@ class MessagesRequest(ChatBody):
         return ([_text(rest)] if rest else []) + _parts(self.system[1:])
 
     def _history(self) -> Iterator[Json]:
+        for number, message in enumerate(self.messages):
+            for place, block in enumerate(message.content):
+                if block.type in ("image", "tool_result"):
+                    block.note_place(f"messages[{number}].content[{place}]")
         system = self._system()
         if system:
             yield {"role": "system", "content": system}

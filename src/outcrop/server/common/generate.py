@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from outcrop.api.adapters import LoraScales
 from outcrop.api.options import Stops
 from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Constraint, Conversation
@@ -54,6 +55,7 @@ class GenerateBody(Body, SamplingSettings):
     grammar: str = ""
     json_schema: Json | None = None
     cache_prompt: bool = True
+    lora: LoraScales | None = None
     id_slot: Annotated[Int, Field(ge=-1)] = -1
     n_probs: Count = 0
     return_tokens: bool = False
@@ -82,6 +84,7 @@ class GenerateBody(Body, SamplingSettings):
             "ignore_eos": self.ignore_eos,
             "cache_prompt": self.cache_prompt,
             "logit_bias": self._biases(runtime),
+            "lora": self.lora,
         }
         seed = runtime.sampling.seed if self.seed in RANDOM_SEEDS else self.seed
         if seed is None:  # It is drawn here, so that the reply can report it.

@@ -53,7 +53,7 @@ async def props(request: Request) -> Response:
             "model_path": str(runtime.file.path),
             "chat_template": runtime.template.source if runtime.template else "",
             "chat_template_caps": await workers_of(request).run(lambda: _template_capabilities(runtime)),
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": runtime.sees_images, "audio": False},
             "is_sleeping": not status.loaded,
             "build_info": f"outcrop {_version()}",
         }

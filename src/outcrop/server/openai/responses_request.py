@@ -42,13 +42,19 @@ def _unseal(sealed: str) -> str:
 class Part(Body):
     type: str
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
+    image_url: Any = None
+
+    def in_conversation(self, place: str) -> Json:
+        if self.type in TEXT_PARTS:
+            return {"type": "text", "text": self.text}
+        return {"type": self.type, "image_url": self.image_url, "place": place}
 
 
 Content = Annotated[Many[Part], or_text(list[Part], type="text")]
 
 
-def _parts(content: Sequence[Part]) -> list[Json]:
-    return [{"type": "text", "text": part.text} if part.type in TEXT_PARTS else {"type": part.type} for part in content]
+def _parts(content: Sequence[Part], field: str) -> list[Json]:
+    return [part.in_conversation(f"{field}[{number}]") for number, part in enumerate(content)]
 
 
 class Tool(Body):
@@ -119,19 +125,20 @@ def _history(items: Sequence[Item]) -> list[Json]:
             messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
-    for item in items:
+    for number, item in enumerate(items):
         if item.type == "reasoning":
             text = _unseal(item.encrypted_content) or "".join(part.text for part in item.content or item.summary)
             assistant().setdefault("reasoning_content", []).append(text)
         elif item.type == "message" and item.role == "assistant":
             assistant()["content"] += [part.text for part in item.content]
         elif item.type == "message":
-            messages.append({"role": item.role, "content": _parts(item.content)})
+            messages.append({"role": item.role, "content": _parts(item.content, f"input[{number}].content")})
         elif item.type in CALL_ITEMS:
             assistant().setdefault("tool_calls", []).append(item.call())
         elif item.type in OUTPUT_ITEMS:
             found = [{"type": "tool_reference", "tool_name": name} for name, _ in _declared(item.tools)]
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output) + found})
+            output = _parts(item.output, f"input[{number}].output")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output + found})
         elif item.type != "additional_tools":
             note_skipped(item.type)
     for message in messages:  # Texts are joined only now, since adding to one again and again takes quadratic time.
