@@ -36,10 +36,12 @@ class Embedding:
 
     width: int
     vocabulary: int
-    first_special: int  # the first of three control tokens
+    first_special: int  # the first control token
+    controls: tuple[str, ...] = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 
 
-FLASH_NEXT = Embedding(WIDTH, VOCAB, FIRST_SPECIAL)
+IMAGE_MARKERS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
+FLASH_NEXT = Embedding(WIDTH, VOCAB, FIRST_SPECIAL, Embedding.controls + IMAGE_MARKERS)
 
 
 @dataclass(frozen=True)
@@ -180,8 +182,9 @@ def vocabulary(sizes: Embedding) -> dict:
     tokens = [chr(b) if b in visible else chr(256 + hidden.index(b)) for b in range(256)]
     tokens += ["Ġw"] + [f"Ġw{i}" for i in range(257, sizes.vocabulary)]
     kinds = np.ones(sizes.vocabulary, np.int32)
-    tokens[sizes.first_special : sizes.first_special + 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    kinds[sizes.first_special : sizes.first_special + 3] = 3
+    controls = slice(sizes.first_special, sizes.first_special + len(sizes.controls))
+    tokens[controls] = sizes.controls
+    kinds[controls] = 3
     keys = {
         "model": "gpt2",
         "pre": "qwen35",
@@ -266,6 +269,8 @@ def encode(value: object) -> bytes:
             return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(text, value))
         case np.ndarray() if value.dtype == bool:
             return struct.pack("<IIQ", 9, 7, len(value)) + value.tobytes()
+        case np.ndarray() if value.dtype == np.float32:
+            return struct.pack("<IIQ", 9, 6, len(value)) + value.tobytes()
         case np.ndarray():
             return struct.pack("<IIQ", 9, 5 if value.dtype == np.int32 else 10, len(value)) + value.tobytes()
     raise TypeError(value)

@@ -60,7 +60,7 @@ class Image:
         try:
             with PIL.Image.open(io.BytesIO(self._data), formats=FORMATS) as image:
                 yield image
-        except PIL.Image.DecompressionBombError:
+        except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
             raise self._too_many_pixels() from None
         except PIL.UnidentifiedImageError:
             raise RequestError(f"The image at {self.place} is not a PNG, JPEG, WebP or GIF file. Convert it.") from None

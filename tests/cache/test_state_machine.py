@@ -8,12 +8,16 @@ from collections import Counter
 from contextlib import suppress
 from itertools import product
 
+import numpy as np
 import pytest
+from support import lora, seeing
 from support.cached import ATTENTION, HYBRID, Talker, text
 
 from outcrop.cache.arena import Arena
 from outcrop.cache.snapshot import CacheError
+from outcrop.engine.request import Adaptation
 from outcrop.errors import RequestError
+from outcrop.runner.images import ImageSpan
 
 RAM_MIB, DISK_MIB, CONTEXT = 2, 3, 320
 
@@ -84,3 +88,55 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
             talker.inside(lambda cache: cache.check())
     assert seen["reused"] > seen["read"] / 2 and seen["cancelled"] and seen["take"] + seen["add"] + seen["open_plain"]
     assert 0 < seen["right"] < seen["drafted"]
+
+
+def with_images(rng, histories):
+    """A history is a list of texts and images. Two images have the same size."""
+    history = rng.choice(histories[-6:])
+    parts = history[
+        : rng.choice([len(history), len(history), rng.randrange(len(history) + 1)]) if len(history) < 7 else 1
+    ]
+    if rng.random() < 0.3:
+        parts = [rng.randrange(2) if part in (0, 1) else part for part in parts]
+    parts += [*rng.sample(range(3), rng.choice([0, 1, 1, 2])), text(rng.getrandbits(30), rng.choice([1, 9, 40]))]
+    prompt, spans, turns = [], [], []
+    for part in parts:
+        if isinstance(part, list):
+            prompt += part
+            turns.append(len(prompt) - 1)
+            continue
+        rows, cols = (2, 9) if part == 2 else (5, 4)
+        pixels = np.random.default_rng(part).integers(0, 256, (24 * rows, 24 * cols, 3), np.uint8)
+        spans.append(ImageSpan(len(prompt) + 1, rows, cols, bytes([part]), lambda pixels=pixels: pixels))
+        prompt += [seeing.START, *[seeing.PLACEHOLDER] * (rows * cols), seeing.END]
+    scales = rng.choice([(), (), (1.0, 0.0), (0.5, 1.0)])
+    return (
+        parts,
+        prompt,
+        {"images": spans, "turns": turns, "adaptation": Adaptation(scales, repr(scales) * bool(scales))},
+    )
+
+
+@pytest.mark.parametrize(("name", "window"), [("qwen4exp", 0), ("gemma4", 48), ("gemma4", 0)])
+def test_warm_equals_cold_with_images_and_adapters(name, window, tmp_path):
+    rng, seen, histories = random.Random(window), Counter(), [[text(0, 30)]]
+    model = seeing.folder_of(name) / "model.gguf"
+    adapters = [lora.adapter_for(model, tmp_path / f"{seed}.gguf", seed=seed)[0] for seed in range(2)]
+    options = {"cache_ram": 8, "cache_spill_mib": 32, "cache_dir": tmp_path / "store", "prefill_window": window}
+    with Talker(model, lora=adapters, parallel=3, spec=2, image_max_tokens=20, **options) as talker:
+        for _ in range(20):
+            asked = [with_images(rng, histories) for _ in range(rng.choice([1, 2, 4]))]
+            patience = rng.choice([1, 2, None, None, None])
+            events = iter(range(1000))
+            replies = [
+                talker.send(prompt, 6, lambda _, n=events, last=patience: next(n) == last, among=(5, 6), **fields)
+                for _, prompt, fields in asked
+            ]
+            for (parts, prompt, _), reply in zip(asked, replies, strict=True):
+                histories.append([*parts, talker.check(reply).history[len(prompt) :]])
+                seen.update(past_an_image=any(span.end <= reply.cached for span in reply.request.images))
+                seen.update(adapted=bool(reply.cached and reply.request.adaptation.scales))
+            if rng.random() < 0.15:
+                talker.restart()
+            talker.inside(lambda cache: cache.check())
+    assert seen["past_an_image"] > 2 and seen["adapted"] > 2, seen

@@ -11,6 +11,7 @@ from outcrop.config import Config
 from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Request, Token
 from outcrop.files.gguf import ModelFile
+from outcrop.models.companions import attach_companions
 from outcrop.sampling import Sampling
 from support import mtp
 from support.converted import tiny_file
@@ -58,6 +59,7 @@ class Talker:
         self._file = ModelFile(path_of(model) if isinstance(model, str) else model)
         self.options = OPTIONS | {"cache_spill_mib": 0} | options
         self._cold = None
+        attach_companions(self._file, Config(**self.options))
         self.scheduler = EngineLoop.open(self._file, Config(**self.options))
 
     def restart(self, **options):

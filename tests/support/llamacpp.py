@@ -44,13 +44,14 @@ def source():
     return once("source", _download)
 
 
-def convert(folder, target, outtype="f32", merged=True, fused_experts=False, fused_qkv=False):
+def convert(folder, target, outtype="f32", merged=True, fused_experts=False, fused_qkv=False, tower=False):
     """Convert a transformers checkpoint with llama.cpp's converter.
 
     `merged=False` gives qwen4exp the layout of the published files; `fused_experts=True` gives ffn_gate_up_exps,
-    and `fused_qkv=True` attn_qkv.
+    and `fused_qkv=True` attn_qkv. `tower=True` converts its vision tower instead.
     """
-    job = [str(Path(folder).absolute()), str(Path(target).absolute()), outtype, merged, fused_experts, fused_qkv]
+    paths = [str(Path(path).absolute()) for path in (folder, target)]
+    job = [*paths, outtype, merged, fused_experts, fused_qkv, tower]
     converter = _converter()
     print(json.dumps(job), file=converter.stdin, flush=True)
     reply = converter.stdout.readline()
@@ -67,10 +68,11 @@ def quantize(source, target, kind="Q4_K_M"):
     run(driver(), "quantize", source, target, _file_types()[kind], THREADS)
 
 
-def logits(path, tokens, f32_cache=False):
+def logits(path, tokens, f32_cache=False, adapter=""):
     """Logits at every position, [len(tokens), vocabulary]. `f32_cache` also turns flash attention off."""
     cache = F32 if f32_cache else F16
-    output = run(driver(), "logits", path, cache, COMPUTE_THREADS, stdin=np.array(tokens, np.int32).tobytes())
+    ids = np.array(tokens, np.int32).tobytes()
+    output = run(driver(), "logits", path, cache, COMPUTE_THREADS, adapter, stdin=ids)
     return np.frombuffer(output, np.float32).reshape(len(tokens), -1).copy()
 
 

@@ -14,8 +14,13 @@ import gguf
 import torch
 
 
-def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False):
+def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False, tower=False):
     hparams = conversion.ModelBase.load_hparams(Path(folder), False)
+    kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
+    if tower:
+        architecture = conversion.get_model_architecture(hparams, conversion.ModelType.MMPROJ)
+        conversion.get_model_class(architecture, mmproj=True)(Path(folder), kind, Path(target)).write()
+        return
     base = conversion.get_model_class(conversion.get_model_architecture(hparams, conversion.ModelType.TEXT))
     base = getattr(base, "Ministral3Model", base)  # Mistral 3's class only wraps this one.
 
@@ -34,7 +39,6 @@ def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False):
 
     if not merged:
         Converter._SHARED_INPUT_MERGES = ()  # noqa: SLF001 - llama.cpp has no option for this.
-    kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
     model = Converter(Path(folder), kind, Path(target), fuse_gate_up_exps=fused_experts, fuse_qkv=fused_qkv)
     # transformers renames these layers on loading, after which the converter would silently drop their indexer.
     kinds = model.hparams.get("layer_types")

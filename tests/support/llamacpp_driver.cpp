@@ -1,5 +1,5 @@
 // The three things the tests ask of llama.cpp. Arrays come on stdin and leave on stdout, as raw bytes.
-//   logits MODEL CACHE_TYPE THREADS | quantize SOURCE TARGET FILE_TYPE THREADS | dequantize TYPE COUNT
+//   logits MODEL CACHE_TYPE THREADS ADAPTER | quantize SOURCE TARGET FILE_TYPE THREADS | dequantize TYPE COUNT
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -21,7 +21,7 @@ static std::vector<T> input() {
     return items;
 }
 
-static void logits(const char* path, ggml_type cache, int threads) {
+static void logits(const char* path, ggml_type cache, int threads, const char* adapter_path) {
     auto tokens = input<llama_token>();
     int count = tokens.size();
     llama_model* model = llama_model_load_from_file(path, llama_model_default_params());
@@ -34,6 +34,11 @@ static void logits(const char* path, ggml_type cache, int threads) {
     if (cache == GGML_TYPE_F32) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;  // it rounds to F16
     llama_context* context = llama_init_from_model(model, params);
     require(context, "cannot create a context");
+    if (*adapter_path) {
+        llama_adapter_lora* adapter = llama_adapter_lora_init(model, adapter_path);
+        float scale = 1;
+        require(adapter && llama_set_adapters_lora(context, &adapter, 1, &scale) == 0, "cannot use the adapter");
+    }
 
     std::vector<int8_t> wanted(count, 1);
     llama_batch batch = {};
@@ -66,8 +71,8 @@ static void dequantize(ggml_type type, size_t count) {
 int main(int argc, char** argv) {
     std::string command = argc > 1 ? argv[1] : "";
     llama_backend_init();
-    if (command == "logits" && argc == 5)
-        logits(argv[2], ggml_type(atoi(argv[3])), atoi(argv[4]));
+    if (command == "logits" && argc == 6)
+        logits(argv[2], ggml_type(atoi(argv[3])), atoi(argv[4]), argv[5]);
     else if (command == "quantize" && argc == 6)
         quantize(argv[2], argv[3], llama_ftype(atoi(argv[4])), atoi(argv[5]));
     else if (command == "dequantize" && argc == 4)

@@ -12,6 +12,7 @@ from support import llamacpp
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def download(repo):
@@ -21,6 +22,6 @@ def download(repo):
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        downloads = pool.map(download, (GRANITE, SMOLLM))
+        downloads = pool.map(download, (GRANITE, SMOLLM, SMOLVLM))
         llamacpp.driver()
         list(downloads)

@@ -92,6 +92,7 @@ class ScriptedLoop:
     latest = None
     summary = "scripted"
     on_gpu = False
+    tower = None
     cached = ()  # the prompt and the answer of each conversation that it claims to know
     reused = 0  # what it claims of every prompt
 
@@ -179,7 +180,7 @@ class ScriptedLoop:
     def inherit(self, earlier):
         pass
 
-    def nearest(self, tokens, scope=""):
+    def nearest(self, tokens, scope="", adapters=""):
         return [conversation(prompt, answer) for prompt, answer in self.cached]
 
     def slots(self):

@@ -92,7 +92,7 @@ class Runtime:
             self.sampling = file_sampling(file.metadata)  # These are the defaults for every answer.
             self.slots = SlotControl(self.supervisor)
             self.adapters = AdapterControl(file, config)
-            tower = self.loop.loaded.tower
+            tower = self.loop.tower
             self._images = ImagePlacer(tower, self.tokenizer, self._image_limits.placeholder) if tower else None
             self._turns = Turns(self.template, self.tokenizer)
             self._realigner = Realigner(self.tokenizer, self._turns)
@@ -109,7 +109,7 @@ class Runtime:
 
     @property
     def _image_limits(self) -> ImageLimits:
-        limits = self.loop.loaded.limits.images
+        limits = self.loop.image_limits
         assert limits
         return limits
 

@@ -61,6 +61,8 @@ class EngineLoop:
         self.slot_count = len(cache.slots)
         self.vocab_size = loaded.limits.vocabulary
         self.on_gpu = loaded.limits.on_gpu
+        self.tower = loaded.tower
+        self.image_limits = loaded.limits.images
         self.summary = loaded.summary
         self.failure: OutcropError | None = None
 
@@ -240,7 +242,7 @@ class EngineLoop:
             raise RequestError(f"n_probs must be from 0 to {MAX_PROBS}, not {request.n_probs}.")
         if request.max_tokens is not None and request.max_tokens < 0:
             raise RequestError(f"max_tokens must be at least 0, not {request.max_tokens}.")
-        images = self.loaded.limits.images
+        images = self.image_limits
         if any(not images or span.tokens > images.tokens for span in request.images):
             raise RequestError("The model was loaded again with less room for an image. Send the request again.")
         if request.slot is not None:
@@ -251,7 +253,7 @@ class EngineLoop:
         """Returns a function that cancels. `emit` is called on the engine's thread, and must only enqueue."""
         if request.score_prompt and request.cache_prompt:
             request = replace(request, cache_prompt=False)
-        images = self.loaded.limits.images
+        images = self.image_limits
         sequence = Sequence(request, self._checked_sampler(request), two_way_images=bool(images and images.two_way))
         with self._changed:
             self._check_open()

@@ -299,7 +299,7 @@ class Layout:
         """Refuses what the file holds and the model has not used, since its results would silently be wrong."""
         for name in self.file.tensors.keys() - self._declared:
             self.settings.require(self._is_in_mtp_head(name), f"Outcrop has no use for its tensor {name!r:.80}")
-        self.adapters.refuse_unused(may_be_unused=self._is_in_mtp_head)
+        self.adapters.refuse_unused(lambda name: self._is_in_mtp_head(name) and self.has(f"{name}.weight"))
         self.settings.refuse_unread(self.capacity.sequence_tokens)
 
     def _is_in_mtp_head(self, name: str) -> bool:

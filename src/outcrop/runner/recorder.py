@@ -96,12 +96,8 @@ class Recorder:
     ) -> Recording:
         """A whole step, from the tokens' embeddings to the sampled tokens."""
         uploaded = self._upload(rows, scratch, buffers)
-        step = Step(
-            uploaded.ops,
-            Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames),
-            buffers.rows_of,
-            buffers.image_rows,
-        )
+        lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames)
+        step = Step(uploaded.ops, lanes, buffers.rows_of, buffers.image_rows)
         x = self.model.embedding(step)
         self.model.run(step, x, self.model.layers)
         logits = self._sample(step, x, uploaded, buffers)
@@ -140,9 +136,7 @@ class Recorder:
         """One token of the draft head for each sequence, with its probability."""
         assert self.model.draft_head, "This model has no draft head."
         uploaded = self._upload(rows, scratch, buffers)
-        step = Step(
-            uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts), buffers.rows_of, buffers.image_rows
-        )
+        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts), buffers.rows_of)
         logits = self.model.draft_head.draft(step)
         step.ops.sample(logits, buffers.for_sampling(with_probabilities=True))
         return self._finish(step, buffers, logits, logits)

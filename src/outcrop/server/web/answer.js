@@ -1,5 +1,6 @@
 // An answer that is under way.
 
+import { dataUrlsOf } from "./images.js";
 import { count, speed } from "./numbers.js";
 import { streamChat } from "./server.js";
 import * as store from "./store.js";
@@ -46,7 +47,8 @@ export class Answer {
     const saving = setInterval(save, SAVE_INTERVAL_MS);
     save();
     try {
-      for await (const event of streamChat(promptOf(messages), this.#abort.signal)) {
+      const prompt = promptOf(messages, await dataUrlsOf(messages));
+      for await (const event of streamChat(prompt, this.#abort.signal)) {
         this.#take(event);
         changed();
       }

@@ -1,15 +1,18 @@
 // The chat: one conversation on show, and at most one answer under way. Conversations are held by id, and read afresh.
 
 import { Answer } from "./answer.js";
+import { Attachments } from "./attachments.js";
 import { byId, setText } from "./dom.js";
 import { loadDraft, saveDraft } from "./draft.js";
 import { dropDeletedRows, openHistory } from "./history.js";
+import { imageIdsOf, removeImages } from "./images.js";
 import * as store from "./store.js";
 import { Transcript } from "./transcript.js";
 import { titleOf } from "./turns.js";
 
 const input = byId("input");
 const transcript = new Transcript(retry);
+const attachments = new Attachments(takeInput);
 let shownId = null;
 let running = null;
 let frameRequested = false;
@@ -31,11 +34,12 @@ function refresh() {
 
 function open(id) {
   shownId = id;
-  saveDraft(shownId, input.value);
+  saveDraft(shownId, input.value, attachments.ids);
   refresh();
 }
 
 function discard(id) {
+  removeImages(imageIdsOf(store.read(id).messages));
   store.remove(id);
   refresh();
 }
@@ -69,9 +73,11 @@ function retry() {
 }
 
 function send() {
-  if (running || !input.value.trim()) return;
+  const images = attachments.ids.length ? attachments.ids : undefined;
+  if (running || !(input.value.trim() || images)) return;
   refresh(); // If the conversation has been deleted meanwhile, this starts a new one.
-  store.save(shownId, { id: store.newId(), role: "user", content: input.value });
+  store.save(shownId, { id: store.newId(), role: "user", content: input.value, images });
+  attachments.show([]);
   input.value = "";
   takeInput();
   answerLastQuestion();
@@ -83,7 +89,7 @@ function fitInput() {
 }
 
 function takeInput() {
-  saveDraft(shownId, input.value);
+  saveDraft(shownId, input.value, attachments.ids);
   fitInput();
 }
 
@@ -116,6 +122,7 @@ export function startChat() {
   // The user may have begun to type before this script came, or the browser may have restored the text itself.
   if (!input.value.includes(draft.text)) input.value = draft.text + input.value;
   fitInput();
+  attachments.show(draft.images);
   const id = draft.chatId ?? latest?.id;
   // An empty conversation may be a deleted one, which a tab that missed the deletion would fill again under its old id.
   open(id && store.read(id).messages.length ? id : store.newId());

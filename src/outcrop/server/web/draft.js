@@ -1,4 +1,4 @@
-// The text that has not been sent yet, and the conversation that it is for.
+// The text and the images that have not been sent yet, and the conversation that they are for.
 //
 // Each tab keeps its own, for a reload. A tab that closes leaves it in the shared storage, and a new tab takes it over.
 
@@ -8,12 +8,13 @@ import { newId } from "./store.js";
 const OWN_KEY = "outcrop.draft.1";
 const LEFT_PREFIX = `${OWN_KEY}.`;
 
-let draft = { id: newId(), chatId: null, text: "" };
+let draft = { id: newId(), chatId: null, text: "", images: [] };
 let saved = true;
 
 function parse(json) {
-  const { id, chatId, text } = parseJson(json) ?? {};
-  return [id, chatId, text].every((field) => typeof field === "string") ? { id, chatId, text } : null;
+  const { id, chatId, text, images = [] } = parseJson(json) ?? {};
+  const isSound = Array.isArray(images) && [id, chatId, text, ...images].every((field) => typeof field === "string");
+  return isSound ? { id, chatId, text, images } : null;
 }
 
 function findLeftDraft() {
@@ -30,21 +31,22 @@ export function loadDraft() {
   return draft;
 }
 
-export function saveDraft(chatId, text) {
-  draft = { ...draft, chatId, text };
+export function saveDraft(chatId, text, images) {
+  draft = { ...draft, chatId, text, images };
   saved = perTab.set(OWN_KEY, JSON.stringify(draft));
 }
 
+const isEmpty = () => !draft.text && !draft.images.length;
 /** Returns whether it was written. */
 const leave = () => shared.set(LEFT_PREFIX + draft.id, JSON.stringify(draft));
 const takeBack = () => shared.remove(LEFT_PREFIX + draft.id);
 
 addEventListener("pagehide", () => {
-  if (draft.text) leave();
+  if (!isEmpty()) leave();
 });
 addEventListener("pageshow", takeBack); // The Back button may have revived the page.
 addEventListener("beforeunload", (event) => {
-  if (!draft.text) return;
+  if (isEmpty()) return;
   const hasRoom = leave();
   takeBack(); // The page may yet stay.
   if (!saved || !hasRoom) event.preventDefault();

@@ -1,6 +1,7 @@
 // The dialog that lists the conversations. A row holds only an id, because the conversation may change while it shows.
 
 import { button, byId, downloadJson, element } from "./dom.js";
+import { withImages } from "./images.js";
 import * as store from "./store.js";
 import { titleOf } from "./turns.js";
 
@@ -12,6 +13,9 @@ function row(chat, shownId, { open, discard }) {
     open(id);
     byId("history").close();
   }
+  async function download() {
+    downloadJson("outcrop-conversation.json", await withImages(store.read(id)));
+  }
   function confirmAndDiscard() {
     if (confirm(`Delete “${titleOf(store.read(id))}”?`)) discard(id);
   }
@@ -19,7 +23,7 @@ function row(chat, shownId, { open, discard }) {
     "li",
     { "data-id": id },
     button(label, choose, { class: "open", "aria-current": id === shownId }),
-    button("Download", () => downloadJson("outcrop-conversation.json", store.read(id)), { class: "quiet" }),
+    button("Download", download, { class: "quiet" }),
     button("Delete", confirmAndDiscard, { class: "quiet" }),
   );
 }

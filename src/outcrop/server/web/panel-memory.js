@@ -9,6 +9,7 @@ const MIN_SHOWN_SHARE = 1 / 2000;
 // Each table names fields of the plan. The model's parts are on whichever device computes.
 const MODEL_PARTS = {
   dense_bytes: "Dense weights",
+  adapter_bytes: "Adapters",
   kv_bytes: "KV",
   sliding_kv_bytes: "Sliding KV",
   recurrent_bytes: "State",

@@ -65,6 +65,11 @@ export async function fetchFigures() {
   return response.json();
 }
 
+export async function seesImages() {
+  const response = await request("props", {}, { insist: true });
+  return (await response.json()).modalities.vision;
+}
+
 export async function parseMarkdown(text) {
   const response = await request("markdown", { method: "POST", body: text });
   return response.json();

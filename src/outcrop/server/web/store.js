@@ -21,8 +21,9 @@ const seenStored = new Set();
 export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
 function isMessage(message) {
-  const { role, content, reasoning = "", note = "", error = "" } = message ?? {};
-  const texts = [content, reasoning, note, error];
+  const { role, content, reasoning = "", note = "", error = "", images = [] } = message ?? {};
+  if (!Array.isArray(images)) return false;
+  const texts = [content, reasoning, note, error, ...images];
   return ["user", "assistant"].includes(role) && texts.every((text) => typeof text === "string");
 }
 

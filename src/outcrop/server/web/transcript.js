@@ -1,6 +1,7 @@
 // Draws the messages of the conversation that is on show.
 
 import { button, byId, copyButton, element, setText } from "./dom.js";
+import { thumbnail } from "./images.js";
 import { MarkdownView } from "./markdown.js";
 import { answerOf, turnsOf } from "./turns.js";
 
@@ -20,9 +21,10 @@ function keepingEndInView(change) {
 
 // A view is a `node`, and a function that will `update` it from the message and, while that is written, its Answer.
 
-function questionView() {
-  const node = element("article", { class: "user" });
-  return { node, update: (message) => setText(node, message.content) };
+function questionView({ images = [] }) {
+  const text = element("span");
+  const node = element("article", { class: "user" }, images.map(thumbnail), text);
+  return { node, update: (message) => setText(text, message.content) };
 }
 
 function answerView(retry) {
@@ -105,7 +107,7 @@ export class Transcript {
     const views = new Map();
     for (const [kind, message] of shownMessages(messages)) {
       const key = `${kind} ${message.id ?? messages.indexOf(message)}`; // The first release gave messages no id.
-      const view = this.#views.get(key) ?? makers[kind]();
+      const view = this.#views.get(key) ?? makers[kind](message);
       view.update(message, message === running?.message ? running : null);
       views.set(key, view);
     }

@@ -3,7 +3,8 @@
 const MAX_TITLE_LENGTH = 100;
 
 export function titleOf({ messages }) {
-  return messages[0]?.content.trim().split("\n")[0].slice(0, MAX_TITLE_LENGTH) ?? "New conversation";
+  if (!messages.length) return "New conversation";
+  return messages[0].content.trim().split("\n")[0].slice(0, MAX_TITLE_LENGTH) || "An image";
 }
 
 /** Each `question` with its `attempts`. */
@@ -23,18 +24,28 @@ export function answerOf({ attempts }) {
   return written.findLast((attempt) => !attempt.error) ?? written.at(-1);
 }
 
-/** The messages for the server, from which it is to answer the last question afresh. */
-export function promptOf(messages) {
+function imagePart(url) {
+  return url ? { type: "image_url", image_url: { url } } : { type: "text", text: "[image left out: it was lost]" };
+}
+
+function withImageParts({ images = [], ...message }, urls) {
+  if (!images.length) return message;
+  return { ...message, content: [...images.map((id) => imagePart(urls[id])), { type: "text", text: message.content }] };
+}
+
+/** The messages for the server, from which it is to answer the last question afresh. `urls` has the images. */
+export function promptOf(messages, urls) {
   const turns = turnsOf(messages).filter((turn) => turn.question);
   const prompt = [];
   for (const turn of turns) {
     // Many templates refuse two user turns in a row, so a question that got no answer takes in the next.
     if (prompt.at(-1)?.role === "user") prompt.at(-1).content += `\n\n${turn.question.content}`;
-    else prompt.push({ role: "user", content: turn.question.content });
+    else prompt.push({ role: "user", content: turn.question.content, images: [] });
+    prompt.at(-1).images.push(...(turn.question.images ?? []));
     const answer = answerOf(turn);
     if (answer && turn !== turns.at(-1)) {
       prompt.push({ role: "assistant", content: answer.content, reasoning_content: answer.reasoning || undefined });
     }
   }
-  return prompt;
+  return prompt.map((message) => withImageParts(message, urls));
 }
