@@ -2,18 +2,20 @@
 """Times a screenshot and a LoRA adapter, through `Engine`, with the files of make_model.py and make_companions.py.
 
 With mmproj=FILE among the options, it times the first token of a question with a new 1920x1080 PNG, of the question
-alone, and of as many tokens of text. It does so again after 4,000 tokens of new text. In any case it times decoding,
-so a run with lora=FILE is to be compared with one without. Each figure is a median.
+alone, and of as many tokens of text. In any case it times decoding, so a run with lora=FILE is to be compared with one
+without. Each figure is a median, after one run that is left out.
 """
 
 import argparse
 import io
 import statistics
+import tempfile
 import time
 
 import numpy as np
 import PIL.Image
 from common import parse, show
+from soak import CHATML
 
 from outcrop import Engine
 
@@ -33,43 +35,33 @@ def screenshot(seed: int) -> bytes:
     return file.getvalue()
 
 
-def letters(seed: int, count: int) -> str:
-    """The synthetic vocabulary makes a token of each."""
-    return np.random.default_rng(seed).integers(ord("A"), ord("Z"), count, np.uint8).tobytes().decode()
+def time_screenshots(engine: Engine, repeats: int) -> dict:
+    def ask(*parts: dict) -> tuple[float, int]:
+        began = time.perf_counter()
+        *_, last = engine.chat([{"role": "user", "content": list(parts)}], max_tokens=1)
+        return 1e3 * (time.perf_counter() - began), last.timings.prompt_n + last.timings.cache_n
 
-
-def first_token(engine: Engine, *parts: dict) -> tuple[float, int]:
-    """The wait in ms, and the prompt's length."""
-    began = time.perf_counter()
-    answer = engine.chat([{"role": "user", "content": list(parts)}], max_tokens=1, temperature=0)
-    return 1e3 * (time.perf_counter() - began), answer.usage.prompt_tokens
-
-
-def time_screenshots(engine: Engine, repeats: int, text_tokens: int) -> dict:
     waits = {"with_ms": [], "without_ms": [], "as_text_ms": []}
     for run in range(repeats + 1):
-        seed = 10 * (text_tokens + run)
-        texts = [{"type": "text", "text": letters(seed + number, text_tokens)} for number in range(3)]
-        with_ms, length = first_token(engine, texts[0], {"type": "image", "image": screenshot(seed)})
-        without_ms, length_without = first_token(engine, texts[1])
-        image_tokens = length - length_without
-        # The letters alone would go to far fewer experts than a text does.
-        as_text = list(range(1000 * run + 20_000, 1000 * run + 20_000 + image_tokens))
+        question = {"type": "text", "text": f"{run}: What is on my screen?"}
+        with_ms, length = ask({"type": "image", "image": screenshot(run)}, question)
+        without_ms, _ = ask(question)
+        first = 100_000 + 5_000 * run
         began = time.perf_counter()
-        engine.generate(engine.tokenize(texts[2]["text"]) + as_text, max_tokens=1, temperature=0)
+        list(engine.generate(list(range(first, first + length)), max_tokens=1))
         waits["as_text_ms"].append(1e3 * (time.perf_counter() - began))
         waits["with_ms"].append(with_ms)
         waits["without_ms"].append(without_ms)
     medians = {name: statistics.median(times[1:]) for name, times in waits.items()}
-    return {"text_tokens": text_tokens, "image_tokens": image_tokens, "first_with_ms": waits["with_ms"][0]} | medians
+    return {"prompt_tokens": length, "first_with_ms": waits["with_ms"][0]} | medians
 
 
 def time_decoding(engine: Engine, repeats: int) -> dict:
     speeds = []
     for run in range(repeats + 1):
         first = 50_000 + 9_000 * run
-        answer = engine.generate(list(range(first, first + 16)), max_tokens=DECODED_TOKENS, temperature=0)
-        speeds.append(1e3 * (answer.timings.predicted_n - 1) / answer.timings.predicted_ms)
+        *_, last = engine.generate(list(range(first, first + 16)), max_tokens=DECODED_TOKENS, temperature=0)
+        speeds.append(1e3 * (last.timings.predicted_n - 1) / last.timings.predicted_ms)
     return {"decode_tps": statistics.median(speeds[1:])}
 
 
@@ -80,11 +72,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_intermixed_args()
     options = parse(args.options)
-    with Engine(args.model, **options) as engine:
+    with tempfile.NamedTemporaryFile("w") as template:
+        print(CHATML, end="", file=template, flush=True)
+        engine = Engine(args.model, chat_template_file=template.name, **options)
+    with engine:
         show(time_decoding(engine, args.repeats))
         if "mmproj" in options:
-            show(time_screenshots(engine, args.repeats, text_tokens=20))
-            show(time_screenshots(engine, args.repeats, text_tokens=4000))
+            show(time_screenshots(engine, args.repeats))
 
 
 if __name__ == "__main__":
