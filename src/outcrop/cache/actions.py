@@ -7,7 +7,7 @@ from pathlib import Path
 from outcrop.cache.disk import EmbeddingStore, SlotFile, open_file, write_file
 from outcrop.cache.eviction import SlotEvictor
 from outcrop.cache.fingerprint import Settings
-from outcrop.cache.identity import may_see
+from outcrop.cache.identity import common, may_see
 from outcrop.cache.index import PrefixIndex, Tier
 from outcrop.cache.keys import with_own_keys
 from outcrop.cache.misses import Losses
@@ -123,9 +123,19 @@ class SlotActions:
             self.ram.settle()
             self.ram.store.erase(unwanted)
         if self.embeddings:
-            for snapshot in branches:
+            for snapshot in (*branches, *self._take_unfinished(erased, scope)):
                 self.embeddings.erase(snapshot)
         return len(erased.tokens)
+
+    def _take_unfinished(self, erased: Snapshot, scope: str) -> list[Snapshot]:
+        """The conversation's prompts that were not read to their end. All their images may have been stored."""
+        taken = []
+        for prompt in tuple(self.slots.unfinished):
+            continues = common(erased.tokens, prompt.tokens) == len(erased.tokens)
+            if may_see(scope, prompt.namespace.scope) and (continues or is_branch(erased, prompt)):
+                self.slots.unfinished.remove(prompt)
+                taken.append(prompt)
+        return taken
 
     def _keep_root(self, erased: Snapshot) -> None:
         """Saves the root on its own, since the disk may have it only as a part of what is erased."""

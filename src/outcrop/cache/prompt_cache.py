@@ -135,6 +135,8 @@ class PromptCache:
         """
         if len(tokens) < slot.memory.length:
             slot.memory.length = 0
+        if (slot.conversation.tokens[slot.memory.length :] < 0).any():
+            self._slots.unfinished.append(slot.conversation)
         self._checkpointer.publish(slot)
         slot.checkpoints.due = []
         slot.busy = False
@@ -220,6 +222,7 @@ class PromptCache:
         """Learns what the slots of a closed cache held, so that erasing one still erases its conversation."""
         for slot, old in zip(self.slots, earlier.slots, strict=False):
             slot.latest = old.latest
+        self._slots.unfinished.extend(earlier._slots.unfinished)
 
     def close(self) -> None:
         """Any thread may call it once the engine's has ended. It waits for the disk, and never touches the device."""

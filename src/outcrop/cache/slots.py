@@ -1,6 +1,6 @@
 """The slots, which are the places where conversations run, and the KV pages and state buffers that they hold."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +13,8 @@ from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.pools import Pools, SequenceMemory
+
+MAX_UNFINISHED = 64
 
 
 @dataclass(eq=False)
@@ -74,6 +76,8 @@ class Slots:
     def __init__(self, capacity: Capacity, index: PrefixIndex) -> None:
         self.pools = Pools(capacity.pages, capacity.running_states)
         self.all = [Slot(number, self._empty_memory()) for number in range(capacity.sequences)]
+        # The latest prompts that were left before their last image. Only they lead to its stored embeddings.
+        self.unfinished: deque[Snapshot] = deque(maxlen=MAX_UNFINISHED)
         self._pages = capacity.pages
         self._index = index
 
