@@ -7,6 +7,7 @@ import pytest
 from support import llamacpp
 from support.formats import random_matrix
 
+from outcrop.config import MAX_ADAPTERS
 from outcrop.files.gguf import QUANTS
 from outcrop.kernels.cpu.pool import INSTRUCTIONS
 from outcrop.kernels.matmul import Matmul
@@ -191,6 +192,22 @@ def test_the_shapes_of_other_cards(bench, processors, tokens, cols, overlapping)
     ops.emitter.matmul(Matmul(ops.size, bench.rows(x), weights, out, inputs_ready=overlapping))
     bench.run(ops)
     assert error(bench.get(out, tokens), x @ values.T) < 3e-3
+
+
+def test_launches_that_overlap_never_share_their_counters(bench):
+    """Each adapter adds a launch to a matmul, and there can be more of those than sets of counters."""
+    if bench.on_cpu:
+        pytest.skip("only a GPU overlaps launches")
+    matrix = Matrix(bench.memory.take(2 * 16 * 8192), QUANTS["F16"], 16, 8192)
+    ops = bench.ops(2, processors=28)
+    extras = tuple((matrix, ops.new(16)) for _ in range(MAX_ADAPTERS))
+    ops.emitter.matmul(Matmul(ops.size, ops.new(8192), (matrix,), ops.new(16), extras=extras))
+    in_use = []
+    for launch in ops.emitter.launches:
+        if not launch.args.inputs_ready:
+            in_use = []
+        assert launch.args.arrivals and launch.args.arrivals not in in_use
+        in_use.append(launch.args.arrivals)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 40])

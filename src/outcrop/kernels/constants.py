@@ -26,7 +26,7 @@ _CODEBOOK_BYTES = {
     "IQ1_M": 16384,
 }
 MAX_SPLIT_BLOCKS = 512  # A matmul that splits its columns has a counter for each block of rows.
-_MATMULS_IN_FLIGHT = 8
+MATMULS_IN_FLIGHT = 8
 
 
 def codebook_bytes(quant: Quant) -> int:
@@ -62,12 +62,12 @@ class Writable(Protocol):
 class Constants:
     def __init__(self, region: Region) -> None:
         self.codebooks = region.take(codebooks().nbytes)
-        self._arrivals = region.rows(_MATMULS_IN_FLIGHT, MAX_SPLIT_BLOCKS)
+        self._arrivals = region.rows(MATMULS_IN_FLIGHT, MAX_SPLIT_BLOCKS)
         self._adapter_scales = region.rows(1, MAX_ADAPTERS)
 
     def arrival_counters(self, launch_index: int) -> Array:
         """Counters that a kernel finds and leaves at 0. Launches that are near enough to overlap get their own."""
-        return self._arrivals.at(launch_index % _MATMULS_IN_FLIGHT * 4 * self._arrivals.stride)
+        return self._arrivals.at(launch_index % MATMULS_IN_FLIGHT * 4 * self._arrivals.stride)
 
     def adapter_scale(self, adapter: int) -> Array:
         return self._adapter_scales.at(4 * adapter)

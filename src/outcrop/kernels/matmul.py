@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outcrop.kernels import structs
 from outcrop.kernels.args import constant
-from outcrop.kernels.constants import Constants
+from outcrop.kernels.constants import MATMULS_IN_FLIGHT, Constants
 from outcrop.kernels.memory import Array, Linear, Matrix
 from outcrop.kernels.specs import Activation
 
@@ -56,6 +56,8 @@ class Matmul:
         outputs = self.out.split(*(matrix.rows for matrix in self.weights))
         parts = []
         for index, (matrix, out) in enumerate([*zip(self.weights, outputs, strict=True), *self.extras]):
+            # The first matrix's launch waits for x. Another waits before it would share an earlier one's counters.
+            overlaps = self.inputs_ready if index == 0 else index % MATMULS_IN_FLIGHT != 0
             args = structs.Matmul(
                 size=self.size,
                 routes=routing.routes if routing else None,
@@ -69,7 +71,7 @@ class Matmul:
                 pairs_per_row=routing.top_k if routing and routing.input_per_token else 1,
                 swiglu=self.activation is Activation.SWIGLU,
                 silu_gain=self.silu_gain,
-                inputs_ready=self.inputs_ready or index > 0,  # The first matrix's launch has waited for x.
+                inputs_ready=overlaps,
                 weights_ready=False,
                 packed=None,
                 input_scales=None,
