@@ -146,9 +146,9 @@ def _write(path, file, metadata, names):
     path.write_bytes(b"".join(part.ljust(padded(len(part)), b"\0") for part in parts))
 
 
-def reference(name, tokens, depth):
+def reference(name, tokens, depth, model=None):
     """The logits [depth, vocabulary] of greedy drafts, when the trunk has read all of `tokens` but the last."""
-    model = Formulas(head_file(name))
+    model = model or Formulas(head_file(name))
     tokens = list(tokens)
     drafts = []
     states = model.trunk(tokens)
@@ -210,9 +210,16 @@ class Formulas:
         self.hyper = self.streams > 1
         self.eps = self.keys["attention.layer_norm_rms_epsilon"]
 
+    def embed(self, tokens):
+        return self.w["token_embd"][tokens]
+
+    def rotary(self, positions):
+        """[position, pair], or one column that serves every pair."""
+        return positions[:, None]
+
     def trunk(self, tokens):
         """The state that each position hands to the head."""
-        r = np.repeat(self.w["token_embd"][tokens][:, None], self.streams, 1)
+        r = np.repeat(self.embed(tokens)[:, None], self.streams, 1)
         for i in range(self.depth):
             if i in self.keys.get("ple.layers", ()):
                 r = r + self.ngrams(f"blk.{i}.ple_", tokens, r)
@@ -222,7 +229,7 @@ class Formulas:
     def head(self, tokens, states):
         """The logits of every row, and the states that the rows hand on."""
         b = f"blk.{self.depth}.nextn."
-        e = np.repeat(self.norm(b + "enorm", self.w["token_embd"][tokens])[:, None], self.streams, 1)
+        e = np.repeat(self.norm(b + "enorm", self.embed(tokens))[:, None], self.streams, 1)
         r = self.layer(self.depth, self.matmul(b + "eh_proj", np.concatenate([e, self.norm(b + "hnorm", states)], -1)))
         if self.hyper:
             return self.matmul("output", self.read(b + "hc_head", r)[0]), r
@@ -255,7 +262,7 @@ class Formulas:
 
     def rope(self, x, positions):
         half = self.keys["rope.dimension_count"] // 2
-        angle = positions[:, None, None] * self.keys["rope.freq_base"] ** (-np.arange(half) / half)
+        angle = self.rotary(positions)[:, None] * self.keys["rope.freq_base"] ** (-np.arange(half) / half)
         a = x[..., :half]
         b = x[..., half : 2 * half]
         cos = np.cos(angle)
