@@ -75,21 +75,21 @@ def _ggufs(names: list[str]) -> list[str]:
     return [name for name in names if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name)]
 
 
-def _quant(name: str) -> str | None:
+def quant_name(name: str) -> str | None:
     """The last quant that the path names."""
     quants = [match[0] for match in _QUANT.finditer(name)]
     return quants[-1] if quants else None
 
 
 def _label(name: str) -> str:
-    return _quant(name) or name
+    return quant_name(name) or name
 
 
 def _bits(name: str) -> int:
-    digits = re.search(r"\d+", _quant(name) or "")
+    digits = re.search(r"\d+", quant_name(name) or "")
     return int(digits[0]) if digits else UNKNOWN_BITS
 
 
 def _is_calibration(name: str) -> bool:
     """A model may have "imatrix" in its name too, but then it also names its quant."""
-    return "imatrix" in name.lower() and not _quant(name)
+    return "imatrix" in name.lower() and not quant_name(name)

@@ -97,6 +97,14 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in weight_names([path.name for path in sorted(folder.glob("*.safetensors"))])]
 
 
+def is_complete(folder: Path) -> bool:
+    """Whether all the files that a conversion needs are there."""
+    if not all((folder / name).is_file() for name in REQUIRED):
+        return False
+    weights = weight_files(folder)
+    return bool(weights) and all(path.is_file() for path in weights)
+
+
 def weight_names(names: list[str]) -> list[str]:
     """Leaves out adapters, and the second copy in another layout that some publishers add."""
     return [name for name in names if re.fullmatch(r"model([-.][^/]*)?\.safetensors", name)]

@@ -197,6 +197,20 @@ def read_header(path: Path, file: system.File) -> Header:
     return Header(path, metadata, tensors)
 
 
+def read_key(path: Path, wanted: str) -> Any:
+    """One value of the metadata, or None. It reads no further, so a key before the vocabulary costs next to nothing."""
+    with system.File.open(path) as file:
+        cursor = _Cursor(path, file)
+        _read_signature(cursor)
+        cursor.number("Q")  # This is the count of tensors.
+        for _ in range(min(cursor.number("Q"), MAX_ENTRIES)):
+            key = cursor.string()
+            value = cursor.value(key)
+            if key == wanted:
+                return value
+    return None
+
+
 def _read_signature(cursor: _Cursor) -> None:
     start = cursor.file.read(0, 256)
     check_not_placeholder(cursor.path, start)

@@ -22,6 +22,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  
 from outcrop.errors import ModelError
 from outcrop.files import Progress
 from outcrop.files.disk import publish, require_space
+from outcrop.files.hub.cache import PARTIAL_SUFFIX
 
 MAX_RANGE = 8 << 30  # The hub does not serve a very large file in one response.
 RETRY_SECONDS = (0, 1, 2, 4, 8)  # The pauses between tries. They start again after a try that made progress.
@@ -40,7 +41,7 @@ class Remote:
 
     @property
     def partial(self) -> Path:
-        return self.blob.with_suffix(".outcrop.incomplete")
+        return self.blob.with_suffix(PARTIAL_SUFFIX)
 
     def missing(self) -> int:
         """The bytes that are still to be fetched."""

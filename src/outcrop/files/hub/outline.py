@@ -12,7 +12,8 @@ from outcrop.files.disk import nearest
 from outcrop.files.gguf import ModelFile
 from outcrop.files.gguf.header import MAX_HEADER
 from outcrop.files.hub import download
-from outcrop.files.hub.repository import cache_of, chosen_shards
+from outcrop.files.hub.cache import cache_of
+from outcrop.files.hub.repository import chosen_shards
 from outcrop.files.names import gguf_models
 
 log = logging.getLogger("outcrop")

@@ -4,36 +4,17 @@
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-
-from huggingface_hub import constants
 
 from outcrop.errors import ModelError
 from outcrop.files import Progress, no_progress, safetensors
 from outcrop.files.gguf import ModelFile, shard_names
+from outcrop.files.hub.cache import cache_of, cached, converts_to, has_all_shards, snapshots
 from outcrop.files.names import choose, gguf_heads, gguf_models, gguf_towers, matching
 
 log = logging.getLogger("outcrop")
-
-
-def cache_of(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-
-
-def cached(repo: str, quant: str | None) -> Path | None:
-    """A complete copy, from the newest commit that has one. Without a quant, the only cached model will do."""
-    for snapshot, names in _snapshots(repo):
-        models = gguf_models(names)
-        found = matching(models, quant)
-        if len(found) == 1 and _has_all_shards(found[0], names):
-            return snapshot / found[0]
-        if not models and _converts_to(quant) and set(safetensors.REQUIRED) <= set(names):
-            weights = safetensors.weight_files(snapshot)
-            if weights and all(path.is_file() for path in weights):
-                return snapshot
-    return None
 
 
 def fetch(
@@ -62,7 +43,7 @@ def fetch(
             f"{repo} has no GGUF file, nor safetensors weights with {' and '.join(safetensors.REQUIRED)}. "
             "Look for a GGUF upload of the model."
         )
-    if not _converts_to(quant):
+    if not converts_to(quant):
         raise ModelError(
             f"{repo} has no GGUF files to choose {quant} from. Leave out ':{quant}' to convert it to Q8_0."
         )
@@ -87,7 +68,7 @@ def chosen_shards(repo: str, names: list[str], quant: str | None) -> list[str]:
 
 def fetch_head(repo: str, quant: str | None, progress: Progress) -> Path:
     """The first file of the repository's smallest MTP head, or of its smallest one of that quant."""
-    for snapshot, names in _snapshots(repo):
+    for snapshot, names in snapshots(repo):
         head = _best_head(names, quant)
         if head:
             return snapshot / head
@@ -111,7 +92,7 @@ def fetch_tower(repo: str, quant: str | None, progress: Progress) -> Path:
     def suiting(names: list[str]) -> list[str]:
         return matching(gguf_towers(names), quant) if quant else gguf_towers(names)
 
-    for snapshot, names in _snapshots(repo):
+    for snapshot, names in snapshots(repo):
         for name in suiting(names):
             return snapshot / name
 
@@ -130,7 +111,7 @@ def _best_head(names: list[str], quant: str | None) -> str | None:
     heads = gguf_heads(names)
     if quant:
         heads = matching(heads, quant)
-    return next((head for head in heads if _has_all_shards(head, names)), None)
+    return next((head for head in heads if has_all_shards(head, names)), None)
 
 
 def _offer_head(repo: str, commit: str, names: list[str], model: Path) -> None:
@@ -138,26 +119,9 @@ def _offer_head(repo: str, commit: str, names: list[str], model: Path) -> None:
     from outcrop.files.hub.download import describe
 
     heads = gguf_heads(names)
-    if not heads or any(gguf_heads(cached_names) for _, cached_names in _snapshots(repo)):
+    if not heads or any(gguf_heads(cached_names) for _, cached_names in snapshots(repo)):
         return
     with suppress(ModelError), ModelFile(model) as file:  # Whoever opens the model next reports its faults.
         if not file.mtp_layers:
             size = sum(shard.size for shard in describe(repo, commit, shard_names(heads[0]), cache_of(repo)))
             log.info("%s has an MTP head for faster decoding (%.2f GB). --mtp %s downloads it.", repo, size / 1e9, repo)
-
-
-def _snapshots(repo: str) -> Iterator[tuple[Path, list[str]]]:
-    """Each cached commit and its files, the newest first."""
-    cache = cache_of(repo)
-    main = cache / "refs/main"
-    newest = main.read_text().strip() if main.is_file() else None
-    for snapshot in sorted(cache.glob("snapshots/*/"), key=lambda path: (path.name != newest, -path.stat().st_mtime)):
-        yield snapshot, [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-
-
-def _has_all_shards(first: str, names: list[str]) -> bool:
-    return set(shard_names(first)) <= set(names)
-
-
-def _converts_to(quant: str | None) -> bool:
-    return quant is None or quant.upper() == "Q8_0"
