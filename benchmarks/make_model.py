@@ -71,6 +71,7 @@ QUANTS = {
     "IQ3_S": Quant(21, 256, 110, 140.1),
     "IQ2_S": Quant(22, 256, 82, 56.5),
     "IQ4_XS": Quant(23, 256, 136, 1246),
+    "IQ1_M": Quant(29, 256, 56),  # only for headers: its scale is spread over the block
     "MXFP4": Quant(39, 32, 17, 2.93),
     "Q2_0": Quant(42, 64, 18, 1.22),
 }

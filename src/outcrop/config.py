@@ -150,7 +150,9 @@ class Config(Options):
         Field(description="the newest instruction set that the CPU's kernels may use"),
     ] = "auto"
     max_context: Annotated[
-        int | None, number("tokens, shared by all sequences; 0 is the model's, auto that up to 32,768", ge=0), AUTO
+        int | None,
+        number("tokens, shared by all sequences; 0 is the model's, auto the longest that costs little", ge=0),
+        AUTO,
     ] = None
     parallel: Annotated[
         int | None, number("sequences that run at once; auto is 4, or fewer on a small card", ge=1, le=256), AUTO

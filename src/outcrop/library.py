@@ -1,6 +1,5 @@
 """The models that are on this machine: downloads in Hugging Face's cache, and conversions. It uses no network."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,19 +33,19 @@ def pulled() -> list[Pulled]:
                 found[conversion.name] = _pulled(conversion.name, conversion.path)
     for repo in filter(hub_name, cache.repositories()):
         with suppress(OSError, ModelError):  # Another program's folder may be unreadable, or hold anything.
-            found |= {model.name: model for model in _downloads(repo)}
+            found |= {model.name: model for model in downloads(repo).values()}
     return [found[name] for name in sorted(found, key=str.lower)]
 
 
-def _downloads(repo: str) -> Iterator[Pulled]:
+def downloads(repo: str) -> dict[str, Pulled]:
+    """A repository's complete GGUF models that Outcrop runs, by the names of their first files."""
     newest: dict[str, Path] = {}
     for snapshot, names in cache.snapshots(repo):
         for first in gguf_models(names):
             if cache.has_all_shards(first, names):
                 newest.setdefault(first, snapshot / first)
-    for first, path in newest.items():
-        if _is_runnable(path):
-            yield _pulled(_shortest_name(repo, first, path), path)
+    runnable = {first: path for first, path in newest.items() if is_runnable(path)}
+    return {first: _pulled(_shortest_name(repo, first, path), path) for first, path in runnable.items()}
 
 
 def _shortest_name(repo: str, first: str, path: Path) -> str:
@@ -57,7 +56,8 @@ def _shortest_name(repo: str, first: str, path: Path) -> str:
     return f"{repo}:{quant}" if quant else repo
 
 
-def _is_runnable(path: Path) -> bool:
+def is_runnable(path: Path) -> bool:
+    """Whether it is the first file of a model, of an architecture that Outcrop runs."""
     try:
         if may_be_head(path.name):
             with ModelFile(path) as file:

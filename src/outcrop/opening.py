@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from outcrop import system
+from outcrop.convert import store
 from outcrop.convert.metadata import read_config
 from outcrop.convert.store import conversion_of, converted
 from outcrop.errors import ModelError
 from outcrop.files import Progress, no_progress, safetensors
-from outcrop.files.gguf import ModelFile
 from outcrop.files.locate import ANY_GGUF, hub_name, locate_model
 
 
@@ -19,17 +19,23 @@ def locate(model: str | Path, progress: Progress | None = None, with_tower: bool
     `with_tower` does the same for its vision tower, which then lies beside it.
     """
     progress = progress or no_progress
-    try:
-        conversion = _conversion_without_original(model)
+    with naming_faults(model):
+        conversion = conversion_without_original(model)
         if conversion:
             return conversion
         path = locate_model(model, progress, read_config, with_tower)
         return converted(path, progress, with_tower) if path.is_dir() else path
+
+
+@contextmanager
+def naming_faults(model: str | Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError) as error:  # pathlib raises RuntimeError for a loop of links.
         raise ModelError(f"Cannot open {model}: {error}. Check the path and its permissions.") from error
 
 
-def _conversion_without_original(model: str | Path) -> Path | None:
+def conversion_without_original(model: str | Path) -> Path | None:
     """The stored conversion of a folder or a repository whose safetensors have been deleted."""
     folder = system.user_path(model)
     if folder.suffix == ".safetensors":
@@ -43,23 +49,24 @@ def _conversion_without_original(model: str | Path) -> Path | None:
     from outcrop.files.hub.cache import cached, converts_to
 
     if converts_to(on_hub.quant) and not cached(on_hub.repo, on_hub.quant):
-        return conversion_of(on_hub.repo)
+        return conversion_of(on_hub.repo) or _unnamed_conversion(on_hub.repo)
     return None
 
 
-@contextmanager
-def outline(model: str) -> Iterator[ModelFile | None]:
-    """The model's headers alone, to plan with, if opening it would start a large download. Otherwise it is None."""
-    on_hub = hub_name(model)
-    if not on_hub:
-        yield None
-        return
-    from outcrop.files.hub.cache import cached
+def _unnamed_conversion(repo: str) -> Path | None:
+    """A conversion may have no record of its original. If its file's name fits, the hub's commit confirms it."""
+    file_name = repo.partition("/")[2] + store.SUFFIX
+    alike = [each.path for each in store.conversions() if each.name == str(each.path) and each.path.name == file_name]
+    if not alike:
+        return None
+    from outcrop.files.hub.remote import list_files
 
-    if cached(on_hub.repo, on_hub.quant) or _conversion_without_original(model):
-        yield None
-        return
-    from outcrop.files.hub.outline import outline as hub_outline
-
-    with hub_outline(on_hub.repo, on_hub.quant) as file:
-        yield file
+    try:
+        conversion = conversion_of(list_files(repo).snapshot)
+    except ModelError as error:
+        raise ModelError(
+            f"{error} A conversion of that name is stored: if it is this model's, give {alike[0]}."
+        ) from error
+    if conversion:
+        store.record_name(store.Conversion(repo, conversion))
+    return conversion

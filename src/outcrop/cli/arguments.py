@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from outcrop.cli import llama_flags
+from outcrop.cli import llama_flags, model_flags
 
 
 def _model_flags(parser: argparse.ArgumentParser, positionals: str = "") -> None:
@@ -95,6 +95,11 @@ def _report(parser: argparse.ArgumentParser) -> None:
     _engine_flags(parser)
 
 
+def _plan(parser: argparse.ArgumentParser) -> None:
+    _report(parser)
+    model_flags.another_pc(parser)
+
+
 def _cache(parser: argparse.ArgumentParser) -> None:
     from outcrop.cli import flags
     from outcrop.config import Config
@@ -109,9 +114,12 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None] | None]
     "chat": ("hold a conversation in the terminal", _chat),
     "serve": ("serve the model over HTTP", _serve),
     "bench": ("measure speed, beside this machine's ceilings", _report),
-    "plan": ("show where every byte would go, without loading anything", _report),
+    "plan": ("say whether a model fits and where every byte would go, without downloading it", _plan),
+    "pull": ("download a model, and convert it if need be", model_flags.pull),
+    "list": ("list the models that are downloaded or converted, with their sizes", model_flags.list_models),
+    "rm": ("delete downloaded or converted models", model_flags.rm),
     "cache": ("list or clear the conversations that the prompt cache keeps on disk", _cache),
-    "doctor": ("check this machine, and say which Flash-Next file suits it", None),
+    "doctor": ("check this machine, and say which Flash-Next file suits it", model_flags.doctor),
 }
 
 

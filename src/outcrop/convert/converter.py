@@ -52,12 +52,34 @@ def _write(folder: Path, target: Path, quant: str, progress: Progress, describe:
         raise ModelError(f"Cannot convert {folder} to {target}: {error}. Check permissions and free space.") from error
 
 
-def _convert(folder: Path, target: Path, quant: str, progress: Progress, describe: Describe) -> None:
+def outline(folder: Path, target: Path) -> None:
+    """Writes the conversion's header, and a hole in place of its weights. That is enough to plan with."""
+    _write_hollow(folder, target, partial(_describe, quant="Q8_0"))
+
+
+def outline_tower(folder: Path, target: Path) -> None:
+    _write_hollow(folder, target, describe_tower)
+
+
+def _write_hollow(folder: Path, target: Path, describe: Describe) -> None:
+    header, _, total = _lay_out(folder, "Q8_0", describe)
+    with target.open("wb") as file:
+        file.write(header)
+        file.truncate(total)
+
+
+def _lay_out(folder: Path, quant: str, describe: Describe) -> tuple[bytes, list[tuple[Weight, Quant]], int]:
+    """The file's header, its tensors with their types, and its size."""
     with safetensors.parsing(folder / "config.json"):
         metadata, weights = describe(folder)
         tensors = [(weight, _stored_type(weight, QUANTS[quant])) for weight in weights]
         header = writer.header(metadata, [(weight.name, weight.shape, stored) for weight, stored in tensors])
     total = len(header) + sum(padded(stored.nbytes(math.prod(weight.shape))) for weight, stored in tensors)
+    return header, tensors, total
+
+
+def _convert(folder: Path, target: Path, quant: str, progress: Progress, describe: Describe) -> None:
+    header, tensors, total = _lay_out(folder, quant, describe)
     label = f"Converting {safetensors.model_name(folder)}"
     target.parent.mkdir(parents=True, exist_ok=True)
     require_space(target.parent, total, label, "OUTCROP_HOME")

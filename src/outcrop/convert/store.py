@@ -24,6 +24,7 @@ from outcrop.files.gguf.header import read_key
 log = logging.getLogger("outcrop")
 
 SOURCE = "source.txt"  # It lies beside a conversion, and holds `Conversion.name`.
+SUFFIX = "-Q8_0.gguf"
 VERSION_KEY = "outcrop.conversion_version"
 _DIGEST = "[0-9a-f]" * 12
 
@@ -36,6 +37,23 @@ class Conversion:
     @property
     def origin(self) -> str:
         return self.path.parent.name.partition("-")[0]
+
+    def files(self) -> list[Path]:
+        """Those that Outcrop has written."""
+        names = [f"{start}{self.path.name}{end}" for start in ("", "mmproj-") for end in ("", ".partial")]
+        return [path for path in map(self.path.with_name, (*names, SOURCE)) if path.exists()]
+
+    def delete(self) -> None:
+        from filelock import FileLock, Timeout  # It is slow to import.
+
+        try:
+            with FileLock(self.path.parents[1] / f"{self.origin}.lock", timeout=0):
+                for path in self.files():
+                    path.unlink()
+        except Timeout:
+            raise ModelError(f"{self.name} is being converted. Stop that first, or let it finish.") from None
+        with suppress(OSError):  # It stays if the user has put anything there.
+            self.path.parent.rmdir()
 
     def is_current(self) -> bool:
         """Whether it is finished, and of the format that the converter writes now."""
@@ -50,17 +68,24 @@ def conversions() -> list[Conversion]:
     found = []
     for folder in (system.home() / "models").glob(f"{_DIGEST}-{_DIGEST}/"):
         with suppress(OSError):  # It may be removed at any moment.
-            files = [path for path in folder.glob("*-Q8_0.gguf*") if not path.name.startswith("mmproj-")]
-            if files:
-                path = folder / files[0].name.removesuffix(".partial")
-                found.append((files[0].stat().st_mtime, Conversion(_name_of(path), path)))
+            conversion = _conversion_in(folder)
+            if conversion:
+                found.append((max(path.stat().st_mtime for path in conversion.files()), conversion))
     return [conversion for _, conversion in sorted(found, key=lambda pair: -pair[0])]
+
+
+def _conversion_in(folder: Path) -> Conversion | None:
+    files = [path for path in folder.glob(f"*{SUFFIX}*") if not path.name.startswith("mmproj-")]
+    path = folder / (files[0].name.removesuffix(".partial") if files else f"unfinished{SUFFIX}")
+    if (folder / SOURCE).exists():
+        return Conversion(os.fsdecode((folder / SOURCE).read_bytes()), path)
+    return Conversion(_name_from_digest(path), path) if files else None
 
 
 def conversion_of(original: Path | str) -> Path | None:
     """The newest usable conversion of a folder or of `owner/repo`, neither of which need exist any more."""
     for conversion in conversions():
-        is_its = conversion.origin == _origin(original) if isinstance(original, Path) else conversion.name == original
+        is_its = conversion.origin == origin_of(original) if isinstance(original, Path) else conversion.name == original
         if is_its and _is_sound(conversion.path):
             return conversion.path
     return None
@@ -69,16 +94,18 @@ def conversion_of(original: Path | str) -> Path | None:
 def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Path:
     """The GGUF file of a folder of safetensors. Processes that ask at once convert it only once."""
     store = system.home() / "models"
-    origin = _origin(folder)
-    target = store / f"{origin}-{_digest(_stamps(folder))}" / f"{safetensors.model_name(folder)}-Q8_0.gguf"
+    origin = origin_of(folder)
+    target = store / f"{origin}-{_digest(_stamps(folder))}" / f"{safetensors.model_name(folder)}{SUFFIX}"
+    conversion = Conversion(_name_of(folder), target)
     if not _is_sound(target):
         with _locked(store, origin):
             if not _is_sound(target):
                 safetensors.list_tensors(folder)  # A damaged original must not cost the conversion that exists.
                 for stale in store.glob(f"{origin}-*"):
                     shutil.rmtree(stale)
+                record_name(conversion)  # If this fails half way, the model can still be listed and removed.
                 converter.convert(folder, target, progress=progress)
-    record_source(target, folder)
+    record_name(conversion)
     tower = target.with_name(f"mmproj-{target.name}")
     if with_tower and not tower.exists() and projector_type(folder):
         try:
@@ -90,33 +117,33 @@ def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Pat
     return target
 
 
-def record_source(conversion: Path, original: Path) -> None:
+def record_name(conversion: Conversion) -> None:
     """Keeps the name by which a conversion is found once its original is gone."""
-    if is_snapshots(original.parent):
-        name = original.parent.parent.name.removeprefix("models--").replace("--", "/", 1)
-    else:
-        name = str(original.resolve())
     with suppress(OSError):  # A conversion on a read-only disk still runs.
-        if not conversion.with_name(SOURCE).exists():
-            system.write_atomically(conversion.with_name(SOURCE), os.fsencode(name))
+        if not conversion.path.with_name(SOURCE).exists():
+            system.write_atomically(conversion.path.with_name(SOURCE), os.fsencode(conversion.name))
 
 
-def _name_of(conversion: Path) -> str:
+def _name_of(original: Path) -> str:
+    if is_snapshots(original.parent):
+        return original.parent.parent.name.removeprefix("models--").replace("--", "/", 1)
+    return str(original.resolve())
+
+
+def _name_from_digest(conversion: Path) -> str:
     """Without a record, the digest in its folder's name still tells which of the cached repositories it came from."""
-    with suppress(FileNotFoundError):
-        return os.fsdecode(conversion.with_name(SOURCE).read_bytes())
     from outcrop.files.hub import cache
 
     for repo in cache.repositories():
-        if conversion.name == f"{repo.partition('/')[2]}-Q8_0.gguf":
+        if conversion.name == f"{repo.partition('/')[2]}{SUFFIX}":
             folder = cache.cache_of(repo) / "snapshots"
             commits = [*folder.glob("*/"), folder / str(cache.newest_commit(repo))]
-            if any(conversion.parent.name.startswith(_origin(commit)) for commit in commits):
+            if any(conversion.parent.name.startswith(origin_of(commit)) for commit in commits):
                 return repo
     return str(conversion)
 
 
-def _origin(folder: Path) -> str:
+def origin_of(folder: Path) -> str:
     return _digest(str(folder.resolve()))
 
 

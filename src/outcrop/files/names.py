@@ -63,12 +63,18 @@ def choose(repo: str, models: list[str], wanted: str | None) -> str:
     found = matching(models, wanted)
     if len(found) == 1:
         return found[0]
-    labels = [_label(name) for name in models]
-    choices = [_label(name) if labels.count(_label(name)) == 1 else name for name in found or models]
+    label_of = labels(models)
+    choices = [label_of[name] for name in found or models]
     raise ModelError(
         f"{repo} has {'more than one' if found else 'no'} {wanted or DEFAULT_QUANT} model. "
         f"Write {repo}:CHOICE, with one of {', '.join(choices)}."
     )
+
+
+def labels(models: list[str]) -> dict[str, str]:
+    """What to write after `owner/repo:` for each: its quant, or its path if another has the same quant."""
+    all_labels = [_label(name) for name in models]
+    return {name: _label(name) if all_labels.count(_label(name)) == 1 else name for name in models}
 
 
 def _ggufs(names: list[str]) -> list[str]:

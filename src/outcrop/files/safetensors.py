@@ -28,6 +28,7 @@ OPTIONAL = (
     INDEX,
 )
 FOR_IMAGES = ("preprocessor_config.json", "processor_config.json")
+SMALL_FILES = (*REQUIRED, *OPTIONAL, *FOR_IMAGES)
 DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "U8": "u1"}
 LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON table.
 
@@ -78,6 +79,10 @@ class SavedTensor:
     def rows(self) -> int:
         return math.prod(self.shape) // self.width
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
+
     def read(self, rows: range) -> NDArray[Any]:
         values = np.empty((len(rows), self.width), DTYPES[self.dtype])
         start = self.offset + rows.start * self.width * values.itemsize
@@ -124,10 +129,10 @@ def list_tensors(folder: Path) -> list[SavedTensor]:
     missing = [path.name for path in paths if not path.is_file()]
     if missing:
         raise ModelError(f"{folder} lacks {len(missing)} of its shards: {', '.join(missing[:8])}. Download them.")
-    return [tensor for path in paths for tensor in _tensors_in(path)]
+    return [tensor for path in paths for tensor in tensors_in(path)]
 
 
-def _tensors_in(path: Path) -> list[SavedTensor]:
+def tensors_in(path: Path) -> list[SavedTensor]:
     with system.File.open(path) as file, parsing(path):
         size = file.size()
         start = file.read(0, 256)

@@ -8,7 +8,7 @@ from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.settings import Settings
 
-DEFAULT_POOL_TOKENS = 32768
+DEFAULT_POOL_TOKENS = 32768  # The planner lengthens it as far as that costs little.
 DEFAULT_SEQUENCES = 4
 DEFAULT_KV_RESIDENT = 65536
 MAX_CONTEXT = 1 << 30

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from dataclasses import replace
 
 from outcrop import system
 from outcrop.config import Config
@@ -57,21 +58,29 @@ def survey(device: Capabilities, vram: Vram, threads: int, imagined: bool = Fals
     )
 
 
-def plan_only(file: ModelFile, config: Config) -> Plan:
-    """The plan that an engine would follow now. Given a budget, `cuda` need not be there."""
+def plan_only(file: ModelFile, config: Config, ram_gib: float | None = None) -> Plan:
+    """The plan that an engine would follow now, or on a PC that has `ram_gib` of free RAM.
+
+    A budget of VRAM stands for an imagined card if this machine has none, or if the RAM is imagined too.
+    """
     declared = declare(file, config)
-    backend, hardware = _look_at_machine(config)
+    backend, hardware = _look_at_machine(config, another_pc=ram_gib is not None)
+    if ram_gib is not None:
+        hardware = replace(hardware, ram=int(ram_gib * GIB), imagined_ram=True)
     recorder = fitted_recorder(declared, backend, hardware)
     return make_plan(recorder.needs, hardware, recorder.config)
 
 
-def _look_at_machine(config: Config) -> tuple[Backend, Hardware]:
+def _look_at_machine(config: Config, another_pc: bool) -> tuple[Backend, Hardware]:
+    vram_gib = None if config.device == "cpu" else config.vram_budget_gib
+    if vram_gib and another_pc:
+        return imagine_gpu(config, vram_gib)
     try:
-        gpu = open_gpu(config)
+        gpu = open_gpu(replace(config, device="cuda") if vram_gib else config)
     except OutcropError as error:
-        if config.vram_budget_gib is None:
+        if not vram_gib:
             raise OutcropError(f"{error} To plan for a card that is not here, give --vram-budget-gib.") from None
-        return imagine_gpu(config, config.vram_budget_gib)
+        return imagine_gpu(config, vram_gib)
     threads = pool_threads(config, beside_gpu=gpu is not None)
     if gpu is None:
         backend = CpuBackend(cpu_capabilities(threads))

@@ -1,6 +1,7 @@
 """Records a model's steps as launches. Before anything is allocated, the same recording tells the planner its needs."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -15,6 +16,8 @@ from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout, Table
+from outcrop.memory.plan.arrange import arrange
+from outcrop.memory.plan.context import costs_little, longer_contexts
 from outcrop.memory.plan.needs import Hardware, Needs
 from outcrop.memory.plan.thrift import economize, exceeds_vram
 from outcrop.models import registry
@@ -221,15 +224,30 @@ class Recorder:
 
 
 def fitted_recorder(declared: Declared, backend: Backend, hardware: Hardware, samples: int | None = None) -> Recorder:
-    """A recorder for the model as it is to be loaded, which on a small card may be with thriftier options.
+    """A recorder for the model as it is to be loaded, with the options that were left open fitted to the machine.
 
-    If a dense model does not fit even so, its layers' networks become experts, of which RAM holds the rest.
+    If a dense model does not fit even with thrifty ones, its layers' networks become experts, and RAM holds the rest.
     """
-    recorder = Recorder(declared, backend, hardware.threads, samples)
-    config = economize(recorder.needs, hardware, declared.config)
-    if config != declared.config:
-        recorder = Recorder(declare(declared.layout.file, config), backend, hardware.threads, samples)
-    if recorder.layout.experts or not exceeds_vram(recorder.needs, hardware, config):
+    first = Recorder(declared, backend, hardware.threads, samples)
+
+    def redeclared(config: Config, tiers_dense_networks: bool) -> Recorder:
+        layout = Layout(first.layout.file, config, first.layout.has_mtp_head, tiers_dense_networks)
+        return Recorder(Declared(config, layout, registry.build(layout)), backend, hardware.threads, samples)
+
+    config = economize(first.needs, hardware, declared.config)
+    recorder = first if config == declared.config else redeclared(config, tiers_dense_networks=False)
+    if not recorder.layout.experts and exceeds_vram(recorder.needs, hardware, config):
+        recorder = redeclared(config, tiers_dense_networks=True)
+    capacity = recorder.layout.capacity
+    if config.max_context is not None or capacity.pool_tokens >= capacity.trained_tokens:
         return recorder
-    layout = Layout(declared.layout.file, config, recorder.layout.has_mtp_head, tiers_dense_networks=True)
-    return Recorder(Declared(config, layout, registry.build(layout)), backend, hardware.threads, samples)
+
+    base = arrange(recorder.needs, hardware, config)
+    for longer in longer_contexts(base, config, capacity.trained_tokens):
+        with suppress(ModelError):  # A model whose sliding window is not applied refuses a longer context.
+            # The first test leaves the buffers as they are, and so saves recording the steps for most contexts.
+            if costs_little(base, recorder.needs.under(longer), hardware, longer):
+                candidate = redeclared(longer, recorder.layout.tiers_dense_networks)
+                if costs_little(base, candidate.needs, hardware, longer):
+                    return candidate
+    return recorder

@@ -1,31 +1,27 @@
-"""`outcrop plan`: where every byte would go."""
+"""`outcrop plan`: where every byte would go, and whether the model fits."""
 
 import json
 from argparse import Namespace
-from contextlib import ExitStack
 
 from outcrop.cli import flags
-from outcrop.cli.loading import make_plan, plan_lines
-from outcrop.cli.terminal import bars, say
+from outcrop.cli.planning import make_plan, plan_lines
+from outcrop.cli.terminal import plain, say
 from outcrop.config import Config
-from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.report import as_json
-from outcrop.opening import locate, outline
+from outcrop.memory.plan.shortfalls import Shortfall
+from outcrop.memory.plan.verdict import judge
+from outcrop.preview import preview
 
 
 def main(args: Namespace) -> None:
     config = flags.options(Config, args)
-    with ExitStack() as opened:
-        header_only = opened.enter_context(outline(args.model))
-        file = header_only or opened.enter_context(_open(args.model, config))
-        plan = make_plan(file, config)
-    if config.device == "auto" and config.vram_budget_gib and not plan.has_vram:
-        say("warning: No card can be used, so this plan is for the CPU. Add --device cuda to imagine one.")
-    lines = [json.dumps(as_json(plan))] if args.json else plan_lines(plan, config)
-    for line in lines:
-        print(line)
-
-
-def _open(model: str, config: Config) -> ModelFile:
-    with bars(in_bytes=True) as progress:
-        return ModelFile(locate(model, progress, config.wants_own_tower))
+    with preview(args.model, config) as headers:
+        plan = make_plan(headers.file, config, args.ram_gib)
+        verdict = judge(plan, config, headers.savings)
+    if any(warning.kind == Shortfall.CARD for warning in plan.warnings):
+        say("This plan is for the card that is here. To imagine a PC with a larger one, also give --ram-gib.")
+    if args.json:
+        print(json.dumps(as_json(plan) | verdict.as_json()))
+        return
+    for line in (*plan_lines(plan, config), verdict.text):
+        print(plain(line))

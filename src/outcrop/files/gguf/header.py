@@ -51,12 +51,16 @@ class Header:
     tensors: list[Tensor]
 
 
+class IncompleteError(ModelError):
+    """A file ends too early."""
+
+
 def damaged(path: Path, why: str) -> ModelError:
     return ModelError(f"{path} is damaged: {why}. Download it again.")
 
 
 def incomplete(path: Path, size: int, needed: int) -> ModelError:
-    return ModelError(
+    return IncompleteError(
         f"{path} is incomplete: it has {size:,} bytes and needs at least {needed:,}. "
         "Finish the download, or download it again."
     )
@@ -174,6 +178,28 @@ def padded(size: int, alignment: int = ALIGNMENT) -> int:
 
 def read_header(path: Path, file: system.File) -> Header:
     cursor = _Cursor(path, file)
+    metadata, listed = _parse(cursor)
+    alignment = metadata.get("general.alignment", ALIGNMENT)
+    if not isinstance(alignment, int) or not 0 < alignment < 1 << 32 or alignment.bit_count() != 1:
+        raise damaged(path, "general.alignment is not a power of two")
+    base = padded(cursor.at, alignment)
+    tensors = [replace(tensor, offset=base + tensor.offset) for tensor in listed]
+    _check_extents(cursor, tensors, alignment)
+    return Header(path, metadata, tensors)
+
+
+def holds_whole_header(path: Path) -> bool:
+    """Whether the start of a file, which is all that `path` has, reaches to the end of its header."""
+    with system.File.open(path) as file:
+        try:
+            _parse(_Cursor(path, file))
+        except IncompleteError:
+            return False
+    return True
+
+
+def _parse(cursor: _Cursor) -> tuple[dict[str, Any], list[Tensor]]:
+    path = cursor.path
     _read_signature(cursor)
     tensor_count = cursor.number("Q")
     key_count = cursor.number("Q")
@@ -186,15 +212,7 @@ def read_header(path: Path, file: system.File) -> Header:
         if key in metadata:
             raise damaged(path, f"the key {key!r:.80} appears twice")
         metadata[key] = cursor.value(key)
-    listed = [cursor.tensor() for _ in range(tensor_count)]
-
-    alignment = metadata.get("general.alignment", ALIGNMENT)
-    if not isinstance(alignment, int) or not 0 < alignment < 1 << 32 or alignment.bit_count() != 1:
-        raise damaged(path, "general.alignment is not a power of two")
-    base = padded(cursor.at, alignment)
-    tensors = [replace(tensor, offset=base + tensor.offset) for tensor in listed]
-    _check_extents(cursor, tensors, alignment)
-    return Header(path, metadata, tensors)
+    return metadata, [cursor.tensor() for _ in range(tensor_count)]
 
 
 def read_key(path: Path, wanted: str) -> Any:

@@ -13,10 +13,17 @@ from outcrop.files.gguf import shard_names
 from outcrop.files.names import gguf_models, matching
 
 PARTIAL_SUFFIX = ".outcrop.incomplete"  # A blob has it until it is whole.
+OWN_WEIGHTS = ".outcrop"  # This file in a repository's folder says that Outcrop downloaded its safetensors.
 
 
 def cache_of(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def lock_of(blob: Path) -> Path:
+    """Whoever writes the blob holds this. huggingface_hub takes the same locks."""
+    cache = blob.parents[1]
+    return cache.parent / ".locks" / cache.name / f"{blob.name.removesuffix(PARTIAL_SUFFIX)}.lock"
 
 
 def repositories() -> list[str]:
@@ -48,6 +55,18 @@ def cached(repo: str, quant: str | None) -> Path | None:
         if not models and converts_to(quant) and safetensors.is_complete(snapshot):
             return snapshot
     return None
+
+
+def has_foreign_files(repo: str) -> bool:
+    """Whether a repository of safetensors shows that another program has fetched from it too."""
+    if (cache_of(repo) / ".no_exist").exists():  # transformers notes there which files it looked for in vain.
+        return True
+    names = {name for _, names in snapshots(repo) for name in names}
+    return not names <= {*safetensors.SMALL_FILES, *safetensors.weight_names(list(names))}
+
+
+def original_is_ours(repo: str) -> bool:
+    return (cache_of(repo) / OWN_WEIGHTS).exists() or not has_foreign_files(repo)
 
 
 def has_all_shards(first: str, names: list[str]) -> bool:

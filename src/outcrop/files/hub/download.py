@@ -4,103 +4,40 @@
 """
 
 import hashlib
-import re
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import IO, Any
-from urllib.parse import quote
+from typing import IO
 
 from filelock import FileLock
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from outcrop.errors import ModelError
 from outcrop.files import Progress
 from outcrop.files.disk import publish, require_space
-from outcrop.files.hub.cache import PARTIAL_SUFFIX
+from outcrop.files.hub.cache import OWN_WEIGHTS, cache_of, lock_of
+from outcrop.files.hub.failures import explained, patiently
+from outcrop.files.hub.remote import LIKE_SHA256, Listing, Remote
+
+log = logging.getLogger("outcrop")
 
 MAX_RANGE = 8 << 30  # The hub does not serve a very large file in one response.
-RETRY_SECONDS = (0, 1, 2, 4, 8)  # The pauses between tries. They start again after a try that made progress.
-FINAL_STATUSES = (401, 403, 404)  # Trying again would not help.
-SHA256_DIGITS = 64
 
 
-@dataclass(frozen=True)
-class Remote:
-    """A file of a repository, and its place in the cache."""
-
-    name: str
-    url: str
-    size: int
-    blob: Path  # It is named by its checksum, so a changed upload never resumes from the old one's bytes.
-
-    @property
-    def partial(self) -> Path:
-        return self.blob.with_suffix(PARTIAL_SUFFIX)
-
-    def missing(self) -> int:
-        """The bytes that are still to be fetched."""
-        try:
-            return max(self.size - self.partial.stat().st_size, 0)
-        except FileNotFoundError:
-            return 0 if self.blob.exists() else self.size
-
-
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise ModelError(f"{repo} is gated. Accept its terms on its page, then run `hf auth login`.") from error
-    except errors.RepositoryNotFoundError as error:
-        raise ModelError(
-            f"{repo} is neither a path on this machine nor a model on {constants.ENDPOINT}. "
-            "Check the spelling; if the model is private, run `hf auth login`."
-        ) from error
-    except errors.OfflineModeIsEnabled as error:
-        raise ModelError(f"{repo} is not in the cache. Unset HF_HUB_OFFLINE to download it.") from error
-    except (httpx.HTTPError, OSError, ValueError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"HTTP {status}" if status else error
-        raise ModelError(
-            f"Cannot download {repo} from {constants.ENDPOINT}: {cause}. "
-            "Check the name, the connection and the disk, and run again: what has arrived is kept."
-        ) from error
-
-
-def list_files(repo: str) -> tuple[str, list[str]]:
-    """The newest commit and its files."""
-    with _explained(repo):
-        info = HfApi().model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        names = [file.rfilename for file in info.siblings or []]
-        return _checksum(info.sha), [name for name in names if _stays_in_folder(name)]
-
-
-def _stays_in_folder(name: str) -> bool:
-    return all(part not in ("", "..") for part in name.split("/"))
-
-
-def _checksum(text: str | None) -> str:
-    if not text or not re.fullmatch(r"[\w-]{1,128}", text):  # It becomes a file's name.
-        raise ValueError("the server does not answer as a Hugging Face hub does")
-    return text
-
-
-def download(repo: str, commit: str, names: list[str], cache: Path, progress: Progress) -> None:
-    """Puts the files, in order, under `cache`/snapshots/`commit`."""
-    with _explained(repo):
-        snapshot = cache / "snapshots" / commit
-        files = [_describe(repo, commit, name, cache) for name in names if not (snapshot / name).exists()]
+def download(listing: Listing, names: list[str], progress: Progress) -> None:
+    """Puts the files, in order, in the listing's snapshot."""
+    repo = listing.repo
+    cache = cache_of(repo)
+    snapshot = listing.snapshot
+    with explained(repo):
+        files = listing.describe([name for name in names if not (snapshot / name).exists()])
         for folder in ("blobs", "refs"):
             (cache / folder).mkdir(parents=True, exist_ok=True)
         require_space(cache, sum(file.missing() for file in files), f"Downloading {repo}", "HF_HOME")
-        locks = cache.parent / ".locks" / cache.name  # huggingface_hub takes the same locks.
-        locks.mkdir(parents=True, exist_ok=True)
+        if any(file.name.endswith(".safetensors") and file.missing() for file in files):
+            (cache / OWN_WEIGHTS).touch()
         total = sum(file.size for file in files)
         done = 0
 
@@ -108,50 +45,14 @@ def download(repo: str, commit: str, names: list[str], cache: Path, progress: Pr
             progress(f"Downloading {repo}", before + count, total)
 
         for file in files:
-            with FileLock(locks / f"{file.blob.name}.lock"):
+            with FileLock(lock_of(file.blob)):
                 if not (snapshot / file.name).exists():  # Another process may have been quicker.
                     if not file.blob.exists():
                         _fetch(file, partial(report, done))
                     _link(file, snapshot / file.name)
             report(done, file.size)
             done += file.size
-        (cache / "refs/main").write_text(commit)
-
-
-def describe(repo: str, commit: str, names: list[str], cache: Path) -> list[Remote]:
-    with _explained(repo):
-        return [_describe(repo, commit, name, cache) for name in names]
-
-
-def hollow_copy(repo: str, remote: Remote, length: int, path: Path) -> None:
-    """Writes the file's first `length` bytes, and then a hole up to its full size."""
-    with _explained(repo):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            with _ranged(remote, 0, min(length, remote.size)) as response:
-                for data in response.iter_bytes():
-                    file.write(data)
-                    if file.tell() > length:  # Some mirrors ignore ranges.
-                        break
-            file.truncate(remote.size)
-
-
-@contextmanager
-def _ranged(remote: Remote, start: int, end: int) -> Iterator[Any]:
-    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-    with get_session().stream(
-        "GET", remote.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-    ) as response:
-        hf_raise_for_status(response)
-        yield response
-
-
-def _describe(repo: str, commit: str, name: str, cache: Path) -> Remote:
-    url = f"{constants.ENDPOINT}/{repo}/resolve/{commit}/{quote(name)}"
-    found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    if found.size is None:
-        raise ValueError(f"the server gives no size for {name}")
-    return Remote(name, url, found.size, cache / "blobs" / _checksum(found.etag))
+        (cache / "refs/main").write_text(listing.commit)
 
 
 def _link(remote: Remote, link: Path) -> None:
@@ -168,10 +69,13 @@ def _fetch(remote: Remote, report: Callable[[int], None]) -> None:
     with remote.partial.open("a+b") as file:
         transfer = _Transfer(remote, file, report)
         transfer.complete()
-        if not transfer.is_sound():
+        checksum = transfer.sha256()
+        if file.tell() != remote.size or remote.sha256 not in (None, checksum):
             file.close()
             remote.partial.unlink()
             raise ModelError(f"{remote.url} arrived damaged and was deleted. Run again to download it afresh.")
+        if not remote.sha256 and LIKE_SHA256.fullmatch(remote.blob.name) and remote.blob.name != checksum:
+            log.warning("Only the size of %s was checked, since the server does not give its SHA-256.", remote.name)
         publish(file, remote.blob)
 
 
@@ -192,26 +96,15 @@ class _Transfer:
             report(file.tell())
 
     def complete(self) -> None:
-        """Requests the rest, and gives up only after several tries in a row that bring nothing new."""
-        furthest = 0
-        pauses = list(RETRY_SECONDS)
         while self._file.tell() < self._remote.size:
-            try:
-                self.request()
-            except (httpx.TransportError, errors.HfHubHTTPError) as error:
-                if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in FINAL_STATUSES:
-                    raise
-                if self._file.tell() > furthest:
-                    furthest = self._file.tell()
-                    pauses = list(RETRY_SECONDS)
-                if not pauses:
-                    raise
-                time.sleep(pauses.pop(0))
+            patiently(self._request, self._file.tell)
 
-    def request(self) -> None:
+    def _request(self) -> None:
         start = self._file.tell()
         end = min(start + MAX_RANGE, self._remote.size)
-        with _ranged(self._remote, start, end) as response:
+        if start >= end:  # The connection failed just after the last byte.
+            return
+        with self._remote.ranged(start, end) as response:
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # A mirror that ignores ranges sends it all.
                 self._file.seek(0)
                 self._file.truncate()
@@ -225,9 +118,5 @@ class _Transfer:
         if self._file.tell() < end:
             raise httpx.ReadError("the response ended early")
 
-    def is_sound(self) -> bool:
-        """Large files are named by their SHA-256. Small ones are named by a Git id, so only their size is checked."""
-        if self._file.tell() != self._remote.size:
-            return False
-        name = self._remote.blob.name
-        return len(name) != SHA256_DIGITS or self._checksum.hexdigest() == name
+    def sha256(self) -> str:
+        return self._checksum.hexdigest()

@@ -1,57 +1,63 @@
-"""A large model before its download: its headers, in sparse files of the full size. That is enough to plan with."""
+"""A repository's model before its download, as hollow copies of the files that the download would bring."""
 
-import logging
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from outcrop.errors import ModelError
-from outcrop.files.disk import nearest
-from outcrop.files.gguf import ModelFile
-from outcrop.files.gguf.header import MAX_HEADER
-from outcrop.files.hub import download
-from outcrop.files.hub.cache import cache_of
-from outcrop.files.hub.repository import chosen_shards
-from outcrop.files.names import gguf_models
-
-log = logging.getLogger("outcrop")
-
-LARGE_DOWNLOAD = 5 * 10**9
-USUAL_HEADER = 16 << 20  # Nothing says where a header ends, short of parsing it.
+from outcrop.files.gguf import shard_names
+from outcrop.files.hub import repository
+from outcrop.files.hub.hollow import hollow_copies
+from outcrop.files.hub.remote import Listing, list_files
+from outcrop.files.names import gguf_models, labels
 
 
-@contextmanager
-def outline(repo: str, quant: str | None) -> Iterator[ModelFile | None]:
-    """None unless the model is a GGUF of which much is still to be fetched. Its weights read as zeros."""
-    cache = cache_of(repo)
-    commit, names = download.list_files(repo)
-    shards = []
-    if gguf_models(names):
-        shards = download.describe(repo, commit, chosen_shards(repo, names, quant), cache)
-    missing = sum(shard.missing() for shard in shards)
-    if missing < LARGE_DOWNLOAD:
-        yield None
-        return
-    free = shutil.disk_usage(nearest(cache)).free
-    name = f"{repo}:{quant}" if quant else repo
-    log.info("%s is a download of %.1f GB, and %s has %.1f GB free.", name, missing / 1e9, cache.parent, free / 1e9)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            with _open_hollow(repo, shards, Path(scratch, repo)) as file:
-                yield file
-        except ModelError as error:  # The message should name the repository's file, and not the copy.
-            raise ModelError(str(error).replace(f"{scratch}/", "")) from error
+@dataclass(frozen=True)
+class Outline:
+    path: Path  # This is the first GGUF file, or a folder of safetensors.
+    missing: int  # So many bytes are still to be downloaded.
+    savings: dict[str, int]  # The repository's smaller models by their names, with the bytes by which they are smaller.
 
 
-def _open_hollow(repo: str, shards: list[download.Remote], folder: Path) -> ModelFile:
-    def open_with(header_bytes: int) -> ModelFile:
-        for shard in shards:
-            download.hollow_copy(repo, shard, header_bytes, folder / shard.name)
-        return ModelFile(folder / shards[0].name)
+def outline_model(
+    listing: Listing, quant: str | None, scratch: Path, check_config: Callable[[Path], object], with_tower: bool
+) -> Outline:
+    folder = scratch / listing.repo
+    if gguf_models(listing.names):
+        shards = repository.chosen_shards(listing, quant)
+        tower = repository.own_tower(listing) if with_tower else []
+        remotes = hollow_copies(listing, shards + tower, folder)
+        size = sum(remote.size for remote in remotes[: len(shards)])
+        return Outline(folder / shards[0], sum(remote.missing() for remote in remotes), _savings(listing, size))
+    remotes = hollow_copies(listing, repository.small_files(listing, quant), folder)
+    check_config(folder / "config.json")
+    remotes += hollow_copies(listing, repository.weight_files(listing, folder), folder)
+    return Outline(folder, sum(remote.missing() for remote in remotes), {})
 
-    try:
-        return open_with(USUAL_HEADER)
-    except ModelError:
-        return open_with(MAX_HEADER)
+
+def outline_head(repo: str, quant: str | None, scratch: Path) -> Path:
+    """A cached head serves as it is."""
+    return repository.cached_head(repo, quant) or _outline_companion(repo, quant, scratch, repository.chosen_head)
+
+
+def outline_tower(repo: str, quant: str | None, scratch: Path) -> Path:
+    """A cached tower serves as it is."""
+    return repository.cached_tower(repo, quant) or _outline_companion(repo, quant, scratch, repository.chosen_tower)
+
+
+def _outline_companion(
+    repo: str, quant: str | None, scratch: Path, choose: Callable[[Listing, str | None], str]
+) -> Path:
+    listing = list_files(repo)
+    first = choose(listing, quant)
+    hollow_copies(listing, shard_names(first), scratch / repo)
+    return scratch / repo / first
+
+
+def _savings(listing: Listing, size: int) -> dict[str, int]:
+    """There are none if the listing gives no sizes."""
+    savings = {}
+    for first, label in labels(gguf_models(listing.names)).items():
+        sizes = [(listing.files[name].size or 0) if name in listing.files else 0 for name in shard_names(first)]
+        if all(sizes) and sum(sizes) < size:
+            savings[f"{listing.repo}:{label}"] = size - sum(sizes)
+    return savings

@@ -11,7 +11,7 @@ from outcrop.config import Config
 from outcrop.kernels.capabilities import cpu_capabilities
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.memory.capacity import kv_resident
-from outcrop.memory.plan.arrange import arrange, wanted_chunk
+from outcrop.memory.plan.arrange import arrange
 from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.plan import Plan
 from outcrop.memory.plan.shortfalls import Shortfall, shortfalls
@@ -78,8 +78,9 @@ def _candidates(kind: Shortfall, plan: Plan, config: Config) -> Iterator[Candida
         return
     yield from _asking_for_what_fits(kind, plan)
     yield from _giving_experts_more_ram(kind, plan, config)
-    if plan.has_vram and kind not in (Shortfall.RAM, Shortfall.RAM_BUDGET):
-        yield _taking_more_vram(plan, config)
+    # The budget of an imagined card is all that the card has.
+    if plan.has_vram and not plan.hardware.imagined and kind not in (Shortfall.RAM, Shortfall.RAM_BUDGET):
+        yield "vram_budget_gib", _budgets(plan.vram_budget, plan.hardware.vram)
     yield from _sacrifices(kind, plan, config)
     if kind is Shortfall.VRAM:
         yield "device", ["cpu"]
@@ -109,15 +110,6 @@ def _giving_experts_more_ram(kind: Shortfall, plan: Plan, config: Config) -> Ite
         yield "prefill_window", _halves(plan.window_tokens, plan.chunk)
     if reads_the_disk and config.expert_cache is not None:
         yield "expert_cache", ["auto"]
-
-
-def _taking_more_vram(plan: Plan, config: Config) -> Candidates:
-    needs = plan.needs
-    most = plan.hardware.vram
-    if plan.hardware.imagined:  # It may be of any size, so go well beyond all that the plan could use.
-        buffers = needs.buffers(wanted_chunk(needs, plan.hardware, config)) + needs.pool_tokens * needs.residual
-        most = 2 * (plan.vram + needs.frame_bytes(needs.all_frames) + buffers)
-    return "vram_budget_gib", _budgets(plan.vram_budget, most)
 
 
 def _sacrifices(kind: Shortfall, plan: Plan, config: Config) -> Iterator[Candidates]:

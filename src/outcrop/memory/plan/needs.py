@@ -113,3 +113,5 @@ class Hardware:
     """The plan is for a GPU that this machine does not have."""
     process: int = 0
     """The RAM that this process already holds."""
+    imagined_ram: bool = False
+    """The plan is for a PC with other RAM than this machine's."""

@@ -91,7 +91,7 @@ def as_table(plan: Plan) -> str:
         sizes_on_device()
         size("  Expert cache", "cache_bytes", f"{facts['cache_slots']:,} slots, for {facts['experts']:,} experts")
         size("  Planned", "vram_bytes")
-    size("RAM free", "ram_free_bytes")
+    size("RAM free", "ram_free_bytes", "an imagined PC" if plan.hardware.imagined_ram else "")
     size("  Process", "process_bytes")
     if not plan.has_vram:
         sizes_on_device()
