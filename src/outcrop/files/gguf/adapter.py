@@ -66,5 +66,5 @@ class Adapter:
 
     @cached_property
     def identity(self) -> str:
-        """It names the adapter by its content."""
-        return f"{content_identity(self.file)} {self._alpha}"
+        """It names the adapter by all its content, since two may differ in only a few experts."""
+        return f"{content_identity(self.file, whole=True)} {self._alpha}"

@@ -18,22 +18,22 @@ SAMPLES_PER_TENSOR = 16
 READERS = 16
 
 
-def content_identity(file: ModelFile, tensors: Iterable[Tensor] | None = None) -> str:
+def content_identity(file: ModelFile, tensors: Iterable[Tensor] | None = None, whole: bool = False) -> str:
     """A hash, in hex, of the name, type, shape and values of each tensor, by default of all that the file has.
 
     Paths, times, metadata and the division into shards play no part. A tensor of up to 64 KiB is read whole, and a
     larger one in 16 places from its first byte to its last: under 100 MB for 1,500 tensors. That tells apart
     fine-tunes, merges and quantisations, which change whole matrices. It can miss an edit to a few rows of a large
-    tensor.
+    tensor, unless it is told to read each one `whole`.
     """
     ordered = sorted(file.tensors.values() if tensors is None else tensors, key=attrgetter("name"))
     with ThreadPoolExecutor(READERS, "outcrop-identity") as readers:
-        digests = list(readers.map(partial(_digest, file), ordered))
+        digests = list(readers.map(partial(_digest, file, whole), ordered))
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
 
 
-def _digest(file: ModelFile, tensor: Tensor) -> bytes:
-    if tensor.nbytes <= SAMPLES_PER_TENSOR * SAMPLE_BYTES:
+def _digest(file: ModelFile, whole: bool, tensor: Tensor) -> bytes:
+    if whole or tensor.nbytes <= SAMPLES_PER_TENSOR * SAMPLE_BYTES:
         starts = [0]
         sample = np.empty(tensor.nbytes, np.uint8)
     else:

@@ -5,6 +5,7 @@
 // matmul is still running.
 FN void add_low_rank(const AddLowRank& a, Team t) {
     LowRankSlice slice = a.slices[t.x];
+    release_next();  // The next matmul may fetch its weights meanwhile, as it does without an adapter.
     float scale = *a.scale;
     FEW(col, slice.cols) {
         for (int first = 0; first < slice.rank; first += RANK_GROUP) {

@@ -15,6 +15,7 @@ FN int warp() { return 0; }
 FN int lane() { return 0; }
 FN int lanes() { return 1; }
 FN void await_inputs() {}
+FN void release_next() {}
 FN void sync_team() {}
 FN void sync_warp() {}
 
