@@ -115,7 +115,8 @@ def serving(model, flags, folder, stop=signal.SIGTERM):
     folder.mkdir(exist_ok=True)
     template = folder / "template"
     template.write_text(CHATML)
-    command = [sys.executable, "-m", "outcrop", "serve", "-m", model, "--port=0", "--threads=1", "--quiet"]
+    command = [sys.executable, "-m", "outcrop", "serve", "--port=0", "--threads=1", "--quiet"]
+    command += [f"--model={model}"] if model else []
     command += ["--sse-ping-interval=0", f"--chat-template-file={template}"]
     command += [f"--cache-dir={folder}/cache", f"--slot-save-path={folder}", *flags]
     log = folder / "log"

@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING
 from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 
 if TYPE_CHECKING:
-    from outcrop.api import Chunk, Engine
+    from outcrop.api import Chunk, Engine, Reply, Stream, ToolCall
 
-__all__ = ["Chunk", "ContextOverflowError", "Engine", "ModelError", "OutcropError", "RequestError"]
+__all__ = [
+    "Chunk",
+    "ContextOverflowError",
+    "Engine",
+    "ModelError",
+    "OutcropError",
+    "Reply",
+    "RequestError",
+    "Stream",
+    "ToolCall",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -32,6 +33,12 @@ class AutoChunk:
 
 def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _thousands(value: object) -> object:
+    """Contexts are counted in units of 1,024, so 64k is 65,536."""
+    match = re.fullmatch(r"(\d{1,9})[kK]", value) if isinstance(value, str) else None
+    return 1024 * int(match[1]) if match else value
 
 
 def _parse_json(value: object) -> object:
@@ -151,7 +158,8 @@ class Config(Options):
     ] = "auto"
     max_context: Annotated[
         int | None,
-        number("tokens, shared by all sequences; 0 is the model's, auto the longest that costs little", ge=0),
+        number("tokens like 64k, shared by all sequences; 0 is the model's, auto the longest that costs little", ge=0),
+        BeforeValidator(_thousands),
         AUTO,
     ] = None
     parallel: Annotated[
@@ -270,5 +278,6 @@ class Serving(Options):
     ] = 10
     drain_seconds: Annotated[float, number("time that answers get to end after SIGTERM", ge=0)] = 20
     idle_unload: Annotated[float, number("free the model's memory after this many idle seconds; 0 is never", ge=0)] = 0
+    log_file: Annotated[File, Field(description="append the log to this file too")] = None
     no_slots: Annotated[Switch, Field(description="do not list the slots at /slots")] = False
     no_webui: Annotated[Switch, Field(description="do not serve the web page")] = False

@@ -67,6 +67,9 @@ class Image:
         except Exception as error:  # Pillow's decoders raise errors of many kinds.
             raise RequestError(f"The image at {self.place} is damaged ({error!s:.100}). Send it again.") from None
 
+    def data_url(self) -> str:
+        return "data:;base64," + base64.b64encode(self._data).decode()
+
     def decode(self) -> PIL.Image.Image:
         """Upright and in RGB. Of an animation, this is the first frame."""
         with self._opened() as image:

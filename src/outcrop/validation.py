@@ -1,5 +1,6 @@
 """What all sets of options share: their environment variables, and errors in the user's words instead of pydantic's."""
 
+import difflib
 import os
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args, get_origin
@@ -100,7 +101,9 @@ class Options:
         declared = cls.declared()
         unknown = sorted(given.keys() - declared.keys())
         if unknown:
-            raise OutcropError(f"There is no option {unknown[0]!r}. The options are {', '.join(declared)}.")
+            guesses = difflib.get_close_matches(unknown[0], declared, n=1, cutoff=0.7)
+            remedy = f"Did you mean {guesses[0]}?" if guesses else f"The options are {', '.join(declared)}."
+            raise OutcropError(f"There is no option {unknown[0]!r}. {remedy}")
         from_environment = {}
         for name in declared.keys() - given.keys():
             text = os.environ.get(variable_of(name))

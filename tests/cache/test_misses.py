@@ -1,7 +1,5 @@
 """The reason that the engine gives for each prompt's reuse."""
 
-import logging
-
 import numpy as np
 import pytest
 from support.cached import ATTENTION, HYBRID, Talker, text
@@ -35,12 +33,10 @@ def test_hits_and_requests_that_could_not_hit(name):
         assert why(talker, A).startswith("off:")
 
 
-def test_an_edit_is_located_and_logged(caplog):
-    caplog.set_level(logging.INFO, "outcrop.requests")
-    with Talker(ATTENTION, quiet=False) as talker:
+def test_an_edit_is_located():
+    with Talker(ATTENTION) as talker:
         why(talker, A)
         assert why(talker, A[:100] + B) == "diverged: leaves the nearest conversation after token 100 of 151"
-    assert "100 reused (diverged: leaves the nearest conversation after token 100 of 151);" in caplog.text
 
 
 def test_recurrent_state_needs_a_checkpoint_where_it_diverges():

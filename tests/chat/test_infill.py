@@ -3,6 +3,7 @@ from support import scripted
 from support.scripted import METADATA, TOKENS, write_model
 
 from outcrop.api.runtime import Runtime
+from outcrop.api.stream import Stream
 from outcrop.chat.infill import Gap
 from outcrop.config import Config
 from outcrop.errors import RequestError
@@ -22,7 +23,7 @@ def test_a_gap_is_filled_until_another_file_begins(tmp_path):
     assert runtime.encode_infill(Gap("a", "<gap>", "b")).tokens == [PREFIX, *b"ab", SUFFIX, *b"<gap>", MIDDLE]
     prompt = runtime.encode_infill(Gap("", "", other_files=[("n", "t")]))
     assert prompt.tokens == [REPO, *b"project\n", FILE, *b"n\nt\n", FILE, *b"file\n", PREFIX, SUFFIX, MIDDLE]
-    assert "".join(chunk.text for chunk in runtime.prepare(prompt).follow()) == "xy"
+    assert "".join(chunk.text for chunk in Stream(runtime.prepare(prompt))) == "xy"
     runtime.close()
 
 

@@ -11,12 +11,13 @@ import json, re, sys
 from contextlib import closing
 from pathlib import Path
 from outcrop.api.runtime import Runtime
+from outcrop.api.stream import Stream
 from outcrop.config import Config
 config = Config(device="cpu", deterministic=True, max_context=1024, prefill=64, **json.loads(sys.argv[2]))
 with closing(Runtime(sys.argv[1], config)) as runtime:
     plan = runtime.loop.loaded.plan
     prompt = runtime.encode("Granite, basalt and slate are rocks. " * 15)
-    *chunks, last = runtime.prepare(prompt, temperature=0, max_tokens=8).follow()
+    *chunks, last = Stream(runtime.prepare(prompt, temperature=0, max_tokens=8))
     peak_kib = int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
     print(json.dumps({
         "text": "".join(chunk.text for chunk in chunks), "peak": 1024 * peak_kib,

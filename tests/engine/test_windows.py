@@ -1,6 +1,5 @@
 """Windows, loans and the disk through the scheduler, on plans that the planner made."""
 
-import logging
 import os
 import shutil
 import threading
@@ -114,12 +113,12 @@ def test_a_window_finds_each_layers_experts_behind_a_dense_layer():
         assert runner.total_cost.disk_bytes == runner.plan.needs.frame_bytes(runner.plan.ssd_frames) > 0
 
 
-def test_each_window_reads_the_experts_on_the_disk_once(caplog):
+def test_each_window_reads_the_experts_on_the_disk_once():
     name, request = "qwen3moe", greedy(LONG, 4)
     with serving(name, prefill_window=0) as scheduler:
         expected = Answer(scheduler, request).tokens
     options = {"prefill_window": 48, "resident_budget_gib": share_of_experts(0.7, name), "parallel": 1}
-    with caplog.at_level(logging.INFO), serving(name, **options) as scheduler:
+    with serving(name, **options) as scheduler:
         answer, plan = Answer(scheduler, request), scheduler.loaded.plan
         assert answer.tokens == expected
         direct = scheduler.loaded.disk.bypasses_page_cache and system.bytes_read()
@@ -128,8 +127,6 @@ def test_each_window_reads_the_experts_on_the_disk_once(caplog):
     assert not direct or t.expert_disk_bytes <= t.os_read_bytes < 1.5 * t.expert_disk_bytes
     assert (t.expert_pcie_bytes, t.expert_refill_bytes, t.prompt_gpu_ms, t.expert_hit_rate) == (0, 0, 0, None)
     assert t.prompt_transfer_ms > 0 < t.prompt_cpu_ms and t.prompt_transfer_ms + t.prompt_cpu_ms <= t.prompt_ms
-    (line,) = (record.message for record in caplog.records if record.name == "outcrop.requests")
-    assert line.startswith("prompt 90 tokens") and f"{t.expert_disk_bytes / 1e6:.0f} from disk" in line
 
 
 @pytest.mark.parametrize("window", [0, 256])

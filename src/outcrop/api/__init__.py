@@ -2,5 +2,7 @@
 
 from outcrop.api.engine import Engine
 from outcrop.api.generation import Chunk
+from outcrop.api.reply import Reply, ToolCall
+from outcrop.api.stream import Stream
 
-__all__ = ["Chunk", "Engine"]
+__all__ = ["Chunk", "Engine", "Reply", "Stream", "ToolCall"]

@@ -1,9 +1,8 @@
 """One answer: the engine's token events become text. Whoever reads the answer does this work, never the engine."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from queue import SimpleQueue
 from typing import Literal
 
 from outcrop.chat.answer.format import AnswerFormat
@@ -129,30 +128,6 @@ class Generation:
             # The length reason is the only way that every API has to say that a call is not whole.
             reason = "limit" if self._parser.call_is_open else "tool_calls"
         return replace(chunk, finish_reason=reason, timings=timings)
-
-    def follow(self, on_progress: Callable[[Progress], None] | None = None) -> Generator[Chunk, None, None]:
-        """Starts now, and gives the chunks to a thread that can wait for them. Closing or dropping it cancels."""
-
-        def chunks() -> Generator[Chunk, None, None]:
-            events: SimpleQueue[Event] = SimpleQueue()
-            self.start(events.put)
-            try:
-                yield Chunk()
-                while True:
-                    event = events.get()
-                    chunk = self.feed(event)
-                    if chunk:
-                        yield chunk
-                        if chunk.finish_reason:
-                            return
-                    elif on_progress and isinstance(event, Progress):
-                        on_progress(event)
-            finally:
-                self.cancel()
-
-        started = chunks()
-        next(started)  # A generator that has not begun would neither validate nor run its `finally`.
-        return started
 
 
 def speeds(timings: Timings) -> tuple[float, float]:

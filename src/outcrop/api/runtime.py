@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from outcrop.api.adapters import AdapterControl
+from outcrop.api.description import Abilities
 from outcrop.api.generation import Generation
 from outcrop.api.images import ImagePlacer
 from outcrop.api.options import ServerOptions, answer_options, file_sampling
@@ -32,6 +33,7 @@ from outcrop.config import Config
 from outcrop.engine.request import Adaptation, Request
 from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.memory.plan.plan import Plan
 from outcrop.models.companions import attach_companions
 from outcrop.opening import locate
 from outcrop.runner.images import ImageSpan
@@ -86,7 +88,7 @@ class Runtime:
             source = source or file.metadata.get("tokenizer.chat_template")
             self.template = Template(source, self.tokenizer) if isinstance(source, str) and source else None
             defaults = config.chat_template_kwargs or {}, config.reasoning_budget
-            self.prompter = self.template and Prompter(self.template, self.tokenizer, *defaults)
+            self.prompter = Prompter(self.template, self.tokenizer, *defaults) if self.template else None
             self.name = file.path.name
             self.config = config
             self.sampling = file_sampling(file.metadata)  # These are the defaults for every answer.
@@ -102,6 +104,10 @@ class Runtime:
     def loop(self) -> "EngineLoop":
         """The current one. While the model is unloaded it is closed."""
         return self.supervisor.loop
+
+    @property
+    def plan(self) -> Plan:
+        return self.loop.monitor.plan
 
     @property
     def sees_images(self) -> bool:
@@ -134,6 +140,9 @@ class Runtime:
             slots=loop.slot_count,
             vocab_size=loop.vocab_size,
         )
+
+    def abilities(self) -> Abilities:
+        return Abilities.of(self.template, self.prompter, self.sees_images)
 
     def activity(self, scope: str = "") -> Activity:
         """It may wait a moment for the engine to read its expert tables.

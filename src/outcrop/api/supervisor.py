@@ -109,6 +109,11 @@ class Supervisor:
         finally:
             self._leave()
 
+    def load(self) -> None:
+        """Returns when the model is loaded."""
+        with self.loaded():
+            pass
+
     def _enter(self) -> "Future[EngineLoop]":
         """Counts one more user, and returns a future that gives an open loop or the reason that there is none."""
         self._notice_failure()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from outcrop.cli.arguments import parse
+from outcrop.cli.mistakes import variable_warnings
 from outcrop.cli.terminal import Log, say, set_encodings
 from outcrop.errors import OutcropError
 
@@ -15,11 +16,12 @@ EXIT_INTERRUPTED = 130  # Ctrl-C may come in the middle of an import, so its han
 
 def main(argv: Sequence[str] | None = None) -> int:
     set_encodings()
-    logging.basicConfig(handlers=[Log()], format="%(message)s")
+    logging.basicConfig(handlers=[Log()])
     try:
         args = parse(argv)
         logging.getLogger("outcrop").setLevel(logging.INFO)
-        logging.getLogger("outcrop.requests").setLevel(logging.INFO if args.command == "serve" else logging.WARNING)
+        for warning in variable_warnings():
+            say(f"warning: {warning}")
         importlib.import_module(f"outcrop.cli.commands.{args.command}").main(args)
         sys.stdout.flush()
     except OutcropError as error:

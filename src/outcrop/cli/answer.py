@@ -1,9 +1,10 @@
 """Prints an answer as it is generated, for `run` and `chat`."""
 
-from contextlib import closing
 from itertools import chain
+from typing import Any
 
-from outcrop.api.generation import Chunk, Generation, speeds
+from outcrop.api.generation import Chunk, speeds
+from outcrop.cli.answerer import Answerer, Prompt
 from outcrop.cli.terminal import bars, say, write
 from outcrop.engine.request import Progress, Timings
 
@@ -29,12 +30,12 @@ class AnswerPrinter:
     def message(self) -> Message:
         return {"role": "assistant", "content": self._content, "reasoning_content": self._reasoning}
 
-    def show(self, generation: Generation) -> None:
+    def show(self, answerer: Answerer, prompt: Prompt, options: dict[str, Any]) -> None:
         def show_prefill(event: Progress) -> None:
             if event.processed < event.total:
                 progress("Reading the prompt", event.processed, event.total)
 
-        with closing(generation.follow(show_prefill)) as chunks:
+        with answerer.answer(prompt, options, show_prefill) as chunks:
             with bars(in_bytes=False) as progress:
                 first_chunk = next(chunks)
             for chunk in chain([first_chunk], chunks):

@@ -25,6 +25,7 @@ SPELLINGS = {
     "--api-key": (),
     "--api-key-file": (),
     "--alias": ("-a",),
+    "--log-file": (),
     "--allow-origin": ("--cors-origins",),
     "--idle-unload": ("--sleep-idle-seconds",),
     "--sse-ping-interval": (),
@@ -94,7 +95,7 @@ UNNEEDED_WITH_VALUES = {
     "drafts": "--*-draft --draft --draft-* --spec-draft-* --spec-ngram-* --spec-synth-* --spec-type --spec-replace "
     "-md -cd -td -tbd -hfd -hfrd -ngld -devd -otd -ncmoed -ctkd -ctvd -Cd -Cbd -Crd -Crbd",
     "samplers": "--samplers --typical --typical-p --dry-* --xtc-* --mirostat* --top-nsigma --top-n-sigma",
-    "logs": "--log-file --log-colors -lv --verbosity --log-verbosity",
+    "logs": "--log-colors -lv --verbosity --log-verbosity",
     "server": "-to --timeout --image-min-tokens --reasoning-format",
 }
 UNNEEDED_SWITCHES = {

@@ -6,6 +6,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from outcrop.errors import OutcropError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These are all but tab and newline.
 
@@ -37,8 +40,40 @@ class Log(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # A closed pipe or a full disk must not stop the thread that logs.
-            level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-            say(level + self.format(record))
+            say(_Lines().format(record))
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return plain(level + super().format(record))
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Appends the log to a file too. If the file is moved away, as logrotate does, a new one is begun."""
+    from logging.handlers import WatchedFileHandler
+
+    class LogFile(WatchedFileHandler):
+        def emit(self, record: logging.LogRecord) -> None:
+            with suppress(OSError):
+                super().emit(record)
+
+    try:
+        handler = LogFile(path, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise OutcropError(f"Cannot write {path}: {error.strerror}. Choose another --log-file.") from None
+    handler.setFormatter(_Lines())
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    except OutcropError as error:
+        handler.handle(logging.makeLogRecord({"msg": f"error: {error}", "levelno": logging.INFO}))
+        raise
+    finally:
+        logging.getLogger().removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
 
 
 @contextmanager

@@ -24,7 +24,6 @@ from outcrop.engine.sampling import Sampler
 from outcrop.engine.scheduler import Scheduler
 from outcrop.engine.sequence import Sequence
 from outcrop.engine.stall import STALL_SECONDS, StalledError, StallTimer
-from outcrop.engine.usage import log_line
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
 from outcrop.runner.copier import StateCopier
@@ -34,7 +33,6 @@ from outcrop.runner.runner import Runner
 from outcrop.runner.work import Encode, Step, WindowTurn, Work
 
 log = logging.getLogger("outcrop")
-request_log = logging.getLogger("outcrop.requests")
 CLOSED = "The engine is closed. Start another."
 MAX_PROBS = 1000
 PROFILE_SAVE_SECONDS = 60
@@ -186,8 +184,6 @@ class EngineLoop:
 
     def _record_end(self, sequence: Sequence, event: Finished | Failed) -> None:
         self.monitor.record_end(sequence, event.reason if isinstance(event, Finished) else "failed")
-        if isinstance(event, Finished) and not self.loaded.config.quiet:
-            request_log.info("%s", log_line(event, sequence.usage.why))
 
     # Any thread
 

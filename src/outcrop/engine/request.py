@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from outcrop.cache.misses import Why
 from outcrop.errors import OutcropError
 from outcrop.runner.images import ImageSpan
 from outcrop.sampling import Sampling
@@ -122,6 +123,7 @@ class Scored:
 class Finished:
     reason: FinishReason
     timings: Timings
+    why: Why | None = None  # This is why the prompt cache supplied no more.
 
 
 @dataclass(frozen=True)

@@ -207,7 +207,8 @@ class Scheduler:
             event = Failed(cause)
         else:
             prompt_tokens = len(sequence.request.prompt) if sequence.prompt_done else sequence.memory.length
-            event = Finished(cause, sequence.usage.timings(prompt_tokens, sequence.generated, self._limits.on_gpu))
+            timings = sequence.usage.timings(prompt_tokens, sequence.generated, self._limits.on_gpu)
+            event = Finished(cause, timings, sequence.usage.why)
 
         if sequence.phase is Phase.WAITING:
             self.waiting.remove(sequence)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from outcrop import system
 from outcrop.cache.misses import Why
-from outcrop.engine.request import Finished, Timings
+from outcrop.engine.request import Timings
 from outcrop.runner.work import Cost
 
 
@@ -84,23 +84,3 @@ class Usage:
             draft_n=self.drafted,
             draft_n_accepted=self.drafts_accepted,
         )
-
-
-def log_line(event: Finished, why: Why | None) -> str:
-    timings = event.timings
-    prompt = (
-        f"prompt {timings.prompt_n} tokens in {timings.prompt_ms:.0f} ms (transfer {timings.prompt_transfer_ms:.0f}, "
-        f"GPU {timings.prompt_gpu_ms:.0f}, CPU {timings.prompt_cpu_ms:.0f}), {timings.cache_n} reused"
-    )
-    if why:
-        prompt += f" ({why})"
-    experts = (
-        f"experts {timings.expert_pcie_bytes / 1e6:.0f} MB over PCIe, {timings.expert_refill_bytes / 1e6:.0f} "
-        f"refilled, {timings.expert_disk_bytes / 1e6:.0f} from disk, the OS read {timings.os_read_bytes / 1e6:.0f}"
-    )
-    answer = f"answer {timings.predicted_n} tokens in {timings.predicted_ms:.0f} ms"
-    if timings.expert_hit_rate is not None:
-        answer += f", hits {timings.expert_hit_rate:.1%}"
-    if timings.draft_n:
-        answer += f", {timings.draft_n_accepted} of {timings.draft_n} drafts right"
-    return f"{prompt}; {experts}; {answer}; {event.reason}"

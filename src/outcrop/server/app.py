@@ -14,18 +14,22 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from outcrop.api.runtime import Runtime
-from outcrop.config import Serving
+from outcrop.config import Config, Serving
 from outcrop.errors import OutcropError
-from outcrop.server import monitor, page
+from outcrop.server import lacking, monitor, page
 from outcrop.server.anthropic import messages
 from outcrop.server.http import errors
 from outcrop.server.http.guard import Guard
 from outcrop.server.http.keys import Keys, api_keys
+from outcrop.server.http.request_log import RequestLog
 from outcrop.server.http.workers import Workers
 from outcrop.server.llamacpp import adapters, completion, slots, status, tokens
 from outcrop.server.markdown import route as markdown_route
+from outcrop.server.ollama import answers as ollama_answers
+from outcrop.server.ollama import models as ollama_models
 from outcrop.server.openai import chat, completions, models, responses
 from outcrop.server.service import Service
+from outcrop.server.swapper import OpenRuntime, Swapper
 
 log = logging.getLogger("outcrop")
 # This is longer than clients pool a connection. Otherwise one could close just as a request is sent on it.
@@ -37,7 +41,8 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app.state.service = service
     app.state.workers = Workers()
     llamacpp = completion, tokens, slots, status, adapters
-    for routes in (chat, completions, responses, models, messages, *llamacpp, monitor):
+    ollama = ollama_answers, ollama_models
+    for routes in (chat, completions, responses, models, messages, *llamacpp, *ollama, monitor, lacking):
         app.include_router(routes.router)
     if not service.options.no_webui:
         app.include_router(page.router)
@@ -45,6 +50,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     for kind in (OutcropError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.handle)
     app.add_middleware(Guard, service.options, keys)
+    app.add_middleware(RequestLog)
     return app
 
 
@@ -70,6 +76,7 @@ class Server:
 
     def __init__(self, options: Serving) -> None:
         keys = Keys(api_keys(options))
+        self.owner_key = keys.add_owner()
         self.service = Service(options)
         listener = _listen(options.host, options.port)
         address, port = listener.getsockname()[:2]
@@ -90,24 +97,35 @@ class Server:
         self._thread.start()
 
     def serve(self, runtime: Runtime) -> None:
-        self.service.runtime = runtime
+        self.service.only_runtime = runtime
+
+    def serve_pulled(self, config: Config, open_runtime: OpenRuntime) -> Swapper:
+        """Offers every pulled model. The caller closes the swapper, as it would a runtime."""
+        service = self.service
+        service.config = config
+        service.swapper = Swapper(open_runtime, lambda: bool(service.tasks), service.options.max_queue)
+        return service.swapper
 
     def stop(self) -> None:
         """Turns new requests away, and lets `run` return. A signal's handler may call it."""
         self.service.draining = True
+        if self.service.swapper:
+            self.service.swapper.stop()
 
     def run(self) -> OutcropError | None:
         """Waits for `stop`, or until the engine fails for good, and then drains. Returns that failure."""
-        runtime = self.service.runtime
-        assert runtime
         # A collection that walked everything loaded so far would hold up the engine's thread between two steps.
         gc.freeze()
         failure = None
         while not self.service.draining and not failure:
             time.sleep(0.2)
-            failure = runtime.status().failure
+            failure = self._failure()
         self.drain()
         return failure
+
+    def _failure(self) -> OutcropError | None:
+        runtime = self.service.runtime
+        return runtime.status().failure if runtime else None
 
     def drain(self) -> None:
         """Turns new requests away, and gives those that it has taken some time to end."""

@@ -18,6 +18,9 @@ async def monitor(request: Request) -> Response:
     """Watching neither loads the model nor keeps it loaded."""
     service = service_of(request)
     if not service.runtime:
+        swapper = service.swapper
+        if swapper:
+            return reply({"state": "loading", "model": swapper.name} if swapper.name else {"state": "empty"})
         return reply({"state": "loading"})
     runtime = service.ready()
     status = runtime.status()

@@ -3,18 +3,23 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from fastapi import HTTPException, Request
 
+from outcrop import library
 from outcrop.api.generation import Generation
 from outcrop.api.runtime import Runtime
-from outcrop.config import Serving
+from outcrop.config import Config, Serving
 from outcrop.engine.request import Timings
 from outcrop.errors import RequestError
+from outcrop.library import Pulled
 from outcrop.server.http.errors import RETRY, shutting_down
+from outcrop.server.http.workers import workers_of
 from outcrop.server.openai.kept import KeptItems
+from outcrop.server.swapper import Swapper, find
 
 
 @dataclass
@@ -44,26 +49,66 @@ class Service:
 
     def __init__(self, options: Serving) -> None:
         self.options = options
-        self.runtime: Runtime | None = None
+        self.config = Config()  # The swapper loads its models with these options.
+        self.swapper: Swapper | None = None
+        self.only_runtime: Runtime | None = None  # A server has either this or a swapper.
         self.draining = False
         self.started = int(time.time())
         self.tasks: dict[int, Task] = {}  # The keys are `Request.id`.
         self._accounts: dict[str, Account] = {}
 
+    @property
+    def runtime(self) -> Runtime | None:
+        return self.swapper.runtime if self.swapper else self.only_runtime
+
     def ready(self) -> Runtime:
-        """The model, or a 503."""
-        if self.runtime is None:
+        """The model that is loaded now, or a 503."""
+        runtime = self.runtime
+        if runtime is None:
+            if self.swapper and not self.swapper.name:
+                raise HTTPException(503, "No model is loaded. Send a request that names one first.")
             raise HTTPException(503, "Loading model", RETRY)
-        failure = self.runtime.status().failure
+        failure = runtime.status().failure
         if failure:
             raise HTTPException(503, f"The engine has stopped, and the server needs a restart: {failure}")
         if self.draining:
             raise shutting_down()
-        return self.runtime
+        return runtime
 
     def names(self) -> tuple[str, ...]:
-        """What the model is listed as. Requests may call it anything."""
+        """What the loaded model is listed as."""
+        if self.swapper and self.swapper.name:
+            return (self.swapper.name,)
         return self.options.alias or (self.ready().name,)
+
+    async def offered(self, request: Request) -> list[Pulled]:
+        """The disk is read each time, so a model that is pulled while the server runs is offered at once."""
+        if self.swapper:
+            return await workers_of(request).run(library.pulled)
+        file = self.ready().file
+        size = sum(tensor.nbytes for tensor in file.tensors.values())
+        return [Pulled(name, file.path, size, self.started) for name in self.names()]
+
+    async def find(self, name: str, request: Request) -> Pulled:
+        """No name means the loaded model. On a server with one model, every name does."""
+        models = await self.offered(request)
+        if self.swapper:
+            return find(models, name or self.swapper.name or "")
+        return next((model for model in models if model.name == name), models[0])
+
+    async def if_loaded(self, name: str, request: Request) -> Runtime | None:
+        model = await self.find(name, request)
+        runtime = self.runtime
+        return runtime if runtime and runtime.file.path == model.path else None
+
+    @asynccontextmanager
+    async def using(self, name: str, request: Request) -> AsyncIterator[Runtime]:
+        """The model that a request names, which may have to be loaded first. It is not swapped during the block."""
+        if not self.swapper:
+            yield self.ready()
+            return
+        async with self.swapper.using(await self.find(name, request), request.is_disconnected):
+            yield self.ready()
 
     def account(self, request: Request) -> Account:
         scope = request.state.key_scope

@@ -2,15 +2,13 @@
 
 import threading
 from argparse import Namespace
-from dataclasses import replace
 
 from outcrop import system
-from outcrop.chat.conversation import Conversation, Json
+from outcrop.chat.conversation import Json
 from outcrop.cli import flags, stdin
 from outcrop.cli.answer import AnswerPrinter, opening_messages
-from outcrop.cli.loading import load
+from outcrop.cli.answerer import open_answerer
 from outcrop.cli.terminal import say
-from outcrop.config import Config
 from outcrop.errors import RequestError
 from outcrop.images import read_file
 
@@ -18,20 +16,17 @@ SILENT_WAIT_SECONDS = 2
 
 
 def main(args: Namespace) -> None:
-    # There is no next turn, and a prompt cache would still take RAM, and time to pin.
-    config = replace(flags.options(Config, args), prompt_cache=0)
     options = flags.answer_options(args) | {"cache_prompt": False}
     prompt = _prompt(args.prompt)
     images = [{"type": "image", "image": read_file(system.user_path(path))} for path in args.image]
-    with load(args.model, config) as runtime:
-        if runtime.template or args.system is not None or images:
+    with open_answerer(args, one_answer=True) as answerer:
+        if answerer.has_template or args.system is not None or images:
             content = [*images, {"type": "text", "text": prompt}]
             messages: list[Json] = [*opening_messages(args.system), {"role": "user", "content": content}]
-            generation = runtime.prepare_chat(Conversation(messages=messages), **options)
+            AnswerPrinter().show(answerer, messages, options)
         else:
             say("warning: The model has no chat template, so it continues the prompt instead of answering it.")
-            generation = runtime.prepare(runtime.encode(prompt), **options)
-        AnswerPrinter().show(generation)
+            AnswerPrinter().show(answerer, prompt, options)
 
 
 def _prompt(argument: str) -> str:

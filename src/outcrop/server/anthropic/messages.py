@@ -105,4 +105,4 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def messages_count_tokens(body: MessagesRequest, request: Request) -> Response:
-    return reply({"input_tokens": await count_tokens(request, body.conversation)})
+    return reply({"input_tokens": await count_tokens(request, body.model, body.conversation)})

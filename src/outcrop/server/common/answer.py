@@ -87,6 +87,9 @@ class Answer:
     unstreamed reply goes through those too before `whole` is called, so that it cannot differ from a streamed one.
     """
 
+    media_type = "text/event-stream"
+    separator = "\n\n"  # It ends each part of a stream.
+
     def __init__(
         self, setup: Setup, body: GenerateBody, prompts: Sequence[Prompt], n_probs: int = 0, score_prompt: bool = False
     ) -> None:

@@ -12,6 +12,8 @@ Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[Int, Field(ge=0)]
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 IdsAndText = Annotated[list[TokenId | str], Field(fail_fast=True)]
+# A server with one model takes anything here.
+ModelName = Annotated[str, BeforeValidator(lambda name: name if isinstance(name, str) else "")]
 
 
 class Body(BaseModel):

@@ -9,6 +9,6 @@ from outcrop.server.http.workers import workers_of
 from outcrop.server.service import service_of
 
 
-async def count_tokens(request: Request, conversation: Callable[[], Conversation]) -> int:
-    runtime = service_of(request).ready()
-    return await workers_of(request).run(lambda: runtime.count(conversation()))
+async def count_tokens(request: Request, model: str, conversation: Callable[[], Conversation]) -> int:
+    async with service_of(request).using(model, request) as runtime:
+        return await workers_of(request).run(lambda: runtime.count(conversation()))

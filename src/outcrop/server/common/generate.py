@@ -14,7 +14,7 @@ from outcrop.api.runtime import Runtime
 from outcrop.chat.conversation import Constraint, Conversation
 from outcrop.errors import RequestError
 from outcrop.sampling import SamplingSettings
-from outcrop.server.common.body import Body, Count, IdsAndText, Int, Many, TokenId, either
+from outcrop.server.common.body import Body, Count, IdsAndText, Int, Many, ModelName, TokenId, either
 from outcrop.server.common.notices import note_missing_samplers
 from outcrop.server.http.replies import Json
 
@@ -40,6 +40,7 @@ def _bias_pairs(biases: object) -> object:
 class GenerateBody(Body, SamplingSettings):
     model_config = ConfigDict(extra="ignore")
 
+    model: ModelName = ""
     n_predict: Annotated[Int, Field(ge=-2)] = Field(
         -1, validation_alias=AliasChoices("max_completion_tokens", "max_output_tokens", "n_predict", "max_tokens")
     )

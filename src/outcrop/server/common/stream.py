@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -10,18 +10,18 @@ from typing import TypeVar
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
+from outcrop.api.generation import speeds
 from outcrop.engine.request import Event, Failed, Finished
 from outcrop.errors import OutcropError
 from outcrop.server.common.answer import Answer, Choice, Parts, Setup
 from outcrop.server.common.generate import GenerateBody
-from outcrop.server.http.errors import describe, shutting_down, status_of
+from outcrop.server.http.errors import ClientLeftError, describe, shutting_down, status_of
 from outcrop.server.http.replies import long_reply
 from outcrop.server.http.workers import workers_of
 from outcrop.server.service import service_of
 
 log = logging.getLogger("outcrop")
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Without these a proxy holds the stream back.
-CLIENT_LEFT = 499  # Nobody receives this status.
 
 B = TypeVar("B", bound=GenerateBody)
 
@@ -29,23 +29,34 @@ B = TypeVar("B", bound=GenerateBody)
 async def respond(request: Request, adapter: Callable[[Setup, B], Answer], body: B) -> Response:
     """Whatever can be refused is refused here, before a stream's headers go out."""
     service = service_of(request)
-    service.check_room(body.n)  # It is checked again later, but a full queue is not worth tokenising for.
-    setup = Setup(service.ready(), service.names()[0], service.account(request), service.options.max_tokens)
     workers = workers_of(request)
-    try:
-        answer = await workers.run(lambda: adapter(setup, body))
-    except OutcropError as error:
-        if service.draining and status_of(error) == 500:  # The engine was closed meanwhile.
-            raise shutting_down() from error
-        raise
-    if await request.is_disconnected():
-        return Response(status_code=CLIENT_LEFT)
-    stream = AnswerStream(answer, request)
+    async with service.using(body.model, request) as runtime:
+        service.check_room(body.n)  # It is checked again later, but a full queue is not worth tokenising for.
+        setup = Setup(runtime, service.names()[0], service.account(request), service.options.max_tokens)
+        try:
+            answer = await workers.run(lambda: adapter(setup, body))
+        except OutcropError as error:
+            if service.draining and status_of(error) == 500:  # The engine was closed meanwhile.
+                raise shutting_down() from error
+            raise
+        if await request.is_disconnected():
+            raise ClientLeftError
+        stream = AnswerStream(answer, request)
     if body.stream:
         events = stream.events(service.options.sse_ping_interval or None)
-        return StreamingResponse(events, headers=UNBUFFERED, media_type="text/event-stream")
+        return StreamingResponse(events, headers=UNBUFFERED, media_type=answer.media_type)
     await stream.finished()
     return await workers.run(lambda: long_reply(answer.whole()))
+
+
+def _figures(event: Finished) -> Iterator[str]:
+    """For the log."""
+    timings = event.timings
+    prompt_speed, answer_speed = speeds(timings)
+    reuse = f"reused {timings.cache_n} of {timings.cache_n + timings.prompt_n}"
+    yield f"{reuse} ({event.why})" if event.why and event.why.kind not in ("hit", "new") else reuse
+    yield f"read {timings.prompt_n} at {prompt_speed:.0f}/s"
+    yield f"wrote {timings.predicted_n} at {answer_speed:.1f}/s"
 
 
 class AnswerStream:
@@ -60,6 +71,7 @@ class AnswerStream:
         self._answer = answer
         self._service = service_of(request)
         self._path = request.scope["path"]
+        self._log_notes: list[str] = request.state.log_notes
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._running = len(answer.choices)
@@ -74,6 +86,7 @@ class AnswerStream:
             self._error = error
             self._cancel()
             raise
+        self._log_notes.append("the client left")  # The answer's end replaces this.
         self._send(answer.begin())
         # The body has been read, so the next message says that the client has left or that the response is complete.
         self._watcher = asyncio.ensure_future(request.receive())
@@ -94,9 +107,12 @@ class AnswerStream:
             self._service.leave(choice.generation, event.timings if isinstance(event, Finished) else None)
         if self._error:
             return
+        if isinstance(event, Finished):
+            self._log_notes[:] = [*_figures(event)]
         try:
             self._send(self._answer.translate(choice, event, choice.feed(event)))
             if not self._running:
+                self._log_notes.append(choice.last_chunk.finish_reason or "")
                 self._send(self._answer.end())
         except OutcropError as error:
             # An answer that is cancelled while its client still listens was cut by the server's shutting down.
@@ -110,6 +126,7 @@ class AnswerStream:
 
     def _fail(self, error: Exception) -> None:
         self._error = error
+        self._log_notes[:] = ["the client left" if self._watcher.done() else f"failed with {status_of(error)}"]
         self._cancel()
         self._send(self._answer.fail(describe(error, self._path)))
 
@@ -121,7 +138,7 @@ class AnswerStream:
         for part in parts:  # They are read also when nothing is streamed: the adapter builds its reply as it goes.
             if self._answer.body.stream:
                 text = part if isinstance(part, str) else self._answer.frame(part)
-                self._unsent.append(f"{text}\n\n")
+                self._unsent.append(text + self._answer.separator)
 
     async def events(self, ping_seconds: float | None) -> AsyncIterator[str]:
         while self._unsent or not self._over:

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError, TemplateError
 from outcrop.server.http.replies import Json, reply
+from outcrop.server.http.request_log import CLIENT_LEFT
 
 RETRY = {"Retry-After": "2"}
 TYPES = {
@@ -23,6 +24,12 @@ ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_
 OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 500: "server_error", 503: "server_error"}
 ANTHROPIC_PATHS = re.compile("/v1/messages")
 OPENAI_PATHS = re.compile("/v1/(?!health$)|/chat/|/responses|/models")
+OLLAMA_PATHS = re.compile("/api/")
+
+
+class ClientLeftError(HTTPException):
+    def __init__(self) -> None:
+        super().__init__(CLIENT_LEFT, "The client has left.")
 
 
 def shutting_down() -> HTTPException:
@@ -60,6 +67,8 @@ def describe(error: Exception, path: str) -> Json:
     counts = {}
     if isinstance(error, ContextOverflowError):
         counts = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
+    if OLLAMA_PATHS.match(path):
+        return {"error": message}
     if ANTHROPIC_PATHS.match(path):
         if counts:
             size = counts["n_prompt_tokens"]

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import re
+import secrets
 from collections.abc import Iterable, Mapping
 
 from starlette.exceptions import HTTPException
@@ -12,6 +13,7 @@ from outcrop.errors import OutcropError
 from outcrop.text import read_text
 
 SCOPE_LENGTH = 32  # A scope is this many hexadecimal digits.
+OWNER_SCOPE = "0" * SCOPE_LENGTH
 
 
 def api_keys(options: Serving) -> list[str]:
@@ -34,10 +36,17 @@ def _digest(key: bytes) -> str:
 
 
 class Keys:
-    """Holds the keys' digests, never the keys. It does not change, so any thread may call it."""
+    """Holds the keys' digests, never the keys. It does not change once the server runs, so any thread may call it."""
 
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = {_digest(key.encode(errors="surrogateescape")) for key in keys}
+        self._owner_digest = ""
+
+    def add_owner(self) -> str:
+        """Returns a new key for the commands of the user who runs the server. It does not count as a further key."""
+        key = secrets.token_hex(32)
+        self._owner_digest = _digest(key.encode())
+        return key
 
     def __len__(self) -> int:
         return len(self._digests)
@@ -51,6 +60,8 @@ class Keys:
             return ""
         bearer = re.sub("(?i)^bearer +", "", headers.get("authorization", ""))
         sent = [_digest(key.encode("latin-1")) for key in (bearer, headers.get("x-api-key", ""))]
+        if hmac.compare_digest(sent[0], self._owner_digest):
+            return OWNER_SCOPE if len(self._digests) > 1 else ""
         matches = [each for each in sent for known in self._digests if hmac.compare_digest(each, known)]
         if not matches:
             problem = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."

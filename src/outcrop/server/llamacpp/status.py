@@ -1,8 +1,6 @@
 """What the server says about itself: /health, /props and /metrics."""
 
 from dataclasses import asdict, fields
-from functools import cache
-from importlib import metadata
 
 from fastapi import APIRouter, Request, Response
 
@@ -11,6 +9,7 @@ from outcrop.chat.prompt.prompter import Capabilities
 from outcrop.server.http.replies import Json, reply
 from outcrop.server.http.workers import workers_of
 from outcrop.server.service import service_of
+from outcrop.version import version
 
 router = APIRouter()
 
@@ -20,16 +19,11 @@ router = APIRouter()
 @router.head("/health", include_in_schema=False)
 @router.head("/v1/health", include_in_schema=False)
 async def health(request: Request) -> Response:
-    service_of(request).ready()
+    """A server that offers all pulled models is healthy without one, since requests wait for theirs."""
+    service = service_of(request)
+    if service.runtime or service.draining or not service.swapper:
+        service.ready()
     return reply({"status": "ok"})
-
-
-@cache
-def _version() -> str:
-    try:
-        return metadata.version("outcrop")
-    except metadata.PackageNotFoundError:
-        return "unknown"
 
 
 def _template_capabilities(runtime: Runtime) -> Json:
@@ -55,7 +49,7 @@ async def props(request: Request) -> Response:
             "chat_template_caps": await workers_of(request).run(lambda: _template_capabilities(runtime)),
             "modalities": {"vision": runtime.sees_images, "audio": False},
             "is_sleeping": not status.loaded,
-            "build_info": f"outcrop {_version()}",
+            "build_info": f"outcrop {version()}",
         }
     )
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 
 from outcrop.api.runtime import Runtime
-from outcrop.server.common.body import Body, IdsAndText, Many, TokenId, either
+from outcrop.server.common.body import Body, IdsAndText, Many, ModelName, TokenId, either
 from outcrop.server.http.intake import JsonRoute
 from outcrop.server.http.replies import long_reply, reply
 from outcrop.server.http.workers import workers_of
@@ -16,6 +16,7 @@ router = APIRouter(route_class=JsonRoute)
 
 
 class TokenizeRequest(Body):
+    model: ModelName = ""
     content: Annotated[str | IdsAndText, either("text, or a list of token ids and text")] = ""
     add_special: bool = False
     parse_special: bool = True
@@ -23,6 +24,7 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
+    model: ModelName = ""
     tokens: Many[TokenId] = []
 
 
@@ -43,17 +45,17 @@ def _tokenize(runtime: Runtime, body: TokenizeRequest) -> Response:
 
 @router.post("/apply-template")
 async def apply_template(body: ChatRequest, request: Request) -> Response:
-    runtime = service_of(request).ready()
-    return await workers_of(request).run(lambda: reply({"prompt": runtime.render(body.conversation())}))
+    async with service_of(request).using(body.model, request) as runtime:
+        return await workers_of(request).run(lambda: reply({"prompt": runtime.render(body.conversation())}))
 
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, request: Request) -> Response:
-    runtime = service_of(request).ready()
-    return await workers_of(request).run(lambda: _tokenize(runtime, body))
+    async with service_of(request).using(body.model, request) as runtime:
+        return await workers_of(request).run(lambda: _tokenize(runtime, body))
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
-    runtime = service_of(request).ready()
-    return await workers_of(request).run(lambda: reply({"content": runtime.detokenize(body.tokens)}))
+    async with service_of(request).using(body.model, request) as runtime:
+        return await workers_of(request).run(lambda: reply({"content": runtime.detokenize(body.tokens)}))

@@ -94,4 +94,6 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
 @router.post("/v1/chat/completions/input_tokens")
 @router.post("/chat/completions/input_tokens")
 async def chat_input_tokens(body: ChatRequest, request: Request) -> Response:
-    return reply({"object": "response.input_tokens", "input_tokens": await count_tokens(request, body.conversation)})
+    return reply(
+        {"object": "response.input_tokens", "input_tokens": await count_tokens(request, body.model, body.conversation)}
+    )

@@ -201,5 +201,5 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
 @router.post("/responses/input_tokens")
 async def responses_input_tokens(body: ResponsesRequest, request: Request) -> Response:
     kept = service_of(request).account(request).kept_items
-    count = await count_tokens(request, lambda: body.resolved(kept).conversation())
+    count = await count_tokens(request, body.model, lambda: body.resolved(kept).conversation())
     return reply({"object": "response.input_tokens", "input_tokens": count})
