@@ -90,10 +90,10 @@ def find(name: str) -> list[Stored]:
         raise ModelError(f"{name} could mean several models. Name one: {', '.join(each.name for each in chosen)}.")
     if not chosen:
         raise _not_stored(name, everything)
-    is_last = chosen == models or not (models or on_hub.quant)
-    if is_last and not (models and _has_other_ggufs(on_hub.repo, chosen[0])):
-        return chosen + [each for each in of_repo.values() if each not in chosen]
-    return chosen
+    rest = [each for each in of_repo.values() if each not in chosen]
+    if on_hub.quant and (chosen != models or any(each.kind is Kind.UNFINISHED for each in rest)):
+        return chosen  # It may be making room for that unfinished download.
+    return chosen if models and _has_other_ggufs(on_hub.repo, chosen[0]) else chosen + rest
 
 
 def remove(entry: Stored) -> int:
@@ -152,7 +152,7 @@ def _original(repo: str) -> tuple[Path, ...]:
         snapshot / name
         for snapshot, names in cache.snapshots(repo)
         for name in names
-        if name in small or safetensors.weight_names([name])
+        if (name in small or safetensors.weight_names([name])) and removal.is_download(repo, snapshot / name)
     )
 
 

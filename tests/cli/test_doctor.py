@@ -22,9 +22,9 @@ def examine(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(doctor, "DISK_PROBE_MIB", 2)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "not yet/hub"))
 
-    def run(make):
+    def run(make, *options):
         monkeypatch.setattr(card, "Card", make)
-        status = main(["doctor"])
+        status = main(["doctor", *options])
         out, err = capsys.readouterr()
         assert not any(tmp_path.iterdir())
         return status, dict(re.findall(r"^(\S.*?)  +(.*)", out, re.MULTILINE)), err
@@ -94,6 +94,20 @@ def test_missing_nvrtc_is_a_problem_only_for_a_gpu(examine, monkeypatch):
 def test_the_suggested_file(ram, vram, quant, fits):
     said = suggest(ram * GIB, vram * GIB, 10**12)
     assert (said.split()[0].partition(":")[2], "on the disk" not in said, "lacks" in said) == (quant, fits, False)
+
+
+def test_another_pc_is_imagined(examine, monkeypatch):
+    asked = []
+    monkeypatch.setattr(doctor, "suggest", lambda *sizes, free_disk: asked.append(sizes))
+    status, found, _ = examine(NO_CARD, "--ram-gib", "48", "--vram-budget-gib", "12")
+    assert (status, asked) == (0, [(48 * GIB, 12 * GIB)])
+    assert found["Flash-Next"] == "For a PC with 48 GiB of free RAM and 12 GiB of VRAM:"
+
+
+def test_what_is_missing_is_said():
+    assert "wants about 14 GiB more RAM" in suggest(16 * GIB, 12 * GIB, None)
+    said = suggest(64 * GIB, 4 * GIB, None)
+    assert "--device cpu" in said and ":IQ3_S " in said
 
 
 def test_a_small_disk_is_pointed_out():

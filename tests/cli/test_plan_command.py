@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.converted import tiny_file
+from support.emulator import Emulator
 
 from outcrop.cli import main
 from outcrop.kernels.cuda import card
@@ -45,9 +46,26 @@ def test_a_plan_for_an_imagined_card(outcrop):
     assert all(row in table for row in ("an imagined card", "64 slots", "Lend coverage", "Disk reads per prompt"))
 
 
-def test_a_budget_without_a_card_is_not_silently_dropped(outcrop):
+def test_a_budget_without_a_card_imagines_one(outcrop):
     status, out, err = outcrop("plan", "--vram-budget-gib", 8, "--json")
-    assert (status, json.loads(out)["device"], "Add --device cuda" in err) == (0, "cpu", True)
+    assert (status, json.loads(out)["imagined_card"], err) == (0, True, "")
+    assert json.loads(outcrop("plan", "--vram-budget-gib", 8, "--device", "cpu", "--json")[1])["device"] == "cpu"
+
+
+def test_another_pc_has_its_own_ram_and_its_own_card(outcrop, monkeypatch):
+    monkeypatch.setattr(card, "Card", Emulator)
+    _, out, err = outcrop("plan", "--vram-budget-gib", 900, "--json")
+    assert not json.loads(out)["imagined_card"] and "also give --ram-gib" in err
+    plan = json.loads(outcrop("plan", "--vram-budget-gib", 900, "--ram-gib", 2000, "--json")[1])
+    assert (plan["vram_free_bytes"], plan["ram_free_bytes"], plan["fits"]) == (900 << 30, 2000 << 30, True)
+    assert outcrop("plan", "--ram-gib", 16)[1].splitlines()[-1].startswith("It fits")
+
+
+@pytest.mark.parametrize("ram", ["0", "-1", "nan", "inf", "32GB"])
+def test_ram_that_cannot_be(outcrop, ram, capsys):
+    with pytest.raises(SystemExit):
+        outcrop("plan", "--ram-gib", ram)
+    assert "--ram-gib: expected GiB as a number" in capsys.readouterr().err
 
 
 def test_a_card_that_another_program_has_filled(outcrop, monkeypatch):
@@ -69,7 +87,8 @@ def test_no_card_and_no_budget(outcrop):
 
 def test_a_model_that_does_not_fit_is_a_warning(outcrop):
     status, out, _ = outcrop("plan", "--device", "cuda", "--vram-budget-gib", 0.1, "--quiet")
-    assert status == 0 and out.startswith("warning: The model needs") and "Try --vram-budget-gib" in out
+    assert status == 0 and out.startswith("warning: The model needs") and "Try --vram-budget-gib" not in out
+    assert out.splitlines()[-1].startswith("It does not fit: it wants 0.3 GiB more VRAM")
 
 
 def test_planning_writes_nothing(outcrop, tmp_path, monkeypatch):

@@ -1,6 +1,12 @@
 import shutil
+import threading
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import constants
+from support.hub import Hub
+
+from outcrop.files.hub import failures
 
 
 @pytest.fixture(scope="session")
@@ -28,3 +34,18 @@ def checkpoint(original, tmp_path):
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTCROP_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, home):
+    """The client's clock stands still, and `hub.slept` has the pauses that it would have made."""
+    with Hub() as server:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(failures, "time", SimpleNamespace(sleep=server.slept.append, time=lambda: 0))
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()

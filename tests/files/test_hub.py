@@ -1,13 +1,9 @@
 import hashlib
 import json
-import random
-import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import socket
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -15,18 +11,21 @@ from huggingface_hub import constants
 from support import mtp
 from support.converted import tiny_file
 from support.edited import Copy
+from support.hub import DATA, REPO
 
+from outcrop import preview
 from outcrop.cli import main
 from outcrop.config import Config
 from outcrop.errors import ModelError
 from outcrop.files.gguf import ModelFile
-from outcrop.files.hub import download, outline
+from outcrop.files.gguf.header import read_header
+from outcrop.files.hub import download, failures, hollow
 from outcrop.files.names import choose, gguf_models
+from outcrop.files.safetensors import list_tensors
 from outcrop.models.bundle import attach_mtp_head
 from outcrop.opening import locate
+from outcrop.system import File
 
-REPO = "owner/repo"
-DATA = random.Random(0).randbytes(10_000)
 PUBLISHED = [
     "README.md",
     "imatrix_unsloth.gguf",
@@ -43,66 +42,6 @@ PUBLISHED = [
     "UD-Q4_K_XL/Model-UD-Q4_K_XL-00001-of-00002.gguf",
     "IQ3_S/modèle 1.gguf",
 ]
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Lists and serves `server.files`. Like the real hub, it redirects each download."""
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def do_GET(self):
-        hub = self.server
-        hub.requests += 1
-        commit = hashlib.sha1(repr({name: hash(data) for name, data in hub.files.items()}).encode()).hexdigest()
-        if hub.refusal:
-            return self.reply(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
-        if self.path.startswith(f"/api/models/{REPO}"):
-            siblings = [{"rfilename": name} for name in hub.files]
-            return self.reply(200, {}, json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode())
-        name = unquote(self.path.partition(f"{commit}/")[2])
-        data = hub.files[name]
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        if self.command == "HEAD":
-            return self.reply(200, headers, data)
-        if not self.path.startswith("/store/"):
-            return self.reply(302, {"Location": f"/store{self.path}"})
-        first, last = map(int, re.findall(r"\d+", self.headers["Range"])) if hub.ranges else (0, len(data))
-        hub.served.append((name, first))
-        limit = hub.cuts.pop(0) if hub.cuts else None
-        return self.reply(206 if hub.ranges else 200, headers, hub.spoil(data)[first : last + 1], limit)
-
-    def reply(self, status, headers, body=b"", limit=None):
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:limit])
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch, home):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {"m.gguf": DATA}
-        server.requests = 0
-        server.served = []
-        server.cuts = []
-        server.refusal = None
-        server.ranges = True
-        server.spoil = bytes
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
 
 
 def interrupt(label, done, total):
@@ -200,7 +139,7 @@ def test_cut_connections_are_resumed(hub):
 
 
 def test_a_later_run_resumes(hub, monkeypatch):
-    hub.cuts = [3000, 0, 0]
+    hub.cuts = [3000] + [0] * len(failures.RETRY_SECONDS)
     with pytest.raises(ModelError, match="what has arrived is kept"):
         locate(REPO)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=7000))  # room for just the rest
@@ -230,7 +169,18 @@ def test_a_mirror_without_ranges(hub):
     assert locate(REPO).read_bytes() == DATA
 
 
-def test_wrong_bytes_are_not_kept(hub):
+@pytest.mark.parametrize("sha256_in", ["listing", "header", None])
+def test_an_etag_of_64_digits_need_not_be_the_sha256(hub, sha256_in, caplog):
+    hub.sha256_in = sha256_in
+    hub.etag = lambda data: hashlib.blake2s(data).hexdigest()
+    assert locate(REPO).read_bytes() == DATA
+    assert ("Only the size of m.gguf was checked" in caplog.text) == (sha256_in is None)
+
+
+@pytest.mark.parametrize("sha256_in", ["listing", "header"])
+def test_wrong_bytes_are_not_kept(hub, sha256_in):
+    hub.sha256_in = sha256_in
+    hub.etag = lambda data: hashlib.md5(data).hexdigest()
     hub.spoil = lambda data: data[::-1]
     with pytest.raises(ModelError, match="arrived damaged"):
         locate(REPO)
@@ -258,9 +208,68 @@ def test_a_full_disk_is_noticed_first(hub, monkeypatch):
     [((404, "RepoNotFound"), "Check the spelling"), ((403, "GatedRepo"), "is gated"), ((418, ""), "HTTP 418")],
 )
 def test_refusals(hub, refusal, words):
-    hub.refusal = refusal
+    hub.refuse = lambda _: (refusal[0], {"X-Error-Code": refusal[1]})
     with pytest.raises(ModelError, match=words):
         locate(REPO)
+    assert hub.requests == 1
+
+
+@pytest.mark.parametrize(("token", "words"), [(None, "hf auth login"), ("secret", "Your token has no access")])
+def test_a_gated_repository_lists_its_files_and_withholds_them(hub, monkeypatch, token, words):
+    monkeypatch.setattr(failures, "get_token", lambda: token)
+    hub.refuse = lambda request: "/resolve/" in request.path and (403 if token else 401, {"X-Error-Code": "GatedRepo"})
+    with pytest.raises(ModelError, match=f"is gated.* terms at {constants.ENDPOINT}/{REPO}") as caught:
+        locate(REPO)
+    assert words in str(caught.value) and not hub.slept
+
+
+STAGES = {"listing": ("GET", "/api/"), "metadata": ("HEAD", "/owner/"), "bytes": ("GET", "/store/")}
+
+
+def is_at(stage, request):
+    method, start = STAGES[stage]
+    return request.command == method and request.path.startswith(start)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "90"}, 90),
+        ({"Retry-After": "Thu, 01 Jan 1970 00:02:00 GMT"}, 120),
+        ({"RateLimit": '"resolvers";r=0;t=200', "Retry-After": "5"}, 201),
+        ({"RateLimit": '"api";r=9;t=200', "Retry-After": "soon"}, 0),
+    ],
+)
+def test_the_wait_that_the_hub_asks_for_is_kept(hub, stage, headers, seconds):
+    hub.refuse = lambda request: is_at(stage, request) and not hub.slept and (429, headers)
+    assert locate(REPO).read_bytes() == DATA and hub.slept == [seconds]
+
+
+def test_a_wait_of_hours_is_reported_instead(hub):
+    hub.refuse = lambda _: (429, {"Retry-After": "7200"})
+    with pytest.raises(ModelError, match="a wait of 120 minutes"):
+        locate(REPO)
+    assert not hub.slept
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_outage_of_ten_minutes_is_outlasted(hub, stage, caplog):
+    hub.refuse = lambda request: is_at(stage, request) and sum(hub.slept) < 600 and (503, {})
+    assert locate(REPO).read_bytes() == DATA
+    assert "(HTTP 503). Trying again in 30 s." in caplog.text
+
+
+def test_lost_connections_are_outlasted_but_no_connection_at_all_is_reported_at_once(hub, monkeypatch):
+    hub.cuts = [3000] + [0] * 25
+    assert locate(REPO).read_bytes() == DATA and sum(hub.slept) > 600
+    hub.slept.clear()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(ModelError, match="Cannot download"):
+            locate("owner/other")
+    assert sum(hub.slept) <= 1
 
 
 def test_offline(hub, monkeypatch):
@@ -316,29 +325,56 @@ def large(hub, tmp_path, monkeypatch):
         copy.write(folder / "m.gguf", split_max_tensors=20)
         hub.files = {f"Q8_0/{path.name}": path.read_bytes() for path in folder.iterdir()}
         assert len(hub.files) > 1
-        with ModelFile(min(folder.iterdir())) as file:
-            monkeypatch.setattr(outline, "USUAL_HEADER", next(iter(file.tensors.values())).offset)
         return folder
 
-    monkeypatch.setattr(outline, "LARGE_DOWNLOAD", 1000)
+    monkeypatch.setattr(preview, "LARGE_DOWNLOAD", 1000)
     return publish
 
 
-@pytest.mark.parametrize("case", ["usual", "long header", "no ranges"])
-def test_a_large_model_is_planned_without_its_download(hub, large, case, tmp_path, monkeypatch, capsys):
-    def planned(model):
-        budgets = "--device", "cuda", "--vram-budget-gib", "8", "--resident-budget-gib", "1", "--cache-ram", "64"
-        assert main(["plan", "-m", str(model), "--json", *budgets]) == 0
-        plan = json.loads(capsys.readouterr().out)
-        return [plan[key] for key in ("dense_bytes", "cache_bytes", "kv_bytes", "experts", "warnings")]
+def planned(capsys, model, *options):
+    assert main(["plan", "-m", str(model), "--json", "--vram-budget-gib", "8", "--ram-gib", "8", *options]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    return {key: value for key, value in plan.items() if key not in ("ram_bytes", "process_bytes")}
 
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_model_is_planned_from_its_headers(hub, large, ranges, tmp_path, monkeypatch, capsys):
     local = large()
-    hub.ranges = case != "no ranges"
-    if case == "long header":
-        monkeypatch.setattr(outline, "USUAL_HEADER", 100)
-    assert planned(REPO) == planned(local)
-    assert len(hub.served) == len(hub.files) * (2 if case == "long header" else 1)
+    monkeypatch.setattr(preview, "LARGE_DOWNLOAD", 10**12)
+    monkeypatch.setattr(hollow, "FIRST_GGUF_BYTES", 512)
+    hub.ranges = ranges
+    assert planned(capsys, REPO) == planned(capsys, local)
+    headers = sum(
+        min(tensor.offset for tensor in read_header(path, File.open(path)).tensors) for path in local.iterdir()
+    )
+    assert not ranges or hub.served_bytes <= 2 * headers < sum(map(len, hub.files.values())) / 4
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen4exp"])
+def test_safetensors_are_planned_without_their_weights_or_a_conversion(hub, original, name, home, tmp_path, capsys):
+    hub.files = {path.name: path.read_bytes() for path in original(name).iterdir()}
+    remote = planned(capsys, REPO)
+    weights = sum(tensor.nbytes for tensor in list_tensors(original(name)) if tensor.dtype != "I64")
+    assert hub.served_bytes == sum(map(len, hub.files.values())) - weights
+    assert planned(capsys, original(name)) == remote
+    assert not home.exists() and not (tmp_path / "cache").exists()
+    assert planned(capsys, locate(REPO)) == remote
+
+
+def test_a_head_is_planned_from_its_header(hub, tmp_path, capsys):
+    model, head = mtp.split(mtp.head_file("qwen4exp"), tmp_path / "m.gguf", tmp_path / "h.gguf")
+    hub.files = {"m-Q8_0.gguf": model.read_bytes(), "mtp-m-Q8_0.gguf": head.read_bytes()}
+    plan = planned(capsys, REPO, "--mtp", REPO)
+    assert plan["draft_bytes"] > 0 and plan == planned(capsys, model, "--mtp", str(head))
+    assert not (tmp_path / "cache").exists()
+
+
+def test_the_verdict_names_a_file_of_the_repository(hub, capsys):
+    data = tiny_file("qwen3moe").read_bytes()
+    hub.files = {"m-Q8_0.gguf": data, "m-Q2_0.gguf": data[:1000], "m-BF16.gguf": data + data}
+    assert main(["plan", "-m", f"{REPO}:Q8_0", "--device", "cpu", "--ram-gib", "0.001"]) == 0
+    assert capsys.readouterr().out.endswith(f"the nearest is {REPO}:Q2_0.\n")
 
 
 def test_the_plan_comes_before_a_large_download_and_only_then(hub, large, capsys, caplog):

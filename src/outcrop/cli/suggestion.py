@@ -1,41 +1,65 @@
 """Which Flash-Next file suits a machine. It goes by size alone, so that it needs no network."""
 
-from outcrop.config import Config
-from outcrop.memory.plan.needs import GIB, MIB
+import math
+from dataclasses import dataclass
+
+from outcrop.memory.plan.needs import GIB
 
 ISTA = "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF"
 UNSLOTH = "unsloth/Qwen3.8-Flash-Next-GGUF"
-# The smallest comes first.
-DOWNLOAD_BYTES = {
-    f"{ISTA}:Q2_0": 66.4e9,
-    f"{ISTA}:IQ2_XS": 68.0e9,
-    f"{ISTA}:IQ3_XXS": 75.8e9,
-    f"{ISTA}:IQ3_S": 83.6e9,
-    f"{UNSLOTH}:UD-IQ4_XS": 93.7e9,
-    f"{UNSLOTH}:UD-Q4_K_XL": 111.3e9,
-}
-NGRAM_TABLE_BYTES = 28.8e9  # This part of each file stays on the disk.
-# This much goes to the KV cache, state and buffers. At the default context the planner then agrees within 3 GiB.
-WORKING_BYTES = 4 * GIB
+
+# What the planner wants besides the weights, at its shortest default context. With a card it agrees within 1 GiB.
+WORKING_BYTES = 3.5 * GIB
+LEAST_WORKING_VRAM = 1.4 * GIB  # A card that cannot hold this and the dense weights is of no use.
 USABLE_RAM_SHARE = 0.9  # The planner leaves the rest to other programs.
 
 
-def suggest(free_ram: int, free_vram: int, free_disk: int) -> str:
-    """Names the largest file whose weights fit in memory, or else the smallest."""
-    usable_vram = max(free_vram - Config().vram_reserve_mib * MIB, 0)
-    room = max(USABLE_RAM_SHARE * free_ram + usable_vram - WORKING_BYTES, 0)
-    fitting = [name for name, size in DOWNLOAD_BYTES.items() if size - NGRAM_TABLE_BYTES <= room]
-    name = fitting[-1] if fitting else next(iter(DOWNLOAD_BYTES))
-    size = DOWNLOAD_BYTES[name]
-    lines = [f"{name} ({size / 1e9:.1f} GB)"]
+@dataclass(frozen=True)
+class Published:
+    """Sizes are in bytes. The rest of the download is tables, which stay on the disk."""
+
+    name: str
+    download: float
+    dense: float
+    experts: float
+
+    def ram(self, vram: int) -> float:
+        """The free RAM with which it fits beside that much VRAM."""
+        return (self.dense + self.experts + WORKING_BYTES - vram) / USABLE_RAM_SHARE
+
+    def suits_card(self, vram: int) -> bool:
+        return self.dense + LEAST_WORKING_VRAM <= vram
+
+
+# The smallest comes first.
+FILES = (
+    Published(f"{ISTA}:Q2_0", 66.4e9, 3.37e9, 33.97e9),
+    Published(f"{ISTA}:IQ2_XS", 68.0e9, 3.42e9, 35.45e9),
+    Published(f"{ISTA}:IQ3_XXS", 75.8e9, 3.84e9, 42.91e9),
+    Published(f"{ISTA}:IQ3_S", 83.6e9, 4.18e9, 50.29e9),
+    Published(f"{UNSLOTH}:UD-IQ4_XS", 93.7e9, 4.68e9, 59.52e9),
+    Published(f"{UNSLOTH}:UD-Q4_K_XL", 111.3e9, 4.83e9, 77.02e9),
+)
+
+
+def suggest(free_ram: int, vram_budget: int, free_disk: int | None) -> str:
+    """Names the largest file that fits, or else the smallest. `free_disk` is None for another PC."""
+    for_card = [file for file in FILES if file.suits_card(vram_budget)]
+    vram = vram_budget if for_card else 0
+    fitting = [file for file in for_card or FILES if file.ram(vram) <= free_ram]
+    file = fitting[-1] if fitting else FILES[0]
+    lines = [f"{file.name} ({file.download / 1e9:.1f} GB)"]
+    if vram_budget and not for_card:
+        lines.append("The card is too small for any of the files, so give --device cpu.")
     if fitting:
-        lines.append("It is the largest whose weights fit in the free memory.")
+        lines.append("It fits, and is the largest file that does.")
     else:
-        left_out_gb = (size - NGRAM_TABLE_BYTES - room) / 1e9
+        missing_gib = math.ceil((file.ram(vram) - free_ram) / GIB)
         lines.append(
-            f"Even this smallest one leaves about {left_out_gb:.0f} GB of weights on the disk, which is slower."
+            f"Even this smallest file wants about {missing_gib} GiB more RAM. "
+            "Without that it leaves experts on the disk, which is slower."
         )
-    if size > free_disk:
-        lines.append(f"The disk lacks {(size - free_disk) / 1e9:.1f} GB for it. Make room, or set HF_HOME.")
+    if free_disk is not None and file.download > free_disk:
+        lines.append(f"The disk lacks {(file.download - free_disk) / 1e9:.1f} GB for it. Make room, or set HF_HOME.")
     lines.append("`outcrop plan -m` with that name gives the exact plan.")
     return "\n".join(lines)

@@ -18,6 +18,7 @@ from outcrop.cli import selftest
 from outcrop.cli.bench import PROBE_BYTES, read_speed
 from outcrop.cli.suggestion import suggest
 from outcrop.cli.terminal import plain
+from outcrop.config import Config
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import READERS
 from outcrop.files.disk import nearest
@@ -150,7 +151,17 @@ class Doctor:
         return f"Passed: {found}"
 
 
-def main(_: Namespace) -> None:
+def _suggestion(doctor: Doctor, ram_gib: float | None, vram_gib: float | None) -> str:
+    """What is not imagined is as on this machine."""
+    ram = doctor.free_ram if ram_gib is None else int(ram_gib * GIB)
+    vram = max(doctor.free_vram - Config().vram_reserve_mib * MIB, 0) if vram_gib is None else int(vram_gib * GIB)
+    if ram_gib is None and vram_gib is None:
+        return suggest(ram, vram, doctor.free_disk)
+    gpu = f"{vram / GIB:.3g} GiB of VRAM" if vram else "no card"
+    return f"For a PC with {ram / GIB:.4g} GiB of free RAM and {gpu}:\n{suggest(ram, vram, free_disk=None)}"
+
+
+def main(args: Namespace) -> None:
     with ExitStack() as opened:
         doctor = Doctor(opened)
         doctor.show("CPU", doctor.cpu)
@@ -163,6 +174,6 @@ def main(_: Namespace) -> None:
         if gpu and "NVRTC" not in doctor.problems:
             doctor.show("PCIe", lambda: doctor.pcie(gpu))
             doctor.show("GPU self-test", lambda: doctor.self_test(gpu))
-        doctor.show("Flash-Next", lambda: suggest(doctor.free_ram, doctor.free_vram, doctor.free_disk))
+        doctor.show("Flash-Next", lambda: _suggestion(doctor, args.ram_gib, args.vram_budget_gib))
     if doctor.problems:
         raise OutcropError(f"These checks found a problem: {', '.join(doctor.problems)}.")

@@ -1,11 +1,13 @@
 """Deletes files from Hugging Face's cache. It follows no link out of a repository's folder."""
 
+import warnings
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from huggingface_hub import DeleteCacheStrategy
+from huggingface_hub.file_download import are_symlinks_supported
 
 from outcrop.errors import ModelError
 from outcrop.files.hub.cache import OWN_WEIGHTS, PARTIAL_SUFFIX, cache_of, lock_of
@@ -44,7 +46,8 @@ def is_download(repo: str, file: Path) -> bool:
     """
     if file.is_symlink() or file.name.endswith(PARTIAL_SUFFIX):
         return True
-    return not any(path.is_symlink() for path in cache_of(repo).glob("snapshots/**/*"))
+    with warnings.catch_warnings(action="ignore"):  # It warns that such a disk wastes space.
+        return not are_symlinks_supported(cache_of(repo))
 
 
 def _target(path: Path) -> Path | None:

@@ -89,7 +89,9 @@ def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
     kv = _size(needs.kv + needs.sliding_kv)
     state = _size(needs.state - needs.sliding_kv)
     parts = f"dense weights {_size(needs.weights)}, KV cache {kv}, recurrent state {state}"
-    reads = f"A {plan.prompt:,}-token prompt will read up to {_size(plan.disk_bytes_per_prompt)} from it."
+    reads = ""
+    if plan.vram <= plan.vram_budget:  # Otherwise the chunk is only a stand-in, and so would this figure be.
+        reads = f" A {plan.prompt:,}-token prompt will read up to {_size(plan.disk_bytes_per_prompt)} from it."
     match kind:
         case Shortfall.VRAM:
             return (
@@ -113,12 +115,12 @@ def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
         case Shortfall.SSD:
             return (
                 f"{plan.ssd_frames:,} experts ({_size(plan.ssd_bytes)}) stay on the disk, since {named} has no room "
-                f"for them. {reads}"
+                f"for them.{reads}"
             )
         case Shortfall.LEND:
             return (
                 f"Prompts borrow {plan.lend_frames:,} cache slots, and {named} has room for "
-                f"{plan.lend_frames_in_ram:,} of their experts. The rest come from the disk. {reads}"
+                f"{plan.lend_frames_in_ram:,} of their experts. The rest come from the disk.{reads}"
             )
 
 
