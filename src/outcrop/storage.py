@@ -74,6 +74,8 @@ def stored() -> list[Stored]:
 
 def find(name: str) -> list[Stored]:
     """What `name` means: one entry, with the towers, heads and unfinished files that nothing else would need."""
+    if not name.strip():
+        raise ModelError("No model was given. `outcrop list` shows their names.")
     everything = stored()
     on_hub = hub_name(name)
     if not on_hub or any(each.name == str(system.user_path(name).resolve()) for each in everything):
@@ -214,7 +216,7 @@ def _find_conversion(name: str, everything: list[Stored]) -> Stored:
     for entry in everything:
         if any(path == each.path.resolve() or of_folder == each.origin for each in entry.conversions):
             return entry
-    if name and path.exists():
+    if path.exists():
         raise ModelError(f"{name} is yours, and Outcrop has no conversion of it. `outcrop rm` leaves your files alone.")
     raise _not_stored(name, everything)
 

@@ -167,7 +167,7 @@ def test_a_conversion_runs_without_its_original(hub, outcrop, listed, home, monk
     outcrop("run", "-m", REPO, "--device", "cpu", "-n", 1, "Hello")
     with pytest.raises(ModelError, match="not in the cache"):
         locate("another/repo")
-    outcrop("rm", REPO)
+    outcrop("rm", REPO, f"{REPO}:Q8_0")
     assert not list(home.glob("models/*/"))
 
 

@@ -1,10 +1,12 @@
 """The default context, on a tiny model that claims a long one."""
 
+from contextlib import closing
+
 import pytest
 from support.converted import tiny_file
 from support.edited import Copy
 
-from outcrop import Engine
+from outcrop.api.runtime import Runtime
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.needs import GIB
@@ -29,8 +31,8 @@ def plan(path, ram_gib=64, **options):
 
 def test_the_engine_takes_the_context_of_its_plan(trained_for):
     path = trained_for(40960)
-    with Engine(path, device="cpu", quiet=True) as engine:
-        assert engine.status().context == plan(path).needs.pool_tokens == 40960
+    with closing(Runtime(path, Config(device="cpu", quiet=True))) as runtime:
+        assert runtime.status().context == plan(path).needs.pool_tokens == 40960
     assert plan(path, max_context=1000).needs.pool_tokens == 1000
 
 

@@ -15,6 +15,7 @@ from outcrop.kernels.backend import Backend
 from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
 from outcrop.kernels.table import Launch
+from outcrop.memory.capacity import MAX_CONTEXT
 from outcrop.memory.layout import Layout, Table
 from outcrop.memory.plan.arrange import arrange
 from outcrop.memory.plan.context import costs_little, longer_contexts
@@ -238,12 +239,12 @@ def fitted_recorder(declared: Declared, backend: Backend, hardware: Hardware, sa
     recorder = first if config == declared.config else redeclared(config, tiers_dense_networks=False)
     if not recorder.layout.experts and exceeds_vram(recorder.needs, hardware, config):
         recorder = redeclared(config, tiers_dense_networks=True)
-    capacity = recorder.layout.capacity
-    if config.max_context is not None or capacity.pool_tokens >= capacity.trained_tokens:
+    longest = recorder.layout.settings.count("context_length", most=MAX_CONTEXT)
+    if config.max_context is not None or recorder.layout.capacity.pool_tokens >= longest:
         return recorder
 
     base = arrange(recorder.needs, hardware, config)
-    for longer in longer_contexts(base, config, capacity.trained_tokens):
+    for longer in longer_contexts(base, config, longest):
         with suppress(ModelError):  # A model whose sliding window is not applied refuses a longer context.
             # The first test leaves the buffers as they are, and so saves recording the steps for most contexts.
             if costs_little(base, recorder.needs.under(longer), hardware, longer):

@@ -8,11 +8,11 @@ from outcrop.cli.terminal import bars, plain
 
 
 def main(args: Namespace) -> None:
-    for name in args.models:  # A mistyped name is refused before anything is deleted.
-        storage.find(name)
+    # A mistyped name is refused before anything is deleted.
+    name_of = {storage.find(name)[0].name: name for name in args.models}
     removed: set[str] = set()
-    for name in args.models:
-        if name in removed:
+    for listed_name, name in name_of.items():
+        if listed_name in removed:
             continue
         entries = storage.find(name)  # What goes with it depends on what has gone before.
         if args.original:
@@ -20,7 +20,7 @@ def main(args: Namespace) -> None:
         else:
             for entry in entries:
                 _remove(entry)
-        removed |= {name, *(entry.name for entry in entries)}
+        removed |= {entry.name for entry in entries}
 
 
 def _remove_original(entry: storage.Stored) -> None:

@@ -17,13 +17,13 @@ MAX_SLOWDOWN = 1.05  # This is in the planner's price for a typical prompt and i
 MAX_RAM_SHARE = 1 / 8  # The KV cache may grow by this share of the free RAM.
 
 
-def longer_contexts(base: Plan, config: Config, trained_tokens: int) -> Iterator[Config]:
+def longer_contexts(base: Plan, config: Config, longest: int) -> Iterator[Config]:
     """The options with each longer context, the longest first.
 
     Sparse attention reads little of its KV. So if more of that would not be cheap in VRAM, VRAM keeps as much of it as
     it does in `base`, and RAM the rest.
     """
-    for tokens in reversed(doublings(base.needs.pool_tokens, trained_tokens)[1:]):
+    for tokens in reversed(doublings(base.needs.pool_tokens, longest)[1:]):
         yield replace(config, max_context=tokens)
         if base.has_vram and config.kv_resident is None:
             yield replace(config, max_context=tokens, kv_resident=base.needs.pool_tokens)
