@@ -110,5 +110,10 @@ def test_what_is_missing_is_said():
     assert "--device cpu" in said and ":IQ3_S " in said
 
 
+def test_a_file_that_only_just_fits_comes_with_one_for_long_contexts():
+    assert ":IQ3_XXS leaves room for a longer context" in suggest(48 * GIB, 12 * GIB, None)
+    assert "longer context" not in suggest(128 * GIB, 12 * GIB, None)
+
+
 def test_a_small_disk_is_pointed_out():
     assert "lacks 11.3 GB" in suggest(120 * GIB, 0, 100 * 10**9)

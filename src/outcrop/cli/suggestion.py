@@ -11,6 +11,7 @@ UNSLOTH = "unsloth/Qwen3.8-Flash-Next-GGUF"
 # What the planner wants besides the weights, at its shortest default context. With a card it agrees within 1 GiB.
 WORKING_BYTES = 3.5 * GIB
 LEAST_WORKING_VRAM = 1.4 * GIB  # A card that cannot hold this and the dense weights is of no use.
+LONG_CONTEXT_RAM = 8 * GIB  # With about this much to spare, the default context is 131,072 tokens or more.
 USABLE_RAM_SHARE = 0.9  # The planner leaves the rest to other programs.
 
 
@@ -53,6 +54,9 @@ def suggest(free_ram: int, vram_budget: int, free_disk: int | None) -> str:
         lines.append("The card is too small for any of the files, so give --device cpu.")
     if fitting:
         lines.append("It fits, and is the largest file that does.")
+        roomy = [each for each in fitting if each.ram(vram) + LONG_CONTEXT_RAM <= free_ram]
+        if roomy and roomy[-1] is not file:
+            lines.append(f"For a coding agent, {roomy[-1].name} leaves room for a longer context.")
     else:
         missing_gib = math.ceil((file.ram(vram) - free_ram) / GIB)
         lines.append(
