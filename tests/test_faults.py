@@ -9,13 +9,12 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
-from http.server import ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from files.test_hub import REPO, Hub
 from support.cached import HYBRID, OPTIONS, Reply, Talker, text
 from support.converted import tiny_file
+from support.hub import REPO, Hub
 from support.scripted import PATIENCE
 
 from outcrop.cache.disk import record
@@ -97,14 +96,8 @@ def test_a_spill_that_is_cut_off_loses_nothing_stored(tmp_path, fault, at, statu
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with Hub() as server:
         server.files = {"m.gguf": tiny_file(HYBRID).read_bytes()}
-        server.requests = 0
-        server.served = []
-        server.cuts = []
-        server.refusal = None
-        server.ranges = True
-        server.spoil = bytes
         server.handle_error = lambda *_: None  # its client dies
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))

@@ -97,9 +97,9 @@ class _Transfer:
 
     def complete(self) -> None:
         while self._file.tell() < self._remote.size:
-            patiently(self._request, self._file.tell)
+            patiently(self.request, self._file.tell)
 
-    def _request(self) -> None:
+    def request(self) -> None:
         start = self._file.tell()
         end = min(start + MAX_RANGE, self._remote.size)
         if start >= end:  # The connection failed just after the last byte.
