@@ -1,15 +1,26 @@
 """Drives the web page's chat."""
 
-from playwright.sync_api import expect
+
+def wait_for_the_end(page):
+    """This looks at every frame. `expect` would look ever more seldom, and waste most of a second."""
+    page.wait_for_function("() => document.getElementById('send').textContent === 'Send'")
+
+
+def click_in(node, label):
+    node.get_by_role("button", name=label, exact=True).click()
+
+
+def delete_latest_chat(page):
+    click_in(page, "History")
+    click_in(page.locator("#conversations li").first, "Delete")
 
 
 def say(page, text, wait=True):
     """Sends a message, and returns its answer's node."""
-    page.get_by_label("Message", exact=True).fill(text[:-1])
-    page.keyboard.type(text[-1])
+    page.get_by_label("Message", exact=True).fill(text)
     page.keyboard.press("Enter")
     if wait:
-        expect(page.locator("#send")).to_have_text("Send")
+        wait_for_the_end(page)
     return page.locator(".assistant").last
 
 

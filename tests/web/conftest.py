@@ -13,6 +13,7 @@ from support.converted import tiny_file
 from outcrop.api.runtime import Runtime
 from outcrop.config import Config, Serving
 from outcrop.server.app import Server
+from outcrop.server.markdown import route
 
 expect.set_options(timeout=1000 * scripted.PATIENCE)
 
@@ -25,9 +26,16 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, chromium_sandbox=os.geteuid() != 0)
 
 
+@pytest.fixture(scope="package")
+def markdown_worker():
+    """All servers share one, since its process is slow to start."""
+    return route.Worker()
+
+
 @pytest.fixture
-def serve():
+def serve(markdown_worker, monkeypatch):
     """Starts a server on a model file, or on a tiny model's name. With None it stays loading."""
+    monkeypatch.setattr(route, "Worker", lambda: markdown_worker)
     with ExitStack() as opened:
 
         def start(model, keys=(), **options):
@@ -63,11 +71,13 @@ def visit(browser, serve):
         "request", lambda sent: sent.url.removeprefix("blob:").startswith((*homes,)) or problems.append(sent.url)
     )
 
-    def open_page(server, view="", width=1400):
+    def open_page(server, view="", width=1400, clock=False):
         homes.append(f"{server.url}/")
         page = context.new_page()
         page.set_viewport_size({"width": width, "height": 850})
         page.on("dialog", lambda dialog: dialog.accept())
+        if clock:
+            page.clock.install()
         page.goto(f"{server.url}/{view}")
         return page
 

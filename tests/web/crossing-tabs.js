@@ -96,6 +96,18 @@ async function play(choices) {
     delete written[id];
   }
 
+  /** Edits or deletes a message, whichever tab made it. */
+  function change(edits) {
+    const id = latestSeen();
+    if (!id) return;
+    const before = current.store.read(id).messages;
+    const message = before.at(-1);
+    if (edits) current.store.edit(id, message, `edit ${serial++}`);
+    else current.store.removeMessages(id, [message]);
+    const added = current.store.read(id).messages.filter((each) => !before.some((old) => old.id === each.id));
+    written[id] = [...written[id].filter((each) => each.id !== message.id), ...JSON.parse(JSON.stringify(added))];
+  }
+
   function send() {
     const change = current.outbox.shift();
     if (!change) return;
@@ -107,6 +119,10 @@ async function play(choices) {
   const runTimer = () => current.timers.shift()?.();
   const deliveries = [send, receive, receive, receive, runTimer];
   const actions = [() => ask(), () => ask(latestSeen()), () => ask(latestSeen()), writeOn, writeOn, discard];
+  actions.push(
+    () => change(true),
+    () => change(false),
+  );
   for (let copy = 0; copy < 6; copy++) actions.push(...deliveries);
   const pick = (items, choice) => items[Math.floor(choice * items.length)];
 

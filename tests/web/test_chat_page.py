@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 from support import scripted
-from support.chat_page import fill_storage, prompt_of, say
+from support.chat_page import delete_latest_chat, fill_storage, prompt_of, say
 from support.scripted import PATIENCE, THINK, WAIT
 
 from outcrop.errors import OutcropError
@@ -78,7 +78,7 @@ def test_errors_are_plain_and_can_be_retried(engine, server, visit):
     page.get_by_text("Try again").click()
     expect(page.locator(".assistant .prose").last).to_have_text("Whole")
     assert "Half" not in prompt_of(engine)
-    expect(say(page, "x" * 5000)).to_contain_text("too long for the model's context")
+    expect(say(page, "x" * 5000)).to_contain_text("The context is full")
     page.context.set_offline(True)
     expect(say(page, "Anyone?")).to_contain_text("The server cannot be reached")
     expect(page.locator("#state")).to_contain_text("The server cannot be reached")
@@ -101,8 +101,7 @@ def test_conversations_are_kept_across_reloads_and_tabs(server, visit):
     say(page, "Second")
     page.reload()
     expect(page.locator(".user")).to_have_text(["Second"])
-    page.get_by_role("button", name="History").click()
-    page.get_by_text("Delete").first.click()
+    delete_latest_chat(page)
     expect(page.locator("#conversations span")).to_have_text(["First"])
     page.locator(".open").click()
     expect(page.locator(".user")).to_have_text(["First", "Again"])
@@ -134,7 +133,7 @@ def test_full_storage_is_reported_and_saved_when_there_is_room(server, visit):
     assert "Precious" in download.value.path().read_text()
     page.get_by_role("button", name="History").click()
     page.locator("#conversations").get_by_text("Delete").last.click()
-    expect(page.locator("#notices")).to_be_empty()
+    expect(page.locator("#notice-unsaved")).to_have_count(0)
     page.reload()
     expect(page.locator(".user")).to_have_text(["Precious"])
 

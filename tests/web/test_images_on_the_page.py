@@ -6,7 +6,9 @@ import io
 import pytest
 from playwright.sync_api import expect
 from support import seeing
-from support.chat_page import say
+from support.chat_page import click_in, say
+
+from outcrop import system
 
 GIVE = """([kind, data, type]) => {
     const transfer = new DataTransfer();
@@ -24,8 +26,12 @@ COUNT_STORED = """() => new Promise((resolve) => {
 
 def give(page, kind, file_format="PNG", data=None):
     file = io.BytesIO()
-    seeing.picture(0, (128, 128)).save(file, file_format)
+    seeing.picture(ord(file_format[0]), (128, 128)).save(file, file_format)
     page.evaluate(GIVE, [kind, base64.b64encode(data or file.getvalue()).decode(), f"image/{file_format.lower()}"])
+
+
+def stored_embeddings():
+    return list((system.home() / "conversations").glob("images/*"))
 
 
 @pytest.fixture
@@ -43,7 +49,11 @@ def test_images_are_sent_outlast_a_reload_and_go_with_their_conversation(seeing_
     page.get_by_role("button", name="Remove").last.click()
     page.reload()
     expect(page.locator("#attachments img")).to_have_count(2)
-    expect(say(page, "What?")).to_contain_text("0 of 148 prompt tokens reused")
+    expect(say(page, "What?")).to_contain_text("0 of 145 prompt tokens reused")  # Each image has 64 of them.
+    click_in(page.locator(".question"), "Edit")
+    page.locator("#edited").fill("Why?")
+    click_in(page, "Save and send")
+    expect(page.locator(".assistant").last).to_contain_text("of 144 prompt tokens reused")
     page.reload()
     expect(page.locator("#attachments img")).to_have_count(0)
     expect(page.locator(".user img").last).to_have_js_property("naturalWidth", 128)
@@ -51,8 +61,10 @@ def test_images_are_sent_outlast_a_reload_and_go_with_their_conversation(seeing_
     with page.expect_download() as download:
         page.get_by_role("button", name="Download").click()
     assert download.value.path().read_text().count("data:image/") == 2 == page.evaluate(COUNT_STORED)
-    page.get_by_role("button", name="Delete").click()
-    assert page.evaluate(COUNT_STORED) == 0
+    assert len(stored_embeddings()) == 2
+    with page.expect_response("**/cache/erase"):
+        click_in(page.locator("#conversations"), "Delete")
+    assert page.evaluate(COUNT_STORED) == 0 and not stored_embeddings()
 
 
 def test_what_cannot_be_sent_is_not_attached(seeing_server, serve, visit):

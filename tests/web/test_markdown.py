@@ -1,6 +1,7 @@
 """The page's Markdown: the server's tree, its worker, and the view in the browser."""
 
 import random
+import re
 
 import httpx
 import pytest
@@ -22,6 +23,8 @@ EXAMPLES = {
     "a | b\n-|-:\nc \\| d | e": '<div class="table"><table><thead><tr><th>a</th><th class="right">b</th></tr></thead>'
     '<tbody><tr><td>c | d</td><td class="right">e</td></tr></tbody></table></div>',
     "a | b\n-|-\nc | d | surplus": '<p class="plain">a | b\n-|-\nc | d | surplus</p>',
+    r"**A**pple, **2*3*4**, snake\_case **C:\a\_b**": "<p><strong>A</strong>pple, <strong>2*3*4</strong>, "
+    r"snake_case <strong>C:\a\_b</strong></p>",
     "[1]: note": "<p>[1]: note</p>",
 }
 CODE = {
@@ -29,7 +32,26 @@ CODE = {
     "1. x\n   ```c\n   /* a\n\n     b": "/* a\n\n  b",
     "```py\n\n\tx = 1\n\n```": "\n\tx = 1\n",
 }
+# Each of these is shown just as it is.
+VERBATIM = [
+    "2*3*4, (a+b)*(c+d)*e, x[0]*y[1]*z and 2**n + 3**n",
+    r"C:\Users\me\.ssh\_old\*.pub or D:\(x)\[y]\$z\ and C:\Program Files\_a_\#1",
+    r"\\host\share\__pycache__\x, ..\_build\*, %TEMP%\~a and src\__init__.py",
+    "C:\\dir\\\nand a shell's \\\nnext line",
+    "$5 and $10, $5-$9, $HOME/bin:$PATH, ${a}/${b}",
+    r"\(x^2 is not closed, \[1\] is no TeX, and \(\nosuch{x}\) and $\frac{a$ cannot be drawn",
+]
+FORMULAS = {
+    r"So \(x^2\), *too*.": ("inline", "x2"),
+    "So $a_1*b_1*c$": ("inline", "a1*b1*c"),
+    r"\(50% < \text{a<b}\)": ("inline", "50%<a<b"),
+    r"So \[\pi \le 4\]": ("block", "\u03c0\u22644"),
+    "So:\n$$\na\n=\nb\n+ c\n$$\nOr": ("block", "a=b+c"),
+    "1. So:\n   \\[\\begin{aligned}\n   a &= b \\\\\n   c &= d\\end{aligned}\n   \\]": ("block", "a=bc=d"),
+    r"$\href{mailto:a}{b} \style{color:red}{c}$": ("inline", "bc"),
+}
 PIECES = [*"*_`~|->#[]()\\!\n\n\n  a", "```", "**", "1. ", "- ", "|-|", "```js\n", "mailto:a", '"', "//", "<b>", "\t"]
+PIECES += ["$", "$$", "\\(", "\\)", "\\[", "\\]", "C:\\"]
 
 # Each list of texts is shown in turn in a node of its own. The result is a property of that, or of its first `inner`.
 SHOW = """async ([sequences, inner, property]) => {
@@ -53,6 +75,16 @@ def page(serve, visit):
     return visit(serve(None), "#/chat")
 
 
+def text_of(node):
+    return node if isinstance(node, str) else "".join(map(text_of, node[2:]))
+
+
+def find(node, tag):
+    if isinstance(node, str):
+        return []
+    return [node] if node[0] == tag else [found for child in node[2:] for found in find(child, tag)]
+
+
 def shown(page, texts, inner="", prop="innerHTML"):
     return dict(zip(texts, page.evaluate(SHOW, [[[text] for text in texts], inner, prop]), strict=True))
 
@@ -62,6 +94,23 @@ def test_examples(page):
     assert shown(page, CODE, "pre", "textContent") == CODE
     links = ["(see http://localhost/a_(b)_c).", '[x](http://localhost/a_(b)_c "title")']
     assert set(shown(page, links, "a", "href").values()) == {"http://localhost/a_(b)_c"}
+    assert [*shown(page, [r"\(x^2\)"], "msup", "namespaceURI").values()] == ["http://www.w3.org/1998/Math/MathML"]
+
+
+@pytest.mark.parametrize("text", VERBATIM)
+def test_arithmetic_paths_and_prices_keep_their_characters(text):
+    (block,) = blocks(text)
+    assert text_of(block["node"]) == text
+
+
+@pytest.mark.parametrize("text", FORMULAS)
+def test_tex_becomes_mathml_and_keeps_its_source(text):
+    whole = ["div", {}, *(block["node"] for block in blocks(text))]
+    (formula,) = find(whole, "span")
+    (drawn,) = find(formula, "math")
+    assert (drawn[1]["display"], text_of(drawn)) == FORMULAS[text]
+    assert text_of(formula[-1]).split() == re.search(r"(?s)[\\$].*(\$|\\[])])", text)[0].split()
+    assert "'href'" not in str(drawn) and "'style'" not in str(drawn)
 
 
 def test_streaming_ends_as_the_whole_text_would(page):
@@ -70,14 +119,11 @@ def test_streaming_ends_as_the_whole_text_would(page):
     assert page.evaluate(SHOW, [prefixes, "", "innerHTML"]) == [*shown(page, texts).values()]
 
 
-def test_only_the_end_of_a_growing_text_is_sent_again(page):
+def test_only_the_end_of_a_growing_text_is_sent_again_and_without_the_server_it_is_plain(page):
     sent = []
     page.on("request", lambda request: request.url.endswith("/markdown") and sent.append(request.post_data))
     page.evaluate(SHOW, [[["a\n\nb\n\nc\n\nd", "a\n\nb\n\nc\n\nde"]], "", "innerHTML"])
     assert sent == ["a\n\nb\n\nc\n\nd", "c\n\nde"]
-
-
-def test_without_the_server_the_text_is_plain(page):
     page.context.set_offline(True)
     assert shown(page, ["**a** <b>"]) == {"**a** <b>": '<p class="plain">**a** &lt;b&gt;</p>'}
 
@@ -87,7 +133,10 @@ def test_no_letter_is_lost():
         assert str(blocks(text)).count("Z") >= text.count("Z"), text
 
 
-@pytest.mark.parametrize("piece", ["> ", "- ", "[", "*a ", "**a ", "*a** ", "` ``", "_a ", "[a](", "|", " ", "*"])
+@pytest.mark.parametrize(
+    "piece",
+    ["> ", "- ", "[", "*a ", "**a ", "*a** ", "` ``", "_a ", "[a](", "|", " ", "*", "\\(", "\\[", "$$\n", "C:\\"],
+)
 def test_floods_of_marks_keep_the_text_within(piece):
     assert "Z" in str(blocks(f"{piece * 2000}Z{piece * 2000}"))
 

@@ -118,8 +118,13 @@ def test_the_page_draws_it_all(serve, visit):
     expect(page.locator("#bars")).to_contain_text("Sparse KV")
 
 
-def test_a_model_without_experts_and_one_that_is_loading(serve, visit):
-    expect(visit(serve(None)).locator("#state")).to_have_text("The model is loading.")
+def test_a_model_without_experts_and_a_list_that_only_a_selection_pauses(serve, visit):
     ask(server := serve("llama"), "a")
     expect((page := visit(server)).locator("#requests li")).to_have_count(1)
     assert page.locator("#map").is_hidden() and "NaN" not in page.locator("#monitor").inner_html()
+    page.locator("#requests .why").select_text()
+    ask(server, "b")
+    expect(page.locator("#paused")).to_have_text("Paused while text is selected")
+    expect(page.locator("#requests li")).to_have_count(1)
+    page.locator("#requests .when").click()
+    expect(page.locator("#requests li")).to_have_count(2)

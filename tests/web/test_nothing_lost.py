@@ -3,11 +3,13 @@
 import json
 import random
 import threading
+from operator import itemgetter
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from playwright.sync_api import expect
-from support.chat_page import fill_storage, prompt_of, say
+from support.chat_page import click_in, delete_latest_chat, fill_storage, prompt_of, say, wait_for_the_end
 from support.scripted import PATIENCE, WAIT
 
 from outcrop.errors import OutcropError
@@ -26,10 +28,6 @@ def stored(page):
 
 def open_history(page):
     page.get_by_role("button", name="History").click()
-
-
-def wait_for_the_end(page):
-    expect(page.locator("#send")).to_have_text("Send")
 
 
 @pytest.fixture
@@ -102,8 +100,10 @@ def test_tabs_whose_writes_cross_lose_nothing_and_revive_nothing(serve, visit):
         result = page.evaluate("choices => play(choices)", [[rng.random(), rng.random()] for _ in range(300)])
         assert result["stored"].keys() == result["written"].keys(), seed
         for chat_id, messages in result["stored"].items():
-            assert sorted(messages, key=lambda message: int(message["id"])) == result["written"][chat_id], seed
-            questions, answers = messages[::2], messages[1::2]
+            kept = [message for message in messages if not message.get("deleted")]
+            assert sorted(kept, key=itemgetter("id")) == sorted(result["written"][chat_id], key=itemgetter("id")), seed
+            originals = [message for message in messages if "replaces" not in message]
+            questions, answers = originals[::2], originals[1::2]
             assert [each["id"] for each in questions] == [each.get("questionId") for each in answers], seed
 
 
@@ -113,8 +113,7 @@ def test_a_deleted_conversation_stays_deleted(engine, server, visit, deaf_tab):
     expect(say(writing, "Secret", wait=False)).to_contain_text("Half")
     first_run = engine.latest.runs[0]
     watching, deaf, deleting = visit(server, "#/chat"), deaf_tab(), visit(server, "#/chat")
-    open_history(deleting)
-    deleting.get_by_text("Delete").click()
+    delete_latest_chat(deleting)
     engine.script = [*b"Fine."]
     say(deaf, "From a deaf tab")
     say(watching, "From a watching tab")
@@ -217,5 +216,8 @@ def test_conversations_of_format_1_open_whole_and_go_on(engine, server, visit):
         say(page, "And then?")
         assert all(message["content"] in prompt_of(engine) for message in chat["messages"])
         kept = json.loads(page.evaluate("key => localStorage[key]", f"outcrop.chat.{chat['id']}"))
-        assert kept["messages"][:-2] == chat["messages"]
+        assert kept["messages"][:-2] == [{"id": ANY} | message for message in chat["messages"]]
+    click_in(page.locator(".question").first, "Delete")
+    page.reload()
+    expect(page.locator(".user")).to_have_text([chat["messages"][2]["content"], "And then?"])
     expect(page.locator("#notices")).to_be_empty()

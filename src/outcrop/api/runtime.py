@@ -19,7 +19,8 @@ from outcrop.api.prompt import Prompt, checked_id, checked_parts
 from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
 from outcrop.api.supervisor import OpenLoop, Supervisor
-from outcrop.cache.identity import media_ids
+from outcrop.cache.handle import Handle
+from outcrop.cache.identity import media_ids, position_ids
 from outcrop.chat import infill
 from outcrop.chat.answer.constraint import constrain
 from outcrop.chat.answer.format import AnswerFormat
@@ -36,7 +37,7 @@ from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.plan import Plan
 from outcrop.models.companions import attach_companions
 from outcrop.opening import locate
-from outcrop.runner.images import ImageSpan
+from outcrop.runner.images import ImageSpan, digests
 from outcrop.runner.work import ImageLimits
 
 if TYPE_CHECKING:
@@ -234,6 +235,12 @@ class Runtime:
         with self._within_context() as limit:
             tokens, images = self._encode_rendered(rendered, limit)
         return Prompt(tokens, from_text=True, answer_format=answer_format, images=images)
+
+    def handle(self, conversation: Conversation) -> str:
+        """What `slots.erase_conversations` takes to erase every turn of this conversation from the prompt cache."""
+        prompt = self.encode_chat(conversation)
+        root, turns = self._turns.find(prompt.tokens)
+        return str(Handle.of(position_ids(prompt.tokens, digests(prompt.images)), root, turns))
 
     def prepare_chat(self, conversation: Conversation, /, **options: object) -> Generation:
         return self.prepare(self.encode_chat(conversation), **options)

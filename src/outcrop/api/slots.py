@@ -1,8 +1,10 @@
 """The engine's slots, for the server's routes that list, save, restore and erase them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from outcrop.api.supervisor import Supervisor
+from outcrop.cache.handle import Handle
 from outcrop.cache.snapshot import CacheError
 from outcrop.engine.request import SlotInfo
 from outcrop.errors import RequestError
@@ -26,6 +28,12 @@ class SlotControl:
         """Returns how many tokens the slot held."""
         with self._supervisor.loaded() as loop:
             return loop.erase_slot(slot, scope)
+
+    def erase_conversations(self, handles: Sequence[str], scope: str = "") -> bool:
+        """The handles are from `Runtime.handle`. Returns False if a running request still has one of them."""
+        parsed = [Handle.parse(text) for text in handles]
+        with self._supervisor.loaded() as loop:
+            return loop.erase_conversations(parsed, scope)
 
     def save(self, slot: int, path: Path, scope: str = "") -> tuple[int, int]:
         """Returns the file's tokens and bytes, as does `restore`."""

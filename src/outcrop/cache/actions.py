@@ -1,12 +1,13 @@
-"""What a user can ask of an idle slot: to save it to a file, to restore it from one, and to erase it."""
+"""What a user can ask of the cache: to save an idle slot to a file, to restore it, and to erase a conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from outcrop.cache.disk import EmbeddingStore, SlotFile, open_file, write_file
 from outcrop.cache.eviction import SlotEvictor
 from outcrop.cache.fingerprint import Settings
+from outcrop.cache.handle import Handle
 from outcrop.cache.identity import common, may_see
 from outcrop.cache.index import PrefixIndex, Tier
 from outcrop.cache.keys import with_own_keys
@@ -136,6 +137,43 @@ class SlotActions:
                 self.slots.unfinished.remove(prompt)
                 taken.append(prompt)
         return taken
+
+    def erase_conversations(self, handles: Sequence[Handle], scope: str) -> bool:
+        """Erases what the handles name, also from other models' part of the disk, and keeps no record of its tokens.
+
+        Returns False if a running request has one of the conversations, and so will bring it back.
+        """
+
+        def unwanted(snapshot: Snapshot) -> bool:
+            return may_see(scope, snapshot.namespace.scope) and any(handle.names(snapshot) for handle in handles)
+
+        self.evictor.copy_released()
+        store = self.ram.store
+        idle = [slot for slot in self.slots.all if not slot.busy and unwanted(slot.latest)]
+        in_memory = [*(slot.latest for slot in idle), *filter(unwanted, self.ram.entries)]
+        copies = [(self.ram.shape, snapshot) for snapshot in in_memory]
+        if store:
+            copies += [(entry.shape, entry.snapshot) for entry in store.stored() if unwanted(entry.snapshot)]
+        own = [snapshot for shape, snapshot in copies if shape == self.ram.shape]
+        for snapshot in {(each.namespace, each.tokens[: each.root].tobytes()): each for each in own}.values():
+            self._keep_root(snapshot)
+        for slot in idle:
+            self.evictor.clear(slot)
+            slot.latest = EMPTY
+        for snapshot in list(filter(unwanted, self.ram.entries)):
+            self.ram.drop(snapshot)
+        if store:
+            self.ram.settle()
+            store.erase(unwanted, every_model=True)
+        if self.embeddings:
+            for shape, snapshot in copies:
+                self.embeddings.of_model(shape.fingerprint).erase(snapshot)
+        for prompt in list(filter(unwanted, self.slots.unfinished)):
+            self.slots.unfinished.remove(prompt)
+            if self.embeddings:
+                self.embeddings.erase(prompt)
+        self.losses.erase(unwanted)
+        return not any(slot.busy and unwanted(slot.conversation) for slot in self.slots.all)
 
     def _keep_root(self, erased: Snapshot) -> None:
         """Saves the root on its own, since the disk may have it only as a part of what is erased."""

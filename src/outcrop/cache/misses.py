@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -84,10 +84,17 @@ class Losses:
             self._index.add(Tier.LOST, lost)
             self._tokens += len(lost.tokens)
             while len(self._losses) > MAX_LOSSES or (self._tokens > MAX_LOST_TOKENS and len(self._losses) > 1):
-                oldest = next(iter(self._losses))
-                del self._losses[oldest]
-                self._index.remove(Tier.LOST, oldest)
-                self._tokens -= len(oldest.tokens)
+                self._remove(next(iter(self._losses)))
+
+    def erase(self, unwanted: Callable[[Snapshot], bool]) -> None:
+        with self._lock:
+            for snapshot in list(filter(unwanted, self._losses)):
+                self._remove(snapshot)
+
+    def _remove(self, snapshot: Snapshot) -> None:
+        del self._losses[snapshot]
+        self._index.remove(Tier.LOST, snapshot)
+        self._tokens -= len(snapshot.tokens)
 
     def usable_by(self, prompt: Tokens, namespace: Namespace, recurrent: bool) -> list[tuple[Loss, int]]:
         """The losses that would have given a prompt the most, each with its number of tokens."""

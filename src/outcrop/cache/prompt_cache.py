@@ -15,6 +15,7 @@ from outcrop.cache.checkpoints import Checkpointer
 from outcrop.cache.disk import EmbeddingStore, Store, location
 from outcrop.cache.eviction import SlotEvictor
 from outcrop.cache.fingerprint import settings_of, shape_of
+from outcrop.cache.handle import Handle
 from outcrop.cache.identity import NO_TOKENS, Namespace, Tokens, common
 from outcrop.cache.index import PrefixIndex, Tier
 from outcrop.cache.matching import EVERYWHERE, Match, Matcher
@@ -191,6 +192,10 @@ class PromptCache:
     def erase(self, number: int, scope: str = "") -> int:
         """Returns the length of the slot's conversation."""
         return self._actions.erase(number, scope)
+
+    def erase_conversations(self, handles: Sequence[Handle], scope: str = "") -> bool:
+        """Returns False if a running request still has one of them."""
+        return self._actions.erase_conversations(handles, scope)
 
     # For any thread, also after `close`
 

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from outcrop.cache.handle import Handle
 from outcrop.cache.identity import Tokens
 from outcrop.cache.prompt_cache import PromptCache
 from outcrop.cache.snapshot import CacheError, Snapshot
@@ -291,6 +292,10 @@ class EngineLoop:
     def erase_slot(self, slot: int, scope: str = "") -> int:
         """Returns how many tokens the slot held."""
         return self.call(partial(self.cache.erase, slot, scope))
+
+    def erase_conversations(self, handles: list[Handle], scope: str = "") -> bool:
+        """Returns False if a running request still has one of them."""
+        return self.call(partial(self.cache.erase_conversations, handles, scope))
 
     def inherit(self, earlier: Self) -> None:
         """Takes over what the closed loop that it replaces knew of its slots. Call it before the first request."""

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
 
+from outcrop.server import erasing
+
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 FILES = {path.name: path for path in Path(__file__).with_name("web").iterdir() if path.suffix in MEDIA_TYPES}
 HEADERS = {
@@ -17,6 +19,7 @@ HEADERS = {
 }
 
 router = APIRouter(include_in_schema=False)
+router.include_router(erasing.router)
 
 
 @router.api_route("/web/{name}", methods=["GET", "HEAD"])

@@ -81,6 +81,10 @@ class EmbeddingStore:
             if total > nbytes:
                 path.unlink(missing_ok=True)
 
+    def of_model(self, fingerprint: str) -> "EmbeddingStore":
+        """The same folder as another model sees it, with no room to write."""
+        return EmbeddingStore(self._path.parent, fingerprint)
+
     def erase(self, snapshot: Snapshot) -> None:
         """Deletes the embeddings of a conversation's images."""
         edges = np.flatnonzero(np.diff(snapshot.tokens < 0, prepend=False, append=False))

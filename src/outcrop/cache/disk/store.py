@@ -12,7 +12,7 @@ from filelock import Timeout
 
 from outcrop.cache.disk import record
 from outcrop.cache.disk.catalog import SPARED_DAYS, Catalog
-from outcrop.cache.disk.folder import Folder, blob_name, manifest_name
+from outcrop.cache.disk.folder import Folder, Stored, blob_name, manifest_name
 from outcrop.cache.disk.writer import TOO_LARGE, Writer
 from outcrop.cache.index import PrefixIndex
 from outcrop.cache.misses import Losses
@@ -195,7 +195,16 @@ class Store:
             if self._pending or self._writing:
                 self._changed.wait(seconds)
 
-    def erase(self, unwanted: Callable[[Snapshot], bool]) -> None:
+    def stored(self) -> list[Stored]:
+        """What the folder holds now, of every model. Raises `CacheError` if it cannot be read."""
+        try:
+            with self._cataloguing:
+                self._catalog.refresh()
+                return list(self._catalog.entries.values())
+        except OSError as error:
+            raise CacheError(f"Cannot read {self._folder.path}: {record.reason(error)}. Try again.") from error
+
+    def erase(self, unwanted: Callable[[Snapshot], bool], every_model: bool = False) -> None:
         """Deletes these snapshots, and those that are still to be written.
 
         It does without the folder's lock. At worst, a snapshot that another process is writing loses a blob that it
@@ -206,8 +215,8 @@ class Store:
             with self._cataloguing:
                 self._withdraw(unwanted)
                 catalog.refresh()
-                ours = [entry for entry in catalog.entries.values() if entry.shape == self._shape]
-                catalog.delete([entry for entry in ours if unwanted(entry.snapshot)])
+                entries = [entry for entry in catalog.entries.values() if every_model or entry.shape == self._shape]
+                catalog.delete([entry for entry in entries if unwanted(entry.snapshot)])
         except OSError as error:
             catalog.doubt()
             raise CacheError(f"Cannot delete from {self._folder.path}: {record.reason(error)}. Try again.") from error

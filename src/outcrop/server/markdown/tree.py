@@ -16,6 +16,8 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType
 from pygments.util import ClassNotFound
 
+from outcrop.server.markdown import literals, maths
+
 Element = list[Any]
 Node = str | Element
 
@@ -44,6 +46,10 @@ class _Parser(MarkdownIt):
         super().__init__("gfm-like", {"html": False, "maxNesting": MAX_DEPTH})
         # These two would hide what the model wrote: a line like "[1]: address", and the spelling of "&lt;".
         self.disable(["reference", "entity"])
+        self.inline.ruler.before("escape", "maths", maths.inline_rule)
+        self.inline.ruler.before("escape", "backslash", literals.backslash_rule)
+        self.inline.ruler.before("emphasis", "operator", literals.operator_rule)
+        self.block.ruler.before("lheading", "maths", maths.block_rule, {"alt": ["paragraph"]})
         assert self.linkify
         self.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # Otherwise "main.py" would be an address.
 
@@ -120,6 +126,8 @@ def _leaves(token: Token, depth: int) -> list[Node]:
             return ["\n"]
         case "hr":
             return [["hr", {}]]
+        case "maths":
+            return [maths.formula(token.content)]
         case "code_inline":
             return [["code", {}, token.content]]
         case "fence" | "code_block":

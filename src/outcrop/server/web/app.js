@@ -2,7 +2,10 @@
 
 import { startChat } from "./chat.js";
 import { byId } from "./dom.js";
+import { eraseWaiting } from "./erasing.js";
+import { startModels } from "./models.js";
 import { drawMonitor, startMonitor } from "./monitor.js";
+import { startSettings } from "./settings.js";
 import { shared } from "./storage.js";
 
 const STORED_THEME = "outcrop.theme.1";
@@ -35,5 +38,7 @@ prefersDark.addEventListener("change", showTheme);
 byId("theme").addEventListener("click", switchTheme);
 showView();
 showTheme();
+startSettings();
+startModels(eraseWaiting);
 startChat();
 startMonitor();

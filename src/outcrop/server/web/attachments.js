@@ -2,9 +2,16 @@
 
 import { button, byId, element, hideNotice, showNotice } from "./dom.js";
 import { addImage, removeImages, thumbnail } from "./images.js";
-import { seesImages } from "./server.js";
+import { isChosenLoaded } from "./models.js";
+import { fetchProps } from "./server.js";
 
 const READS_ONLY_TEXT = "This model reads only text. To send images, start the server with a vision tower (--mmproj).";
+
+/** Nothing is known of a model that is not loaded, so it gets the benefit of the doubt. */
+async function maySeeImages() {
+  const props = isChosenLoaded() ? await fetchProps().catch(() => null) : null;
+  return props?.modalities.vision ?? true;
+}
 
 /** Owns the children of #attachments, and takes what is pasted or dropped on the chat. */
 export class Attachments {
@@ -25,7 +32,13 @@ export class Attachments {
 
   show(ids) {
     this.ids = ids;
-    const item = (id) => element("li", {}, thumbnail(id), button("Remove", () => this.#remove(id), { class: "quiet" }));
+    const item = (id) =>
+      element(
+        "li",
+        {},
+        thumbnail(id),
+        button("Remove", () => this.#remove(id), { class: "quiet" }),
+      );
     byId("attachments").replaceChildren(...ids.map(item));
   }
 
@@ -41,14 +54,18 @@ export class Attachments {
     event.preventDefault();
     hideNotice("image");
     try {
-      if (!(await seesImages())) throw new Error(READS_ONLY_TEXT);
+      if (!(await maySeeImages())) throw new Error(READS_ONLY_TEXT);
       for (const file of files) {
         const id = await addImage(file);
         this.show([...this.ids, id]);
         this.#changed();
       }
     } catch (error) {
-      showNotice("image", error.message, button("Close", () => hideNotice("image")));
+      showNotice(
+        "image",
+        error.message,
+        button("Close", () => hideNotice("image")),
+      );
     }
   }
 }

@@ -4,22 +4,27 @@ import { Answer } from "./answer.js";
 import { Attachments } from "./attachments.js";
 import { byId, setText } from "./dom.js";
 import { loadDraft, saveDraft } from "./draft.js";
+import { Editor } from "./editor.js";
+import { eraseFromServer } from "./erasing.js";
 import { dropDeletedRows, openHistory } from "./history.js";
 import { imageIdsOf, removeImages } from "./images.js";
 import * as store from "./store.js";
 import { Transcript } from "./transcript.js";
-import { titleOf } from "./turns.js";
+import { goneWith, isLastQuestion, titleOf } from "./turns.js";
 
 const input = byId("input");
-const transcript = new Transcript(retry);
+const transcript = new Transcript({ retry, edit: openEditor, remove: removeMessage });
+const editor = new Editor({ changed: takeInput, save: saveEdit });
 const attachments = new Attachments(takeInput);
 let shownId = null;
 let running = null;
 let frameRequested = false;
 
+const findMessage = (chatId, id) => store.read(chatId).messages.find((message) => message.id === id);
+
 /** Brings the page up to date with the store. */
 function refresh() {
-  if (running && store.isDeleted(running.chatId)) running.stop();
+  if (running && !findMessage(running.chatId, running.message.id)) running.stop();
   if (store.isDeleted(shownId)) {
     open(store.newId());
     return;
@@ -34,14 +39,62 @@ function refresh() {
 
 function open(id) {
   shownId = id;
-  saveDraft(shownId, input.value, attachments.ids);
+  keepDraft();
   refresh();
 }
 
-function discard(id) {
-  removeImages(imageIdsOf(store.read(id).messages));
+async function discard(id) {
+  const { messages } = store.readWithRemnants(id);
   store.remove(id);
   refresh();
+  await eraseFromServer(messages);
+  removeImages(imageIdsOf(messages));
+}
+
+function removeMessage(message) {
+  const isQuestion = message.role === "user";
+  if (!confirm(isQuestion ? "Delete this message, and its answers?" : "Delete this answer?")) return;
+  const { messages } = store.read(shownId);
+  const gone = goneWith(message, messages);
+  const left = messages.filter(({ id }) => !gone.some((each) => each.id === id));
+  if (!left.some(({ role }) => role === "user")) {
+    discard(shownId);
+    return;
+  }
+  store.removeMessages(shownId, gone);
+  refresh();
+  const stillUsed = imageIdsOf(left);
+  removeImages(imageIdsOf(gone).filter((id) => !stillUsed.includes(id)));
+}
+
+const isSentOnSaving = (message) => !running && isLastQuestion(message, store.read(shownId).messages);
+
+function openEditor(message, text) {
+  editor.open(message, { text, sends: isSentOnSaving(message) });
+}
+
+/** Another tab has deleted or edited the message that this text was for. */
+function moveToInput(text) {
+  input.value = input.value ? `${input.value}\n\n${text}` : text;
+  takeInput();
+}
+
+function resumeEdit({ messageId, text }) {
+  const message = findMessage(shownId, messageId);
+  if (message) openEditor(message, text);
+  else moveToInput(text);
+}
+
+function saveEdit({ id }, text) {
+  const message = findMessage(shownId, id);
+  if (!message) {
+    moveToInput(text);
+    return;
+  }
+  const sends = isSentOnSaving(message);
+  if (text !== message.content) store.edit(shownId, message, text);
+  if (sends) answerLastQuestion();
+  else refresh();
 }
 
 function showProgressAtNextFrame() {
@@ -54,9 +107,9 @@ function showProgressAtNextFrame() {
 }
 
 async function answerLastQuestion() {
-  running = new Answer(shownId);
+  running = new Answer(shownId, showProgressAtNextFrame);
   const { message } = running;
-  const written = running.write(showProgressAtNextFrame);
+  const written = running.write();
   refresh();
   transcript.showEnd();
   input.focus();
@@ -88,8 +141,12 @@ function fitInput() {
   if (input.value && input.scrollHeight) input.style.height = `${input.scrollHeight}px`;
 }
 
+function keepDraft() {
+  saveDraft({ chatId: shownId, text: input.value, images: attachments.ids, edit: editor.edit });
+}
+
 function takeInput() {
-  saveDraft(shownId, input.value, attachments.ids);
+  keepDraft();
   fitInput();
 }
 
@@ -98,6 +155,9 @@ function listen() {
     event.preventDefault();
     if (running) running.stop();
     else send();
+  });
+  byId("send").addEventListener("click", (event) => {
+    if (event.detail > 1) event.preventDefault(); // The first click of the two has turned Send into Stop.
   });
   input.addEventListener("input", takeInput);
   input.addEventListener("keydown", (event) => {
@@ -126,5 +186,6 @@ export function startChat() {
   const id = draft.chatId ?? latest?.id;
   // An empty conversation may be a deleted one, which a tab that missed the deletion would fill again under its old id.
   open(id && store.read(id).messages.length ? id : store.newId());
+  if (draft.edit) resumeEdit(draft.edit);
   listen();
 }

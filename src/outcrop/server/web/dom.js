@@ -26,6 +26,10 @@ export function svg(tag, attributes = {}, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+export function mathml(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/1998/Math/MathML", tag), attributes, children);
+}
+
 export function button(label, click, attributes = {}) {
   return element("button", { type: "button", click, ...attributes }, label);
 }
@@ -67,6 +71,8 @@ export function downloadJson(fileName, value) {
   element("a", { href, download: fileName }).click();
   setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
 }
+
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 export function hideNotice(id) {
   byId(`notice-${id}`)?.remove();

@@ -1,4 +1,4 @@
-// The text and the images that have not been sent yet, and the conversation that they are for.
+// The text and the images that have not been sent yet, an edit that has not been saved, and their conversation.
 //
 // Each tab keeps its own, for a reload. A tab that closes leaves it in the shared storage, and a new tab takes it over.
 
@@ -8,13 +8,14 @@ import { newId } from "./store.js";
 const OWN_KEY = "outcrop.draft.1";
 const LEFT_PREFIX = `${OWN_KEY}.`;
 
-let draft = { id: newId(), chatId: null, text: "", images: [] };
+let draft = { id: newId(), chatId: null, text: "", images: [], edit: null };
 let saved = true;
 
 function parse(json) {
-  const { id, chatId, text, images = [] } = parseJson(json) ?? {};
-  const isSound = Array.isArray(images) && [id, chatId, text, ...images].every((field) => typeof field === "string");
-  return isSound ? { id, chatId, text, images } : null;
+  const { id, chatId, text, images = [], edit = null } = parseJson(json) ?? {};
+  if (!Array.isArray(images)) return null;
+  const texts = [id, chatId, text, ...images, ...(edit ? [edit.messageId, edit.text] : [])];
+  return texts.every((field) => typeof field === "string") ? { id, chatId, text, images, edit } : null;
 }
 
 function findLeftDraft() {
@@ -31,12 +32,12 @@ export function loadDraft() {
   return draft;
 }
 
-export function saveDraft(chatId, text, images) {
-  draft = { ...draft, chatId, text, images };
+export function saveDraft({ chatId, text, images, edit }) {
+  draft = { ...draft, chatId, text, images, edit };
   saved = perTab.set(OWN_KEY, JSON.stringify(draft));
 }
 
-const isEmpty = () => !draft.text && !draft.images.length;
+const isEmpty = () => !draft.text && !draft.images.length && !draft.edit;
 /** Returns whether it was written. */
 const leave = () => shared.set(LEFT_PREFIX + draft.id, JSON.stringify(draft));
 const takeBack = () => shared.remove(LEFT_PREFIX + draft.id);

@@ -1,6 +1,6 @@
 // Shows Markdown. The server parses it into a tree (see markdown/tree.py), whose strings only ever become text here.
 
-import { copyButton, element } from "./dom.js";
+import { copyButton, element, mathml, sleep } from "./dom.js";
 import { parseMarkdown } from "./server.js";
 
 const MIN_PAUSE_MS = 60;
@@ -20,9 +20,16 @@ function link({ href, title }, children) {
   return element("a", { href, title: hint, target: "_blank", rel: "noopener noreferrer" }, children);
 }
 
+function buildMaths(node) {
+  if (typeof node === "string") return node;
+  const [tag, attributes, ...rest] = node;
+  return mathml(tag, attributes, rest.map(buildMaths));
+}
+
 function build(node) {
   if (typeof node === "string") return node;
   const [tag, attributes, ...rest] = node;
+  if (tag === "math") return buildMaths(node);
   const children = rest.map(build);
   if (tag === "pre") return codeBlock(attributes.info, children);
   if (tag === "a") return link(attributes, children);
@@ -31,7 +38,6 @@ function build(node) {
 }
 
 const plainBlock = (text) => ({ line: 0, node: ["p", { class: "plain" }, text] });
-const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /**
  * Owns the children of one node, and keeps them in step with a text that may grow.

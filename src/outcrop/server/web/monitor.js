@@ -1,6 +1,7 @@
 // The monitor. It asks the server once a second, and only while it can be seen.
 
-import { byId, element, setText } from "./dom.js";
+import { byId, setText } from "./dom.js";
+import { describeModel, presentModel } from "./models.js";
 import { showExperts, startExpertMap } from "./panel-experts.js";
 import { showMemory } from "./panel-memory.js";
 import { showRequests } from "./panel-requests.js";
@@ -9,6 +10,7 @@ import { fetchFigures } from "./server.js";
 
 const POLL_MS = 1000;
 const STATES = {
+  empty: "No model is loaded. The first request loads one.",
   loading: "The model is loading.",
   unloaded: "The model is unloaded while idle. The next request brings it back.",
 };
@@ -33,14 +35,14 @@ async function update() {
   } catch (error) {
     setText(byId("state"), error.message);
   }
-  if (figures.model) byId("model").replaceChildren(element("b", {}, figures.model), ` ${figures.summary ?? ""}`);
+  describeModel(figures);
   byId("panels").hidden = !figures.plan;
   drawMonitor();
 }
 
 async function poll() {
-  const headerLacksModel = !figures.model && !document.hidden;
-  if (isVisible() || headerLacksModel) await update();
+  const headerLacksSummary = !document.hidden && presentModel() && presentModel() !== figures.model;
+  if (isVisible() || headerLacksSummary) await update();
   setTimeout(poll, POLL_MS);
 }
 

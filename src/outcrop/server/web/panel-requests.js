@@ -1,6 +1,6 @@
 // The monitor's list of requests.
 
-import { byId, element } from "./dom.js";
+import { byId, element, setText } from "./dom.js";
 import { count, duration, speed } from "./numbers.js";
 
 const FINISHED_STATES = ["eos", "limit", "context"];
@@ -24,7 +24,11 @@ function row(request, longestTokens, now) {
 
 export function showRequests({ requests, now }) {
   const list = byId("requests");
-  if (getSelection().containsNode(list, true)) return; // New rows would take the user's selection away.
+  // New rows would take the user's selection away. A click leaves one too, but that is empty.
+  const selection = getSelection();
+  const isSelected = !selection.isCollapsed && selection.containsNode(list, true);
+  setText(byId("paused"), isSelected ? "Paused while text is selected" : "");
+  if (isSelected) return;
   const longestTokens = Math.max(...requests.map((request) => request.prompt + request.answer));
   list.replaceChildren(...requests.map((request) => row(request, longestTokens, now)));
 }

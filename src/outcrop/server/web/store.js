@@ -1,8 +1,9 @@
 // Conversations in localStorage, each under a key of its own, so that damage to one spares the rest.
 //
 // Tabs share that storage and cannot lock it. Nothing is lost all the same, because of three rules:
-// - A conversation only grows. No message is ever removed or replaced.
-// - A message is changed only by the tab that made it, which keeps it in memory too.
+// - A conversation only grows. A deleted message leaves an empty one in its place, and an edited one is deleted and
+//   followed by a new one.
+// - A message is changed only by the tab that made it, which keeps it in memory too. Any tab may delete it, for good.
 // - A tab never writes its own copy of a conversation. It reads the stored one, puts its own messages in, and writes
 //   that. If another tab's write crosses its own, it does so again.
 
@@ -21,9 +22,9 @@ const seenStored = new Set();
 export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
 function isMessage(message) {
-  const { role, content, reasoning = "", note = "", error = "", images = [] } = message ?? {};
+  const { role, content, reasoning = "", note = "", error = "", handle = "", images = [] } = message ?? {};
   if (!Array.isArray(images)) return false;
-  const texts = [content, reasoning, note, error, ...images];
+  const texts = [content, reasoning, note, error, handle, ...images];
   return ["user", "assistant"].includes(role) && texts.every((text) => typeof text === "string");
 }
 
@@ -33,32 +34,53 @@ function readStored(id) {
   const known = chat?.version === VERSION && chat.id === id && Number.isFinite(chat.updated);
   if (!known || !Array.isArray(chat.messages) || !chat.messages.length || !chat.messages.every(isMessage)) return null;
   seenStored.add(id);
-  return chat;
+  // The first release gave messages no id.
+  return { ...chat, messages: chat.messages.map((message, index) => ({ id: `old-${index}`, ...message })) };
 }
 
 const isUnreadable = (id) => shared.get(PREFIX + id) !== null && !readStored(id);
 
 export const isDeleted = (id) => seenStored.has(id) && shared.get(PREFIX + id) === null;
 
-/** A question goes at the end. So does an answer, unless another question has come after the one that it answers. */
-function placeFor({ questionId }, messages) {
-  const asked = questionId ? messages.findIndex((message) => message.id === questionId) : -1;
-  const next = messages.findIndex((message, index) => index > asked && message.role === "user");
+/**
+ * An edit follows the message that it replaces. A question goes at the end. So does an answer, unless another question
+ * has come after the one that it answers.
+ */
+function placeFor({ questionId, replaces }, messages) {
+  const indexOf = (id) => messages.findIndex((message) => message.id === id);
+  if (replaces && indexOf(replaces) >= 0) return indexOf(replaces) + 1;
+  const asked = questionId ? indexOf(questionId) : -1;
+  const next = messages.findIndex((message, index) => index > asked && message.role === "user" && !message.replaces);
   return asked < 0 || next < 0 ? messages.length : next;
 }
 
-/** The conversation as it is now. One that is new or deleted has no messages. */
-export function read(id) {
+/** What is left of a deleted message. It has no text. */
+function remnantOf({ id, role, questionId, replaces, handle }) {
+  return { id, role, questionId, replaces, handle, content: "", deleted: true };
+}
+
+/** The conversation as it is to be stored, with the remnants of deleted messages. */
+export function readWithRemnants(id) {
   if (isDeleted(id)) contributions.delete(id);
   const stored = readStored(id) ?? { version: VERSION, id, updated: 0, messages: [] };
   const own = contributions.get(id);
   if (!own) return stored;
+  for (const message of stored.messages) {
+    // This tab takes the deletion over, in case a write of its own has crossed it.
+    if (message.deleted && own.messages.has(message.id)) own.messages.set(message.id, message);
+  }
   const present = new Set(stored.messages.map((message) => message.id));
   const messages = stored.messages.map((message) => own.messages.get(message.id) ?? message);
   for (const message of own.messages.values()) {
     if (!present.has(message.id)) messages.splice(placeFor(message, messages), 0, message);
   }
   return { ...stored, updated: Math.max(stored.updated, own.updated), messages };
+}
+
+/** The conversation as it is now. One that is new or deleted has no messages. */
+export function read(id) {
+  const chat = readWithRemnants(id);
+  return { ...chat, messages: chat.messages.filter((message) => !message.deleted) };
 }
 
 function storedIds() {
@@ -101,7 +123,7 @@ function unsavedIds() {
 function write(id) {
   if (isDeleted(id)) return true;
   if (isUnreadable(id)) return false;
-  const text = JSON.stringify(read(id));
+  const text = JSON.stringify(readWithRemnants(id));
   if (text !== shared.get(PREFIX + id) && !shared.set(PREFIX + id, text)) return false;
   seenStored.add(id);
   return true;
@@ -117,12 +139,25 @@ function flush() {
   else hideNotice("unsaved");
 }
 
-/** Adds a message that this tab has made, or saves its changes. It must have an `id`. */
-export function save(id, message) {
+/** Adds messages that this tab has made, or saves their changes. Each must have an `id`. */
+export function save(id, ...messages) {
   const own = contributions.get(id)?.messages ?? new Map();
-  own.set(message.id, message);
+  for (const message of messages) {
+    if (!own.get(message.id)?.deleted) own.set(message.id, message);
+  }
   contributions.set(id, { messages: own, updated: Date.now(), saved: false });
   flush();
+}
+
+export function removeMessages(id, messages) {
+  save(id, ...messages.map(remnantOf));
+}
+
+/** If two tabs edit one message at once, both versions stay. */
+export function edit(id, message, content) {
+  const edited = { ...message, id: newId(), replaces: message.id, content };
+  if (message.role === "assistant") Object.assign(edited, { note: "Edited", error: undefined });
+  save(id, remnantOf(message), edited);
 }
 
 export function remove(id) {

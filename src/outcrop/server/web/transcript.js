@@ -20,15 +20,27 @@ function keepingEndInView(change) {
 }
 
 // A view is a `node`, and a function that will `update` it from the message and, while that is written, its Answer.
+// `actions` has the functions that `retry`, and that `edit` and `remove` a message.
 
-function questionView({ images = [] }) {
-  const text = element("span");
-  const node = element("article", { class: "user" }, images.map(thumbnail), text);
-  return { node, update: (message) => setText(text, message.content) };
+function messageButtons(getMessage, { edit, remove }) {
+  return {
+    copy: copyButton(() => getMessage().content),
+    edit: button("Edit", () => edit(getMessage()), { class: "quiet" }),
+    remove: button("Delete", () => remove(getMessage()), { class: "quiet" }),
+  };
 }
 
-function answerView(retry) {
-  let shown = null;
+/** A question never changes, since an edit makes a new one. */
+function questionView(message, actions) {
+  const bubble = element("div", { class: "user" }, (message.images ?? []).map(thumbnail), message.content);
+  const { copy, edit, remove } = messageButtons(() => message, actions);
+  const again = button("Answer it", actions.retry, { class: "quiet again" });
+  const footer = element("footer", {}, copy, edit, remove, again);
+  return { node: element("article", { class: "question" }, bubble, footer), update: () => {} };
+}
+
+function answerView(first, actions) {
+  let shown = first;
   const reasoningNode = element("div", { class: "prose" });
   const contentNode = element("div", { class: "prose" });
   const reasoning = new MarkdownView(reasoningNode, keepingEndInView);
@@ -38,9 +50,9 @@ function answerView(retry) {
   const error = element("p", { class: "error" });
   const progress = element("progress", { "aria-label": "Prompt read" });
   const note = element("span");
-  const copy = copyButton(() => shown.content);
-  const again = button("Try again", retry, { class: "quiet again" });
-  const footer = element("footer", {}, progress, note, copy, again);
+  const { copy, edit, remove } = messageButtons(() => shown, actions);
+  const again = button("Try again", actions.retry, { class: "quiet again" });
+  const footer = element("footer", {}, progress, note, copy, edit, remove, again);
 
   function showReasoning() {
     if (details.open) reasoning.show(shown.reasoning ?? "");
@@ -57,14 +69,16 @@ function answerView(retry) {
     progress.hidden = !live || live.prefillShare === null;
     progress.value = live?.prefillShare || 0;
     copy.hidden = Boolean(live) || !message.content;
+    edit.hidden = copy.hidden;
+    remove.hidden = Boolean(live);
     again.hidden = Boolean(live);
   }
 
   return { node: element("article", { class: "assistant" }, details, contentNode, error, footer), update };
 }
 
-function earlierAnswerView() {
-  const { node, update } = answerView(null);
+function earlierAnswerView(message, actions) {
+  const { node, update } = answerView(message, actions);
   node.querySelector(".again").remove();
   return { node: element("details", { class: "earlier" }, element("summary", {}, "Earlier answer"), node), update };
 }
@@ -75,12 +89,12 @@ function earlierAnswerView() {
  * A message keeps its view for as long as its conversation is on show, so drawing again disturbs no selection.
  */
 export class Transcript {
-  #retry;
+  #actions;
   #chatId = null;
   #views = new Map();
 
-  constructor(retry) {
-    this.#retry = retry;
+  constructor(actions) {
+    this.#actions = actions;
   }
 
   /** `running` is this tab's Answer, if it has one under way in any conversation. */
@@ -103,11 +117,11 @@ export class Transcript {
   }
 
   #draw(messages, running) {
-    const makers = { question: questionView, answer: () => answerView(this.#retry), earlier: earlierAnswerView };
+    const makers = { question: questionView, answer: answerView, earlier: earlierAnswerView };
     const views = new Map();
     for (const [kind, message] of shownMessages(messages)) {
-      const key = `${kind} ${message.id ?? messages.indexOf(message)}`; // The first release gave messages no id.
-      const view = this.#views.get(key) ?? makers[kind](message);
+      const key = `${kind} ${message.id}`;
+      const view = this.#views.get(key) ?? makers[kind](message, this.#actions);
       view.update(message, message === running?.message ? running : null);
       views.set(key, view);
     }

@@ -24,6 +24,14 @@ export function answerOf({ attempts }) {
   return written.findLast((attempt) => !attempt.error) ?? written.at(-1);
 }
 
+/** A question's answers go with it, or they would count as answers to the one before. */
+export function goneWith(message, messages) {
+  const turn = turnsOf(messages).find(({ question }) => question?.id === message.id);
+  return [message, ...(turn?.attempts ?? [])];
+}
+
+export const isLastQuestion = ({ id }, messages) => turnsOf(messages).at(-1)?.question?.id === id;
+
 function imagePart(url) {
   return url ? { type: "image_url", image_url: { url } } : { type: "text", text: "[image left out: it was lost]" };
 }
