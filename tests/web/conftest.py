@@ -23,7 +23,10 @@ def browser():
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, chromium_sandbox=os.geteuid() != 0)
+        # An emulated GPU would add half to the cost of every page.
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-gpu"], chromium_sandbox=os.geteuid() != 0
+        )
 
 
 @pytest.fixture(scope="package")

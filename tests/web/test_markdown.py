@@ -63,6 +63,10 @@ SHOW = """async ([sequences, inner, property]) => {
     return (inner ? node.querySelector(inner) : node)[property];
   }));
 }"""
+SKIP_PAUSES = """() => {
+  const wait = setTimeout;
+  window.setTimeout = (action, milliseconds) => wait(action, milliseconds < 1000 ? 0 : milliseconds);
+}"""
 
 
 def random_texts(count, length):
@@ -114,6 +118,7 @@ def test_tex_becomes_mathml_and_keeps_its_source(text):
 
 
 def test_streaming_ends_as_the_whole_text_would(page):
+    page.evaluate(SKIP_PAUSES)
     texts = [*random_texts(12, 60), "a\n\nb\n\n1. c\n\n2. d\n\ne\nf|g\n-|-x"]
     prefixes = [[text[:end] for end in [*range(1, len(text), 1 + len(text) // 30), len(text)]] for text in texts]
     assert page.evaluate(SHOW, [prefixes, "", "innerHTML"]) == [*shown(page, texts).values()]

@@ -40,6 +40,19 @@ def test_what_is_sent_while_the_model_loads_is_answered_when_it_is_ready(engine,
         expect(page.locator("#model b")).to_have_text("late.gguf")
         assert len(engine.latest.runs) == 1
 
+        wait_for_the_end(page)
+        runtime.supervisor.unload_after(0)
+        loaded = threading.Event()
+
+        def load_slowly(*args):
+            loaded.wait(scripted.PATIENCE)
+            scripted.ScriptedLoop.__init__(*args)
+
+        engine.__init__ = load_slowly
+        expect(say(page, "Wake up", wait=False)).to_contain_text("The model is loading.")
+        loaded.set()
+        expect(answer).to_contain_text("Fine.")
+
 
 def test_a_model_is_chosen_among_those_on_offer(server, visit):
     states = {"<i>small": "unloaded", "large": "unloaded"}

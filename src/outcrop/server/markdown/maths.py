@@ -77,7 +77,8 @@ def formula(source: str) -> list[Any]:
         drawn = _node(convert_to_element(tex, display=display), depth=0)
     except Exception:  # The library's errors have no common base.
         return ["span", {"class": "plain"}, source]
-    return ["span", {"class": "maths", "title": source}, drawn, ["span", {"class": "source"}, source]]
+    parts = ["span", {"class": "drawn"}, drawn], ["span", {"class": "source"}, source]
+    return ["span", {"class": "maths", "title": source}, *parts]
 
 
 def _node(element: ElementTree.Element, depth: int) -> list[Any]:

@@ -52,7 +52,7 @@ function answerView(first, actions) {
   const note = element("span");
   const { copy, edit, remove } = messageButtons(() => shown, actions);
   const again = button("Try again", actions.retry, { class: "quiet again" });
-  const footer = element("footer", {}, progress, note, copy, edit, remove, again);
+  const footer = element("footer", {}, progress, note, element("span", {}, copy, edit, remove, again));
 
   function showReasoning() {
     if (details.open) reasoning.show(shown.reasoning ?? "");
