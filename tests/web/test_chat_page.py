@@ -15,7 +15,7 @@ from outcrop.errors import OutcropError
 def test_an_answer_streams_with_progress_reasoning_and_speed(engine, server, visit):
     first, second = threading.Event(), threading.Event()
     engine.script = [first, THINK, *"hmm</think>**Caf\u00e9**".encode(), second, *b"\n```py\nif x:\n\ty = '<'\n```"]
-    answer = say(page := visit(server), "Hello", wait=False)
+    answer = say(page := visit(server, "#/chat"), "Hello", wait=False)
     expect(answer).to_contain_text("Reading the prompt:")
     first.set()
     expect(answer.locator("strong")).to_have_text("Caf\u00e9")
@@ -32,7 +32,7 @@ def test_an_answer_streams_with_progress_reasoning_and_speed(engine, server, vis
 
 def test_stopping_cancels_and_keeps_what_was_written(engine, server, visit):
     engine.script = [*b"So far.", WAIT]
-    page = visit(server)
+    page = visit(server, "#/chat")
     for stop in (page.get_by_role("button", name="Stop").click, lambda: page.keyboard.press("Escape")):
         expect(answer := say(page, "Hello", wait=False)).to_contain_text("So far.")
         stop()
@@ -56,7 +56,7 @@ def test_hostile_text_stays_text(engine, server, visit):
     ]
     places = ["{}", "# {}", "- {}", "> {}", "| {} |\n|-|", "**{}**", "```{0}\n{0}\n```"]
     engine.script = [*"\n\n".join([*(at.format(" ".join(tags)) for at in places), *links, f"![f]({url}/x)"]).encode()]
-    page, asked = visit(server), []
+    page, asked = visit(server, "#/chat"), []
     page.on("request", lambda request: asked.append(request.url))
     say(page, tags[0])
     for _ in range(2):  # as it streamed, and from storage
@@ -87,14 +87,14 @@ def test_errors_are_plain_and_can_be_retried(engine, server, visit):
 
 def test_a_question_that_got_no_answer_takes_in_the_next(engine, server, visit):
     engine.script = [OutcropError("The disk is gone.")]
-    say(page := visit(server), "Hello")
+    say(page := visit(server, "#/chat"), "Hello")
     say(page, "Anyone?")
     assert prompt_of(engine) == "user\nHello\n\nAnyone?\nassistant\n"
 
 
 def test_conversations_are_kept_across_reloads_and_tabs(server, visit):
-    say(page := visit(server), "First")
-    other = visit(server)
+    say(page := visit(server, "#/chat"), "First")
+    other = visit(server, "#/chat")
     say(page, "Again")
     expect(other.locator(".user")).to_have_text(["First", "Again"])
     page.get_by_text("New chat").click()
@@ -108,7 +108,7 @@ def test_conversations_are_kept_across_reloads_and_tabs(server, visit):
 
 
 def test_unreadable_storage_is_reported_and_left_alone(server, visit):
-    say(page := visit(server), "Sound")
+    say(page := visit(server, "#/chat"), "Sound")
     head = {"version": 1, "id": "c", "updated": 0}
     newer = head | {"version": 2, "id": "b", "messages": [{"role": "user", "content": "x"}]}
     bad = {"a": '{"vers', "b": json.dumps(newer), "c": json.dumps(head | {"messages": [None]})}
@@ -124,7 +124,7 @@ def test_unreadable_storage_is_reported_and_left_alone(server, visit):
 
 
 def test_full_storage_is_reported_and_saved_when_there_is_room(server, visit):
-    say(page := visit(server), "Old " * 300)
+    say(page := visit(server, "#/chat"), "Old " * 300)
     fill_storage(page)
     page.get_by_text("New chat").click()
     say(page, "Precious")
