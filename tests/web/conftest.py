@@ -16,6 +16,9 @@ from outcrop.server.app import Server
 from outcrop.server.markdown import route
 
 expect.set_options(timeout=1000 * scripted.PATIENCE)
+# An emulated GPU, and the processes that Chromium starts in advance for each window, would double a test's cost.
+UNUSED_FEATURES = "SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI"
+LEAN = ["--disable-gpu", f"--disable-features={UNUSED_FEATURES}"]
 
 
 @pytest.fixture(scope="package")
@@ -23,10 +26,7 @@ def browser():
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        # An emulated GPU would add half to the cost of every page.
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-gpu"], chromium_sandbox=os.geteuid() != 0
-        )
+        yield playwright.chromium.launch(executable_path=path, args=LEAN, chromium_sandbox=os.geteuid() != 0)
 
 
 @pytest.fixture(scope="package")

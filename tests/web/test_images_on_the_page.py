@@ -47,6 +47,7 @@ def test_images_are_sent_outlast_a_reload_and_go_with_their_conversation(seeing_
         give(page, kind, file_format)
         expect(page.locator("#attachments img")).to_have_count(count)
     page.get_by_role("button", name="Remove").last.click()
+    assert page.evaluate(COUNT_STORED) == 2
     page.reload()
     expect(page.locator("#attachments img")).to_have_count(2)
     expect(say(page, "What?")).to_contain_text("0 of 145 prompt tokens reused")  # Each image has 64 of them.
@@ -60,7 +61,7 @@ def test_images_are_sent_outlast_a_reload_and_go_with_their_conversation(seeing_
     page.get_by_role("button", name="History").click()
     with page.expect_download() as download:
         page.get_by_role("button", name="Download").click()
-    assert download.value.path().read_text().count("data:image/") == 2 == page.evaluate(COUNT_STORED)
+    assert download.value.path().read_text().count("data:image/") == 2
     assert len(stored_embeddings()) == 2
     with page.expect_response("**/cache/erase"):
         click_in(page.locator("#conversations"), "Delete")

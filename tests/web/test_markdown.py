@@ -140,7 +140,25 @@ def test_no_letter_is_lost():
 
 @pytest.mark.parametrize(
     "piece",
-    ["> ", "- ", "[", "*a ", "**a ", "*a** ", "` ``", "_a ", "[a](", "|", " ", "*", "\\(", "\\[", "$$\n", "C:\\"],
+    [
+        "> ",
+        "- ",
+        "[",
+        "*a ",
+        "**a ",
+        "*a** ",
+        "` ``",
+        "_a ",
+        "[a](",
+        "|",
+        " ",
+        "*",
+        "\\(",
+        "\\[",
+        "$$\n",
+        "\\[\n",
+        "C:\\",
+    ],
 )
 def test_floods_of_marks_keep_the_text_within(piece):
     assert "Z" in str(blocks(f"{piece * 2000}Z{piece * 2000}"))

@@ -15,7 +15,7 @@ DISPLAY_CLOSERS = {"$$": "$$", "\\[": "\\]"}
 INLINE = re.compile(
     r"""
       \\\( (?:(?!\\\()[^`])+? \\\)
-    | \\\[ (?=[^\]]*[\\^_=+][^\]]) (?:(?!\\\[)[^`])+? \\\]  # Without a sign of TeX, these are escaped brackets.
+    | \\\[ [^\\^_=+`]*+ (?!\\[\[\]]) (?:(?!\\\[)[^`])+? \\\]  # Without a sign of TeX, these are escaped brackets.
     | \$\$ [^$`]+ \$\$
     | (?<![0-9A-Za-z$]) \$ (?!\s) [^$`\n]+ (?<![\s\\]) \$ (?![0-9A-Za-z_({$])  # Neither prices nor a shell's variables.
     """,
@@ -50,14 +50,14 @@ def block_rule(state: StateBlock, first_line: int, end_line: int, silent: bool) 
     for line in range(first_line, min(end_line, first_line + MAX_LINES)):
         if state.isEmpty(line) or state.sCount[line] < state.blkIndent:
             return False
-        source = state.getLines(first_line, line + 1, state.blkIndent, False).strip()
-        _, closed, after = source[2:].partition(closer)
-        if after:
+        text_start = start + 2 if line == first_line else state.bMarks[line]
+        inside, closed, after = state.src[text_start : state.eMarks[line]].partition(closer)
+        if after.strip() or inside.strip() == "\\[":
             return False
         if closed:
             if not silent:
                 token = state.push("maths", "", 0)
-                token.content = source
+                token.content = state.getLines(first_line, line + 1, state.blkIndent, False).strip()
                 token.map = [first_line, line + 1]
                 state.line = line + 1
             return True

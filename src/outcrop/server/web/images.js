@@ -31,6 +31,7 @@ async function inTable(mode, ask) {
   database ??= openDatabase();
   const transaction = (await database).transaction(TABLE, mode);
   const request = ask(transaction.objectStore(TABLE));
+  transaction.commit(); // Otherwise a reload in the next moment would undo it.
   return new Promise((resolve, reject) => {
     transaction.oncomplete = () => resolve(request.result);
     transaction.onabort = () => reject(transaction.error);
