@@ -48,7 +48,7 @@ def main() -> None:
     args = parser.parse_args()
     known = []
     engine = SimpleNamespace(known=lambda: known[-8:], context=2**30, vocab_size=2**30, on_gpu=False, summary="")
-    vars(engine).update(failure=None, watch=lambda seconds: None)
+    vars(engine).update(failure=None, watch=lambda seconds: None, lasting_options=dict)
     runtime = Runtime(args.model, Config(chat_template_file=args.chat_template_file), open_loop=lambda *_: engine)
     messages = [{"role": "system", "content": TEXT[:7000]}, {"role": "user", "content": "Tidy this up."}]
     tools = [tool(number) for number in range(12)]

@@ -110,7 +110,7 @@ def test_no_draft_flag_of_llama_server_stops_a_script():
     assert (len(args.unneeded) > 60, args.spec_min_p) == (True, 0.5)
 
 
-@pytest.mark.parametrize("flag", ["--lora", "--ssl-key-file", "--rope-scaling"])
+@pytest.mark.parametrize("flag", ["--control-vector", "--ssl-key-file", "--rope-scaling"])
 def test_llama_server_flags_that_would_matter_are_refused(flag, capsys):
     with pytest.raises(SystemExit):
         arguments.parse(["serve", "-m", "m.gguf", flag, "x"])

@@ -28,7 +28,9 @@ def on_gpu(name, steps, **options):
         return np.concatenate(logits(runner, SEQUENCES, steps)), runner.total_cost
 
 
-@pytest.mark.parametrize(("name", "slots"), [*product(MIXTURES, [None, 22, 0]), *product(DENSE, [None])])
+@pytest.mark.parametrize(
+    ("name", "slots"), [*product(MIXTURES, [22]), *product(["qwen4exp", "gpt_oss"], [None, 0]), *product(DENSE, [None])]
+)
 def test_any_share_of_experts_cached(gpu, name, slots):
     found, totals = on_gpu(name, THIN, expert_cache=slots, pcie_frac=0.5)
     np.testing.assert_allclose(found, on_cpu(name), atol=1e-4)

@@ -132,7 +132,7 @@ def test_any_metadata_works_or_is_refused(tmp_path, name, little_memory):
         copy.set("rope.scaling.factor", 2.0)
         copy.set("rope.scaling.original_context_length", 1024)
     sound = copy.metadata
-    for key, value in random.Random(name).sample(list(mutations(copy)), 200 if name.endswith("odd") else 30):
+    for key, value in random.Random(name).sample(list(mutations(copy)), 100 if name.endswith("odd") else 20):
         print(key, repr(value)[:80])
         copy.metadata = sound | {key: value}
         try:

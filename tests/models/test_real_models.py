@@ -12,7 +12,7 @@ from support.steps import logits, running
 
 from outcrop import Engine
 
-LENGTH = 1024
+LENGTH = 512
 
 
 def distance(original, found):

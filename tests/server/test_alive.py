@@ -6,16 +6,20 @@ import socket
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 from support import apis, scripted
 from support.apis import APIS, body, eventually, every_api, streamed_or_not
 from support.converted import tiny_file
+from support.edited import Copy
 from support.emulator import Emulator
 from support.scripted import PATIENCE, WAIT
 from support.steps import open_rigged
 
+from outcrop import system
+from outcrop.api.runtime import Runtime
+from outcrop.config import Config
 from outcrop.errors import OutcropError
 from outcrop.kernels.device import OutOfMemoryError
 from outcrop.server.anthropic import messages
@@ -317,3 +321,16 @@ def test_no_prompt_or_key_reaches_the_log(client, real, caplog):
         ):
             client.post(path, json=sent, headers=key)
     assert (caplog.text.count("answer 2 tokens"), "SECRET" in caplog.text) == (3, False)
+
+
+def test_the_default_context_does_not_shrink_at_a_reload(tmp_path, monkeypatch):
+    copy = Copy(tiny_file("llama"))
+    copy.set("context_length", 131072)
+    path = copy.write(tmp_path / "m.gguf")
+    monkeypatch.setattr(system, "available_ram", lambda: 64 << 30)
+    with closing(Runtime(path, Config(device="cpu", threads=1))) as runtime:
+        runtime.supervisor.unload_after(0)
+        monkeypatch.setattr(system, "available_ram", lambda: 600 << 20)
+        runtime.supervisor.load()
+        with closing(Runtime(path, Config(device="cpu", threads=1))) as fresh:
+            assert fresh.status().context < runtime.status().context == 131072

@@ -81,11 +81,11 @@ def test_abandoned_slow_requests_delay_nobody_until_there_are_too_many(client, e
     slow_count = 48  # This is more than asyncio's and anyio's pools have threads.
     reached, released, render = threading.Semaphore(0), threading.Event(), client.runtime.prompter.render
 
-    def slowly(conversation):
+    def slowly(conversation, *rest):
         if conversation.variables:
             reached.release()
             released.wait(PATIENCE)
-        return render(conversation)
+        return render(conversation, *rest)
 
     monkeypatch.setattr(client.runtime.prompter, "render", slowly)
     says(engine, "ok")

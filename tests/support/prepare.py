@@ -1,6 +1,6 @@
 """Builds llama.cpp and downloads the published models, which the tests otherwise do when they first need them.
 
-CI runs it beside the linters, so that no test process waits for another one's build.
+scripts/test runs it beside the linters, so that no test process waits for another one's build.
 """
 
 from concurrent.futures import ThreadPoolExecutor

@@ -177,6 +177,9 @@ class ScriptedLoop:
     def watch(self, seconds):
         pass
 
+    def lasting_options(self):
+        return {"device": "cuda"} if self.on_gpu else {}
+
     def inherit(self, earlier):
         pass
 

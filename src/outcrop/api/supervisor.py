@@ -59,8 +59,7 @@ class Supervisor:
         self.unloaded = False
         self.failure: OutcropError | None = None
         self._file = file
-        # After unloading, `auto` would take a full GPU for none, and leave a busy server on the CPU for good.
-        self._config = replace(config, device="cuda") if self.loop.on_gpu else config
+        self.config_to_reload = replace(config, **self.loop.lasting_options())
         self._idle_unload = idle_unload
 
         self._lock = threading.Lock()  # It guards the three public fields and the five below.
@@ -248,7 +247,7 @@ class Supervisor:
         log.info("Loading the model again.")
         self._loader_timer.begin()
         try:
-            loop = self._open_loop(self._file, self._config, self._follow_loading)
+            loop = self._open_loop(self._file, self.config_to_reload, self._follow_loading)
         except ModelChangedError as error:
             return error
         except Exception as error:

@@ -46,10 +46,10 @@ class OwnCopy:
     ) -> AbstractContextManager[Iterator[Chunk]]:
         runtime = self._runtime
         if isinstance(prompt, str):
-            encoded = runtime.encode(prompt)
+            generation = runtime.prepare(runtime.encode(prompt), **options)
         else:
-            encoded = runtime.encode_chat(Conversation(messages=prompt))
-        return closing(Stream(runtime.prepare(encoded, **options), on_progress))
+            generation = runtime.prepare_chat(Conversation(messages=prompt), **options)
+        return closing(Stream(generation, on_progress))
 
 
 @contextmanager

@@ -297,6 +297,20 @@ class EngineLoop:
         """Returns False if a running request still has one of them."""
         return self.call(partial(self.cache.erase_conversations, handles, scope))
 
+    def lasting_options(self) -> dict[str, Any]:
+        """What `auto` has chosen, and must not choose anew when the model is loaded again with less memory free.
+
+        It would take a full GPU for none, and leave a busy server on the CPU for good. And a shorter context would end
+        the conversations that have grown beyond it.
+        """
+        capacity = self.loaded.layout.capacity
+        options: dict[str, Any] = {"max_context": capacity.pool_tokens}
+        if capacity.mirror_pages:
+            options["kv_resident"] = capacity.mirror_pages * PAGE
+        if self.on_gpu:
+            options["device"] = "cuda"
+        return options
+
     def inherit(self, earlier: Self) -> None:
         """Takes over what the closed loop that it replaces knew of its slots. Call it before the first request."""
         self.call(partial(self.cache.inherit, earlier.cache))

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import Field
 
 from outcrop.server.common.body import Body, Many
@@ -23,7 +23,11 @@ class EraseRequest(Body):
 
 @router.post("/cache/handle")
 async def find_handle(body: ChatRequest, request: Request) -> Response:
-    runtime = service_of(request).ready()
+    service = service_of(request)
+    service.ready()
+    runtime = await service.if_loaded(body.model, request)
+    if not runtime:  # Another model would give other tokens, and a handle is not worth a swap.
+        raise HTTPException(503, "That model is not loaded. Send it a request first.")
     return reply({"handle": await workers_of(request).run(lambda: runtime.handle(body.conversation()))})
 
 

@@ -21,7 +21,7 @@ def main(args: Namespace) -> None:
     images = [{"type": "image", "image": read_file(system.user_path(path))} for path in args.image]
     with open_answerer(args, one_answer=True) as answerer:
         if answerer.has_template or args.system is not None or images:
-            content = [*images, {"type": "text", "text": prompt}]
+            content = [*images, {"type": "text", "text": prompt}] if images else prompt
             messages: list[Json] = [*opening_messages(args.system), {"role": "user", "content": content}]
             AnswerPrinter().show(answerer, messages, options)
         else:

@@ -66,12 +66,14 @@ def _one_model(server: Server, args: Namespace, config: Config) -> Iterator[Path
 @contextmanager
 def _all_pulled(server: Server, args: Namespace, config: Config) -> Iterator[Path | None]:
     def open_runtime(model: library.Pulled, progress: Progress) -> Runtime:
-        runtime = Runtime(model.path, config, progress, idle_unload=serving.idle_unload)
+        runtime = Runtime(model.path, earlier_configs.get(model, config), progress, idle_unload=serving.idle_unload)
+        earlier_configs[model] = runtime.supervisor.config_to_reload
         _set_sampling(runtime, args)
         log.info("%s: %s", model.name, runtime.status().summary)
         return runtime
 
     serving = server.service.options
+    earlier_configs: dict[library.Pulled, Config] = {}  # A model that comes back gets the context that it had.
     for_one_model = {
         "--alias": serving.alias,
         "--lora": config.adapters,

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger("outcrop.requests")
 # Monitors and the web page ask for these many times a minute, so only a refusal is logged.
-POLLED = re.compile("/(v1/)?health|/metrics|/monitor|/markdown|/web/.*")
+POLLED = re.compile("/(v1/)?(health|models)|/metrics|/props|/monitor|/markdown|/cache/handle|/web/.*")
 MAX_PATH = 100
 CLIENT_LEFT = 499  # Nobody receives this status.
 
