@@ -286,7 +286,8 @@ def test_serve_stops_cleanly_in_the_middle_of_an_answer(model, ending):
             child.send_signal(ending)
             assert '"code":503,"message":"The server is shutting down' in reply.read().decode()
         waiting = "Waiting up to 0.1 s for 1 answer to end.\n" * (ending == signal.SIGTERM)
-        assert (child.wait(PATIENCE), child.stderr.read()) == (0, waiting)
+        assert child.wait(PATIENCE) == 0
+        assert re.fullmatch(f"{waiting}.* POST /completion 200 .*; failed with 503\n", child.stderr.read())
 
 
 @pytest.mark.parametrize(

@@ -97,9 +97,11 @@ def test_planning_writes_nothing(outcrop, tmp_path, monkeypatch):
 
 
 def test_quiet_hides_the_table_but_not_the_warnings(outcrop):
-    loud, quiet = (outcrop(*RUN, "--resident-budget-gib", 0.004, *flag) for flag in ((), ("--quiet",)))
-    assert "SSD remainder" in loud[2] and "SSD remainder" not in loud[1] + quiet[2]
-    assert "stay on the disk" in loud[2] and "stay on the disk" in quiet[2]
+    bench = ("bench", "-c", 32)
+    loud, *quiet_ones = (outcrop(*words, "--resident-budget-gib", 0.004) for words in (bench, (*bench, "--quiet"), RUN))
+    assert "SSD remainder" in loud[2] and "SSD remainder" not in loud[1] and "stay on the disk" in loud[2]
+    for _, _, said in quiet_ones:
+        assert "SSD remainder" not in said and "stay on the disk" in said
 
 
 def test_the_trace(outcrop, tmp_path):

@@ -320,7 +320,8 @@ def test_no_prompt_or_key_reaches_the_log(client, real, caplog):
             body(api, [{"role": "SECRET"}]),
         ):
             client.post(path, json=sent, headers=key)
-    assert (caplog.text.count("answer 2 tokens"), "SECRET" in caplog.text) == (3, False)
+    eventually(lambda: caplog.text.count(" POST /v1/") == 9)
+    assert (caplog.text.count("wrote 2 at"), "SECRET" in caplog.text) == (3, False)
 
 
 def test_the_default_context_does_not_shrink_at_a_reload(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import math
 import random
 import sys
 import threading
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -93,6 +94,7 @@ class ScriptedLoop:
     summary = "scripted"
     on_gpu = False
     tower = None
+    plan = SimpleNamespace(ram=1000, vram=0)
     cached = ()  # the prompt and the answer of each conversation that it claims to know
     reused = 0  # what it claims of every prompt
 

@@ -108,7 +108,7 @@ class Runtime:
 
     @property
     def plan(self) -> Plan:
-        return self.loop.monitor.plan
+        return self.loop.plan
 
     @property
     def sees_images(self) -> bool:

@@ -27,6 +27,7 @@ from outcrop.engine.sequence import Sequence
 from outcrop.engine.stall import STALL_SECONDS, StalledError, StallTimer
 from outcrop.errors import ContextOverflowError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
+from outcrop.kernels.args import PAGE
 from outcrop.runner.copier import StateCopier
 from outcrop.runner.load import ReportProgress, load
 from outcrop.runner.loaded import LoadedModel
@@ -63,6 +64,7 @@ class EngineLoop:
         self.tower = loaded.tower
         self.image_limits = loaded.limits.images
         self.summary = loaded.summary
+        self.plan = loaded.plan
         self.failure: OutcropError | None = None
 
         self._outbox = Outbox()

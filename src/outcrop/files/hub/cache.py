@@ -6,8 +6,6 @@ A repository's folder has `blobs/CHECKSUM` for each file's bytes, and `snapshots
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import constants
-
 from outcrop.files import safetensors
 from outcrop.files.gguf import shard_names
 from outcrop.files.names import gguf_models, matching
@@ -16,8 +14,14 @@ PARTIAL_SUFFIX = ".outcrop.incomplete"  # A blob has it until it is whole.
 OWN_WEIGHTS = ".outcrop"  # This file in a repository's folder says that Outcrop downloaded its safetensors.
 
 
+def _root() -> Path:
+    from huggingface_hub import constants  # It is slow to import, and a local model does not need it.
+
+    return Path(constants.HF_HUB_CACHE)
+
+
 def cache_of(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    return _root() / f"models--{repo.replace('/', '--')}"
 
 
 def lock_of(blob: Path) -> Path:
@@ -28,7 +32,7 @@ def lock_of(blob: Path) -> Path:
 
 def repositories() -> list[str]:
     """Each `owner/repo` that has a folder, whichever program made it."""
-    folders = Path(constants.HF_HUB_CACHE).glob("models--*--*/")
+    folders = _root().glob("models--*--*/")
     return sorted(folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
 
 
