@@ -35,7 +35,7 @@ Stops = Annotated[
 
 
 class AnswerOptions(Sampling):
-    """The keywords that `Engine.generate` and `Engine.chat` take, as docs/python.md lists them."""
+    """The keywords that `Engine.generate` and `Engine.chat` take, as docs/options.md lists them."""
 
     max_tokens: int | None = Field(
         default=None, ge=0, description="longest answer; without it, until the model ends or the context is full"

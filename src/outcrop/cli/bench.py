@@ -45,7 +45,8 @@ def measure(loop: EngineLoop, prompt_tokens: int = 2048, answer_tokens: int = 12
         prompt = [(first + i) % loop.vocab_size for i in range(prompt_tokens)]
         timings, cost = _answer(loop, Request(prompt, answer_tokens, Sampling(temperature=0), cache_prompt=False))
 
-    steps = answer_tokens - 1  # The first token comes with the prompt.
+    decoded = answer_tokens - 1  # The first token comes with the prompt.
+    steps = decoded - timings.draft_n_accepted  # A draft shares its step's read of the dense weights.
     seconds = timings.predicted_ms / 1e3
     dense_bytes = steps * sum(tensor.nbytes for tensor, _ in loaded.layout.copied)
     if loop.on_gpu:
@@ -63,7 +64,7 @@ def measure(loop: EngineLoop, prompt_tokens: int = 2048, answer_tokens: int = 12
         prompt_tokens,
         answer_tokens,
         prefill_tps=1e3 * prompt_tokens / timings.prompt_ms,
-        decode_tps=steps / seconds,
+        decode_tps=decoded / seconds,
         hit_rate=timings.expert_hit_rate,
         bandwidth=tuple(Bandwidth(name, nbytes / seconds / 1e9, ceilings[name]) for name, nbytes in moved.items()),
     )
