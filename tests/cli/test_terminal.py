@@ -53,6 +53,8 @@ def prompts(loop):
         ("run m", "", ("m", "")),
         ("run why", "v", ("v", "why")),
         ("run m why", "v", ("m", "why")),
+        ("run m -n 3 -- -x", "", ("m", "-x")),
+        ("run -n 3 -- m --", "", ("m", "--")),
         ("chat m", "v", ("m", "")),
         ("plan", "v", ("v", "")),
     ],

@@ -160,21 +160,26 @@ def _parse_command(parser: argparse.ArgumentParser, command: str, words: list[st
     if command == "serve":
         words, unneeded = llama_flags.translate(words, os.environ)
     # Flags may stand between the model and the prompt. The parser for that would overlook a `--`.
+    literal_words: list[str] = []
+    if command == "run" and "--" in words:
+        end = words.index("--")
+        literal_words = words[end + 1 :]
+        words = words[:end]
     parse_known = parser.parse_known_args if "--" in words else parser.parse_known_intermixed_args
     args, unknown = parse_known(words, argparse.Namespace(command=command, unneeded=unneeded))
     if unknown:
         parser.error(mistakes.unknown_words(unknown, parser))
     if "first_word" in args:
-        _assign_words(parser, args)
+        _assign_words(parser, args, literal_words)
     elif command == "serve" and args.model is None:
         args.model = os.environ.get("OUTCROP_MODEL") or None
     return args
 
 
-def _assign_words(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+def _assign_words(parser: argparse.ArgumentParser, args: argparse.Namespace, literal_words: list[str]) -> None:
     """The first word is the model, unless -m names that, or OUTCROP_MODEL does and the word can be a prompt."""
     takes_prompt = "prompt" in args
-    words = [word for word in (args.first_word, getattr(args, "prompt", None)) if word is not None]
+    words = [word for word in (args.first_word, getattr(args, "prompt", None)) if word is not None] + literal_words
     from_variable = os.environ.get("OUTCROP_MODEL")
     if args.model is None and from_variable and len(words) <= takes_prompt:
         args.model = from_variable
