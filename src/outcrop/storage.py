@@ -99,7 +99,7 @@ def find(name: str) -> list[Stored]:
 
 
 def remove(entry: Stored) -> int:
-    """Returns the bytes that this freed. A conversion's original stays if another program has downloaded it."""
+    """Returns the bytes that this freed. A conversion's original stays unless Outcrop downloaded it."""
     files = entry.downloads
     if entry.conversions and files and not cache.original_is_ours(entry.repo):
         files = ()
@@ -186,7 +186,7 @@ def _ggufs(repo: str) -> Iterator[Stored]:
 def _unfinished(repo: str, with_original: bool) -> Iterator[Stored]:
     """A blob's name does not tell which model it is of, so a repository's unfinished ones are one entry."""
     files = tuple(cache.cache_of(repo).glob(f"blobs/*{cache.PARTIAL_SUFFIX}"))
-    if with_original and (cache.cache_of(repo) / cache.OWN_WEIGHTS).exists():
+    if with_original and cache.original_is_ours(repo):
         files += _original(repo)
     if files:
         yield Stored(f"{repo}:unfinished", Kind.UNFINISHED, files)

@@ -188,6 +188,14 @@ def test_an_original_goes_with_its_conversion_unless_another_program_downloaded_
 
 
 @pytest.mark.usefixtures("safetensors")
+def test_an_original_stays_if_another_program_downloaded_just_the_same_files(hub, outcrop):
+    snapshot_with_everything(hub, REPO)
+    locate(REPO)
+    assert "stays, since another program" in outcrop("rm", REPO)
+    assert {path.name for path in cache_of(REPO).glob("snapshots/*/*") if path.exists()} == hub.files.keys()
+
+
+@pytest.mark.usefixtures("safetensors")
 def test_a_conversion_without_a_record_of_its_original_still_counts(hub, listed, monkeypatch):
     """Those of 0.1.0 have only the digests in their folder's name."""
     path = locate(REPO)

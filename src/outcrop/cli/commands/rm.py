@@ -35,6 +35,6 @@ def _remove(entry: storage.Stored) -> None:
     print(plain(f"Removed {what}, which frees {file_size(freed)}."))
     if entry.original_size:
         print(
-            f"Its original ({file_size(entry.original_size)}) stays, since another program downloaded it. "
+            f"Its original ({file_size(entry.original_size)}) stays, since another program may need it. "
             f"`hf cache rm model/{entry.repo}` deletes that."
         )

@@ -70,7 +70,8 @@ def has_foreign_files(repo: str) -> bool:
 
 
 def original_is_ours(repo: str) -> bool:
-    return (cache_of(repo) / OWN_WEIGHTS).exists() or not has_foreign_files(repo)
+    """The files cannot tell, since other programs may fetch just those that Outcrop does."""
+    return (cache_of(repo) / OWN_WEIGHTS).exists()
 
 
 def has_all_shards(first: str, names: list[str]) -> bool:
