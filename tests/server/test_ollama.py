@@ -75,6 +75,12 @@ def test_generate(app, client, engine):
     assert "system\nBe brief.<|im_end|>" in prompts(client)[0] and prompts(client)[1] == "raw text"
 
 
+def test_a_role_may_have_capitals(app, client, engine):
+    says(engine, "Yes")
+    app.chat("m", [{"role": "User", "content": "Why?"}])
+    assert "user\nWhy?" in prompts(client)[0]
+
+
 def test_an_empty_request_loads_or_unloads(app, client, engine):
     assert app.generate("m", keep_alive=0).done_reason == "unload" and engine.closed and not app.ps().models
     assert app.chat("m").done_reason == "load" and client.runtime.status().loaded

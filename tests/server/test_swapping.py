@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 
 import ollama
@@ -112,7 +112,7 @@ def test_a_client_that_gives_up_causes_no_swap(client, stand_in):
     assert client.loaded == ["you/B:Q4_0"]
 
 
-def test_a_model_that_fails_to_load_fails_only_its_request(download):
+def test_a_model_that_fails_to_load_fails_only_its_request(download, caplog):
     def open_loop(file, *rest):
         if "bad" in file.path.name:
             raise ModelError("It does not fit.")
@@ -124,6 +124,45 @@ def test_a_model_that_fails_to_load_fails_only_its_request(download):
         assert ask(client, "good").is_success
         assert ask(client, "bad").json()["error"]["message"] == "It does not fit."
         assert client.get("/health").is_success and ask(client, "good").is_success
+    assert "me/bad cannot be loaded: It does not fit." in caplog.text
+
+
+def test_a_swap_waits_for_an_erasure(client, stand_in):
+    began = threading.Event()
+    go_on = threading.Event()
+
+    def erase_slowly(*args):
+        began.set()
+        go_on.wait(scripted.PATIENCE)
+        return not loop.closed
+
+    ask(client, "b")
+    loop = stand_in.latest
+    loop.erase_conversations = erase_slowly
+    with ThreadPoolExecutor(2) as pool:
+        erased = pool.submit(client.post, "/cache/erase", json={"handles": []})
+        assert began.wait(scripted.PATIENCE)
+        answered = pool.submit(ask, client, "a:q8_0")
+        wait([answered], timeout=0.3)
+        go_on.set()
+    assert erased.result().json() == {"complete": True} and answered.result().is_success
+
+
+def test_a_damaged_model_leaves_the_others_listed(client, download):
+    path = download("me/cut", "cut.gguf")
+    path.write_bytes((seeing.folder_of("llama") / "model.gguf").read_bytes()[:-1000])
+    assert len(client.get("/api/tags").json()["models"]) == 4
+    assert "is incomplete" in ask(client, "cut").json()["error"]["message"]
+
+
+def test_a_removed_model_runs_until_it_is_swapped_out(client, download):
+    ask(client, "b")
+    download("you/B", "b-Q4_0.gguf").unlink()
+    assert [model["name"] for model in client.get("/api/ps").json()["models"]] == ["you/B:Q4_0"]
+    assert ask(client, "").is_success
+    assert client.post("/api/generate", json={"model": "b", "keep_alive": 0}).json()["done_reason"] == "unload"
+    scripted.write_model(download("you/B", "b-Q8_0.gguf"))
+    assert ask(client, "b").json()["model"] == "you/B:Q8_0" and ask(client, "b:q4_0").status_code == 404
 
 
 def test_a_conversation_with_an_image_survives_a_swap(download, caplog):

@@ -35,7 +35,7 @@ async def find_handle(body: ChatRequest, request: Request) -> Response:
 async def erase(body: EraseRequest, request: Request) -> Response:
     """If `complete` is false, a request is still using one of the conversations, and the page asks again."""
     service = service_of(request)
-    runtime = service.ready()
     scope = service.account(request).scope
-    complete = await workers_of(request).run(lambda: runtime.slots.erase_conversations(body.handles, scope))
+    with service.holding() as runtime:
+        complete = await workers_of(request).run(lambda: runtime.slots.erase_conversations(body.handles, scope))
     return reply({"complete": complete})

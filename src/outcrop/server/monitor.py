@@ -23,6 +23,7 @@ async def monitor(request: Request) -> Response:
             return reply({"state": "loading", "model": swapper.name} if swapper.name else {"state": "empty"})
         return reply({"state": "loading"})
     runtime = service.ready()
+    name = service.names()[0]  # The model may be swapped while its figures are read.
     status = runtime.status()
     scope = service.account(request).scope
     activity = await workers_of(request).run(lambda: runtime.activity(scope))
@@ -32,7 +33,7 @@ async def monitor(request: Request) -> Response:
     return reply(
         {
             "state": "ready" if status.loaded else "unloaded",
-            "model": service.names()[0],
+            "model": name,
             "summary": status.summary,
             "plan": as_json(activity.plan),
             "experts": experts,

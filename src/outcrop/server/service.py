@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from fastapi import HTTPException, Request
@@ -16,10 +16,10 @@ from outcrop.config import Config, Serving
 from outcrop.engine.request import Timings
 from outcrop.errors import RequestError
 from outcrop.library import Pulled
-from outcrop.server.http.errors import RETRY, shutting_down
+from outcrop.server.http.errors import RETRY, loading_model, shutting_down
 from outcrop.server.http.workers import workers_of
 from outcrop.server.openai.kept import KeptItems
-from outcrop.server.swapper import Swapper, find
+from outcrop.server.swapper import Swapper, find, matches
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Service:
         if runtime is None:
             if self.swapper and not self.swapper.name:
                 raise HTTPException(503, "No model is loaded. Send a request that names one first.")
-            raise HTTPException(503, "Loading model", RETRY)
+            raise loading_model()
         failure = runtime.status().failure
         if failure:
             raise HTTPException(503, f"The engine has stopped, and the server needs a restart: {failure}")
@@ -92,9 +92,14 @@ class Service:
     async def find(self, name: str, request: Request) -> Pulled:
         """No name means the loaded model. On a server with one model, every name does."""
         models = await self.offered(request)
-        if self.swapper:
-            return find(models, name or self.swapper.name or "")
-        return next((model for model in models if model.name == name), models[0])
+        if not self.swapper:
+            return next((model for model in models if model.name == name), models[0])
+        loaded = self.swapper.model
+        if not loaded:
+            return find(models, name)
+        wanted = name or loaded.name
+        # A model that has been removed from the disk runs until it is swapped out.
+        return find(models, wanted) if matches(models, wanted) or not matches([loaded], wanted) else loaded
 
     async def if_loaded(self, name: str, request: Request) -> Runtime | None:
         model = await self.find(name, request)
@@ -108,6 +113,12 @@ class Service:
             yield self.ready()
             return
         async with self.swapper.using(await self.find(name, request), request.is_disconnected):
+            yield self.ready()
+
+    @contextmanager
+    def holding(self) -> Iterator[Runtime]:
+        """The model that is loaded now, or a 503. It is not swapped during the block."""
+        with self.swapper.holding() if self.swapper else nullcontext():
             yield self.ready()
 
     def account(self, request: Request) -> Account:

@@ -5,15 +5,16 @@ import gc
 import logging
 import re
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 from fastapi import HTTPException
 
 from outcrop.api.runtime import Runtime
+from outcrop.errors import OutcropError
 from outcrop.files import Progress
 from outcrop.library import Pulled
-from outcrop.server.http.errors import RETRY, ClientLeftError, shutting_down
+from outcrop.server.http.errors import RETRY, ClientLeftError, loading_model, shutting_down
 from outcrop.threads import fixed_pool
 
 log = logging.getLogger("outcrop")
@@ -29,11 +30,15 @@ def _short_names(name: str) -> set[str]:
     return {repo, bare, f"{bare}:{quant}"}
 
 
-def find(models: Sequence[Pulled], name: str) -> Pulled:
-    """Only a pulled model can be named, so a client can have no path opened and nothing downloaded."""
+def matches(models: Sequence[Pulled], name: str) -> list[Pulled]:
     wanted = re.sub(r"^(hf|huggingface)\.co/|:latest$", "", name.lower())  # Ollama's clients add these.
     found = [model for model in models if model.name.lower() == wanted]
-    found = found or [model for model in models if not wanted or wanted in _short_names(model.name)]
+    return found or [model for model in models if not wanted or wanted in _short_names(model.name)]
+
+
+def find(models: Sequence[Pulled], name: str) -> Pulled:
+    """Only a pulled model can be named, so a client can have no path opened and nothing downloaded."""
+    found = matches(models, name)
     if len(found) == 1:
         return found[0]
     if not models:
@@ -45,22 +50,29 @@ def find(models: Sequence[Pulled], name: str) -> Pulled:
 
 
 class Swapper:
-    """Owns the loaded model, and the thread that closes and opens models. Only the event loop calls `using`.
+    """Owns the loaded model, and the thread that closes and opens models.
 
-    Requests pass in the order in which they came, so those for the loaded model cannot keep another waiting for ever.
+    Only the event loop calls `using` and `holding`. Requests pass `using` in the order in which they came, so those for
+    the loaded model cannot keep another waiting for ever.
     """
 
     def __init__(self, open_runtime: OpenRuntime, is_answering: Callable[[], bool], max_waiting: int) -> None:
         self.runtime: Runtime | None = None
-        self.name: str | None = None  # Without a runtime, this model is being loaded.
+        self.model: Pulled | None = None  # Without a runtime, this is being loaded.
         self._open_runtime = open_runtime
         self._is_answering = is_answering
         self._max_waiting = max_waiting
         self._turn = asyncio.Lock()
         self.waiting = 0
         self._users = 0
+        self._is_swapping = False
         self._loader = fixed_pool(1, "outcrop-swapper")
         self._stopping = threading.Event()
+
+    @property
+    def name(self) -> str | None:
+        model = self.model
+        return model.name if model else None
 
     @asynccontextmanager
     async def using(self, model: Pulled, has_left: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
@@ -72,9 +84,17 @@ class Swapper:
             async with self._turn:
                 if not self.runtime or self.runtime.file.path != model.path:
                     await self._wait_until_unused(has_left)
-                    await asyncio.wrap_future(self._loader.submit(self._swap, model))
+                    await self._swap_on_loader(model)
         finally:
             self.waiting -= 1
+        with self.holding():
+            yield
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Whichever model is loaded stays so until the block has ended."""
+        if self._is_swapping:
+            raise loading_model()
         self._users += 1
         try:
             yield
@@ -93,14 +113,24 @@ class Swapper:
         if self._stopping.is_set():
             raise shutting_down()
 
+    async def _swap_on_loader(self, model: Pulled) -> None:
+        self._is_swapping = True
+        try:
+            await asyncio.wrap_future(self._loader.submit(self._swap, model))
+        except OutcropError as error:
+            log.error("%s cannot be loaded: %s", model.name, error)
+            raise
+        finally:
+            self._is_swapping = False
+
     def _swap(self, model: Pulled) -> None:
         log.info("Loading %s.", model.name)
-        self.name = model.name
+        self.model = model
         try:
             self._unload()
             self.runtime = self._open_runtime(model, self._check_running)
         except BaseException:
-            self.name = None
+            self.model = None
             raise
         gc.freeze()  # A collection that walked all that has been loaded would hold up the engine between two steps.
 

@@ -32,6 +32,10 @@ class ClientLeftError(HTTPException):
         super().__init__(CLIENT_LEFT, "The client has left.")
 
 
+def loading_model() -> HTTPException:
+    return HTTPException(503, "Loading model", RETRY)
+
+
 def shutting_down() -> HTTPException:
     return HTTPException(503, "The server is shutting down. Try again when it is back.", RETRY)
 

@@ -109,8 +109,8 @@ def _act(runtime: Runtime, slot: int, action: Action, scope: str, name: str) -> 
 @router.post("/slots/{id_slot}")
 async def act_on_slot(id_slot: int, action: Action, request: Request, body: SlotFileRequest | None = None) -> Response:
     service = service_of(request)
-    runtime = service.ready()
     scope = service.account(request).scope
     name = body.filename if body else ""
-    outcome = await workers_of(request).run(lambda: _act(runtime, id_slot, action, scope, name))
+    with service.holding() as runtime:
+        outcome = await workers_of(request).run(lambda: _act(runtime, id_slot, action, scope, name))
     return reply({"id_slot": id_slot} | outcome)

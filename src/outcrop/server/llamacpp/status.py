@@ -74,7 +74,8 @@ async def metrics(request: Request) -> Response:
     totals = account.totals
     prefill_seconds = totals["prompt_ms"] / 1e3
     decode_seconds = totals["predicted_ms"] / 1e3
-    slots = service.runtime.slots.list(account.scope) if service.runtime else []
+    runtime = service.runtime
+    slots = runtime.slots.list(account.scope) if runtime else []
     running = min(len([slot for slot in slots if slot.busy]), len(service.tasks))
     rows = [
         ("prompt_tokens_total", totals["prompt_n"], "Prompt tokens read, without those reused."),

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
-from outcrop.api.description import abilities, describe
+from outcrop.api.description import Description, abilities, describe
+from outcrop.errors import ModelError
 from outcrop.library import Pulled
 from outcrop.server.common.body import Body
 from outcrop.server.http.intake import JsonRoute
@@ -28,7 +29,10 @@ class ShowRequest(Body):
 
 def _entry(model: Pulled) -> Json:
     """Clients use the digest only to tell models apart, and a hash of the weights would take minutes."""
-    description = describe(model)
+    try:
+        description = describe(model)
+    except ModelError:  # A damaged or removed file must not take the other models off the list.
+        description = Description(architecture="", parameters=0, quant="", numbers={})
     parameters = description.parameters
     return {
         "name": model.name,

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from outcrop.api.prompt import Prompt
 from outcrop.api.runtime import Runtime
@@ -25,8 +25,13 @@ class ToolCall(Body):
     function: Function
 
 
+def _lower(role: object) -> object:
+    """Ollama takes a role in any letter case."""
+    return role.lower() if isinstance(role, str) else role
+
+
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
     thinking: str = ""
     images: Many[str] = []
