@@ -162,3 +162,15 @@ def test_a_killed_server_is_forgotten_and_its_log_is_whole(stand_in, model, tmp_
 def test_options_of_one_model_need_its_name(capsys):
     assert main(["serve", "--port=0", "--alias=local"]) == 1
     assert "--alias belongs to one model" in capsys.readouterr().err
+
+
+def test_an_error_does_not_end_a_typed_conversation(stand_in, model, monkeypatch):
+    def typed():
+        for text, script in (("one", b"Yes"), ("two", [scripted.OutcropError("It is busy.")]), ("three", b"")):
+            stand_in.script = script
+            yield text
+
+    monkeypatch.setattr("outcrop.cli.stdin.is_terminal", lambda: True)
+    monkeypatch.setattr("outcrop.cli.editor.read_messages", typed)
+    assert main(["chat", model]) == 0
+    assert prompts(stand_in.latest)[-1] == "|user\none|\n|assistant\nYes|\n|user\nthree|\n|assistant\n"

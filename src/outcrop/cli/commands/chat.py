@@ -8,7 +8,7 @@ from outcrop.cli import flags, stdin
 from outcrop.cli.answer import AnswerPrinter, Message, opening_messages
 from outcrop.cli.answerer import Answerer, open_answerer
 from outcrop.cli.terminal import say, write
-from outcrop.errors import ContextOverflowError
+from outcrop.errors import ContextOverflowError, OutcropError
 
 HELP = """\
 Enter              sends the message; a paste stays one message
@@ -59,6 +59,11 @@ class Chat:
             write("\n")
         except ContextOverflowError as error:
             say(f"error: {error} /clear starts a new conversation.")
+            return
+        except OutcropError as error:
+            if not stdin.is_terminal():  # A script's later turns count on this one.
+                raise
+            say(f"error: {error} The conversation is as it was, and Up recalls your message.")
             return
         self._turns = [*turns, printer.message]
 

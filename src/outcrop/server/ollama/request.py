@@ -1,5 +1,6 @@
 """The requests of Ollama's /api/chat and /api/generate, as prompts."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -69,7 +70,7 @@ class OllamaBody(ChatBody):
 
     @property
     def asks_to_unload(self) -> bool:
-        return self.keep_alive in (0, "0", "0s", "0m")
+        return bool(re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)))
 
     @property
     def is_empty(self) -> bool:
