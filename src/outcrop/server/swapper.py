@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from fastapi import HTTPException
 
+from outcrop import system
 from outcrop.api.runtime import Runtime
 from outcrop.errors import OutcropError
 from outcrop.files import Progress
@@ -142,6 +143,7 @@ class Swapper:
             del runtime
             gc.unfreeze()
             gc.collect()
+            system.release_free_memory()
 
     def stop(self) -> None:
         """Ends the loading of a model, and turns away those who wait for one. Any thread may call it."""

@@ -195,6 +195,11 @@ def allocate(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(area, np.uint8, size, start)
 
 
+def release_free_memory() -> None:
+    """Gives the system the freed pages that the C library would otherwise keep between those still in use."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def has_huge_pages() -> bool:
     return bool(re.search(r"\[(always|madvise)]", _text(HUGE_PAGE_SETTINGS / "enabled")))
 
