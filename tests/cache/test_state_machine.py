@@ -4,6 +4,7 @@ import errno
 import os
 import pkgutil
 import random
+import re
 from collections import Counter
 from contextlib import suppress
 from itertools import product
@@ -59,10 +60,11 @@ def request(rng, histories):
     ("name", "seed"),
     [*product([HYBRID, ATTENTION], range(3)), ("qwen4exp+head", 1), ("gpt_oss", 2), ("deepseek2+head", 0)],
 )
-def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
+def test_warm_equals_cold(name, seed, tmp_path, monkeypatch, caplog):
     rng, seen, folder = random.Random(seed), Counter(), tmp_path / "store"
     histories = [(text(n, 70), []) for n in range(2)]
     inject(monkeypatch, random.Random(seed), seen)
+    stored = since = 0
     options = {"cache_ram": RAM_MIB, "cache_spill_mib": DISK_MIB, "cache_dir": folder, "max_context": CONTEXT}
     options |= {"parallel": 2 + seed % 2, "prefill_window": (0, 48, 256)[seed % 3], "prompt_cache": 4}
     with Talker(name, prompt_cache_root=64, spec=2 + seed, **options) as talker:
@@ -76,9 +78,14 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch):
                     seen.update(reused=reply.cached, read=reply.timings.prompt_n, cancelled=reply.reason == "cancelled")
                     seen.update(drafted=reply.timings.draft_n, right=reply.timings.draft_n_accepted)
             elif action < 0.88:
+                logged = len(caplog.messages)
                 talker.restart()
                 files = sorted(folder.glob("*/*"))
-                assert sum(path.stat().st_size for path in files) <= DISK_MIB << 20
+                before, stored = stored, sum(path.stat().st_size for path in files)
+                # What a manifest names is neither counted nor deleted while the system refuses to read it.
+                refused = any(re.match("Skipping.*Input/output", line) for line in caplog.messages[since:])
+                assert stored <= max(DISK_MIB << 20, before) or refused
+                since = logged
                 for path in rng.sample(files, min(len(files), rng.choice([0, 0, 2]))):
                     os.truncate(path, path.stat().st_size // 2)
             else:

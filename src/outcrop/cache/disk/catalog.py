@@ -103,7 +103,7 @@ class Catalog:
 
     def begin_writing(self) -> None:
         """Call it with the folder's lock held. Until then, another writer's new blobs look like litter."""
-        if self._littered:
+        if self._littered or self._folder.unreadable:  # A manifest counts against the budget only once it is read.
             self.doubt()
         self.refresh()
         if self._littered:
