@@ -58,6 +58,7 @@ class Swapper:
     """
 
     def __init__(self, open_runtime: OpenRuntime, is_answering: Callable[[], bool], max_waiting: int) -> None:
+        system.limit_heaps()  # Every load starts threads of its own, which would fill one heap after another.
         self.runtime: Runtime | None = None
         self.model: Pulled | None = None  # Without a runtime, this is being loaded.
         self._open_runtime = open_runtime

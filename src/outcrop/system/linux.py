@@ -21,6 +21,8 @@ HUGE_PAGE = 2 << 20
 DIRECT_ALIGNMENT = 4096
 HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 NO_MEMORY_LIMIT = 1 << 62  # Version 1 of cgroups writes "none" as a number above this.
+M_ARENA_MAX = -8
+MAX_HEAPS = 4  # The C library would make eight for each core.
 
 # A shell reports a process that a signal ended as 128 plus the signal's number.
 EXIT_INTERRUPTED = 128 + signal.SIGINT
@@ -193,6 +195,11 @@ def allocate(size: int) -> NDArray[np.uint8]:
         area.madvise(mmap.MADV_HUGEPAGE)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(area)) % HUGE_PAGE
     return np.frombuffer(area, np.uint8, size, start)
+
+
+def limit_heaps() -> None:
+    """Has new threads share a few heaps. Each heap keeps megabytes at its end, which are never given back."""
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, MAX_HEAPS)
 
 
 def release_free_memory() -> None:
