@@ -39,7 +39,8 @@ class Launcher:
         self._rows, self._samples = self._buffers.write_batch(items, program.recording.tables)
         self._buffers.write_cache_state(loans.frames if loans else 0, frozen)
         self._described = time.perf_counter()
-        self._loaded.pool.expect_requests(loans is not None)
+        if loans:
+            self._loaded.pool.expect_requests(True)
         self._loaded.device.start(program.prepared)
 
     def _set_adapter_scales(self, scales: tuple[float, ...]) -> None:
@@ -54,7 +55,8 @@ class Launcher:
         try:
             loaded.device.wait()
         finally:
-            loaded.pool.expect_requests(False)
+            if loaded.loans:
+                loaded.pool.expect_requests(False)
         busy_ns = int(1e9 * (time.perf_counter() - self._began))
         host_ns = int(1e9 * (self._described - self._began))
         loaded.trace.add("steps", self._name, self._began, rows=self._rows)

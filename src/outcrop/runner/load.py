@@ -86,7 +86,7 @@ def load(
 
         steps, layers, drafts = _record(recorder, plan, arena, step_buffers, experts, device)
         if experts and experts.cpu:
-            pool.serve(experts.cpu.mailbox.address, experts.cpu.programs)
+            pool.serve({experts.cpu.mailbox.address: experts.cpu.programs})
 
         return LoadedModel(
             config=config,

@@ -64,8 +64,13 @@ void relax(int& spins) {
     }
 }
 
-// Owns the worker threads. One thread at a time may call run(): either a caller, or the thread that serve() starts.
-// Any thread may call set_busy().
+// A GPU, with the programs that it may ask for.
+struct Client {
+    Mailbox* box;
+    std::vector<Program> programs;
+};
+
+// Owns the worker threads. Any thread may call run() and add_busy(). Programs run one at a time.
 //
 // The thread that runs a program hands out one op at a time, and works too. Each thread gets a share of adjacent
 // teams, so that it reads one stream of weights, and then takes what the others have left. A worker that is asleep or
@@ -82,11 +87,13 @@ class Pool {
     std::vector<Share> shares;
     alignas(64) std::atomic<int> done{0};  // Teams of the present op.
     alignas(64) std::atomic<int> sleepers{0};
-    std::atomic<bool> busy{false};  // A step is in progress, so no worker may go to sleep.
+    std::atomic<int> busy{0};  // Steps in progress. While there is one, no worker may go to sleep.
     std::atomic<bool> stopping{false};
     std::mutex mutex;
     std::condition_variable alarm;
     std::vector<std::thread> workers;
+    std::mutex running;
+    std::vector<Client> clients;
 
     // Runs a share's teams, a quarter of the rest at a time, until none is unclaimed. Its owner takes them from the
     // front, and others from the back. Returns whether it ran any.
@@ -159,6 +166,24 @@ class Pool {
         while (done.load(std::memory_order_acquire) < teams) relax(spins);
     }
 
+    // Returns whether the GPU had asked for a program.
+    bool answer(const Client& client) {
+        Mailbox* box = client.box;
+        u32 request = __atomic_load_n(&box->request, __ATOMIC_ACQUIRE);
+        if (request == box->reply) return false;
+        auto start = Clock::now();
+        run(client.programs[box->program]);
+        box->nanoseconds = std::chrono::nanoseconds(Clock::now() - start).count();
+        __atomic_store_n(&box->reply, request, __ATOMIC_RELEASE);
+        return true;
+    }
+
+    bool answer_all() {
+        bool asked = false;
+        for (const Client& client : clients) asked |= answer(client);
+        return asked;
+    }
+
   public:
     explicit Pool(int threads) : threads(threads), shares(threads) {
         for (int i = 1; i < threads; i++) workers.emplace_back([this, i] { spin([this, i] { return work(i); }); });
@@ -173,27 +198,22 @@ class Pool {
         for (auto& worker : workers) worker.join();
     }
 
-    void set_busy(bool value) {
-        busy = value;
-        if (value) wake();
+    void add_busy(int steps) {
+        busy += steps;
+        if (steps > 0) wake();
     }
 
     void run(Program program) {
+        std::lock_guard lock(running);
         for (const Op* op = program.ops; op < program.ops + program.count; op++) run_op(*op);
     }
 
-    // Starts the thread that runs programs whenever the GPU asks. Requests come only while the pool is busy.
-    void serve(Mailbox* box, std::vector<Program> programs) {
-        auto answer = [this, box, programs] {
-            u32 request = __atomic_load_n(&box->request, __ATOMIC_ACQUIRE);
-            if (request == box->reply) return false;
-            auto start = Clock::now();
-            run(programs[box->program]);
-            box->nanoseconds = std::chrono::nanoseconds(Clock::now() - start).count();
-            __atomic_store_n(&box->reply, request, __ATOMIC_RELEASE);
-            return true;
-        };
-        workers.emplace_back([this, answer] { spin(answer); });
+    // All clients must be added before serve().
+    void add_client(Client client) { clients.push_back(std::move(client)); }
+
+    // Starts the thread that runs programs whenever a GPU asks. Requests come only while the pool is busy.
+    void serve() {
+        workers.emplace_back([this] { spin([this] { return answer_all(); }); });
     }
 };
 
@@ -239,8 +259,9 @@ EXPORT void run_here(const Op* op) { execute(*op, 0, op->width * op->height); }
 
 EXPORT Pool* pool_start(int threads) { return new Pool(threads); }
 EXPORT void pool_stop(Pool* pool) { delete pool; }
-EXPORT void pool_set_busy(Pool* pool, int busy) { pool->set_busy(busy); }
+EXPORT void pool_add_busy(Pool* pool, int steps) { pool->add_busy(steps); }
 EXPORT void pool_run(Pool* pool, const Program* program) { pool->run(*program); }
-EXPORT void pool_serve(Pool* pool, Mailbox* box, const Program* programs, int count) {
-    pool->serve(box, {programs, programs + count});
+EXPORT void pool_add_client(Pool* pool, Mailbox* box, const Program* programs, int count) {
+    pool->add_client({box, {programs, programs + count}});
 }
+EXPORT void pool_serve(Pool* pool) { pool->serve(); }

@@ -1,7 +1,8 @@
 """The CPU as a device: the native pool of pool.cpp."""
 
 import ctypes
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from functools import cache
 from importlib.resources import files
@@ -65,7 +66,7 @@ def _kernel(instructions: str, name: str) -> int:
 class Pool(Device):
     """Owns the native worker threads, and keeps alive whatever they have pointers into.
 
-    Beside a GPU it also serves that GPU's requests. Only `run_here` and the copies may be called by any thread.
+    Beside GPUs it also serves their requests. Any thread may start a program and wait for it.
     """
 
     def __init__(self, threads: int, instructions: str | None = None) -> None:
@@ -76,7 +77,7 @@ class Pool(Device):
         self._pool: c_void_p | None = c_void_p(_library().pool_start(threads))
         self._held: list[object] = []
         self._started: list[Program] = []
-        self._expects_requests = False
+        self._waiting = threading.Lock()
 
     def memory(self) -> Vram:
         return Vram(free=0, driver=0)
@@ -139,19 +140,22 @@ class Pool(Device):
         self._started.append(program)  # It runs in `wait`, since the thread that waits is one of the workers.
 
     def wait(self) -> None:
-        _library().pool_set_busy(self._pool, True)
-        while self._started:
-            _library().pool_run(self._pool, ctypes.byref(self._started.pop(0)))
-        _library().pool_set_busy(self._pool, self._expects_requests)
+        with self._waiting:
+            _library().pool_add_busy(self._pool, 1)
+            while self._started:
+                _library().pool_run(self._pool, ctypes.byref(self._started.pop(0)))
+            _library().pool_add_busy(self._pool, -1)
 
-    def serve(self, mailbox: int, programs: Sequence[Sequence[Launch]]) -> None:
-        """From now on, runs the program that the GPU names in the mailbox, while `expect_requests` is on."""
-        table = (Program * len(programs))(*self.prepare(programs))
-        _library().pool_serve(self._pool, c_void_p(mailbox), table, len(programs))
+    def serve(self, programs_by_mailbox: Mapping[int, Sequence[Sequence[Launch]]]) -> None:
+        """From now on, runs the programs that GPUs name in their mailboxes, as long as requests are expected."""
+        for mailbox, programs in programs_by_mailbox.items():
+            table = (Program * len(programs))(*self.prepare(programs))
+            _library().pool_add_client(self._pool, c_void_p(mailbox), table, len(programs))
+        _library().pool_serve(self._pool)
 
     def expect_requests(self, expected: bool) -> None:
-        self._expects_requests = expected
-        _library().pool_set_busy(self._pool, expected)
+        """It is called with True before each step of a GPU, and with False after it."""
+        _library().pool_add_busy(self._pool, 1 if expected else -1)
 
     def close(self) -> None:
         if self._pool:
