@@ -77,9 +77,14 @@ class Layout:
     """
 
     def __init__(
-        self, file: ModelFile, config: Config, mtp_head: bool = True, tiers_dense_networks: bool = False
+        self,
+        file: ModelFile,
+        config: Config,
+        mtp_head: bool = True,
+        tiers_dense_networks: bool = False,
+        own_layers: range | None = None,
     ) -> None:
-        """Without `mtp_head`, an MTP head in the file is left unused."""
+        """Without `mtp_head`, an MTP head in the file is left unused. The default for `own_layers` is all."""
         self.file = file
         self.tiers_dense_networks = tiers_dense_networks
         """A model without experts is too large for the GPU, so each layer's network is declared as an expert."""
@@ -91,7 +96,9 @@ class Layout:
         self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
         mtp_layers = self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self.layers = blocks - mtp_layers
-        self.has_mtp_head = mtp_head and mtp_layers > 0 and config.spec != 0
+        self.own_layers = own_layers or range(self.layers)
+        """The layers to declare. Where several GPUs share a model, each has a layout of its own run of them."""
+        self.has_mtp_head = mtp_head and mtp_layers > 0 and config.spec != 0 and self.ends_model
 
         self.kv_type = KV_TYPES[config.kv]
         self.index_type = QUANTS["F32" if config.kv == "f32" else "F16"]
@@ -123,6 +130,15 @@ class Layout:
         self.tables: list[Table] = []
         self.experts: list[Experts] = []
         self._declared: set[str] = set()
+
+    @property
+    def starts_model(self) -> bool:
+        return self.own_layers.start == 0
+
+    @property
+    def ends_model(self) -> bool:
+        """Only such a layout has the output matrix and the MTP head."""
+        return self.own_layers.stop == self.layers
 
     @property
     def max_draft(self) -> int:
@@ -297,6 +313,8 @@ class Layout:
 
     def finish(self) -> None:
         """Refuses what the file holds and the model has not used, since its results would silently be wrong."""
+        if len(self.own_layers) < self.layers:  # The layout of the whole model has been checked.
+            return
         for name in self.file.tensors.keys() - self._declared:
             self.settings.require(self._is_in_mtp_head(name), f"Outcrop has no use for its tensor {name!r:.80}")
         self.adapters.refuse_unused(lambda name: self._is_in_mtp_head(name) and self.has(f"{name}.weight"))

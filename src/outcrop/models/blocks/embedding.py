@@ -30,5 +30,7 @@ def _with_images(step: Step, x: Array) -> Array:
 
 def output_weights(layout: Layout, embedding: Embedding) -> Linear:
     """A file that has none shares the embedding's."""
+    if not layout.ends_model:
+        return ()
     name = "output" if layout.has("output.weight") else "token_embd"
     return layout.linear(embedding.table.cols, {name: embedding.vocabulary}, scalable=name == "output")

@@ -118,7 +118,7 @@ def build(layout: Layout) -> Decoder[Stream]:
         rope=declare_rope(layout, read_rope(settings, settings.count("attention.key_length", most=MAX_HEAD_DIM))),
         sliding_rope=declare_rope(layout, sliding_rope, divided=False),
         open_residual=stream.open,
-        layers=[layer(index) for index in range(layout.layers)],
+        layers=[layer(index) for index in layout.own_layers],
         final_read=RmsNorm(layout, "output_norm", width),
         output=output_weights(layout, embedding),
         after_output=Epilogue(Function.SOFT_CAP, cap) if cap else NO_EPILOGUE,

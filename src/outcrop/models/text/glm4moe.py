@@ -85,7 +85,7 @@ def build_around(
     embedding = Embedding(layout, width)
     layers = [
         (Sublayer(norm(f"blk.{index}.attn_norm"), attention(f"blk.{index}.", width)), feed_forward(index))
-        for index in range(layout.layers)
+        for index in layout.own_layers
     ]
     model = Decoder(embedding, rope, stream.open, layers, final_norm, output_weights(layout, embedding))
     if not layout.has_mtp_head:

@@ -54,7 +54,7 @@ def build(layout: Layout) -> Decoder[Stream]:
     rope = declare_rope(layout, read_rope(settings, attention.head_dim, truncates=False))
     final_norm = RmsNorm(layout, "output_norm", width)
     embedding = Embedding(layout, width)
-    layers = [layer(index) for index in range(layout.layers)]
+    layers = [layer(index) for index in layout.own_layers]
     return Decoder(embedding, rope, stream.open, layers, final_norm, output_weights(layout, embedding))
 
 

@@ -75,7 +75,7 @@ def build_variant(layout: Layout, variant: Variant) -> Decoder[Stream]:
     rope = declare_rope(layout, read_rope(settings, head_dim, variant.adjacent_rope, variant.yarn_log_multiplier))
     final_norm = RmsNorm(layout, "output_norm", width, variant.logit_divisor)
     embedding = Embedding(layout, width, gain=variant.embedding_gain)
-    layers = [layer(index) for index in range(layout.layers)]
+    layers = [layer(index) for index in layout.own_layers]
     return Decoder(embedding, rope, stream.open, layers, final_norm, output_weights(layout, embedding))
 
 

@@ -83,7 +83,7 @@ def build(layout: Layout, recurrent: MakeBlock = delta_net, network: MakeBlock =
     rope = declare_rope(layout, read_three_axis_rope(layout, attention_spec.head_dim))
     final_norm = norm("output_norm")
     embedding = Embedding(layout, width)
-    layers = [layer(index) for index in range(layout.layers)]
+    layers = [layer(index) for index in layout.own_layers]
     model = Decoder(embedding, rope, stream.open, layers, final_norm, output_weights(layout, embedding))
     if not layout.has_mtp_head:
         return model

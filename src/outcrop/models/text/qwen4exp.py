@@ -98,7 +98,7 @@ def build(layout: Layout) -> Decoder[HyperStreams]:
     rope = declare_rope(layout, rope_spec)
     final_read = connection("output_hc", writes=False)
     embedding = Embedding(layout, width, copies=streams.streams)
-    layers = [layer(index) for index in range(layout.layers)]
+    layers = [layer(index) for index in layout.own_layers]
     open_residual = partial(HyperStreams, spec=streams)
     model = Decoder(embedding, rope, open_residual, layers, final_read, output_weights(layout, embedding))
     if not layout.has_mtp_head:
