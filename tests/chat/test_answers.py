@@ -5,7 +5,7 @@ import random
 from itertools import pairwise
 
 import pytest
-from support.chatting import ask, joined, play, refused, say, tool
+from support.chatting import DSML, ask, dsml, joined, play, refused, say, tool
 
 from outcrop.chat.answer.format import AnswerFormat
 from outcrop.chat.answer.parser import AnswerParser
@@ -57,6 +57,7 @@ WRITTEN = [
     ("nemo", f'OK.[TOOL_CALLS][{FIRST[:-1]}, "id": "abcdefgh1"}}, {SECOND}]'),
     ("mistral", f"OK.[TOOL_CALLS]write[CALL_ID]abcdefgh1[ARGS]{CALLS[0][1]}[TOOL_CALLS]stop[ARGS]{{}}"),
     ("ministral", f"[THINK]Hm.[/THINK]OK.[TOOL_CALLS]write[ARGS]{CALLS[0][1]}[TOOL_CALLS]stop[ARGS]{{}}"),
+    ("deepseek-4", "OK.\n\n" + dsml("deepseek-4", [(name, json.loads(arguments)) for name, arguments, _ in CALLS])),
 ]
 
 
@@ -113,6 +114,34 @@ def test_row_10_arguments_are_typed_by_their_schema(load, schema, text, value):
     declared["function"]["parameters"]["$defs"] = {"text": STRING, "tree": tree, "loop": {"$ref": "#/$defs/loop"}}
     assert read(runtime, xml("f", x=text), tools=[declared]).calls == [("f", json.dumps({"x": value}), True)]
     assert refused(runtime, ask(tools=[declared]), xml("f", x=text)) is None
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_string", "text", "value"),
+    [
+        ({"type": ["string", "integer"]}, "true", "7", "7"),
+        ({"type": ["string", "integer"]}, "false", "7", 7),
+        ({"type": ["string", "null"]}, "true", "null", "null"),
+        ({"type": ["string", "null"]}, "false", "null", None),
+        ({}, "true", '{"a": 1}', '{"a": 1}'),
+        ({}, "false", '{"a": 1}', {"a": 1}),
+        (STRING, "false", '"a\\nb"', "a\nb"),
+        (STRING, "false", "7", "7"),
+        ({"type": "integer"}, "true", "7", 7),
+    ],
+)
+def test_dsml_says_which_of_the_schemas_types_a_value_has(load, schema, is_string, text, value):
+    runtime = load("deepseek-4")
+    tools = [tool("f", x=schema)]
+    call = dsml("deepseek-4", [("f", {"x": text})]).replace('"true"', f'"{is_string}"')
+    assert read(runtime, call, tools=tools).calls == [("f", json.dumps({"x": value}), True)]
+    assert refused(runtime, ask(tools=tools), call) is None
+
+
+def test_dsml_that_is_cut_in_its_last_tag_leaks_no_markup(load):
+    text = dsml("deepseek-4", [("write", {"path": "a"})])
+    answer = read(load("deepseek-4"), text[: text.rindex(DSML) + 3], "limit")
+    assert (answer.text, answer.calls) == ("", [("write", '{"path": "a"}', True)])
 
 
 def test_row_11_a_final_call_is_recovered_from_unclosed_reasoning(load):
@@ -187,9 +216,14 @@ def test_any_text_parses_alike_however_it_is_cut(dialect):
         "GLM": "<tool_call>write<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>",
         "Gemma 4": '<|tool_call>call:write{path:<|"|>a<|"|>,n:[1,{b:<|"|>c<|"|>}]}<tool_call|>',
     }
+    for release in ("3.2", "4", "4.1"):
+        not_json[f"DeepSeek V{release}"] = dsml(
+            f"deepseek-{release}", [("write", {"path": "a", "n": [1]}), ("stop", {})]
+        )
     whole = not_json.get(dialect.name, in_json)
     scraps = [*form.openers, *form.tails, form.closer, "<think>", "</think>", "[/THINK]", "</parameter>\n", "```"]
     scraps += ["</arg_value>", '<|"|>', *(dialect.reasoning.markers if dialect.reasoning else ())]
+    scraps += [form.after, *form.arguments.markers]
     scraps += ["<parameter=n>", '{"arguments": {}', *'\n "\\{}[]<,é`']
     for _ in range(600):
         a, b = sorted(rng.choices(range(len(whole)), k=2))

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from support.chatting import TEMPLATES, ask, play, refused, tool
+from support.chatting import RESPELT, TEMPLATES, ask, dsml, play, refused, tool
 from support.scripted import END, permits
 
 from outcrop.chat.conversation import Constraint
@@ -29,7 +29,7 @@ def walk(runtime, generation, rng):
     def pick(mask):
         return rng.choice([token for token in range(size) if permits(mask, token)])
 
-    while END not in tokens and len(tokens) < 1000:
+    while END not in tokens and len(tokens) < 3000:
         draft, masks = [], []
         while len(draft) < 3 and END not in draft:
             masks.append(guide.allowed(draft))
@@ -41,7 +41,7 @@ def walk(runtime, generation, rng):
     return play(generation, tokens[:-1])
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", sorted(TEMPLATES.keys() - RESPELT))
 def test_whatever_is_allowed_is_a_valid_call_or_answer(load, family):
     runtime, rng = load(family, reasoning_budget=5), random.Random(0)
     for _ in range(4):
@@ -59,6 +59,15 @@ def test_whatever_is_allowed_is_a_valid_call_or_answer(load, family):
         assert (name, json.loads(arguments), closed) == ("g", {}, True)
         answer = walk(runtime, runtime.prepare_chat(ask(tools=TOOLS, constraint=JSON)), rng)
         assert answer.calls if answer.finish == "tool_calls" else json.loads(answer.text)["n"] in range(10)
+
+
+def test_a_rejected_draft_leaves_no_mask_behind(load):
+    runtime = load("glm")
+    asked = ask(tools=TOOLS, tool_choice="required", thinking=False)
+    drafting, plain = (runtime.prepare_chat(asked).request.guide for _ in range(2))
+    drafting.allowed([*b"<tool_call>f\n"])
+    other = [*b"<tool_call>g\n"]
+    assert np.array_equal(drafting.allowed(other), plain.allowed(other))
 
 
 def test_a_vocabulary_may_fill_its_last_word_of_the_mask(load):
@@ -121,6 +130,34 @@ def test_a_strict_tools_raw_strings_are_bounded(load):
     for value, fits in [("a/cd", True), ("a/\n", True), ("a/cde", False), ("ba/", False)]:
         text = f"<tool_call>\n<function=f>\n<parameter=s>\n{value}\n</parameter>\n</function>\n</tool_call>"
         assert (refused(runtime, asked, text) is None) == fits
+
+
+@pytest.mark.parametrize("family", ["deepseek-4", "deepseek-4.1"])
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_control_token_inside_the_tags_keeps_a_strict_call_in_its_grammar(load, family, tool_choice):
+    runtime = load(family)
+    declared = strict(tool("f", ["n"], free={"type": "string"}, short={"type": "string", "maxLength": 2}, n=SMALL))
+    asked = ask(tools=[declared], tool_choice=tool_choice, thinking=False)
+
+    def unwanted(**arguments):
+        return refused(runtime, asked, "\n\n" + dsml(family, [("f", arguments)] * 2))
+
+    assert unwanted(free="a", short="bc", n=4) is None
+    assert unwanted(free="a", n=42).startswith("2<")
+    assert unwanted(n=4, short="bcd").startswith("d<")
+
+
+@pytest.mark.parametrize("key", ["mod", "modest", "other"])
+def test_an_undeclared_key_may_start_like_a_declared_one(load, key):
+    declared = tool("f", mode=SMALL)
+    declared["function"]["parameters"]["additionalProperties"] = True
+    calls = {
+        "qwen-coder": f"<tool_call>\n<function=f>\n<parameter={key}>\na\n</parameter>\n</function>\n</tool_call>",
+        "glm": f"<tool_call>f<arg_key>{key}</arg_key><arg_value>a</arg_value></tool_call>",
+        "deepseek-4": dsml("deepseek-4", [("f", {key: "a"})]),
+    }
+    for family, call in calls.items():
+        assert refused(load(family), ask(tools=[declared], thinking=False), call) is None
 
 
 def test_tool_choice_none_keeps_the_prompt_and_bans_the_opener(load):

@@ -26,10 +26,12 @@ KNOWN = {
     "GLM": "GLM|Spark2|ling-3|Laguna",
     "Gemma 4": "gemma-4",
     "gpt-oss": "gpt-oss",
+    "DeepSeek V3.2": "DeepSeek-V3.2",
+    "DeepSeek V4": "DeepSeek-V4",
 }
 NOT_FOR_CHAT = "tts|ASR|translategemma"
 # These fail with any tools or any past answer, in `transformers` too, unless they are given variables of their own.
-NEEDS_MORE = "firefunction|llama-cpp-deepseek-r1|IFM-K2"
+NEEDS_MORE = "firefunction|llama-cpp-deepseek-r1"
 
 
 def said(role, content, **more):

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 from support import chatting, scripted
-from support.chatting import TEMPLATES, ask, play, say, tool
+from support.chatting import DSML, RESPELT, TEMPLATES, ask, dsml, play, say, tool
 from support.scripted import END, permits
 
 STRING = {"type": "string"}
@@ -25,6 +25,9 @@ LINES = [
     *(XML_EXAMPLE, '{"name": "stop", "arguments": {}}', "[TOOL_CALLS]stop[ARGS]{}", "<|tool_call|>"),
     *('a <|"|> b', "x</arg_value>y", "<tool_call|>", "<|message|>"),
 ]
+DSML_PARAMETER = f'<{DSML}parameter name="path" string="true">a</{DSML}parameter>'
+LINES += [DSML, DSML_PARAMETER, f"x</{DSML}parameter>y", f"</{DSML}parameter>\n</{DSML}invoke>\nmore"]
+LINES += [dsml(family, [("shell", {"command": "ls"})]) for family in ("deepseek-4", "deepseek-4.1")]
 FINAL = "<|channel|>final<|message|>"
 NEXT_MESSAGE = "<|end|><|start|>assistant"
 # What a model writes around its reasoning, after its family's prompt.
@@ -33,6 +36,7 @@ REASONING_TAGS = {
     "qwen-json": ("<think>\n", "\n</think>\n\n"),
     "ministral": ("[THINK]", "[/THINK]"),
     "glm": ("", "</think>"),
+    **dict.fromkeys(("glm-5.3", "deepseek-3.2", "deepseek-4", "deepseek-4.1"), ("", "</think>")),
     "glm-4.6": ("\n<think>", "</think>\n"),
     "gemma": ("<|channel>thought\n", "\n<channel|>"),
     "gpt-oss": ("<|channel|>analysis<|message|>", NEXT_MESSAGE),
@@ -94,6 +98,10 @@ def written(family, calls, rng=None, opener=True):
         tag, text = "<tool_call>", "\n".join(f"<tool_call>{gap}{envelope(*call)}{gap}</tool_call>" for call in calls)
     elif family.startswith("glm"):
         tag, text = "<tool_call>", gap.join(glm_call(*call) for call in calls)
+    elif family.startswith("deepseek"):
+        shuffled = [(name, dict(rng.sample(list(arguments.items()), len(arguments)))) for name, arguments in calls]
+        text = dsml(family, shuffled, gap, lambda value: spaced(rng, value))
+        tag = text[: text.index(">") + 1]
     elif family == "gemma":
         tag = "<|tool_call>"
         text = "".join(f"{tag}call:{name}{bare(rng, arguments)}<tool_call|>" for name, arguments in calls)
@@ -194,16 +202,22 @@ def received(answer):
 
 
 def test_the_client_gets_exactly_what_the_model_meant(runtime, family):
-    rng, conversation = random.Random(family), ask(tools=TOOLS, thinking=True if family == "gemma" else None)
+    rng = random.Random(family)
+    conversation = ask(tools=TOOLS, thinking=True if family.startswith(("gemma", "deepseek")) else None)
     for _ in range(25):
         text, meant = any_answer(family, rng)
         for tokens in (text.encode(), any_spelling(runtime, text, rng)):
             assert received(say(runtime, conversation, tokens)) == meant, text
 
 
+@pytest.mark.parametrize("family", sorted(TEMPLATES.keys() - RESPELT))
 def test_a_call_that_is_cut_anywhere_is_never_reported_with_other_arguments(runtime, family):
     rng = random.Random(family)
-    arguments = {"path": "a", "content": "x\n</parameter>\ny</parameter>\n" + XML_EXAMPLE + "\nz"}
+    content = "x\n</parameter>\ny</parameter>\n" + XML_EXAMPLE + "\nz"
+    if family.startswith("deepseek"):
+        example = dsml(family, [("shell", {"command": "ls"})])
+        content = f"{example.splitlines()[2].partition('ls')[2]}y\n{example}\nz"
+    arguments = {"path": "a", "content": content}
     tokens = any_spelling(runtime, written(family, [("write", arguments)], rng), rng)
     prompt = runtime.encode_chat(ask(tools=TOOLS, thinking=False))
     for cut in range(len(tokens)):
@@ -252,7 +266,7 @@ def test_the_mask_still_helps_with_keys_and_types(load):
     assert chatting.refused(runtime, asked, xml_write("a", ("edits", '[{"other": 1}]'))).startswith("other")
 
 
-@pytest.mark.parametrize("family", ["qwen-coder", "smollm", "mistral", "granite"])
+@pytest.mark.parametrize("family", ["qwen-coder", "smollm", "mistral", "granite", "deepseek-4"])
 def test_text_may_follow_a_call(load, family):
     call = ("shell", {"command": "ls"})
     text = f"First.\n{written(family, [call])}\nThen </parameter> more.\n{written(family, [call])}\nDone."
@@ -292,7 +306,7 @@ def test_code_that_never_closes_does_not_hide_a_call_that_text_follows(load, fam
     assert received(answer) == ("", f"{before}\n{after}", [call], "tool_calls")
 
 
-@pytest.mark.parametrize("family", ["qwen-coder", "glm", "gemma", "smollm"])
+@pytest.mark.parametrize("family", ["qwen-coder", "glm", "gemma", "smollm", "deepseek-4"])
 def test_a_call_that_prose_begins_never_takes_in_a_later_one(load, family):
     call = ("shell", {"command": "ls"})
     whole = written(family, [call])

@@ -2,11 +2,14 @@
 
 import json
 import random
+import re
 
 import pytest
-from support.chatting import TEMPLATES, ask, play, refused, tool
+from support import chatting
+from support.chatting import TEMPLATES, ask, dsml, play, refused, tool
 from support.scripted import BOS, CHATML, END, START
 
+from outcrop.chat.prompt.efforts import LEVELS
 from outcrop.errors import ModelError, OutcropError, RequestError
 
 EDIT = tool(
@@ -186,6 +189,53 @@ def test_effort_takes_the_nearest_level_that_the_template_has(load):
     ]
     assert found == [[level, "True"] for level in ("low", "medium", "xhigh", "xhigh")]
     assert runtime.render(ask(reasoning_effort="none")).split() == ["False", "<think>", "</think>"]
+
+
+@pytest.mark.parametrize(
+    ("family", "levels"),
+    [
+        ("glm-5.3", ["Low", "Low", "High", "High", "Max", "Max"]),
+        ("deepseek-4", [None, None, None, "Absolute", "Beyond", "Beyond"]),
+    ],
+)
+def test_a_level_that_a_template_would_take_for_its_default_becomes_the_next_higher(load, family, levels):
+    runtime = load(family)
+    prompts = [runtime.render(ask(reasoning_effort=effort)) for effort in LEVELS]
+    found = [re.search(r"Reasoning Effort: (\w+)", prompt) for prompt in prompts]
+    assert [match and match[1] for match in found] == levels
+
+
+@pytest.mark.parametrize(
+    ("family", "thinking"),
+    [(family, thinking) for family in ("glm-5.3", "deepseek-4", "deepseek-4.1") for thinking in (True, False)]
+    + [("deepseek-3.2", True)],  # Without thinking, its template rewrites the start of each past answer.
+)
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_an_agents_next_prompt_starts_with_its_last_one_and_the_answer(load, family, thinking, tool_choice):
+    runtime = load(family)
+    calls = [("edit", {"path": "a\n b.py", "n": 2}), ("edit", {"path": "c"})]
+    written = (
+        "<tool_call>edit<arg_key>path</arg_key><arg_value>a\n b.py</arg_value><arg_key>n</arg_key>"
+        "<arg_value>2</arg_value></tool_call><tool_call>edit<arg_key>path</arg_key><arg_value>c</arg_value></tool_call>"
+    )
+    if family != "glm-5.3":
+        written = "\n\n" + dsml(family, calls)
+    messages = [say("system", "S"), QUESTION]
+    known = []
+    for text in ("So." if tool_choice == "auto" else "", "", ""):
+        asked = ask(messages=messages, tools=[EDIT], thinking=thinking, tool_choice=tool_choice)
+        prompt = runtime.prepare_chat(asked).request.prompt
+        assert prompt[: len(known)] == known
+        tokens = runtime.tokenizer.encode(("Hm.</think>" if thinking else "") + text + written)
+        answer = chatting.say(runtime, asked, tokens)
+        assert [(name, json.loads(arguments)) for name, arguments, _ in answer.calls] == calls
+        made = [
+            {"id": call_id, "function": {"name": name, "arguments": arguments}}
+            for call_id, (name, arguments, _) in zip(answer.ids, answer.calls, strict=True)
+        ]
+        messages.append(say("assistant", answer.text, reasoning_content=answer.reasoning, tool_calls=made))
+        messages += [say("tool", "Done.", tool_call_id=call_id) for call_id in answer.ids]
+        known = prompt + tokens
 
 
 def test_a_request_overrides_the_options(load):

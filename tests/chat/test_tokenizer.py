@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import random
+import string
 import unicodedata
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 from support import llamacpp
-from support.scripted import BOS, END, HI, METADATA, START, THINK, TOKENS
+from support.scripted import BOS, END, HI, METADATA, START, THINK, TOKENS, write_model
 from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
 from outcrop.chat import bpe, encoder
@@ -20,6 +21,7 @@ from outcrop.chat.tokenizer import Tokenizer
 from outcrop.errors import ContextOverflowError, ModelError
 from outcrop.files.gguf import ModelFile
 
+SPELL = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 SAMPLES = [
     "",
     "def f(x):\n\tif x  >= 1_000:\r\n        return {'a': [1,  2.50e10]}  # don't, I'LL\n\n\n",
@@ -46,6 +48,10 @@ def texts(count=300):
 
 def from_original(original, pre, architecture="llama"):
     """Our tokenizer, given only what a GGUF file keeps of this one."""
+    return Tokenizer({"general.architecture": architecture} | kept_keys(original, pre))
+
+
+def kept_keys(original, pre):
     saved = json.loads(original.to_str())
     kinds = {token["id"]: 3 if token["special"] else 4 for token in saved["added_tokens"]}
     ids = range(original.get_vocab_size())
@@ -56,7 +62,7 @@ def from_original(original, pre, architecture="llama"):
         "token_type": [kinds.get(i, 1) for i in ids],
         "merges": [" ".join(pair) for pair in saved["model"]["merges"]],
     }
-    return Tokenizer({"general.architecture": architecture} | {f"tokenizer.ggml.{k}": v for k, v in keys.items()})
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
 @pytest.mark.parametrize(
@@ -90,15 +96,31 @@ def test_llamacpp_vocabularies(name):
             assert ours.decode(ours.encode(text)).removeprefix(" " * (name == "llama-spm")) == text
 
 
+def trained_unsplit(samples):
+    """A wrong split finds merges to go wrong with in such a vocabulary."""
+    trained = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
+    trained.pre_tokenizer = SPELL
+    trainer = trainers.BpeTrainer(vocab_size=1500, initial_alphabet=SPELL.alphabet(), show_progress=False)
+    trained.train_from_iterator(samples, trainer)
+    return trained
+
+
+@pytest.mark.parametrize("pre", ["deepseek-v3", "joyai-llm", "glm5"])
+def test_text_is_split_as_llamacpp_splits_it(tmp_path, pre):
+    samples = [*texts(100), *(f"a{sign}b {sign}{sign}\n{sign}é 語{sign}1" for sign in string.punctuation)]
+    no_roles = {f"tokenizer.ggml.{role}_token_id": None for role in ("bos", "eos")}
+    path = write_model(tmp_path / "m.gguf", kept_keys(trained_unsplit(samples), pre) | no_roles)
+    with ModelFile(path) as file:
+        ours = Tokenizer(file.metadata)
+    for text, ids in zip(samples, llamacpp.tokenize(path, samples), strict=True):
+        assert ours.encode(text) == ids, repr(text)
+
+
 def test_tekken():
     word = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s|"
     pattern = word % ("*", "+") + word % ("+", "*") + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    original = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
-    original.pre_tokenizer = spell  # trained unsplit, so that a wrong split finds merges to go wrong with
-    trainer = trainers.BpeTrainer(vocab_size=1500, initial_alphabet=spell.alphabet(), show_progress=False)
-    original.train_from_iterator(texts(), trainer)
-    original.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), spell])
+    original = trained_unsplit(texts())
+    original.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), SPELL])
     ours = from_original(original, "tekken")
     for text in texts():
         assert ours.encode(text) == original.encode(text).ids, repr(text)

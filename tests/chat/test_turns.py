@@ -1,4 +1,5 @@
 import pytest
+from support import chatting
 from support.scripted import CHATML, METADATA, TOKENS
 
 from outcrop.chat.prompt.template import Template
@@ -55,6 +56,26 @@ def test_turns_are_found_by_the_templates_markers_and_not_by_quotes(source, user
 def test_without_markers_there_are_no_turns(source):
     turns = Turns(source and Template(source, TOKENIZER), TOKENIZER)
     assert turns.find(TOKENIZER.encode("user: hi<|im_start|>assistant\n")) == (0, [])
+
+
+@pytest.mark.parametrize("family", ["glm", "glm-5.3", "deepseek-3.2", "deepseek-4", "deepseek-4.1"])
+@pytest.mark.parametrize("thinking", [True, False])
+def test_published_templates_have_their_turns_with_and_without_thinking(family, thinking):
+    is_glm = family.startswith("glm")
+    user, assistant = ("<|user|>", "<|assistant|>") if is_glm else ("<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>")
+    tokenizer = Tokenizer(
+        METADATA
+        | {
+            "general.architecture": "glm4moe" if is_glm else "llama",
+            "tokenizer.ggml.tokens": [*TOKENS, user, assistant, "</think>"],
+            "tokenizer.ggml.token_type": METADATA["tokenizer.ggml.token_type"] + [3, 3, 4],
+        }
+    )
+    template = Template(chatting.source(family), tokenizer)
+    messages = [{"role": role, "content": "Text."} for role in ROLES]
+    ids = template.render(messages, {"enable_thinking": thinking}).encode(tokenizer).tolist()
+    answers = [place for place, token in enumerate(ids) if token == tokenizer.special[assistant]]
+    assert Turns(template, tokenizer).find(ids) == (ids.index(tokenizer.special[user]), answers)
 
 
 def test_odd_prompts_are_left_for_the_engine_to_refuse():

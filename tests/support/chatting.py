@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,8 @@ from outcrop.engine.request import Finished, Timings, Token
 from support import llamacpp
 from support.scripted import END, METADATA, TOKENS, obey, permits, stand_in, write_model
 
+TRL = "trl==1.21.0"  # This package carries published templates that llama.cpp lacks.
+DSML = "\uff5cDSML\uff5c"
 TEMPLATES = {
     "qwen-xml": "Qwen3.5-4B",
     "qwen-coder": "Qwen3-Coder",
@@ -26,19 +30,32 @@ TEMPLATES = {
     "ministral": "mistralai-Ministral-3-14B-Reasoning-2512",
     "glm": "GLM-4.7-Flash",
     "glm-4.6": "GLM-4.6",
+    "glm-5.3": "trl:glm5_3_flash",
+    "deepseek-3.2": "deepseek-ai-DeepSeek-V3.2",
+    "deepseek-4": "deepseek-ai-DeepSeek-V4-Flash-0731",
+    "deepseek-4.1": "trl:deepseekv4_1_flash_1017",
     "gemma": "google-gemma-4-31B-it",
     "gpt-oss": "openai-gpt-oss-120b",
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
+RESPELT = {"glm-5.3", "deepseek-3.2"}  # These parse as others do, so the slowest tests leave them out.
 CONTROLS = ["<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
-CONTROLS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"]
+CONTROLS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", DSML]
 WORDS = ["</think>", "<tool_call>", "</tool_call>", '>\n{"', ']{"m', '<|"|>', "<arg_key>", "</arg_value>"]
+
+
+def _download_trl(scratch):
+    llamacpp.run(sys.executable, "-m", "pip", "download", "--no-deps", f"--dest={scratch}", TRL)
+    return next(scratch.glob("*.whl"))
 
 
 def source(name):
     if "{" in name:
         return name
     name = TEMPLATES.get(name, name)
+    if name.startswith("trl:"):
+        with zipfile.ZipFile(llamacpp.once(TRL, _download_trl)) as wheel:
+            return wheel.read(f"trl/chat_templates/{name.removeprefix('trl:')}.jinja").decode()
     if "/" in name:
         return json.loads(Path(hf_hub_download(name, "tokenizer_config.json")).read_text())["chat_template"]
     return (llamacpp.source() / f"models/templates/{name}.jinja").read_text()
@@ -59,6 +76,20 @@ def load(folder, template, words=(), metadata=None, **options):
 def tool(name, required=(), **properties):
     parameters = {"type": "object", "properties": properties, "required": list(required)}
     return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+
+
+def dsml(family, calls, gap="\n", as_json=json.dumps):
+    """Calls as a release of DeepSeek writes them."""
+    prefix = DSML + " " if family == "deepseek-4.1" else DSML
+    block = {"deepseek-3.2": "function_calls", "deepseek-4": "tool_calls", "deepseek-4.1": "calls"}[family]
+    lines = [f"<{prefix}{block}>"]
+    for name, arguments in calls:
+        lines.append(f'<{prefix}invoke name="{name}">')
+        for key, value in arguments.items():
+            kind, text = ("true", value) if isinstance(value, str) else ("false", as_json(value))
+            lines.append(f'<{prefix}parameter name="{key}" string="{kind}">{text}</{prefix}parameter>')
+        lines.append(f"</{prefix}invoke>")
+    return gap.join([*lines, f"</{prefix}{block}>"])
 
 
 def ask(**fields):

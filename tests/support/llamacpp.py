@@ -84,6 +84,13 @@ def dequantize(type_id, raw, count):
     return np.frombuffer(data, np.float32).reshape(count).copy()
 
 
+def tokenize(path, texts):
+    """Each text's ids, without BOS."""
+    output = run(driver(), "tokenize", path, stdin=b"".join(text.encode() + b"\xff" for text in texts))
+    ids = np.frombuffer(output, np.int32)
+    return [part[:-1].tolist() for part in np.split(ids, np.flatnonzero(ids < 0) + 1)[:-1]]
+
+
 def run(*command, stdin=b""):
     result = subprocess.run([str(part) for part in command], input=stdin, capture_output=True)
     if result.returncode:

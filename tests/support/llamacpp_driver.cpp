@@ -1,5 +1,6 @@
-// The three things the tests ask of llama.cpp. Arrays come on stdin and leave on stdout, as raw bytes.
+// The four things the tests ask of llama.cpp. Arrays come on stdin and leave on stdout, as raw bytes.
 //   logits MODEL CACHE_TYPE THREADS ADAPTER | quantize SOURCE TARGET FILE_TYPE THREADS | dequantize TYPE COUNT
+//   | tokenize MODEL
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -68,6 +69,27 @@ static void dequantize(ggml_type type, size_t count) {
     fwrite(values.data(), sizeof(float), count, stdout);
 }
 
+// Each text ends with the byte 0xFF, which UTF-8 never has, and its ids end with -1.
+static void tokenize(const char* path) {
+    auto params = llama_model_default_params();
+    params.vocab_only = true;
+    llama_model* model = llama_model_load_from_file(path, params);
+    require(model, "cannot load the vocabulary");
+    std::string text;
+    for (char byte : input<char>()) {
+        if (byte != '\xff') {
+            text += byte;
+            continue;
+        }
+        std::vector<llama_token> ids(text.size() + 1, -1);
+        const llama_vocab* vocabulary = llama_model_get_vocab(model);
+        int count = llama_tokenize(vocabulary, text.data(), text.size(), ids.data(), text.size(), false, true);
+        require(count >= 0, "cannot tokenise");
+        fwrite(ids.data(), sizeof(llama_token), count + 1, stdout);
+        text.clear();
+    }
+}
+
 int main(int argc, char** argv) {
     std::string command = argc > 1 ? argv[1] : "";
     llama_backend_init();
@@ -77,6 +99,8 @@ int main(int argc, char** argv) {
         quantize(argv[2], argv[3], llama_ftype(atoi(argv[4])), atoi(argv[5]));
     else if (command == "dequantize" && argc == 4)
         dequantize(ggml_type(atoi(argv[2])), atoll(argv[3]));
+    else if (command == "tokenize" && argc == 3)
+        tokenize(argv[2]);
     else
         require(false, "unknown command");
 }

@@ -38,6 +38,7 @@ FAMILIES = {
         "llama-bpe llama3 llama-v3": Family(SPLITS["llama-bpe"], whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": Family(SPLITS["llama-bpe"]),
         "glm4 glm5": Family(SPLITS["llama-bpe"], whole_words=True),
+        "deepseek-v3 joyai-llm": Family(SPLITS["deepseek-v3"]),
         "gpt-4o": Family(SPLITS["gpt-4o"], whole_words=True),
         "tekken pixtral": Family(SPLITS["tekken"], whole_words=True, adds_bos=True),
     }.items()

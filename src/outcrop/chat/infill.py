@@ -8,9 +8,9 @@ from outcrop.errors import RequestError
 
 # By GGUF's names for them: the usual texts of each token, for files that do not give its id.
 TOKENS = {
-    "fim_pre": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>"),
-    "fim_suf": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>"),
-    "fim_mid": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>"),
+    "fim_pre": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<|code_prefix|>", "<\uff5cfim▁begin\uff5c>"),
+    "fim_suf": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<|code_suffix|>", "<\uff5cfim▁hole\uff5c>"),
+    "fim_mid": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<|code_middle|>", "<\uff5cfim▁end\uff5c>"),
     "fim_sep": ("<|file_sep|>", "<file_sep>"),
     "fim_rep": ("<|repo_name|>", "<repo_name>", "<reponame>"),
     "fim_pad": ("<|fim_pad|>", "<fim_pad>", "<fim-pad>"),

@@ -26,7 +26,16 @@ Tokens = NDArray[np.int32]
 Segment = tuple[str, int | None]
 
 # A file names one or two end tokens, but models also end a turn with these.
-ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
+ENDINGS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "</s>",
+    "<\uff5cend▁of▁sentence\uff5c>",
+)
 MODELS = ("gpt2", "llama", "gemma4")
 BATCH_LENGTH = 64 << 10  # About this many characters are encoded between two looks at the limit.
 KEY_PREFIX = "tokenizer.ggml."

@@ -1,6 +1,6 @@
 """Finds the turns of a conversation in token ids, so that a prompt which a client rendered itself has them too."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.chat.dialects import REASONING_OPENERS
+from outcrop.chat.dialects import REASONING_SYNTAXES
 from outcrop.chat.prompt.template import Template
 from outcrop.chat.tokenizer import Tokenizer, Tokens
 from outcrop.errors import OutcropError
@@ -60,19 +60,30 @@ class Turns:
         for content in PROBE:
             opening, _, rest = rest.partition(content)
             openings.append(opening)
-        _, before_answer, before_question = openings
+        before_first_question, before_answer, before_question = openings
+        ends = self._tokenizer.end_tokens
+        user = self._marker(before_question, ends)
+        if not user and before_first_question.endswith(before_question):
+            user = self._marker(before_question, ())  # GLM ends its turn by opening the user's.
         # What is left opens the turn that is to be generated, which a template may write in another way.
-        before_any_answer = commonprefix([before_answer, rest])  # noqa: RUF071
-        return _Markers(user=self._marker(before_question), assistant=self._marker(before_any_answer))
+        before_any_answer = commonprefix([_before_reasoning(before_answer), _before_reasoning(rest)])  # noqa: RUF071
+        return _Markers(user=user, assistant=self._marker(before_any_answer, ends))
 
-    def _marker(self, text: str) -> list[int]:
-        """From the opening control token, without what depends on the turn: thinking, and space that text may join."""
-        for opener in REASONING_OPENERS:
-            text = text.partition(opener)[0]
+    def _marker(self, text: str, ends: Container[int]) -> list[int]:
+        """From the first control token that is not one of `ends`, and without space that the turn's text may join."""
         ids = self._tokenizer.encode(text.rstrip())
-        while ids and (ids[0] in self._tokenizer.end_tokens or not self._tokenizer.is_control(ids[0])):
+        while ids and (ids[0] in ends or not self._tokenizer.is_control(ids[0])):
             del ids[0]
         return ids
+
+
+def _before_reasoning(text: str) -> str:
+    """Which of its tags a turn has depends on the request. A closer that separates messages is no such tag."""
+    for syntax in REASONING_SYNTAXES:
+        text = text.partition(syntax.opener)[0]
+        if not syntax.text_headers:
+            text = text.partition(syntax.closer)[0]
+    return text
 
 
 def _positions(ids: NDArray[Any], marker: list[int]) -> list[int]:

@@ -52,6 +52,7 @@ class Grammar:
     def __init__(self, shared: LLMatcher) -> None:
         self._matcher = shared.deep_copy()
         self._path = b""
+        self._masked = b""  # This is the path of the matcher's latest mask.
 
     @property
     def error(self) -> str:
@@ -65,6 +66,9 @@ class Grammar:
             self._matcher.rollback((len(self._path) - shared) // TOKEN_BYTES)
             self._path = path[:shared]
         tokens = array("i", path[len(self._path) :]).tolist()
+        if tokens and not self._path.startswith(self._masked):
+            # llguidance keeps its latest mask through a rollback, and would give it again on a branch of equal depth.
+            self._mask()
         taken = self._matcher.try_consume_tokens(tokens) if tokens else 0
         self._path = path[: len(self._path) + taken * TOKEN_BYTES]
         return taken == len(tokens) and not self._matcher.is_error()
@@ -73,8 +77,12 @@ class Grammar:
         """None if the path does not fit, or if the grammar has proved too costly."""
         if not self.fits(path):
             return None
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        mask = self._mask()
         return None if self._matcher.is_error() else mask
+
+    def _mask(self) -> Mask:
+        self._masked = self._path
+        return np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
 
 
 class AnswerConstraint:

@@ -73,7 +73,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._control_tokens = {text: tokenizer.special[text] for text in tokenizer.controls}
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabularies: dict[frozenset[int], LLTokenizer] = {}
         self._vocabulary_lock = threading.Lock()
         self._kept = lru_cache(KEPT_GRAMMARS)(self._compile)
         self._kept_answers = lru_cache(KEPT_GRAMMARS)(self._compile_answer)
@@ -103,22 +103,23 @@ class Grammars:
         syntax = answer_format.dialect.calls
         return self._kept_calls(syntax, described, answer_format.demanded, answer_format.parallel_calls)
 
-    def _built_vocabulary(self) -> LLTokenizer:
+    def _built_vocabulary(self, as_text: frozenset[int]) -> LLTokenizer:
+        """The control tokens in `as_text` stand for their text, like any plain token."""
         with self._vocabulary_lock:
-            if self._vocabulary is None:
+            if as_text not in self._vocabularies:
                 tokenizer = self._tokenizer
                 ends = sorted(tokenizer.end_tokens)
                 if not ends:
                     raise RequestError("This model has no end token, so its answers cannot be constrained.")
                 ids = range(len(tokenizer))
-                special = [token for token in ids if tokenizer.is_control(token) or token in ends]
+                special = sorted({*filter(tokenizer.is_control, ids)} - as_text | {*ends})
                 described = _Vocabulary(list(map(tokenizer.piece, ids)), special, ends[0], partial(spell, tokenizer))
-                self._vocabulary = LLTokenizer(TokenizerWrapper(described), eos_token=ends)
-            return self._vocabulary
+                self._vocabularies[as_text] = LLTokenizer(TokenizerWrapper(described), eos_token=ends)
+            return self._vocabularies[as_text]
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str, as_text: frozenset[int] = frozenset()) -> LLMatcher:
         """Its first mask is computed too, which finds what fails only then."""
-        matcher = LLMatcher(self._built_vocabulary(), grammar, log_level=0, limits=LIMITS)
+        matcher = LLMatcher(self._built_vocabulary(as_text), grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()
         return matcher
 
@@ -141,10 +142,17 @@ class Grammars:
     def _compile_calls(
         self, syntax: CallSyntax, described: tuple[tuple[str, str, bool], ...], demanded: bool, parallel: bool
     ) -> LLMatcher:
+        # The grammar enters a call's arguments again from their text, so it must take their markers in any spelling.
+        markers = syntax.arguments.markers
+        controls = {
+            text: token for text, token in self._control_tokens.items() if not any(text in each for each in markers)
+        }
+        as_text = frozenset(self._control_tokens.values()).difference(controls.values())
+
         def compiled(tools: list[Tool]) -> LLMatcher:
-            rules = Rules(self._control_tokens, syntax.arguments.quote)
+            rules = Rules(controls, syntax.arguments.quote)
             grammar = syntax.grammar(rules, tools, demanded=demanded, parallel=parallel)
-            return self._compile(LONE_SURROGATE.sub("\ufffd", grammar))
+            return self._compile(LONE_SURROGATE.sub("\ufffd", grammar), as_text)
 
         def without_faults(tools: list[Tool]) -> list[Tool]:
             """Finds the tools that do not compile by halving, since there may be a thousand."""

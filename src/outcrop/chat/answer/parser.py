@@ -443,7 +443,8 @@ class AnswerParser:
             if promised or reader.look(self._syntax.arguments.opening, head.end()):
                 self._open_call(head, tool, None)
                 return
-        if reader.was_cut_in(self._syntax.next_head, reader.at) or (head and reader.ended and not reader.finished):
+        is_cut = any(reader.was_cut_in(markup, reader.at) for markup in (self._syntax.next_head, self._syntax.ending))
+        if is_cut or (head and reader.ended and not reader.finished):
             reader.at = len(reader.text)  # All that is left is markup that was cut short.
         self._end_run()
 

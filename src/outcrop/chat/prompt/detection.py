@@ -1,6 +1,7 @@
 """Finds a template's dialect by having it write a call and some reasoning, and parsing what it wrote."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
@@ -87,6 +88,13 @@ def _writes_other_reasoning(template: Template, syntax: ReasoningSyntax | None) 
     return False
 
 
+def _with_own_spacing(template: Template, syntax: ReasoningSyntax) -> ReasoningSyntax:
+    """Families that share their tags differ in the white space around them, and the next prompt has the template's."""
+    text = probe(template, [QUESTION, ANSWER | REASONING], enable_thinking=True, add_generation_prompt=False)
+    found = re.search(rf"{NEEDLE}(?P<padding>\s*){re.escape(syntax.closer)}(?P<gap>\s*){ANSWER['content']}", text)
+    return replace(syntax, padding=found["padding"], gap=found["gap"]) if found else syntax
+
+
 def detect(template: Template, tokenizer: Tokenizer, dialects: Sequence[Dialect] = DIALECTS) -> Detected:
     unknown = []
     dialect = _call_dialect(template, dialects)
@@ -97,4 +105,6 @@ def detect(template: Template, tokenizer: Tokenizer, dialects: Sequence[Dialect]
     if _writes_other_reasoning(template, reasoning):
         unknown.append("reasoning")
         reasoning = None
+    if reasoning:
+        reasoning = _with_own_spacing(template, reasoning)
     return Detected(replace(dialect, reasoning=reasoning, partly_unknown=bool(unknown)), tuple(unknown))

@@ -9,8 +9,9 @@ from typing import Any
 from outcrop.chat.answer.format import AnswerFormat, ReasoningState, ToolChoice
 from outcrop.chat.conversation import Conversation, Json
 from outcrop.chat.prompt import history
-from outcrop.chat.prompt.abilities import QUESTION, find_abilities, probe
+from outcrop.chat.prompt.abilities import find_abilities
 from outcrop.chat.prompt.detection import detect
+from outcrop.chat.prompt.efforts import EFFORTS, nearest_levels
 from outcrop.chat.prompt.fitting import Fitter
 from outcrop.chat.prompt.history import Message
 from outcrop.chat.prompt.template import RenderedPrompt, Template
@@ -21,7 +22,6 @@ from outcrop.images import Image
 
 log = logging.getLogger(__name__)
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 ENDING_CHARACTERS = 256  # A tag that ends a prompt is looked for in this many.
 
 
@@ -92,13 +92,7 @@ class Prompter:
 
     @cached_property
     def _efforts(self) -> dict[str, str]:
-        """For each effort, the next higher that the template takes, or else its highest."""
-        taken = [effort for effort in EFFORTS[1:] if probe(self._template, [QUESTION], reasoning_effort=effort)]
-        taken = taken or list(EFFORTS)
-        nearest = {}
-        for rank, effort in enumerate(EFFORTS):
-            nearest[effort] = next((higher for higher in EFFORTS[rank:] if higher in taken), taken[-1])
-        return nearest
+        return nearest_levels(self._template)
 
     def _budget(self, conversation: Conversation) -> int:
         effort = conversation.reasoning_effort

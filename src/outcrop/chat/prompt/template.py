@@ -107,6 +107,10 @@ def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**message, "content": [{"type": "text", "text": message.get("content", "")}]}
 
 
+def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {"reasoning_content": "", **message} if message["role"] == "assistant" else message
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -151,18 +155,24 @@ class Template:
         helpers = {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
         return _sandbox().from_string(self.source, helpers | self._tokens)
 
+    def _shows_mark(self, *messages: Mapping[str, Any]) -> bool:
+        try:
+            return MARK in self._compiled.render(messages=list(messages), add_generation_prompt=True)
+        except Exception:
+            return False
+
     @cached_property
     def _needs_parts(self) -> bool:
         """Some templates of models that see take content only as a list of parts, and silently drop plain text."""
-
-        def shows(message: Mapping[str, Any]) -> bool:
-            try:
-                return MARK in self._compiled.render(messages=[message], add_generation_prompt=True)
-            except Exception:
-                return False
-
         question = {"role": "user", "content": MARK}
-        return not shows(question) and shows(_with_parts(question))
+        return not self._shows_mark(question) and self._shows_mark(_with_parts(question))
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Some templates refuse an answer that lacks the field for its reasoning, which few clients send back."""
+        question = {"role": "user", "content": "?"}
+        answer = {"role": "assistant", "content": MARK}
+        return not self._shows_mark(question, answer) and self._shows_mark(question, _with_reasoning(answer))
 
     def quote(self, text: str) -> str:
         """Templates trim and join strings, so the start of a control token at the end of one is marked too."""
@@ -198,6 +208,8 @@ class Template:
     ) -> RenderedPrompt:
         """The prompt for the assistant's next turn. `variables` are the template's own, like `enable_thinking`."""
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **(variables or {})}
+        if self._needs_reasoning:
+            messages = [_with_reasoning(message) for message in messages]
         if self._needs_parts:
             messages = [_with_parts(message) for message in messages]
         try:

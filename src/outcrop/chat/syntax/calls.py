@@ -12,7 +12,7 @@ import regex
 from outcrop.chat.syntax import markup
 from outcrop.chat.syntax.markup import ID, NAME
 from outcrop.chat.syntax.reader import Pattern, Reader
-from outcrop.chat.syntax.rules import Rules
+from outcrop.chat.syntax.rules import Rules, literal
 from outcrop.chat.tools import Tool
 
 Write = Callable[[str], None]
@@ -89,6 +89,7 @@ class CallSyntax:
     between: str | None = None  # None means that the family makes one call a turn.
     before: str = ""
     after: str = ""
+    gap: str = ""  # The template writes this white space before the opener, even where no text precedes it.
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
@@ -127,6 +128,8 @@ class CallSyntax:
     @cached_property
     def next_head(self) -> Pattern:
         """Matches from the end of a call up to the arguments of the next."""
+        if self.between == "":
+            return regex.compile(rf"\s*{self._head}")
         separator = markup.pattern(self.between or ";")
         needed = "" if self.looks_like_data else "?"
         return regex.compile(rf"\s*(?:{separator}\s*){needed}{self._head}")
@@ -149,7 +152,8 @@ class CallSyntax:
         """What follows the opener, for tools' names and the text of their arguments."""
         tail = self.tails[0] if self.tails else ""
         written = [self.heads[0].replace(NAME, name) + arguments + tail + self.closer for name, arguments in calls]
-        return self.before + (self.between or "\n").join(written) + self.after
+        between = "\n" if self.between is None else self.between
+        return self.before + between.join(written) + self.after
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], *, demanded: bool, parallel: bool) -> str:
         """In Lark. Its text starts with a `prelude`, which says where in a call the answer is.
@@ -169,10 +173,13 @@ class CallSyntax:
         call_end = " ".join(f"WS? {rules.markup(*parts)}" for parts in (tails, [self.closer]) if any(parts))
         call = rules.add(" | ".join(calls))
         more = ""
-        if parallel and self.between:
-            more = f"(WS? {rules.markup(self.between)} WS? {call} {call_end})*"
+        if parallel and self.between is not None:
+            between = f"{rules.markup(self.between)} WS? " if self.between else ""
+            more = f"(WS? {between}{call} {call_end})*"
         after = f"WS? {rules.markup(self.after)}" if self.after else ""
         lead = "".join(f"{rules.markup(part)} WS? " for part in (self.openers[0], self.before) if part)
+        if self.gap:
+            lead = f"{literal(self.gap)}? {lead}"
         return rules.lark(f'(";" {lead or "WS? "}{call} | {" | ".join(entries)}) {call_end} {more} {after} WS?')
 
     def prelude(self, tools: Sequence[Tool], entry: Entry | None) -> str:

@@ -24,6 +24,11 @@ class Tags:
     after_value: str
     end: str
     frame: str = ""  # This one character at each end of a value is no part of it.
+    after_json_key: str = ""  # If there is one, it replaces `after_key` before a value that is not a raw string.
+
+    @cached_property
+    def key_ends(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.after_key, self.after_json_key)))
 
     @cached_property
     def key_stem(self) -> str:
@@ -35,11 +40,14 @@ class Tags:
 
     @cached_property
     def key(self) -> Pattern:
-        return regex.compile(rf"\s*{markup.pattern(self.before_key)}(?P<key>[^<>\n]+){markup.pattern(self.after_key)}")
+        """The group `key` is the key, and the group `plain` is absent if `after_json_key` follows it."""
+        ends = f"(?P<plain>{markup.pattern(self.after_key)})|{markup.pattern(*self.key_ends)}"
+        return regex.compile(rf"\s*{markup.pattern(self.before_key)}(?P<key>[^<>\n]+)(?:{ends})")
 
     @cached_property
     def key_on_its_own_line(self) -> Pattern:
-        return regex.compile(rf"(?m)^[ \t]*{regex.escape(self.before_key)}[^<>\n]+{markup.pattern(self.after_key)}\r?$")
+        ends = markup.pattern(*self.key_ends)
+        return regex.compile(rf"(?m)^[ \t]*{regex.escape(self.before_key)}[^<>\n]+{ends}\r?$")
 
     @cached_property
     def value_end(self) -> Pattern:
@@ -152,7 +160,9 @@ class RawString:
         syntax = self._call.syntax
         after = reader.skip(syntax.closing, offset)
         closed = after > offset or not syntax.closer
-        if reader.is_blank_from(after) or reader.was_cut_in(syntax.next_head, after):
+        after = reader.skip(syntax.ending, after)
+        is_cut = reader.was_cut_in(syntax.next_head, after) or reader.was_cut_in(syntax.ending, after)
+        if reader.is_blank_from(after) or is_cut:
             return Verdict.END if closed or reader.finished else Verdict.CONTENT
         head = reader.look(syntax.next_head, after)
         if head and head["name"] in self._call.tools:

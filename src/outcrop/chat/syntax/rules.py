@@ -38,6 +38,7 @@ KEY: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/
 string: KEY
 """
 ANY_TEXT = "/(?s:.*)/"
+ANY_KEY = r'[^<>"\n]+'
 BARE_KEY = r"[^\s:,{}\[\]<]([^\n:,{}\[\]<]*[^\s:,{}\[\]<])?"
 SCALARS = {
     "string": "string",
@@ -132,17 +133,13 @@ class Rules:
     def _quoted(self, variant: Json) -> str:
         quote = literal(self._quote)
         text = raw_text(variant, quote)
-        spelled = self.terminal(f"{quote} {text} {quote}")
-        if self._quote not in self._control_tokens:
-            return spelled
-        token = self.markup(self._quote)
-        return f"({spelled} | {token} {self.terminal(f'{text} & /(?s:.+)/')}? {token})"
+        return self.terminal(f"{quote} {text} {quote}")
 
-    def markup(self, *alternatives: str, name: str = "") -> str:
-        """Any of these pieces of markup, with their control tokens as such, and with `name` filled in."""
+    def markup(self, *alternatives: str, name: str | None = "") -> str:
+        """Any of these pieces of markup, with their control tokens as such, and with `name` filled in. None is any."""
         return f"({' | '.join(self._spaced(markup.words(each), name) for each in alternatives)})"
 
-    def _spaced(self, words: Sequence[str], name: str) -> str:
+    def _spaced(self, words: Sequence[str], name: str | None) -> str:
         """A word that could be the rest of a name needs a space before it."""
         terms = [self._word(word, name) for word in words[:1]]
         for previous, word in pairwise(words):
@@ -150,13 +147,16 @@ class Rules:
             terms += ["WS" if runs_on else "WS?", self._word(word, name)]
         return " ".join(terms)
 
-    def _word(self, word: str, name: str) -> str:
+    def _word(self, word: str, name: str | None) -> str:
+        if name is None and markup.NAME in word:
+            before, after = word.split(markup.NAME)
+            return self.terminal(f"{literal(before)} /{ANY_KEY}/ {literal(after)}")
         terms = []
         for part in filter(None, self._find_control.split(word)):
             if part in self._control_tokens:
                 terms.append(f"<[{self._control_tokens[part]}]>")
             else:
-                texts = [literal(text.replace(markup.NAME, name)) for text in part.split(markup.ID)]
+                texts = [literal(text.replace(markup.NAME, name or "")) for text in part.split(markup.ID)]
                 terms.append(" /[a-zA-Z0-9]{9}/ ".join(texts))
         return " ".join(terms)
 

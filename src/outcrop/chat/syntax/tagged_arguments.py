@@ -40,11 +40,13 @@ def _is_bounded(variant: Json, tool: Tool) -> bool:
     return tool.strict and bool(variant.keys() & {"pattern", "minLength", "maxLength"})
 
 
-def _as_json(text: str, variants: list[Json]) -> str:
-    """Only the schema tells the number 123 from the string."""
+def _as_json(text: str, variants: list[Json], said_json: bool) -> str:
+    """The schema tells the number 123 from the string. Where it takes both, the model may have said which it means."""
+    bare = PYTHON_LITERALS.get(text.strip(), text.strip())
+    if said_json and json_type(bare) in schemas.types(variants):
+        return bare
     if any(text in schemas.choices(variant) for variant in variants):
         return _quoted(text)
-    bare = PYTHON_LITERALS.get(text.strip(), text.strip())
     return bare if json_type(bare) in schemas.types(variants) - {"string"} else _quoted(text)
 
 
@@ -69,6 +71,7 @@ class TaggedArgumentReader:
         self._stage = Stage.START
         self._written: tuple[str, ...] = ()  # The last of these keys is the one being read.
         self._variants: list[Json] = []  # These are the schemas of that key's value.
+        self._said_json = False  # The key's tag says that its value is JSON.
         self._value_start = offset
         self._is_text = False  # That value is a string, unless it is a permitted `null`.
         self._streaming = False  # Its opening quote has been written.
@@ -129,9 +132,13 @@ class TaggedArgumentReader:
         write(f"{comma}{_quoted(found['key'])}: ")
         self._written += (found["key"],)
         self._variants = self._call.tool.variants(found["key"])
+        self._said_json = False
         if any(_is_raw(variant) and not _is_bounded(variant, self._call.tool) for variant in self._variants):
             self.entry = None
             self.may_end = False
+            self._said_json = found["plain"] is None
+            if self._tags.after_json_key and not self._said_json:
+                self._variants = [{"type": "string"}]
         self._stage = Stage.VALUE
         return True
 
@@ -142,7 +149,7 @@ class TaggedArgumentReader:
         types = schemas.types(self._variants)
         if any(map(_is_raw, self._variants)):
             self._raw = RawString(self._tags, self._call, self._written, start, framed)
-            self._is_text = types - {"null"} == {"string"}
+            self._is_text = types - {"null"} == {"string"} and not self._said_json
             self._streaming = False
             self._stage = Stage.RAW
         elif "string" not in types and reader.text.startswith(("{", "["), reader.after_space(start)):
@@ -160,7 +167,7 @@ class TaggedArgumentReader:
             if reader.ended:
                 return False
             raise NeedMore
-        write(_as_json(reader.text[reader.at : end.start()], self._variants))
+        write(_as_json(reader.text[reader.at : end.start()], self._variants, self._said_json))
         reader.at = end.end()
         self._stage = Stage.KEY
         return True
@@ -183,7 +190,10 @@ class TaggedArgumentReader:
             raise NeedMore
         if after is None:
             return False
-        write('"' if self._streaming else _as_json(reader.text[self._value_start : certain], self._variants))
+        if self._streaming:
+            write('"')
+        else:
+            write(_as_json(reader.text[self._value_start : certain], self._variants, self._said_json))
         reader.at = after
         self.entry = Entry(self._call.tool, after, self._written)
         self.may_end = True
@@ -205,7 +215,7 @@ class TaggedArguments:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.tags.before_key, self.tags.after_key, self.tags.after_value, self.tags.end
+        return self.tags.before_key, *self.tags.key_ends, self.tags.after_value, self.tags.end
 
     def reader(self, call: Call, offset: int) -> TaggedArgumentReader:
         return TaggedArgumentReader(self.tags, call, offset)
@@ -213,19 +223,20 @@ class TaggedArguments:
     def rule(self, rules: Rules, tool: Tool) -> tuple[str, str]:
         """The grammar takes anything once a raw string begins. The reader enters it again where that has ended."""
         tags = self.tags
-        members = {}
-        for key in tool.properties:
-            members[key] = f"{rules.markup(tags.before_key + markup.NAME + tags.after_key, name=key)} "
-            members[key] += self._value(rules, tool, key)
+        end = literal(tags.end)
+        key_tags = [tags.before_key + markup.NAME + key_end for key_end in tags.key_ends]
+        members = {
+            key: f"{rules.markup(*key_tags, name=key)} {self._value(rules, tool, key)}" for key in tool.properties
+        }
         other = None
         if tool.takes_others:
-            other = f"{rules.markup(tags.before_key)} /[^<>\\n]+/ {rules.markup(tags.after_key)} REST?"
+            other = f"{rules.markup(*key_tags, name=None)} REST?"
         if not members:
-            name = rules.add(f"WS? ({other} | {rules.markup(tags.end)})" if other else f"WS? {rules.markup(tags.end)}")
+            name = rules.add(f"WS? ({other} | {end})" if other else f"WS? {end}")
             return name, f'":" {name}'
         rest = rules.name()
         options = [f"WS? {option}" for option in rules.any_order(tool.merged_shape, members, other, rest)]
-        options.append(f"WS? {rules.markup(tags.end)} {rules.if_complete(tool.merged_shape)}")
+        options.append(f"WS? {end} {rules.if_complete(tool.merged_shape)}")
         rules.define(f"{rest}::_ ", " | ".join(options))
         resumed = rules.name()
         marks = [f'"{bit}," {resumed}::set_bit({bit})' for bit in tracked_keys(tool.merged_shape).values()]
@@ -237,7 +248,7 @@ class TaggedArguments:
         return "".join(f"{bits[key]}," for key in entry.written if key in bits) + ":"
 
     def _value(self, rules: Rules, tool: Tool, key: str) -> str:
-        end = rules.markup(self.tags.after_value)
+        end = literal(self.tags.after_value)
         frame = f"{literal(self.tags.frame)}?" if self.tags.frame else ""
         options = []
         for variant in tool.variants(key):
