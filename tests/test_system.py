@@ -1,8 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from outcrop import system
+from outcrop.system.cores import Processor, affinities
 
 GIB = 1 << 30
 V1 = "4:memory:/box/job\n3:cpu,cpuacct:/box/job\n1:name=systemd:/box/job"
@@ -90,3 +92,57 @@ def test_available_ram(tmp_path, cgroup, files, gib):
 )
 def test_ram_limit(tmp_path, cgroup, files, limit):
     assert system.ram_limit(machine(tmp_path, cgroup, files)) == limit
+
+
+def wsl2(root, ram_gib):
+    for name, text in {"dev/dxg": "", "proc/meminfo": f"MemTotal: {ram_gib << 20} kB"}.items():
+        (root / name).parent.mkdir(parents=True)
+        (root / name).write_text(text)
+    return root
+
+
+def test_linux_has_no_pinning_budget(tmp_path):
+    root = machine(tmp_path, "", {})
+    assert not system.has_wddm(root)
+    assert system.pinning_budget(bytes(8), root) is None
+    assert "WSL2" not in " ".join(system.memory_advice(root))
+
+
+@pytest.mark.parametrize(("ram_gib", "budget_gib"), [(1, 0), (8, 3), (32, 14), (128, 60)])
+def test_wsl2_pins_less_than_half_of_its_ram(tmp_path, ram_gib, budget_gib):
+    root = wsl2(tmp_path, ram_gib)
+    assert system.has_wddm(root)
+    assert system.pinning_budget(bytes(8), root) == budget_gib * GIB
+    assert ".wslconfig" in " ".join(system.memory_advice(root))
+
+
+@pytest.mark.parametrize(("folder", "is_slow"), [("/mnt/c/Users/me", True), ("/mnt/cache", False), ("/home/me", False)])
+def test_wsl2_is_warned_of_the_drives_of_windows(tmp_path, folder, is_slow):
+    root = wsl2(tmp_path, 16)
+    (root / "proc/self").mkdir()
+    (root / "proc/self/mounts").write_text("/dev/sdc / ext4 rw 0 0\nC:\\134 /mnt/c 9p rw,aname=drvfs 0 0\n")
+    assert bool(system.disk_advice(Path(folder), root)) == is_slow
+
+
+def processors(*kinds):
+    """Each kind is a number of cores, their threads and their speed. A group is full at 64 threads."""
+    found = []
+    for cores, threads, speed in kinds:
+        for _ in range(cores):
+            group, first = divmod(len(found), 64)
+            found += [Processor(group, first + thread, first, speed) for thread in range(threads)]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kinds", "wanted"),
+    [
+        pytest.param([(8, 2, 0)], [(0, 0xFFFF)] * 8, id="one kind"),
+        pytest.param([(8, 2, 1), (16, 1, 0)], [(0, 0xFFFF)] * 8, id="efficiency cores"),
+        pytest.param([(4, 1, 0), (4, 1, 1)], [(0, 0xF0)] * 4, id="efficiency cores first"),
+        pytest.param([(2, 2, 2), (8, 1, 1), (2, 1, 0)], [(0, 0xFFF)] * 10, id="few fast cores"),
+        pytest.param([(48, 2, 0)], [(0, 2**64 - 1)] * 32 + [(1, 2**32 - 1)] * 16, id="two groups"),
+    ],
+)
+def test_each_fast_core_gets_a_worker_in_its_group(kinds, wanted):
+    assert affinities(processors(*kinds)) == wanted

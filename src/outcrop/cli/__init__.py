@@ -31,18 +31,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("")
         return EXIT_INTERRUPTED
     except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
-            raise
         return _report_failed_write(error)
     return 0
 
 
 def _report_failed_write(error: OSError) -> int:
-    """Returns the exit status."""
+    """Returns the exit status. It raises any other error again."""
     from outcrop import system  # This is late to keep --help quick.
 
+    if not system.is_broken_pipe(error) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        raise error
     system.discard_stdout()
-    if error.errno == errno.EPIPE:  # The reader has gone, as `head` does.
+    if system.is_broken_pipe(error):  # The reader has gone, as `head` does.
         return system.EXIT_BROKEN_PIPE
     say(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
     return 1

@@ -1,6 +1,7 @@
-"""Linux's calls. A module for another system provides the same public names."""
+"""Linux's calls, which serve WSL2 too. The package `windows` provides the same public names."""
 
 import ctypes
+import errno
 import mmap
 import os
 import re
@@ -8,25 +9,29 @@ import select
 import signal
 import struct
 import sys
-from collections.abc import Callable, Iterable
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-HUGE_PAGE = 2 << 20
-DIRECT_ALIGNMENT = 4096
+from outcrop.system.common import HUGE_PAGE, PARTIAL_PREFIX, PARTIAL_SUFFIX, BaseFile, Stamp, left_to_pin
+
+assert sys.platform == "linux"
+
+CPU_LIBRARY = "liboutcrop_cpu.so"
+END_OF_INPUT_KEYS = "Ctrl-D"
+NULL_DEVICE = "/dev/null"
 HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 NO_MEMORY_LIMIT = 1 << 62  # Version 1 of cgroups writes "none" as a number above this.
 M_ARENA_MAX = -8
 MAX_HEAPS = 4  # The C library would make eight for each core.
 
-# A shell reports a process that a signal ended as 128 plus the signal's number.
-EXIT_INTERRUPTED = 128 + signal.SIGINT
-EXIT_BROKEN_PIPE = 128 + signal.SIGPIPE
+EXIT_BROKEN_PIPE = 128 + signal.SIGPIPE  # A shell reports a process that a signal ended as 128 plus its number.
 
 IN_MODIFY = 0x2
 IN_ATTRIB = 0x4
@@ -37,22 +42,7 @@ EVENT_DELAY_MS = 200  # The kernel changes a file's time just before it reports 
 # Files
 
 
-@dataclass(frozen=True)
-class Stamp:
-    size: int
-    modified_ns: int
-
-
-class File:
-    """A file that is open for reading, and stays the same file if its name is removed or given to another.
-
-    It owns one descriptor until `close`. It has no position, so any number of threads may read at once.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self.stamp_when_opened = self.stamp()
-
+class File(BaseFile):
     @classmethod
     def open(cls, path: Path, follow_links: bool = True) -> Self:
         """Never waits, even if the path is a pipe."""
@@ -61,60 +51,20 @@ class File:
             flags |= os.O_NOFOLLOW
         return cls(os.open(path, flags))
 
-    def duplicate(self) -> "File":
-        """Another handle, which stays open when this one is closed."""
-        other = File(os.dup(self._descriptor))
-        other.stamp_when_opened = self.stamp_when_opened
-        return other
-
-    def direct(self) -> "File | None":
-        """Another handle that bypasses the page cache, if the file system allows that.
-
-        The address, length and offset of each of its reads must be multiples of `DIRECT_ALIGNMENT`.
-        """
+    def direct(self) -> Self | None:
         try:
-            return File(os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY | os.O_DIRECT))
+            return type(self)(os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY | os.O_DIRECT))
         except OSError:
             return None
 
     def fileno(self) -> int:
-        """The handle as the kernels take it."""
         return self._descriptor
 
-    def stamp(self) -> Stamp:
-        status = os.fstat(self._descriptor)
-        return Stamp(status.st_size, status.st_mtime_ns)
-
-    def size(self) -> int:
-        return self.stamp().size
-
     def read(self, offset: int, count: int) -> bytes:
-        """Returns fewer bytes only at the end of the file. `count` must be under 2 GiB."""
         return os.pread(self._descriptor, count, offset)
 
-    def read_into(self, offset: int, out: NDArray[np.uint8]) -> int:
-        """Fills the contiguous `out`, and returns the number of bytes, which is less only at the end of the file."""
-        if not out.nbytes:
-            return 0
-        buffer = out.data.cast("B")
-        done = 0
-        while done < len(buffer):  # One call reads at most 2 GiB.
-            count = os.preadv(self._descriptor, [buffer[done:]], offset + done)
-            if not count:
-                break
-            done += count
-        return done
-
-    def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-            self._descriptor = -1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        return os.preadv(self._descriptor, [buffer], offset)
 
 
 class Watch:
@@ -169,20 +119,41 @@ class Watch:
             self._inotify = -1
 
 
-def sync(file: IO[bytes]) -> None:
-    """Returns when what was written has reached the disk."""
-    file.flush()
-    os.fsync(file.fileno())
-
-
 def make_private_folder(path: Path) -> None:
     """Makes it, unless it is there, so that only its owner can look inside. Parents are made as usual."""
     path.mkdir(0o700, parents=True, exist_ok=True)
 
 
-def set_modified(path: Path, time_ns: int) -> None:
-    """Never follows a link."""
-    os.utime(path, ns=(time_ns, time_ns), follow_symlinks=False)
+def create_partial(folder: Path) -> tuple[int, Path]:
+    """A new file named `outcrop-*.partial` that only its owner can read, and its descriptor for writing."""
+    descriptor, name = tempfile.mkstemp(PARTIAL_SUFFIX, PARTIAL_PREFIX, folder)
+    return descriptor, Path(name)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Renames a closed file, in one step even if the name is taken."""
+    source.replace(target)
+
+
+def touch(path: Path) -> None:
+    """Sets its time of change from a finer clock than the file system's own. It never follows a link."""
+    now = time.time_ns()
+    os.utime(path, ns=(now, now), follow_symlinks=False)
+
+
+def extend_sparsely(file: IO[bytes], size: int) -> None:
+    """Lengthens a file with zeros that take no room on the disk."""
+    file.truncate(size)
+
+
+def disk_advice(folder: Path, root: Path = Path("/")) -> list[str]:
+    """What would make models in this folder faster to read, in sentences."""
+    mounts = [line.split() for line in _text(root / "proc/self/mounts").splitlines()]
+    kinds = {Path(place): kind for _, place, kind, *_ in mounts}
+    kind = next((kinds[each] for each in (folder, *folder.parents) if each in kinds), None)
+    if has_wddm(root) and kind in ("9p", "virtiofs"):
+        return ["It is a drive of Windows, which WSL2 reads slowly. Point HF_HOME at a folder in Linux, such as ~/hub."]
+    return []
 
 
 # Memory and processors
@@ -207,8 +178,25 @@ def release_free_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def has_huge_pages() -> bool:
-    return bool(re.search(r"\[(always|madvise)]", _text(HUGE_PAGE_SETTINGS / "enabled")))
+def memory_advice(root: Path = Path("/")) -> list[str]:
+    """What would give models more RAM, or faster RAM, in sentences."""
+    advice = []
+    if not re.search(r"\[(always|madvise)]", _text(root / HUGE_PAGE_SETTINGS.relative_to("/") / "enabled")):
+        advice.append("Transparent huge pages are off. Set them to madvise.")
+    if has_wddm(root):
+        advice.append(
+            "WSL2 gets half of the PC's RAM unless told otherwise. Set memory= under [wsl2] in "
+            "%UserProfile%\\.wslconfig, and run `wsl --shutdown`."
+        )
+    return advice
+
+
+def run_at_full_speed() -> None:
+    """Linux throttles no process for being in the background."""
+
+
+def place_workers(threads: Sequence[int]) -> None:
+    """Linux moves busy threads to the fastest cores by itself."""
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -237,11 +225,6 @@ def available_ram(root: Path = Path("/")) -> int:
 def ram_limit(root: Path = Path("/")) -> int | None:
     """The tightest limit that a control group sets."""
     return min(_memory_limits(root).values(), default=None)
-
-
-def nvidia_driver(root: Path = Path("/")) -> str:
-    """Its version, which is empty under WSL."""
-    return _text(root / "sys/module/nvidia/version")
 
 
 def _memory_limits(root: Path) -> dict[Path, int]:
@@ -276,6 +259,35 @@ def _numbers(path: Path) -> dict[str, int]:
     return {name: int(number) for name, number in re.findall(r"^(\w+):?[ \t]+(\d+)", _text(path), re.MULTILINE)}
 
 
+# The GPU's driver
+
+
+def nvidia_driver(root: Path = Path("/")) -> str:
+    """Its version, which is empty under WSL2."""
+    return _text(root / "sys/module/nvidia/version")
+
+
+def has_wddm(root: Path = Path("/")) -> bool:
+    """Whether GPUs are behind the display driver model of Windows, as they are under WSL2."""
+    return (root / "dev/dxg").exists()
+
+
+def pinning_budget(luid: bytes, root: Path = Path("/")) -> int | None:
+    """The bytes of RAM that may be pinned for an adapter, or None if the driver sets no limit.
+
+    Windows allows half of the PC's RAM, and WSL2 sees no more than all of that. This estimate does not know what is
+    pinned already, so ask before pinning anything.
+    """
+    if not has_wddm(root):
+        return None
+    return left_to_pin(_numbers(root / "proc/meminfo")["MemTotal"] * 1024 // 2)
+
+
+def vram_budget(luid: bytes) -> int | None:
+    """The VRAM that can still be taken before the driver pages some out. Linux has no such figure."""
+    return None
+
+
 # This process
 
 
@@ -293,6 +305,6 @@ def on_terminate(handler: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: handler())
 
 
-def discard_stdout() -> None:
-    """After a write has failed, this keeps Python's last flush from complaining again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether a write has failed because the reader has gone."""
+    return error.errno == errno.EPIPE

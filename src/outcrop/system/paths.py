@@ -1,6 +1,7 @@
-"""Where files go, and how they get their names. This is the same on every system."""
+"""Where files go, and how they get their bytes and their names. This is the same on every system."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import IO
 
 import platformdirs
+
+from outcrop.system.native import native
 
 
 def user_path(text: str | Path) -> Path:
@@ -17,7 +20,7 @@ def user_path(text: str | Path) -> Path:
 
 def home() -> Path:
     """The cache folder: converted models, compiled kernels and expert profiles."""
-    return user_path(os.environ.get("OUTCROP_HOME") or platformdirs.user_cache_dir("outcrop"))
+    return user_path(os.environ.get("OUTCROP_HOME") or platformdirs.user_cache_dir("outcrop", appauthor=False))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -26,7 +29,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_bytes(data)
-        draft.replace(path)
+        native.replace(draft, path)
 
 
 @contextmanager
@@ -35,11 +38,21 @@ def writing_private(path: Path) -> Iterator[IO[bytes]]:
 
     Until then it is `outcrop-*.partial` in the same folder. A link at `path` is replaced, never followed.
     """
-    descriptor, name = tempfile.mkstemp(".partial", "outcrop-", path.parent)
-    draft = Path(name)
+    descriptor, draft = native.create_partial(path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             yield file
-        draft.replace(path)
+        native.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync(file: IO[bytes]) -> None:
+    """Returns when what was written has reached the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def discard_stdout() -> None:
+    """After a write has failed, this keeps Python's last flush from complaining again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import re
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,7 +48,7 @@ class EmbeddingStore:
             with record.open_plain(path) as file:
                 for start in range(0, data.size, record.PIECE):
                     record.read_piece(file, 0, path.name.encode(), data, start)
-            system.set_modified(path, time.time_ns())
+            system.touch(path)
         except (OSError, CacheError):
             return None
         return embeddings

@@ -5,7 +5,6 @@ import hashlib
 import logging
 import os
 import re
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -97,12 +96,12 @@ class Folder:
     def restamp(self) -> int | None:
         """Sets a stamp that the next change cannot share, although the file system's own clock is coarse."""
         with suppress(OSError):
-            system.set_modified(self.path, time.time_ns())
+            system.touch(self.path)
         return self.stamp()
 
     def touch(self, name: str) -> None:
         with suppress(OSError):
-            system.set_modified(self.path / name, time.time_ns())
+            system.touch(self.path / name)
 
     def last_used(self, name: str) -> int:
         """In nanoseconds, or 0 if the manifest has gone."""

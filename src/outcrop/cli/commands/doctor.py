@@ -100,16 +100,15 @@ class Doctor:
             finding += f", under a control group's limit of {limit / GIB:.1f} GiB"
         speed = read_speed(self.pool, self._probe.ctypes.data, self._probe.size, 16 * self.pool.threads)
         finding += f". Reads {speed:.1f} GB/s"
-        if not system.has_huge_pages():
-            finding += "\nTransparent huge pages are off. Set them to madvise."
-        return finding
+        return "\n".join([finding, *system.memory_advice()])
 
     def disk(self) -> str:
         try:
             speed = _disk_speed(nearest(self._models))
         except OSError as error:
             raise OutcropError(f"Cannot write to {self._models}: {error.strerror}. Point HF_HOME elsewhere.") from None
-        return f"{self.free_disk / 1e9:.1f} GB free for {self._models}. {speed}"
+        finding = f"{self.free_disk / 1e9:.1f} GB free for {self._models}. {speed}"
+        return "\n".join([finding, *system.disk_advice(self._models.resolve())])
 
     def card(self) -> str:
         try:
