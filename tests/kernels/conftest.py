@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.emulator import Emulator
+from support.pascal import open_pascal
 
 from outcrop.kernels import structs
 from outcrop.kernels.args import record
@@ -21,6 +22,7 @@ class Bench:
         self.device = device
         self.in_int8 = in_int8
         self.on_cpu = isinstance(device, Pool)
+        self.as_pascal = not self.on_cpu and not device.capabilities.matrix_cores
         self.memory = Region(device.allocate(256 << 20))
         self.buffers = Region(device.allocate(256 << 20))
         self.constants = Constants(self.memory)
@@ -43,6 +45,8 @@ class Bench:
 
     def ops(self, rows, bucket=None, deterministic=False, **capabilities):
         """Given other capabilities, it chooses the kernels and grids as it would for such a device."""
+        if self.as_pascal:
+            capabilities.pop("shared_bytes", None)  # Its kernels must always fit in its own.
         capabilities = replace(self.device.capabilities, prefers_int8=self.in_int8, **capabilities)
         if isinstance(self.device, Emulator):
             self.device.shared_limit = capabilities.shared_bytes
@@ -96,7 +100,10 @@ def shared_bench(request, make_gpu):
     on_gpu = request.param.startswith("GPU")
     if not on_gpu and request.param not in instruction_sets():
         pytest.skip(f"this CPU lacks {request.param}")
-    device = make_gpu() if on_gpu else Pool(2, request.param)
+    if request.param == "GPU as Pascal":
+        device = open_pascal(make_gpu)
+    else:
+        device = make_gpu() if on_gpu else Pool(2, request.param)
     yield Bench(device, in_int8=request.param == "GPU in int8")
     device.close()
 

@@ -6,6 +6,7 @@ import pytest
 from outcrop.files.gguf import QUANTS
 from outcrop.kernels import structs
 from outcrop.kernels.args import PAGE
+from outcrop.kernels.cpu.pool import INSTRUCTIONS
 from outcrop.kernels.specs import (
     AttentionInput,
     AttentionSpec,
@@ -19,6 +20,7 @@ from outcrop.kernels.specs import (
 
 SEQUENCE_PAGES = 6
 KV_HEADS = 2
+pytestmark = pytest.mark.parametrize("shared_bench", [*INSTRUCTIONS, "GPU", "GPU as Pascal"], indirect=True)
 
 
 class Conversations:

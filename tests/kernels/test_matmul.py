@@ -15,7 +15,9 @@ from outcrop.kernels.memory import Matrix
 from outcrop.kernels.specs import Activation, HyperSpec, HyperWeights
 
 each_format = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
-in_every_precision = pytest.mark.parametrize("shared_bench", [*INSTRUCTIONS, "GPU", "GPU in int8"], indirect=True)
+PRECISIONS = [*INSTRUCTIONS, "GPU", "GPU in int8"]
+in_every_precision = pytest.mark.parametrize("shared_bench", PRECISIONS, indirect=True)
+also_as_pascal = pytest.mark.parametrize("shared_bench", [*PRECISIONS, "GPU as Pascal"], indirect=True)
 
 
 def exact_inputs(bench, rows, cols, rng):
@@ -67,8 +69,28 @@ def test_matmul(bench, quant):
         assert np.isnan(found[-1]).all() and np.isnan(found[:, -1]).all()
 
 
+@pytest.mark.parametrize("shared_bench", ["GPU as Pascal"], indirect=True)
+def test_every_format_without_tensor_cores(bench):
+    """One program has them all, since the emulator then compiles them together. No weight is rounded."""
+    rng, runs = np.random.default_rng(2), []
+    for quant in QUANTS.values():
+        cols = 512 if quant.block == 256 else 256 + max(quant.block, 32)
+        raw, values = random_matrix(quant, 67, cols, rng)
+        weights = (Matrix(bench.put(raw), quant, 67, cols),)
+        for tokens in (11, 64 + 5, 41):  # The long steps' jobs have two whole crews, one crew, and two uneven ones.
+            x = exact_inputs(bench, tokens, cols, rng)
+            ops, out = bench.ops(tokens), bench.rows(np.full((tokens + 1, 68), np.nan))
+            ops.matmul(bench.rows(x), weights, out)
+            runs.append((quant, ops, out, x @ values.T))
+    bench.device.run([launch for _, ops, _, _ in runs for launch in ops.emitter.launches])
+    for quant, _, out, expected in runs:
+        found = bench.get(out, len(expected) + 1)
+        assert error(found[:-1, :-1], expected) < 5e-5, quant.name
+        assert np.isnan(found[-1]).all() and np.isnan(found[:, -1]).all()
+
+
 @pytest.mark.parametrize("tokens", [2, 300])
-@in_every_precision
+@also_as_pascal
 def test_parts_of_different_types_with_an_activation(bench, tokens):
     rng = np.random.default_rng(3)
     x, parts, values = rng.standard_normal((tokens, 512)), [], []
@@ -109,7 +131,7 @@ def test_float_rows_of_any_length(bench, cols):
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("Q8_0", 1), ("BF16", 1), ("BF16", 4), ("Q5_0", 70)])
-@in_every_precision
+@also_as_pascal
 def test_a_hyper_connections_mix(bench, name, tokens):
     rng, quant, width = np.random.default_rng(5), QUANTS[name], 44
     (raw, values), normed = random_matrix(quant, 4 * width, 96, rng), rng.standard_normal((tokens, 4 * width))
@@ -152,7 +174,7 @@ def test_a_whole_hyper_connection(bench, tokens, pending, writes):
 @pytest.mark.parametrize(
     ("name", "tokens", "bucket"), [("IQ2_XS", 3, 4), ("IQ2_XS", 19, 32), ("IQ2_XS", 150, 2048), ("F32", 150, 2048)]
 )
-@in_every_precision
+@also_as_pascal
 def test_experts_with_any_number_of_rows(bench, monkeypatch, name, tokens, bucket):
     """Every token takes expert 0 and one of three others."""
     rng, quant = np.random.default_rng(6), QUANTS[name]
@@ -182,7 +204,7 @@ def test_a_few_long_rows_for_many_tokens(bench):
     ("processors", "tokens", "cols"),
     [(28, 1, 512), (28, 1, 2048), (28, 150, 512), (28, 100, 1024), (4, 3, 6400), (4, 1, 6400), (8, 1, 6400)],
 )
-@in_every_precision
+@also_as_pascal
 def test_the_shapes_of_other_cards(bench, processors, tokens, cols, overlapping):
     rng, quant = np.random.default_rng(8), QUANTS["Q5_K"]
     (raw, values), x = random_matrix(quant, 70, cols, rng), exact_inputs(bench, tokens, cols, rng)
@@ -212,7 +234,7 @@ def test_launches_that_overlap_never_share_their_counters(bench):
 
 @pytest.mark.parametrize("tokens", [1, 2, 40])
 @pytest.mark.parametrize("col", [0, 13, 63])
-@in_every_precision
+@also_as_pascal
 def test_an_input_that_is_not_a_number_is_not_lost(bench, tokens, col):
     rng, quant = np.random.default_rng(9), QUANTS["Q5_0"]
     weights, x = Matrix(bench.put(random_matrix(quant, 5, 64, rng)[0]), quant, 5, 64), np.ones((tokens, 64))

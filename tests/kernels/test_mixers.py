@@ -8,6 +8,7 @@ import pytest
 from outcrop.files.gguf import QUANTS
 from outcrop.kernels import structs, table
 from outcrop.kernels.args import PAGE
+from outcrop.kernels.cpu.pool import INSTRUCTIONS
 from outcrop.kernels.emitter import Emitter
 from outcrop.kernels.specs import (
     Angles,
@@ -63,6 +64,7 @@ def portable(emitter):
 
 
 @each_step
+@pytest.mark.parametrize("shared_bench", [*INSTRUCTIONS, "GPU", "GPU as Pascal"], indirect=True)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "budget"),
     [(24, 2, 256, 10), (24, 2, 256, 0), (16, 2, 128, 0), (9, 3, 64, 0), (3, 1, 40, 10)],
@@ -147,7 +149,8 @@ def test_a_delta_net_equals_its_plain_parts(bench, step, silu):
         )
         out = ops.delta_net(spec, inputs, Convolution(taps, recent), DeltaRule(rate, bias, state), weight)
         bench.run(ops)
-        assert len(ops.emitter.launches) == (3 if plain or len(rows) > 8 or bench.on_cpu else 1)
+        has_room = bench.device.capabilities.shared_bytes > 48 << 10
+        assert len(ops.emitter.launches) == (3 if plain or len(rows) > 8 or not has_room else 1)
         return np.concatenate([bench.get(out, len(rows)).ravel(), bench.get(memory, 6).ravel()])
 
     np.testing.assert_allclose(run(False), run(True), atol=1e-4, equal_nan=False)

@@ -34,7 +34,7 @@ def silu(x):
 
 
 def rounding(bench):
-    return INT8_ROUNDING if bench.in_int8 else ROUNDING
+    return INT8_ROUNDING if bench.in_int8 or bench.as_pascal else ROUNDING
 
 
 def random_weights(bench, quant, rows, cols, rng):
@@ -151,7 +151,7 @@ def test_the_delta_rule_over_a_long_step(bench, where, size):
     rule = DeltaRule(inputs["rate"], inputs["bias"], inputs["state"])
     out = ops.delta_rule(spec, inputs["qkv"], inputs["beta"], inputs["alpha"], rule)
     bench.run(ops)
-    assert ops.emitter.launches[-1].kernel == table.DELTA_CHUNKS
+    assert bench.as_pascal or ops.emitter.launches[-1].kernel == table.DELTA_CHUNKS
 
     state, expected = states[1], []
     state[:] = states[0]

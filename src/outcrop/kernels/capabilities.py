@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+TURING = 75  # The first architecture whose tensor cores Outcrop uses. Volta's lack the instructions that it needs.
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -10,7 +12,7 @@ class Capabilities:
     processors: int  # A GPU's multiprocessors, or the threads of the CPU's pool.
     warp_size: int = 1  # Threads that run in lockstep.
     shared_bytes: int = 0  # The most shared memory that a GPU gives one thread block.
-    matrix_cores: bool = False
+    matrix_cores: bool = False  # A GPU without them runs the SIMT kernels, on dp4a and fp32.
     prefers_int8: bool = False  # Its matrix cores run Outcrop's matmuls faster in int8 than in fp16.
     overlaps_launches: bool = False  # A kernel can start while the one before it is ending.
     pins_ram: bool = True  # Kernels can reach RAM that the process already holds, at its own address.
@@ -30,7 +32,7 @@ def cuda_capabilities(
         processors=processors,
         warp_size=32,
         shared_bytes=shared_bytes,
-        matrix_cores=architecture >= 75,
+        matrix_cores=architecture >= TURING,
         prefers_int8=architecture != 90,  # Hopper alone has warp-group matmuls, which serve fp16.
         overlaps_launches=architecture >= 90,
         pins_ram=pins_ram,

@@ -284,6 +284,11 @@ FN int dp4a(u32 codes, u32 inputs, int sum) {
     return sum;
 }
 
+FN int dp4a_signed(u32 codes, u32 inputs, int sum) {
+    for (int i = 0; i < 32; i += 8) sum += (signed char)(codes >> i) * (signed char)(inputs >> i);
+    return sum;
+}
+
 FN u32 spread_sign_bits(u32 x) { return (x >> 7 & 0x01010101) * 255; }
 
 template <bool TRANSPOSE = false>

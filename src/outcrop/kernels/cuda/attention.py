@@ -7,7 +7,8 @@ import sys
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
-from outcrop.kernels.cuda.matmul import HALF_BYTES, WARP
+from outcrop.kernels.cuda.matmul import HALF_BYTES
+from outcrop.kernels.cuda.matmul_part import WARP
 from outcrop.kernels.emitter import FLOAT_BYTES, Emitter
 from outcrop.kernels.memory import ceil_div
 

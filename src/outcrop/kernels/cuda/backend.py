@@ -7,6 +7,7 @@ from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.backend import Backend
+from outcrop.kernels.cuda import simt_attention
 from outcrop.kernels.cuda.attention import (
     BLOCKS_PER_PROCESSOR,
     emit_flash_attention,
@@ -15,7 +16,8 @@ from outcrop.kernels.cuda.attention import (
     suits_sparse_attention,
 )
 from outcrop.kernels.cuda.fusions import fused
-from outcrop.kernels.cuda.matmul import SMALL_JOB_TOKENS, WARP, emit_matmul
+from outcrop.kernels.cuda.matmul import emit_matmul
+from outcrop.kernels.cuda.matmul_part import SMALL_JOB_TOKENS, WARP
 from outcrop.kernels.emitter import Emitter
 from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul
 from outcrop.kernels.memory import Array, Linear, ceil_div
@@ -36,7 +38,7 @@ class CudaEmitter(Emitter):
     def job_tokens(self) -> int:
         if self.short_step or self.deterministic:
             return SMALL_JOB_TOKENS
-        if self.rows >= 2048 and self.capabilities.shared_bytes >= 99 << 10:
+        if self.rows >= 2048 and self.capabilities.matrix_cores and self.capabilities.shared_bytes >= 99 << 10:
             return 128
         return 64
 
@@ -117,6 +119,9 @@ class CudaEmitter(Emitter):
     # ---- Attention
 
     def index_scores(self, quant: Quant, args: structs.IndexScores, rows: int) -> None:
+        if not self.capabilities.matrix_cores and simt_attention.suits_indexer(args):
+            simt_attention.emit_index_scores(self, quant, args, rows)
+            return
         if quant.name != "F16" or args.dim % 32 or not self.can_run(table.INDEX_TILES):
             super().index_scores(quant, args, rows)
             return
@@ -130,6 +135,8 @@ class CudaEmitter(Emitter):
         dense = not args.budget and not args.mirror.cells
         if dense and suits_flash_attention(self, quant, args):
             emit_flash_attention(self, quant, args, sequences)
+        elif dense and self._suits_simt_attention(args):
+            simt_attention.emit_dense(self, quant, args, sequences)
         else:
             super().attend(quant, args, sequences)
 
@@ -141,8 +148,14 @@ class CudaEmitter(Emitter):
         if args.budget and suits_sparse_attention(self, quant, args):
             args.joined = args.splits == 1 and _vec4_aligned(args.gate_step, args.gate)
             emit_sparse_attention(self, quant, args)
+        elif self._suits_simt_attention(args):
+            simt_attention.emit_sparse(self, quant, args)
         else:
             super().attend_splits(quant, args, sequences)
+
+    def _suits_simt_attention(self, args: structs.Attend) -> bool:
+        aligned = _vec4_aligned(args.value_dim, args.q, args.out)
+        return not self.capabilities.matrix_cores and aligned and simt_attention.suits_heads(args)
 
     def _mirror_picked_blocks(self, quant: Quant, args: structs.Attend) -> None:
         blocks = args.budget + 1  # Each row also reads its last, incomplete block.

@@ -11,8 +11,11 @@ from typing import Any, Self
 
 from outcrop import system
 from outcrop.errors import OutcropError
+from outcrop.kernels.capabilities import TURING
+from outcrop.kernels.cuda import nvrtc12
 from outcrop.kernels.table import Kernel, Launch
 
+PACKAGE = "nvidia-cuda-nvrtc"
 SOURCES = Path(__file__).parent
 OPTIONS = ("-std=c++17", "-default-device", "-ftz=true")
 USUAL_THREADS = 256
@@ -52,7 +55,7 @@ class EntryPoint:
         else:
             blocks = max(self.kernel.resident_blocks * USUAL_THREADS // self.max_threads, 1)
             limit = f"__launch_bounds__({self.max_threads}, {blocks})"
-        signature = f"{limit} {self.symbol}(const __grid_constant__ {self.args_type} args)"
+        signature = f"{limit} {self.symbol}(const IN_PLACE {self.args_type} args)"
         return f'#include "kernels.cu"\nextern "C" __global__ void {signature} {self.body}\n'
 
 
@@ -62,63 +65,76 @@ def sources_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
+def needs_nvrtc12(architecture: int) -> bool:
+    return architecture < TURING
+
+
 @cache
-def compiler_version() -> str:
+def compiler_version(architecture: int) -> str:
     """The library that loads tells only its major and minor version, so its package's patch level is added."""
+    if needs_nvrtc12(architecture):
+        return nvrtc12.version()
     from cuda.bindings import nvrtc
 
     _, major, minor = nvrtc.nvrtcVersion()
     try:
-        package = metadata.version("nvidia-cuda-nvrtc")
+        package = metadata.version(PACKAGE)
     except metadata.PackageNotFoundError:
         package = "a toolkit"
     return f"{major}.{minor} from {package}"
 
 
-def _options(architecture: int) -> list[str]:
-    target = "90a" if architecture == 90 else architecture  # The suffix allows Hopper's own tensor instructions.
-    return [f"--gpu-architecture=sm_{target}", *OPTIONS]
+def _options(architecture: int, as_ptx: bool) -> list[str]:
+    kind = "compute" if as_ptx else "sm"
+    suffix = "a" if architecture == 90 else ""  # It allows Hopper's own tensor instructions.
+    return [f"--gpu-architecture={kind}_{architecture}{suffix}", *OPTIONS]
 
 
-def compile_source(source: str, architecture: int, description: str) -> bytes:
-    """Returns the cubin. The source can include this folder's files."""
+def _run_nvrtc(source: bytes, options: list[bytes], output: str) -> tuple[bytes | None, bytes]:
+    """Like `nvrtc12.run`, with the compiler that Outcrop always installs."""
     from cuda.bindings import nvrtc
 
-    def output(get_size: Any, get: Any) -> bytes:
-        out = bytearray(get_size(program)[1])
-        get(program, out)
+    def get(what: str) -> bytes:
+        out = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(program, out)
         return bytes(out)
 
-    options = [os.fsencode(option) for option in (*_options(architecture), f"-I{SOURCES}")]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"entry.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(source, b"entry.cu", 0, [], [])
     try:
         (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        if failure:
-            log = output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
-            raise OutcropError(
-                f"{description} does not compile for sm_{architecture}. "
-                f"Upgrade nvidia-cuda-nvrtc, or use --device cpu.\n{log}"
-            )
-        return output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return None if failure else get(output), get("ProgramLog")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def build(entry: EntryPoint, architecture: int) -> bytes:
-    return compile_source(entry.source, architecture, f"The GPU kernel {entry.kernel.function}")
+def compile_source(source: str, architecture: int, description: str, as_ptx: bool = False) -> bytes:
+    """Returns a cubin, or PTX that ends in a zero. The source can include this folder's files."""
+    run, package = (nvrtc12.run, nvrtc12.PACKAGE) if needs_nvrtc12(architecture) else (_run_nvrtc, PACKAGE)
+    options = [os.fsencode(option) for option in (*_options(architecture, as_ptx), f"-I{SOURCES}")]
+    code, log = run(source.encode(), options, "PTX" if as_ptx else "CUBIN")
+    if code is None:
+        errors = log.rstrip(b"\0").decode(errors="replace")
+        raise OutcropError(
+            f"{description} does not compile for sm_{architecture}. Upgrade {package}, or use --device cpu.\n{errors}"
+        )
+    return code
 
 
-def cached(entry: EntryPoint, architecture: int) -> bytes:
-    """Like `build`. A file's name is a hash of all that went into its cubin, and it starts with a hash of the cubin."""
-    inputs = (sources_digest(), entry.source, compiler_version(), _options(architecture))
+def build(entry: EntryPoint, architecture: int, as_ptx: bool = False) -> bytes:
+    return compile_source(entry.source, architecture, f"The GPU kernel {entry.kernel.function}", as_ptx)
+
+
+def cached(entry: EntryPoint, architecture: int, as_ptx: bool = False) -> bytes:
+    """Like `build`. A file's name is a hash of all that went into its code, and it starts with a hash of the code."""
+    inputs = (sources_digest(), entry.source, compiler_version(architecture), _options(architecture, as_ptx))
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     path = system.home() / "kernels" / f"sm_{architecture}-{key}.v1"
     with suppress(OSError):
         stored = path.read_bytes()
-        cubin = stored[DIGEST_BYTES:]
-        if stored[:DIGEST_BYTES] == hashlib.sha256(cubin).digest():
-            return cubin
-    cubin = build(entry, architecture)
+        code = stored[DIGEST_BYTES:]
+        if stored[:DIGEST_BYTES] == hashlib.sha256(code).digest():
+            return code
+    code = build(entry, architecture, as_ptx)
     with suppress(OSError):  # Without a cache, only the next start is slower.
-        system.write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
-    return cubin
+        system.write_atomically(path, hashlib.sha256(code).digest() + code)
+    return code

@@ -7,6 +7,7 @@ from typing import Any, cast
 from outcrop.files.gguf import QUANTS
 from outcrop.kernels import structs, table
 from outcrop.kernels.args import constant
+from outcrop.kernels.cuda.matmul_part import SMALL_JOB_TOKENS
 from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.matmul import MIXED_STREAMS
 from outcrop.kernels.memory import ceil_div
@@ -18,13 +19,14 @@ HYPER_MAX_ROWS = 4
 HYPER_STATIC_BYTES = 8 << 10  # The hyper kernels' own shared variables take no more.
 DELTA_NET_MAX_ROWS = 8
 DELTA_NET_SHARED_BYTES = 32 << 10
+DELTA_NET_STATIC_BYTES = 17 << 10
 
 _BF16 = QUANTS["BF16"]
 _F16 = QUANTS["F16"]
 
 # A pattern lists the kernels that may stand at each place of a run.
 Pattern = Sequence[Sequence[Kernel[Any]]]
-_BF16_MATMULS = (table.GEMV.of(_BF16), table.GEMM_SMALL.of(_BF16))
+_BF16_MATMULS = (table.GEMV.of(_BF16), table.GEMM_SMALL.of(_BF16), table.SIMT_GEMM.of(_BF16, SMALL_JOB_TOKENS))
 _HYPER_CONNECTION: Pattern = ([table.NORM_VEC4], _BF16_MATMULS, _BF16_MATMULS)
 _DELTA_NET: Pattern = ([table.CONV_VEC4.of(1)], [table.DELTA_COLUMNS.of(128)], [table.GATED_NORM_VEC4])
 _ROTATIONS: Pattern = (
@@ -38,7 +40,8 @@ def fused(launches: list[Launch], rows: int, shared_limit: int) -> list[Launch]:
     """A run that no fused kernel suits comes back as it is."""
     if rows <= HYPER_MAX_ROWS and _matches(launches, _HYPER_CONNECTION):
         return _hyper_connection(launches, rows, shared_limit)
-    if rows <= DELTA_NET_MAX_ROWS and _matches(launches, _DELTA_NET):
+    delta_net_fits = shared_limit >= DELTA_NET_SHARED_BYTES + DELTA_NET_STATIC_BYTES
+    if rows <= DELTA_NET_MAX_ROWS and delta_net_fits and _matches(launches, _DELTA_NET):
         return _delta_net(launches)
     if _matches(launches, _ROTATIONS):
         return _rotations(launches)

@@ -44,6 +44,9 @@ namespace outcrop {
 #include "kv_mirror.h"
 #include "delta.h"
 #include "delta_chunks.h"
+#include "simt_gemm.h"
+#include "simt_attention.h"
+#include "simt_indexer.h"
 }  // namespace outcrop
 
 using namespace outcrop;

@@ -3,6 +3,7 @@
     gemv          one token for each job, as integer dot products
     gemm_small    up to 8 tokens for each job, on tensor cores
     gemm          64 or 128 tokens for each job, on tensor cores, from inputs that were packed first as fp16 or int8
+    simt_gemm     in place of those two, on a card without tensor cores
     matmul_exact  short steps of F32 weights, and rows of any length
 
 A job is a run of tokens that are multiplied by the same matrix.
@@ -14,17 +15,15 @@ from dataclasses import dataclass
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
-from outcrop.kernels.constants import MAX_SPLIT_BLOCKS, codebook_bytes
+from outcrop.kernels.constants import MAX_SPLIT_BLOCKS
+from outcrop.kernels.cuda import simt_matmul
+from outcrop.kernels.cuda.matmul_part import COPY_ALIGNMENT, SMALL_JOB_TOKENS, WARP, Part
 from outcrop.kernels.emitter import FLOAT_BYTES, MAX_THREADS, Emitter
-from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul, Routing
-from outcrop.kernels.memory import Array, Matrix, ceil_div, round_up
+from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul
+from outcrop.kernels.memory import Array, ceil_div, round_up
 
-WARP = 32
 HALF_BYTES = 2
-COPY_ALIGNMENT = 16  # Weights go to shared memory in aligned pieces of this many bytes.
-STATIC_BYTES = 2048  # No kernel's own shared variables take more.
 TILE_ROWS = 16  # A warp multiplies this many rows of the matrix on tensor cores.
-SMALL_JOB_TOKENS = 8
 
 GEMV_MAX_COLS = 32768
 GEMV_INT8_GROUP_BYTES = GROUP + FLOAT_BYTES  # A group of inputs is rounded to int8, and has a scale.
@@ -57,71 +56,38 @@ _INT8 = _Precision(table.PACK_INT8_INPUTS, table.GEMM_INT8, GEMM_CHUNK_COLS + 32
 
 def emit_matmul(emitter: Emitter, matmul: Matmul) -> None:
     routing = matmul.routing
+    input_rows = matmul.input_rows(emitter.rows)
+    has_matrix_cores = emitter.capabilities.matrix_cores
     packed: dict[_Precision, tuple[Array, Array]] = {}
+    simt_packed: Array | None = None
     # The kernels of a short step overlap, so one's scratch memory must not be handed to the next.
     with nullcontext() if emitter.short_step else emitter.buffers.scope():
         for matrix, args in matmul.parts(emitter.constants):
             args.inputs_ready = args.inputs_ready and emitter.short_step
             args.weights_ready = not routing or routing.is_settled
-            part = _Part(emitter, routing, matrix, args)
+            part = Part(emitter, routing, matrix, args)
             whole_groups = matrix.cols % GROUP == 0
-            if whole_groups and emitter.job_tokens > SMALL_JOB_TOKENS:
+            long_jobs = whole_groups and emitter.job_tokens > SMALL_JOB_TOKENS
+            if long_jobs and not has_matrix_cores:
+                if matrix.quant.block > 1:
+                    simt_packed = simt_packed or simt_matmul.pack_inputs(emitter, args, input_rows)
+                    args.packed = simt_packed
+                simt_matmul.emit_gemm(part)
+            elif long_jobs:
                 in_int8 = emitter.capabilities.prefers_int8 and table.GEMM_INT8.takes(matrix.quant)
                 precision = _INT8 if in_int8 else _FP16
                 if precision not in packed:
-                    packed[precision] = _pack_inputs(emitter, precision, args, matmul.input_rows(emitter.rows))
+                    packed[precision] = _pack_inputs(emitter, precision, args, input_rows)
                 args.packed, args.input_scales = packed[precision]
                 _emit_gemm(part, precision)
             elif whole_groups and _suits_gemv(part):
                 _emit_gemv(part)
-            elif whole_groups and matrix.quant.name != "F32":
+            elif not whole_groups or matrix.quant.name == "F32":
+                _emit_exact(part)
+            elif has_matrix_cores:
                 _emit_gemm_small(part)
             else:
-                _emit_exact(part)
-
-
-@dataclass(frozen=True)
-class _Part:
-    """One matrix of a matmul."""
-
-    emitter: Emitter
-    routing: Routing | None
-    matrix: Matrix
-    args: structs.Matmul
-
-    @property
-    def quant(self) -> Quant:
-        return self.matrix.quant
-
-    @property
-    def processors(self) -> int:
-        return self.emitter.capabilities.processors
-
-    @property
-    def shared_limit(self) -> int:
-        return self.emitter.capabilities.shared_bytes
-
-    @property
-    def shared_room(self) -> int:
-        """The shared memory that a block has for weights and inputs."""
-        return self.shared_limit - STATIC_BYTES - codebook_bytes(self.quant)
-
-    @property
-    def mixes(self) -> bool:
-        return self.args.mix.data != 0
-
-    def jobs(self, job_tokens: int) -> int:
-        """The most jobs that a step can have. Each expert's last job may be part empty."""
-        if not self.routing:
-            return ceil_div(self.emitter.rows, job_tokens)
-        pairs = self.emitter.rows * self.routing.top_k
-        return min(pairs, self.routing.experts + pairs // job_tokens)
-
-    def emit(
-        self, kernel: table.Kernel[structs.Matmul], grid: tuple[int, ...], threads: int, shared: int, at_least: int = 0
-    ) -> None:
-        """The block's shared memory holds the codebook and then `shared` bytes, and is padded to `at_least`."""
-        self.emitter.emit(kernel, self.args, grid, threads, max(codebook_bytes(self.quant) + shared, at_least))
+                simt_matmul.emit_gemm(part)
 
 
 def _pitch(quant: Quant, cols: int) -> int:
@@ -133,7 +99,7 @@ def _floor_log2(n: int) -> int:
     return max(n, 1).bit_length() - 1
 
 
-def _emit_exact(part: _Part) -> None:
+def _emit_exact(part: Part) -> None:
     """Each of a block's 8 warps takes one row."""
     jobs = part.jobs(part.emitter.job_tokens if part.routing else SMALL_JOB_TOKENS)
     part.emit(table.MATMUL_EXACT.of(part.quant), (ceil_div(part.matrix.rows, 8), jobs), 8 * WARP, 0)
@@ -154,7 +120,7 @@ class _GemvSizes:
     max_block_rows: int
 
 
-def _gemv_sizes(part: _Part) -> _GemvSizes:
+def _gemv_sizes(part: Part) -> _GemvSizes:
     matrix = part.matrix
     groups = matrix.cols // GROUP
     streams = MIXED_STREAMS if part.mixes else 1
@@ -178,7 +144,7 @@ def _gemv_sizes(part: _Part) -> _GemvSizes:
     )
 
 
-def _suits_gemv(part: _Part) -> bool:
+def _suits_gemv(part: Part) -> bool:
     """Nearly every job must have one token, and a block must have room for some rows."""
     emitter = part.emitter
     routing = part.routing
@@ -190,7 +156,7 @@ def _suits_gemv(part: _Part) -> bool:
     return streams_aligned and sizes.max_block_rows > 0
 
 
-def _gemv_occupancy(part: _Part, processor_bytes: int) -> tuple[int, float]:
+def _gemv_occupancy(part: Part, processor_bytes: int) -> tuple[int, float]:
     """About how many threads a block gets, and how many blocks a processor gets."""
     groups = part.matrix.cols // GROUP
     quantised = part.quant.block > 1
@@ -203,7 +169,7 @@ def _gemv_occupancy(part: _Part, processor_bytes: int) -> tuple[int, float]:
     return 160, 1 if groups > 160 else 2
 
 
-def _emit_gemv(part: _Part) -> None:
+def _emit_gemv(part: Part) -> None:
     sizes = _gemv_sizes(part)
     groups = part.matrix.cols // GROUP
     jobs = part.jobs(SMALL_JOB_TOKENS)
@@ -223,7 +189,7 @@ def _emit_gemv(part: _Part) -> None:
 # ---- gemm_small
 
 
-def _emit_gemm_small(part: _Part) -> None:
+def _emit_gemm_small(part: Part) -> None:
     """A warp takes a tile of rows through its columns, a chunk at a time."""
     emitter = part.emitter
     matrix = part.matrix
@@ -270,11 +236,7 @@ def _emit_gemm_small(part: _Part) -> None:
     part.emit(table.GEMM_SMALL.of(part.quant), (blocks, jobs, splits), WARP * warps, shared, at_least)
 
 
-def _may_split(part: _Part) -> bool:
-    return not (part.routing or part.emitter.deterministic or part.mixes)
-
-
-def _warps_per_tile(part: _Part, tiles: int, chunks: int, block_warps: int) -> int:
+def _warps_per_tile(part: Part, tiles: int, chunks: int, block_warps: int) -> int:
     """With few tiles, several warps share each one's chunks."""
     jobs = part.jobs(SMALL_JOB_TOKENS)
     if part.emitter.deterministic:
@@ -283,14 +245,14 @@ def _warps_per_tile(part: _Part, tiles: int, chunks: int, block_warps: int) -> i
     wanted = GEMM_SMALL_WARPS * part.processors // (tiles * jobs)
     tile_warps = 1 << _floor_log2(min(wanted, 2 * chunks - 1, block_warps))
     blocks = ceil_div(tiles * tile_warps, block_warps) * jobs
-    if _may_split(part) and chunks > 16 and part.processors < blocks < 2 * part.processors:
+    if part.may_split and chunks > 16 and part.processors < blocks < 2 * part.processors:
         return max(tile_warps // 2, 1)  # Otherwise some processors would take twice as long as the rest.
     return tile_warps
 
 
-def _column_splits(part: _Part, blocks: int, rounds: int) -> int:
+def _column_splits(part: Part, blocks: int, rounds: int) -> int:
     """With fewer blocks than processors, several blocks share each tile's chunks too."""
-    if not _may_split(part) or blocks >= min(part.processors, MAX_SPLIT_BLOCKS) or rounds <= 3:
+    if not part.may_split or blocks >= min(part.processors, MAX_SPLIT_BLOCKS) or rounds <= 3:
         return 1
     block_rounds = ceil_div(rounds, 4 * part.processors // blocks)
     return ceil_div(rounds, block_rounds)
@@ -307,14 +269,14 @@ def _pack_inputs(emitter: Emitter, precision: _Precision, args: structs.Matmul, 
     return packed, scales
 
 
-def _suits_job(part: _Part, tokens: int) -> bool:
+def _suits_job(part: Part, tokens: int) -> bool:
     """The dispatch kernel has fixed the size of experts' jobs. Other jobs should be no larger than the step."""
     if part.routing:
         return tokens == part.emitter.job_tokens
     return tokens <= max(part.emitter.rows, GEMM_SLAB_TOKENS)
 
 
-def _gemm_shape(part: _Part, precision: _Precision, pitch: int) -> tuple[int, int, int]:
+def _gemm_shape(part: Part, precision: _Precision, pitch: int) -> tuple[int, int, int]:
     """A block's tokens, its warps, and its shared memory, which has two chunks of inputs and one of weights."""
     for tokens, warps in GEMM_SHAPES:
         operand_bytes = 2 * precision.chunk_bytes * tokens + warps * TILE_ROWS * pitch
@@ -325,7 +287,7 @@ def _gemm_shape(part: _Part, precision: _Precision, pitch: int) -> tuple[int, in
     raise AssertionError(f"No gemm of {part.quant.name} fits in {part.shared_limit} bytes")
 
 
-def _emit_gemm(part: _Part, precision: _Precision) -> None:
+def _emit_gemm(part: Part, precision: _Precision) -> None:
     emitter = part.emitter
     matrix = part.matrix
     args = part.args
@@ -336,7 +298,7 @@ def _emit_gemm(part: _Part, precision: _Precision) -> None:
 
     # With few rows and few tokens, most of the card would be idle unless blocks shared the columns.
     wanted_splits = 1
-    if _may_split(part):
+    if part.may_split:
         wanted_splits = max(min(2 * part.processors // (blocks * jobs), matrix.cols // GEMM_MIN_SPLIT_COLS), 1)
     args.gemm.block_cols = round_up(ceil_div(matrix.cols, wanted_splits), 256)
     splits = ceil_div(matrix.cols, args.gemm.block_cols)

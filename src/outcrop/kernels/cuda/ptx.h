@@ -1,5 +1,5 @@
-// Every instruction that needs inline PTX. Each has a path for Turing, or stands under a macro that says it exists.
-// The tests swap this file for tests/support/emulator/ptx.h.
+// Every instruction that needs inline PTX. Each has a path for Pascal, or stands under a macro that says it exists.
+// Only those of the tensor cores need Turing. The tests swap this file for tests/support/emulator/ptx.h.
 #pragma once
 
 using u8 = unsigned char;
@@ -7,6 +7,13 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
+
+// Before Volta, a kernel whose arguments must have an address works on a copy of them.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
 
 #define FN __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -198,9 +205,27 @@ FN void mma_bytes(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #endif
 }
 
+// The P100 lacks dp4a, but it can multiply and add one byte of each word at a time.
+#define BYTE_PRODUCT(type, byte) "vmad.s32." type ".s32 %0, %1.b" #byte ", %2.b" #byte ", %0;"
+#define BYTE_PRODUCTS(type) BYTE_PRODUCT(type, 0) BYTE_PRODUCT(type, 1) BYTE_PRODUCT(type, 2) BYTE_PRODUCT(type, 3)
+
 // `sum` plus the products of four bytes without a sign and four with one.
 FN int dp4a(u32 codes, u32 inputs, int sum) {
+#if __CUDA_ARCH__ >= 610
     asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(codes), "r"(inputs), "r"(sum));
+#else
+    asm(BYTE_PRODUCTS("u32") : "+r"(sum) : "r"(codes), "r"(inputs));
+#endif
+    return sum;
+}
+
+// The same where all the bytes have signs.
+FN int dp4a_signed(u32 codes, u32 inputs, int sum) {
+#if __CUDA_ARCH__ >= 610
+    asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(codes), "r"(inputs), "r"(sum));
+#else
+    asm(BYTE_PRODUCTS("s32") : "+r"(sum) : "r"(codes), "r"(inputs));
+#endif
     return sum;
 }
 

@@ -29,6 +29,12 @@ FN bool team_any(bool mine) { return __syncthreads_or(mine); }  // It is also a 
 FN bool warp_any(bool mine) { return __any_sync(~0u, mine); }
 FN int atomic_add(int* counter, int n) { return atomicAdd(counter, n); }
 
+// The x of another lane. The whole warp must call this, from the same place in the code.
+template <class T>
+FN T from_lane(T x, int other) {
+    return __shfl_sync(~0u, x, other);
+}
+
 // Waits until the previous kernel has ended, and then lets the next one start. A kernel's entry point calls this,
 // unless the kernel has something to fetch first and calls it itself.
 FN void await_inputs() {
@@ -151,6 +157,7 @@ FN u32 float_to_bits(float x) { return __float_as_uint(x); }
 FN float bits_to_float(u32 x) { return __uint_as_float(x); }
 FN int popcount(u32 x) { return __popc(x); }
 FN float fast_exp(float x) { return __expf(x); }
+FN float fast_divide(float a, float b) { return __fdividef(a, b); }
 
 // Nibble i of `which` names the one of the eight bytes of `low` and `high` that becomes byte i of the result.
 FN u32 byte_perm(u32 low, u32 high, u32 which) { return __byte_perm(low, high, which); }
