@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Runs `outcrop` on a Hopper card with a gaming PC's compute: python benchmarks/like_a_pc.py serve -m MODEL ...
 
-The card offers 48 processors, 99 KiB of shared memory and an RTX 40's instructions, and the CPU only AVX2. VRAM and
-PCIe keep their speed. The changes last as long as this process.
+The card offers 48 processors, 99 KiB of shared memory and an RTX 40's instructions, and is used as if it drove a
+display. The CPU offers only AVX2. VRAM and PCIe keep their speed. The changes last as long as this process.
 """
 
 import os
@@ -33,7 +33,7 @@ class PartOfCard(card.Card):
         (description,) = self.call("cuDevResourceGenerateDesc", [part], 1)
         flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         (context,) = self.call("cuGreenCtxCreate", description, gpu, flags)
-        capabilities = cuda_capabilities(part.sm.smCount, SHARED_BYTES, RTX_40, self.capabilities.pins_ram)
+        capabilities = cuda_capabilities(part.sm.smCount, SHARED_BYTES, RTX_40, has_watchdog=True)
         self.backend = replace(self.backend, capabilities=capabilities)
         (stream,) = self.call("cuGreenCtxStreamCreate", context, card.NON_BLOCKING_STREAM, 0)
         return stream

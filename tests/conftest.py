@@ -1,5 +1,6 @@
 import logging
 import shutil
+from dataclasses import replace
 
 import pytest
 from support.emulator import Emulator
@@ -51,3 +52,18 @@ def gpu(make_gpu, monkeypatch, tmp_path):
     monkeypatch.setattr("outcrop.runner.load.open_gpu", lambda config: make_gpu() if config.device == "cuda" else None)
     monkeypatch.setattr("outcrop.experts.profile._path", lambda file: tmp_path / "profile")
     return make_gpu
+
+
+@pytest.fixture
+def watched_gpu(gpu, monkeypatch):
+    """Like `gpu`, but as if it drove a display. The emulator also gives pinned RAM two addresses, as Windows does."""
+    open_plainly = gpu.__init__
+
+    def open_watched(self, *args, **options):
+        if gpu is Emulator:
+            options["like_windows"] = True
+        open_plainly(self, *args, **options)
+        self.backend = replace(self.backend, capabilities=replace(self.capabilities, has_watchdog=True))
+
+    monkeypatch.setattr(gpu, "__init__", open_watched)
+    return gpu

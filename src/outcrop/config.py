@@ -179,6 +179,9 @@ class Config(Options):
     resident_budget_gib: Annotated[
         float | None, number("RAM for experts; the rest stay on disk; auto follows free memory", ge=0), AUTO
     ] = None
+    pinned_budget_gib: Annotated[
+        float | None, number("RAM to pin for experts and the prompt cache; auto is what the driver allows", ge=0), AUTO
+    ] = None
     resident_experts: Annotated[
         Switch, Field(description="keep all the experts in RAM that fit, leaving little free")
     ] = False

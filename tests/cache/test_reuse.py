@@ -200,15 +200,14 @@ def test_bad_slots_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("pinned", "window"), [(True, 0), (True, 16), (False, 0)])
-def test_on_a_gpu(gpu, monkeypatch, caplog, pinned, window):
-    pin = gpu.pin
-    monkeypatch.setattr(gpu, "pin", lambda self, ram: (pinned or len(ram) != 8 << 20) and pin(self, ram))
+def test_on_a_gpu(watched_gpu, monkeypatch, pinned, window):
+    monkeypatch.setattr("outcrop.runner.copier.BOUNCE_BYTES", 4096)
     options = {"device": "cuda", "parallel": 1, "cache_ram": 8, "prefill": 4 if window else 16}
+    options["pinned_budget_gib"] = None if pinned else 7 / 1024
     with Talker("qwen4exp-small", prompt_cache_root=1, prefill_window=window, **options) as talker:
         first = talker.send(A[:12], 2, root=3, turns=[9]).wait()
         prompts = B[:3], first.history, A[:12], A[:10], A[:3] + B[:2]
-        assert [talker.ask(prompt, 1).cached for prompt in prompts] == [0, 13, 11, 9, 3 * pinned]
-    assert ("cannot be pinned" in caplog.text) != pinned
+        assert [talker.ask(prompt, 1).cached for prompt in prompts] == [0, 13, 11, 9, 3]
 
 
 @pytest.mark.parametrize("window", [0, 96])

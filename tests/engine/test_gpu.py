@@ -93,10 +93,11 @@ def test_deterministic_results_ignore_cache_chunks_and_neighbours(gpu):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_ram_that_cannot_be_pinned(gpu, monkeypatch, caplog, deterministic):
-    answers, pin = iter([True, False, True, False]), gpu.pin
-    monkeypatch.setattr(gpu, "pin", lambda self, ram: next(answers) and pin(self, ram))
+    answers = iter([True, False, True, False])
+    pin = gpu.pin
+    monkeypatch.setattr(gpu, "pin", lambda self, ram: pin(self, ram) if next(answers) else None)
     with caplog.at_level(logging.WARNING):
         found, totals = on_gpu("mixtral", THIN, expert_cache=8, pcie_frac=1, deterministic=deterministic)
     np.testing.assert_allclose(found, on_cpu("mixtral"), atol=1e-4)
     assert totals.pulls and totals.misses
-    assert "2 of 4 layers" in caplog.text and "host memory" in caplog.text
+    assert ("2 of 4 layers" in caplog.text and "host memory" in caplog.text) == deterministic

@@ -1,6 +1,7 @@
 """Takes checkpoints of recurrent state while a prompt is read, and keeps each slot's in RAM."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from outcrop.cache.keys import state_key
@@ -10,6 +11,7 @@ from outcrop.cache.ram import RamStore
 from outcrop.cache.slots import Slot
 from outcrop.cache.snapshot import Key, Snapshot
 from outcrop.kernels.args import PAGE
+from outcrop.kernels.device import OutOfMemoryError
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.capacity import CHECKPOINTS_IN_FLIGHT
 from outcrop.runner.copier import StateCopier
@@ -21,7 +23,8 @@ class Checkpointer:
     """Owns every slot's `checkpoints`, and the state buffers on a GPU in which checkpoints stop over.
 
     A step that wrote a checkpoint over PCIe would wait for it. So the last ones of a step are written to VRAM, and
-    leave beside the next step. Only the engine's thread may call it.
+    leave beside the next step. If the cache's RAM is not pinned, they all stop over, and pinned RAM is added for those
+    that VRAM has no room for. Only the engine's thread may call it.
     """
 
     def __init__(self, copier: StateCopier, ram: RamStore, max_count: int) -> None:
@@ -73,17 +76,21 @@ class Checkpointer:
             if not is_new:
                 continue
             later = [each for each in own.due if each <= end]
-            stopover = self._take_stopover() if len(later) < CHECKPOINTS_IN_FLIGHT else None
+            stops_over = len(later) < CHECKPOINTS_IN_FLIGHT or not self._copier.reaches_ram
+            stopover = self._take_stopover() if stops_over else None
             if stopover:
                 own.under_way[position] = stopover
             elif self._copier.reaches_ram:
-                own.under_way[position] = self._arena.address(key)
+                own.under_way[position] = self._copier.kernel_address(self._arena.address(key))
         return dict(own.under_way)
 
     def _take_stopover(self) -> int | None:
         if not self._free_stopovers:
             self._ram.settle()
         self._reclaim_stopovers()
+        if not self._free_stopovers and not self._copier.reaches_ram:
+            with suppress(OutOfMemoryError):
+                return self._copier.allocate_pinned_state()
         return self._free_stopovers.pop() if self._free_stopovers else None
 
     def _reclaim_stopovers(self) -> None:
@@ -102,7 +109,7 @@ class Checkpointer:
         for position, address in under_way.items():
             key = own.keys[position]
             passed = position <= slot.memory.length and key not in self._arena.whole
-            if address != self._arena.address(key):
+            if address != self._copier.kernel_address(self._arena.address(key)):
                 if passed:
                     self.fetch(address, key)
                     self._leaving_stopovers.append(address)

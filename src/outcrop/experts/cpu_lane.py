@@ -17,8 +17,10 @@ from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.memory import Array, Region
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import Epilogue
-from outcrop.kernels.table import Launch
+from outcrop.kernels.table import Kernel, Launch
 from outcrop.memory.layout import Experts
+
+CPU_TIMEOUT_NS = 60 * 10**9  # A step fails once it has waited this long for the CPU.
 
 
 class CpuLane:
@@ -57,13 +59,24 @@ class CpuLane:
 
     def allocate(self, gpu: Device, pool: Pool) -> None:
         """The dense weights must be on the GPU already."""
-        self._shared.base = gpu.allocate_shared(self._shared.size).ctypes.data
+        shared = gpu.allocate_shared(self._shared.size)
+        self._shared.base = shared.ctypes.data
+        self._mailbox_view = np.ndarray((), structs.Mailbox.dtype, shared, self.mailbox.offset)
         self._scratch.base = pool.allocate(self._scratch.size)
         self._constants.upload(pool)
         for vector, own in self._vectors.items():
             data = np.empty(self._vector_bytes[vector], np.uint8)
             gpu.read(vector.address, data)
             pool.write(own.address, data)
+
+    def waiting(self, kernel: Kernel[structs.AwaitExperts]) -> Launch:
+        """A launch with which the host waits for the CPU's answer to the latest request."""
+        return Launch(kernel, structs.AwaitExperts(mailbox=self.mailbox, lanes=None, timeout_ns=CPU_TIMEOUT_NS), (1,))
+
+    def catch_up(self, pool: Pool) -> bool:
+        """Waits until the CPU has answered the latest request. Returns False if the host has ever given that up."""
+        pool.run_here(self.waiting(table.AWAIT_REPLY))
+        return not self._mailbox_view["abandoned"]
 
     def set_adapter_scales(self, pool: Pool, scales: Sequence[float]) -> None:
         self._constants.set_adapter_scales(pool, scales)

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 
-from outcrop.experts.cpu_lane import CpuLane
+from outcrop.experts.cpu_lane import CPU_TIMEOUT_NS, CpuLane
 from outcrop.experts.disk import Disk
 from outcrop.experts.tiers import Tiers
 from outcrop.experts.work_lists import VALUE_BYTES, WorkLists
-from outcrop.kernels import structs
+from outcrop.kernels import structs, table
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import Activation, RouterSpec, SharedExpert
+from outcrop.kernels.table import Kernel
 from outcrop.memory.layout import Experts
 
-CPU_TIMEOUT_NS = 60 * 10**9  # The step fails if the GPU has waited this long for the CPU.
+WATCHED_TIMEOUT_NS = 10**9  # On a card with a display's watchdog, a kernel waits no longer than this for the CPU.
 PULL_BY_COST = -1.0
 
 
@@ -35,6 +36,7 @@ class Lanes:
     runtime: ExpertRuntime | None
     stage_frames: int = 0  # A long step pulls experts to a stage of this size, which lies just below its buffers.
     prefetched: Array | None = None  # In a window, it holds the addresses of the experts that were brought ahead.
+    repeatable: bool = False  # The program leaves its inputs as they were, so it can run again.
 
     def moe(
         self, layer: Experts, router: RouterSpec, x: Array, logits: Array, out: Array, shared: SharedExpert | None
@@ -68,6 +70,9 @@ class Lanes:
         if self._has_stage:
             keep_count = dispatch.moves + VALUE_BYTES
             ops.emitter.move(keep_count, dispatch.keeps, teams_per_copy=16, at_once=16)
+        if self._waits_on_host:
+            ops.emitter.emit(table.END_GPU_LANE, self._waiting(dispatch), (1,), 32)
+            self._wait_on_host(table.AWAIT_REPLY)
         args = structs.Combine(
             size=ops.size,
             weights=lists.weights,
@@ -79,7 +84,7 @@ class Lanes:
             cost=dispatch.cost,
             lanes=dispatch.lanes,
             mailbox=dispatch.mailbox,
-            timeout_ns=CPU_TIMEOUT_NS,
+            timeout_ns=self._timeout_ns,
             cols=out.cols,
             top_k=router.top_k,
         )
@@ -109,6 +114,28 @@ class Lanes:
         if self.runtime and self.runtime.tiers.plan.transit.frames and self.prefetched is None:
             return self.runtime.disk
         return None
+
+    @property
+    def _timeout_ns(self) -> int:
+        return WATCHED_TIMEOUT_NS if self.ops.emitter.capabilities.has_watchdog else CPU_TIMEOUT_NS
+
+    @property
+    def _waits_on_host(self) -> bool:
+        """Whether the host waits for the CPU lane, while the GPU runs nothing that a watchdog could time.
+
+        That is slower than a kernel's wait. So a short step that reads no disk takes its chance, and is run again if
+        the CPU was late.
+        """
+        emitter = self.ops.emitter
+        takes_its_chance = self.repeatable and emitter.short_step and self._disk is None
+        return emitter.capabilities.has_watchdog and self._cpu is not None and not takes_its_chance
+
+    def _waiting(self, dispatch: structs.Dispatch) -> structs.AwaitExperts:
+        return structs.AwaitExperts(lanes=dispatch.lanes, mailbox=dispatch.mailbox, timeout_ns=self._timeout_ns)
+
+    def _wait_on_host(self, kernel: Kernel[structs.AwaitExperts]) -> None:
+        assert self._cpu
+        self.ops.emitter.launches.append(self._cpu.waiting(kernel))
 
     def _dispatch(
         self, layer: Experts, router: RouterSpec, x: Array, logits: Array, lists: WorkLists, experts: range
@@ -172,12 +199,14 @@ class Lanes:
     def _bring_experts(self, layer: Experts, lists: WorkLists, dispatch: structs.Dispatch) -> None:
         """Records the reads from the disk and the pulls to the stage, which must end before the matmuls start."""
         emitter = self.ops.emitter
-        waiting = structs.AwaitExperts(lanes=dispatch.lanes, mailbox=dispatch.mailbox, timeout_ns=CPU_TIMEOUT_NS)
+        waiting = self._waiting(dispatch)
         disk = self._disk
         if disk:
             if self._cpu is None:  # Otherwise the CPU lane reads them.
                 teams = emitter.capabilities.processors
                 emitter.launches.append(disk.launch(layer, teams, lists.reads, lists.read_count))
+            elif self._waits_on_host:
+                self._wait_on_host(table.AWAIT_READS)
             emitter.await_experts(waiting)
         if self.stage_frames:
             emitter.move(dispatch.moves, dispatch.pulls, teams_per_copy=16, at_once=8)

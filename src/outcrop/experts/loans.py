@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outcrop.experts.pinning import Transfer
 from outcrop.experts.tiers import NOWHERE, Tiers
 from outcrop.trace import Trace
 
@@ -51,7 +52,7 @@ class Loans:
         places = tiers.places(self.frames)
         eligible = (places.vram == NOWHERE) & (places.ram != NOWHERE)
         hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
-        empty = EMPTY_FRAMES_PER_STEP if beside_step and self._pulls_misses and all(tiers.pinned) else 0
+        empty = EMPTY_FRAMES_PER_STEP if beside_step and self._pulls_misses and tiers.ram.all_pinned else 0
         self._returning = range(self.frames, min(self.frames + (1 + empty) * layers, tiers.plan.cache_frames))
         for dealt in self._returning[:layers]:
             frame, layer = divmod(dealt, layers)
@@ -62,10 +63,12 @@ class Loans:
     def send(self) -> None:
         tiers = self._tiers
         self._send_time = time.perf_counter()
+        transfers = []
         for refill in self._refills:
             layer = tiers.layers[refill.layer]
-            tiers.send_to_vram(layer, refill.frame, refill.ram_frame)
+            transfers.append(Transfer(layer, refill.ram_frame, tiers.vram_address(layer, refill.frame)))
             self.refill_bytes += layer.nbytes
+        tiers.ram.send(transfers)
 
     def publish(self) -> None:
         """A refill is dropped if the step pulled that expert itself, or put another where it was being read from."""

@@ -1,6 +1,6 @@
 """Brings a whole layer's missing experts for a window: from the disk to RAM, and from RAM to a stage in VRAM."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk, Read, Reads
+from outcrop.experts.pinning import Transfer, merged
+from outcrop.experts.ring import Copy
 from outcrop.experts.tiers import NOWHERE, Places, Tiers
 from outcrop.memory.layout import Experts
 from outcrop.memory.plan.plan import WindowPlan
@@ -20,13 +22,6 @@ class Delivery:
     addresses: NDArray[np.int64]  # They are coded as `Tiers.prefetched` in args.h says.
     pcie_bytes: int
     disk_bytes: int
-
-
-@dataclass
-class _Copy:
-    target: int
-    source: int
-    size: int
 
 
 @dataclass(frozen=True)
@@ -44,22 +39,25 @@ class Prefetcher:
         ram_frames = self.places.ram[layer.index]
         missing = np.flatnonzero(self.places.vram[layer.index] == NOWHERE)
         on_disk = missing[ram_frames[missing] == NOWHERE].tolist()
-        in_ram = missing[ram_frames[missing] != NOWHERE].tolist()
+        # A stage that is too small had better leave the pinned ones, which the GPU can still pull.
+        pinned_frames = self.tiers.ram.pinned_frames[layer.index]
+        unpinned = missing[ram_frames[missing] >= pinned_frames].tolist()
+        pinned = missing[(ram_frames[missing] != NOWHERE) & (ram_frames[missing] < pinned_frames)].tolist()
 
         transit, transit_frames = self._transit_area(layer)
         reads = [Read(transit + index % transit_frames * layer.nbytes, expert) for index, expert in enumerate(on_disk)]
         stage_room = self.window.stage_bytes // layer.nbytes if self.tiers.cached(layer) else 0
         if len(reads) > max(transit_frames, stage_room):
             raise OutcropError("RAM has no room for one layer's experts. Raise --resident-budget-gib.")
-        staged = [*on_disk, *in_ram][:stage_room]
+        staged = [*on_disk, *unpinned, *pinned][:stage_room]
         addresses = np.zeros(layer.count, np.int64)
         addresses[on_disk] = [-read.target for read in reads]
         addresses[staged] = self._stage_address(layer) + layer.nbytes * np.arange(len(staged))
 
-        def send(sources: Iterable[tuple[int, int]]) -> None:
-            """Each is an address in RAM, and the expert that lies there."""
-            targets = ((int(addresses[expert]), source) for source, expert in sources)
-            self._send([_Copy(target, source, layer.nbytes) for target, source in targets if target > 0])
+        def send(arrived: Reads) -> None:
+            copies = (Copy(int(addresses[read.expert]), read.target, layer.nbytes) for read in arrived)
+            for copy in merged(copy for copy in copies if copy.target > 0):
+                self.tiers.device.send(*copy)
 
         def start_batch(first: int) -> Iterator[Reads]:
             batch = reads[first : first + transit_frames]
@@ -67,7 +65,8 @@ class Prefetcher:
 
         arriving = start_batch(0)
         with self.trace.span("PCIe", f"layer {layer.index}", experts=len(staged)):
-            send((self.tiers.ram_address(layer, int(ram_frames[expert])), expert) for expert in staged[len(on_disk) :])
+            from_ram = staged[len(on_disk) :]
+            self.tiers.ram.send(Transfer(layer, int(ram_frames[each]), int(addresses[each])) for each in from_ram)
             for first in range(0, len(reads), transit_frames):
                 with self.trace.span("disk", f"layer {layer.index}", experts=min(transit_frames, len(reads) - first)):
                     if first:
@@ -90,15 +89,3 @@ class Prefetcher:
         """The layers take the stages in turn."""
         end = self.tiers.arena + self.tiers.plan.arena - self.window.base
         return end - (1 + layer.index % self.window.stages) * self.window.stage_bytes
-
-    def _send(self, copies: list[_Copy]) -> None:
-        """Neighbours in both memories go as one copy."""
-        merged: list[_Copy] = []
-        for copy in copies:
-            last = merged[-1] if merged else None
-            if last and copy.source == last.source + last.size and copy.target == last.target + last.size:
-                last.size += copy.size
-            else:
-                merged.append(copy)
-        for copy in merged:
-            self.tiers.device.send(copy.target, copy.source, copy.size)

@@ -12,15 +12,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop import system
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk, Read, Reads
+from outcrop.experts.pinning import ExpertRam, Transfer
 from outcrop.kernels import structs
 from outcrop.kernels.device import Device
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, Array, Region
 from outcrop.memory.layout import Experts
-from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.plan import Plan
 
 log = logging.getLogger("outcrop")
@@ -66,25 +65,16 @@ class Tiers:
         tables.base = device.allocate(tables.size)
 
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
-        self.ram_frames = [layer.count - plan.needs.frames_of_layer(plan.unbacked, layer.index) for layer in layers]
-        self._ram = [system.allocate(self.ram_frames[layer.index] * layer.nbytes + SLACK) for layer in layers]
-        self.pinned = [False] * len(layers)
+        ram_frames = [layer.count - plan.needs.frames_of_layer(plan.unbacked, layer.index) for layer in layers]
+        self.ram = ExpertRam(layers, ram_frames, device, whole_layers=deterministic)
 
     def cached(self, layer: Experts) -> bool:
         """Whether a GPU computes any of this layer's experts. To be deterministic, it must be able to compute all."""
-        if self._deterministic:
-            return self.pinned[layer.index]
-        return self.device.capabilities.has_vram
+        all_pinned = self.ram.pinned_frames[layer.index] == self.ram.frames[layer.index]
+        return self.device.capabilities.has_vram and (all_pinned or not self._deterministic)
 
     def vram_address(self, layer: Experts, frame: int) -> int:
         return self.arena + self.plan.needs.frame_bytes(frame * len(self.layers) + layer.index)
-
-    def ram_address(self, layer: Experts, frame: int) -> int:
-        return self._ram[layer.index].ctypes.data + frame * layer.nbytes
-
-    def send_to_vram(self, layer: Experts, frame: int, ram_frame: int) -> None:
-        """The copy is complete after the device's `wait_for_sends`."""
-        self.device.send(self.vram_address(layer, frame), self.ram_address(layer, ram_frame), layer.nbytes)
 
     def cost(self, layer: Experts, rows: int) -> Array:
         """The place of the layer's measured times, for steps of that size."""
@@ -102,8 +92,10 @@ class Tiers:
             frame_stride=self.plan.needs.frame_bytes(len(self.layers)),
             stage=stage,
             stage_frames=stage_frames,
-            ram=self.ram_address(layer, 0),
-            ram_frames=self.ram_frames[layer.index],
+            ram=self.ram.address(layer, 0),
+            ram_frames=self.ram.frames[layer.index],
+            pinned=self.ram.pinned_address(layer),
+            pinned_frames=self.ram.pinned_frames[layer.index],
             transit=self.transit,
             transit_frames=self.plan.transit_bytes // layer.nbytes,
             frame_of=row,
@@ -111,7 +103,6 @@ class Tiers:
             heat=row.at(2 * self._table_bytes),
             prefetched=prefetched,
             cached=self.cached(layer),
-            pinned=self.pinned[layer.index],
         )
 
     def places(self, frames_in_service: int) -> Places:
@@ -127,6 +118,12 @@ class Tiers:
     def set_vram_frames(self, frame_of: NDArray[np.int32]) -> None:
         self.device.write(self._places.address, frame_of)
 
+    def set_places(self, places: Places) -> None:
+        self.device.write(self._places.address, np.stack([places.vram, places.ram, places.heat.view(np.int32)]))
+
+    def forget_failure(self) -> None:
+        self.device.write(self.lane_totals.address + structs.Lanes.offset_of("failed"), np.zeros(1, np.int32))
+
     def fill(self, disk: Disk, heat: NDArray[np.float32], advance: Callable[[int], None]) -> None:
         """Reads the experts, and writes the tables. `advance` is told of the bytes that have been read."""
         places = Places(np.full(self.shape, NOWHERE, np.int32), np.full(self.shape, NOWHERE, np.int32), heat)
@@ -134,9 +131,9 @@ class Tiers:
             self._place(layer, places)
             self._read_layer(disk, layer, places, advance)
         if self.device.capabilities.has_vram:
-            self._pin()  # Pages that are already filled pin many times faster.
+            self._pin()
             self._send_copies(places)
-        self.device.write(self._places.address, np.stack([places.vram, places.ram, heat.view(np.int32)]))
+        self.set_places(places)
         self._guess_costs()
 
     def _place(self, layer: Experts, places: Places) -> None:
@@ -145,7 +142,12 @@ class Tiers:
         hottest_first = np.argsort(-places.heat[layer.index], kind="stable")
         in_vram = hottest_first[: plan.needs.frames_of_layer(plan.cache_frames, layer.index)]
         only_in_vram = plan.needs.frames_of_layer(min(plan.unbacked, plan.cache_frames), layer.index)
-        in_ram = np.sort(hottest_first[only_in_vram : only_in_vram + self.ram_frames[layer.index]])
+        backed = hottest_first[only_in_vram : only_in_vram + self.ram.frames[layer.index]]
+        # Pinning serves the hottest that can miss, so the experts whose frames are never lent come last.
+        never_lent = plan.needs.frames_of_layer(plan.kept_frames, layer.index)
+        in_pinning_order = np.roll(backed, -max(never_lent - only_in_vram, 0))
+        pinned, unpinned = np.split(in_pinning_order, [self.ram.pinned_frames[layer.index]])
+        in_ram = np.concatenate([np.sort(pinned), np.sort(unpinned)])
         places.vram[layer.index, in_vram] = np.arange(len(in_vram))
         places.ram[layer.index, in_ram] = np.arange(len(in_ram))
 
@@ -156,7 +158,7 @@ class Tiers:
         both_places = zip(places.vram[layer.index].tolist(), places.ram[layer.index].tolist(), strict=True)
         for expert, (frame, ram_frame) in enumerate(both_places):
             if ram_frame != NOWHERE:
-                to_ram.append(Read(self.ram_address(layer, ram_frame), expert))
+                to_ram.append(Read(self.ram.address(layer, ram_frame), expert))
             elif frame != NOWHERE:
                 to_vram.append(Read(self.vram_address(layer, frame), expert))
         for done in disk.in_parallel(partial(disk.read, layer, keep=keep), to_ram):
@@ -175,8 +177,9 @@ class Tiers:
     def _send_copies(self, places: Places) -> None:
         """Fills the frames in VRAM whose experts are in RAM too."""
         for layer, frames, ram_frames in zip(self.layers, places.vram, places.ram, strict=True):
-            for expert in np.flatnonzero((frames != NOWHERE) & (ram_frames != NOWHERE)):
-                self.send_to_vram(layer, int(frames[expert]), int(ram_frames[expert]))
+            in_both = (frames != NOWHERE) & (ram_frames != NOWHERE)
+            pairs = zip(frames[in_both].tolist(), ram_frames[in_both].tolist(), strict=True)
+            self.ram.send(Transfer(layer, ram_frame, self.vram_address(layer, frame)) for frame, ram_frame in pairs)
         self.device.wait_for_sends()
 
     def _guess_costs(self) -> None:
@@ -187,14 +190,17 @@ class Tiers:
         self.device.write(self._costs.address, costs)
 
     def _pin(self) -> None:
-        self.pinned = [self.device.pin(ram) for ram in self._ram]
-        unpinned = [ram.nbytes for ram, pinned in zip(self._ram, self.pinned, strict=True) if not pinned]
-        if not unpinned:
+        self.ram.pin()
+        on_cpu = sum(not self.cached(layer) for layer in self.layers)
+        if not on_cpu:
             return
         problem = (
-            f"The system would not pin the RAM of {len(unpinned)} of {len(self._ram)} layers' experts "
-            f"({sum(unpinned) / GIB:.1f} GiB). The limit is on host memory, not VRAM."
+            f"--deterministic computes all the experts of {on_cpu} of {len(self.layers)} layers on the CPU, "
+            "since the system would not pin their RAM. The limit is on host memory, not VRAM."
         )
-        if self._deterministic and self.plan.unbacked:
-            raise OutcropError(f"{problem} --deterministic then needs every expert in RAM: try --resident-experts.")
-        log.warning("%s The CPU computes their misses, which is slower. Try a lower --resident-budget-gib.", problem)
+        if self.plan.unbacked:
+            raise OutcropError(f"{problem} Every expert must then be in RAM: try --resident-experts.")
+        log.warning("%s", problem)
+
+    def close(self) -> None:
+        self.ram.close()

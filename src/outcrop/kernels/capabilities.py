@@ -15,7 +15,7 @@ class Capabilities:
     matrix_cores: bool = False  # A GPU without them runs the SIMT kernels, on dp4a and fp32.
     prefers_int8: bool = False  # Its matrix cores run Outcrop's matmuls faster in int8 than in fp16.
     overlaps_launches: bool = False  # A kernel can start while the one before it is ending.
-    pins_ram: bool = True  # Kernels can reach RAM that the process already holds, at its own address.
+    has_watchdog: bool = False  # It drives a display, so the system resets it if a kernel runs for 2 s.
 
 
 def cpu_capabilities(threads: int) -> Capabilities:
@@ -23,7 +23,7 @@ def cpu_capabilities(threads: int) -> Capabilities:
 
 
 def cuda_capabilities(
-    processors: int = 64, shared_bytes: int = 99 << 10, architecture: int = 86, pins_ram: bool = True
+    processors: int = 64, shared_bytes: int = 99 << 10, architecture: int = 86, has_watchdog: bool = False
 ) -> Capabilities:
     """The defaults describe a middling GeForce card, which `plan` imagines when there is none."""
     return Capabilities(
@@ -35,5 +35,5 @@ def cuda_capabilities(
         matrix_cores=architecture >= TURING,
         prefers_int8=architecture != 90,  # Hopper alone has warp-group matmuls, which serve fp16.
         overlaps_launches=architecture >= 90,
-        pins_ram=pins_ram,
+        has_watchdog=has_watchdog,
     )

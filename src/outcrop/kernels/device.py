@@ -13,6 +13,7 @@ from outcrop.kernels.capabilities import Capabilities
 from outcrop.kernels.table import Launch
 
 Bytes = NDArray[np.uint8]
+NO_LIMIT = 1 << 60
 
 
 class OutOfMemoryError(OutcropError):
@@ -33,6 +34,7 @@ class Device(ABC):
     name: str
     backend: Backend
     first_free: int = 0  # This much VRAM was free when it was opened.
+    _pinning_room: int = NO_LIMIT
 
     @property
     def capabilities(self) -> Capabilities:
@@ -50,9 +52,31 @@ class Device(ABC):
     def allocate_shared(self, size: int) -> Bytes:
         """Zeroed RAM that kernels reach at the same address."""
 
+    def pinnable(self) -> int:
+        """The bytes that `pin` may still take. The system can refuse sooner."""
+        return self._pinning_room
+
+    def limit_pinning(self, nbytes: int) -> None:
+        """From now on, `pin` takes at most that much more."""
+        self._pinning_room = min(self._pinning_room, nbytes)
+
+    def pin(self, ram: Bytes) -> int | None:
+        """Returns the address at which kernels reach this RAM, or None if it cannot be pinned.
+
+        That address may differ from the host's, which is still the one for `send` and `fetch`.
+        """
+        if ram.nbytes > self.pinnable():
+            return None
+        address = self._register(ram)
+        if address is None:
+            self._pinning_room = 0  # On Windows, asking again after a refusal can spoil later allocations.
+        else:
+            self._pinning_room -= ram.nbytes
+        return address
+
     @abstractmethod
-    def pin(self, ram: Bytes) -> bool:
-        """Lets kernels reach this RAM at its own address. Returns whether the system allowed that."""
+    def _register(self, ram: Bytes) -> int | None:
+        """Does the work of `pin`, whatever the limit."""
 
     @abstractmethod
     def write(self, address: int, data: NDArray[Any]) -> None: ...
@@ -62,7 +86,7 @@ class Device(ABC):
 
     @abstractmethod
     def send(self, target: int, source: int, size: int) -> None:
-        """Starts a copy from RAM that may run beside any program. It is complete after `wait_for_sends`."""
+        """Starts a copy from pinned or shared RAM, which may run beside a program and ends by `wait_for_sends`."""
 
     @abstractmethod
     def wait_for_sends(self) -> None: ...
@@ -76,7 +100,7 @@ class Device(ABC):
 
     @abstractmethod
     def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
-        """Each list of launches in the form that `start` replays."""
+        """Each list of launches in the form that `start` replays. A GPU stands still during a kernel of the host."""
 
     @abstractmethod
     def start(self, program: Any) -> None:

@@ -463,6 +463,7 @@ class Mailbox(_Struct):
     program: int
     rows: int
     gap: None
+    abandoned: int
     read: int
     reply: int
     nanoseconds: float
@@ -479,6 +480,7 @@ class Lanes(_Struct):
     cpu_ns: int
     started: int
     arrived: int
+    gpu_done: int
     ticket: int
     posted: int
     reading: int
@@ -516,6 +518,7 @@ class Tiers(_Struct):
     stage: _Pointer
     ram: _Pointer
     transit: _Pointer
+    pinned: _Pointer
     frame_of: _Pointer
     ram_of: _Pointer
     heat: _Pointer
@@ -524,11 +527,11 @@ class Tiers(_Struct):
     frame_stride: int
     stage_frames: int
     ram_frames: int
+    pinned_frames: int
     transit_frames: int
     layer: int
     layers: int
     cached: int
-    pinned: int
 
 class Dispatch(_Struct):
     route: _Field[Route, Route | None]

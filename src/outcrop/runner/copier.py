@@ -1,5 +1,6 @@
 """Copies KV pages and recurrent state within the device, and between it and the prompt cache's RAM."""
 
+import ctypes
 import logging
 from collections.abc import Sequence
 
@@ -8,13 +9,16 @@ from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.kernels import structs, table
-from outcrop.kernels.device import Bytes, Device
+from outcrop.kernels.device import Device
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout
 
 COPIES_PER_LAUNCH = 16384
 STATE_PIECE_BYTES = 256 << 10  # A state is copied in pieces, so that many teams can share the work.
+BYTES_PER_LAUNCH = 256 << 20  # Even a slow PCIe link carries this much well within a display's watchdog.
+BOUNCE_BYTES = 16 << 20
 COUNT_BYTES = 16  # The number of copies comes before them, in a field that keeps them aligned.
+SOURCE, TARGET, SIZE = range(3)  # These are the columns of a list of copies.
 
 log = logging.getLogger("outcrop")
 
@@ -39,12 +43,17 @@ class StateCopier:
         except (OSError, OverflowError):
             log.warning("The system refused the prompt cache's RAM, so only slots are reused. Lower --cache-ram.")
             self.ram = system.allocate(0)
-        self.reaches_ram = not len(self.ram) or device.pin(self.ram)  # Whether kernels can use addresses in `ram`.
-        if not self.reaches_ram:
-            log.warning("The prompt cache's RAM cannot be pinned, so it is slower. A lower --cache-ram may help.")
+        pinned_at = device.pin(self.ram) if len(self.ram) and self.on_gpu else self.ram.ctypes.data
+        self.reaches_ram = pinned_at is not None  # Whether kernels can use `ram`, at its `kernel_address`.
+        self._pinning_shift = 0 if pinned_at is None else pinned_at - self.ram.ctypes.data
         self._cache_addresses = np.array([cache.address for cache, _ in layout.paged], np.int64)
         self._part_sizes = np.array([nbytes for _, nbytes in layout.paged], np.int64)
         self._part_offsets = np.cumsum(self._part_sizes) - self._part_sizes
+        self._bounce = 0  # If `ram` is not pinned, its copies pass through pinned RAM at this address.
+        self._launch_bytes = BYTES_PER_LAUNCH
+        if not self.reaches_ram:
+            self._launch_bytes = max([BOUNCE_BYTES, STATE_PIECE_BYTES, *self._part_sizes.tolist()])
+            self._bounce = device.allocate_shared(self._launch_bytes).ctypes.data
         shared = device.allocate_shared(COUNT_BYTES + COPIES_PER_LAUNCH * structs.Copy.dtype.itemsize)
         self._count = shared[:COUNT_BYTES].view(np.int32)
         self._copies = shared[COUNT_BYTES:].view(np.int64).reshape(COPIES_PER_LAUNCH, 3)
@@ -52,6 +61,14 @@ class StateCopier:
         processors = device.capabilities.processors
         grid = (2, 2 * processors) if self.on_gpu else (1, 4 * processors)
         (self._program,) = device.prepare([[Launch(table.MOVE, args, grid)]])
+
+    def kernel_address(self, address: int) -> int:
+        """Where kernels reach that address of `ram`, if they can."""
+        return address + self._pinning_shift
+
+    def allocate_pinned_state(self) -> int:
+        """Returns the address of room for one state that kernels can write, outside VRAM."""
+        return self._device.allocate_shared(self.layout.state_bytes).ctypes.data
 
     def on_device(self, pages: Sequence[int]) -> Addresses:
         return self._cache_addresses + np.array(pages, np.int64)[:, None] * self._part_sizes
@@ -95,26 +112,38 @@ class StateCopier:
         """Each row is a source, a target and a size. All go the same way, between the same two kinds of memory."""
         if not len(copies):
             return
-        first_source, first_target, _ = copies[0].tolist()
-        if self._is_unreachable(first_source):
-            for source, target, size in copies.tolist():
-                self._device.write(target, self._ram_at(source, size))
-        elif self._is_unreachable(first_target):
-            for source, target, size in copies.tolist():
-                self._device.read(source, self._ram_at(target, size))
-        else:
-            for start in range(0, len(copies), COPIES_PER_LAUNCH):
-                self._launch(copies[start : start + COPIES_PER_LAUNCH])
+        largest = int(copies[:, SIZE].max())
+        per_launch = min(max(self._launch_bytes // largest, 1), COPIES_PER_LAUNCH)
+        for start in range(0, len(copies), per_launch):
+            self._run_batch(copies[start : start + per_launch])
 
-    def _launch(self, copies: NDArray[np.int64]) -> None:
-        self._count[0] = len(copies)
-        self._copies[: len(copies)] = copies
+    def _run_batch(self, copies: NDArray[np.int64]) -> None:
+        listed = self._copies[: len(copies)]
+        listed[:] = copies
+        side = next((each for each in (SOURCE, TARGET) if self._is_in_ram(copies[0, each])), None)
+        if side is None:
+            self._launch(len(copies))
+        elif self.reaches_ram:
+            listed[:, side] += self._pinning_shift
+            self._launch(len(copies))
+        else:
+            sizes = copies[:, SIZE]
+            listed[:, side] = self._bounce + np.cumsum(sizes) - sizes
+            if side == SOURCE:
+                _copy_in_ram(listed[:, side], copies[:, side], sizes)
+            self._launch(len(copies))
+            if side == TARGET:
+                _copy_in_ram(copies[:, side], listed[:, side], sizes)
+
+    def _launch(self, count: int) -> None:
+        self._count[0] = count
         self._device.start(self._program)
         self._device.wait()
 
-    def _is_unreachable(self, address: int) -> bool:
-        return not self.reaches_ram and 0 <= address - self.ram.ctypes.data < len(self.ram)
+    def _is_in_ram(self, address: int) -> bool:
+        return bool(0 <= address - self.ram.ctypes.data < len(self.ram))
 
-    def _ram_at(self, address: int, size: int) -> Bytes:
-        offset = address - self.ram.ctypes.data
-        return self.ram[offset : offset + size]
+
+def _copy_in_ram(targets: NDArray[np.int64], sources: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
+    for target, source, size in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(target, source, size)

@@ -8,8 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
+from outcrop.kernels.args import constant
 from outcrop.runner.loaded import LoadedModel, Program
 from outcrop.runner.work import BatchItem, Cost, Result
+
+TIMED_OUT = constant("LANES_TIMED_OUT")
+MAX_REPEATS = 60
 
 
 class Launcher:
@@ -54,6 +58,7 @@ class Launcher:
         loaded = self._loaded
         try:
             loaded.device.wait()
+            self._repeat_while_late()
         finally:
             if loaded.loans:
                 loaded.pool.expect_requests(False)
@@ -61,12 +66,25 @@ class Launcher:
         host_ns = int(1e9 * (self._described - self._began))
         loaded.trace.add("steps", self._name, self._began, rows=self._rows)
         loaded.disk.check()
-        if self._buffers.timed_out():
+        if self._buffers.failure():
             raise OutcropError("Experts did not reach the GPU in time. Check the disk, and that RAM is not swapping.")
         before = self._lane_totals
         self._lane_totals = self._buffers.lane_totals()
         cost = Cost._make([*map(operator.sub, self._lane_totals, before), host_ns, busy_ns, 0])
         return Result(self._buffers.tokens(self._samples), cost)
+
+    def _repeat_while_late(self) -> None:
+        """Under a display's watchdog, a kernel soon gives up waiting for the CPU. The step then runs again."""
+        loaded = self._loaded
+        experts = loaded.experts
+        if not experts or not experts.cpu or not loaded.device.capabilities.has_watchdog:
+            return
+        for _ in range(MAX_REPEATS):
+            if self._buffers.failure() != TIMED_OUT or not experts.cpu.catch_up(loaded.pool):
+                return
+            experts.tiers.forget_failure()
+            loaded.device.start(self._program.prepared)
+            loaded.device.wait()
 
     def logits(self, sample: int) -> NDArray[np.float32]:
         """They are valid until the next program starts."""

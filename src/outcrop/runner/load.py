@@ -19,7 +19,7 @@ from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import Region
 from outcrop.memory import load as weights
 from outcrop.memory.layout import Experts, Layout
-from outcrop.memory.plan.needs import MIB, Hardware
+from outcrop.memory.plan.needs import GIB, MIB, Hardware
 from outcrop.memory.plan.plan import Bucket, Plan
 from outcrop.memory.plan.planner import make_plan
 from outcrop.memory.plan.report import as_table
@@ -74,10 +74,13 @@ def load(
         if plan.window and plan.window.in_ram:
             parked_residuals = device.allocate_shared(plan.window.tokens * plan.needs.residual)
 
+        if config.pinned_budget_gib is not None:
+            device.limit_pinning(int(config.pinned_budget_gib * GIB))
         experts = None
         loans = None
         if layout.experts:
             tiers = Tiers(layout.experts, plan, device, arena, config.deterministic)
+            resources.callback(tiers.close)
             experts = ExpertRuntime(tiers, disk, recorder.cpu_lane(rows), config.pcie_frac)
             if experts.cpu:
                 experts.cpu.allocate(device, pool)

@@ -100,7 +100,7 @@ class Recorder:
     ) -> Recording:
         """A whole step, from the tokens' embeddings to the sampled tokens."""
         uploaded = self._upload(rows, scratch, buffers)
-        lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames)
+        lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames, repeatable=True)
         step = Step(uploaded.ops, lanes, buffers.rows_of, buffers.image_rows)
         x = self.model.embedding(step)
         self.model.run(step, x, self.model.layers)

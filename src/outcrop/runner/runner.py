@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.experts import profile
+from outcrop.experts.promotion import Promoter
 from outcrop.experts.tiers import Places
 from outcrop.memory.plan.cost import window_seconds
 from outcrop.models.vision.tower import Tile
@@ -53,6 +54,8 @@ class Runner:
         self._bucket_rows = [bucket.rows for bucket in loaded.plan.buckets]
         self._window: Window | None = None
         self._tower = TowerRunner(loaded.tower, loaded) if loaded.tower else None
+        has_unpinned = loaded.experts and loaded.loans and not loaded.experts.tiers.ram.all_pinned
+        self._promoter = Promoter(loaded.experts.tiers, loaded.trace) if loaded.experts and has_unpinned else None
         # One thread brings a window's experts, so that the layers arrive in order.
         self._feeder = fixed_pool(1, "outcrop-feeder")
         self._read_ahead = fixed_pool(READ_AHEAD_THREADS, "outcrop-read-ahead")
@@ -106,6 +109,8 @@ class Runner:
             loans.publish()
         if lent_bytes:
             result.cost = result.cost._replace(lent_bytes=lent_bytes)
+        if self._promoter and not self._window:
+            result.cost = result.cost.plus(Cost(pull_bytes=self._promoter.after_step(rows, self.frames_in_service)))
         return result
 
     def _encode(self, work: Encode, meanwhile: Callable[[], None]) -> Result:

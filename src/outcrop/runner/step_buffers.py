@@ -97,7 +97,7 @@ class StepBuffers:
         views["positions"] = views["rows"]["position"]
         views["marks"] = views["rows"]["mark"]
         views["lane_counters"] = views["lanes"][list(LANE_COUNTERS)]
-        views["timed_out"] = views["lanes"]["failed"]
+        views["failure"] = views["lanes"]["failed"]
         views["one"][0] = 1
         for table, rows in self.rows_of.items():
             self.readers[table] = TableReader(self._layout, table, pool, self._rows, rows)
@@ -259,6 +259,6 @@ class StepBuffers:
         totals: tuple[int, ...] = self._views["lane_counters"].item()
         return totals
 
-    def timed_out(self) -> bool:
-        """Whether the GPU gave up waiting for the CPU, so that the step's results are wrong."""
-        return bool(self._views["timed_out"].item())
+    def failure(self) -> int:
+        """Returns `failed` of `Lanes` in args.h. Unless that is 0, the step's results are wrong."""
+        return int(self._views["failure"].item())

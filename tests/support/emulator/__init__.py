@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from outcrop.kernels.capabilities import cuda_capabilities
@@ -14,11 +15,14 @@ from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.cuda import compiler
 from outcrop.kernels.cuda.backend import CudaBackend
 from outcrop.kernels.device import Device, OutOfMemoryError, Vram
+from outcrop.kernels.table import Requires
+from support.emulator.addresses import AddressSpace
 from support.llamacpp import CACHE
 
 HERE = Path(__file__).parent
 FLAGS = ["-O1", "-std=c++17", "-shared", "-fPIC", "-mf16c", "-w", "-fno-strict-aliasing", "-fvisibility=hidden"]
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+WATCHDOG_NS = 2 * 10**9
 _entries = {}  # For each kernel's symbol: the `launch` of the library that has it, and its entry point.
 _running = threading.Lock()  # All emulators share one set of fibers.
 
@@ -68,19 +72,27 @@ def _compile(definitions):
 
 
 class Emulator(Device):
-    """Owns host memory that stands for VRAM. Launches and copies happen only when they are waited for."""
+    """Owns host memory that stands for VRAM. Launches and copies happen only when they are waited for.
+
+    It refuses another emulator's VRAM, and RAM that is not pinned. `like_windows` gives pinned RAM a second address,
+    and adds a display's watchdog. Past `pinnable` bytes it refuses to pin, without having announced a limit.
+    """
 
     name = "emulated GPU"
     backend = CudaBackend(cuda_capabilities(processors=1, shared_bytes=64 << 10, architecture=75))
 
-    def __init__(self, vram=8 << 30, pinnable=1 << 40):
+    def __init__(self, vram=8 << 30, pinnable=1 << 40, like_windows=False):
+        if like_windows:
+            self.backend = replace(self.backend, capabilities=replace(self.capabilities, has_watchdog=True))
         self.vram = vram
         self.first_free = vram
-        self.pinnable = pinnable
         self.shared_limit = self.capabilities.shared_bytes  # A test of another card's launches may raise it.
         self.allocated = 0
         self.sent = 0
+        self._like_windows = like_windows
+        self._until_refusal = pinnable
         self._host = Pool(1)
+        self._space = AddressSpace()
         self._started = []
         self._sends = []
         self._fetches = []
@@ -88,27 +100,34 @@ class Emulator(Device):
     def memory(self):
         return Vram(self.vram - self.allocated, 0)
 
-    def pin(self, ram):
-        self.pinnable -= ram.nbytes
-        return self.pinnable >= 0
+    def _register(self, ram):
+        self._until_refusal -= ram.nbytes
+        return self._space.pin(ram, elsewhere=self._like_windows) if self._until_refusal >= 0 else None
 
     def allocate(self, size):
         if self.allocated + size > self.vram:
             raise OutOfMemoryError("The emulated GPU ran out of memory.")
         self.allocated += size
-        return self._host.allocate(size)
+        address = self._host.allocate(size)
+        self._space.add_vram(address, size)
+        return address
 
     def allocate_shared(self, size):
-        return self._host.allocate_shared(size)
+        ram = self._host.allocate_shared(size)
+        self._space.add_shared(ram)
+        return ram
 
     def write(self, address, data):
+        self._space.check_own(address)
         self._host.write(address, data)
 
     def read(self, address, out):
+        self._space.check_own(address)
         self._host.read(address, out)
 
     def prepare(self, programs):
-        build(compiler.EntryPoint.of(launch) for launches in programs for launch in launches)
+        on_gpu = [launch for launches in programs for launch in launches if launch.kernel.requires is not Requires.HOST]
+        build(map(compiler.EntryPoint.of, on_gpu))
         return [list(launches) for launches in programs]
 
     def start(self, program):
@@ -118,13 +137,25 @@ class Emulator(Device):
         launches = self._started
         self._started = []
         for launch in launches:
-            assert launch.shared <= self.shared_limit and launch.threads % 32 == 0 and all(launch.grid)
-            run, entry = _entries[compiler.EntryPoint.of(launch).symbol]
-            with _running:
-                run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)
+            if launch.kernel.requires is Requires.HOST:
+                self._host.run_here(launch)
+            else:
+                self._run(launch)
+
+    def _run(self, launch):
+        assert launch.shared <= self.shared_limit and launch.threads % 32 == 0 and all(launch.grid)
+        if self.capabilities.has_watchdog:
+            assert getattr(launch.args, "timeout_ns", 0) < WATCHDOG_NS, "The watchdog would reset this kernel."
+        run, entry = _entries[compiler.EntryPoint.of(launch).symbol]
+        self._space.check_before(launch)
+        with _running:
+            run(entry, ctypes.byref(launch.args), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared)
+        self._space.check_after(launch)
 
     def send(self, target, source, size):
         """It lands as late as it may, and until then its target is rubbish."""
+        self._space.check_device(target, size)
+        self._space.check_pinned(source, size)
         ctypes.memset(target, 0xFF, size)
         self._sends.append((target, source, size))
 
@@ -135,6 +166,8 @@ class Emulator(Device):
             self.sent += size
 
     def fetch(self, target, source, size):
+        self._space.check_device(source, size)
+        self._space.check_pinned(target, size)
         ctypes.memset(target, 0xFF, size)
         self._fetches.append((target, source, size))
 
@@ -143,4 +176,5 @@ class Emulator(Device):
             ctypes.memmove(*self._fetches.pop())
 
     def close(self):
+        self._space.close()
         self._host.close()

@@ -136,10 +136,15 @@ class Doctor:
         return f"{major}.{minor}, and it compiles for sm_{architecture}"
 
     def pcie(self, gpu: Device) -> str:
-        if not gpu.pin(self._probe):
-            return "The system will not pin RAM, so the CPU will compute every expert that VRAM lacks."
-        speed = read_speed(gpu, self._probe.ctypes.data, self._probe.size, 8 * gpu.capabilities.processors)
-        return f"Pinned {self._probe.size / GIB:.1f} GiB of RAM, which the card reads at {speed:.1f} GB/s"
+        pinnable = gpu.pinnable()
+        address = gpu.pin(self._probe)
+        if address is None:
+            return "The system will not pin RAM, so experts reach the card more slowly. Close other GPU programs."
+        speed = read_speed(gpu, address, self._probe.size, 8 * gpu.capabilities.processors)
+        finding = f"Pinned {self._probe.size / GIB:.1f} GiB of RAM, which the card reads at {speed:.1f} GB/s"
+        if pinnable < self.free_ram:
+            finding += f"\nThe driver pins up to {pinnable / GIB:.1f} GiB. Experts beyond that reach it more slowly."
+        return finding
 
     def self_test(self, device: Device) -> str:
         error = selftest.difference(device)

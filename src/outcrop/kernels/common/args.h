@@ -495,21 +495,26 @@ struct Mailbox {
     u32 request;
     int program, rows;
     int gap[13];        // It gives each direction a cache line of its own.
+    int abandoned;      // The host has given up waiting for an answer.
     u32 read;           // The last request whose experts have come from the disk.
     u32 reply;          // The last request that is done.
     float nanoseconds;  // The time that it took.
 };
+
+constexpr int LANES_TIMED_OUT = 1;  // The CPU did not answer in time.
+constexpr int LANES_LACK_ROOM = 2;  // RAM had no room for an expert.
 
 // Running totals, in which an expert counts once per layer and step, and the state of the layer in progress.
 struct Lanes {
     i64 hits, pulls, misses, hit_bytes, pull_bytes, miss_bytes, disk_bytes;
     i64 transfer_ns, cpu_ns;  // Time spent waiting for experts to arrive, and for the CPU lane.
     u64 started, arrived;     // When this layer was dispatched, and when its experts were last waited for.
+    u64 gpu_done;             // When the GPU's experts were done, if the host has waited since. Otherwise it is 0.
     u32 ticket;               // The number of the latest request.
     int posted;               // This layer has sent a request.
     int reading, pulled;      // This layer's experts that come from the disk, and over PCIe.
     int moved;                // Those of the pulled that `move` copies before the matmuls start.
-    int failed;               // The CPU did not answer in time, or RAM had no room for an expert.
+    int failed;               // LANES_TIMED_OUT or LANES_LACK_ROOM. The rest of the step then has no experts.
     float cpu_work;           // This layer's work for the CPU, in experts of one row.
     float credit;             // The fraction of a pull that a fixed pull_share has left over.
 };
@@ -545,14 +550,14 @@ struct Read {
 struct Tiers {
     u8 *frames, *stage;      // In VRAM: the cache, and room for a long step's misses.
     u8 *ram, *transit;       // In RAM: the cache, and room for experts that only pass through from the disk.
+    u8* pinned;              // Where the GPU reaches the first `pinned_frames` of `ram`. Transit has one address.
     int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1.
     float* heat;             // Per expert: a count of its uses that decays.
     const i64* prefetched;   // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
     i64 bytes, frame_stride;
-    int stage_frames, ram_frames, transit_frames;
+    int stage_frames, ram_frames, pinned_frames, transit_frames;
     int layer, layers;
     int cached;  // This layer has frames in VRAM.
-    int pinned;  // The GPU can read this layer's RAM.
 };
 
 FN bool prefetched_to_vram(i64 entry) { return entry > 0; }

@@ -1,7 +1,7 @@
 // From a step's chosen experts to work lists: where each expert is, who computes it, and what the tiers keep.
 //
 // A frame is room for one expert. An expert in VRAM is a hit. Any other is a miss, which is either pulled over PCIe or
-// left to the CPU.
+// left to the CPU. Only a miss in pinned RAM can be pulled. The host promotes the others between steps.
 //
 // VRAM and RAM are both caches that evict their coldest. A victim in VRAM that has no copy in RAM trades places with
 // the newcomer, so an expert that was in memory stays there, and frames that had a copy in RAM always have one.
@@ -45,6 +45,7 @@ struct Dispatcher {
         CPU_PAIRS,   // In the CPU lane's list.
         HITS,        // Experts in a frame.
         MISSES,      // Experts that are not in VRAM.
+        PULLABLE,    // Misses that the GPU can reach.
         PULLS,       // Misses that the GPU computes.
         CROSSINGS,   // Times that an expert crosses PCIe. One that is read in place crosses once for each job.
         MOVES,       // Entries of a.pulls.
@@ -64,7 +65,7 @@ struct Dispatcher {
     bool frozen;
     int* counter;
     // These have an entry for each expert.
-    u8** ram_address;  // Where a miss is in RAM, or will be once it is read.
+    u8** ram_address;  // Where the host has a miss in RAM, or will once it is read.
     int* uses;         // Its pairs in this step.
     int* next_pair;    // Where its next pair goes in Routes.order.
     int* on_cpu;
@@ -110,6 +111,12 @@ struct Dispatcher {
     FN int replaceable_frames() const { return a.short_step && !frozen ? live_frames : 0; }  // Before the matmuls.
     FN int ranked_miss(int i) const { return missed[best[i]]; }
     FN float cpu_work(int e) const { return 1 + EXTRA_ROW * (uses[e] - 1); }
+
+    // A miss without a frame in RAM is in transit, which is always pinned.
+    FN bool is_pullable(int e) const { return tiers.cached && ram_frame[e] < tiers.pinned_frames; }
+    FN u8* pull_address(int e) const {
+        return ram_frame[e] >= 0 ? tiers.pinned + ram_frame[e] * tiers.bytes : ram_address[e];
+    }
 
     // Where the expert is in a stage, this step's or a window's, or null.
     FN u8* stage_address(int e) const {
@@ -230,7 +237,7 @@ struct Dispatcher {
 
     // How many of the misses, best first, cross PCIe: the split at which both lanes end soonest.
     FN int count_pulls(int misses, Cost cost, float& credit) const {
-        int limit = tiers.pinned ? misses : 0;
+        int limit = counter[PULLABLE];
         int pulls = 0;
         if (a.has_fixed_share()) {
             credit += a.pull_share * misses;
@@ -271,17 +278,18 @@ struct Dispatcher {
     FN void pull(int i) {
         int e = ranked_miss(i);
         int jobs = ceil_div(uses[e], a.job_tokens);
+        u8* source = pull_address(e);
         if (i < tiers.stage_frames) {
             staged_at[e] = i;
             count(CROSSINGS);
             // The matmuls pull an expert themselves, unless several jobs need it.
-            if (jobs > 1) a.pulls[count(MOVES)] = Copy{ram_address[e], stage_address(e), tiers.bytes};
-            enlist(e, stage_address(e), jobs > 1 ? nullptr : ram_address[e]);
+            if (jobs > 1) a.pulls[count(MOVES)] = Copy{source, stage_address(e), tiers.bytes};
+            enlist(e, stage_address(e), jobs > 1 ? nullptr : source);
             return;
         }
         count(CROSSINGS, jobs);
         if (i >= replaceable_frames() || !takes_frame(e, coldest[i], jobs)) {
-            enlist(e, ram_address[e]);
+            enlist(e, source);
             return;
         }
         int f = coldest[i];
@@ -291,7 +299,7 @@ struct Dispatcher {
             tiers.ram_of[owner[f]] = ram_frame[e];
             tiers.ram_of[e] = -1;
         }
-        enlist(e, frame_address(f), job_source(ram_address[e], swap));
+        enlist(e, frame_address(f), job_source(source, swap));
     }
 
     // After a long step's matmuls, the hottest experts of the stage replace colder ones in the frames.
@@ -320,9 +328,14 @@ struct Dispatcher {
             FEW(i, misses) enlist(missed[i], ram_address[missed[i]]);
             return;
         }
-        // The best misses have the most rows. Heat stays below 4 * HALF_LIFE, so it only breaks ties.
-        rank(best, misses, misses,
-             [&](int i) { return ranked(uses[missed[i]] + heat[missed[i]] / (4 * HALF_LIFE), i); });
+        FEW(i, misses) {
+            if (is_pullable(missed[i])) count(PULLABLE);
+        }
+        // The best misses can be pulled, and have the most rows. Heat is below 4 * HALF_LIFE, so it only breaks ties.
+        rank(best, misses, misses, [&](int i) {
+            int e = missed[i];
+            return ranked(is_pullable(e) ? uses[e] + heat[e] / (4 * HALF_LIFE) : 0.f, i);
+        });
         rank_frames(replaceable_frames(), misses, frame, [&](int e) { return uses[e] ? IN_USE : heat[e]; });
         if (team_rank() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
         sync_team();
@@ -375,8 +388,9 @@ struct Dispatcher {
         if (totals.posted) totals.ticket++;
         // A plan without room for transit has recorded no reads at all, so then any read is one too many.
         int transit_needed = max(counter[IN_TRANSIT], min(counter[READS], 1));
-        totals.failed |= transit_needed > tiers.transit_frames;
+        if (transit_needed > tiers.transit_frames) totals.failed = LANES_LACK_ROOM;
         totals.started = totals.arrived = now_ns();
+        totals.gpu_done = 0;
         *a.lanes = totals;
         a.local.job_count() = counter[JOBS];
         a.local.pair_count() = counter[PAIRS];
@@ -420,11 +434,12 @@ struct Dispatcher {
 // One team does it all. It loads the layer's tables while the router's matmul may still be running.
 FN void dispatch(const Dispatch& a, Team t) {
     Dispatcher d(a, t.shared);
-    int pairs = d.rows * a.route.top_k;
     Cost cost = *a.cost;
     d.load_tables();
     await_inputs();
     Lanes totals = *a.lanes;
+    // After a failure the CPU may still be at work on an earlier request, so nothing more is asked or moved.
+    int pairs = totals.failed ? 0 : d.rows * a.route.top_k;
     if (a.short_step) {
         WARPS(row, d.rows) choose(a.route, row, a.route.logits[row]);
     }

@@ -26,7 +26,7 @@ FN void list_heads(const ListHeads& a, Team t) {
 FN void await_cpu(const u32* flag, Lanes& lanes, i64 timeout_ns) {
     u64 start = now_ns();
     while (!load_volatile(&lanes.failed) && load_acquire(flag) != lanes.ticket) {
-        if ((i64)(now_ns() - start) > timeout_ns) lanes.failed = 1;
+        if ((i64)(now_ns() - start) > timeout_ns) lanes.failed = LANES_TIMED_OUT;
     }
 }
 
@@ -43,6 +43,11 @@ FN void await_experts(const AwaitExperts& a, Team t) {
     lanes.arrived = time;
 }
 
+// It runs before the host waits for the CPU lane, so that the wait does not count as the GPU lane's time.
+FN void end_gpu_lane(const AwaitExperts& a, Team t) {
+    if (team_rank() == 0) a.lanes->gpu_done = now_ns();
+}
+
 // Updates a lane's running average of nanoseconds per expert.
 FN void learn_cost(float& cost, float nanoseconds, float work) {
     constexpr float OLD_WORK = 12;        // The average weighs as much as a measurement of this many experts.
@@ -56,7 +61,7 @@ FN void learn_cost(float& cost, float nanoseconds, float work) {
 // One thread calls this when the GPU's experts are done. It waits for the CPU's, and records what both lanes took.
 FN void time_lanes(const Combine& a) {
     Lanes& lanes = *a.lanes;
-    u64 gpu_done = now_ns();
+    u64 gpu_done = lanes.gpu_done ? lanes.gpu_done : now_ns();
     bool matmuls_pulled = lanes.pulled > lanes.moved;
     if (matmuls_pulled) lanes.transfer_ns += gpu_done - lanes.arrived;
     if (lanes.posted) {

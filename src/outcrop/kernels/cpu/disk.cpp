@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "types.h"
@@ -272,12 +274,14 @@ void read_experts(const ReadExperts& a, Team t) {
     if (!a.ahead) urgent_teams--;
 }
 
-// Tells the GPU that the experts of its request are in RAM.
-void announce_reads(const AwaitExperts& a, Team t) {
-    __atomic_store_n(&a.mailbox->read, a.mailbox->request, __ATOMIC_RELEASE);
-}
+#include "mailbox.h"
 
 }  // namespace
 
-extern const Entry DISK[] = {ENTRY(fetch_rows) ENTRY(read_rows) ENTRY(read_experts)
-                                 ENTRY(announce_reads){nullptr, nullptr}};
+// clang-format off
+extern const Entry DISK[] = {
+    ENTRY(fetch_rows) ENTRY(read_rows) ENTRY(read_experts)
+    ENTRY(announce_reads) ENTRY(await_reads) ENTRY(await_reply)
+    {nullptr, nullptr},
+};
+// clang-format on

@@ -58,7 +58,7 @@ extern const Entry TABLE[] = {
     ENTRY(angles) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) ENTRY(attend_join)
     ENTRY(open_window) ENTRY(close_window)
     PER_INDEX(F16) PER_INDEX(F32) ENTRY(index_picks)
-    ENTRY(route) ENTRY(list_heads) ENTRY(dispatch) ENTRY(await_experts) ENTRY(combine)
+    ENTRY(route) ENTRY(list_heads) ENTRY(dispatch) ENTRY(await_experts) ENTRY(end_gpu_lane) ENTRY(combine)
     ENTRY(cut_patches) ENTRY(add_positions) ENTRY(patch_angles) ENTRY(layer_norm) ENTRY(pool_rows)
     ENTRY(split_heads<F16>) ENTRY(split_heads<F32>) ENTRY(join_heads) ENTRY(insert_images)
     ENTRY(add_low_rank) ENTRY(add_pairs)

@@ -63,6 +63,22 @@ def _kernel(instructions: str, name: str) -> int:
     return int(address)
 
 
+def _op(launch: Launch, instructions: str) -> Op:
+    width, height = (*launch.grid, 1)[:2]
+    return Op(
+        kernel=_kernel(instructions, launch.function),
+        args=ctypes.addressof(launch.args),
+        width=width,
+        height=height,
+        shared=launch.shared,
+    )
+
+
+def as_callback(launch: Launch) -> tuple[c_void_p, Op]:
+    """A native function that runs the launch when it is given the Op's address. The launch must outlive both."""
+    return ctypes.cast(_library().run_here, c_void_p), _op(launch, best_instructions())
+
+
 class Pool(Device):
     """Owns the native worker threads, and keeps alive whatever they have pointers into.
 
@@ -93,8 +109,8 @@ class Pool(Device):
         self._held.append(ram)
         return ram
 
-    def pin(self, ram: Bytes) -> bool:
-        return True
+    def _register(self, ram: Bytes) -> int:
+        return ram.ctypes.data
 
     def write(self, address: int, data: NDArray[Any]) -> None:
         ctypes.memmove(address, data.ctypes.data, data.nbytes)
@@ -114,24 +130,14 @@ class Pool(Device):
     def wait_for_fetches(self) -> None:
         """A fetch is complete when it returns."""
 
-    def _op(self, launch: Launch) -> Op:
-        width, height = (*launch.grid, 1)[:2]
-        return Op(
-            kernel=_kernel(self.instructions, launch.function),
-            args=ctypes.addressof(launch.args),
-            width=width,
-            height=height,
-            shared=launch.shared,
-        )
-
     def run_here(self, launch: Launch) -> None:
         """Runs the launch on the calling thread, whatever the pool is doing."""
-        _library().run_here(ctypes.byref(self._op(launch)))
+        _library().run_here(ctypes.byref(_op(launch, self.instructions)))
 
     def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
         prepared = []
         for launches in programs:
-            ops = (Op * len(launches))(*map(self._op, launches))
+            ops = (Op * len(launches))(*(_op(launch, self.instructions) for launch in launches))
             prepared.append(Program(ops=ops, count=len(launches)))
         self._held.append((programs, prepared))
         return prepared

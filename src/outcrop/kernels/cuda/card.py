@@ -1,6 +1,7 @@
 """An NVIDIA card as a device, through the driver's API. A program is a CUDA graph."""
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,11 @@ from numpy.typing import NDArray
 from outcrop import system
 from outcrop.errors import OutcropError
 from outcrop.kernels.capabilities import cuda_capabilities
+from outcrop.kernels.cpu.pool import Op, as_callback
 from outcrop.kernels.cuda import compiler
 from outcrop.kernels.cuda.backend import CudaBackend
 from outcrop.kernels.device import Bytes, Device, OutOfMemoryError, Vram
-from outcrop.kernels.table import Launch
+from outcrop.kernels.table import Launch, Requires
 
 OLDEST_ARCHITECTURE = 75  # This is Turing.
 OLDEST_DRIVER_API = 13000
@@ -26,28 +28,44 @@ MAX_CONTEXT_BYTES = 768 << 20
 # The driver sets a stack aside for every thread that the card can hold, and grows it for a kernel that needs more.
 STACK_BYTES = 128
 NON_BLOCKING_STREAM = 1  # Such a stream never waits for the others.
+HOST_FUNCTION_API = 10000  # In this version of the driver's API, cuLaunchHostFunc has the three arguments below.
+LaunchHostFunction = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
+_serials = itertools.count()
+_thread = threading.local()  # Its `serial` is that of the Card whose context the driver has current on this thread.
 
 
 class NoCardError(OutcropError):
     """There is no card that Outcrop can use."""
 
 
-class Card(Device):
-    """Owns the primary context of the first card, and every handle that is made in it.
+def card_count() -> int:
+    """Starts the driver, and returns the number of cards that it lists, which is at least 1."""
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise NoCardError("No NVIDIA driver is installed.") from error
+    if status:
+        raise NoCardError(f"The NVIDIA driver finds no card ({status.name}).")
+    return int(driver.cuDeviceGetCount()[1])
 
-    Programs run on one stream, and sends and fetches on two others. A thread binds the context at its first call.
+
+class Card(Device):
+    """Holds the primary context of one card, and owns every handle that it makes there.
+
+    Programs run on one stream, and sends and fetches on two others. A thread may use several cards in turn.
     """
 
-    def __init__(self) -> None:
-        self._thread = threading.local()
+    def __init__(self, index: int = 0) -> None:
+        count = card_count()
+        if index >= count:
+            raise OutcropError(f"There is no card cuda:{index}. The NVIDIA driver lists {count}, counted from 0.")
+        self.index = index
+        self._serial = next(_serials)
         self._functions: dict[compiler.EntryPoint, Any] = {}
-        try:
-            (status,) = driver.cuInit(0)
-        except (RuntimeError, OSError) as error:
-            raise NoCardError("No NVIDIA driver is installed.") from error
-        if status:
-            raise NoCardError(f"The NVIDIA driver finds no card ({status.name}).")
-        self._card = driver.cuDeviceGet(0)[1]
+        self._callbacks: list[tuple[Launch, Op]] = []  # The graphs point into these.
+        self._batches_launches = system.has_wddm()
+        self._card = driver.cuDeviceGet(index)[1]
         self.name = driver.cuDeviceGetName(128, self._card)[1].split(b"\0")[0].decode()
         major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
         self.architecture = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")
@@ -60,9 +78,14 @@ class Card(Device):
             processors=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             architecture=self.architecture,
-            pins_ram=bool(self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")),
+            has_watchdog=bool(self._attribute("KERNEL_EXEC_TIMEOUT")),
         )
         self.backend = CudaBackend(capabilities)
+        status, luid, _ = driver.cuDeviceGetLuid(self._card)  # Only Windows' driver has one.
+        self._luid = bytes(8) if status else bytes(luid)
+        budget = system.pinning_budget(self._luid)
+        if budget is not None:
+            self.limit_pinning(budget)
         self._open_context()
 
     def _attribute(self, name: str) -> int:
@@ -81,20 +104,29 @@ class Card(Device):
             self._sends = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
             self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
             free, total = self.call("cuMemGetInfo")
+            self._context_bytes = min(total - free, MAX_CONTEXT_BYTES)
+            self.first_free = self.memory().free
             self._cleanup = self._cleanup.pop_all()
-        self.first_free = free
-        self._context_bytes = min(total - free, MAX_CONTEXT_BYTES)
 
     def open_program_stream(self) -> Any:
         return self._make("cuStreamCreate", "cuStreamDestroy", 0)
 
     def call(self, function: str, *args: object) -> list[Any]:
         """Calls a function of the driver, and returns its results."""
-        if not hasattr(self._thread, "bound"):
-            self._thread.bound = driver.cuCtxSetCurrent(self._context)
+        self._bind()
         status, *results = getattr(driver, function)(*args)
         self._check(function, status)
         return list(results)
+
+    def _bind(self) -> None:
+        if getattr(_thread, "serial", None) != self._serial:
+            driver.cuCtxSetCurrent(self._context)
+            _thread.serial = self._serial
+
+    def _flush(self, stream: Any) -> None:
+        """Windows' driver holds work back until it is entered again, so it would not overlap with Python's."""
+        if self._batches_launches:
+            driver.cuStreamQuery(stream)
 
     def _check(self, function: str, status: Any) -> None:
         if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -112,8 +144,10 @@ class Card(Device):
         return handle
 
     def memory(self) -> Vram:
+        """Past the system's budget, Windows moves VRAM to RAM without a word, and steps take many times longer."""
         free, _ = self.call("cuMemGetInfo")
-        return Vram(free, self._context_bytes)
+        budget = system.vram_budget(self._luid)
+        return Vram(free if budget is None else min(free, budget), self._context_bytes)
 
     def allocate(self, size: int) -> int:
         address = self._make("cuMemAlloc", "cuMemFree", size or 1)
@@ -122,18 +156,35 @@ class Card(Device):
         return int(address)
 
     def allocate_shared(self, size: int) -> Bytes:
-        address = self._make("cuMemHostAlloc", "cuMemFreeHost", size or 1, driver.CU_MEMHOSTALLOC_DEVICEMAP)
+        flags = driver.CU_MEMHOSTALLOC_DEVICEMAP | driver.CU_MEMHOSTALLOC_PORTABLE
+        try:
+            address = self._make("cuMemHostAlloc", "cuMemFreeHost", size or 1, flags)
+        except OutOfMemoryError:
+            raise OutOfMemoryError(
+                f"The system refused to pin {size / 2**30:.2f} GiB of RAM for {self.name}. "
+                "Close other programs, or lower --max-context or --pinned-budget-gib."
+            ) from None
+        self._pinning_room = max(self._pinning_room - size, 0)
         ram: Bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
         ram[:] = 0
         return ram
 
-    def pin(self, ram: Bytes) -> bool:
-        self.wait()  # This binds the context to the calling thread.
-        flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP
-        if not self.capabilities.pins_ram or driver.cuMemHostRegister(ram.ctypes.data, ram.nbytes, flags)[0]:
-            return False
-        self._cleanup.callback(lambda: driver.cuMemHostUnregister(ram.ctypes.data))
-        return True
+    def pinnable(self) -> int:
+        """Other programs draw on the system's budget too, so it is asked each time."""
+        budget = system.pinning_budget(self._luid)
+        return super().pinnable() if budget is None else min(super().pinnable(), budget)
+
+    def _register(self, ram: Bytes) -> int | None:
+        """Several cards may pin the same RAM. It stays pinned until the first of them is closed."""
+        self._bind()
+        flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP | driver.CU_MEMHOSTREGISTER_PORTABLE
+        (status,) = driver.cuMemHostRegister(ram.ctypes.data, ram.nbytes, flags)
+        if not status:
+            self._cleanup.callback(lambda: driver.cuMemHostUnregister(ram.ctypes.data))  # This keeps `ram` alive.
+        elif status != driver.CUresult.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
+            return None
+        status, address = driver.cuMemHostGetDevicePointer(ram.ctypes.data, 0)
+        return None if status else int(address)
 
     def write(self, address: int, data: NDArray[Any]) -> None:
         self.call("cuMemcpyHtoD", address, data.ctypes.data, data.nbytes)
@@ -143,7 +194,7 @@ class Card(Device):
         self.call("cuMemcpyDtoH", out.ctypes.data, address, out.nbytes)
 
     def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
-        used = {compiler.EntryPoint.of(launch) for launches in programs for launch in launches}
+        used = {compiler.EntryPoint.of(each) for launches in programs for each in launches if not _on_host(each)}
         missing = list(used - self._functions.keys())
         with ThreadPoolExecutor(system.usable_cores()) as compilers:
             cubins = list(compilers.map(lambda entry: compiler.cached(entry, self.architecture), missing))
@@ -171,39 +222,60 @@ class Card(Device):
         config.blockDimY = 1
         config.blockDimZ = 1
         self.call("cuStreamBeginCapture", self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        for index, launch in enumerate(launches):
+        after_kernel = False
+        for launch in launches:
+            if _on_host(launch):
+                self._capture_on_host(launch)
+                after_kernel = False
+                continue
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
             config.blockDimX = launch.threads
             config.sharedMemBytes = launch.shared
-            overlaps = index > 0 and launch.overlaps and self.capabilities.overlaps_launches
+            overlaps = after_kernel and launch.overlaps and self.capabilities.overlaps_launches
             config.numAttrs = 1 if overlaps else 0
             parameters = ctypes.c_void_p(ctypes.addressof(launch.args))
             function = self._functions[compiler.EntryPoint.of(launch)]
             self.call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
+            after_kernel = True
         (graph,) = self.call("cuStreamEndCapture", self._stream)
         program = self._make("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
         self.call("cuGraphDestroy", graph)
         self.call("cuGraphUpload", program, self._stream)
         return program
 
+    def _capture_on_host(self, launch: Launch) -> None:
+        """The bindings' own cuLaunchHostFunc takes the GIL and can run only once, so this calls the driver's."""
+        function, op = as_callback(launch)
+        self._callbacks.append((launch, op))
+        address, _ = self.call("cuGetProcAddress", b"cuLaunchHostFunc", HOST_FUNCTION_API, 0)
+        status = LaunchHostFunction(int(address))(int(self._stream), function, ctypes.addressof(op))
+        self._check("cuLaunchHostFunc", driver.CUresult(status))
+
     def start(self, program: Any) -> None:
         self.call("cuGraphLaunch", program, self._stream)
+        self._flush(self._stream)
 
     def wait(self) -> None:
         self.call("cuStreamSynchronize", self._stream)
 
     def send(self, target: int, source: int, size: int) -> None:
         self.call("cuMemcpyHtoDAsync", target, source, size, self._sends)
+        self._flush(self._sends)
 
     def wait_for_sends(self) -> None:
         self.call("cuStreamSynchronize", self._sends)
 
     def fetch(self, target: int, source: int, size: int) -> None:
         self.call("cuMemcpyDtoHAsync", target, source, size, self._fetches)
+        self._flush(self._fetches)
 
     def wait_for_fetches(self) -> None:
         self.call("cuStreamSynchronize", self._fetches)
 
     def close(self) -> None:
-        driver.cuCtxSetCurrent(self._context)
+        self._bind()
         self._cleanup.close()
+
+
+def _on_host(launch: Launch) -> bool:
+    return launch.kernel.requires is Requires.HOST

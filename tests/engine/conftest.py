@@ -1,0 +1,7 @@
+import pytest
+from support.tiered import planner
+
+
+@pytest.fixture
+def planned(gpu, monkeypatch):
+    return planner(monkeypatch)
