@@ -1,69 +1,18 @@
 #!/usr/bin/env python3
 """Write a GGUF with the published shapes of a family's flagship, and random weights.
 
-It counts as the model of make_model.py does. Give race.py `--last-id 151000`, and no --reference.
+It counts as the model of make_model.py does. Give race.py `--last-id 127000`, and no --reference. GLM-5.3's MTP head
+is random too, so race it with `--spec 0`.
 """
 
 import argparse
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from make_model import Embedding, Tensor, header, vocabulary, write
-
-FIRST_SPECIAL = 151329
-
-
-class Layer:
-    """Collects one layer's tensors. Shapes have the row length first."""
-
-    def __init__(self, index: int, width: int) -> None:
-        self.index = index
-        self.width = width
-        self.tensors: list[Tensor] = []
-
-    def matrix(self, name: str, *shape: int, kind: str = "Q4_K") -> None:
-        """llama.cpp gives rows that K-quants do not fit a type with smaller blocks."""
-        kind = "Q5_1" if kind == "Q4_K" and shape[0] % 256 else kind
-        self.tensors.append(Tensor(f"blk.{self.index}.{name}.weight", shape, kind))
-
-    def fixed(self, name: str, *shape: int, value: float = 1.0) -> None:
-        self.tensors.append(Tensor(f"blk.{self.index}.{name}", shape, "F32", constant=value))
-
-    def norms(self, *names: str, size: int = 0, value: float = 1.0) -> None:
-        for name in names:
-            self.fixed(f"{name}.weight", size or self.width, value=value)
-
-    def attention(self, queries: int, kv: int, attended: int, kind: str = "Q4_K", parts: str = "qkv") -> None:
-        for name in parts:
-            self.matrix(f"attn_{name}", self.width, queries if name == "q" else kv, kind=kind)
-        self.matrix("attn_output", attended, self.width, kind=kind)
-
-    def biases(self, queries: int, kv: int) -> None:
-        for name in "qkv":
-            self.fixed(f"attn_{name}.bias", queries if name == "q" else kv, value=0.01)
-
-    def network(self, hidden: int, suffix: str = "", *experts: int, kind: str = "Q4_K") -> None:
-        for name in ("gate", "up"):
-            self.matrix(f"ffn_{name}{suffix}", self.width, hidden, *experts, kind=kind)
-        self.matrix(f"ffn_down{suffix}", hidden, self.width, *experts, kind=kind)
-
-    def experts(self, count: int, hidden: int, kind: str = "Q4_K") -> None:
-        self.matrix("ffn_gate_inp", self.width, count, kind="F32")
-        self.network(hidden, "_exps", count, kind=kind)
-
-    def delta_net(self, value_heads: int, gates: dict[str, int]) -> None:
-        values = 128 * value_heads
-        self.matrix("attn_qkv", self.width, 4096 + values)
-        self.matrix("attn_gate", self.width, values)
-        for name, rows in gates.items():
-            self.matrix(name, self.width, rows, kind="Q8_0")
-        self.matrix("ssm_conv1d", 4, 4096 + values, kind="F32")
-        self.matrix("ssm_out", values, self.width)
-        self.fixed("ssm_a", value_heads, value=-0.1)
-        self.fixed("ssm_dt.bias", value_heads, value=0.0)
-        self.norms("ssm_norm", size=128)
+from giants import GIANTS
+from make_model import COUNTING_TYPES, Embedding, Tensor, header, vocabulary, write
+from shapes import Family, Layer, heads, mixture
 
 
 def gpt_oss(layer: Layer) -> None:
@@ -147,15 +96,6 @@ def qwen_next(layer: Layer) -> None:
     layer.network(512, "_shexp")
 
 
-def heads(count: int, kv: object, key: int, value: int = 0) -> dict:
-    sizes = {"head_count": count, "head_count_kv": kv, "key_length": key, "value_length": value or key}
-    return {f"attention.{name}": size for name, size in sizes.items()}
-
-
-def mixture(count: int, used: int, hidden: int) -> dict:
-    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": hidden}
-
-
 def hybrid(value_heads: int) -> dict:
     sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": value_heads}
     keys = {f"ssm.{name}": size for name, size in sizes.items()} | {"ssm.inner_size": 128 * value_heads}
@@ -184,16 +124,6 @@ GLM = {
     "rope.dimension_count": 64,
 }
 LATENT = {"q_lora_rank": 768, "kv_lora_rank": 512, "key_length_mla": 256, "value_length_mla": 256}
-
-
-@dataclass(frozen=True)
-class Family:
-    architecture: str
-    layers: int
-    width: int
-    vocabulary: int
-    fill: Callable[[Layer], None]
-    keys: Callable[[int], dict]  # It is given the number of layers.
 
 
 FAMILIES = {
@@ -229,7 +159,15 @@ FAMILIES = {
             | {f"attention.{name}": size for name, size in LATENT.items()}
         ),
     ),
-    "gemma-4-26b": Family("gemma4", 30, 2816, 262144, gemma, gemma_keys),
+    "gemma-4-26b": Family(
+        "gemma4",
+        30,
+        2816,
+        262144,
+        gemma,
+        gemma_keys,
+        other_tensors=[Tensor("rope_freqs.weight", (256,), "F32", constant=1.0)],
+    ),
     "qwen3.8-27b": Family(
         "qwen35",
         64,
@@ -255,31 +193,35 @@ FAMILIES = {
             | {"feed_forward_length": 5120, "expert_shared_feed_forward_length": 512}
         ),
     ),
+    **GIANTS,
 }
 
 
 def tensors(family: Family, layers: int) -> list[Tensor]:
     found = [
-        Tensor("token_embd.weight", (family.width, family.vocabulary), "Q8_0"),
-        Tensor("output.weight", (family.width, family.vocabulary), "Q5_0"),
+        Tensor("token_embd.weight", (family.width, family.vocabulary), family.embedding_type),
+        Tensor("output.weight", (family.width, family.vocabulary), family.output_type),
         Tensor("output_norm.weight", (family.width,), "F32", constant=1.0),
+        *family.other_tensors,
     ]
-    if family.architecture == "gemma4":
-        found.append(Tensor("rope_freqs.weight", (256,), "F32", constant=1.0))
-    for index in range(layers):
+    fills = [family.fill] * layers
+    if family.fill_head:
+        fills.append(family.fill_head)
+    for index, fill in enumerate(fills):
         layer = Layer(index, family.width)
-        family.fill(layer)
+        fill(layer)
         found += layer.tensors
     return found
 
 
 def metadata(family: Family, layers: int, sizes: Embedding) -> dict:
-    keys = family.keys(layers) | {
+    keys = {
         "block_count": layers,
         "context_length": 131072,
         "embedding_length": family.width,
         "attention.layer_norm_rms_epsilon": 1e-6,
         "rope.freq_base": 1e6,
+        **family.keys(layers),
     }
     named = {f"{family.architecture}.{key}": value for key, value in keys.items()}
     return {"general.architecture": family.architecture, "general.name": "yardstick", **named, **vocabulary(sizes)}
@@ -294,13 +236,14 @@ def main() -> None:
     args = parser.parse_args()
     family = FAMILIES[args.family]
     layers = args.layers or family.layers
-    sizes = Embedding(family.width, family.vocabulary, FIRST_SPECIAL)
+    sizes = Embedding(family.width, family.vocabulary, family.first_special)
     table = tensors(family, layers)
     keys = metadata(family, layers, sizes)
     if args.header_only:
         with args.path.open("wb") as file:
             file.truncate(file.write(header(keys, table)) + table[-1].start + table[-1].size)
     else:
+        table[:2] = [each if each.type in COUNTING_TYPES else replace(each, type="Q8_0") for each in table[:2]]
         write({str(args.path): (keys, table)}, table, sizes, layers, "skewed")
 
 

@@ -28,6 +28,7 @@ ROUTING = {"skewed": (0.28, 0.19, 0.21, 0.32), "flat": (0.02, 0.35, 0.30, 0.33)}
 SLOW_SPAN = 1024
 FAST_SPAN = 4
 ROWS_PER_JOB = 2048
+COUNTING_TYPES = ("F16", "Q8_0", "Q5_0")  # An embedding or an output layer can be written in these.
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,12 @@ QUANTS = {
     "F32": Quant(0, 1, 4),
     "F16": Quant(1, 1, 2),
     "BF16": Quant(30, 1, 2),
+    "I32": Quant(26, 1, 4),
     "Q5_0": Quant(6, 32, 22),
     "Q5_1": Quant(7, 32, 24, 9.2, offset=-15.5),
     "Q8_0": Quant(8, 32, 34, 73.9),
+    "Q2_K": Quant(10, 256, 84, 13.9, scale_at=80, offset=1.5),
+    "Q3_K": Quant(11, 256, 110, 43.3, scale_at=108),
     "Q4_K": Quant(12, 256, 144, 258, offset=7.5),
     "Q5_K": Quant(13, 256, 176, 527, offset=15.5),
     "Q6_K": Quant(14, 256, 210, 1365, scale_at=208),
@@ -109,6 +113,7 @@ class Tensor:
     type: str
     gain: float = 1.0  # rms of its output for an input of rms 1
     constant: float | None = None
+    id_count: int = 0  # Each row of an I32 tensor has different ids below this, which is a power of two.
     start: int = 0
 
     @property
@@ -297,10 +302,15 @@ def random_weights(t: Tensor, seed: int) -> np.ndarray:
     quant = QUANTS[t.type]
     rms = t.gain / t.shape[0] ** 0.5
     if t.constant is not None:
-        return np.full(t.shape, t.constant, np.float32).view(np.uint8)
+        return np.full(t.shape, t.constant, np.float32).ravel().view(np.uint8)
+    if t.type == "I32":
+        first, stride = rng.integers(0, t.id_count, (2, t.shape[1], 1))
+        return ((first + (stride | 1) * np.arange(t.shape[0])) % t.id_count).astype(np.int32).ravel().view(np.uint8)
     if quant.values == 1:
         values = rng.standard_normal(t.size // quant.size, np.float32) * np.float32(rms)
-        return (values if t.type == "F32" else (values.view(np.uint32) >> 16).astype(np.uint16)).view(np.uint8)
+        if t.type == "BF16":
+            return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+        return values.astype(f"f{quant.size}").view(np.uint8)
     count = min(t.size // quant.size, 400009)  # a prime, so that no two experts are alike
     blocks = rng.integers(0, 256, (count, quant.size), np.uint8)
     if t.type == "MXFP4":  # Its scale is a power of two.
@@ -325,6 +335,8 @@ def topic(width: int, ids: np.ndarray, span: int) -> np.ndarray:
 
 
 def quantise(rows: np.ndarray, kind: str) -> np.ndarray:
+    if kind == "F16":
+        return rows.astype(np.float16).view(np.uint8)
     blocks = rows.reshape(-1, 32)
     scale = (np.abs(blocks).max(1, keepdims=True) / (127 if kind == "Q8_0" else 15)).astype(np.float16)
     codes = np.rint(blocks / scale.astype(np.float32))
@@ -388,8 +400,8 @@ def write(shards: Shards, table: list[Tensor], sizes: Embedding, layers: int, ro
             part * np.float32(EMBEDDING_RMS * (layers * share) ** 0.5)
             for part, share in zip(parts, ROUTING[routing], strict=True)
         )
-        put(quantise(rows, "Q8_0"), embedding, first * (embedding.size // count))
-        scorers = quantise(own * np.float32(60 / width), "Q5_0")
+        put(quantise(rows, embedding.type), embedding, first * (embedding.size // count))
+        scorers = quantise(own * np.float32(60 / width), output.type)
         row_bytes = output.size // count
         put(scorers[:-1], output, (first + 1) * row_bytes)  # row i + 1 recognises token i
         put(scorers[-1], output, (int(ids[-1]) + 1) % count * row_bytes)
