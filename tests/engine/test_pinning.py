@@ -28,6 +28,21 @@ def budget_for(experts):
         return (experts * runner.plan.needs.largest_expert + LAYERS * SLACK) / 2**30
 
 
+@pytest.mark.parametrize("pinned", [ALL, ALL // 4, 0])
+def test_the_cache_learns_however_much_is_pinned(watched_gpu, pinned):
+    """It has room for just the experts of one token, which is then read again and again."""
+    options = {"expert_cache": 4 * LAYERS, "pcie_frac": 1, "pinned_budget_gib": budget_for(pinned)}
+    with running(tiny_file(NAME), device="cuda", **options) as runner:
+        hits = []
+        for _ in range(8):
+            before = runner.total_cost.hits
+            Talk(runner, TOKENS).step(1)
+            hits.append(runner.total_cost.hits - before)
+        assert hits[0] < 2 * LAYERS and hits[-1] == 4 * LAYERS
+        assert bool(runner.total_cost.pulls) == bool(pinned)
+        check_tiers(runner)
+
+
 @pytest.mark.parametrize(("unbacked", "pinned"), [(0, 24), (20, 12), (20, 0), (45, 8)])
 def test_every_kind_of_work_with_a_part_pinned(watched_gpu, planned, unbacked, pinned):
     with planned(unbacked=unbacked, stage=8, pinned_budget_gib=budget_for(pinned)) as runner:

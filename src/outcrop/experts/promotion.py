@@ -11,7 +11,8 @@ from outcrop.experts.tiers import NOWHERE, Places, Tiers
 from outcrop.trace import Trace
 
 ROWS_PER_ROUND = 4  # A round has a fixed cost, so it waits until steps have taken this many rows.
-ROUND_BYTES = 64 << 20  # The GPU stands still during a round, and this much takes a few milliseconds.
+# These two were chosen by simulating the synthetic Flash-Next's routes, with a fifth of the experts in VRAM.
+ROUND_BYTES = 192 << 20  # The GPU stands still during a round. With a third of this, the cache lags behind.
 MIN_LEAD = 1.0  # An expert must be this much hotter than the one that it replaces. A use adds 1 to its heat.
 
 

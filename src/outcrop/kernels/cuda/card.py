@@ -28,8 +28,8 @@ MAX_CONTEXT_BYTES = 768 << 20
 # The driver sets a stack aside for every thread that the card can hold, and grows it for a kernel that needs more.
 STACK_BYTES = 128
 NON_BLOCKING_STREAM = 1  # Such a stream never waits for the others.
-HOST_FUNCTION_API = 10000  # In this version of the driver's API, cuLaunchHostFunc has the three arguments below.
-LaunchHostFunction = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+DIRECT_CALL_API = 10000  # Functions that are called without the bindings have the arguments of this version.
+LUID_BYTES = 8
 
 _serials = itertools.count()
 _thread = threading.local()  # Its `serial` is that of the Card whose context the driver has current on this thread.
@@ -81,8 +81,7 @@ class Card(Device):
             has_watchdog=bool(self._attribute("KERNEL_EXEC_TIMEOUT")),
         )
         self.backend = CudaBackend(capabilities)
-        status, luid, _ = driver.cuDeviceGetLuid(self._card)  # Only Windows' driver has one.
-        self._luid = bytes(8) if status else bytes(luid)
+        self._luid = self._read_luid() if system.has_wddm() else bytes(LUID_BYTES)
         budget = system.pinning_budget(self._luid)
         if budget is not None:
             self.limit_pinning(budget)
@@ -91,6 +90,12 @@ class Card(Device):
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(driver.cuDeviceGetAttribute(attribute, self._card)[1])
+
+    def _read_luid(self) -> bytes:
+        """Windows' name for the card, or zeroes. The bindings would cut it at its first zero byte."""
+        luid = ctypes.create_string_buffer(LUID_BYTES)
+        _call_directly("cuDeviceGetLuid", luid, ctypes.byref(ctypes.c_uint()), int(self._card))
+        return luid.raw
 
     def _open_context(self) -> None:
         """If this fails half way it releases the context, which would otherwise hold its VRAM."""
@@ -247,9 +252,8 @@ class Card(Device):
         """The bindings' own cuLaunchHostFunc takes the GIL and can run only once, so this calls the driver's."""
         function, op = as_callback(launch)
         self._callbacks.append((launch, op))
-        address, _ = self.call("cuGetProcAddress", b"cuLaunchHostFunc", HOST_FUNCTION_API, 0)
-        status = LaunchHostFunction(int(address))(int(self._stream), function, ctypes.addressof(op))
-        self._check("cuLaunchHostFunc", driver.CUresult(status))
+        status = _call_directly("cuLaunchHostFunc", ctypes.c_void_p(int(self._stream)), function, ctypes.byref(op))
+        self._check("cuLaunchHostFunc", status)
 
     def start(self, program: Any) -> None:
         self.call("cuGraphLaunch", program, self._stream)
@@ -275,6 +279,14 @@ class Card(Device):
     def close(self) -> None:
         self._bind()
         self._cleanup.close()
+
+
+def _call_directly(function: str, *args: object) -> Any:
+    """Calls the driver without the bindings, and returns its status."""
+    status, address, _ = driver.cuGetProcAddress(function.encode(), DIRECT_CALL_API, 0)
+    if status or not address:
+        return driver.CUresult.CUDA_ERROR_NOT_FOUND
+    return driver.CUresult(ctypes.CFUNCTYPE(ctypes.c_int)(int(address))(*args))
 
 
 def _on_host(launch: Launch) -> bool:

@@ -1,0 +1,77 @@
+"""How a Card uses the driver on Windows with two cards. The driver is a stand-in, in a process of its own."""
+
+import ctypes
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from support.stand_in_driver import PINNED_SHIFT, Driver
+
+from outcrop import system
+from outcrop.errors import OutcropError
+from outcrop.kernels import structs, table
+from outcrop.kernels.cuda import compiler
+from outcrop.kernels.cuda.card import Card
+from outcrop.kernels.table import Launch
+
+MIB = 1 << 20
+
+
+def uses_each_cards_own_context(driver, first, second):
+    for card in (first, second, second, first):
+        card.allocate(16)
+    assert [call.card for call in driver.take("cuMemAlloc")] == [0, 1, 1, 0]
+    with pytest.raises(OutcropError, match="no card cuda:2"):
+        Card(2)
+
+
+def keeps_to_the_budgets(driver, first, second):
+    assert first.memory().free == 100 * MIB
+    assert system.vram_budget.call_args.args == (b"\1\0\2\0\3\0\4\0",)
+    first.allocate_shared(MIB)
+    ram = system.allocate(2 * MIB)
+    assert first.pin(ram) == second.pin(ram) == ram.ctypes.data + PINNED_SHIFT
+    assert first.pinnable() == MIB and first.pin(system.allocate(2 * MIB)) is None
+    assert len(driver.take("cuMemHostRegister")) == 2
+
+
+def has_the_host_wait_inside_a_graph(driver, card):
+    mailbox = np.zeros((), structs.Mailbox.dtype)
+    mailbox["request"] = 1
+    kernel = Launch(table.PROBE, structs.Copy(source=0, target=0, bytes=0), (1,), overlaps=True)
+    waiting = structs.AwaitExperts(mailbox=mailbox.ctypes.data, lanes=None, timeout_ns=1)
+    (program,) = card.prepare([[kernel, kernel, Launch(table.AWAIT_REPLY, waiting, (1,)), kernel, kernel]])
+    assert driver.launch_attributes == [0, 1, 0, 1]  # A kernel can overlap only with another kernel.
+    capture, node = driver.take("cuStreamBeginCapture", "cuLaunchHostFunc")
+    stream, function, argument = node.args[:3]
+    assert stream == capture.args[0]
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
+    assert mailbox["abandoned"]
+    card.start(program)
+    assert [call.name for call in driver.take("cuGraphLaunch", "cuStreamQuery")] == ["cuGraphLaunch", "cuStreamQuery"]
+
+
+def use_two_cards(folder):
+    driver = Driver(folder)
+    with (
+        patch.object(system, "has_wddm", return_value=True),
+        patch.object(system, "pinning_budget", return_value=4 * MIB),
+        patch.object(system, "vram_budget", return_value=100 * MIB),
+        patch.object(compiler, "cached", return_value=b"cubin"),
+    ):
+        first = Card(0)
+        second = Card(1)
+        assert first.capabilities.has_watchdog
+        uses_each_cards_own_context(driver, first, second)
+        keeps_to_the_budgets(driver, first, second)
+        has_the_host_wait_inside_a_graph(driver, second)
+        second.close()
+        first.close()
+    return [call.card for call in driver.take("cuMemHostUnregister")]
+
+
+def test_two_cards_under_windows_driver(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        assert process.submit(use_two_cards, tmp_path).result() == [0]
