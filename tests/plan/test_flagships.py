@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from outcrop.cli import main
+from outcrop.kernels.capabilities import cuda_capabilities
 
 MAKE = Path(__file__).parents[2] / "benchmarks/make_family.py"
 GIB = 1 << 30
@@ -52,3 +53,15 @@ def test_a_dense_model_leaves_to_ram_what_the_card_cannot_hold(plan):
     split = plan("qwen3.8-27b", 16)
     assert split["experts"] == 64 > split["cache_slots"] > 48
     assert split["vram_bytes"] <= 16 * GIB
+
+
+@pytest.mark.parametrize(
+    ("context", "architecture", "chunk"), [("16384", 86, 8192), ("131072", 86, 1024), ("131072", 61, 512)]
+)
+def test_attention_ends_before_a_displays_watchdog(plan, monkeypatch, context, architecture, chunk):
+    """GLM-4.5-Air's 96 heads take 6.4 GFLOP for each token at the end of its context."""
+    card = cuda_capabilities(processors=28, architecture=architecture, has_watchdog=True)
+    monkeypatch.setattr("outcrop.runner.devices.cuda_capabilities", lambda: card)
+    options = "-c", context, "--ram-gib", "96"
+    assert plan("glm-4.5-air", 48, *options)["prefill_chunk"] == chunk
+    assert plan("glm-4.5-air", 48, *options, "--prefill", "8192")["prefill_chunk"] == 8192

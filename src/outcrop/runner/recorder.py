@@ -167,7 +167,7 @@ class Recorder:
     @cached_property
     def needs(self) -> Needs:
         buffers = self.step_buffers(1)
-        launches = len(self.record_step(1, Region(), buffers, None).launches)
+        launches = self.record_step(1, Region(), buffers, None).launches
         row_caches = sum(cache_bytes(self.layout, table) for table in self.layout.tables)
         tower_bytes = 0
         tower_staging = 0
@@ -210,7 +210,7 @@ class Recorder:
                 experts=layout.experts[0].count if layout.experts else 0,
                 top_k=layout.experts[0].top_k if layout.experts else 0,
                 residual=round_up(FLOAT_BYTES * model.residual_cols, ALIGNMENT),
-                launches=launches,
+                launches=len(launches),
                 buffers=scratch_bytes,
                 host_buffers=host_bytes,
                 under=under,
@@ -219,9 +219,16 @@ class Recorder:
                 mtp_weights=model.draft_head.weight_bytes if model.draft_head else 0,
                 adapter_weights=layout.adapters.dense_bytes,
                 tower=tower_bytes,
+                attention_flops=_attention_flops(launches),
             )
 
         return needs_of(self.layout, self.model)
+
+
+def _attention_flops(launches: list[Launch]) -> int:
+    attentions = [launch.args for launch in launches if isinstance(launch.args, structs.Attend)]
+    dense = [each for each in attentions if not each.budget and not each.window.tokens]
+    return max((2 * each.heads * (each.dim + each.value_dim) for each in dense), default=0)
 
 
 def fitted_recorder(declared: Declared, backend: Backend, hardware: Hardware, samples: int | None = None) -> Recorder:

@@ -15,15 +15,31 @@ MAX_CPU_CHUNK = 512
 MAX_GPU_CHUNK = 8192
 MAX_CPU_CHUNK_AS_WINDOW = 4096  # Where RAM has no room for a window's experts, each chunk reads them all.
 
+# A display's watchdog resets the GPU after 2 s in one kernel. The speeds are low guesses for one of its processors.
+MAX_WATCHED_KERNEL_SECONDS = 1.5
+MATRIX_CORE_FLOPS = 0.3e12
+PLAIN_FLOPS = 0.08e12
+
 
 def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
     """The chunk that the plan would have if memory were no limit."""
     chunk = config.prefill.max_tokens if isinstance(config.prefill, AutoChunk) else config.prefill
     if chunk is None:
         chunk = MAX_GPU_CHUNK if hardware.device.has_vram else MAX_CPU_CHUNK
+    if hardware.device.has_watchdog and needs.attention_flops and not isinstance(config.prefill, int):
+        chunk = min(chunk, _longest_watched_chunk(needs, hardware))
     if needs.layers and config.prefill_window:
         chunk = min(chunk, config.prefill_window)
     return min(chunk, needs.pool_tokens)
+
+
+def _longest_watched_chunk(needs: Needs, hardware: Hardware) -> int:
+    """The longest kernel is a chunk's attention at the end of the context."""
+    device = hardware.device
+    speed = device.processors * (MATRIX_CORE_FLOPS if device.matrix_cores else PLAIN_FLOPS)
+    rows = int(MAX_WATCHED_KERNEL_SECONDS * speed / (needs.attention_flops * needs.pool_tokens))
+    power_of_two = 1 << max(rows.bit_length() - 1, 0)
+    return max(power_of_two, SHORT_STEP_ROWS)
 
 
 def arrange(needs: Needs, hardware: Hardware, config: Config) -> Plan:

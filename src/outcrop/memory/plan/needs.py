@@ -55,6 +55,8 @@ class Needs:
     """The LoRA adapters' part of `weights`. What they add to experts is part of those."""
     tower: int = 0
     """The vision tower's weights and buffers, which it borrows from the arena while it reads the largest tile."""
+    attention_flops: int = 0
+    """The arithmetic for one token and one key, in the heaviest layer that attends to all keys."""
 
     @cached_property
     def _layer_offsets(self) -> tuple[int, ...]:
