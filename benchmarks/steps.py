@@ -72,8 +72,11 @@ def main(model, *options):
         lanes = {lane: round(getattr(cost, lane) / repeats) for lane in ("hits", "pulls", "misses")}
         print(f"{name}: {ms:.2f} ms, {lanes}")
         if limits.on_gpu and find_spec("torch"):
-            size = next(i for i, bucket in enumerate(loaded.plan.buckets) if bucket.rows >= sum(counts))
-            kernels(loaded.steps[size].recording.launches, lambda counts=counts: step(counts))
+            launches = []
+            for segment in loaded.segments:
+                size = next(i for i, bucket in enumerate(segment.plan.buckets) if bucket.rows >= sum(counts))
+                launches += segment.steps[size].recording.launches
+            kernels(launches, lambda counts=counts: step(counts))
     runner.close()
     loaded.close()
 

@@ -7,7 +7,7 @@ from support.emulator import Emulator
 
 from outcrop import system
 from outcrop.config import Config
-from outcrop.runner.devices import open_gpu
+from outcrop.runner.devices import Gpu, close_gpus, open_gpus
 
 # Parallel runs hand out whole files in order. With these first, no process is left working alone at the end.
 SLOW_FILES = ("test_real_models.py", "test_clients.py", "test_state_machine.py", "test_tiers.py", "test_compile.py")
@@ -40,16 +40,22 @@ def log_levels():
 @pytest.fixture(scope="session")
 def make_gpu():
     """The real card where there is one, and the emulator elsewhere."""
-    card = open_gpu(Config())
-    yield type(card) if card else Emulator
-    if card:
-        card.close()
+    gpus = open_gpus(Config())
+    yield type(gpus[0].device) if gpus else Emulator
+    close_gpus(gpus)
 
 
 @pytest.fixture
 def gpu(make_gpu, monkeypatch, tmp_path):
-    """Makes `device="cuda"` open what `make_gpu` makes, with no expert profile from other tests."""
-    monkeypatch.setattr("outcrop.runner.load.open_gpu", lambda config: make_gpu() if config.device == "cuda" else None)
+    """Makes `device="cuda"` open what `make_gpu` makes, with no expert profile from other tests.
+
+    `cuda:0,0` opens two: two emulators that refuse each other's pointers, or the real card twice.
+    """
+
+    def open_made(config):
+        return [Gpu(card, make_gpu()) for card in config.cards or (0,)] if config.device.startswith("cuda") else []
+
+    monkeypatch.setattr("outcrop.runner.load.open_gpus", open_made)
     monkeypatch.setattr("outcrop.experts.profile._path", lambda file: tmp_path / "profile")
     return make_gpu
 

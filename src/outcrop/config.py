@@ -13,6 +13,7 @@ from outcrop.validation import AUTO, MAX_NUMBER, Form, Options, number
 
 MAX_ADAPTERS = 32
 MAX_LORA_SCALE = 1000
+MIN_VRAM_GIB = 0.001
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ def _check_scales(entries: tuple[str, ...]) -> tuple[str, ...]:
     return entries
 
 
+def _split_numbers(value: object) -> object:
+    return value.split(",") if isinstance(value, str) and "," in value else value
+
+
 Switch = Annotated[bool, Form("", "true or false")]
 File = Annotated[str | None, BeforeValidator(_path_as_text), Form("FILE", "a path")]
 Folder = Annotated[str | None, BeforeValidator(_path_as_text), Form("DIR", "a path")]
@@ -105,6 +110,18 @@ ChunkSize = Annotated[
     BeforeValidator(AutoChunk.parse),
     AUTO,
     Form("auto[:N]|N", "auto, auto:N or a whole number N of at least 1"),
+]
+DeviceName = Annotated[
+    str,
+    Field(pattern=r"^(auto|cpu|cuda|cuda:[0-9]{1,3}(,[0-9]{1,3}){0,15})$"),
+    Form("auto|cpu|cuda[:N,...]", "auto, cpu, cuda, or cuda and the numbers of cards, like cuda:1 or cuda:0,2"),
+]
+VramGib = Annotated[float, Field(ge=MIN_VRAM_GIB, le=MAX_NUMBER)]
+VramBudgets = Annotated[
+    VramGib | Annotated[tuple[VramGib, ...], Field(min_length=1, max_length=16)] | None,
+    BeforeValidator(_split_numbers),
+    AUTO,
+    Form("auto|F[,...]", f"auto, a number of at least {MIN_VRAM_GIB}, or one for each card, like 12,16"),
 ]
 Names = Annotated[
     tuple[str, ...],
@@ -146,9 +163,7 @@ KeyFile = Annotated[
 class Config(Options):
     """The engine's options. For a number, None stands for `auto`."""
 
-    device: Annotated[
-        Literal["auto", "cuda", "cpu"], Field(description="where to compute; auto takes the GPU if there is one")
-    ] = "auto"
+    device: Annotated[DeviceName, Field(description="where to compute; auto takes all the GPUs that help")] = "auto"
     threads: Annotated[
         int | None, number("CPU threads; auto is the physical cores that this process may use", ge=1, le=1024), AUTO
     ] = None
@@ -169,9 +184,11 @@ class Config(Options):
         Switch, Field(description="identical results on one machine, whatever is cached or batched; may be slower")
     ] = False
     vram_budget_gib: Annotated[
-        float | None, number("VRAM for the whole process; auto is free less reserve", ge=0.001), AUTO
+        VramBudgets, Field(description="VRAM for the whole process, on each card; auto is free less reserve")
     ] = None
-    vram_reserve_mib: Annotated[int, number("VRAM left to other programs when the budget is auto", ge=0)] = 512
+    vram_reserve_mib: Annotated[
+        int | None, number("VRAM left to other programs; auto is 512, or 1,280 on a card with a display", ge=0), AUTO
+    ] = None
     expert_cache: Annotated[int | None, number("experts kept in VRAM; auto is as many as fit", ge=0), AUTO] = None
     pcie_frac: Annotated[
         float | None, number("share of cache misses pulled over PCIe; auto follows timings", ge=0, le=1), AUTO
@@ -237,6 +254,27 @@ class Config(Options):
     quiet: Annotated[Switch, Field(description="do not show the memory plan, nor a line for each request")] = False
 
     @property
+    def cards(self) -> tuple[int, ...]:
+        """The numbers of the GPUs that `device` names, if it names any."""
+        _, _, numbers = self.device.partition(":")
+        return tuple(map(int, numbers.split(","))) if numbers else ()
+
+    @property
+    def vram_budgets(self) -> tuple[float, ...]:
+        budgets = self.vram_budget_gib or ()
+        return budgets if isinstance(budgets, tuple) else (budgets,)
+
+    def vram_budget_of(self, place: int) -> float | None:
+        """A single budget holds for each of the GPUs."""
+        budgets = self.vram_budgets
+        return budgets[place if len(budgets) > 1 else 0] if budgets else None
+
+    @property
+    def cache_ram_bytes(self) -> int:
+        """What the options ask for the prompt cache. It is 0 for `auto`."""
+        return (self.cache_ram or 0) << 20 if self.prompt_cache else 0
+
+    @property
     def wants_own_tower(self) -> bool:
         """Whether a vision tower that comes with the model is to be fetched or converted."""
         return not self.no_mmproj and self.mmproj is None
@@ -250,6 +288,11 @@ class Config(Options):
         """Spells out `reasoning`, which is short for a value of one of two other options."""
         if len(self.adapters) > MAX_ADAPTERS:
             raise OutcropError(f"At most {MAX_ADAPTERS} LoRA adapters can be loaded. Merge some into the model.")
+        if self.cards and len(self.vram_budgets) not in (0, 1, len(self.cards)):
+            raise OutcropError(
+                f"--vram-budget-gib has {len(self.vram_budgets)} budgets, which does not suit --device {self.device}. "
+                "Give one for each card, or one for them all."
+            )
         if self.reasoning == "on":
             variables = {"enable_thinking": True} | (self.chat_template_kwargs or {})
             object.__setattr__(self, "chat_template_kwargs", variables)

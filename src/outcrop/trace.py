@@ -12,7 +12,7 @@ from typing import TextIO
 from outcrop.errors import OutcropError
 
 log = logging.getLogger("outcrop")
-TRACKS = {"steps": 1, "PCIe": 2, "disk": 3}  # Each is shown as a thread with this id.
+TRACKS = ("steps", "PCIe", "disk")
 PROCESS = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "outcrop"}}
 
 
@@ -22,6 +22,7 @@ class Trace:
     def __init__(self, path: Path | None) -> None:
         self._lock = threading.Lock()
         self._file: TextIO | None = None
+        self._tracks: dict[str, int] = {}
         if not path:
             return
         try:
@@ -29,8 +30,14 @@ class Trace:
         except OSError as error:
             raise OutcropError(f"Cannot write the trace to {path}: {error.strerror}. Give another --trace.") from error
         self._write("[" + json.dumps(PROCESS))
-        for track, thread in TRACKS.items():
-            self._write_event(ph="M", tid=thread, name="thread_name", args={"name": track})
+        for track in TRACKS:
+            self.open_track(track)
+
+    def open_track(self, track: str) -> str:
+        """Returns its name. Each track is shown as a thread. One thread opens them all, before they are used."""
+        thread = self._tracks.setdefault(track, len(self._tracks) + 1)
+        self._write_event(ph="M", tid=thread, name="thread_name", args={"name": track})
+        return track
 
     @contextmanager
     def span(self, track: str, name: str, **details: int) -> Iterator[None]:
@@ -42,7 +49,8 @@ class Trace:
         """Records something that began at `start`, on the clock of `time.perf_counter`, and ends now."""
         if self._file:
             seconds = time.perf_counter() - start
-            self._write_event(ph="X", tid=TRACKS[track], name=name, args=details, ts=1e6 * start, dur=1e6 * seconds)
+            thread = self._tracks[track]
+            self._write_event(ph="X", tid=thread, name=name, args=details, ts=1e6 * start, dur=1e6 * seconds)
 
     def _write_event(self, **fields: object) -> None:
         self._write(",\n" + json.dumps({"pid": 1, **fields}))

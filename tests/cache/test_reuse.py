@@ -201,7 +201,7 @@ def test_bad_slots_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("pinned", "window"), [(True, 0), (True, 16), (False, 0)])
 def test_on_a_gpu(watched_gpu, monkeypatch, pinned, window):
-    monkeypatch.setattr("outcrop.runner.copier.BOUNCE_BYTES", 4096)
+    monkeypatch.setattr("outcrop.runner.device_copier.BOUNCE_BYTES", 4096)
     options = {"device": "cuda", "parallel": 1, "cache_ram": 8, "prefill": 4 if window else 16}
     options["pinned_budget_gib"] = None if pinned else 7 / 1024
     with Talker("qwen4exp-small", prompt_cache_root=1, prefill_window=window, **options) as talker:

@@ -21,7 +21,9 @@ from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.work import AwaitRows, Cost, DraftStep, Limits, Refill, Result, WindowCosts, WindowTurn
 
 PAGE, LAYERS, VOCABULARY, SPARE_STATES = 8, 3, 4, 3
-LIMITS = Limits(context=400, vocabulary=VOCABULARY, step_rows=32, step_samples=12, chunk=16, state_bytes=1)
+LIMITS = Limits(
+    context=400, vocabulary=VOCABULARY, step_rows=32, step_samples=12, chunk=16, state_buffers=range(100), state_bytes=1
+)
 
 
 def advance(state, token):

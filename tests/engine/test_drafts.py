@@ -154,7 +154,7 @@ def test_a_head_with_larger_experts_than_the_models_on_the_disk(tmp_path, window
         copy.quantize(name, "Q8_0")
     path, options = copy.write(tmp_path / "m.gguf"), {"prefill": 8, "prefill_window": window, "parallel": 1}
     found, scheduler = drafted(path, resident_budget_gib=0.0012, **options)
-    plan = scheduler.loaded.plan
+    plan = scheduler.runner.plan
     assert (
         plan.ssd_frames > 40
         and plan.window_tokens == window
@@ -168,14 +168,14 @@ def test_a_head_without_a_compress_ratio_takes_the_models(tmp_path, ratios):
     copy = Copy(whole := path_of("qwen4exp+head"))
     copy.set("attention.compress_ratios", np.int32([0, 0, 0, 4, *ratios]))
     (expected, _), (found, scheduler) = drafted(whole), drafted(copy.write(tmp_path / "m.gguf"))
-    assert scheduler.loaded.drafts and found.timings.draft_n_accepted == expected.timings.draft_n_accepted
+    assert scheduler.runner.segment.drafts and found.timings.draft_n_accepted == expected.timings.draft_n_accepted
 
 
 def test_a_head_that_lacks_a_tensor_is_left_out_unless_it_was_asked_for(tmp_path, caplog):
     copy = Copy(path_of("qwen4exp+head"))
     del copy.tensors["blk.4.attn_q.weight"]
     _, scheduler = drafted(path := copy.write(tmp_path / "m.gguf"))
-    assert not scheduler.loaded.drafts
+    assert not scheduler.runner.segment.drafts
     assert caplog.text.count("without the MTP head") == 1 and "blk.4.attn_q" in caplog.text
     with pytest.raises(ModelError, match="attn_q"):
         drafted(path, mtp="m.gguf")

@@ -10,7 +10,7 @@ from outcrop.config import Config
 from outcrop.engine.request import Progress, Token
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.planner import make_plan
-from outcrop.runner.devices import imagine_gpu
+from outcrop.runner.devices import imagine_gpus
 from outcrop.runner.recorder import Recorder, declare
 
 STEPS = [(40, 3), (1, 1), (3, 1), (1, 1)]
@@ -106,8 +106,9 @@ def test_no_room_for_conversations_is_said_once_if_it_was_chosen(caplog):
 def test_a_plan_that_just_overflows_advises_a_smaller_cache_or_no_drafts(change):
     def plan(gib, **options):
         config = Config(max_context=4096, vram_budget_gib=gib, prefill=1, **options)
-        backend, hardware = imagine_gpu(config, gib)
-        recorder = Recorder(declare(file, config), backend, hardware.threads)
+        ((backend, hardware),) = imagine_gpus(config)
+        declared = declare(file, config)
+        recorder = Recorder(declared, backend, hardware.threads, declared.step_samples)
         return make_plan(recorder.needs, hardware, config)
 
     with ModelFile(path_of("qwen4exp+head")) as file:

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from support.converted import TOKENS, tiny_file
+from outcrop.runner.devices import Gpu
 from support.emulator import Emulator
 from support.steps import Talk, running
 from support.tiered import ALL, EXPERTS, LAYERS, NAME, agree, check_tiers, counting
@@ -46,7 +47,7 @@ def test_the_cache_learns_however_much_is_pinned(watched_gpu, pinned):
 @pytest.mark.parametrize(("unbacked", "pinned"), [(0, 24), (20, 12), (20, 0), (45, 8)])
 def test_every_kind_of_work_with_a_part_pinned(watched_gpu, planned, unbacked, pinned):
     with planned(unbacked=unbacked, stage=8, pinned_budget_gib=budget_for(pinned)) as runner:
-        assert pinned - LAYERS < sum(runner.loaded.experts.tiers.ram.pinned_frames) <= pinned
+        assert pinned - LAYERS < sum(runner.segment.experts.tiers.ram.pinned_frames) <= pinned
         talk = Talk(runner, TOKENS)
         in_ram_at_first = check_tiers(runner)[1]
         with counting(runner) as moved:
@@ -72,9 +73,9 @@ def test_the_hottest_experts_that_can_miss_are_pinned(planned):
 
 def test_after_a_refusal_nothing_more_is_asked(planned, monkeypatch, caplog):
     device = Emulator(pinnable=int(budget_for(ALL // 2 + 1) * 2**30), like_windows=True)
-    monkeypatch.setattr("outcrop.runner.load.open_gpu", lambda config: device)
+    monkeypatch.setattr("outcrop.runner.load.open_gpus", lambda config: [Gpu(0, device)])
     with caplog.at_level(logging.INFO, "outcrop"), planned() as runner:
-        assert runner.loaded.experts.tiers.ram.pinned_frames == [EXPERTS, EXPERTS, 0, 0] and not device.pinnable()
+        assert runner.segment.experts.tiers.ram.pinned_frames == [EXPERTS, EXPERTS, 0, 0] and not device.pinnable()
         agree(Talk(runner, TOKENS).step(9), 9)
     assert "The rest reach the GPU more slowly" in caplog.text
 

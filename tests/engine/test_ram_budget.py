@@ -21,7 +21,7 @@ with closing(Runtime(sys.argv[1], config)) as runtime:
     peak_kib = int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
     print(json.dumps({
         "text": "".join(chunk.text for chunk in chunks), "peak": 1024 * peak_kib,
-        "planned": plan.ram, "on_disk": plan.needs.frame_bytes(plan.ssd_frames), **vars(last.timings),
+        "planned": plan.ram, "on_disk": plan.ssd_bytes, **vars(last.timings),
     }))
 """
 

@@ -16,11 +16,13 @@ from outcrop.runner.work import Refill, WindowTurn
 @pytest.mark.parametrize("how", [{}, {"stages": 1}, {"in_ram": True}], ids=str)
 def test_a_window_moves_each_missing_expert_once(planned, how):
     with planned(**how) as runner:
-        talk, sent = Talk(runner, TOKENS), getattr(runner.loaded.device, "sent", 0)
+        talk, sent = Talk(runner, TOKENS), getattr(runner.segment.device, "sent", 0)
         with counting(runner) as moved:
             agree(talk.window(90), 90)
         assert moved == {"pcie": ALL - 20, "disk": 0}
-        assert not hasattr(runner.loaded.device, "sent") or runner.loaded.device.sent - sent == (ALL - 20) * runner.blob
+        assert (
+            not hasattr(runner.segment.device, "sent") or runner.segment.device.sent - sent == (ALL - 20) * runner.blob
+        )
         agree(talk.step(1), 91)
 
 
@@ -102,11 +104,11 @@ def test_lent_frames_are_refilled_beside_steps_that_pull_nothing(planned):
     with planned(pcie_frac=0) as runner:
         talk = Talk(runner, TOKENS)
         talk.step(40)
-        assert check_tiers(runner)[0].sum() == 20 and runner.loaded.loans.refill_bytes == 0
+        assert check_tiers(runner)[0].sum() == 20 and runner.segment.loans.refill_bytes == 0
         for position in (41, 42, 43):
             assert runner.can_refill
             agree(talk.step(1, may_refill=True), position)
-        assert not runner.can_refill and runner.loaded.loans.refill_bytes == 12 * runner.blob
+        assert not runner.can_refill and runner.segment.loans.refill_bytes == 12 * runner.blob
         assert 20 < check_tiers(runner)[0].sum() <= 32
 
 
@@ -115,7 +117,7 @@ def test_most_lent_frames_return_empty_and_pulls_fill_them(planned):
         talk = Talk(runner, TOKENS)
         talk.step(40)
         agree(talk.step(1, may_refill=True), 41)
-        assert not runner.can_refill and runner.loaded.loans.refill_bytes == LAYERS * runner.blob
+        assert not runner.can_refill and runner.segment.loans.refill_bytes == LAYERS * runner.blob
         before = check_tiers(runner)[0].sum()
         for position in range(42, 48):
             agree(talk.step(1), position)

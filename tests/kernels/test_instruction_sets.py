@@ -30,4 +30,4 @@ def test_the_option_reaches_the_pool():
     with ModelFile(tiny_file("mixtral")) as file:
         loaded = load(file, config)
         loaded.close()
-    assert loaded.device.name == "CPU (portable)"
+    assert loaded.device_names == "CPU (portable)"

@@ -78,7 +78,7 @@ def test_the_plan_prices_adapters(tmp_path):
     model = tiny_file("qwen3moe")
     adapter, factors = lora.adapter_for(model, tmp_path / "a.gguf")
     with running(model) as plain, running(model, lora=adapter) as adapted:
-        before, after = as_json(plain.plan), as_json(adapted.plan)
+        before, after = as_json(plain.loaded.plan), as_json(adapted.loaded.plan)
     in_experts = sum(down.nbytes + up.nbytes for name, (down, up) in factors.items() if "_exps" in name)
     assert before["adapter_bytes"] == 0 < after["adapter_bytes"]
     assert in_experts <= after["ram_expert_bytes"] - before["ram_expert_bytes"] < 1.2 * in_experts

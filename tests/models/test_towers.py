@@ -80,7 +80,7 @@ def test_the_tower_borrows_expert_slots_and_takes_none_for_good(gpu):
     with running(model_of(name), **options) as runner:
         assert slots - 1 <= runner.plan.cache_frames < 64  # Its one more launch takes a few bytes.
         images = seeing.encoded(runner, name, tokens)
-        assert runner.frames_in_service < runner.plan.cache_frames
+        assert runner.frames_in_service[0] < runner.plan.cache_frames
         found = logits(runner, [tokens[:24]], [8], images=images)[0]
     np.testing.assert_allclose(found, expected[:24], atol=0.02)
 

@@ -11,6 +11,7 @@ from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.arrange import arrange
 from outcrop.memory.plan.context import costs_little
+from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.planner import make_plan
 from outcrop.memory.plan.verdict import judge
@@ -26,14 +27,14 @@ def plan(tmp_path_factory):
         patch.syspath_prepend(BENCHMARKS)
         script = runpy.run_path(str(BENCHMARKS / "choose_file.py"))
     with ModelFile(script["write_header"]("IQ3_XXS", tmp_path_factory.mktemp("headers") / "m.gguf")) as file:
-        yield plan_only(file, Config(vram_budget_gib=12), ram_gib=48)
+        yield plan_only(file, Config(vram_budget_gib=12), ram_gib=48).segments[0]
 
 
 def test_a_12_gb_card_gets_a_context_for_agents_and_keeps_its_experts(plan):
     short = plan.needs.under(Config(max_context=32768))
     assert plan.needs.pool_tokens == 131072 and not plan.warnings
     assert plan.needs.kv - short.kv < 0.02 * plan.needs.frame_bytes(plan.cache_frames)
-    assert judge(plan, Config(), {}).text == "It fits, with a context of 131,072 tokens."
+    assert judge(ModelPlan((plan,)), Config(), {}).text == "It fits, with a context of 131,072 tokens."
 
 
 def test_too_little_ram_keeps_the_context_short_and_the_verdict_says_what_is_missing(plan):
@@ -42,7 +43,7 @@ def test_too_little_ram_keeps_the_context_short_and_the_verdict_says_what_is_mis
     long_needs = plan.needs
     plan = make_plan(long_needs.under(config), hardware, config)
     assert not costs_little(plan, long_needs, hardware, config) and "--vram-budget-gib" not in str(plan.warnings[0])
-    verdict = judge(plan, config, {"a": 2 * GIB, "b": 8 * GIB, "c": 9 * GIB})
+    verdict = judge(ModelPlan((plan,)), config, {"a": 2 * GIB, "b": 8 * GIB, "c": 9 * GIB})
     assert not verdict.fits and verdict.text.endswith("Or take b, the largest file there that should fit.")
     wanted = 32 * GIB + verdict.missing_ram
     for ram, fits in ((wanted, True), (wanted - GIB // 10, False)):

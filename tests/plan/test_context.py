@@ -26,7 +26,7 @@ def trained_for(tmp_path):
 
 def plan(path, ram_gib=64, **options):
     with ModelFile(path) as file:
-        return plan_only(file, Config(**{"device": "cpu"} | options), ram_gib)
+        return plan_only(file, Config(**{"device": "cpu"} | options), ram_gib).segments[0]
 
 
 def test_the_engine_takes_the_context_of_its_plan(trained_for):

@@ -11,6 +11,7 @@ from outcrop.config import Config
 from outcrop.kernels.capabilities import cpu_capabilities, cuda_capabilities
 from outcrop.memory.capacity import kv_resident
 from outcrop.memory.plan.arrange import arrange
+from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
 from outcrop.memory.plan.planner import make_plan
 from outcrop.memory.plan.report import as_json, as_table
@@ -109,19 +110,20 @@ def test_the_cases_reach_every_kind_of_warning_and_none():
 
 def test_the_parts_add_up():
     for seed in SEEDS:
-        j = as_json(plan := case(seed)[3])
+        plan = case(seed)[3]
+        j = as_json(ModelPlan((plan,)))
         model = j["dense_bytes"] + j["kv_bytes"] + j["recurrent_bytes"] + j["draft_bytes"] + j["buffers_bytes"]
         ram = sum(j[f"{part}_bytes"] for part in ("process", "kv_ram", "ram_expert", "transit", "prompt_cache"))
         vram = j["driver_bytes"] + j["graphs_bytes"] + j["cache_bytes"]
         assert (j["vram_bytes"], j["ram_bytes"]) == ((vram + model, ram) if j["device"] == "cuda" else (0, ram + model))
         assert 0 <= j["lend_slots_in_ram"] <= j["lend_slots"] <= j["cache_slots"] <= j["experts"], seed
         assert j["cache_slots"] + j["ram_slots"] + j["ssd_slots"] >= j["experts"], seed
-        assert j["buffers_bytes"] > 0 and "SSD remainder" in as_table(plan), seed
+        assert j["buffers_bytes"] > 0 and "SSD remainder" in as_table(ModelPlan((plan,))), seed
 
 
 def faults(plan, config):
     """What a user who reads `outcrop plan --json` could complain of, and by how much."""
-    j = as_json(plan)
+    j = as_json(ModelPlan((plan,)))
     gpu, budget, experts = j["device"] == "cuda", config.resident_budget_gib, j["experts"]
     window = min(config.prefill_window or 0, j["context"]) * bool(experts)
     chunk = min(config.prefill, window or j["context"]) if isinstance(config.prefill, int) else 0

@@ -16,12 +16,13 @@ from outcrop.runner.work import BatchItem, SampleSpec, Step, WindowTurn
 
 
 class Rig(Runner):
-    """A runner that shows the model that it was given, and calls `before` with each piece of work."""
+    """A runner that shows its model with the first segment, and calls `before` with each piece of work."""
 
     def __init__(self, loaded):
         super().__init__(loaded)
         self.loaded = loaded
-        self.plan = loaded.plan
+        self.segment = loaded.segments[0]
+        self.plan = self.segment.plan
         self.layout = loaded.layout
         self.before = lambda work: None
 

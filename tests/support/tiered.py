@@ -48,7 +48,7 @@ def planner(monkeypatch):
             monkeypatch.setattr(type(made), "window_frames", lambda *_: kept)
             return made
 
-        monkeypatch.setattr("outcrop.runner.load.make_plan", plan)
+        monkeypatch.setattr("outcrop.runner.segment_loader.make_plan", plan)
         with running(tiny_file(NAME), prefill=40, device=device, **{"pcie_frac": 0.75} | options) as runner:
             runner.blob = runner.plan.needs.largest_expert
             yield runner
@@ -58,14 +58,14 @@ def planner(monkeypatch):
 
 def check_tiers(runner):
     """Every place that the tables name holds its expert's bytes. Returns which experts are in VRAM and in RAM."""
-    loaded = runner.loaded
-    tiers = loaded.experts.tiers
+    segment = runner.segment
+    tiers = segment.experts.tiers
     places = runner.expert_places()
     for layer, slots, rams in zip(tiers.layers, places.vram.tolist(), places.ram.tolist(), strict=True):
         assert sorted(r for r in rams if r >= 0) == list(range(tiers.ram.frames[layer.index]))
         for expert, (slot, ram) in enumerate(zip(slots, rams, strict=True)):
-            copies = [(loaded.device, tiers.vram_address(layer, slot))] * (slot >= 0)
-            for device, address in copies + [(loaded.pool, tiers.ram.address(layer, ram))] * (ram >= 0):
+            copies = [(segment.device, tiers.vram_address(layer, slot))] * (slot >= 0)
+            for device, address in copies + [(segment.pool, tiers.ram.address(layer, ram))] * (ram >= 0):
                 for tensor, at in layer.sources:
                     stored, held = np.empty((2, size := tensor.nbytes // EXPERTS), np.uint8)
                     runner.layout.file.read_into(tensor, expert * size, stored)

@@ -58,7 +58,7 @@ def test_figures_add_up_and_hold_no_text(serve):
     assert np.bincount(tiers).tolist() == [0, 0, plan["ram_slots"], plan["ssd_slots"]]
     total = {key: sum(sample[key] for sample in samples) for key in samples[0]}
     assert (total["written"], total["read"]) == (28, sum(row["prompt"] - row["reused"] for row in requests))
-    needs = server.service.runtime.loop.monitor.plan.needs
+    needs = server.service.runtime.loop.monitor.plan.segments[0].needs
     assert total["ram"] + total["ssd"] == 28 * needs.top_k * sum(needs.expert_sizes) and total["ssd"] > 0
     assert [row["answer"] for row in requests] == [10, 20] and "confidential" not in reply.text
 
@@ -93,9 +93,9 @@ def test_cells_give_lent_slots_to_the_hottest_in_ram():
 
 def test_on_a_gpu_a_window_shows_as_lent(gpu):
     with Talker(SMALL, device="cuda", parallel=1, prefill=40, prefill_window=96, expert_cache=48) as talker:
-        roomy = talker.scheduler.monitor.plan
+        (roomy,) = talker.scheduler.monitor.plan.segments
         talker.restart(expert_cache=None, vram_budget_gib=(roomy.vram - roomy.needs.frame_bytes(40)) / 2**30)
-        monitor, loans = talker.scheduler.monitor, talker.scheduler.loaded.loans
+        monitor, loans = talker.scheduler.monitor, talker.scheduler.loaded.segments[0].loans
         talker.send(text(1, 50), until=lambda event: isinstance(event, Progress)).wait()
         lent = monitor.plan.cache_frames - loans.frames
         assert np.bincount(monitor.experts().ravel() >> 6)[:2].tolist() == [loans.frames, lent] and lent
@@ -116,6 +116,13 @@ def test_the_page_draws_it_all(serve, visit):
     (figures := get(server, "/monitor").json())["plan"]["kv_ram_bytes"] = plan["ram_bytes"] // 10
     page.route("**/monitor", lambda route: route.fulfill(json=figures))
     expect(page.locator("#bars")).to_contain_text("Sparse KV")
+
+
+def test_each_card_has_a_bar(serve, visit, gpu):
+    page = visit(serve(SMALL, device="cuda:0,0", prefill=16, spec=0))
+    expect(page.locator("#bars p b")).to_have_text(["VRAM of cuda:0", "VRAM of cuda:0", "RAM"])
+    expect(page.locator("#bars p").first).to_contain_text("layers 0 to ")
+    assert "NaN" not in page.locator("#monitor").inner_html()
 
 
 def test_a_model_without_experts_and_a_list_that_only_a_selection_pauses(serve, visit):

@@ -34,7 +34,7 @@ from outcrop.config import Config
 from outcrop.engine.request import Adaptation, Request
 from outcrop.errors import ContextOverflowError, ModelError, OutcropError, RequestError
 from outcrop.files.gguf import ModelFile
-from outcrop.memory.plan.plan import Plan
+from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.models.companions import attach_companions
 from outcrop.opening import locate
 from outcrop.runner.images import ImageSpan, digests
@@ -107,7 +107,7 @@ class Runtime:
         return self.supervisor.loop
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> ModelPlan:
         return self.loop.plan
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
-from outcrop.memory.plan.plan import Plan
+from outcrop.memory.plan.model_plan import ModelPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Status:
 class Activity:
     """The figures that the web page's monitor shows. `engine/monitor.py` describes each."""
 
-    plan: Plan
+    plan: ModelPlan
     experts: NDArray[np.uint8] | None
     samples: list[dict[str, float]]
     requests: list[dict[str, Any]]

@@ -15,6 +15,7 @@ from outcrop.kernels.device import OutOfMemoryError
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.capacity import CHECKPOINTS_IN_FLIGHT
 from outcrop.runner.copier import StateCopier
+from outcrop.runner.work import StatePlace
 
 LIVE = b""  # This key stands for the state that a slot has on the device.
 
@@ -33,8 +34,8 @@ class Checkpointer:
         self._arena = ram.arena
         self._max_count = max_count
         buffers = copier.layout.capacity.checkpoint_states if copier.on_gpu else range(0)
-        self._free_stopovers = [copier.layout.state_address(buffer) for buffer in buffers]
-        self._leaving_stopovers: list[int] = []
+        self._free_stopovers = [copier.state_buffers[buffer] for buffer in buffers]
+        self._leaving_stopovers: list[StatePlace] = []
 
     def limit(self, length: int) -> int:
         """How many a prompt may have, so that they fit in RAM with its pages and its end, or else without them."""
@@ -60,7 +61,7 @@ class Checkpointer:
         if len(own.due) + len(own.keys) < self.limit(len(slot.conversation.tokens)):
             own.due = sorted({*own.due, position})
 
-    def begin(self, slot: Slot, count: int) -> dict[int, int]:
+    def begin(self, slot: Slot, count: int) -> dict[int, StatePlace]:
         """Finds room for the checkpoints among a slot's next `count` tokens. Any that finds none is left out."""
         own = slot.checkpoints
         conversation = slot.conversation
@@ -81,10 +82,10 @@ class Checkpointer:
             if stopover:
                 own.under_way[position] = stopover
             elif self._copier.reaches_ram:
-                own.under_way[position] = self._copier.kernel_address(self._arena.address(key))
+                own.under_way[position] = self._copier.state_for_kernels(self._arena.address(key))
         return dict(own.under_way)
 
-    def _take_stopover(self) -> int | None:
+    def _take_stopover(self) -> StatePlace | None:
         if not self._free_stopovers:
             self._ram.settle()
         self._reclaim_stopovers()
@@ -106,21 +107,21 @@ class Checkpointer:
         self._reclaim_stopovers()
         under_way = own.under_way
         own.under_way = {}
-        for position, address in under_way.items():
+        for position, written in under_way.items():
             key = own.keys[position]
             passed = position <= slot.memory.length and key not in self._arena.whole
-            if address != self._copier.kernel_address(self._arena.address(key)):
+            if written != self._copier.state_for_kernels(self._arena.address(key)):
                 if passed:
-                    self.fetch(address, key)
-                    self._leaving_stopovers.append(address)
+                    self.fetch(written, key)
+                    self._leaving_stopovers.append(written)
                 else:
-                    self._free_stopovers.append(address)
+                    self._free_stopovers.append(written)
             if passed:
                 self._arena.whole.add(key)
 
-    def fetch(self, address: int, key: Key) -> None:
-        """Starts to copy the state at an address on the device to a blob."""
-        self._copier.fetch_state(address, self._arena.address(key))
+    def fetch(self, state: StatePlace, key: Key) -> None:
+        """Starts to copy a state from the devices to a blob."""
+        self._copier.fetch_state(state, self._arena.address(key))
         self._ram.expect(key)
 
     def live(self, slot: Slot) -> Snapshot:

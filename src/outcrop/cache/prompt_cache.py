@@ -28,6 +28,7 @@ from outcrop.cache.transfer import Transfer
 from outcrop.config import Config
 from outcrop.kernels.device import Bytes
 from outcrop.runner.copier import StateCopier
+from outcrop.runner.work import StatePlace
 
 IDLE_WAIT_SECONDS = 0.01  # The longest that `work_while_idle` waits for the disk.
 
@@ -112,7 +113,7 @@ class PromptCache:
         """Asks for a checkpoint further on in a running prompt, if it may have another."""
         self._checkpointer.add(slot, position)
 
-    def checkpoints_due(self, slot: Slot, count: int) -> dict[int, int]:
+    def checkpoints_due(self, slot: Slot, count: int) -> dict[int, StatePlace]:
         """The positions among a slot's next `count` tokens whose state the step must store, and the address of each."""
         return self._checkpointer.begin(slot, count)
 

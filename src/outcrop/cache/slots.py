@@ -13,6 +13,7 @@ from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.pools import Pools, SequenceMemory
+from outcrop.runner.work import StatePlace
 
 MAX_UNFINISHED = 64
 
@@ -27,7 +28,7 @@ class SlotCheckpoints:
     """The slot has a reference to each of these."""
     due: list[int] = field(default_factory=list)
     """The positions that its prompt has yet to reach, in order."""
-    under_way: dict[int, int] = field(default_factory=dict)
+    under_way: dict[int, StatePlace] = field(default_factory=dict)
     """The address to which a step is writing each."""
     parked: Snapshot | None = None
     """The entry that keeps them if RAM had no room for the slot's pages."""

@@ -13,6 +13,7 @@ from outcrop.cache.snapshot import Blobs, CacheError, Key, Snapshot
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.runner.copier import StateCopier
+from outcrop.runner.work import StatePlace
 
 # A conversation that RAM cannot hold passes through it in batches. They are small, so that few others are evicted.
 MAX_BATCH_BYTES = 256 << 20
@@ -73,10 +74,10 @@ class Transfer:
         self._copier.copy_pages(self._copier.on_device(list(pages.values())), targets)
 
     def fetch_live_state(self, slot: Slot, key: Key) -> None:
-        self._checkpointer.fetch(self._live_address(slot), key)
+        self._checkpointer.fetch(self._live_state(slot), key)
 
-    def _live_address(self, slot: Slot) -> int:
-        return self._copier.layout.state_address(slot.memory.slots[0])
+    def _live_state(self, slot: Slot) -> StatePlace:
+        return self._copier.state_buffers[slot.memory.slots[0]]
 
     # To a slot
 
@@ -93,8 +94,8 @@ class Transfer:
         The slot has enough pages already, and the first `shared_pages` of them are filled.
         """
         lacking = self._lacking_pages(slot, source, length, shared_pages)
-        state = self._state_address(source, length, origin)
-        if state == self._live_address(slot):
+        state = self._source_state(source, length, origin)
+        if state == self._live_state(slot):
             state = None
         if state:
             self._ram.settle()  # The checkpoint may still be arriving, or the slot's own state leaving.
@@ -105,17 +106,17 @@ class Transfer:
             pages = self._copier.in_ram([self._arena.address(key) for key in source.pages[lacking]])
         self._copier.load_pages(pages, slot.memory.pages[lacking])
         if state:
-            self._copier.copy_state(state, self._live_address(slot))
+            self._copier.copy_state(state, self._live_state(slot))
         slot.memory.length = length
 
-    def _state_address(self, source: Snapshot, length: int, origin: Slot | None) -> int | None:
+    def _source_state(self, source: Snapshot, length: int, origin: Slot | None) -> StatePlace | None:
         key = source.checkpoints.get(length)
         if key is None:
             return None
         if origin and length == origin.memory.length:
-            return self._live_address(origin)
+            return self._live_state(origin)
         assert key != LIVE
-        return self._arena.address(key)
+        return self._copier.state_in_ram(self._arena.address(key))
 
     # From the disk
 
@@ -146,7 +147,7 @@ class Transfer:
             done += len(batch)
         if self._shape.state_bytes:
             (key,) = self._read((stored.checkpoints[length],), self._shape.state_bytes, stored)
-            self._copier.copy_state(self._arena.address(key), self._live_address(slot))
+            self._copier.copy_state(self._copier.state_in_ram(self._arena.address(key)), self._live_state(slot))
             self._checkpointer.hold(slot, slot.checkpoints.keys | {length: key})
             self._arena.release([key])
         slot.memory.length = length

@@ -4,13 +4,16 @@ import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 
+import numpy as np
+
 from outcrop import system
 from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Event, Failed, Finished, Request, Timings, Token
 from outcrop.kernels import structs
-from outcrop.kernels.device import Device
+from outcrop.kernels.device import Bytes, Device
 from outcrop.kernels.table import PROBE, Launch
 from outcrop.runner.loaded import LoadedModel
+from outcrop.runner.segment import Segment
 from outcrop.runner.work import Cost
 from outcrop.sampling import Sampling
 
@@ -59,7 +62,7 @@ def measure(loop: EngineLoop, prompt_tokens: int = 2048, answer_tokens: int = 12
         moved = {"RAM": dense_bytes + cost.miss_bytes}
     ceilings = loop.call(lambda: _ceilings(loaded))
     return Report(
-        loaded.device.name,
+        loaded.device_names,
         loaded.threads,
         prompt_tokens,
         answer_tokens,
@@ -92,18 +95,28 @@ def _answer(loop: EngineLoop, request: Request) -> tuple[Timings, Cost]:
 
 
 def _ceilings(loaded: LoadedModel) -> dict[str, float]:
-    """Returns read speeds in GB/s: of RAM by the pool, and of VRAM and pinned RAM by the GPU."""
+    """Returns read speeds in GB/s: of RAM by the pool, and of VRAM and pinned RAM by the GPU.
+
+    Several GPUs take turns at one sequence's step, so their ceiling is the mean of theirs, by their numbers of layers.
+    """
     size = min(PROBE_BYTES, system.available_ram() // 4)
-    ram = loaded.device.allocate_shared(size)
+    ram = loaded.segments[0].device.allocate_shared(size)
     ram[:] = 7  # Untouched pages would all be the same page of zeros.
     ceilings = {"RAM": read_speed(loaded.pool, ram.ctypes.data, size, 16 * loaded.pool.threads)}
     if loaded.plan.has_vram:
-        teams = 8 * loaded.device.capabilities.processors
-        weights = loaded.layout.weights
-        largest_size, address = max((weights.size, weights.base), (loaded.plan.arena, loaded.arena))
-        ceilings["VRAM"] = read_speed(loaded.device, address, min(largest_size, 4 * PROBE_BYTES), teams)
-        ceilings["PCIe"] = read_speed(loaded.device, ram.ctypes.data, size, teams)
+        speeds = np.array([_gpu_ceilings(segment, ram) for segment in loaded.segments])
+        layers = [len(segment.layout.own_layers) for segment in loaded.segments]
+        ceilings["VRAM"], ceilings["PCIe"] = (1 / np.average(1 / speeds, axis=0, weights=layers)).tolist()
     return ceilings
+
+
+def _gpu_ceilings(segment: Segment, shared_ram: Bytes) -> tuple[float, float]:
+    device = segment.device
+    teams = 8 * device.capabilities.processors
+    weights = segment.layout.weights
+    largest_size, address = max((weights.size, weights.base), (segment.plan.arena, segment.arena))
+    of_vram = read_speed(device, address, min(largest_size, 4 * PROBE_BYTES), teams)
+    return of_vram, read_speed(device, shared_ram.ctypes.data, len(shared_ram), teams)
 
 
 def read_speed(device: Device, address: int, size: int, teams: int) -> float:

@@ -97,8 +97,7 @@ class EngineLoop:
                 file.check_unchanged()  # If the file was written to meanwhile, that explains any other error.
             runner = make_runner(loaded)
             opened.callback(runner.close)
-            copier = StateCopier(loaded.layout, loaded.device, loaded.plan.prompt_cache)
-            cache = PromptCache(copier, config)
+            cache = PromptCache(StateCopier(loaded), config)
             opened.callback(cache.close)
             loop = cls(loaded, runner, cache)
             opened.pop_all()
@@ -310,7 +309,7 @@ class EngineLoop:
         if capacity.mirror_pages:
             options["kv_resident"] = capacity.mirror_pages * PAGE
         if self.on_gpu:
-            options["device"] = "cuda"
+            options["device"] = "cuda:" + ",".join(str(each.hardware.card) for each in self.plan.segments)
         return options
 
     def inherit(self, earlier: Self) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from outcrop.engine.scheduler import Scheduler
 from outcrop.engine.sequence import Phase, Sequence
 from outcrop.experts.tiers import Places
-from outcrop.memory.plan.plan import Plan
+from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.runner.runner import Runner
 
 VRAM, LENT, RAM, SSD = range(4)
@@ -103,10 +103,10 @@ class History:
 
 @dataclass(frozen=True)
 class ExpertView:
-    """The expert tables at one moment. They change only along with one of the two numbers."""
+    """The expert tables at one moment. They change only along with one of the other fields."""
 
     busy_ns: int
-    frames_in_service: int
+    frames_in_service: list[int]
     places: Places
 
 
@@ -117,7 +117,7 @@ class Monitor:
     only when a watcher asks.
     """
 
-    def __init__(self, runner: Runner, plan: Plan, scheduler: Scheduler, wake_engine: Callable[[], None]) -> None:
+    def __init__(self, runner: Runner, plan: ModelPlan, scheduler: Scheduler, wake_engine: Callable[[], None]) -> None:
         self.plan = plan
         self.wants_experts = False  # A watcher is waiting for the expert tables.
         self._runner = runner
@@ -204,10 +204,10 @@ class Monitor:
         view = self._view
         if view is None:
             return None
-        needs = self.plan.needs
         lent = [
-            needs.frames_of_layer(self.plan.cache_frames, layer) - needs.frames_of_layer(view.frames_in_service, layer)
-            for layer in range(needs.layers)
+            plan.needs.frames_of_layer(plan.cache_frames, layer) - plan.needs.frames_of_layer(in_service, layer)
+            for plan, in_service in zip(self.plan.segments, view.frames_in_service, strict=True)
+            for layer in range(plan.needs.layers)
         ]
         return cells(view.places, lent)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from outcrop.cache.disk import EmbeddingStore
 from outcrop.cache.query import Query
 from outcrop.cache.slots import Slot
-from outcrop.runner.work import Limits, ReadAhead, WindowCosts
+from outcrop.runner.work import Limits, ReadAhead, StatePlace, WindowCosts
 
 
 class RunnerView(Protocol):
@@ -52,7 +52,7 @@ class SlotCache(Protocol):
 
     def add_checkpoint(self, slot: Slot, position: int, /) -> None: ...
 
-    def checkpoints_due(self, slot: Slot, count: int, /) -> Mapping[int, int]: ...
+    def checkpoints_due(self, slot: Slot, count: int, /) -> Mapping[int, StatePlace]: ...
 
     def commit(self, slot: Slot, count: int, state: int | None = None, /) -> None: ...
 

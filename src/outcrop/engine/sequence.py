@@ -16,7 +16,7 @@ from outcrop.engine.usage import Usage
 from outcrop.errors import OutcropError
 from outcrop.memory.pools import SequenceMemory
 from outcrop.runner.images import NO_IMAGES, SequenceImages, digests
-from outcrop.runner.work import BatchItem, ReadAhead, SampleSpec
+from outcrop.runner.work import BatchItem, ReadAhead, SampleSpec, StatePlace
 
 log = logging.getLogger("outcrop")
 NO_TOKEN_ALLOWED = np.zeros(0, np.uint32)
@@ -129,7 +129,7 @@ class Sequence:
         if phase is Phase.WAITING:
             self.query = self._query()
 
-    def batch_item(self, count: int, marks: Mapping[int, int]) -> BatchItem:
+    def batch_item(self, count: int, marks: Mapping[int, StatePlace]) -> BatchItem:
         """Describes its next `count` tokens. If they are its last, a new token is sampled after them."""
         samples = []
         if count == self.pending and self.request.max_tokens != 0:
@@ -144,11 +144,14 @@ class Sequence:
         memory: SequenceMemory,
         count: int,
         samples: list[SampleSpec],
-        marks: Mapping[int, int],
+        marks: Mapping[int, StatePlace],
         drafts: list[int] | None = None,
     ) -> BatchItem:
         scales = self.request.adaptation.scales
-        return BatchItem(self.tokens, memory, count, samples, marks, drafts or (), self.read_ahead, self.images, scales)
+        wants_logits = self.request.n_probs > 0 or self.request.score_prompt
+        return BatchItem(
+            self.tokens, memory, count, samples, marks, drafts or (), self.read_ahead, self.images, scales, wants_logits
+        )
 
     def sample_spec(self, draft: list[int]) -> SampleSpec:
         """Says how to pick the token that follows its own tokens and then the draft."""

@@ -71,8 +71,12 @@ class Capacity:
 
     @property
     def running_states(self) -> int:
-        """A step reads one buffer of each sequence and writes another. The last is a prefill window's spare."""
+        """A step reads one buffer of each sequence and writes another. The last is for a prompt in pieces."""
         return 2 * self.sequences + 1
+
+    @property
+    def spare_state(self) -> int:
+        return self.running_states - 1
 
     @property
     def checkpoint_states(self) -> range:

@@ -8,28 +8,26 @@ from concurrent.futures import Executor, Future, wait
 from outcrop.errors import OutcropError
 from outcrop.experts.prefetch import Delivery, Prefetcher
 from outcrop.memory.layout import Experts
-from outcrop.runner.loaded import LoadedModel
+from outcrop.runner.segment import Segment
 
 log = logging.getLogger("outcrop")
 MAX_DELIVERY_SECONDS = 300  # If one layer's experts take longer than this, the disk or the GPU has hung.
 
 
 class Deliveries:
-    """Owns the deliveries that are under way. Only the runner's thread may call it, and only between steps.
+    """Owns the deliveries that are under way. One thread at a time may call it, between its segment's steps.
 
     Each delivery occupies a stage from its order until its release. For so long, no expert of its layer may change its
     place. In the other layers the cache goes on serving the sequences that decode beside the window.
     """
 
-    def __init__(self, loaded: LoadedModel, feeder: Executor, frames_in_service: int) -> None:
-        assert loaded.plan.window and loaded.experts
+    def __init__(self, segment: Segment, feeder: Executor) -> None:
+        """The window's loan must have been made. A segment whose plan has no windows has nothing delivered."""
         self.seconds = 0.0  # The feeder's thread adds each delivery's time.
-        self._loaded = loaded
+        self._segment = segment
         self._feeder = feeder
-        self._plan = loaded.plan.window
-        self._tiers = loaded.experts.tiers
-        self._frames_in_service = frames_in_service
-        self._layers = [layer.experts for layer in loaded.layers if layer.experts]
+        self._frames_in_service = segment.loans.frames if segment.loans else 0
+        self._layers = [layer.experts for layer in segment.layers if layer.experts]
         self._released = 0  # layers
         self._ordered: deque[Future[Delivery]] = deque()
         self._prefetch: Prefetcher | None = None  # It is None if experts may have moved since it was made.
@@ -41,17 +39,27 @@ class Deliveries:
         staged = self._layers[self._released : self._released + len(self._ordered)]
         return range(staged[0].index, staged[-1].index + 1) if staged else range(0)
 
-    def forget_places(self) -> None:
-        """Is told that a step may move experts of the layers that are not frozen."""
+    def make_way(self) -> range:
+        """Is told that a step may move experts. Returns the layers in which it must not."""
         self._prefetch = None
+        return self.frozen
+
+    def start_again(self) -> None:
+        """Goes back to the first layer, once all have been released."""
+        self._released = 0
 
     def order(self, stages: int | None = None) -> None:
         """Starts deliveries until that many stages are occupied. The default is all of them."""
+        segment = self._segment
+        window = segment.plan.window
+        if not window or not segment.experts:
+            return
         first = self._released + len(self._ordered)
-        for layer in self._layers[first : self._released + (stages or self._plan.stages)]:
+        for layer in self._layers[first : self._released + (stages or window.stages)]:
             if not self._prefetch:
-                places = self._tiers.places(self._frames_in_service)
-                self._prefetch = Prefetcher(self._tiers, self._loaded.disk, self._plan, places, self._loaded.trace)
+                tiers = segment.experts.tiers
+                places = tiers.places(self._frames_in_service)
+                self._prefetch = Prefetcher(tiers, segment.disk, window, places, segment.trace)
             self._ordered.append(self._feeder.submit(self._deliver, self._prefetch, layer))
 
     def _deliver(self, prefetch: Prefetcher, layer: Experts) -> Delivery:

@@ -1,43 +1,100 @@
 """Opens the devices that the options ask for, and describes them to the planner."""
 
 import logging
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 
 from outcrop import system
 from outcrop.config import Config
 from outcrop.errors import OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.backend import Backend
-from outcrop.kernels.capabilities import Capabilities, cpu_capabilities, cuda_capabilities
+from outcrop.kernels.capabilities import cpu_capabilities, cuda_capabilities
 from outcrop.kernels.cpu.backend import CpuBackend
 from outcrop.kernels.cuda.backend import CudaBackend
 from outcrop.kernels.device import Device, Vram
+from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.memory.plan.needs import GIB, MIB, Hardware
-from outcrop.memory.plan.plan import Plan
 from outcrop.memory.plan.planner import make_plan
-from outcrop.runner.recorder import declare, fitted_recorder
+from outcrop.runner.fitting import Site, fit
+from outcrop.runner.recorder import declare
 
 log = logging.getLogger("outcrop")
 IMAGINED_DRIVER_BYTES = 300 * MIB
 
 
-def open_gpu(config: Config) -> Device | None:
-    """Returns None if the model is to run on the CPU. Only `--device cuda` makes a missing card an error."""
+class Gpu(NamedTuple):
+    card: int  # its number in --device
+    device: Device
+
+
+def open_gpus(config: Config) -> list[Gpu]:
+    """Returns none if the model is to run on the CPU. Only `--device auto` lets a missing card pass."""
     if config.device == "cpu":
-        return None
-    from outcrop.kernels.cuda.card import Card, NoCardError  # The driver's bindings are slow to import.
+        return []
+    from outcrop.kernels.cuda.card import NoCardError, card_count  # The driver's bindings are slow to import.
 
     try:
-        return Card()
+        count = card_count()
+        return _open_all(_named_cards(config, count)) or _open_usable(count)
     except NoCardError as error:
-        if config.device == "cuda":
+        if config.device != "auto":
             raise OutcropError(f"{error} Use --device cpu.") from None
     except OutcropError as error:
-        if config.device == "cuda":
+        if config.device != "auto" or len(config.vram_budgets) > 1:
             raise
         log.warning("Running on the CPU. %s", error)
-    return None
+    return []
+
+
+def _named_cards(config: Config, count: int) -> tuple[int, ...]:
+    """Budgets of VRAM are for the first cards, unless `--device` names others."""
+    budgets = len(config.vram_budgets)
+    if budgets > count and not config.cards:
+        raise OutcropError(
+            f"--vram-budget-gib has {budgets} budgets, and the NVIDIA driver lists {count} card{'s' * (count > 1)}. "
+            "Give one budget for each card."
+        )
+    return config.cards or tuple(range(budgets))
+
+
+def _open_all(cards: tuple[int, ...]) -> list[Gpu]:
+    gpus = []
+    with ExitStack() as opened:
+        for card in cards:
+            gpus.append(_open(card))
+            opened.callback(gpus[-1].device.close)
+        opened.pop_all()
+    return gpus
+
+
+def _open_usable(count: int) -> list[Gpu]:
+    """The fastest comes last, since the last segment has the output matrix, the MTP head and the vision tower."""
+    gpus = []
+    refusals = {}
+    for card in range(count):
+        try:
+            gpus.append(_open(card))
+        except OutcropError as error:
+            refusals[card] = error
+    if not gpus:
+        raise refusals[0]
+    for card, refusal in refusals.items():
+        log.warning("Leaving out cuda:%d. %s", card, refusal)
+    return sorted(gpus, key=lambda gpu: gpu.device.capabilities.processors)
+
+
+def _open(card: int) -> Gpu:
+    from outcrop.kernels.cuda.card import Card
+
+    return Gpu(card, Card(card))
+
+
+def close_gpus(gpus: list[Gpu]) -> None:
+    with ExitStack() as closing:  # Each is closed even if another raises.
+        for gpu in gpus:
+            closing.callback(gpu.device.close)
 
 
 def pool_threads(config: Config, beside_gpu: bool) -> int:
@@ -46,50 +103,83 @@ def pool_threads(config: Config, beside_gpu: bool) -> int:
     return max(threads - 1, 1) if beside_gpu else threads
 
 
-def survey(device: Capabilities, vram: Vram, threads: int, imagined: bool = False) -> Hardware:
+def survey(gpus: list[Gpu], config: Config) -> list[Site]:
+    """Returns a site for each GPU, or one for the CPU if there is none."""
+    threads = pool_threads(config, beside_gpu=bool(gpus))
+    if not gpus:
+        backend = CpuBackend(cpu_capabilities(threads))
+        return [Site(backend, _hardware(backend, Vram(free=0, driver=0), threads))]
+    sites = []
+    for place, (card, device) in enumerate(gpus):
+        hardware = _hardware(device.backend, _own_vram(gpus, place, config), threads)
+        sites.append(Site(device.backend, replace(hardware, card=card, name=device.name, place=place)))
+    return _with_same_ram(sites)
+
+
+def _own_vram(gpus: list[Gpu], place: int, config: Config) -> Vram:
+    """A card that is named twice is shared out by the budgets, or else evenly. The driver's part counts once."""
+    card, device = gpus[place]
+    weights = {other: config.vram_budget_of(other) or 1 for other, gpu in enumerate(gpus) if gpu.card == card}
+    first = min(weights)
+    driver = gpus[first].device.memory().driver
+    own = int((device.memory().free + driver) * weights[place] / sum(weights.values()))
+    return Vram(own - driver, driver) if place == first else Vram(own, 0)
+
+
+def _hardware(backend: Backend, vram: Vram, threads: int) -> Hardware:
     return Hardware(
-        device=device,
+        device=backend.capabilities,
         ram=system.available_ram(),
         threads=threads,
         vram=vram.free + vram.driver,
         driver=vram.driver,
-        imagined=imagined,
         process=system.resident_bytes(),
     )
 
 
-def plan_only(file: ModelFile, config: Config, ram_gib: float | None = None) -> Plan:
+def _with_same_ram(sites: list[Site]) -> list[Site]:
+    """The free RAM changes all the time, and the segments must share out one figure."""
+    last = sites[-1].hardware
+    return [Site(backend, replace(hardware, ram=last.ram, process=last.process)) for backend, hardware in sites]
+
+
+def imagine_gpus(config: Config) -> list[Site]:
+    """Returns a site for each budget of VRAM, or for each card that is named."""
+    backend = CudaBackend(cuda_capabilities())
+    threads = pool_threads(config, beside_gpu=True)
+    sites = []
+    for place, card in enumerate(config.cards or range(len(config.vram_budgets))):
+        budget = int((config.vram_budget_of(place) or 0) * GIB)
+        hardware = _hardware(backend, Vram(budget - IMAGINED_DRIVER_BYTES, IMAGINED_DRIVER_BYTES), threads)
+        sites.append(Site(backend, replace(hardware, imagined=True, card=card, place=place)))
+    return _with_same_ram(sites)
+
+
+def plan_only(file: ModelFile, config: Config, ram_gib: float | None = None) -> ModelPlan:
     """The plan that an engine would follow now, or on a PC that has `ram_gib` of free RAM.
 
-    A budget of VRAM stands for an imagined card if this machine has none, or if the RAM is imagined too.
+    Budgets of VRAM stand for imagined cards if this machine has too few, or if the RAM is imagined too.
     """
     declared = declare(file, config)
-    backend, hardware = _look_at_machine(config, another_pc=ram_gib is not None)
+    sites = _look_at_machine(config, another_pc=ram_gib is not None)
     if ram_gib is not None:
-        hardware = replace(hardware, ram=int(ram_gib * GIB), imagined_ram=True)
-    recorder = fitted_recorder(declared, backend, hardware)
-    return make_plan(recorder.needs, hardware, recorder.config)
+        ram = int(ram_gib * GIB)
+        sites = [Site(backend, replace(hardware, ram=ram, imagined_ram=True)) for backend, hardware in sites]
+    fitted = fit(declared, sites)
+    return ModelPlan.of([make_plan(each.recorder.needs, each.hardware, fitted.config) for each in fitted.segments])
 
 
-def _look_at_machine(config: Config, another_pc: bool) -> tuple[Backend, Hardware]:
-    vram_gib = None if config.device == "cpu" else config.vram_budget_gib
-    if vram_gib and another_pc:
-        return imagine_gpu(config, vram_gib)
+def _look_at_machine(config: Config, another_pc: bool) -> list[Site]:
+    has_budgets = config.device != "cpu" and bool(config.vram_budgets)
+    if has_budgets and another_pc:
+        return imagine_gpus(config)
     try:
-        gpu = open_gpu(replace(config, device="cuda") if vram_gib else config)
+        gpus = open_gpus(replace(config, device="cuda") if has_budgets and not config.cards else config)
     except OutcropError as error:
-        if not vram_gib:
+        if not has_budgets:
             raise OutcropError(f"{error} To plan for a card that is not here, give --vram-budget-gib.") from None
-        return imagine_gpu(config, vram_gib)
-    threads = pool_threads(config, beside_gpu=gpu is not None)
-    if gpu is None:
-        backend = CpuBackend(cpu_capabilities(threads))
-        return backend, survey(backend.capabilities, Vram(free=0, driver=0), threads)
-    with closing(gpu):
-        return gpu.backend, survey(gpu.capabilities, gpu.memory(), threads)
-
-
-def imagine_gpu(config: Config, vram_gib: float) -> tuple[Backend, Hardware]:
-    backend = CudaBackend(cuda_capabilities())
-    vram = Vram(free=int(vram_gib * GIB) - IMAGINED_DRIVER_BYTES, driver=IMAGINED_DRIVER_BYTES)
-    return backend, survey(backend.capabilities, vram, pool_threads(config, beside_gpu=True), imagined=True)
+        return imagine_gpus(config)
+    try:
+        return survey(gpus, config)
+    finally:
+        close_gpus(gpus)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
 from outcrop.kernels.args import constant
-from outcrop.runner.loaded import LoadedModel, Program
+from outcrop.runner.segment import Program, Segment
 from outcrop.runner.work import BatchItem, Cost, Result
 
 TIMED_OUT = constant("LANES_TIMED_OUT")
@@ -17,55 +17,60 @@ MAX_REPEATS = 60
 
 
 class Launcher:
-    """Has at most one program in flight: each `start` is followed by `finish`. Only the runner's thread may call it."""
+    """Has at most one program in hand, for which one thread calls `describe`, `start` and `finish`."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
-        self._loaded = loaded
-        self._buffers = loaded.step_buffers
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._buffers = segment.step_buffers
         self._lane_totals = self._buffers.lane_totals()
         self._adapter_scales: tuple[float, ...] = ()
+        self._track = segment.trace.open_track(f"steps of segment {segment.number}") if segment.number else "steps"
         # The rest describes the latest program.
-        self._program = loaded.steps[0]
+        self._program = segment.steps[0]
         self._name = ""
         self._rows = 0
         self._samples = 0
         self._began = 0.0
-        self._described = 0.0
+        self._host_seconds = 0.0
 
-    def start(self, program: Program, items: Sequence[BatchItem], name: str, frozen: range) -> None:
+    def describe(self, program: Program, items: Sequence[BatchItem], name: str, frozen: range) -> None:
         """`name` labels it in the trace. No expert changes its place in the `frozen` layers."""
-        loans = self._loaded.loans
+        loans = self._segment.loans
         self._program = program
         self._name = name
-        self._began = time.perf_counter()
+        began = time.perf_counter()
         if items[0].adapter_scales != self._adapter_scales:
             self._set_adapter_scales(items[0].adapter_scales)
         self._rows, self._samples = self._buffers.write_batch(items, program.recording.tables)
         self._buffers.write_cache_state(loans.frames if loans else 0, frozen)
-        self._described = time.perf_counter()
-        if loans:
-            self._loaded.pool.expect_requests(True)
-        self._loaded.device.start(program.prepared)
+        self._host_seconds = time.perf_counter() - began
+
+    def start(self) -> None:
+        segment = self._segment
+        self._began = time.perf_counter() - self._host_seconds  # The wait for another segment does not count.
+        if segment.loans:
+            segment.pool.expect_requests(True)
+        segment.device.start(self._program.prepared)
 
     def _set_adapter_scales(self, scales: tuple[float, ...]) -> None:
-        loaded = self._loaded
-        loaded.layout.constants.set_adapter_scales(loaded.device, scales)
-        if loaded.experts and loaded.experts.cpu:
-            loaded.experts.cpu.set_adapter_scales(loaded.pool, scales)
+        segment = self._segment
+        segment.layout.constants.set_adapter_scales(segment.device, scales)
+        if segment.experts and segment.experts.cpu:
+            segment.experts.cpu.set_adapter_scales(segment.pool, scales)
         self._adapter_scales = scales
 
     def finish(self) -> Result:
-        loaded = self._loaded
+        segment = self._segment
         try:
-            loaded.device.wait()
+            segment.device.wait()
             self._repeat_while_late()
         finally:
-            if loaded.loans:
-                loaded.pool.expect_requests(False)
+            if segment.loans:
+                segment.pool.expect_requests(False)
         busy_ns = int(1e9 * (time.perf_counter() - self._began))
-        host_ns = int(1e9 * (self._described - self._began))
-        loaded.trace.add("steps", self._name, self._began, rows=self._rows)
-        loaded.disk.check()
+        host_ns = int(1e9 * self._host_seconds)
+        segment.trace.add(self._track, self._name, self._began, rows=self._rows)
+        segment.disk.check()
         if self._buffers.failure():
             raise OutcropError("Experts did not reach the GPU in time. Check the disk, and that RAM is not swapping.")
         before = self._lane_totals
@@ -75,21 +80,21 @@ class Launcher:
 
     def _repeat_while_late(self) -> None:
         """Under a display's watchdog, a kernel soon gives up waiting for the CPU. The step then runs again."""
-        loaded = self._loaded
-        experts = loaded.experts
-        if not experts or not experts.cpu or not loaded.device.capabilities.has_watchdog:
+        segment = self._segment
+        experts = segment.experts
+        if not experts or not experts.cpu or not segment.device.capabilities.has_watchdog:
             return
         for _ in range(MAX_REPEATS):
-            if self._buffers.failure() != TIMED_OUT or not experts.cpu.catch_up(loaded.pool):
+            if self._buffers.failure() != TIMED_OUT or not experts.cpu.catch_up(segment.pool):
                 return
             experts.tiers.forget_failure()
-            loaded.device.start(self._program.prepared)
-            loaded.device.wait()
+            segment.device.start(self._program.prepared)
+            segment.device.wait()
 
     def logits(self, sample: int) -> NDArray[np.float32]:
         """They are valid until the next program starts."""
         logits = self._program.recording.logits
         assert logits, "The latest program sampled nothing."
         row = np.empty(logits.cols, np.float32)
-        self._loaded.device.read(logits.address + row.itemsize * sample * logits.stride, row)
+        self._segment.device.read(logits.address + row.itemsize * sample * logits.stride, row)
         return row

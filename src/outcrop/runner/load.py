@@ -1,34 +1,27 @@
-"""The start-up: opens the devices, plans the memory, reads the weights and records the steps."""
+"""The start-up: opens the devices, plans the memory, and has each segment loaded."""
 
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 
 from outcrop.config import Config
-from outcrop.errors import OutcropError
 from outcrop.experts import profile
-from outcrop.experts.disk import Disk
-from outcrop.experts.lanes import ExpertRuntime
-from outcrop.experts.loans import Loans
-from outcrop.experts.tiers import Tiers
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.cpu.pool import Pool, best_instructions
-from outcrop.kernels.device import Device, OutOfMemoryError
+from outcrop.kernels.device import Device
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
-from outcrop.kernels.memory import Region
-from outcrop.memory import load as weights
-from outcrop.memory.layout import Experts, Layout
-from outcrop.memory.plan.needs import GIB, MIB, Hardware
-from outcrop.memory.plan.plan import Bucket, Plan
-from outcrop.memory.plan.planner import make_plan
+from outcrop.memory.layout import Layout
+from outcrop.memory.plan.model_plan import ModelPlan
+from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.report import as_table
 from outcrop.models.vision.tower import Tower
 from outcrop.runner.audit import Audit
-from outcrop.runner.devices import open_gpu, pool_threads, survey
-from outcrop.runner.loaded import LayerProgram, LoadedModel, Program
-from outcrop.runner.recorder import Recorder, Recording, declare, fitted_recorder
-from outcrop.runner.step_buffers import StepBuffers
+from outcrop.runner.devices import Gpu, close_gpus, open_gpus, pool_threads, survey
+from outcrop.runner.fitting import Fitted, fit
+from outcrop.runner.loaded import LoadedModel
+from outcrop.runner.recorder import declare
+from outcrop.runner.segment import Segment
+from outcrop.runner.segment_loader import SegmentLoader, allocate
 from outcrop.runner.work import ImageLimits, Limits
 from outcrop.system import user_path
 from outcrop.trace import Trace
@@ -49,121 +42,72 @@ def load(
     with ExitStack() as resources:
         trace = Trace(user_path(config.trace) if config.trace else None)
         resources.callback(trace.close)
-        gpu = open_gpu(config)
-        if gpu:
-            resources.callback(gpu.close)
-        pool = Pool(pool_threads(config, beside_gpu=gpu is not None), best_instructions(config.cpu_instructions))
-        resources.callback(pool.close)  # It must close before the GPU, whose shared RAM holds the mailbox.
-        device = gpu or pool
+        gpus = open_gpus(config)
+        resources.callback(close_gpus, gpus)
+        pool = Pool(pool_threads(config, beside_gpu=bool(gpus)), best_instructions(config.cpu_instructions))
+        resources.callback(pool.close)  # It must close before the GPUs, whose shared RAM holds the mailboxes.
 
-        hardware = survey(device.capabilities, device.memory(), pool.threads)
-        recorder = fitted_recorder(declared, device.backend, hardware, step_samples)
-        layout = recorder.layout
-        disk = Disk(layout, pool)
-        resources.callback(disk.close)
-        plan, arena = _allocate(recorder, hardware, device)
+        fitted = fit(declared, survey(gpus, config), step_samples)
+        _close_unused(gpus, fitted)
+        devices: list[Device] = [gpu.device for gpu in gpus] or [pool]
+        plans, arenas = zip(*map(allocate, fitted.segments, devices), strict=True)
+        plan = ModelPlan.of(plans)
         _log_plan(plan, config)
 
-        count_bytes = _byte_counter(layout, plan, progress)
-        weights.load(layout, device, disk.readers, count_bytes)
-        rows = plan.buckets[-1].rows
-        step_buffers = recorder.step_buffers(rows)
-        resources.callback(step_buffers.close)
-        step_buffers.allocate(device, pool)
-        parked_residuals = None
-        if plan.window and plan.window.in_ram:
-            parked_residuals = device.allocate_shared(plan.window.tokens * plan.needs.residual)
-
-        if config.pinned_budget_gib is not None:
-            device.limit_pinning(int(config.pinned_budget_gib * GIB))
-        experts = None
-        loans = None
-        if layout.experts:
-            tiers = Tiers(layout.experts, plan, device, arena, config.deterministic)
-            resources.callback(tiers.close)
-            experts = ExpertRuntime(tiers, disk, recorder.cpu_lane(rows), config.pcie_frac)
-            if experts.cpu:
-                experts.cpu.allocate(device, pool)
-                loans = Loans(tiers, trace, pulls_misses=config.pcie_frac != 0)
-            tiers.fill(disk, profile.load(file, tiers.shape), count_bytes)
-
-        steps, layers, drafts = _record(recorder, plan, arena, step_buffers, experts, device)
-        if experts and experts.cpu:
-            pool.serve({experts.cpu.mailbox.address: experts.cpu.programs})
+        layout = fitted.whole.layout
+        heat = profile.load(file, (len(layout.experts), layout.experts[0].count if layout.experts else 0))
+        loader = SegmentLoader(pool, trace, resources, heat, _byte_counter(fitted, plan, progress))
+        recorders = [each.recorder for each in fitted.segments]
+        pinning_limits = _share_pinning(plan, devices, config)
+        segments = list(map(loader.load_next, recorders, plan.segments, devices, arenas, pinning_limits))
+        lanes = [segment.experts.cpu for segment in segments if segment.experts and segment.experts.cpu]
+        if lanes:
+            pool.serve({lane.mailbox.address: lane.programs for lane in lanes})
 
         return LoadedModel(
             config=config,
-            limits=_limits(recorder, plan),
+            limits=_limits(fitted, plan, segments),
             layout=layout,
             plan=plan,
-            device=device,
+            segments=segments,
             pool=pool,
-            disk=disk,
-            trace=trace,
-            audit=Audit(plan, device),
-            arena=arena,
-            step_buffers=step_buffers,
-            parked_residuals=parked_residuals,
-            experts=experts,
-            loans=loans,
-            steps=steps,
-            layers=layers,
-            drafts=drafts,
-            tower=recorder.tower,
+            audit=Audit(plan.ram, segments),
+            tower=recorders[-1].tower,
             resources=resources.pop_all(),
         )
 
 
-def _allocate(recorder: Recorder, hardware: Hardware, device: Device) -> tuple[Plan, int]:
-    """Returns the plan and the address of its arena. If the GPU refuses the arena, it plans again for less VRAM."""
-    needs = recorder.needs
-    first_plan = make_plan(needs, hardware, recorder.config)
-    plan = first_plan
-    try:
-        weights.allocate(recorder.layout, device)
-        arena = _try_arena(plan, device)
-        while arena is None:
-            less_vram = max(plan.vram - max(plan.arena // 8, MIB), MIB)
-            smaller = make_plan(needs, replace(hardware, vram=less_vram), replace(recorder.config, vram_reserve_mib=0))
-            if not plan.has_vram or smaller.arena >= plan.arena:
-                raise OutOfMemoryError(f"{device.name} has too little free memory for this model.")
-            plan = smaller
-            arena = _try_arena(plan, device)
-    except OutOfMemoryError as error:
-        raise OutcropError(" ".join(map(str, (error, *plan.warnings)))) from None
-    if plan is not first_plan:
-        log.warning(
-            "The GPU ran out of memory, so the cache has %d slots and chunks %d tokens, not %d and %d.",
-            plan.cache_frames,
-            plan.chunk,
-            first_plan.cache_frames,
-            first_plan.chunk,
-        )
-    return plan, arena
+def _close_unused(gpus: list[Gpu], fitted: Fitted) -> None:
+    """Leaves in the list only the GPUs that have layers."""
+    places = {segment.hardware.place for segment in fitted.segments}
+    unused = [gpu for place, gpu in enumerate(gpus) if place not in places]
+    for gpu in unused:
+        log.info("Leaving out cuda:%d (%s), since it would not make this model faster.", gpu.card, gpu.device.name)
+        gpus.remove(gpu)
+        gpu.device.close()
 
 
-def _try_arena(plan: Plan, device: Device) -> int | None:
-    """Returns None if there is no room for the arena, or none would be left for the graphs."""
-    try:
-        if plan.has_vram and device.memory().free < plan.arena + plan.graphs:
-            return None
-        return device.allocate(plan.arena)
-    except OutOfMemoryError:
-        return None
+def _share_pinning(plan: ModelPlan, devices: list[Device], config: Config) -> list[int]:
+    """Returns the most RAM that each segment may pin. The driver's limit and the option's are for the whole process."""
+    room = min(device.pinnable() for device in devices)
+    if config.pinned_budget_gib is not None:
+        room = min(room, int(config.pinned_budget_gib * GIB))
+    wanted = [segment.ram_experts + segment.prompt_cache for segment in plan.segments]
+    return [room if sum(wanted) <= room else room * own // sum(wanted) for own in wanted]
 
 
-def _log_plan(plan: Plan, config: Config) -> None:
+def _log_plan(plan: ModelPlan, config: Config) -> None:
     if not config.quiet:
         log.info("%s", as_table(plan))
     for warning in plan.warnings:
         log.warning("%s", warning)
 
 
-def _byte_counter(layout: Layout, plan: Plan, progress: ReportProgress | None) -> Callable[[int], None]:
+def _byte_counter(fitted: Fitted, plan: ModelPlan, progress: ReportProgress | None) -> Callable[[int], None]:
     """Returns a function that is told of each piece of the file that has been read."""
-    dense = sum(tensor.nbytes for tensor, _ in layout.copied)
-    only_in_vram = plan.needs.frame_bytes(min(plan.unbacked, plan.cache_frames))
-    total = dense + plan.ram_experts + only_in_vram
+    dense = sum(tensor.nbytes for each in fitted.segments for tensor, _ in each.recorder.layout.copied)
+    only_in_vram = sum(each.needs.frame_bytes(min(each.unbacked, each.cache_frames)) for each in plan.segments)
+    total = dense + sum(each.ram_experts for each in plan.segments) + only_in_vram
     done = 0
 
     def count_bytes(nbytes: int) -> None:
@@ -175,62 +119,27 @@ def _byte_counter(layout: Layout, plan: Plan, progress: ReportProgress | None) -
     return count_bytes
 
 
-def _record(
-    recorder: Recorder, plan: Plan, arena: int, step_buffers: StepBuffers, experts: ExpertRuntime | None, device: Device
-) -> tuple[list[Program], list[LayerProgram], list[Program]]:
-    """Returns the programs of the buckets, of a window's layers, and of the MTP head."""
-
-    def scratch(bucket: Bucket) -> Region:
-        return Region(arena + plan.arena - bucket.buffers)
-
-    recordings: list[Recording] = []
-    for bucket in plan.buckets:
-        recordings.append(
-            recorder.record_step(bucket.rows, scratch(bucket), step_buffers, experts, bucket.stage_frames)
-        )
-    largest = plan.buckets[-1]
-    window_layers = len(recorder.model.layers) if plan.window else 0
-    for layer in range(window_layers):
-        recordings.append(recorder.record_window_layer(layer, largest.rows, scratch(largest), step_buffers, experts))
-    for rows in recorder.draft_rows:
-        recordings.append(recorder.record_draft(rows, scratch(plan.buckets[0]), step_buffers, experts))
-
-    # One call prepares them all, so that a GPU compiles their kernels in parallel.
-    prepared = device.prepare([recording.launches for recording in recordings])
-    programs = [Program(*pair) for pair in zip(prepared, recordings, strict=True)]
-
-    steps = programs[: len(plan.buckets)]
-    first_draft = len(steps) + window_layers
-    experts_of = {_layer_number(each): each for each in recorder.layout.experts}
-    layers = [LayerProgram(programs[len(steps) + layer], experts_of.get(layer)) for layer in range(window_layers)]
-    return steps, layers, programs[first_draft:]
-
-
-def _layer_number(experts: Experts) -> int:
-    """GGUF names a layer's tensors `blk.N.…`. `experts.index` is another number, since it skips dense layers."""
-    tensor, _ = experts.sources[0]
-    return int(tensor.name.split(".")[1])
-
-
-def _limits(recorder: Recorder, plan: Plan) -> Limits:
-    layout = recorder.layout
-    step_rows = plan.step_rows
+def _limits(fitted: Fitted, plan: ModelPlan, segments: list[Segment]) -> Limits:
+    layout = fitted.whole.layout
+    last = fitted.segments[-1].recorder
+    chunk = min(plan.chunk, plan.step_rows)
+    buffers = range(layout.capacity.all_states)
     return Limits(
         context=layout.capacity.sequence_tokens,
-        vocabulary=recorder.model.vocabulary,
-        step_rows=step_rows,
-        step_samples=recorder.samples,
-        chunk=min(plan.chunk, step_rows),
+        vocabulary=last.model.vocabulary,
+        step_rows=plan.step_rows,
+        step_samples=last.samples,
+        chunk=chunk,
         window_tokens=plan.window_tokens,
-        experts=plan.needs.experts,
-        experts_per_token=plan.needs.top_k,
+        experts=layout.experts[0].count if layout.experts else 0,
+        experts_per_token=layout.experts[0].top_k if layout.experts else 0,
         draft_depth=layout.max_draft,
-        draft_rows=min(step_rows, recorder.samples, SHORT_STEP_ROWS),
-        mtp_sequences=layout.capacity.mtp_rows if recorder.model.draft_head else 0,
-        state_base=layout.state_address(0),
+        draft_rows=min(plan.step_rows, last.samples, SHORT_STEP_ROWS),
+        mtp_sequences=layout.capacity.mtp_rows if last.model.draft_head else 0,
+        state_buffers=[tuple(each.layout.state_address(buffer) for each in segments) for buffer in buffers],
         state_bytes=layout.state_bytes,
         on_gpu=plan.has_vram,
-        images=_image_limits(recorder.tower, layout, min(plan.chunk, step_rows)) if recorder.tower else None,
+        images=_image_limits(last.tower, layout, chunk) if last.tower else None,
     )
 
 

@@ -1,7 +1,6 @@
 """Records a model's steps as launches. Before anything is allocated, the same recording tells the planner its needs."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -15,12 +14,8 @@ from outcrop.kernels.backend import Backend
 from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
 from outcrop.kernels.table import Launch
-from outcrop.memory.capacity import MAX_CONTEXT
 from outcrop.memory.layout import Layout, Table
-from outcrop.memory.plan.arrange import arrange
-from outcrop.memory.plan.context import costs_little, longer_contexts
-from outcrop.memory.plan.needs import Hardware, Needs
-from outcrop.memory.plan.thrift import economize, exceeds_vram
+from outcrop.memory.plan.needs import Needs
 from outcrop.models import registry
 from outcrop.models.registry import Model
 from outcrop.models.step import Step
@@ -37,11 +32,31 @@ MAX_PARKING_TEAMS = 512
 
 @dataclass(frozen=True)
 class Declared:
-    """A model as its file and the options describe it, whatever the device."""
+    """A model, or a run of its layers, as its file and the options describe it, whatever the device."""
 
     config: Config
     layout: Layout
     model: Model
+
+    @property
+    def step_samples(self) -> int:
+        """A step of the whole model may sample one token for each sequence and each draft token."""
+        return self.layout.capacity.sequences + max(self.layout.max_draft, MIN_SPARE_SAMPLES)
+
+    def under(self, config: Config) -> "Declared":
+        return self._again(config, self.layout.tiers_dense_networks, self.layout.own_layers)
+
+    def with_tiered_networks(self) -> "Declared":
+        return self._again(self.config, True, self.layout.own_layers)
+
+    def part(self, layers: range) -> "Declared":
+        if layers == self.layout.own_layers:
+            return self
+        return self._again(self.config, self.layout.tiers_dense_networks, layers)
+
+    def _again(self, config: Config, tiers_dense_networks: bool, layers: range) -> "Declared":
+        layout = Layout(self.layout.file, config, self.layout.has_mtp_head, tiers_dense_networks, layers)
+        return Declared(config, layout, registry.build(layout))
 
 
 def declare(file: ModelFile, config: Config) -> Declared:
@@ -68,21 +83,22 @@ class Recording:
 
 
 class Recorder:
-    """Records one model for one backend. It does not change after it is made, and the loading thread uses it.
+    """Records one segment for one backend. It does not change after it is made, and the loading thread uses it.
 
     Each recording takes its scratch memory from the region that it is given. Without `experts` it cannot run, but it
     leaves that region as large as the real one must be.
     """
 
-    def __init__(self, declared: Declared, backend: Backend, pool_threads: int, samples: int | None = None) -> None:
-        """A step samples up to `samples` tokens. The default is one for each sequence and each draft token."""
+    def __init__(self, declared: Declared, backend: Backend, pool_threads: int, samples: int) -> None:
+        """A step samples up to `samples` tokens, if it ends in this segment."""
         self.config = declared.config
         self.layout = declared.layout
         self.model = declared.model
         tower_file = self.layout.file.tower
         self.tower = build_tower(tower_file, self.config) if tower_file else None
-        self.samples = samples or self.layout.capacity.sequences + max(self.layout.max_draft, MIN_SPARE_SAMPLES)
-        self._backend = backend
+        self.samples = samples if self.layout.ends_model else 0
+        self.backend = backend
+        self._declared = declared
         self._pool_threads = pool_threads
 
     def step_buffers(self, rows: int) -> StepBuffers:
@@ -91,39 +107,43 @@ class Recorder:
 
     def cpu_lane(self, rows: int) -> CpuLane | None:
         """There is none unless the CPU computes experts beside another device."""
-        if not self._backend.capabilities.has_vram or not self.layout.experts:
+        if not self.backend.capabilities.has_vram or not self.layout.experts:
             return None
         return CpuLane(self.layout.experts, rows, self._pool_threads, self.config.deterministic)
 
     def record_step(
         self, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None, stage_frames: int = 0
     ) -> Recording:
-        """A whole step, from the tokens' embeddings to the sampled tokens."""
+        """A step through all the segment's layers."""
         uploaded = self._upload(rows, scratch, buffers)
         lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames, repeatable=True)
-        step = Step(uploaded.ops, lanes, buffers.rows_of, buffers.image_rows)
-        x = self.model.embedding(step)
-        self.model.run(step, x, self.model.layers)
-        logits = self._sample(step, x, uploaded, buffers)
-        return self._finish(step, buffers, x, logits)
+        return self._record_layers(self.layout.own_layers, uploaded, lanes, buffers)
 
     def record_window_layer(
         self, layer: int, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None
     ) -> Recording:
-        """One layer of a window. Between the layers, the residuals are parked outside the step's scratch memory."""
         uploaded = self._upload(rows, scratch, buffers)
+        lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, prefetched=buffers.prefetched)
+        return self._record_layers(range(layer, layer + 1), uploaded, lanes, buffers)
+
+    def _record_layers(self, layers: range, uploaded: Uploaded, lanes: Lanes, buffers: StepBuffers) -> Recording:
+        """The model begins with the tokens' embeddings, and ends with the sampled tokens.
+
+        Anywhere between, the residuals are parked outside the step's scratch memory: for a window's next layer, or for
+        the next segment.
+        """
         ops = uploaded.ops
-        lanes = Lanes(ops, uploaded.cache_state, experts, prefetched=buffers.prefetched)
         step = Step(ops, lanes, buffers.rows_of, buffers.image_rows)
-        teams = min(rows, MAX_PARKING_TEAMS)
-        if layer == 0:
+        teams = min(ops.emitter.rows, MAX_PARKING_TEAMS)
+        if layers.start == 0:
             x = self.model.embedding(step)
         else:
             x = ops.new(self.model.residual_cols)
             ops.emitter.move(uploaded.one, uploaded.unpark, teams_per_copy=teams, at_once=1)
-        self.model.run(step, x, [self.model.layers[layer]])
+        first = self.layout.own_layers.start
+        self.model.run(step, x, self.model.layers[layers.start - first : layers.stop - first])
         logits = None
-        if layer == len(self.model.layers) - 1:
+        if layers.stop == self.layout.layers:
             logits = self._sample(step, x, uploaded, buffers)
         else:
             ops.emitter.move(uploaded.one, uploaded.park, teams_per_copy=teams, at_once=1)
@@ -146,7 +166,7 @@ class Recorder:
         return self._finish(step, buffers, logits, logits)
 
     def _upload(self, rows: int, scratch: Region, buffers: StepBuffers) -> Uploaded:
-        return buffers.upload(self._backend.emitter(rows, scratch, self.layout.constants, self.config.deterministic))
+        return buffers.upload(self.backend.emitter(rows, scratch, self.layout.constants, self.config.deterministic))
 
     def _sample(self, step: Step, x: Array, uploaded: Uploaded, buffers: StepBuffers) -> Array:
         """Records all that follows the last layer, and returns the logits. Only the rows that are sampled get any."""
@@ -171,9 +191,9 @@ class Recorder:
         row_caches = sum(cache_bytes(self.layout, table) for table in self.layout.tables)
         tower_bytes = 0
         tower_staging = 0
-        if self.tower:
+        if self.tower and self.layout.ends_model:
             buckets = bucket_tokens(self.tower)
-            tower_bytes = max(device_bytes(self.tower, n, self._backend, self.config.deterministic) for n in buckets)
+            tower_bytes = max(device_bytes(self.tower, n, self.backend, self.config.deterministic) for n in buckets)
             tower_staging = staging_bytes(self.tower)
         draft_bytes = 0
         for rows in self.draft_rows:
@@ -193,12 +213,12 @@ class Recorder:
             return self.step_buffers(rows).region.size + row_caches + tower_staging + (lane.nbytes if lane else 0)
 
         def under(config: Config) -> Needs:
-            layout = Layout(self.layout.file, config, self.layout.has_mtp_head, self.layout.tiers_dense_networks)
-            return needs_of(layout, registry.build(layout))
+            declared = self._declared.under(config)
+            return needs_of(declared.layout, declared.model)
 
         def needs_of(layout: Layout, model: Model) -> Needs:
             kv_bytes = layout.kv.size
-            if self._backend.capabilities.has_vram:
+            if self.backend.capabilities.has_vram:
                 kv_bytes += layout.kv_mirror.size + layout.mirror_tags.size
             return Needs(
                 weights=layout.weights.size,
@@ -220,6 +240,8 @@ class Recorder:
                 adapter_weights=layout.adapters.dense_bytes,
                 tower=tower_bytes,
                 attention_flops=_attention_flops(launches),
+                own_layers=layout.own_layers,
+                hands_on=not layout.ends_model,
             )
 
         return needs_of(self.layout, self.model)
@@ -229,33 +251,3 @@ def _attention_flops(launches: list[Launch]) -> int:
     attentions = [launch.args for launch in launches if isinstance(launch.args, structs.Attend)]
     dense = [each for each in attentions if not each.budget and not each.window.tokens]
     return max((2 * each.heads * (each.dim + each.value_dim) for each in dense), default=0)
-
-
-def fitted_recorder(declared: Declared, backend: Backend, hardware: Hardware, samples: int | None = None) -> Recorder:
-    """A recorder for the model as it is to be loaded, with the options that were left open fitted to the machine.
-
-    If a dense model does not fit even with thrifty ones, its layers' networks become experts, and RAM holds the rest.
-    """
-    first = Recorder(declared, backend, hardware.threads, samples)
-
-    def redeclared(config: Config, tiers_dense_networks: bool) -> Recorder:
-        layout = Layout(first.layout.file, config, first.layout.has_mtp_head, tiers_dense_networks)
-        return Recorder(Declared(config, layout, registry.build(layout)), backend, hardware.threads, samples)
-
-    config = economize(first.needs, hardware, declared.config)
-    recorder = first if config == declared.config else redeclared(config, tiers_dense_networks=False)
-    if not recorder.layout.experts and exceeds_vram(recorder.needs, hardware, config):
-        recorder = redeclared(config, tiers_dense_networks=True)
-    longest = recorder.layout.settings.count("context_length", most=MAX_CONTEXT)
-    if config.max_context is not None or recorder.layout.capacity.pool_tokens >= longest:
-        return recorder
-
-    base = arrange(recorder.needs, hardware, config)
-    for longer in longer_contexts(base, config, longest):
-        with suppress(ModelError):  # A model whose sliding window is not applied refuses a longer context.
-            # The first test leaves the buffers as they are, and so saves recording the steps for most contexts.
-            if costs_little(base, recorder.needs.under(longer), hardware, longer):
-                candidate = redeclared(longer, recorder.layout.tiers_dense_networks)
-                if costs_little(base, candidate.needs, hardware, longer):
-                    return candidate
-    return recorder

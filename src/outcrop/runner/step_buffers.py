@@ -35,7 +35,7 @@ class Uploaded:
     cache_state: Array
     sample_count: Array
     sampled_rows: Array
-    unpark: Array  # These two are a window's copies of its residuals, each as a list whose length is at `one`.
+    unpark: Array  # These two are the copies of residuals that are parked, each as a list whose length is at `one`.
     park: Array
     one: Array
 
@@ -48,11 +48,13 @@ class StepBuffers:
     """
 
     def __init__(self, layout: Layout, vocabulary: int, rows: int, samples: int, image_width: int = 0) -> None:
-        """`image_width` is that of an image's embeddings, or 0 if the model reads none."""
+        """`image_width` is that of an image's embeddings, or 0 if the model reads none. `samples` may be 0."""
         self.region = Region()
         self.readers: dict[Table, TableReader] = {}
         self._layout = layout
         self._rows = rows
+        self._samples = samples
+        self._segment = 0
         self._views: dict[str, NDArray[Any]] = {}
         experts = layout.experts[0].count if layout.experts else 1
         self._shapes: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
@@ -60,7 +62,7 @@ class StepBuffers:
             "sizes": (INT, (2,)),  # the numbers of rows and of samples
             "cache_state": (structs.CacheState.dtype, (1,)),
             "sampled_rows": (INT, (samples,)),  # the row of each sample
-            "parking": (structs.Copy.dtype, (2,)),  # a window's residuals, in and out
+            "parking": (structs.Copy.dtype, (2,)),  # the residuals that are parked, in and out
             "one": (INT, (1,)),  # the number of copies in each of those two
             "sequences": (structs.Row.dtype, (layout.capacity.sequences,)),
             "pages": (INT, (layout.capacity.sequences, layout.capacity.pages)),
@@ -86,7 +88,9 @@ class StepBuffers:
         for table in layout.tables:
             self.rows_of[table] = self.region.take(rows * table.tensor.quant.nbytes(table.cols))
 
-    def allocate(self, device: Device, pool: Pool) -> None:
+    def allocate(self, device: Device, pool: Pool, segment: int) -> None:
+        """`segment` is the number of the segment whose steps it describes."""
+        self._segment = segment
         ram = device.allocate_shared(self.region.size)
         self.region.base = ram.ctypes.data
         views = self._views
@@ -153,7 +157,8 @@ class StepBuffers:
             if item.images.spans:
                 self._write_images(sequence, item, rows, with_embeddings=bool(tables))
             rows += item.count
-            for row, spec in enumerate(item.samples, rows - len(item.samples)):
+            specs = item.samples if self._samples else ()
+            for row, spec in enumerate(specs, rows - len(specs)):
                 self._write_sample(samples, row, spec)
                 samples += 1
         sizes = self._views["sizes"]
@@ -189,9 +194,9 @@ class StepBuffers:
         else:
             views["rows"][first_row:end_row] = row
             views["positions"][first_row:end_row] = np.arange(position, position + item.count)
-        for length, address in item.marks.items():
+        for length, place in item.marks.items():
             if position < length <= position + item.count:
-                distance = address - self._layout.state_address(state_out)
+                distance = place[self._segment] - self._layout.state_address(state_out)
                 views["marks"][first_row + length - position - 1] = distance // FLOAT.itemsize
         views["pages"][sequence, : len(memory.pages)] = memory.pages
 
@@ -240,10 +245,13 @@ class StepBuffers:
     def write_staged_experts(self, addresses: NDArray[np.int64]) -> None:
         self._views["prefetched"][:] = addresses
 
-    def write_parking(self, parked: int, residual: int, nbytes: int) -> None:
-        """A window's layer starts by copying its residuals from the address `parked`, and ends by copying them back."""
-        unpark = record(structs.Copy, source=parked, target=residual, bytes=nbytes)
-        park = record(structs.Copy, source=residual, target=parked, bytes=nbytes)
+    def write_parking(self, source: int, residual: Array, target: int, rows: range) -> None:
+        """A program that parks residuals takes these rows from the address `source`, and leaves them at `target`."""
+        row_bytes = FLOAT.itemsize * residual.stride
+        offset = rows.start * row_bytes
+        nbytes = len(rows) * row_bytes
+        unpark = record(structs.Copy, source=source + offset, target=residual.address, bytes=nbytes)
+        park = record(structs.Copy, source=residual.address, target=target + offset, bytes=nbytes)
         self._views["parking"][:] = [unpark, park]
 
     def tokens(self, samples: int) -> list[int]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from outcrop.config import Config
 from outcrop.kernels import structs
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.device import Bytes, Device
@@ -12,7 +13,7 @@ from outcrop.kernels.memory import ceil_div
 from outcrop.memory.tower_layout import Piece
 from outcrop.models.vision.tower import Tile, Tower
 from outcrop.runner.images import Embeddings, Pixels
-from outcrop.runner.loaded import LoadedModel
+from outcrop.runner.segment import Segment
 from outcrop.runner.tower_recorder import (
     TowerRecording,
     bucket_tokens,
@@ -38,13 +39,13 @@ class TowerRunner:
     A tile that needs more than the whole arena is left to the CPU.
     """
 
-    def __init__(self, tower: Tower, loaded: LoadedModel) -> None:
+    def __init__(self, tower: Tower, segment: Segment, config: Config) -> None:
         self.tower = tower
-        self._device = loaded.device
-        self._pool = loaded.pool
-        self._arena = range(loaded.arena, loaded.arena + loaded.plan.arena)
-        self._readers = loaded.disk.readers
-        self._deterministic = loaded.config.deterministic
+        self._device = segment.device
+        self._pool = segment.pool
+        self._arena = range(segment.arena, segment.arena + segment.plan.arena)
+        self._readers = segment.disk.readers
+        self._deterministic = config.deterministic
         self._programs: dict[int, _Program] = {}
         self._staging: Bytes | None = None
         self._own_ram: range | None = None

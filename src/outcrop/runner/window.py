@@ -1,126 +1,98 @@
-"""A long run of one prompt, taken through the model a layer at a time, so that each expert is brought only once."""
+"""A long run of one prompt, taken through the model a layer at a time, so that each expert is brought only once.
 
+Where several segments share the model, the run is cut into *parts*, so that each segment can work on another part.
+Each part has the experts brought again.
+"""
+
+import threading
 import time
-from bisect import bisect_right
-from concurrent.futures import Executor
-from dataclasses import replace
+from collections.abc import Sequence
+from concurrent.futures import Executor, wait
+from functools import reduce
 
-from outcrop.memory.pools import SequenceMemory
-from outcrop.runner.deliveries import Deliveries
-from outcrop.runner.launcher import Launcher
-from outcrop.runner.loaded import LoadedModel
+from outcrop.kernels.memory import ceil_div
+from outcrop.runner.leg import Leg
+from outcrop.runner.pieces import cut
 from outcrop.runner.work import BatchItem, Cost, Result, WindowCosts, WindowTurn
 
+MAX_PARTS = 16
+MIN_PART_TOKENS = 1024  # A part that is shorter than a chunk has at least these, or unpacking experts would dominate.
 
-def _chunk_ends(item: BatchItem, chunk: int) -> list[int]:
-    """They are counted from the item's first token."""
-    ends = []
-    done = 0
-    while done < item.count:
-        done += item.images.whole_count(item.memory.length + done, min(chunk, item.count - done))
-        ends.append(done)
-    return ends
+
+def choose_parts(item: BatchItem, chunk: int, costs: Sequence[WindowCosts]) -> list[range]:
+    """Cuts the item's tokens so that they should leave the last segment soonest. `costs` are each segment's."""
+
+    def seconds(parts: int) -> float:
+        per_segment = [each.seconds(ceil_div(item.count, parts)) for each in costs]
+        return sum(per_segment) + (parts - 1) * max(per_segment)
+
+    most = min(item.count // min(chunk, MIN_PART_TOKENS), MAX_PARTS) if len(costs) > 1 else 1
+    parts = min(range(1, max(most, 1) + 1), key=seconds)
+    return cut(item, range(item.count), ceil_div(item.count, parts))
 
 
 class Window:
-    """Owns the place that it has reached, the parked residuals, and the deliveries of experts that are under way.
+    """Owns a leg for each segment. Only the runner's thread may call it, and between turns no leg is running.
 
     The sequence's committed state is untouched until the scheduler commits the whole window, so a window can be given
-    up at any turn. Its loan must have been made before it opens. Only the runner's thread may call it.
+    up at any turn.
     """
 
-    def __init__(
-        self, loaded: LoadedModel, launcher: Launcher, feeder: Executor, item: BatchItem, frames_in_service: int
-    ) -> None:
-        plan = loaded.plan
-        tokens = item.count
-        assert plan.window and tokens <= plan.window.tokens
-        self.deliveries = Deliveries(loaded, feeder, frames_in_service)
-        self._loaded = loaded
-        self._launcher = launcher
-        self._tokens = tokens
-        self._chunk_ends = _chunk_ends(item, plan.chunk)
-        self._layer = 0
-        self._done = 0  # tokens that have passed through the current layer
-        self._computing_ns = 0
-
-        if loaded.parked_residuals is None:
-            loan = plan.window.base + plan.window.stages * plan.window.stage_bytes + tokens * plan.needs.residual
-            self._parked = loaded.arena + plan.arena - loan
-        else:
-            self._parked = loaded.parked_residuals.ctypes.data
-
-    @property
-    def costs(self) -> WindowCosts:
-        """What it has measured. That is complete after its last turn."""
-        return WindowCosts(self.deliveries.seconds, self._computing_ns / 1e9 / self._tokens)
+    def __init__(self, legs: list[Leg], parts: int, layers: int, threads: Executor | None) -> None:
+        """`layers` is the model's number of them. There must be a thread for each leg but the first."""
+        self._legs = legs
+        self._parts = parts
+        self._layers = layers
+        self._threads = threads
 
     def advance(self, turn: WindowTurn) -> Result:
+        # A leg has work if the one before it has finished more parts.
+        handed = [self._parts, *(leg.part for leg in self._legs)]
+        ready = [leg for leg, parts in zip(self._legs, handed, strict=False) if leg.part < parts]
+        for leg in self._legs:
+            leg.deliveries.order()
+        result = _finish_layer(ready[0], turn) if len(ready) == 1 else self._advance_together(ready, turn)
+        if self._legs[-1].part == self._parts:
+            return result
+        progress = turn.item.memory.length + sum(leg.work_done for leg in self._legs) // self._layers
+        return Result([], result.cost, window_progress=progress)
+
+    def _advance_together(self, legs: list[Leg], turn: WindowTurn) -> Result:
+        """The segments' layers take different times, so each goes on to its next without waiting for the others."""
+        assert self._threads
         began = time.perf_counter()
-        item = turn.item
-        layers = self._loaded.layers
-        has_experts = layers[self._layer].experts is not None
-        self.deliveries.order()
-        result = Result([], Cost())
-        cost = Cost()
-        while self._done < item.count:
-            arrived, waiting = self._await_inputs(item, has_experts, min(turn.patience, turn.seconds))
-            cost = cost.plus(waiting)
-            if not arrived:
-                break
-            if has_experts and not self._done:
-                cost = cost.plus(self._take_experts())
-            result = self._run_chunk(item)
-            cost = cost.plus(result.cost)
-            self._computing_ns += result.cost.busy_ns
-            if time.perf_counter() - began >= turn.seconds:
-                break
-        if self._done == item.count:
-            self._layer += 1
-            self._done = 0
-            if has_experts:
-                self.deliveries.release()
-        if self._layer == len(layers):
+        over = threading.Event()
+        others = [self._threads.submit(_advance_until, over, leg, turn) for leg in legs[1:]]
+        try:
+            cost = _advance_until(over, legs[0], turn)
+        finally:
+            wait(others)
+        cost = reduce(Cost.plus, (other.result() for other in others), cost)
+        return Result([], cost._replace(busy_ns=int(1e9 * (time.perf_counter() - began))))
+
+
+def _finish_layer(leg: Leg, turn: WindowTurn) -> Result:
+    """Takes the leg through the rest of its layer, or as much of that as starts within the turn's time."""
+    deadline = time.perf_counter() + turn.seconds
+    place = leg.part, leg.layer
+    cost = Cost()
+    while True:
+        advanced, result = leg.advance(turn.item, min(turn.patience, turn.seconds))
+        cost = cost.plus(result.cost)
+        if not advanced or (leg.part, leg.layer) != place or time.perf_counter() >= deadline:
             return Result(result.tokens, cost)
-        progress = item.memory.length + (item.count * self._layer + self._done) // len(layers)
-        return Result([], cost, window_progress=progress)
 
-    def _await_inputs(self, item: BatchItem, has_experts: bool, patience: float) -> tuple[bool, Cost]:
-        """Waits for the next chunk's experts and rows. Returns whether they have arrived, and what that cost."""
-        began = time.perf_counter()
-        arrived = not has_experts or self.deliveries.wait(patience)
-        if arrived and item.read_ahead and self._loaded.layers[self._layer].program.recording.tables:
-            end = item.memory.length + min(self._done + self._loaded.plan.chunk, item.count)
-            arrived = item.read_ahead.wait(end, patience)
-        return arrived, Cost.of_waiting(time.perf_counter() - began)
 
-    def _take_experts(self) -> Cost:
-        delivery = self.deliveries.first()
-        self._loaded.step_buffers.write_staged_experts(delivery.addresses)
-        return Cost(pull_bytes=delivery.pcie_bytes, disk_bytes=delivery.disk_bytes)
-
-    def _run_chunk(self, item: BatchItem) -> Result:
-        plan = self._loaded.plan
-        program = self._loaded.layers[self._layer].program
-        number = bisect_right(self._chunk_ends, self._done)
-        count = self._chunk_ends[number] - self._done
-        later_chunks = len(self._chunk_ends) - number - 1
-
-        # The recurrent state alternates between two buffers, and must end in the one that a commit expects.
-        committed, final = item.memory.slots
-        spare = self._loaded.layout.capacity.running_states - 1
-        source, target = (final, spare) if later_chunks % 2 else (spare, final)
-        if not self._done:
-            source = committed
-        memory = SequenceMemory([source, target], item.memory.pages, item.memory.length + self._done)
-
-        residual = program.recording.residual
-        parked = self._parked + self._done * plan.needs.residual
-        self._loaded.step_buffers.write_parking(parked, residual.address, 4 * residual.stride * count)
-        samples = () if later_chunks else item.samples
-        chunk = replace(item, memory=memory, count=count, samples=samples)
-        # The last chunk may keep staged experts for the answer, since the window is then done with this layer.
-        frozen = self.deliveries.frozen if later_chunks else range(0)
-        self._launcher.start(program, [chunk], f"layer {self._layer}", frozen)
-        self._done += count
-        return self._launcher.finish()
+def _advance_until(over: threading.Event, leg: Leg, turn: WindowTurn) -> Cost:
+    """The turn is over for all legs once its time is up, or one of them has ended its part, must wait, or fails."""
+    deadline = time.perf_counter() + turn.seconds
+    part = leg.part
+    cost = Cost()
+    try:
+        while True:
+            advanced, result = leg.advance(turn.item, min(turn.patience, turn.seconds))
+            cost = cost.plus(result.cost)
+            if not advanced or leg.part != part or time.perf_counter() >= deadline or over.is_set():
+                return cost
+    finally:
+        over.set()

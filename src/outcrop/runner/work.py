@@ -14,6 +14,9 @@ from outcrop.runner.images import NO_IMAGES, Embeddings, ImageSpan, Pixels, Sequ
 
 READ_AHEAD_TOKENS = 32768  # RAM has room for the tables' rows of this many tokens that have yet to be computed.
 
+StatePlace = tuple[int, ...]
+"""Where one sequence's recurrent state is: the address of each segment's part of it."""
+
 
 @dataclass(frozen=True)
 class ImageLimits:
@@ -38,13 +41,10 @@ class Limits:
     draft_depth: int = 0  # the most draft tokens of one sequence in one step
     draft_rows: int = 0  # the most tokens in a step that verifies drafts
     mtp_sequences: int = 0  # how many sequences the MTP head serves at once, or 0 if there is no head
-    state_base: int = 0
+    state_buffers: Sequence[StatePlace] = ()
     state_bytes: int = 0  # the size of one state buffer, or 0 if the model has no recurrent state
     on_gpu: bool = False
     images: ImageLimits | None = None  # None if the model has no vision tower
-
-    def state_address(self, state: int) -> int:
-        return self.state_base + state * self.state_bytes
 
 
 class ReadAhead(Protocol):
@@ -99,12 +99,13 @@ class BatchItem:
     memory: SequenceMemory
     count: int
     samples: Sequence[SampleSpec] = ()  # A token is sampled after each of the last `len(samples)` rows.
-    # For each length here, the recurrent state after that many tokens is also stored at the given address.
-    marks: Mapping[int, int] = field(default_factory=dict)
+    # For each length here, the recurrent state after that many tokens is also stored at the given place.
+    marks: Mapping[int, StatePlace] = field(default_factory=dict)
     drafts: Sequence[int] = ()  # These continue `tokens`, and are included in `count`.
     read_ahead: ReadAhead | None = None
     images: SequenceImages = NO_IMAGES  # Those among its tokens must have their embeddings.
     adapter_scales: tuple[float, ...] = ()  # All items of a step have the same.
+    wants_logits: bool = True  # The runner may be asked for its samples' logits.
 
     def ids(self, lookback: int) -> list[int]:
         """Returns its tokens, preceded by the `lookback` earlier ones."""
@@ -143,6 +144,7 @@ class DraftStep:
 class WindowTurn:
     """Takes a window through the rest of one layer, or as much of that as starts within `seconds`.
 
+    While several segments work on it at once, they go on to further layers within that time.
     The first turn opens the window, and the last one closes it. Each turn names the same tokens.
     """
 

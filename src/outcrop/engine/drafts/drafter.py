@@ -100,7 +100,7 @@ class Drafter:
             if verified and self._limits.state_bytes:
                 draft.states = [self._spare_states.pop() for _ in verified]
                 for length, state in enumerate(draft.states, sequence.memory.length + 1):
-                    marks[length] = self._limits.state_address(state)
+                    marks[length] = self._limits.state_buffers[state]
             items.append(sequence.item(sequence.memory, len(samples), samples, marks, verified))
         return items
 

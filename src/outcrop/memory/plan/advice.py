@@ -74,21 +74,31 @@ def _share_left(kind: Shortfall, plan: Plan, config: Config, option: str, value:
 def _candidates(kind: Shortfall, plan: Plan, config: Config) -> Iterator[Candidates]:
     if kind is Shortfall.CARD:
         if plan.vram_budget > GIB // 100:
-            yield "vram_budget_gib", [plan.vram_budget * 100 // GIB / 100]
+            yield "vram_budget_gib", _among_budgets([plan.vram_budget * 100 // GIB / 100], plan, config)
         return
     yield from _asking_for_what_fits(kind, plan)
     yield from _giving_experts_more_ram(kind, plan, config)
     # The budget of an imagined card is all that the card has.
     if plan.has_vram and not plan.hardware.imagined and kind not in (Shortfall.RAM, Shortfall.RAM_BUDGET):
-        yield "vram_budget_gib", _budgets(plan.vram_budget, plan.hardware.vram)
+        yield "vram_budget_gib", _among_budgets(_budgets(plan.vram_budget, plan.hardware.vram), plan, config)
     yield from _sacrifices(kind, plan, config)
-    if kind is Shortfall.VRAM:
+    if kind is Shortfall.VRAM and plan.hardware.ram_share == 1:  # One segment cannot tell whether the CPU holds all.
         yield "device", ["cpu"]
+
+
+def _among_budgets(values: Sequence[float], plan: Plan, config: Config) -> Sequence[object]:
+    """The option's values that give this segment those budgets of VRAM, and leave the other GPUs in use."""
+    budgets = config.vram_budgets
+    place = plan.hardware.place
+    if len(budgets) > 1:
+        return [(*budgets[:place], value, *budgets[place + 1 :]) for value in values]
+    is_alone = plan.hardware.ram_share == 1 and plan.hardware.card == 0
+    return values if is_alone or config.cards else []  # Otherwise one budget would mean the first GPU alone.
 
 
 def _asking_for_what_fits(kind: Shortfall, plan: Plan) -> Iterator[Candidates]:
     if kind is Shortfall.CACHE:
-        yield "expert_cache", [plan.cache_frames]
+        yield "expert_cache", [int(plan.cache_frames / plan.hardware.expert_share)]
     elif kind is Shortfall.CHUNK:
         yield "prefill", [plan.chunk]
     elif kind is Shortfall.WINDOW:

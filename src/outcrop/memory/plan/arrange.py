@@ -74,4 +74,4 @@ def _within_vram(plan: Plan) -> bool:
 
 
 def _ram_excess(plan: Plan) -> int:
-    return max(plan.ram_for_experts - plan.ram_budget, plan.ram_to_take - plan.hardware.ram, 0)
+    return max(plan.ram_for_experts - plan.ram_budget, plan.ram_to_take - plan.hardware.own_ram, 0)

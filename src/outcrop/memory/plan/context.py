@@ -31,10 +31,10 @@ def longer_contexts(base: Plan, config: Config, longest: int) -> Iterator[Config
 
 def costs_little(base: Plan, needs: Needs, hardware: Hardware, config: Config) -> bool:
     """Whether a model with those needs would run about as it does under `base`."""
-    if _kv_in_ram(needs, hardware) - _kv_in_ram(base.needs, hardware) > MAX_RAM_SHARE * hardware.ram:
+    if _kv_in_ram(needs, hardware) - _kv_in_ram(base.needs, hardware) > MAX_RAM_SHARE * hardware.own_ram:
         return False
     plan = arrange(needs, hardware, config)
-    if plan.vram > plan.vram_budget or plan.ram_to_take > hardware.ram:
+    if plan.vram > plan.vram_budget or plan.ram_to_take > hardware.own_ram:
         return False
     if not shortfalls(plan, config).keys() <= shortfalls(base, config).keys():
         return False

@@ -11,11 +11,12 @@ from outcrop.kernels.capabilities import Capabilities
 
 MIB = 1 << 20
 GIB = 1 << 30
+ENDLESS_RAM = 1 << 50
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a model needs under one set of options.
+    """What a model, or one segment of it, needs under one set of options.
 
     A *frame* is the room for one expert. Frames are numbered by dealing them to the layers in turn, so the last
     frames of all layers are adjacent, and a prompt can borrow them as one range.
@@ -57,6 +58,10 @@ class Needs:
     """The vision tower's weights and buffers, which it borrows from the arena while it reads the largest tile."""
     attention_flops: int = 0
     """The arithmetic for one token and one key, in the heaviest layer that attends to all keys."""
+    own_layers: range = range(0)
+    """The layers that these are the needs of."""
+    hands_on: bool = False
+    """Another segment follows, for which the residuals wait in RAM."""
 
     @cached_property
     def _layer_offsets(self) -> tuple[int, ...]:
@@ -102,6 +107,8 @@ class Needs:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The machine, as one segment sees it."""
+
     device: Capabilities
     ram: int
     """What this process can still take."""
@@ -117,3 +124,30 @@ class Hardware:
     """The RAM that this process already holds."""
     imagined_ram: bool = False
     """The plan is for a PC with other RAM than this machine's."""
+    card: int = 0
+    """The GPU's number in `--device`."""
+    name: str = ""
+    place: int = 0
+    """Its place among the GPUs that were opened, and so in a list of budgets."""
+    ram_share: float = 1
+    """The part of `ram` that falls to this segment."""
+    budget_share: float = 1
+    """Its part of `--resident-budget-gib`."""
+    expert_share: float = 1
+    """Its part of the model's experts, and so of `--expert-cache`."""
+
+    @property
+    def own_ram(self) -> int:
+        return int(self.ram * self.ram_share)
+
+    def asked_vram(self, config: Config) -> int | None:
+        """These three give what the options ask of this segment, or None for `auto`."""
+        gib = config.vram_budget_of(self.place)
+        return None if gib is None else int(gib * GIB)
+
+    def asked_ram(self, config: Config) -> int | None:
+        gib = config.resident_budget_gib
+        return None if gib is None else int(gib * GIB * self.budget_share)
+
+    def asked_frames(self, config: Config) -> int | None:
+        return None if config.expert_cache is None else int(config.expert_cache * self.expert_share)

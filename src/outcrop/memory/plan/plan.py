@@ -1,4 +1,4 @@
-"""A memory plan, and what follows from it. Sizes are in bytes.
+"""The memory plan of one segment, and what follows from it. Sizes are in bytes.
 
 The *arena* is one allocation on the device. Expert frames fill it from its start. A step's buffers lie at its end,
 and below them a *stage*, which takes the experts that a layer lacks. Where those two overlap the last frames, the
@@ -79,7 +79,9 @@ def _as_flags(change: Mapping[str, object]) -> str:
     words = []
     for option, value in change.items():
         words.append(f"--{option.replace('_', '-')}")
-        if value is not True:
+        if isinstance(value, tuple):
+            words.append(",".join(f"{each:g}" for each in value))
+        elif value is not True:
             words.append(str(value))
     return " ".join(words)
 
@@ -97,6 +99,8 @@ class Plan:
     buckets: tuple[Bucket, ...]
     """They are in order of their rows."""
     window: WindowPlan | None
+    guest_window: int = 0
+    """Without a window of its own, it may have to hand on so many tokens of another segment's."""
     ram_budget: int = 0
     """The RAM that experts may take."""
     unbacked: int = 0
@@ -104,6 +108,11 @@ class Plan:
     transit: Transit = Transit()
     prompt_cache: int = 0
     warnings: tuple[PlanWarning, ...] = ()
+
+    @property
+    def title(self) -> str:
+        layers = self.needs.own_layers
+        return f"cuda:{self.hardware.card} (layers {layers.start} to {layers.stop - 1})"
 
     @property
     def has_vram(self) -> bool:
@@ -173,8 +182,20 @@ class Plan:
         return self.transit.frames * self.needs.largest_expert
 
     @property
+    def window_rows_in_ram(self) -> int:
+        """A window's residuals are in RAM if they wait there between its layers, or for the next segment."""
+        if self.window:
+            return self.window.tokens if self.window.in_ram or self.needs.hands_on else 0
+        return self.guest_window
+
+    @property
+    def step_rows_in_ram(self) -> int:
+        """A step's residuals have their own room, since steps run while a window is paused."""
+        return self.buckets[-1].rows if self.needs.hands_on else 0
+
+    @property
     def host_buffers(self) -> int:
-        residuals = self.window.tokens * self.needs.residual if self.window and self.window.in_ram else 0
+        residuals = (self.window_rows_in_ram + self.step_rows_in_ram) * self.needs.residual
         return self.needs.host_buffers(self.buckets[-1].rows) + residuals + self.tower_in_ram
 
     @property

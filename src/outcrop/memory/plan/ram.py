@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from outcrop.config import Config
 from outcrop.kernels.memory import ceil_div
-from outcrop.memory.plan.needs import GIB, MIB
+from outcrop.memory.plan.needs import GIB, MIB, Hardware
 from outcrop.memory.plan.plan import Plan, Transit
 
 # Pinning RAM takes time, so unless an option says otherwise, the prompt cache holds only so many full KV pools.
@@ -45,26 +45,30 @@ def with_prompt_cache(plan: Plan, config: Config) -> Plan:
     if config.cache_ram is not None or not config.prompt_cache:
         return plan
     needs = plan.needs
-    left = plan.hardware.ram - plan.ram_to_take
-    headroom = _headroom(plan.hardware.ram, config)
-    available = max(left - headroom, min(left, headroom) // 2, 0)
+    left = plan.hardware.own_ram - plan.ram_to_take
+    spared = _own_headroom(plan.hardware, config)
+    available = max(left - spared, min(left, spared) // 2, 0)
     useful = max(PROMPT_CACHE_POOLS * (needs.kv + needs.host_kv + needs.state), MIN_PROMPT_CACHE)
-    return replace(plan, prompt_cache=min(available, useful, MAX_PROMPT_CACHE) // MIB * MIB)
+    most = int(MAX_PROMPT_CACHE * plan.hardware.ram_share)
+    return replace(plan, prompt_cache=min(available, useful, most) // MIB * MIB)
 
 
-def _headroom(free: int, config: Config) -> int:
+def headroom(free: int, config: Config) -> int:
     """The RAM that is left to other programs. It is less once an option says how much to take."""
     told = config.resident_experts or config.resident_budget_gib is not None
     wanted = GIB // 2 if told else max(GIB, free // 10)
     return min(wanted, free // 4)
 
 
+def _own_headroom(hardware: Hardware, config: Config) -> int:
+    return int(headroom(hardware.ram, config) * hardware.ram_share)
+
+
 def _expert_budget(plan: Plan, config: Config) -> int:
-    free = plan.hardware.ram
-    room = max(free - plan.ram_besides_experts - _headroom(free, config), 0)
-    if config.resident_budget_gib is None:
-        return room
-    return min(room, int(config.resident_budget_gib * GIB))
+    hardware = plan.hardware
+    room = max(hardware.own_ram - plan.ram_besides_experts - _own_headroom(hardware, config), 0)
+    asked = hardware.asked_ram(config)
+    return room if asked is None else min(room, asked)
 
 
 def _transit_in_parts(plan: Plan, frames: int) -> Transit | None:

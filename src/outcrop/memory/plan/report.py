@@ -1,18 +1,62 @@
 """A plan for people, and for programs. Both know a frame as an expert "slot"."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.memory.plan.needs import MIB
 from outcrop.memory.plan.plan import Plan
 
+Facts = dict[str, Any]
 
-def as_json(plan: Plan) -> dict[str, Any]:
+
+def as_json(plan: ModelPlan) -> Facts:
+    """The amounts are those of all GPUs together, and `cards` has each one's own."""
+    first = plan.segments[0]
+    amounts = [_amounts(segment) for segment in plan.segments]
+    totals = {name: sum(each[name] for each in amounts) for name in amounts[0]}
+    return {
+        "device": first.hardware.device.kind,
+        **_settings(first),
+        **totals,
+        "prefill_chunk": plan.chunk,
+        "prefill_mode": "loan" if totals["lend_slots"] else "owned",
+        "prefill_window": plan.window_tokens,
+        "prefill_residuals": _place_of_residuals(plan),
+        "ram_free_bytes": first.hardware.ram,
+        "ram_bytes": plan.ram,
+        "process_bytes": first.hardware.process + sum(segment.host_buffers for segment in plan.segments),
+        "prompt_cache_bytes": plan.prompt_cache,
+        "prompt_tokens": first.prompt,
+        "cards": [_card(segment) for segment in plan.segments if segment.has_vram],
+        "warnings": [str(warning) for warning in plan.warnings],
+    }
+
+
+def _card(plan: Plan) -> Facts:
+    return {
+        "card": plan.hardware.card,
+        "name": plan.hardware.name,
+        "first_layer": plan.needs.own_layers.start,
+        "layers": len(plan.needs.own_layers),
+        **_settings(plan),
+        **_amounts(plan),
+    }
+
+
+def _settings(plan: Plan) -> Facts:
+    return {
+        "imagined_card": plan.hardware.imagined,
+        "context": plan.needs.pool_tokens,
+        "parallel": plan.needs.sequences,
+    }
+
+
+def _amounts(plan: Plan) -> dict[str, int]:
     needs = plan.needs
     hardware = plan.hardware
     cache = needs.frame_bytes(plan.cache_frames)
     return {
-        "device": hardware.device.kind,
-        "imagined_card": hardware.imagined,
         "vram_free_bytes": hardware.vram,
         "vram_reserve_bytes": hardware.vram - plan.vram_budget,
         "vram_budget_bytes": plan.vram_budget,
@@ -22,8 +66,6 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "dense_bytes": needs.weights - needs.mtp_weights - needs.adapter_weights,
         "adapter_bytes": needs.adapter_weights,
         "tower_bytes": needs.tower,
-        "context": needs.pool_tokens,
-        "parallel": needs.sequences,
         "kv_bytes": needs.kv,
         "kv_ram_bytes": needs.host_kv,
         "sliding_kv_bytes": needs.sliding_kv,
@@ -33,82 +75,88 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "experts": needs.all_frames,
         "cache_slots": plan.cache_frames,
         "cache_bytes": cache,
-        "prefill_chunk": plan.chunk,
-        "prefill_mode": "loan" if plan.lend_frames else "owned",
-        "prefill_window": plan.window_tokens,
-        "prefill_residuals": _place_of_residuals(plan),
         "lend_slots": plan.lend_frames,
         "lend_slots_in_ram": plan.lend_frames_in_ram,
-        "ram_free_bytes": hardware.ram,
         "ram_budget_bytes": plan.ram_budget,
-        "ram_bytes": plan.ram,
-        "process_bytes": hardware.process + plan.host_buffers,
         "ram_slots": needs.all_frames - plan.unbacked,
         "ram_expert_bytes": plan.ram_experts,
         "transit_bytes": plan.transit_bytes,
-        "prompt_cache_bytes": plan.prompt_cache,
         "ssd_slots": plan.ssd_frames,
         "ssd_bytes": plan.ssd_bytes,
-        "prompt_tokens": plan.prompt,
         "disk_bytes_per_prompt": plan.disk_bytes_per_prompt,
-        "warnings": [str(warning) for warning in plan.warnings],
     }
 
 
-def _place_of_residuals(plan: Plan) -> str | None:
-    if not plan.window:
+def _place_of_residuals(plan: ModelPlan) -> str | None:
+    windows = [segment.window for segment in plan.segments if segment.window]
+    if not windows:
         return None
-    return "vram" if plan.has_vram and not plan.window.in_ram else "ram"
+    return "vram" if plan.has_vram and not any(window.in_ram for window in windows) else "ram"
 
 
-def as_table(plan: Plan) -> str:
+def as_table(plan: ModelPlan) -> str:
     """The table leaves out the warnings."""
     facts = as_json(plan)
     lines = []
-
-    def line(label: str, text: str) -> None:
-        lines.append(f"{label:<22}{text}".rstrip())
-
-    def size(label: str, key: str, note: str = "") -> None:
-        line(label, f"{facts[key] / MIB:>10,.0f} MiB  {note}")
-
-    def sizes_on_device() -> None:
-        size("  Dense weights", "dense_bytes")
-        if facts["adapter_bytes"]:
-            size("  LoRA adapters", "adapter_bytes")
-        size("  KV cache", "kv_bytes", f"{facts['context']:,} tokens, --parallel {facts['parallel']}")
-        if facts["sliding_kv_bytes"]:
-            size("  Sliding-window KV", "sliding_kv_bytes", "the same for any context")
-        size("  Recurrent state", "recurrent_bytes")
-        size("  Draft head", "draft_bytes")
-        size("  Step buffers", "buffers_bytes")
-
     if plan.has_vram:
-        size("VRAM free", "vram_free_bytes", "an imagined card" if facts["imagined_card"] else "")
-        size("  Reserve", "vram_reserve_bytes", "left to other programs")
-        size("  Driver", "driver_bytes")
-        size("  Graphs and kernels", "graphs_bytes")
-        sizes_on_device()
-        size("  Expert cache", "cache_bytes", f"{facts['cache_slots']:,} slots, for {facts['experts']:,} experts")
-        size("  Planned", "vram_bytes")
-    size("RAM free", "ram_free_bytes", "an imagined PC" if plan.hardware.imagined_ram else "")
-    size("  Process", "process_bytes")
-    if not plan.has_vram:
-        sizes_on_device()
-    if facts["kv_ram_bytes"]:
-        size("  Sparse KV cache", "kv_ram_bytes", "beyond --kv-resident")
-    size("  Experts", "ram_expert_bytes", f"{facts['ram_slots']:,} of {facts['experts']:,}")
-    size("  Experts in transit", "transit_bytes")
-    size("  Prompt cache", "prompt_cache_bytes")
-    size("  Planned", "ram_bytes")
-    size("SSD remainder", "ssd_bytes", f"{facts['ssd_slots']:,} experts")
-    size("Disk reads per prompt", "disk_bytes_per_prompt", f"at most, for {facts['prompt_tokens']:,} tokens")
+        for segment, own_facts in zip(plan.segments, facts["cards"], strict=True):
+            if len(plan.segments) > 1:
+                lines.append(f"{segment.title} {segment.hardware.name}".rstrip())
+            lines += _vram_lines(own_facts)
+    lines += _ram_lines(facts, plan.segments[0].hardware.imagined_ram)
     if facts["tower_bytes"]:
-        place = "in RAM for large images" if plan.tower_in_ram else "borrowed while it reads an image"
-        size("Vision tower", "tower_bytes", place)
+        place = "in RAM for large images" if plan.segments[-1].tower_in_ram else "borrowed while it reads an image"
+        lines.append(_size("Vision tower", facts["tower_bytes"], place))
     windows = "no window"
-    if plan.window:
+    if plan.window_tokens:
         windows = f"windows of {facts['prefill_window']:,} in {facts['prefill_residuals'].upper()}"
-    line("Prefill", f"chunks of {facts['prefill_chunk']:,}, {windows}, buffers: {facts['prefill_mode']}")
-    line("Lend coverage", f"{facts['lend_slots_in_ram']:,} of {facts['lend_slots']:,} lent slots have a copy in RAM")
-    return "\n".join(lines)
+    lines.append(_line("Prefill", f"chunks of {facts['prefill_chunk']:,}, {windows}, buffers: {facts['prefill_mode']}"))
+    covered = f"{facts['lend_slots_in_ram']:,} of {facts['lend_slots']:,} lent slots have a copy in RAM"
+    return "\n".join([*lines, _line("Lend coverage", covered)])
+
+
+def _vram_lines(facts: Facts) -> Iterator[str]:
+    yield _size("VRAM free", facts["vram_free_bytes"], "an imagined card" if facts["imagined_card"] else "")
+    yield _size("  Reserve", facts["vram_reserve_bytes"], "left to other programs")
+    yield _size("  Driver", facts["driver_bytes"])
+    yield _size("  Graphs and kernels", facts["graphs_bytes"])
+    yield from _device_lines(facts)
+    slots = f"{facts['cache_slots']:,} slots, for {facts['experts']:,} experts"
+    yield _size("  Expert cache", facts["cache_bytes"], slots)
+    yield _size("  Planned", facts["vram_bytes"])
+
+
+def _device_lines(facts: Facts) -> Iterator[str]:
+    yield _size("  Dense weights", facts["dense_bytes"])
+    if facts["adapter_bytes"]:
+        yield _size("  LoRA adapters", facts["adapter_bytes"])
+    yield _size("  KV cache", facts["kv_bytes"], f"{facts['context']:,} tokens, --parallel {facts['parallel']}")
+    if facts["sliding_kv_bytes"]:
+        yield _size("  Sliding-window KV", facts["sliding_kv_bytes"], "the same for any context")
+    yield _size("  Recurrent state", facts["recurrent_bytes"])
+    yield _size("  Draft head", facts["draft_bytes"])
+    yield _size("  Step buffers", facts["buffers_bytes"])
+
+
+def _ram_lines(facts: Facts, imagined: bool) -> Iterator[str]:
+    yield _size("RAM free", facts["ram_free_bytes"], "an imagined PC" if imagined else "")
+    yield _size("  Process", facts["process_bytes"])
+    if not facts["cards"]:
+        yield from _device_lines(facts)
+    if facts["kv_ram_bytes"]:
+        yield _size("  Sparse KV cache", facts["kv_ram_bytes"], "beyond --kv-resident")
+    yield _size("  Experts", facts["ram_expert_bytes"], f"{facts['ram_slots']:,} of {facts['experts']:,}")
+    yield _size("  Experts in transit", facts["transit_bytes"])
+    yield _size("  Prompt cache", facts["prompt_cache_bytes"])
+    yield _size("  Planned", facts["ram_bytes"])
+    yield _size("SSD remainder", facts["ssd_bytes"], f"{facts['ssd_slots']:,} experts")
+    prompt = f"at most, for {facts['prompt_tokens']:,} tokens"
+    yield _size("Disk reads per prompt", facts["disk_bytes_per_prompt"], prompt)
+
+
+def _size(label: str, nbytes: int, note: str = "") -> str:
+    return _line(label, f"{nbytes / MIB:>10,.0f} MiB  {note}")
+
+
+def _line(label: str, text: str) -> str:
+    return f"{label:<22}{text}".rstrip()

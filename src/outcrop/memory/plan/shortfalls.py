@@ -5,10 +5,9 @@ from enum import StrEnum
 
 from outcrop.config import Config
 from outcrop.memory.plan.arrange import arrange, wanted_chunk
-from outcrop.memory.plan.needs import GIB, MIB
+from outcrop.memory.plan.needs import ENDLESS_RAM, GIB, MIB
 from outcrop.memory.plan.plan import Plan
-
-ENDLESS_RAM = 1 << 50
+from outcrop.memory.plan.vram import reserve_mib
 
 
 class Shortfall(StrEnum):
@@ -35,17 +34,19 @@ class Limit(StrEnum):
 def shortfalls(plan: Plan, config: Config) -> dict[Shortfall, int]:
     """Those that the plan has, the gravest first, each with how far it falls short in bytes, frames or tokens."""
     needs = plan.needs
+    hardware = plan.hardware
     amounts = {
         Shortfall.VRAM: plan.vram - plan.vram_budget,
-        Shortfall.RAM: plan.ram_to_take - plan.hardware.ram,
+        Shortfall.RAM: plan.ram_to_take - hardware.own_ram,
         Shortfall.SSD: plan.ssd_frames,
     }
-    if config.resident_budget_gib is not None:
-        amounts[Shortfall.RAM_BUDGET] = plan.ram_for_experts - int(config.resident_budget_gib * GIB)
+    asked_ram = hardware.asked_ram(config)
+    if asked_ram is not None:
+        amounts[Shortfall.RAM_BUDGET] = plan.ram_for_experts - asked_ram
     if plan.has_vram:
-        amounts[Shortfall.CARD] = int((config.vram_budget_gib or 0) * GIB) - plan.vram_budget
-        amounts[Shortfall.CACHE] = min(config.expert_cache or 0, needs.all_frames) - plan.cache_frames
-        wants_frames = needs.layers > 0 and config.expert_cache != 0
+        amounts[Shortfall.CARD] = (hardware.asked_vram(config) or 0) - plan.vram_budget
+        amounts[Shortfall.CACHE] = min(hardware.asked_frames(config) or 0, needs.all_frames) - plan.cache_frames
+        wants_frames = needs.layers > 0 and hardware.asked_frames(config) != 0
         if wants_frames and not plan.cache_frames and plan.vram <= plan.vram_budget:
             amounts[Shortfall.NO_FRAMES] = 1
     if isinstance(config.prefill, int):
@@ -66,7 +67,7 @@ def limit_of(kind: Shortfall, plan: Plan, config: Config) -> Limit:
         case Shortfall.RAM_BUDGET:
             return Limit.RAM_BUDGET
         case Shortfall.SSD | Shortfall.LEND:
-            budget_binds = budget_gib is not None and int(budget_gib * GIB) == plan.ram_budget
+            budget_binds = plan.hardware.asked_ram(config) == plan.ram_budget
             return Limit.RAM_BUDGET if budget_binds else Limit.FREE_RAM
         case Shortfall.CHUNK | Shortfall.WINDOW:  # Either memory can be the limit, so try with more RAM.
             if budget_gib is not None and _eased_by_ram(kind, plan, config, plan.hardware.ram):
@@ -125,14 +126,16 @@ def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
 
 
 def _name_limit(limit: Limit, plan: Plan, config: Config) -> str:
+    hardware = plan.hardware
+    share = "its share of " if hardware.ram_share < 1 else ""
     if limit is Limit.RAM_BUDGET:
-        return f"--resident-budget-gib {config.resident_budget_gib:g}"
+        return f"{share}--resident-budget-gib {config.resident_budget_gib:g}"
     if limit is Limit.FREE_RAM:
-        return f"the free RAM ({_size(plan.hardware.ram)})"
+        return f"{share}the free RAM ({_size(hardware.ram)})"
     if config.vram_budget_gib is None:
-        return f"the free VRAM ({_size(plan.hardware.vram)}) less --vram-reserve-mib {config.vram_reserve_mib}"
-    if int(config.vram_budget_gib * GIB) == plan.vram_budget:
-        return f"--vram-budget-gib {config.vram_budget_gib:g}"
+        return f"the free VRAM ({_size(hardware.vram)}) less --vram-reserve-mib {reserve_mib(hardware.device, config)}"
+    if hardware.asked_vram(config) == plan.vram_budget:
+        return f"--vram-budget-gib {config.vram_budget_of(hardware.place):g}"
     return f"the free VRAM ({_size(plan.vram_budget)})"
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from outcrop.config import Config
 from outcrop.memory.plan.arrange import arrange, wanted_chunk
 from outcrop.memory.plan.needs import Hardware, Needs
-from outcrop.memory.plan.vram import CODE_BYTES, vram_budget
+from outcrop.memory.plan.vram import CODE_BYTES, MAX_BUCKETS, graph_bytes, vram_budget
 
 MIN_FAIR_CHUNK = 128
 MIN_GAIN = 1.1  # Nothing is given up unless the expert cache grows by this factor.
@@ -54,6 +54,12 @@ def exceeds_vram(needs: Needs, hardware: Hardware, config: Config) -> bool:
         return False
     plan = arrange(needs, hardware, config)
     return plan.vram > plan.vram_budget or plan.chunk < min(wanted_chunk(needs, hardware, config), MIN_FAIR_CHUNK)
+
+
+def room_for_layers(needs: Needs, hardware: Hardware, config: Config) -> int:
+    """About the VRAM that a GPU could give to some of the layers of a model with those needs, and their experts."""
+    own = hardware.driver + graph_bytes(needs, MAX_BUCKETS) + needs.buffers(MIN_FAIR_CHUNK)
+    return vram_budget(hardware, config) - own
 
 
 def _room(needs: Needs, hardware: Hardware, config: Config) -> int:

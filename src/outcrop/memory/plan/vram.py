@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from itertools import product
 
 from outcrop.config import Config
+from outcrop.kernels.capabilities import Capabilities
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, round_up
-from outcrop.memory.plan.needs import GIB, MIB, Hardware, Needs
+from outcrop.memory.plan.needs import MIB, Hardware, Needs
 from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, WindowPlan
 
 # The VRAM for one node of a graph, and for the kernels' code and the driver's rounding, as measured on an H200.
 LAUNCH_BYTES = 8 << 10
 CODE_BYTES = 96 * MIB
+RESERVE_MIB = 512
+DISPLAY_RESERVE_MIB = 1280  # A card with a watchdog drives a display, whose programs' needs come and go.
+MAX_BUCKETS = 14  # These are the doublings up to the longest chunk that `auto` takes.
 
 
 def doublings(first: int, last: int) -> list[int]:
@@ -23,12 +27,22 @@ def doublings(first: int, last: int) -> list[int]:
     return [*values, last]
 
 
+def graph_bytes(needs: Needs, buckets: int) -> int:
+    return CODE_BYTES + LAUNCH_BYTES * needs.launches * (buckets + 1)
+
+
+def reserve_mib(device: Capabilities, config: Config) -> int:
+    if config.vram_reserve_mib is not None:
+        return config.vram_reserve_mib
+    return DISPLAY_RESERVE_MIB if device.has_watchdog else RESERVE_MIB
+
+
 def vram_budget(hardware: Hardware, config: Config) -> int:
     if not hardware.device.has_vram:
         return 0
-    if config.vram_budget_gib is None:
-        return max(hardware.vram - config.vram_reserve_mib * MIB, 0)
-    asked = int(config.vram_budget_gib * GIB)
+    asked = hardware.asked_vram(config)
+    if asked is None:
+        return max(hardware.vram - reserve_mib(hardware.device, config) * MIB, 0)
     return asked if hardware.imagined else min(asked, hardware.vram)
 
 
@@ -48,6 +62,8 @@ class _Arena:
         self.chunk = chunk
         self.has_vram = hardware.device.has_vram
         self.budget = vram_budget(hardware, config)
+        asked_tokens = TYPICAL_PROMPT if config.prefill_window is None else config.prefill_window
+        self.longest_window = min(asked_tokens, needs.pool_tokens)
 
         # The lists have an entry for each bucket. All short steps get buffers of one size, so that they never borrow.
         self.rows = doublings(1, max(chunk, needs.sequences))
@@ -55,10 +71,10 @@ class _Arena:
         self.buffers = [max(short_buffers, needs.buffers(rows)) for rows in self.rows]
 
         if self.has_vram:
-            self.graphs = CODE_BYTES + LAUNCH_BYTES * needs.launches * (len(self.rows) + 1)
+            self.graphs = graph_bytes(needs, len(self.rows))
             room = self.budget - hardware.driver - self.graphs - needs.weights - needs.kv - needs.state
-            asked_frames = needs.all_frames if config.expert_cache is None else config.expert_cache
-            self.max_frames = min(needs.all_frames, asked_frames)
+            asked_frames = hardware.asked_frames(config)
+            self.max_frames = needs.all_frames if asked_frames is None else min(needs.all_frames, asked_frames)
         else:
             self.graphs = 0
             room = hardware.ram
@@ -96,7 +112,7 @@ class _Arena:
         # Other sequences decode while a window is paused, so it keeps clear of their loan.
         decode_loan = next(loan for rows, loan in zip(self.rows, self.loans, strict=True) if rows >= needs.sequences)
         base = max(self.buffers[-1], decode_loan)
-        lengths = doublings(self.chunk, min(asked_tokens or TYPICAL_PROMPT, needs.pool_tokens))
+        lengths = doublings(self.chunk, self.longest_window)
         places = (False, True) if self.has_vram else (False,)
         for tokens, stages, in_ram in product(lengths, (2, 1), places):
             lent_bytes = base if in_ram else base + tokens * needs.residual
@@ -120,5 +136,6 @@ class _Arena:
             arena=size,
             buckets=tuple(map(Bucket, self.rows, self.buffers, self.stage_frames, frames)),
             window=window,
-            prompt_cache=(self.config.cache_ram or 0) * MIB if self.config.prompt_cache else 0,
+            guest_window=self.longest_window if needs.hands_on else 0,
+            prompt_cache=int(self.config.cache_ram_bytes * self.hardware.ram_share),
         )

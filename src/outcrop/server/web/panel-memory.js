@@ -24,8 +24,8 @@ const HOST_PARTS = {
   process_bytes: "Process",
 };
 
-/** The bar for one tier, which is `width` of the panel's. */
-function bar(plan, { tier, partNames, note, width = 1 }) {
+/** The bar for one tier of a plan, or of one card's part of it. It is `width` of the panel's. */
+function bar({ plan, tier, partNames, note, title = TIER_NAMES[tier], width = 1 }) {
   const total = plan[`${tier}_bytes`];
   const named = Object.entries(partNames).map(([field, name]) => ({ name, bytes: plan[field] ?? 0 }));
   const other = { name: "Other", bytes: total - sum(named, (part) => part.bytes) };
@@ -40,16 +40,23 @@ function bar(plan, { tier, partNames, note, width = 1 }) {
   return element(
     "div",
     {},
-    element("p", {}, element("b", {}, TIER_NAMES[tier]), element("span", {}, `${size(total)}, ${note}`)),
+    element("p", {}, element("b", {}, title), element("span", {}, `${size(total)}, ${note}`)),
     element("div", { class: "core" }, pieces),
     element("ul", { class: "legend" }, entries),
   );
 }
 
+function cardBar(card, isAlone) {
+  const free = `of ${size(card.vram_free_bytes)} free`;
+  const described = { plan: card, tier: "vram", partNames: VRAM_PARTS, note: free };
+  if (isAlone) return described;
+  const layers = `layers ${card.first_layer} to ${card.first_layer + card.layers - 1}`;
+  return { ...described, title: `${TIER_NAMES.vram} of cuda:${card.card}`, note: `${free}, ${layers}` };
+}
+
 export function showMemory({ plan }) {
   const onGpu = plan.device !== "cpu";
-  const bars = [];
-  if (onGpu) bars.push({ tier: "vram", partNames: VRAM_PARTS, note: `of ${size(plan.vram_free_bytes)} free` });
+  const bars = plan.cards.map((card) => cardBar(card, plan.cards.length === 1));
   const ramParts = { ram_expert_bytes: "Experts", ...(onGpu ? {} : MODEL_PARTS), ...HOST_PARTS };
   bars.push({ tier: "ram", partNames: ramParts, note: `of ${size(plan.ram_free_bytes)} free` });
   if (plan.ssd_bytes) {
@@ -61,6 +68,6 @@ export function showMemory({ plan }) {
       width: share,
     });
   }
-  byId("bars").replaceChildren(...bars.map((each) => bar(plan, each)));
+  byId("bars").replaceChildren(...bars.map((each) => bar({ plan, ...each })));
   setText(byId("context"), `For a context of ${count(plan.context)} tokens`);
 }

@@ -1,0 +1,110 @@
+"""Fits a model to a machine: deals its layers to the GPUs, and settles the options that were left open."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outcrop.config import Config
+from outcrop.errors import ModelError, OutcropError
+from outcrop.kernels.backend import Backend
+from outcrop.memory.capacity import MAX_CONTEXT
+from outcrop.memory.layout import Layout
+from outcrop.memory.plan.arrange import arrange
+from outcrop.memory.plan.context import costs_little, longer_contexts
+from outcrop.memory.plan.needs import Hardware
+from outcrop.memory.plan.shares import share_out
+from outcrop.memory.plan.split import LayerSize, Room, split_layers
+from outcrop.memory.plan.thrift import economize, exceeds_vram, room_for_layers
+from outcrop.runner.recorder import Declared, Recorder
+
+
+class Site(NamedTuple):
+    """A device that may hold a segment. It need not exist."""
+
+    backend: Backend
+    hardware: Hardware
+
+
+class FittedSegment(NamedTuple):
+    recorder: Recorder
+    hardware: Hardware  # It has the segment's shares of what all have in common.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    whole: Declared
+    segments: list[FittedSegment]
+
+    @property
+    def config(self) -> Config:
+        return self.whole.config
+
+
+def fit(declared: Declared, sites: Sequence[Site], samples: int | None = None) -> Fitted:
+    """The model as it is to be loaded. A step samples up to `samples` tokens, by default as many as it may need to.
+
+    If a dense model does not fit even with thrifty options, its layers' networks become experts, and RAM holds the
+    rest.
+    """
+    fitted = _deal(declared, sites, samples)
+    config = declared.config
+    for recorder, hardware in fitted.segments:
+        config = economize(recorder.needs, hardware, config)
+    if config != declared.config:
+        fitted = _deal(declared.under(config), sites, samples)
+    is_dense = not fitted.whole.layout.experts
+    if is_dense and any(exceeds_vram(recorder.needs, hardware, config) for recorder, hardware in fitted.segments):
+        fitted = _deal(fitted.whole.with_tiered_networks(), sites, samples)
+    return fitted if config.max_context is not None else _with_longer_context(fitted, samples)
+
+
+def _with_longer_context(fitted: Fitted, samples: int | None) -> Fitted:
+    """Takes the longest context that costs little on every segment. The layers stay where they are."""
+    longest = fitted.whole.layout.settings.count("context_length", most=MAX_CONTEXT)
+    if fitted.whole.layout.capacity.pool_tokens >= longest:
+        return fitted
+    bases = [arrange(recorder.needs, hardware, fitted.config) for recorder, hardware in fitted.segments]
+    dealt = [(Site(recorder.backend, hardware), recorder.layout.own_layers) for recorder, hardware in fitted.segments]
+    for longer in longer_contexts(bases[0], fitted.config, longest):
+        with suppress(ModelError):  # A model whose sliding window is not applied refuses a longer context.
+            # The first test leaves the buffers as they are, and so saves recording the steps for most contexts.
+            if all(costs_little(base, base.needs.under(longer), base.hardware, longer) for base in bases):
+                candidate = _segmented(fitted.whole.under(longer), dealt, samples)
+                pairs = zip(bases, candidate.segments, strict=True)
+                if all(costs_little(base, recorder.needs, hardware, longer) for base, (recorder, hardware) in pairs):
+                    return candidate
+    return fitted
+
+
+def _deal(whole: Declared, sites: Sequence[Site], samples: int | None) -> Fitted:
+    """A GPU that would slow the model down gets no layers, unless the options name it."""
+    config = whole.config
+    layers = whole.layout.layers
+    if len(sites) == 1:
+        return _segmented(whole, [(sites[0], range(layers))], samples)
+    all_are_named = bool(config.cards or config.vram_budgets)
+    if all_are_named and layers < len(sites):
+        raise OutcropError(f"This model's {layers} layers cannot be dealt to {len(sites)} cards. Name fewer cards.")
+
+    sizes = [_size_of(whole.part(range(layer, layer + 1)).layout) for layer in range(layers)]
+    needs = Recorder(whole, sites[-1].backend, sites[-1].hardware.threads, whole.step_samples).needs
+    rooms = [Room(room_for_layers(needs, hardware, config), hardware.device.processors) for _, hardware in sites]
+    runs = split_layers(sizes, rooms, may_leave_out=not all_are_named)
+    return _segmented(whole, [(site, run) for site, run in zip(sites, runs, strict=True) if run], samples)
+
+
+def _size_of(layout: Layout) -> LayerSize:
+    return LayerSize(
+        weights=layout.weights.size,
+        caches=layout.kv.size + layout.kv_mirror.size + layout.state.size,
+        experts=sum(layer.count * layer.nbytes for layer in layout.experts),
+        experts_per_token=sum(layer.top_k * layer.nbytes for layer in layout.experts),
+    )
+
+
+def _segmented(whole: Declared, dealt: Sequence[tuple[Site, range]], samples: int | None) -> Fitted:
+    samples = samples or whole.step_samples
+    recorders = [Recorder(whole.part(run), site.backend, site.hardware.threads, samples) for site, run in dealt]
+    hardware = share_out([each.needs for each in recorders], [site.hardware for site, _ in dealt], whole.config)
+    return Fitted(whole, list(map(FittedSegment, recorders, hardware)))

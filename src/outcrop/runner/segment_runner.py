@@ -1,0 +1,148 @@
+"""Runs one segment's share of the work, and decides when its expert frames are lent."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outcrop.experts.promotion import Promoter
+from outcrop.experts.tiers import Places
+from outcrop.memory.plan.cost import window_seconds
+from outcrop.runner.audit import Audit
+from outcrop.runner.launcher import Launcher
+from outcrop.runner.leg import Leg
+from outcrop.runner.segment import Segment
+from outcrop.runner.work import BatchItem, Cost, Result, Step, WindowCosts
+from outcrop.threads import fixed_pool
+
+NO_LAYERS = range(0)
+
+
+class SegmentRunner:
+    """Owns the segment's launcher, its leg of the open window, and the thread that brings that leg's experts.
+
+    A step is `prepare_step`, `start_step` and `finish_step`, with no other call between them. Only the runner's thread
+    may call it, but any may read `frames_in_service`.
+    """
+
+    def __init__(self, segment: Segment, audit: Audit) -> None:
+        self.segment = segment
+        self.window_costs = WindowCosts(*window_seconds(segment.plan))  # The plan's guess, until a window has run.
+        self._audit = audit
+        self._launcher = Launcher(segment)
+        self._bucket_rows = [bucket.rows for bucket in segment.plan.buckets]
+        self._has_neighbours = not (segment.layout.starts_model and segment.layout.ends_model)
+        self._leg: Leg | None = None
+        has_unpinned = segment.experts and segment.loans and not segment.experts.tiers.ram.all_pinned
+        self._promoter = Promoter(segment.experts.tiers, segment.trace) if segment.experts and has_unpinned else None
+        # One thread brings a window's experts, so that the layers arrive in order.
+        self._feeder = fixed_pool(1, "outcrop-feeder")
+        # The rest describes the step that is under way.
+        self._rows = 0
+        self._lent_bytes = 0
+        self._refills = False
+
+    def run_step(self, step: Step, meanwhile: Callable[[], None]) -> Result:
+        """Is for a segment that has the whole model."""
+        self.prepare_step(step.items, step.may_refill)
+        self.start_step()
+        meanwhile()
+        return self.finish_step()
+
+    def prepare_step(self, items: Sequence[BatchItem], may_refill: bool, first_row: int = 0) -> None:
+        """Does all that need not wait for the segment before. In its inbox and outbox the rows start at `first_row`."""
+        segment = self.segment
+        loans = segment.loans
+        self._rows = rows = sum([item.count for item in items])
+        size = bisect_left(self._bucket_rows, rows)
+        program = segment.steps[size]
+        if loans:
+            kept_frames = segment.plan.buckets[size].frames
+            self._lent_bytes = self.lend_all_but(kept_frames) if kept_frames < loans.frames else 0
+            # A step that borrows frames itself would overwrite what a refill puts there.
+            self._refills = may_refill and self.can_refill and kept_frames == segment.plan.cache_frames
+            if self._refills:
+                loans.choose(beside_step=True)
+        if self._has_neighbours:
+            own_rows = range(first_row, first_row + rows)
+            residual = program.recording.residual
+            segment.step_buffers.write_parking(segment.inbox.of_step, residual, segment.outbox.of_step, own_rows)
+        self._launcher.describe(program, items, "step", self._leg.deliveries.make_way() if self._leg else NO_LAYERS)
+
+    def start_step(self) -> None:
+        self._launcher.start()
+        if self._refills and self.segment.loans:
+            self.segment.loans.send()
+
+    def finish_step(self) -> Result:
+        result = self._launcher.finish()
+        if self._refills and self.segment.loans:
+            self.segment.loans.publish()
+        if self._lent_bytes:
+            result.cost = result.cost._replace(lent_bytes=self._lent_bytes)
+        if self._promoter and not self._leg:
+            promoted_bytes = self._promoter.after_step(self._rows, self.frames_in_service)
+            result.cost = result.cost.plus(Cost(pull_bytes=promoted_bytes))
+        return result
+
+    def run_draft_step(self, items: Sequence[BatchItem]) -> Result:
+        drafts = self.segment.drafts
+        program = drafts[0] if len(items) == 1 else drafts[-1]
+        self._launcher.describe(program, items, "draft", self._leg.deliveries.make_way() if self._leg else NO_LAYERS)
+        self._launcher.start()
+        result = self._launcher.finish()
+        result.confidences = self.segment.step_buffers.confidences(len(result.tokens))
+        return result
+
+    def logits(self, sample: int) -> NDArray[np.float32]:
+        return self._launcher.logits(sample)
+
+    @property
+    def in_window(self) -> bool:
+        return self._leg is not None
+
+    def lend_for_window(self, tokens: int) -> int:
+        plan = self.segment.plan
+        return self.lend_all_but(plan.window_frames(tokens) if plan.window else plan.buckets[-1].frames)
+
+    def open_leg(self, item: BatchItem, parts: list[range]) -> Leg:
+        self._leg = Leg(self.segment, self._launcher, self._feeder, item, parts)
+        return self._leg
+
+    def close_leg(self, completed: bool) -> None:
+        leg = self._leg
+        self._leg = None
+        if leg:
+            leg.deliveries.close()
+        if leg and completed:
+            self.window_costs = leg.costs
+
+    def lend_all_but(self, kept_frames: int) -> int:
+        """Returns the size of the expert frames that this takes out of service."""
+        loans = self.segment.loans
+        if not loans or kept_frames >= loans.frames:
+            return 0
+        lent_bytes = self.segment.plan.needs.bytes_between(kept_frames, loans.frames)
+        loans.lend(kept_frames)
+        self._audit.check_vram("At a loan")
+        return lent_bytes
+
+    @property
+    def frames_in_service(self) -> int:
+        """How many of the GPU's expert frames are not lent."""
+        loans = self.segment.loans
+        return loans.frames if loans else 0
+
+    @property
+    def can_refill(self) -> bool:
+        """Whether some expert frames are lent, and no window is using them."""
+        loans = self.segment.loans
+        return loans is not None and loans.outstanding and self._leg is None
+
+    def expert_places(self) -> Places | None:
+        experts = self.segment.experts
+        return experts.tiers.places(self.frames_in_service) if experts else None
+
+    def close(self) -> None:
+        self._feeder.shutdown()
