@@ -29,7 +29,9 @@ def main(model, lengths, *options):
             "window": plan.window_tokens,
             "cache_slots": plan.cache_frames,
             "lend_slots": sum(each.lend_frames for each in plan.segments),
-            "bytes_not_in_vram": sum(each.needs.bytes_between(each.kept_frames, each.needs.all_frames) for each in plan.segments),
+            "bytes_not_in_vram": sum(
+                each.needs.bytes_between(each.kept_frames, each.needs.all_frames) for each in plan.segments
+            ),
             "planned_disk_bytes": sum(each.disk_bytes_per_prompt for each in plan.segments),
             "planned_ram_mib": plan.ram // MIB,
             "peak_ram_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,

@@ -1,9 +1,11 @@
 import logging
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from support.emulator import Emulator
+from support.pascal import open_pascal
 
 from outcrop import system
 from outcrop.config import Config
@@ -53,7 +55,8 @@ def gpu(make_gpu, monkeypatch, tmp_path):
     """
 
     def open_made(config):
-        return [Gpu(card, make_gpu()) for card in config.cards or (0,)] if config.device.startswith("cuda") else []
+        make = partial(open_pascal, make_gpu) if config.gpu_kernels == "pascal" else make_gpu
+        return [Gpu(card, make()) for card in config.cards or (0,)] if config.device.startswith("cuda") else []
 
     monkeypatch.setattr("outcrop.runner.load.open_gpus", open_made)
     monkeypatch.setattr("outcrop.experts.profile._path", lambda file: tmp_path / "profile")

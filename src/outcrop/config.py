@@ -171,6 +171,9 @@ class Config(Options):
         Literal["auto", "avx512", "avx-vnni", "avx2", "portable"],
         Field(description="the newest instruction set that the CPU's kernels may use"),
     ] = "auto"
+    gpu_kernels: Annotated[
+        Literal["auto", "pascal"], Field(description="pascal gives any card the kernels that use no tensor cores")
+    ] = "auto"
     max_context: Annotated[
         int | None,
         number("tokens like 64k, shared by all sequences; 0 is the model's, auto the longest that costs little", ge=0),

@@ -6,28 +6,30 @@ import re
 import pytest
 from huggingface_hub import constants
 from support.emulator import Emulator
+from support.pascal import PascalEmulator
 
 from outcrop.cli import main
 from outcrop.cli.commands import doctor
 from outcrop.cli.suggestion import suggest
 from outcrop.errors import OutcropError
-from outcrop.kernels.cuda import card
-from outcrop.memory.plan.needs import GIB
+from outcrop.kernels.cuda import card, compiler
+from outcrop.memory.plan.needs import GIB, MIB
 
 
 @pytest.fixture
 def examine(capsys, monkeypatch, tmp_path):
-    """Given what opens the card: the status, the findings by label, and stderr."""
+    """Given what opens each card, or `NO_CARD`: the status, the findings by label, and stderr."""
     monkeypatch.setattr(doctor, "PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(doctor, "DISK_PROBE_MIB", 2)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "not yet/hub"))
 
-    def run(make, *options):
-        monkeypatch.setattr(card, "Card", make)
+    def run(*makers, options=()):
+        monkeypatch.setattr(card, "card_count", NO_CARD if makers == (NO_CARD,) else lambda: len(makers))
+        monkeypatch.setattr(card, "Card", lambda index: makers[index]())
         status = main(["doctor", *options])
         out, err = capsys.readouterr()
         assert not any(tmp_path.iterdir())
-        return status, dict(re.findall(r"^(\S.*?)  +(.*)", out, re.MULTILINE)), err
+        return status, dict(re.findall(r"^(\S.*?)  +(.*(?:\n .*)*)", out, re.MULTILINE)), err
 
     return run
 
@@ -54,6 +56,18 @@ def test_a_sound_gpu_passes(examine, make_gpu):
     assert status == 0 and found["GPU self-test"].startswith("Passed") and found["PCIe"].startswith("Pinned")
 
 
+def test_each_of_several_cards_is_examined(examine, monkeypatch):
+    budgets = []
+    monkeypatch.setattr(doctor, "suggest", lambda ram, vram, free_disk: budgets.append(vram) or "A file")
+    too_old = raising(OutcropError("It is too old."))
+    status, found, _ = examine(lambda: Emulator(like_windows=True), too_old, PascalEmulator)
+    assert (status, found["GPU 1"]) == (0, "It is left out. It is too old.")
+    assert "1,280 MiB stay free" in found["GPU 0"] and "without tensor cores" in found["GPU 2"]
+    assert re.fullmatch(r"12\.9.* sm_61\s+13\..* sm_75", found["NVRTC"])
+    assert all(found[f"GPU {index} self-test"].startswith("Passed") for index in (0, 2))
+    assert budgets == [16 * GIB - (1280 + 512) * MIB]
+
+
 @pytest.mark.parametrize("factor", [1.02, float("nan")])
 def test_a_gpu_that_miscounts_fails(examine, factor):
     class Faulty(Emulator):
@@ -74,6 +88,7 @@ def test_every_check_runs_after_a_problem(examine, monkeypatch):
 
 
 def test_missing_nvrtc_is_a_problem_only_for_a_gpu(examine, monkeypatch):
+    monkeypatch.setattr(compiler, "compiler_version", compiler.compiler_version.__wrapped__)
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", raising(RuntimeError("no such library")))
     assert examine(NO_CARD)[0] == 0
     status, found, _ = examine(Emulator)
@@ -99,9 +114,9 @@ def test_the_suggested_file(ram, vram, quant, fits):
 def test_another_pc_is_imagined(examine, monkeypatch):
     asked = []
     monkeypatch.setattr(doctor, "suggest", lambda *sizes, free_disk: asked.append(sizes))
-    status, found, _ = examine(NO_CARD, "--ram-gib", "48", "--vram-budget-gib", "12")
+    status, found, _ = examine(NO_CARD, options=["--ram-gib", "48", "--vram-budget-gib", "12"])
     assert (status, asked) == (0, [(48 * GIB, 12 * GIB)])
-    assert found["Flash-Next"] == "For a PC with 48 GiB of free RAM and 12 GiB of VRAM:"
+    assert found["Flash-Next"].startswith("For a PC with 48 GiB of free RAM and 12 GiB of VRAM:")
 
 
 def test_what_is_missing_is_said():

@@ -29,7 +29,7 @@ def outcrop(capsys, caplog, monkeypatch):
         out, err = capsys.readouterr()
         return status, out, err + caplog.text
 
-    monkeypatch.setattr(card, "Card", no_card)
+    monkeypatch.setattr(card, "card_count", no_card)
     yield run
     logging.getLogger("outcrop.requests").setLevel(logging.NOTSET)
 
@@ -53,7 +53,8 @@ def test_a_budget_without_a_card_imagines_one(outcrop):
 
 
 def test_another_pc_has_its_own_ram_and_its_own_card(outcrop, monkeypatch):
-    monkeypatch.setattr(card, "Card", Emulator)
+    monkeypatch.setattr(card, "card_count", lambda: 1)
+    monkeypatch.setattr(card, "Card", lambda *_: Emulator())
     _, out, err = outcrop("plan", "--vram-budget-gib", 900, "--json")
     assert not json.loads(out)["imagined_card"] and "also give --ram-gib" in err
     plan = json.loads(outcrop("plan", "--vram-budget-gib", 900, "--ram-gib", 2000, "--json")[1])
@@ -69,9 +70,10 @@ def test_ram_that_cannot_be(outcrop, ram, capsys):
 
 
 def test_a_card_that_another_program_has_filled(outcrop, monkeypatch):
-    def full():
+    def full(*_):
         raise OutOfMemoryError("The card ran out of memory.")
 
+    monkeypatch.setattr(card, "card_count", lambda: 1)
     monkeypatch.setattr(card, "Card", full)
     status, _, err = outcrop("run", "-n", 1, "Hello")
     assert (status, "Running on the CPU. The card ran out of memory." in err) == (0, True)

@@ -77,7 +77,7 @@ def _on_one_card():
 def test_every_architecture_agrees_with_the_cpu(gpu, name):
     with running(tiny_file(name)) as runner:
         expected = np.concatenate(logits(runner, SEQUENCES, [24]))
-    with running(tiny_file(name), prefill=8, parallel=16, device=TWO, expert_cache=22, pcie_frac=0.5) as runner:
+    with running(tiny_file(name), prefill=16, device=TWO, expert_cache=22, pcie_frac=0.5) as runner:
         first, second = layers_of(runner)
         assert (first.start, first.stop, second.stop) == (0, second.start, runner.layout.layers)
         # The prompt cache stores the segments' pages and states one after the other.

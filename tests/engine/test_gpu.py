@@ -47,6 +47,13 @@ def test_long_steps_on_tensor_cores(gpu, name, slots):
     assert np.median(errors) < 0.01 and errors.max() < 0.5 * on_cpu(name).std()
 
 
+@pytest.mark.parametrize("name", ["qwen4exp", "gpt_oss", "glm4moe", "gemma4_dense"])
+def test_the_kernels_without_tensor_cores(gpu, name):
+    options = {"gpu_kernels": "pascal", "expert_cache": 22, "pcie_frac": 0.7}
+    errors = np.abs(on_gpu(name, [*WIDE[:2], (3, 1), (1, 0), (2, 0)], **options)[0] - on_cpu(name)).max(1)
+    assert np.median(errors) < 0.01 and errors.max() < 0.5 * on_cpu(name).std()
+
+
 @pytest.mark.parametrize("name", TIED)
 def test_long_steps_that_use_every_expert(gpu, tmp_path, name):
     copy = Copy(tiny_file(name))

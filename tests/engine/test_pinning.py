@@ -5,7 +5,6 @@ import logging
 import numpy as np
 import pytest
 from support.converted import TOKENS, tiny_file
-from outcrop.runner.devices import Gpu
 from support.emulator import Emulator
 from support.steps import Talk, running
 from support.tiered import ALL, EXPERTS, LAYERS, NAME, agree, check_tiers, counting
@@ -16,6 +15,7 @@ from outcrop.experts.pinning import share_pinning
 from outcrop.experts.ring import Copy, Ring
 from outcrop.experts.tiers import NOWHERE, Places
 from outcrop.kernels.memory import SLACK
+from outcrop.runner.devices import Gpu
 
 
 @pytest.fixture(autouse=True)

@@ -1,18 +1,22 @@
-"""How a Card uses the driver on Windows with two cards. The driver is a stand-in, in a process of its own."""
+"""How a Card uses the driver: on Windows, with two cards, and with old ones.
+
+The driver is a stand-in, in a process of its own.
+"""
 
 import ctypes
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
 import pytest
-from support.stand_in_driver import PINNED_SHIFT, Driver
+from support.stand_in_driver import PINNED_SHIFT, Attribute, Driver
 
 from outcrop import system
 from outcrop.errors import OutcropError
 from outcrop.kernels import structs, table
-from outcrop.kernels.cuda import compiler
+from outcrop.kernels.cuda import compiler, nvrtc12
 from outcrop.kernels.cuda.card import Card
 from outcrop.kernels.table import Launch
 
@@ -75,3 +79,33 @@ def use_two_cards(folder):
 def test_two_cards_under_windows_driver(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         assert process.submit(use_two_cards, tmp_path).result() == [0]
+
+
+def open_old_cards(folder):
+    driver = Driver(folder)
+
+    def examine(name, architecture, gpu_kernels="auto"):
+        """Returns what is compiled for, whether as PTX, and whether tensor cores and overlaps are used."""
+        driver.name = name
+        driver.attributes[Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = architecture // 10
+        driver.attributes[Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = architecture % 10
+        with closing(Card(0, gpu_kernels)) as card, patch.object(compiler, "cached", return_value=b"code") as cached:
+            card.prepare([[Launch(table.PROBE, structs.Copy(source=0, target=0, bytes=0), (1,))]])
+            return *cached.call_args.args[1:], card.capabilities.matrix_cores, card.capabilities.overlaps_launches
+
+    with patch.object(nvrtc12, "PACKAGE", "absent"), pytest.raises(OutcropError, match=r"\[pascal\]"):
+        examine("Tesla P40", 61)
+    with pytest.raises(OutcropError, match="GTX 980 is too old"):
+        examine("NVIDIA GeForce GTX 980", 52)
+    assert not driver.take("cuDevicePrimaryCtxRetain")
+    assert examine("Tesla P40", 61) == (61, False, False, False)
+    assert examine("Tesla V100-PCIE-16GB", 70) == (70, False, False, False)
+    assert examine("NVIDIA GeForce GTX 1660 SUPER", 75) == (75, False, False, False)
+    assert examine("Tesla T4", 75) == (75, False, True, False)
+    assert examine("NVIDIA H200", 90) == (90, False, True, True)
+    assert examine("NVIDIA H200", 90, "pascal") == (61, True, False, False)
+
+
+def test_each_card_gets_the_kernels_that_it_can_run(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(open_old_cards, tmp_path).result()

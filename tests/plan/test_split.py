@@ -67,7 +67,7 @@ def machine(monkeypatch):
     still_open = []
 
     def build(*cards):
-        def open_card(index):
+        def open_card(index, gpu_kernels):
             if index >= len(cards) or not cards[index]:
                 raise OutcropError(f"Card {index} is of no use.")
             device = Emulator(vram=int(cards[index][0] * GIB))
@@ -163,7 +163,7 @@ def test_a_card_that_is_named_twice_is_shared(machine, flash_next):
     assert 15 * GIB < plan.vram <= 16 * GIB
 
 
-@pytest.mark.parametrize(("ram_gib", "budget", "fits"), [(64, "auto", True), (26, "auto", False), (64, "10", False)])
+@pytest.mark.parametrize(("ram_gib", "budget", "fits"), [(64, "auto", True), (18, "auto", False), (64, "10", False)])
 def test_plan_imagines_the_cards_and_shares_out_the_ram(flash_next, capsys, ram_gib, budget, fits):
     args = ["plan", "-m", str(flash_next), "--vram-budget-gib", "12,16", "--ram-gib", str(ram_gib), "-c", "32k"]
     assert not main([*args, "--prefill", "2048", "--cache-ram", "1000", "--resident-budget-gib", budget, "--json"])

@@ -45,6 +45,8 @@ class Call(NamedTuple):
 class Driver:
     def __init__(self, folder):
         self.calls = []
+        self.name = "Stand-in"
+        self.attributes = dict(ATTRIBUTES)
         self.launch_attributes = []  # For each kernel, it has their number.
         self._current = None
         self._registered = set()
@@ -71,13 +73,13 @@ class Driver:
             case "cuDeviceGet":
                 c_int.from_address(first).value = c_int(second).value
             case "cuDeviceGetName":
-                ctypes.memmove(first, b"Stand-in\0", 9)
+                ctypes.memmove(first, self.name.encode() + b"\0", len(self.name) + 1)
             case "cuDeviceGetLuid":
                 ctypes.memmove(first, b"\1\0\2\0\3\0\4\0", 8)
             case "cuDriverGetVersion":
                 c_int.from_address(first).value = 13000
             case "cuDeviceGetAttribute":
-                c_int.from_address(first).value = ATTRIBUTES.get(c_uint(second).value, 0)
+                c_int.from_address(first).value = self.attributes.get(c_uint(second).value, 0)
             case "cuDevicePrimaryCtxRetain":
                 c_void_p.from_address(first).value = FIRST_CONTEXT + c_int(second).value
             case "cuCtxSetCurrent":

@@ -37,7 +37,7 @@ def open_gpus(config: Config) -> list[Gpu]:
 
     try:
         count = card_count()
-        return _open_all(_named_cards(config, count)) or _open_usable(count)
+        return _open_all(_named_cards(config, count), config) or _open_usable(count, config)
     except NoCardError as error:
         if config.device != "auto":
             raise OutcropError(f"{error} Use --device cpu.") from None
@@ -59,23 +59,23 @@ def _named_cards(config: Config, count: int) -> tuple[int, ...]:
     return config.cards or tuple(range(budgets))
 
 
-def _open_all(cards: tuple[int, ...]) -> list[Gpu]:
+def _open_all(cards: tuple[int, ...], config: Config) -> list[Gpu]:
     gpus = []
     with ExitStack() as opened:
         for card in cards:
-            gpus.append(_open(card))
+            gpus.append(_open(card, config))
             opened.callback(gpus[-1].device.close)
         opened.pop_all()
     return gpus
 
 
-def _open_usable(count: int) -> list[Gpu]:
+def _open_usable(count: int, config: Config) -> list[Gpu]:
     """The fastest comes last, since the last segment has the output matrix, the MTP head and the vision tower."""
     gpus = []
     refusals = {}
     for card in range(count):
         try:
-            gpus.append(_open(card))
+            gpus.append(_open(card, config))
         except OutcropError as error:
             refusals[card] = error
     if not gpus:
@@ -85,10 +85,10 @@ def _open_usable(count: int) -> list[Gpu]:
     return sorted(gpus, key=lambda gpu: gpu.device.capabilities.processors)
 
 
-def _open(card: int) -> Gpu:
+def _open(card: int, config: Config) -> Gpu:
     from outcrop.kernels.cuda.card import Card
 
-    return Gpu(card, Card(card))
+    return Gpu(card, Card(card, config.gpu_kernels))
 
 
 def close_gpus(gpus: list[Gpu]) -> None:

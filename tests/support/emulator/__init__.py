@@ -14,6 +14,7 @@ from outcrop.kernels.capabilities import cuda_capabilities
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.cuda import compiler
 from outcrop.kernels.cuda.backend import CudaBackend
+from outcrop.kernels.cuda.target import Target
 from outcrop.kernels.device import Device, OutOfMemoryError, Vram
 from outcrop.kernels.table import Requires
 from support.emulator.addresses import AddressSpace
@@ -79,6 +80,7 @@ class Emulator(Device):
     """
 
     name = "emulated GPU"
+    target = Target(75)
     backend = CudaBackend(cuda_capabilities(processors=1, shared_bytes=64 << 10, architecture=75))
 
     def __init__(self, vram=8 << 30, pinnable=1 << 40, like_windows=False):

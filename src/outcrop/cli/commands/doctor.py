@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +24,16 @@ from outcrop.errors import OutcropError
 from outcrop.experts.disk import READERS
 from outcrop.files.disk import nearest
 from outcrop.kernels import table
+from outcrop.kernels.capabilities import TURING
 from outcrop.kernels.cpu.pool import INSTRUCTIONS, Pool
 from outcrop.kernels.cuda import card, compiler
+from outcrop.kernels.cuda.target import Target
 from outcrop.kernels.device import Device
 from outcrop.memory.plan.needs import GIB, MIB
+from outcrop.memory.plan.vram import reserve_mib
 
 DISK_PROBE_MIB = 256
-OLDEST_ARCHITECTURE = 75  # This is Turing, which NVRTC is tried on where there is no GPU.
-LABEL_WIDTH = 15
+LABEL_WIDTH = 17
 
 
 def _disk_speed(folder: Path) -> str:
@@ -58,19 +61,24 @@ def _parallel_read_speed(file: system.File) -> float:
         return total_bytes / (time.perf_counter() - start)
 
 
+def _print(label: str, finding: str) -> None:
+    indented = finding.replace("\n", "\n" + " " * LABEL_WIDTH)
+    print(plain(label.ljust(LABEL_WIDTH) + indented), flush=True)
+
+
 class Doctor:
     """The checks. Each returns its finding, or raises `OutcropError` if something is broken.
 
-    It holds the worker pool, the GPU once `card` has found one, and a buffer for timing reads. `opened` closes them.
+    It holds the worker pool, the GPUs that `open_cards` finds, and a buffer for timing reads. `opened` closes them.
     `problems` has the label of each check that has failed. Only the main thread may use it.
     """
 
     def __init__(self, opened: ExitStack) -> None:
         self._opened = opened
         self.problems: list[str] = []
-        self.gpu: Device | None = None
+        self.gpus: dict[str, card.Card] = {}  # The keys are their labels.
         self.free_ram = system.available_ram()
-        self.free_vram = 0
+        self.vram_budget = 0  # This is what a model would get of all the GPUs.
         self._models = Path(constants.HF_HUB_CACHE)
         self.free_disk = shutil.disk_usage(nearest(self._models)).free
         self.pool = Pool(system.usable_cores())
@@ -80,12 +88,13 @@ class Doctor:
 
     def show(self, label: str, check: Callable[[], str]) -> None:
         try:
-            finding = check()
+            _print(label, check())
         except OutcropError as error:
-            self.problems.append(label)
-            finding = f"PROBLEM: {error}"
-        indented = finding.replace("\n", "\n" + " " * LABEL_WIDTH)
-        print(plain(label.ljust(LABEL_WIDTH) + indented), flush=True)
+            self._report_problem(label, error)
+
+    def _report_problem(self, label: str, error: OutcropError) -> None:
+        self.problems.append(label)
+        _print(label, f"PROBLEM: {error}")
 
     def cpu(self) -> str:
         finding = f"{self.pool.threads} usable cores, {self.pool.instructions} kernels"
@@ -110,30 +119,57 @@ class Doctor:
         finding = f"{self.free_disk / 1e9:.1f} GB free for {self._models}. {speed}"
         return "\n".join([finding, *system.disk_advice(self._models.resolve())])
 
-    def card(self) -> str:
+    def open_cards(self) -> None:
+        """Shows a line for each. One that is of no use is a problem only if no other can be used."""
         try:
-            self.gpu = card.Card()
+            count = card.card_count()
         except card.NoCardError as error:
-            return f"{error} Models will run on the CPU."
-        self._opened.callback(self.gpu.close)
-        self.free_vram = sum(self.gpu.memory())
-        driver = system.nvidia_driver() or "version unknown"
-        return f"{self.gpu.name}, {self.free_vram / GIB:.1f} GiB free, driver {driver}"
+            _print("GPU", f"{error} Models will run on the CPU.")
+            return
+        refusals = {}
+        for index in range(count):
+            label = "GPU" if count == 1 else f"GPU {index}"
+            try:
+                self.gpus[label] = card.Card(index)
+            except OutcropError as error:
+                refusals[label] = error
+                continue
+            self._opened.callback(self.gpus[label].close)
+            self.show(label, partial(self._describe_card, self.gpus[label]))
+        for label, refusal in refusals.items():
+            if self.gpus:
+                _print(label, f"It is left out. {refusal}")
+            else:
+                self._report_problem(label, refusal)
+        if len(self.gpus) > 1:
+            _print("GPUs", "A model's layers are shared among those that make it faster. `outcrop plan` shows how.")
+
+    def _describe_card(self, gpu: card.Card) -> str:
+        free = sum(gpu.memory())
+        reserve = reserve_mib(gpu.capabilities, Config())
+        self.vram_budget += max(free - reserve * MIB, 0)
+        lines = [f"{gpu.name}, {free / GIB:.1f} GiB free, driver {system.nvidia_driver() or 'version unknown'}"]
+        if not gpu.capabilities.matrix_cores:
+            lines.append("It gets the kernels without tensor cores, which read prompts more slowly.")
+        if gpu.capabilities.has_watchdog:
+            lines.append(f"It may drive a display, so {reserve:,} MiB stay free. --vram-reserve-mib changes that.")
+        return "\n".join(lines)
 
     def nvrtc(self) -> str:
-        from cuda.bindings import nvrtc
-
-        architecture = getattr(self.gpu, "architecture", OLDEST_ARCHITECTURE)
-        try:
-            _, major, minor = nvrtc.nvrtcVersion()
-        except (RuntimeError, OSError):
-            if not self.gpu:
-                return "It does not load, but only a GPU needs it."
-            raise OutcropError(
-                "It does not load. Run `pip install --force-reinstall 'nvidia-cuda-nvrtc<13.1'`."
-            ) from None
-        compiler.build(compiler.EntryPoint(table.PROBE), architecture)
-        return f"{major}.{minor}, and it compiles for sm_{architecture}"
+        targets = {gpu.target for gpu in self.gpus.values()} or {Target(TURING)}
+        findings = []
+        for target in sorted(targets):
+            try:
+                version = compiler.compiler_version(target.architecture)
+            except (RuntimeError, OSError):
+                if not self.gpus:
+                    return "It does not load, but only a GPU needs it."
+                raise OutcropError(
+                    "It does not load. Run `pip install --force-reinstall 'nvidia-cuda-nvrtc<13.1'`."
+                ) from None
+            compiler.build(compiler.EntryPoint(table.PROBE), *target)
+            findings.append(f"{version}, and it compiles for sm_{target.architecture}")
+        return "\n".join(findings)
 
     def pcie(self, gpu: Device) -> str:
         pinnable = gpu.pinnable()
@@ -150,7 +186,7 @@ class Doctor:
         error = selftest.difference(device)
         found = f"{device.name} differs from the portable CPU kernels by {error:.0e}"
         if np.isnan(error) or error > selftest.TOLERANCE:
-            remedy = "Upgrade the driver, or use --device cpu." if device is self.gpu else "Install Outcrop again."
+            remedy = "Install Outcrop again." if device is self.pool else "Upgrade the driver, or use --device cpu."
             raise OutcropError(f"{found}, so its answers would be wrong. {remedy}")
         return f"Passed: {found}"
 
@@ -158,7 +194,7 @@ class Doctor:
 def _suggestion(doctor: Doctor, ram_gib: float | None, vram_gib: float | None) -> str:
     """What is not imagined is as on this machine."""
     ram = doctor.free_ram if ram_gib is None else int(ram_gib * GIB)
-    vram = max(doctor.free_vram - Config().vram_reserve_mib * MIB, 0) if vram_gib is None else int(vram_gib * GIB)
+    vram = doctor.vram_budget if vram_gib is None else int(vram_gib * GIB)
     if ram_gib is None and vram_gib is None:
         return suggest(ram, vram, doctor.free_disk)
     gpu = f"{vram / GIB:.3g} GiB of VRAM" if vram else "no card"
@@ -171,13 +207,13 @@ def main(args: Namespace) -> None:
         doctor.show("CPU", doctor.cpu)
         doctor.show("RAM", doctor.memory)
         doctor.show("Disk", doctor.disk)
-        doctor.show("GPU", doctor.card)
+        doctor.open_cards()
         doctor.show("NVRTC", doctor.nvrtc)
         doctor.show("CPU self-test", lambda: doctor.self_test(doctor.pool))
-        gpu = doctor.gpu
-        if gpu and "NVRTC" not in doctor.problems:
-            doctor.show("PCIe", lambda: doctor.pcie(gpu))
-            doctor.show("GPU self-test", lambda: doctor.self_test(gpu))
+        if "NVRTC" not in doctor.problems:
+            for label, gpu in doctor.gpus.items():
+                doctor.show(label.replace("GPU", "PCIe"), partial(doctor.pcie, gpu))
+                doctor.show(f"{label} self-test", partial(doctor.self_test, gpu))
         doctor.show("Flash-Next", lambda: _suggestion(doctor, args.ram_gib, args.vram_budget_gib))
     if doctor.problems:
         raise OutcropError(f"These checks found a problem: {', '.join(doctor.problems)}.")

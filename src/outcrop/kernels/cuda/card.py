@@ -16,12 +16,12 @@ from outcrop import system
 from outcrop.errors import OutcropError
 from outcrop.kernels.capabilities import cuda_capabilities
 from outcrop.kernels.cpu.pool import Op, as_callback
-from outcrop.kernels.cuda import compiler
+from outcrop.kernels.cuda import compiler, nvrtc12
 from outcrop.kernels.cuda.backend import CudaBackend
+from outcrop.kernels.cuda.target import OLDEST_ARCHITECTURE, Target
 from outcrop.kernels.device import Bytes, Device, OutOfMemoryError, Vram
 from outcrop.kernels.table import Launch, Requires
 
-OLDEST_ARCHITECTURE = 75  # This is Turing.
 OLDEST_DRIVER_API = 13000
 # If more VRAM than this is in use before anything is allocated, the rest is taken to be other programs'.
 MAX_CONTEXT_BYTES = 768 << 20
@@ -56,7 +56,8 @@ class Card(Device):
     Programs run on one stream, and sends and fetches on two others. A thread may use several cards in turn.
     """
 
-    def __init__(self, index: int = 0) -> None:
+    def __init__(self, index: int = 0, gpu_kernels: str = "auto") -> None:
+        """`gpu_kernels` is the option of that name."""
         count = card_count()
         if index >= count:
             raise OutcropError(f"There is no card cuda:{index}. The NVIDIA driver lists {count}, counted from 0.")
@@ -67,25 +68,36 @@ class Card(Device):
         self._batches_launches = system.has_wddm()
         self._card = driver.cuDeviceGet(index)[1]
         self.name = driver.cuDeviceGetName(128, self._card)[1].split(b"\0")[0].decode()
-        major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
-        self.architecture = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")
-        if self.architecture < OLDEST_ARCHITECTURE or driver.cuDriverGetVersion()[1] < OLDEST_DRIVER_API:
-            raise OutcropError(
-                f"Outcrop needs a Turing card or later and NVIDIA driver 580 or later, and found {self.name}. "
-                "Upgrade the driver, or use --device cpu."
-            )
+        self.target = self._choose_target(gpu_kernels)
+        if self.target.as_ptx:
+            self.name += " as Pascal"  # Its results are rounded differently, and stored conversations go by the name.
         capabilities = cuda_capabilities(
             processors=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            architecture=self.architecture,
+            architecture=self.target.architecture,
             has_watchdog=bool(self._attribute("KERNEL_EXEC_TIMEOUT")),
         )
-        self.backend = CudaBackend(capabilities)
+        self.backend = CudaBackend(self.target.limit(capabilities, self.name))
         self._luid = self._read_luid() if system.has_wddm() else bytes(LUID_BYTES)
         budget = system.pinning_budget(self._luid)
         if budget is not None:
             self.limit_pinning(budget)
         self._open_context()
+
+    def _choose_target(self, gpu_kernels: str) -> Target:
+        """Refuses a card that could not run, before anything is loaded for it."""
+        major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        architecture = 10 * major + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        if architecture < OLDEST_ARCHITECTURE:
+            raise OutcropError(f"{self.name} is too old: Outcrop needs a Pascal card or later. Use --device cpu.")
+        if driver.cuDriverGetVersion()[1] < OLDEST_DRIVER_API:
+            raise OutcropError(
+                f"Outcrop needs NVIDIA driver 580 or later for {self.name}. Upgrade the driver, or use --device cpu."
+            )
+        target = Target.of_card(architecture, gpu_kernels)
+        if compiler.needs_nvrtc12(target.architecture):
+            nvrtc12.version()
+        return target
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -202,15 +214,15 @@ class Card(Device):
         used = {compiler.EntryPoint.of(each) for launches in programs for each in launches if not _on_host(each)}
         missing = list(used - self._functions.keys())
         with ThreadPoolExecutor(system.usable_cores()) as compilers:
-            cubins = list(compilers.map(lambda entry: compiler.cached(entry, self.architecture), missing))
-        for entry, cubin in zip(missing, cubins, strict=True):
-            self._functions[entry] = self._load_function(entry, cubin)
+            codes = list(compilers.map(lambda entry: compiler.cached(entry, *self.target), missing))
+        for entry, code in zip(missing, codes, strict=True):
+            self._functions[entry] = self._load_function(entry, code)
         return [self._capture(launches) for launches in programs]
 
-    def _load_function(self, entry: compiler.EntryPoint, cubin: bytes) -> Any:
+    def _load_function(self, entry: compiler.EntryPoint, code: bytes) -> Any:
         """The function may use all the shared memory that its own variables leave."""
         attributes = driver.CUfunction_attribute
-        module = self._make("cuModuleLoadData", "cuModuleUnload", cubin)
+        module = self._make("cuModuleLoadData", "cuModuleUnload", code)
         (function,) = self.call("cuModuleGetFunction", module, entry.symbol.encode())
         (static_bytes,) = self.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -1,8 +1,8 @@
 """Which kernels a card runs, and what they are compiled for."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 from outcrop.kernels.capabilities import TURING, Capabilities
 
@@ -14,8 +14,7 @@ PASCAL_SHARED_BYTES = 48 << 10
 _WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX 16\d0|MX ?[45]50|CMP 30HX|T(400|500|550|600|1000|1200|2000))\b")
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     architecture: int
     as_ptx: bool = False  # The card is newer than `architecture`, so its driver translates the kernels.
 
