@@ -58,7 +58,10 @@ def request(rng, histories):
 
 @pytest.mark.parametrize(
     ("name", "seed"),
-    [*product([HYBRID, ATTENTION], range(3)), ("qwen4exp+head", 1), ("gpt_oss", 2), ("deepseek2+head", 0)],
+    [
+        *product([HYBRID, ATTENTION], range(3)),
+        *(("qwen4exp+head", 1), ("gpt_oss", 2), ("deepseek2+head", 0), ("deepseek4+head", 1), ("glm5next+head", 2)),
+    ],
 )
 def test_warm_equals_cold(name, seed, tmp_path, monkeypatch, caplog):
     rng, seen, folder = random.Random(seed), Counter(), tmp_path / "store"

@@ -12,7 +12,7 @@ from support.steps import Talk, logits, running
 
 DENSE = ("llama", "qwen35", "qwen3", "qwen2", "mistral3", "gemma4_dense")
 MIXTURES = [name for name in NAMES if name not in DENSE]
-TIED = ("deepseek2", "gemma4")  # In these, one near tie between experts changes all that follows.
+TIED = ("deepseek2", "gemma4", "glm5next")  # In these, one near tie between experts changes all that follows.
 SEQUENCES = [TOKENS[:48], TOKENS[60:73]]
 THIN, WIDE = [(7, 3), (1, 1), (1, 0), (23, 9)], [(2, 1), (40, 11), (1, 1), (5, 0)]
 
@@ -58,6 +58,8 @@ def test_the_kernels_without_tensor_cores(gpu, name):
 def test_long_steps_that_use_every_expert(gpu, tmp_path, name):
     copy = Copy(tiny_file(name))
     copy.set("expert_used_count", 16)
+    if name == "glm5next":
+        copy.set("attention.indexer.top_k", 64)  # Nor is there a choice among its blocks.
     path = copy.write(tmp_path / "m.gguf")
     with running(path) as runner:
         expected = np.concatenate(logits(runner, SEQUENCES, [24]))
@@ -65,7 +67,7 @@ def test_long_steps_that_use_every_expert(gpu, tmp_path, name):
         np.testing.assert_allclose(np.concatenate(logits(runner, SEQUENCES, WIDE)), expected, atol=0.02)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "glm4moe", "deepseek2"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "glm4moe", "deepseek2", "glm5next"])
 def test_a_prefill_window_past_dense_layers_and_sliding_windows(gpu, name):
     with running(tiny_file(name)) as runner:
         expected = logits(runner, [TOKENS], [100])[0]

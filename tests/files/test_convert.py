@@ -82,8 +82,13 @@ def refusal(folder):
     return str(caught.value)
 
 
-@pytest.mark.parametrize(("quant", "dtype"), [("F32", torch.float32), ("Q8_0", torch.bfloat16)])
-@pytest.mark.parametrize("name", tiny.NAMES)
+@pytest.mark.parametrize(
+    ("name", "quant", "dtype"),
+    [
+        *((name, "F32", torch.float32) for name in tiny.NAMES),
+        *((name, "Q8_0", torch.bfloat16) for name in tiny.NAMES if name != "deepseek4"),  # llama.cpp keeps its BF16.
+    ],
+)
 def test_equals_llama_cpp(checkpoint, monkeypatch, name, quant, dtype):
     monkeypatch.setattr(conversion, "SLICE_VALUES", 5000)  # so that slices end inside heads and experts
     folder = checkpoint(name)
@@ -93,6 +98,8 @@ def test_equals_llama_cpp(checkpoint, monkeypatch, name, quant, dtype):
     if name.startswith("gemma"):  # Its tokenizer goes by merges, and these are one placeholder throughout.
         assert set(expected[0].pop("tokenizer.ggml.scores")) == {-1000}
         split_fused_experts(expected[1])
+    if name == "deepseek4":  # llama.cpp takes it that the experts are MXFP4.
+        expected[0].pop("general.file_type")
     assert_same(ours(folder, quant), expected)
 
 
@@ -149,7 +156,7 @@ def test_the_layout_that_transformers_holds_in_memory(checkpoint, name):
     """Stacked experts, a whole n-gram table, and no multimodal wrapper."""
     folder = checkpoint(name)
     expected = ours(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = tiny.load(folder)
     model.save_pretrained(folder / "plain", save_original_format=False, max_shard_size="1MB")
     assert (folder / "plain/model.safetensors.index.json").exists()
     for path in folder.glob("tokenizer*"):

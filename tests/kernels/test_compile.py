@@ -21,17 +21,20 @@ WITHOUT_TENSOR_CORES = (61, 60, 70, 75)
 # Values for each template parameter that is a number. The first is compiled for every architecture.
 NUMBERS = {
     "conv_vec4": [[8, 1]],
-    "delta_columns": [[128, 32, 256]],
+    "delta_columns": [[128, 32, 256, 128], [0, 0, 0, 1]],
     "flash_attention": [[128, 576], [128, 512], [4, 2], [2, 1], [32, 16], [1, 0], [1, 0]],
     "gemm_fp16": [[128, 64]],
     "gemm_int8": [[128, 64]],
     "hyper_down": [[4, 1, 2]],
     "hyper_up": [[4, 1, 2]],
+    "index_heads": [[128], [4]],
     "index_tiles": [[256, 128, 64], [4, 1]],
+    "shared_attention": [[512]],
     "sparse_attention": [[256, 128]],
     "simt_attention": [[128, 576, 40], [128, 512, 40], [8, 32, 4], [4, 4, 1], [16, 8, 32], [0, 1]],
     "simt_gemm": [[64, 8, 8, 8]],
-    "simt_index_scores": [[128, 256], [16, 1]],
+    "simt_index_scores": [[128, 256], [16, 1], [0, 1]],
+    "simt_shared_attention": [[512], [32], [4], [8]],
 }
 GPU_KERNELS = [kernel for kernel in table.KERNELS if kernel.requires is not Requires.HOST]
 SMALL = EntryPoint(table.COPY)

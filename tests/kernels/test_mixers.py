@@ -131,6 +131,33 @@ def test_delta_rule(bench, step, dim):
     np.testing.assert_allclose(bench.get(inputs["state"], 6), states.reshape(6, -1), atol=limit)  # with those read
 
 
+@each_step
+@pytest.mark.parametrize("dim", [128, 24])
+def test_delta_rule_with_a_decay_for_each_key(bench, step, dim):
+    rng = np.random.default_rng(0)
+    ops, rows = ops_for(bench, step, {1: 4}, 2 * dim * dim)
+    qkv = rng.standard_normal((len(rows), 3, 2, dim)) / dim**0.5
+    states = rng.standard_normal((5, 2, dim, dim))
+    beta = rng.standard_normal((len(rows), 2))
+    alpha = rng.standard_normal((len(rows), 2, dim))
+    rate = -1 - rng.random(2)
+    bias = 2 * rng.standard_normal((2, dim)) - 2
+    spec = DeltaNetSpec(key_heads=2, key_dim=dim, value_heads=2, value_dim=dim, conv_taps=4, silu_gate=False, eps=1e-6)
+    rule = DeltaRule(bench.rows(rate), bench.rows(bias.ravel()), bench.rows(states.reshape(5, -1)), lowest=-5.0)
+    out = ops.delta_rule(spec, *(bench.rows(x.reshape(len(rows), -1)) for x in (qkv, beta, alpha)), rule)
+    bench.run(ops)
+    states[2:4] = [states[i] * bool(known) for i, (known, _) in enumerate(step)]
+    for r, (row, found) in enumerate(zip(rows, bench.get(out, len(rows)), strict=True)):
+        q, k, v = qkv[r]
+        s = states[row["state_out"]]
+        s *= np.exp(-5 / (1 + np.exp(rate[:, None] * (alpha[r] + bias))))[:, None, :]
+        s += np.einsum("hv,hk->hvk", (v - np.einsum("hvk,hk->hv", s, k)) / (1 + np.exp(-beta[r, :, None])), k)
+        np.testing.assert_allclose(found, np.einsum("hvk,hk->hv", s, q).ravel() / dim**0.5, atol=1e-5)
+        if r == 1:
+            states[4] = s
+    np.testing.assert_allclose(bench.get(rule.state, 5), states.reshape(5, -1), atol=1e-5)
+
+
 @pytest.mark.parametrize("silu", [False, True])
 @pytest.mark.parametrize(
     "step", [((9, 1),), ((200, 3), (0, 2)), ((0, 1), (1, 7)), ((5, 19), (0, 1))], ids=["1", "5", "8", "unfused"]
@@ -147,7 +174,9 @@ def test_a_delta_net_equals_its_plain_parts(bench, step, silu):
         spec = DeltaNetSpec(
             key_heads=2, key_dim=128, value_heads=4, value_dim=128, conv_taps=4, silu_gate=silu, eps=1e-6
         )
-        out = ops.delta_net(spec, inputs, Convolution(taps, recent), DeltaRule(rate, bias, state), weight)
+        out = ops.delta_net(
+            spec, inputs.split(*spec.widths), Convolution(taps, recent), DeltaRule(rate, bias, state), weight
+        )
         bench.run(ops)
         has_room = bench.device.capabilities.shared_bytes > 48 << 10
         assert len(ops.emitter.launches) == (3 if plain or len(rows) > 8 or not has_room else 1)

@@ -262,7 +262,7 @@ def test_types_that_differ_between_gate_and_up_and_between_layers(tmp_path):
     assert_quantised_like_llamacpp(path, tmp_path / "exact.gguf")
 
 
-@pytest.mark.parametrize("name", ["qwen4exp", "qwen35moe", "mixtral", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen4exp", "qwen35moe", "mixtral", "gemma4", "deepseek4", "glm5next"])
 def test_a_step_without_a_commit_leaves_no_trace(name):
     attempts = []
 
@@ -282,7 +282,8 @@ def test_a_step_without_a_commit_leaves_no_trace(name):
 
 @pytest.mark.parametrize("kv", ["fp16", "f32"])
 @pytest.mark.parametrize(
-    "name", ["qwen4exp", "qwen4exp-odd", "qwen4exp-q4", "llama", "mixtral-q4", "gpt_oss", "deepseek2"]
+    "name",
+    ["qwen4exp", "qwen4exp-odd", "qwen4exp-q4", "llama", "mixtral-q4", "gpt_oss", "deepseek2", "deepseek4", "glm5next"],
 )
 def test_deterministic_results_ignore_chunks_neighbours_and_threads(name, kv):
     alone = run(tiny_file(name), WHOLE, deterministic=True, kv=kv)

@@ -17,7 +17,10 @@ def logits_of(model, steps=(24,), scales=(), **options):
         return np.concatenate(logits(runner, SEQUENCES, steps, adapter_scales=scales))
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen4exp", "qwen4exp-odd", "qwen3next", "gpt_oss", "gemma4", "qwen2"])
+@pytest.mark.parametrize(
+    "name",
+    ["granitemoe", "qwen4exp", "qwen4exp-odd", "qwen3next", "gpt_oss", "gemma4", "qwen2", "deepseek4", "glm5next"],
+)
 def test_two_adapters_equal_the_merged_weights(name, tmp_path):
     model = tiny_file(name)
     first, first_factors = lora.adapter_for(model, tmp_path / "first.gguf")

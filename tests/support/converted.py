@@ -9,6 +9,7 @@ from support import llamacpp
 NAMES = ("qwen4exp", "qwen4exp-odd", "qwen35moe", "qwen3moe", "granitemoe", "llama", "mixtral")
 NAMES += ("qwen35", "qwen3next", "qwen3", "qwen2", "mistral3")
 NAMES += ("gpt_oss", "glm4moe", "deepseek2", "gemma4", "gemma4_dense")
+NAMES += ("glm5next", "deepseek4")
 TOKENS = np.random.default_rng(0).integers(0, 320, 100).tolist()  # far past the indexer's budget of 16
 TOKENS[40] = TOKENS[70] = TOKENS[71] = 313  # the end of text, which restarts the n-gram hash
 

@@ -40,6 +40,7 @@ class Copy:
         writer.kv_data[0] = {key: _typed(value) for key, value in self.metadata.items() if value is not None}
         for name, tensor in self.tensors.items():
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, "F32")
+            data = data.view(np.int32) if kind == "I32" else data
             writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=gguf.GGMLQuantizationType[kind])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -44,14 +44,14 @@ def source():
     return once("source", _download)
 
 
-def convert(folder, target, outtype="f32", merged=True, fused_experts=False, fused_qkv=False, tower=False):
+def convert(folder, target, outtype="f32", merged=True, fused_experts=False, fused_qkv=False, tower=False, head=False):
     """Convert a transformers checkpoint with llama.cpp's converter.
 
     `merged=False` gives qwen4exp the layout of the published files; `fused_experts=True` gives ffn_gate_up_exps,
-    and `fused_qkv=True` attn_qkv. `tower=True` converts its vision tower instead.
+    and `fused_qkv=True` attn_qkv. `tower=True` converts its vision tower instead, and `head=True` its MTP head.
     """
     paths = [str(Path(path).absolute()) for path in (folder, target)]
-    job = [*paths, outtype, merged, fused_experts, fused_qkv, tower]
+    job = [*paths, outtype, merged, fused_experts, fused_qkv, tower, head]
     converter = _converter()
     print(json.dumps(job), file=converter.stdin, flush=True)
     reply = converter.stdout.readline()

@@ -13,8 +13,11 @@ import conversion
 import gguf
 import torch
 
+USUAL_NAMES = dict(gguf.TensorNameMap.block_mappings_cfg)
 
-def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False, tower=False):
+
+def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False, tower=False, head=False):
+    gguf.TensorNameMap.block_mappings_cfg = dict(USUAL_NAMES)  # Some architectures change this table for good.
     hparams = conversion.ModelBase.load_hparams(Path(folder), False)
     kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
     if tower:
@@ -26,7 +29,8 @@ def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False, tow
 
     class Converter(base):
         model_arch = base.model_arch
-        no_mtp = base.supports_mtp_export
+        no_mtp = base.supports_mtp_export and not head
+        mtp_only = head
 
         def get_vocab_base_pre(self, tokenizer):
             try:
@@ -36,6 +40,15 @@ def convert(folder, target, outtype, merged, fused_experts, fused_qkv=False, tow
 
         def _set_vocab_glm(self):  # The tiny vocabulary lacks GLM's own tokens.
             self._set_vocab_gpt2()
+
+        def tensor_force_quant(self, name, new_name, *rest):  # DeepSeek's head would get one matrix of Q8_0.
+            return not new_name.endswith("eh_proj.weight") and super().tensor_force_quant(name, new_name, *rest)
+
+        def _write_mxfp4_expert_tensor(self, layer, matrix, kind):  # The tiny DeepSeek has floats in their place.
+            names = [f"layers.{layer}.ffn.experts.{i}.{matrix}.weight" for i in range(self.hparams["n_routed_experts"])]
+            experts = [conversion.base.LazyTorchTensor.to_eager(self.model_tensors[name]()) for name in names]
+            self.gguf_writer.add_tensor(self.format_tensor_name(kind, layer), torch.stack(experts).float().numpy())
+            return names
 
     if not merged:
         Converter._SHARED_INPUT_MERGES = ()  # noqa: SLF001 - llama.cpp has no option for this.

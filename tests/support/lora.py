@@ -9,7 +9,7 @@ from outcrop.files.gguf import ModelFile
 from support.edited import Copy
 
 ALPHA = 6.0
-NOT_ADAPTED = re.compile(r"token_embd|conv1d|attn_[kv]_b|\.bias|norm|ffn_gate_inp_shexp")
+NOT_ADAPTED = re.compile(r"token_embd|conv1d|attn_[kv]_b|attn_output_a|_ape|tid2eid|\.bias|norm|ffn_gate_inp_shexp")
 
 
 def random_factors(model, seed=0, rank=3, only="", strength=0.1):

@@ -41,9 +41,9 @@ import numpy as np
 from outcrop.files.gguf import ModelFile, writer
 from outcrop.files.gguf.header import padded
 from support import llamacpp
-from support.edited import raw_bytes
+from support.edited import Copy, raw_bytes
 
-NAMES = ("qwen4exp", "qwen35moe", "qwen35", "qwen3next", "glm4moe", "deepseek2")
+NAMES = ("qwen4exp", "qwen35moe", "qwen35", "qwen3next", "glm4moe", "deepseek2", "glm5next")
 WITH_FORMULAS = NAMES[:2]
 RECIPE = b"2"  # raise it when `save` changes
 GLM_NAMES = {
@@ -58,6 +58,7 @@ CONVERT = """
 import sys, conversion.qwen, conversion.qwen4exp, conversion.glm, llamacpp_convert
 conversion.qwen._QwenMtpMixin.supports_mtp_export = conversion.qwen4exp.Qwen4ExpTextModel.supports_mtp_export = False
 conversion.glm.Glm4MoeModel.supports_mtp_export = conversion.glm.Glm4MoeLiteModel.supports_mtp_export = False
+conversion.glm.Glm5NextModel.supports_mtp_export = False
 for folder in sys.argv[1:]:
     llamacpp_convert.convert(folder, folder + ".gguf", "f32", False, False)
 """
@@ -65,7 +66,8 @@ for folder in sys.argv[1:]:
 
 def head_file(name):
     """The tiny model of that name with a head in the same F32 file, from llama.cpp's converter."""
-    recipe = hashlib.sha256((llamacpp.HERE / "tiny.py").read_bytes() + RECIPE).hexdigest()[:12]
+    if name == "deepseek4":
+        return deepseek_folder() / "whole.gguf"
 
     def make(scratch):
         folders = [save(each, scratch / each) for each in NAMES]  # together: the converter is slow to start
@@ -77,7 +79,48 @@ def head_file(name):
             made.rename(kept / made.name)
         return kept
 
-    return llamacpp.once(f"tiny-mtp-{recipe}", make) / f"{name}.gguf"
+    return llamacpp.once(f"tiny-mtp-{_recipe()}", make) / f"{name}.gguf"
+
+
+def _recipe():
+    return hashlib.sha256((llamacpp.HERE / "tiny.py").read_bytes() + RECIPE).hexdigest()[:12]
+
+
+def deepseek_folder():
+    """DeepSeek V4's checkpoint with a head, under `saved`. llama.cpp writes that head only apart, as `head.gguf`.
+
+    That file keeps the head's last mix of the streams under the names of the model's. `whole.gguf` is the model with
+    all of the head's tensors, that mix too, so its drafts are the head's.
+    """
+
+    def make(scratch):
+        import torch
+        from safetensors.torch import load_file, save_file
+
+        from support import tiny
+
+        saved = scratch / "kept/saved"
+        tiny.save("deepseek4", saved, num_nextn_predict_layers=1, compress_ratios=[0, 4, 128, 4, 0])
+        tensors = {key: tensor.clone() for key, tensor in load_file(saved / "model.safetensors").items()}
+        shapes = {key: tensors[key].shape for key in ("norm.weight", "hc_head_fn", "hc_head_base", "hc_head_scale")}
+        shapes |= {f"{part}norm.weight": (128,) for part in "eh"} | {f"{part}_proj.weight": (128, 128) for part in "eh"}
+        for key, tensor in tensors.items():
+            if key.startswith("layers.2.") and ".compressor." not in key:
+                shapes[key.removeprefix("layers.2.")] = tensor.shape
+        generator = torch.Generator().manual_seed(1)
+        for key, shape in sorted(shapes.items()):
+            noise = torch.randn(shape, generator=generator)
+            tensors[f"mtp.0.{key}"] = noise * shape[-1] ** -0.5 if shape[1:] else 1 + 0.2 * noise
+        save_file(tensors, saved / "model.safetensors", {"format": "pt"})
+
+        llamacpp.convert(saved, saved.with_name("model.gguf"))
+        llamacpp.convert(saved, saved.with_name("head.gguf"), head=True)
+        whole = Copy(saved.with_name("head.gguf"))
+        whole.tensors = Copy(saved.with_name("model.gguf")).tensors | whole.tensors
+        whole.write(saved.with_name("whole.gguf"))
+        return saved.parent
+
+    return llamacpp.once(f"tiny-mtp-deepseek4-{_recipe()}", make)
 
 
 def save(name, folder):
@@ -100,11 +143,12 @@ def save(name, folder):
         shapes["fc.weight"] = width, 2 * width
     for key, tensor in tensors.items():
         key = key.removeprefix("model.").removeprefix("language_model.")
-        if key.startswith(("layers.3.", "hyper_connection_mixer.", "norm.")):
+        is_in_head = not key.startswith("layers.3.hc_")  # GLM-5.3's head has one stream.
+        if is_in_head and key.startswith(("layers.3.", "hyper_connection_mixer.", "norm.")):
             shapes[key.replace("layers.3.", "layers.0.")] = tensor.shape
     names = {key: f"mtp.{key}" for key in shapes}
-    if "num_nextn_predict_layers" in config:  # GLM saves its head as one more layer.
-        config["num_nextn_predict_layers"] = 1
+    if "num_nextn_predict_layers" in text_config:  # GLM saves its head as one more layer.
+        text_config["num_nextn_predict_layers"] = 1
         names = {key: "model.layers.4." + GLM_NAMES.get(key, key.removeprefix("layers.0.")) for key in shapes}
     generator = torch.Generator().manual_seed(1)
     for key, shape in sorted(shapes.items()):

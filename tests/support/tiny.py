@@ -7,11 +7,12 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 NAMES = ("qwen4exp", "qwen35moe", "qwen3moe", "granitemoe", "llama", "mixtral")
 NAMES += ("qwen35", "qwen3next", "qwen3", "qwen2", "mistral3")
 NAMES += ("gpt_oss", "glm4moe", "deepseek2", "gemma4", "gemma4_dense")
+NAMES += ("glm5next", "deepseek4")
 MULTIMODAL = ("qwen4exp", "qwen35moe", "qwen35")
 
 # The last ids of the vocabulary, in this order. The first three are control tokens.
@@ -95,7 +96,55 @@ GEMMA = COMMON | {
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
     },
 }
+# The limit is low enough to be reached. With few heads, an indexer's scores tie at zero after the ReLU.
+GIANT = {"swiglu_limit": 1.5, "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "index_n_heads": 20}
 CONFIGS = {
+    "glm5next": {key: value for key, value in GLM.items() if key not in ("head_dim", "rope_parameters")}
+    | GIANT
+    | {
+        "model_type": "glm5_next_text",
+        "pad_token_id": None,
+        "num_key_value_heads": 4,
+        "layer_types": ["linear_attention", "indexed_attention"] * 2,
+        "mlp_layer_types": ["dense"] + ["sparse"] * 3,
+        "linear_attn_config": {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -4.0},
+        "mla_use_nope": True,
+        "scoring_func": "sigmoid",
+        "q_lora_rank": 96,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 0,
+        "v_head_dim": 96,
+        "index_head_dim": 64,
+        "index_kpool": 4,
+        "index_topk": 24,
+    },
+    "deepseek4": {key: value for key, value in COMMON.items() if key != "rope_parameters"}
+    | GIANT
+    | {
+        "model_type": "deepseek_v4",
+        "num_key_value_heads": 1,
+        "head_dim": 128,  # llama.cpp crashes if the indexer has the same
+        "qk_rope_head_dim": 16,
+        "q_lora_rank": 96,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "sliding_window": 24,
+        "compress_ratios": [0, 4, 128, 4],
+        "index_head_dim": 64,
+        "index_topk": 6,
+        "rope_theta": 100.0,
+        "compress_rope_theta": 500.0,
+        "rope_scaling": {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256},
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 64,
+        "n_shared_experts": 1,
+        "num_hash_layers": 2,
+        "scoring_func": "sqrtsoftplus",
+        "routed_scaling_factor": 1.5,
+        "norm_topk_prob": True,
+    },
     "gpt_oss": COMMON
     | {
         "model_type": "gpt_oss",
@@ -242,7 +291,12 @@ def save(name, folder, **config_overrides):
     # Converters guess from which keys are present, so WIDE must not give one architecture the keys of another.
     settings = CONFIGS[name] | {k: v for k, v in config_overrides.items() if k in CONFIGS[name] or k not in WIDE}
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if name == "glm5next":  # Its output matrix exists only beside a tower.
+        tower = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 32}
+        config = transformers.Glm5NextConfig(
+            text_config=config, vision_config=tower | {"projection_intermediate_size": 32}
+        )
+    model = _auto_class(config).from_config(config)
     _randomise(model)
     if name in MULTIMODAL:
         _save_multimodal(model, settings, folder)
@@ -251,18 +305,30 @@ def save(name, folder, **config_overrides):
     if name in ("qwen3moe", "qwen3next"):  # transformers renames this key on saving
         path = folder / "config.json"
         path.write_text(path.read_text().replace("num_local_experts", "num_experts"))
+    if name == "deepseek4":
+        _rename_as_deepseek(settings, folder)
     if name.startswith("gemma"):
         _save_gemma_tokenizer(folder)
     else:
         _save_tokenizer(folder)
 
 
-def logits(folder, tokens):
-    """F32 logits at every position, [len(tokens), vocabulary]."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+def _auto_class(config):
+    is_multimodal = config.model_type == "glm5_next"
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+
+
+def load(folder):
+    model, report = _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"], report
+    return model
+
+
+def logits(folder, tokens):
+    """F32 logits at every position, [len(tokens), vocabulary]."""
+    model = load(folder)
     with torch.inference_mode():
         return model(torch.tensor(np.array([tokens], np.int64)), use_cache=False).logits[0].numpy()
 
@@ -275,6 +341,10 @@ def _randomise(model):
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("A_log"):
             weight.copy_(noise - 2)  # some heads forget in a few tokens, others in a hundred
+        elif name.endswith("forget_gate.dt_bias"):
+            weight.copy_(8 * noise - 16)  # some keys are forgotten at once, and others kept for long
+        elif name.endswith(("_hc.base", "hc_base", "position_bias", "compress_ape")):
+            weight.copy_(noise)
         elif name.endswith("dt_bias"):
             weight.copy_(0.5 * noise - 1)
         elif name == "model.norm.weight" and model.config.tie_word_embeddings:
@@ -296,6 +366,19 @@ def _randomise(model):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer.add_(0.15 * torch.randn(buffer.shape, generator=generator))
+        elif name.endswith("tid2eid"):
+            experts = torch.rand(len(buffer), model.config.n_routed_experts, generator=generator).argsort(1)
+            buffer.copy_(experts[:, : buffer.shape[1]])
+
+
+def _rename_as_deepseek(settings, folder):
+    """transformers saves neither the original's fields nor quite its tensors' names."""
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        tensors[name.replace(".attn.norm.", ".attn.kv_norm.")] = tensor.clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(settings | {"architectures": ["DeepseekV4ForCausalLM"]}, indent=2))
 
 
 def _save_multimodal(model, settings, folder):

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from outcrop.convert.scaled import Fp4Matrix, check_readable, join_scales
 from outcrop.errors import ModelError
 from outcrop.files.safetensors import Fields, SavedTensor
 from outcrop.models.architecture import Architecture
-from outcrop.models.conversion import Source, Transform, Weight, all_rows, expect, mismatch, row_groups, slices
+from outcrop.models.conversion import MXFP4, Source, Transform, Weight, all_rows, expect, mismatch, row_groups, slices
 
 NO_LAYER = -1
 
@@ -35,7 +36,8 @@ LAYER_KINDS = {
 }
 
 _WRAPPING = re.compile(r"^(model\.|language_model\.|text_model\.)+|\.weight$")
-_FIRST_MTP_HEAD = re.compile(r"mtp\.(?!layers\.[1-9])")
+_FIRST_MTP_HEAD = re.compile(r"mtp\.(?!(layers\.)?[1-9])")
+_MTP_LAYER = re.compile(r"^mtp\.(layers\.)?0\.")
 _NOT_NEEDED = re.compile(
     r"^(mtp|visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w*projector|connector|image_newline)\b|\.inv_freq$"
 )
@@ -48,7 +50,7 @@ Place = tuple[int, str]
 
 def has_mtp_head(architecture: Architecture, config: Fields, tensors: list[SavedTensor]) -> bool:
     """It is saved under a name of its own, or as one more layer."""
-    marks = ("mtp.layers.0.", f"layers.{config['num_hidden_layers']}.eh_proj")
+    marks = ("mtp.layers.0.", "mtp.0.e_proj.", f"layers.{config['num_hidden_layers']}.eh_proj")
     return architecture.mtp is not None and any(mark in saved.name for saved in tensors for mark in marks)
 
 
@@ -56,14 +58,15 @@ def plan_weights(folder: Path, architecture: Architecture, config: Fields, tenso
     conversion = architecture.conversion
     mtp_layer = config["num_hidden_layers"] if has_mtp_head(architecture, config, tensors) else None
     parts: dict[Place, dict[int | None, SavedTensor]] = defaultdict(dict)
+    if conversion.quantised_by == "fp8":
+        tensors = join_scales(tensors)
     for saved in tensors:
         name = _plain_name(saved, architecture, mtp_layer)
         place = _place(saved, name, architecture)
         if place is None:
             continue
-        if saved.dtype == "U8" and not saved.name.endswith(("_blocks", "_scales")):
-            raise ModelError(f"{saved.path}: {saved.name} has type U8. Use the BF16 model, or a GGUF of it.")
         numbered = _PART_NUMBER.search(name)
+        check_readable(saved, is_expert=numbered is not None and place[1].endswith("_exps"))
         part = int(numbered[1]) if numbered else None
         if part in parts[place]:
             raise ModelError(f"{folder} holds {saved.name} twice. Remove the files of the older copy.")
@@ -93,7 +96,7 @@ def _plain_name(saved: SavedTensor, architecture: Architecture, mtp_layer: int |
     name = _WRAPPING.sub("", saved.name).replace("block_sparse_moe", "mlp")
     name = architecture.conversion.aliases.get(name, name)
     if mtp_layer is not None and _FIRST_MTP_HEAD.match(name):
-        return f"layers.{mtp_layer}.{name.removeprefix('mtp.layers.0.')}"
+        return f"layers.{mtp_layer}.{_MTP_LAYER.sub('', name)}"
     return name
 
 
@@ -144,7 +147,12 @@ def _stack_experts(source: Source) -> Iterator[Weight]:
     experts = source.numbered(source.config["num_experts"])
     shape = experts[0].shape
     for expert in experts:
-        expect(expert, expert.shape == shape)
+        expect(expert, expert.shape == shape and type(expert) is type(experts[0]))
+    packed = [expert.blocks for expert in experts if isinstance(expert, Fp4Matrix)]
+    if packed:
+        rows, packed_cols = shape
+        yield Weight(source.name(), (len(experts), rows, 2 * packed_cols), packed, MXFP4)
+        return
     yield Weight(source.name(), (len(experts), *shape), slices(all_rows(*experts)))
 
 

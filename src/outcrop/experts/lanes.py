@@ -9,7 +9,7 @@ from outcrop.experts.work_lists import VALUE_BYTES, WorkLists
 from outcrop.kernels import structs, table
 from outcrop.kernels.memory import Array
 from outcrop.kernels.ops import Ops
-from outcrop.kernels.specs import Activation, RouterSpec, SharedExpert
+from outcrop.kernels.specs import RouterSpec, SharedExpert
 from outcrop.kernels.table import Kernel
 from outcrop.memory.layout import Experts
 
@@ -52,12 +52,14 @@ class Lanes:
         shared_hidden = None
         if shared:
             shared_hidden = ops.matmul(x, shared.gate_up, inputs_ready=True)
+            shared_hidden = ops.epilogue(shared_hidden, shared.after_gate_up)
         self._bring_experts(layer, lists, dispatch)
         network = lists.network(ops, layer, x)
         network.gate_up()
         shared_out = None
         if shared and shared_hidden:
-            shared_out = ops.matmul(shared_hidden, shared.down, None, Activation.SWIGLU, inputs_ready=True)
+            activation = shared.after_gate_up.next_activation
+            shared_out = ops.matmul(shared_hidden, shared.down, None, activation, inputs_ready=True)
         network.down()
         for experts in later_rounds:
             again = dispatch.clone()

@@ -29,7 +29,8 @@ OPTIONAL = (
 )
 FOR_IMAGES = ("preprocessor_config.json", "processor_config.json")
 SMALL_FILES = (*REQUIRED, *OPTIONAL, *FOR_IMAGES)
-DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "U8": "u1"}
+DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1"}
+DTYPES |= {"F8_E4M3": "u1", "F8_E8M0": "u1"}  # numpy has no such floats, so these are read as their codes.
 LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON table.
 
 Fields = dict[str, Any]

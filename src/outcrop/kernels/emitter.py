@@ -131,6 +131,12 @@ class Emitter(ABC):
         slices = self.row_slices(cols)
         self.emit(kernel, args, (slices, self.rows), shared=FLOAT_BYTES * ceil_div(cols, slices))
 
+    def read_streams(self, args: structs.ReadStreams) -> None:
+        self.emit(table.READ_STREAMS, args, (1, self.rows), ceil_div(args.cols, 4))
+
+    def write_streams(self, args: structs.WriteStreams) -> None:
+        self.emit(table.WRITE_STREAMS, args, (self.row_slices(args.cols), self.rows))
+
     def ngram_gate(self, args: structs.NgramGate, streams: int) -> None:
         self.emit(table.NGRAM_GATE, args, (streams, self.rows), ceil_div(args.cols, 4))
 
@@ -143,6 +149,9 @@ class Emitter(ABC):
     def conv(self, args: structs.Conv) -> None:
         grid = ceil_div(args.cols, args.head_cols), self.rows
         self.emit(table.CONV, args, grid, args.head_cols, FLOAT_BYTES * args.head_cols)
+
+    def channel_decays(self, args: structs.ChannelDecays) -> None:
+        self.emit(table.CHANNEL_DECAYS, args, (self.row_slices(args.cols), self.rows))
 
     def delta(self, args: structs.Delta, sequences: int) -> None:
         self.emit(table.DELTA, args, (args.value_heads, sequences))
@@ -181,8 +190,12 @@ class Emitter(ABC):
     def index_scores(self, quant: Quant, args: structs.IndexScores, rows: int) -> None:
         self.emit(table.INDEX_SCORES.of(quant), args, (self.key_splits(1), rows), 256, 32 * args.dim)
 
-    def index_picks(self, args: structs.IndexScores, rows: int) -> None:
-        self.emit(table.INDEX_PICKS, args, (1, rows), MAX_THREADS if self.short_step else 512, _INDEX_PICKS_BYTES)
+    def weighted_index_scores(self, quant: Quant, args: structs.IndexScores, rows: int) -> None:
+        Emitter.index_scores(self, quant, args, rows)  # A backend's own kernels for that take no weights.
+
+    def index_picks(self, args: structs.IndexScores, rows: int, signed: bool) -> None:
+        kernel = table.INDEX_PICKS_SIGNED if signed else table.INDEX_PICKS
+        self.emit(kernel, args, (1, rows), MAX_THREADS if self.short_step else 512, _INDEX_PICKS_BYTES)
 
     def attend(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         """Several teams may each take a share of the keys, and then a second kernel joins their results."""
@@ -206,7 +219,20 @@ class Emitter(ABC):
         grid = args.splits * args.kv_heads, self.rows
         self.emit(table.ATTEND.of(quant), args, grid, 256, 64 * args.dim + 512)
 
+    def attend_shared(self, quant: Quant, args: structs.Attend) -> None:
+        """`attend` for one vector that is the key and the values of all heads."""
+        with self.buffers.scope():
+            self.split_keys(args, self.key_splits(1))
+            self.attend_shared_splits(quant, args)
+            self.join_splits(args)
+
+    def attend_shared_splits(self, quant: Quant, args: structs.Attend) -> None:
+        self.emit(table.ATTEND_SHARED.of(quant), args, (args.splits, self.rows), 256, 32 * args.dim + 512)
+
     # ---- Experts
+
+    def score_experts(self, args: structs.ScoreExperts) -> None:
+        self.emit(table.SCORE_EXPERTS, args, (1, self.rows), args.experts, FLOAT_BYTES * (args.experts + args.top_k))
 
     def dispatch(self, args: structs.Dispatch) -> None:
         """In a short step the one team of the dispatch kernel also chooses the experts, which saves a launch."""

@@ -1,6 +1,7 @@
 """The operations that models are written in. Each call records launches; nothing runs until a device replays them."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -32,6 +33,8 @@ from outcrop.kernels.specs import (
     Picks,
     Rope,
     SampleBuffers,
+    SinkhornSpec,
+    SinkhornWeights,
     cached_bytes,
     ring_pages,
 )
@@ -103,6 +106,13 @@ class Ops:
             vocabulary=logits.cols,
         )
         self.emitter.sample(args)
+
+    def score_experts(self, logits: Array, top_k: int, bias: Array | None, listed: Array | None) -> None:
+        """Chooses by sqrt(softplus(logit)) + bias, or takes the `listed` ids. A softmax of the logits then agrees."""
+        args = structs.ScoreExperts(
+            size=self.size, logits=logits, listed=listed, bias=bias, experts=logits.cols, top_k=top_k
+        )
+        self.emitter.score_experts(args)
 
     # ---- Matmuls
 
@@ -269,6 +279,34 @@ class Ops:
         self.emitter.norm(args)
         return out
 
+    def read_streams(
+        self, spec: SinkhornSpec, x: Array, weights: SinkhornWeights | None, norm: Array, mixes: Array
+    ) -> Array:
+        """Returns a mix of x's streams, normed, or without weights their mean. `write_streams` needs the `mixes`."""
+        out = self.new(spec.width)
+        if weights:
+            self.matmul(x, weights.matrix, mixes)
+        writes = weights is not None and weights.biases.cols == spec.mix_cols
+        args = structs.ReadStreams(
+            size=self.size,
+            x=x,
+            out=out,
+            mixes=mixes if weights else None,
+            scales=weights.scales if weights else None,
+            biases=weights.biases if weights else None,
+            weight=norm,
+            cols=spec.width,
+            rounds=spec.rounds if writes else 0,
+            eps=spec.eps,
+            norm_eps=spec.norm_eps,
+        )
+        self.emitter.read_streams(args)
+        return out
+
+    def write_streams(self, x: Array, delta: Array, mixes: Array) -> None:
+        """Blends x's streams in place, and adds delta to each, as the last `read_streams` has decided."""
+        self.emitter.write_streams(structs.WriteStreams(size=self.size, x=x, delta=delta, mixes=mixes, cols=delta.cols))
+
     def ngram_gate(self, x: Array, key: Array, value: Array, norms: NgramNorms, eps: float) -> Array:
         """Adds `value` to each stream of x, gated by how well the stream matches `key`. Returns that term, normed."""
         out = self.new(x.cols)
@@ -315,6 +353,17 @@ class Ops:
     def delta_rule(self, spec: DeltaNetSpec, qkv: Array, beta: Array, alpha: Array, rule: DeltaRule) -> Array:
         """Writes each token's key and value into the state, and returns what its query then reads."""
         out = self.new(spec.value_cols)
+        if rule.lowest is not None:
+            decays = structs.ChannelDecays(
+                size=self.size,
+                x=alpha,
+                rate=rule.rate,
+                bias=rule.bias,
+                cols=alpha.cols,
+                head_cols=spec.key_dim,
+                lowest=rule.lowest,
+            )
+            self.emitter.channel_decays(decays)
         args = structs.Delta(
             batch=self.batch,
             qkv=qkv,
@@ -329,13 +378,16 @@ class Ops:
             key_dim=spec.key_dim,
             value_dim=spec.value_dim,
             group=spec.group,
+            per_channel=rule.lowest is not None,
         )
         self.emitter.delta(args, self.sequences)
         return out
 
-    def delta_net(self, spec: DeltaNetSpec, x: Array, convolution: Convolution, rule: DeltaRule, norm: Array) -> Array:
-        """A convolution, the delta rule, and a gated norm of each head. x's columns are as `spec.widths` says."""
-        qkv, gate, beta, alpha = x.split(*spec.widths)
+    def delta_net(
+        self, spec: DeltaNetSpec, inputs: Sequence[Array], convolution: Convolution, rule: DeltaRule, norm: Array
+    ) -> Array:
+        """A convolution, the delta rule, and a gated norm of each head. `inputs` are in the order of `spec.widths`."""
+        qkv, gate, beta, alpha = inputs
         with self.emitter.fusing():
             convolved = self.new(qkv.cols)
             self._convolve(
@@ -376,33 +428,39 @@ class Ops:
 
     def angles(self, rope: Rope) -> Angles:
         out = self.new(2 * rope.frequencies.cols)
-        self.emitter.angles(structs.Angles(batch=self.batch, rope=_rope_args(rope), out=out))
+        if out.cols:
+            self.emitter.angles(structs.Angles(batch=self.batch, rope=rope_args(rope), out=out))
         return Angles(rope, out)
 
     def attend_sliding(self, angles: Angles, x: AttentionInput, sinks: Array | None) -> Array:
         """`store_kv` and `attend` for a layer with a sliding window."""
         spec = x.spec
-        page_bytes = PAGE * spec.kv_heads * cached_bytes(x.cache.quant, 2 * spec.head_dim)
+        with self.sliding_window(x.cache, spec.window, spec.kv_heads, 2 * spec.head_dim) as window:
+            queries = self.store_kv(angles, x, window)
+            return self.attend(spec, x.cache, queries, None, sinks=sinks, window=window)
+
+    @contextmanager
+    def sliding_window(self, ring: KvCache, tokens: int, heads: int, cols: int) -> Iterator[structs.SlidingWindow]:
+        """The step's keys, of `cols` numbers for each head, are stored inside. The ring takes them afterwards."""
+        page_bytes = PAGE * heads * cached_bytes(ring.quant, cols)
         window = structs.SlidingWindow(
-            ring=x.cache.pages,
+            ring=ring.pages,
             fresh=self.emitter.buffers.take((self.emitter.rows // PAGE + 2 * self.sequences) * page_bytes),
-            tokens=spec.window,
-            ring_pages=ring_pages(spec.window),
+            tokens=tokens,
+            ring_pages=ring_pages(tokens),
             page_bytes=page_bytes,
         )
-        keeping = structs.KeepWindow(batch=self.batch, window=window, kv_heads=spec.kv_heads)
+        keeping = structs.KeepWindow(batch=self.batch, window=window, kv_heads=heads)
         self.emitter.open_window(keeping, self.sequences)
-        queries = self.store_kv(angles, x, window)
-        attended = self.attend(spec, x.cache, queries, None, sinks=sinks, window=window)
+        yield window
         self.emitter.close_window(keeping, self.sequences)
-        return attended
 
     def store_latent(self, angles: Angles, x: LatentInput, queries: Array | None) -> None:
         """Caches the latent vectors. It also scales the `queries`, and gives each head its rotated part from x."""
         spec = x.spec
         args = structs.RotateLatent(
             batch=self.batch,
-            rope=_rope_args(angles.rope),
+            rope=rope_args(angles.rope),
             angles=angles.values,
             q=x.q,
             kv=x.kv,
@@ -424,7 +482,7 @@ class Ops:
         out = self.new(spec.heads * spec.head_dim)
         args = structs.Rotate(
             batch=self.batch,
-            rope=_rope_args(angles.rope),
+            rope=rope_args(angles.rope),
             angles=angles.values,
             q=q,
             k=k,
@@ -460,7 +518,7 @@ class Ops:
     def _store_index_keys(self, rope: Rope, index: IndexerInput, k: Array) -> None:
         args = structs.IndexKeys(
             batch=self.batch,
-            rope=_rope_args(rope),
+            rope=rope_args(rope),
             x=k,
             state=index.cache.open_block,
             norm=index.norms.key,
@@ -475,7 +533,7 @@ class Ops:
         out = self.new(q.cols)
         args = structs.Rotate(
             batch=self.batch,
-            rope=_rope_args(angles.rope),
+            rope=rope_args(angles.rope),
             angles=angles.values,
             q=q,
             k=None,
@@ -499,7 +557,8 @@ class Ops:
         self.emitter.rotate(index.cache.quant, args)
         return out
 
-    def pick_blocks(self, spec: IndexerSpec, cache: IndexCache, queries: Array) -> Picks:
+    def pick_blocks(self, spec: IndexerSpec, cache: IndexCache, queries: Array, weights: Array | None = None) -> Picks:
+        """`weights` has a column for each head. Without it they count alike."""
         emitter = self.emitter
         blocks = self.new(spec.top_blocks)
         rows = min(emitter.rows, SCORED_ROWS)
@@ -517,9 +576,11 @@ class Ops:
                     ratio=spec.block_tokens,
                     budget=spec.top_blocks,
                     first_row=first_row,
+                    weights=weights,
                 )
-                emitter.index_scores(cache.quant, args, rows)
-                emitter.index_picks(args, rows)
+                score = emitter.weighted_index_scores if weights else emitter.index_scores
+                score(cache.quant, args, rows)
+                emitter.index_picks(args, rows, signed=weights is not None)
         return Picks(spec, blocks)
 
     def attend(
@@ -574,7 +635,7 @@ class Ops:
         )
 
 
-def _rope_args(rope: Rope) -> structs.Rope:
+def rope_args(rope: Rope) -> structs.Rope:
     return structs.Rope(
         frequencies=rope.frequencies,
         pairs=rope.frequencies.cols,

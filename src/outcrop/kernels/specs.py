@@ -5,7 +5,10 @@ from enum import Enum, IntEnum, auto
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels.args import PAGE, constant
-from outcrop.kernels.memory import Array, Linear, ceil_div, round_up
+from outcrop.kernels.memory import Array, Linear, Region, ceil_div, round_up
+
+POOL_SUMS = constant("POOL_SUMS")
+SINKHORN_STREAMS = constant("HYPER_STREAMS")
 
 
 class Activation(Enum):
@@ -21,6 +24,7 @@ class Function(IntEnum):
     NONE = 0
     GEGLU = constant("GEGLU")
     CLAMPED_SWIGLU = constant("CLAMPED_SWIGLU")
+    LIMITED_SWIGLU = constant("LIMITED_SWIGLU")
     SOFT_CAP = constant("SOFT_CAP")
     GELU = constant("GELU")
     EXACT_GELU = constant("EXACT_GELU")
@@ -36,9 +40,14 @@ class Epilogue:
     gains: Array | None = None  # It has one column, or one for the gate and one for up.
 
     @property
+    def next_activation(self) -> Activation:
+        """What a gated network's second matmul has left to do, if this follows its first."""
+        return Activation.NONE if self.gates else Activation.SWIGLU
+
+    @property
     def gates(self) -> bool:
         """Whether it turns [gate | up] into half as many values, so that the next matmul needs no activation."""
-        return self.function in (Function.GEGLU, Function.CLAMPED_SWIGLU)
+        return self.function in (Function.GEGLU, Function.CLAMPED_SWIGLU, Function.LIMITED_SWIGLU)
 
 
 NO_EPILOGUE = Epilogue()
@@ -53,6 +62,9 @@ class Rope:
     gain: float = 1.0
     row_pairs: int = 0  # These two give an image's tokens positions on three axes. See `Rope` in args.h.
     col_pairs: int = 0
+
+
+NO_ROPE = Rope(Array(Region(), 0), adjacent=True)  # It has no pairs.
 
 
 @dataclass(frozen=True)
@@ -151,6 +163,11 @@ def cached_bytes(quant: Quant, values: int) -> int:
     return round_up(values + 2 * scales, 8)
 
 
+def compressed_bytes(quant: Quant, values: int) -> int:
+    """The room for one of a compressor's entries. See common/compressor.h."""
+    return round_up(cached_bytes(quant, values), constant("COMPRESSED_ALIGNMENT"))
+
+
 @dataclass(frozen=True)
 class IndexCache:
     keys: Array  # The pages hold one key for each complete block.
@@ -192,6 +209,34 @@ class Picks:
     blocks: Array
 
 
+@dataclass(frozen=True)
+class CompressorSpec:
+    """A compressor pools each block of tokens into one entry. See common/compressor.h."""
+
+    dim: int
+    block_tokens: int
+    overlaps: bool  # An entry also pools the block before its own.
+    eps: float
+
+    @property
+    def cols(self) -> int:
+        """A token has so many values, and as many gates."""
+        return 2 * self.dim if self.overlaps else self.dim
+
+    @property
+    def state_cols(self) -> int:
+        return POOL_SUMS * self.cols
+
+
+@dataclass(frozen=True)
+class Compressor:
+    spec: CompressorSpec
+    biases: Array  # They are added to the gates, by a token's place in its block.
+    norm: Array | None
+    open_entries: Array  # The sums of the unfinished entries are recurrent state.
+    cache: KvCache
+
+
 # ---- Recurrent layers
 
 
@@ -231,11 +276,16 @@ class DeltaNetSpec:
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """Each head's state decays by exp(rate * softplus(alpha + bias)) before a token is written into it."""
+    """Each head's state decays by exp(rate * softplus(alpha + bias)) before a token is written into it.
+
+    With `lowest`, alpha and the bias have a number for each key of each head, and that key's part of the state decays
+    by exp(lowest * sigmoid(-rate * (alpha + bias))).
+    """
 
     rate: Array
     bias: Array
     state: Array  # [value head, value, key]
+    lowest: float | None = None
 
 
 # ---- Residual streams
@@ -265,6 +315,33 @@ class HyperWeights:
     norm: Array
     down: Linear
     up: Linear
+
+
+@dataclass(frozen=True)
+class SinkhornSpec:
+    """A residual of four streams, which Sinkhorn hyper-connections read and write. See common/sinkhorn.h."""
+
+    width: int  # Each stream has this many columns.
+    rounds: int
+    eps: float
+    norm_eps: float
+
+    @property
+    def cols(self) -> int:
+        return SINKHORN_STREAMS * self.width
+
+    @property
+    def mix_cols(self) -> int:
+        return (2 + SINKHORN_STREAMS) * SINKHORN_STREAMS
+
+
+@dataclass(frozen=True)
+class SinkhornWeights:
+    """What gives a row's mixes. A connection that no block follows has only those for reading."""
+
+    matrix: Linear
+    scales: Array
+    biases: Array
 
 
 @dataclass(frozen=True)
@@ -300,6 +377,7 @@ class SharedExpert:
     gate_up: Linear
     down: Linear
     gate: Array | None
+    after_gate_up: Epilogue = NO_EPILOGUE
 
 
 # ---- Sampling

@@ -129,6 +129,26 @@ class Hyper(_Struct):
     rank: int
     down_rows: int
 
+class ReadStreams(_Struct):
+    size: _Pointer
+    x: _View
+    out: _View
+    mixes: _View
+    scales: _Pointer
+    biases: _Pointer
+    weight: _Pointer
+    cols: int
+    rounds: int
+    eps: float
+    norm_eps: float
+
+class WriteStreams(_Struct):
+    size: _Pointer
+    x: _View
+    delta: _View
+    mixes: _View
+    cols: int
+
 class Conv(_Struct):
     batch: _Field[Batch, Batch | None]
     x: _View
@@ -156,6 +176,16 @@ class Delta(_Struct):
     key_dim: int
     value_dim: int
     group: int
+    per_channel: int
+
+class ChannelDecays(_Struct):
+    size: _Pointer
+    x: _View
+    rate: _Pointer
+    bias: _Pointer
+    cols: int
+    head_cols: int
+    lowest: float
 
 class DeltaNet(_Struct):
     conv: _Field[Conv, Conv | None]
@@ -276,6 +306,42 @@ class IndexScores(_Struct):
     ratio: int
     budget: int
     first_row: int
+    weights: _View
+
+class Compress(_Struct):
+    batch: _Field[Batch, Batch | None]
+    rope: _Field[Rope, Rope | None]
+    values: _View
+    gates: _View
+    state: _View
+    biases: _Pointer
+    norm: _Pointer
+    cache: _Pointer
+    dim: int
+    ratio: int
+    overlap: int
+    eps: float
+
+class RotateTails(_Struct):
+    size: _Pointer
+    x: _View
+    angles: _View
+    heads: int
+    dim: int
+    pairs: int
+    sign: float
+    norm_gain: float
+    eps: float
+
+class StoreShared(_Struct):
+    batch: _Field[Batch, Batch | None]
+    window: _Field[SlidingWindow, SlidingWindow | None]
+    x: _View
+    angles: _View
+    norm: _Pointer
+    dim: int
+    pairs: int
+    eps: float
 
 class Attend(_Struct):
     batch: _Field[Batch, Batch | None]
@@ -503,6 +569,14 @@ class Route(_Struct):
     experts: int
     top_k: int
     total: float
+
+class ScoreExperts(_Struct):
+    size: _Pointer
+    logits: _View
+    listed: _Pointer
+    bias: _Pointer
+    experts: int
+    top_k: int
 
 class CacheState(_Struct):
     frames: int

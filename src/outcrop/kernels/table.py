@@ -103,6 +103,8 @@ NORM_VEC4 = Kernel("norm_vec4", structs.Norm, Requires.WARPS, waits_itself=True)
 HYPER_MIX = Kernel("hyper_mix", structs.HyperMix)
 HYPER_DOWN = Kernel("hyper_down", structs.Hyper, Requires.WARPS, waits_itself=True, max_registers=96)
 HYPER_UP = Kernel("hyper_up", structs.Hyper, Requires.WARPS, waits_itself=True, max_registers=96)
+READ_STREAMS = Kernel("read_streams", structs.ReadStreams)
+WRITE_STREAMS = Kernel("write_streams", structs.WriteStreams)
 NGRAM_GATE = Kernel("ngram_gate", structs.NgramGate)
 EPILOGUE = Kernel("epilogue", structs.Epilogue)
 SAMPLE = Kernel("sample", structs.Sample)
@@ -129,6 +131,7 @@ MATMUL_EXACT = Kernel("matmul_exact", structs.Matmul, Requires.WARPS, _FLOATS, r
 
 CONV = Kernel("conv", structs.Conv)
 CONV_VEC4 = Kernel("conv_vec4", structs.Conv, Requires.WARPS, waits_itself=True)
+CHANNEL_DECAYS = Kernel("channel_decays", structs.ChannelDecays)
 DELTA = Kernel("delta", structs.Delta)
 DELTA_VECTORS = Kernel("delta_vectors", structs.Delta, Requires.HOST)
 DELTA_COLUMNS = Kernel("delta_columns", structs.Delta, Requires.WARPS, waits_itself=True)
@@ -163,6 +166,18 @@ CLAIM_MIRROR_BLOCKS = Kernel("claim_mirror_blocks", structs.Attend, Requires.WAR
 MIRROR_BLOCKS = Kernel("mirror_blocks", structs.Attend, Requires.WARPS, _KV)
 MIRROR_PAGES = Kernel("mirror_pages", structs.Attend, Requires.WARPS, _KV)
 
+# ---- Attention to one shared vector, and its indexer
+
+COMPRESS = Kernel("compress", structs.Compress, formats=_KV)
+ROTATE_TAILS = Kernel("rotate_tails", structs.RotateTails)
+STORE_SHARED = Kernel("store_shared", structs.StoreShared, formats=_KV)
+INDEX_HEADS = Kernel("index_heads", structs.IndexScores, Requires.MATRIX_CORES)
+INDEX_PICKS_SIGNED = Kernel("index_picks_signed", structs.IndexScores)
+ATTEND_SHARED = Kernel("attend_shared", structs.Attend, formats=_KV)
+ATTEND_SHARED_VECTORS = Kernel("attend_shared_vectors", structs.Attend, Requires.HOST, _KV)
+SHARED_ATTENTION = Kernel("shared_attention", structs.Attend, Requires.MATRIX_CORES, _HALF_KV)
+SIMT_SHARED_ATTENTION = Kernel("simt_shared_attention", structs.Attend, Requires.WARPS, _KV)
+
 # ---- Vision towers
 
 CUT_PATCHES = Kernel("cut_patches", structs.CutPatches)
@@ -181,6 +196,7 @@ ADD_PAIRS = Kernel("add_pairs", structs.AddPairs)
 
 # ---- Experts
 
+SCORE_EXPERTS = Kernel("score_experts", structs.ScoreExperts)
 ROUTE = Kernel("route", structs.Route)
 DISPATCH = Kernel("dispatch", structs.Dispatch, waits_itself=True)
 READ_EXPERTS = Kernel("read_experts", structs.ReadExperts, Requires.HOST)

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.config import Config
-from outcrop.files.gguf import I32, QUANTS, ModelFile, Tensor
+from outcrop.files.gguf import I32, QUANTS, ModelFile, Quant, Tensor
 from outcrop.files.gguf.values import read_floats
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.constants import Constants
 from outcrop.kernels.memory import ALIGNMENT, Array, ExpertFactors, Linear, Matrix, Region, round_up
-from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, KvMirror, cached_bytes, ring_pages
+from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, KvMirror, cached_bytes, compressed_bytes, ring_pages
 from outcrop.memory.adapters import Adapters
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.settings import Settings
@@ -94,11 +94,11 @@ class Layout:
         blocks = self.settings.count("block_count", most=MAX_BLOCKS)
         beyond = next((name for name in file.tensors if name.startswith(f"blk.{blocks}.")), None)
         self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
-        mtp_layers = self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        self.layers = blocks - mtp_layers
+        self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.layers = file.layers
         self.own_layers = own_layers or range(self.layers)
         """The layers to declare. Where several GPUs share a model, each has a layout of its own run of them."""
-        self.has_mtp_head = mtp_head and mtp_layers > 0 and config.spec != 0 and self.ends_model
+        self.has_mtp_head = mtp_head and file.mtp_layers > 0 and config.spec != 0 and self.ends_model
 
         self.kv_type = KV_TYPES[config.kv]
         self.index_type = QUANTS["F32" if config.kv == "f32" else "F16"]
@@ -184,6 +184,10 @@ class Layout:
         self.settings.require(tensor.quant.block == 1, f"{name} is quantised, and must be F32, F16 or BF16")
         return partial(read_floats, self.file, tensor)
 
+    def dequantised(self, name: str, *shape: int) -> Array:
+        """Declares a small tensor that quantisers may have taken for a matrix. The device holds it as F32."""
+        return self.constant(math.prod(shape), partial(read_floats, self.file, self.tensor(name, *shape)))
+
     def vector(self, name: str, *shape: int) -> Array:
         """Declares an unquantised tensor, which the device holds as F32."""
         return self.constant(math.prod(shape), self.floats(name, *shape))
@@ -207,8 +211,9 @@ class Layout:
         return array
 
     def per_head(self, name: str, heads: int, rows: int, cols: int) -> Matrix:
-        """Declares a matrix for each head, and returns the first. The others follow it."""
-        tensor = self.tensor(f"{name}.weight", heads, rows, cols)
+        """Declares a matrix for each head, and returns the first. The others follow it, on an axis or as more rows."""
+        is_flat = self.has(f"{name}.weight") and len(self.file.tensors[f"{name}.weight"].shape) == 2
+        tensor = self.tensor(f"{name}.weight", *((heads * rows, cols) if is_flat else (heads, rows, cols)))
         matrix = Matrix(self.weights.take(tensor.nbytes), tensor.quant, rows, cols)
         self.settings.require(matrix.nbytes % PAGE_ALIGNMENT == 0, f"a head of {name} has an odd size")
         self.copied.append((tensor, matrix.data))
@@ -217,6 +222,15 @@ class Layout:
     def table(self, table: Table) -> Table:
         self.tables.append(table)
         return table
+
+    def id_table(self, name: str, tokens: int, cols: int) -> Table:
+        """Declares a table with a row of whole numbers for each token."""
+        self.settings.require(self.has(name), f"it lacks the tensor {name}")
+        tensor = self.file.tensors[name]
+        is_sound = tensor.quant == I32 and tensor.shape == (tokens, cols)
+        self.settings.require(is_sound, f"{name} does not hold {cols} whole numbers for each token")
+        self._declared.add(name)
+        return self.table(Table(tensor))
 
     def routed(
         self,
@@ -273,10 +287,14 @@ class Layout:
         """Declares a layer's latent vectors, each of which stands for a token's keys and values."""
         return self._paged(self.kv, 1, PAGE, cached_bytes(self.kv_type, cols))
 
-    def sliding_cache(self, heads: int, dim: int, window: int) -> Array:
-        """Declares the keys and values of a layer that sees only so many tokens. They are recurrent state."""
-        nbytes = ring_pages(window) * PAGE * heads * cached_bytes(self.kv_type, 2 * dim)
-        self.settings.require(dim % 2 == 0, "its attention heads have an odd size")
+    def compressed_cache(self, quant: Quant, dim: int, block_tokens: int) -> Array:
+        """Declares a compressor's entries, one for each block of tokens. A page has room for at least one."""
+        return self._paged(self.kv, 1, max(PAGE // block_tokens, 1), compressed_bytes(quant, dim))
+
+    def sliding_cache(self, heads: int, cols: int, window: int) -> Array:
+        """Declares `cols` numbers for each head of a layer that sees only so many tokens. They are recurrent state."""
+        nbytes = ring_pages(window) * PAGE * heads * cached_bytes(self.kv_type, cols)
+        self.settings.require(cols % 4 == 0, "its attention heads have an odd size")
         self.sliding_bytes += nbytes
         return self.recurrent(nbytes // FLOAT_BYTES)
 

@@ -21,6 +21,10 @@ class MtpFile:
     """Parts of names that mark several matrices in one tensor, each with the parts that mark them when apart."""
     sizes: tuple[str, ...] = ()
     """The starts of the architecture's own keys in which the head must agree with the model."""
+    twin: str = "attn_output"
+    """A tensor that the model's attention layers have, and its others do not."""
+    moved: Mapping[str, str] = field(default_factory=dict)
+    """Tensors of the head that its file keeps outside the layers, each with its name in the head's layer."""
 
 
 @dataclass(frozen=True)
@@ -35,3 +39,5 @@ class Architecture:
     """Where published files name the wrong rule for splitting text (`tokenizer.ggml.pre`), this gives the right one."""
     turn_ends: tuple[str, ...] = ()
     """The tokens that end its turn, if those are not the usual ones."""
+    other_names: tuple[str, ...] = ()
+    """Some published files spell its name so."""

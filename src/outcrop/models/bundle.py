@@ -1,6 +1,7 @@
 """Joins a separate MTP head to its model, which then looks as if the head had been in its own file."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -61,9 +62,10 @@ def _join(model: ModelFile, head: ModelFile) -> None:
     def refuse(problem: str) -> ModelError:
         return ModelError(f"{head.path} does not suit {model.path.name}: {problem}. Use the head made for this model.")
 
-    if head.architecture != model.architecture:
-        raise refuse(f"it is for {head.architecture!r:.40} models")
     expected = _mtp_file(model)
+    is_respelt = expected is not None and ARCHITECTURES.get(head.architecture) is ARCHITECTURES[model.architecture]
+    if head.architecture != model.architecture and not is_respelt:
+        raise refuse(f"it is for {head.architecture!r:.40} models")
     if not head.mtp_layers or not expected:
         raise refuse("it holds no MTP head")
     problem = _other_sizes(model, head, expected) or _other_tensors(model, head, expected)
@@ -71,12 +73,16 @@ def _join(model: ModelFile, head: ModelFile) -> None:
         raise refuse(problem)
 
     layers = model.layers
+    changed_keys = _keys_with_head(model, expected)  # A model's count of layers may depend on whether it has a head.
     for number in range(layers, layers + model.mtp_layers):
         for tensor in _tensors_of_layer(model, number).values():
             del model.tensors[tensor.name]
     own = [tensor for name, tensor in _tensors_of_layer(head, layers).items() if not name.startswith(COPIES)]
+    for name, own_name in expected.moved.items():
+        if name in head.tensors and f"blk.{layers}.{own_name}" not in head.tensors:
+            own.append(replace(head.tensors[name], name=f"blk.{layers}.{own_name}"))
     model.adopt(head, own)
-    model.metadata = {**model.metadata, **_keys_with_head(model, expected)}
+    model.metadata = {**model.metadata, **changed_keys}
 
 
 def _keys_with_head(model: ModelFile, expected: MtpFile) -> dict[str, object]:
@@ -84,7 +90,7 @@ def _keys_with_head(model: ModelFile, expected: MtpFile) -> dict[str, object]:
     prefix = f"{model.architecture}."
     changes: dict[str, object] = {f"{prefix}block_count": model.layers + 1, f"{prefix}nextn_predict_layers": 1}
     not_per_layer = tuple(prefix + start for start in ("rope.", *expected.left_out))
-    twin = _last_attention_layer(model)
+    twin = _last_attention_layer(model, expected)
     for key, value in model.metadata.items():
         may_be_per_layer = key.startswith(prefix) and not key.startswith(not_per_layer)
         if may_be_per_layer and isinstance(value, np.ndarray) and len(value) == model.layers + model.mtp_layers:
@@ -95,9 +101,9 @@ def _keys_with_head(model: ModelFile, expected: MtpFile) -> dict[str, object]:
 def _other_sizes(model: ModelFile, head: ModelFile, expected: MtpFile) -> str | None:
     if head.layers != model.layers or not model.layers:
         return f"it follows {head.layers} layers, and the model has {model.layers}"
-    sizes = tuple(f"{model.architecture}.{start}" for start in (*COMMON_SIZES, *expected.sizes))
+    sizes = tuple(f"{head.architecture}.{start}" for start in (*COMMON_SIZES, *expected.sizes))
     for key, value in head.metadata.items():
-        wanted = model.metadata.get(key)
+        wanted = model.metadata.get(model.architecture + key.removeprefix(head.architecture))
         if key.startswith(sizes) and isinstance(value, int) and isinstance(wanted, int) and value != wanted:
             return f"its {key} is {value}, not {wanted}"
     tokens = head.metadata.get("tokenizer.ggml.tokens")
@@ -109,7 +115,7 @@ def _other_sizes(model: ModelFile, head: ModelFile, expected: MtpFile) -> str | 
 
 def _other_tensors(model: ModelFile, head: ModelFile, expected: MtpFile) -> str | None:
     own = _tensors_of_layer(head, model.layers)
-    twin = _tensors_of_layer(model, _last_attention_layer(model))
+    twin = _tensors_of_layer(model, _last_attention_layer(model, expected))
     needed = {name for name in _unstacked(twin, expected) if not name.startswith(expected.left_out)}
     needed |= {f"nextn.{name}.weight" for name in expected.own_tensors}
     missing = needed - _unstacked(own, expected)
@@ -121,8 +127,8 @@ def _other_tensors(model: ModelFile, head: ModelFile, expected: MtpFile) -> str 
     return None
 
 
-def _last_attention_layer(model: ModelFile) -> int:
-    return max((i for i in range(model.layers) if f"blk.{i}.attn_output.weight" in model.tensors), default=0)
+def _last_attention_layer(model: ModelFile, expected: MtpFile) -> int:
+    return max((i for i in range(model.layers) if f"blk.{i}.{expected.twin}.weight" in model.tensors), default=0)
 
 
 def _tensors_of_layer(file: ModelFile, number: int) -> dict[str, Tensor]:

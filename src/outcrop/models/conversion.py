@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.errors import ModelError
-from outcrop.files.gguf import Quant
+from outcrop.files.gguf import QUANTS, Quant
 from outcrop.files.safetensors import Fields, SavedTensor
 
 SLICE_VALUES = 1 << 18  # So many values are read at a time, and stay in the processor's cache with their temporaries.
+MXFP4 = QUANTS["MXFP4"]
 
 Floats = NDArray[np.float32]
 Keys = dict[str, Any]
@@ -138,6 +139,11 @@ def renamed(kind: str) -> Transform:
     return lambda source: [Weight(source.name(kind), source.whole.shape, slices(all_rows(source.whole)))]
 
 
+def exact(source: Source) -> list[Weight]:
+    """A small tensor that suffers from rounding stays in F32."""
+    return [Weight(source.name(), source.whole.shape, slices(all_rows(source.whole)), QUANTS["F32"])]
+
+
 def mismatch(path: Path, why: str) -> ModelError:
     return ModelError(f"{path} does not match its config.json: {why}. Download the whole model again.")
 
@@ -155,6 +161,12 @@ def all_rows(*tensors: SavedTensor) -> Runs:
 def row_groups(saved: SavedTensor, order: Iterable[int], size: int, start: int = 0) -> Runs:
     """Groups of `size` rows, which are numbered from row `start`, in that order."""
     return [(saved, range(start + group * size, start + (group + 1) * size)) for group in order]
+
+
+def mxfp4_blocks(packed: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A saved byte holds two neighbouring codes. In GGUF it holds codes i and i + 16, after the block's exponent."""
+    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(*exponents.shape, 2, MXFP4.block // 2)
+    return np.concatenate([exponents[..., None], codes[..., 0, :] | codes[..., 1, :] << 4], axis=-1)
 
 
 def slices(runs: Runs, edit: Callable[[Floats], Floats] | None = None, group: int = 1) -> Slices:

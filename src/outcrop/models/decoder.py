@@ -61,12 +61,15 @@ class Decoder(Generic[R]):
     def residual_cols(self) -> int:
         return self.embedding.cols
 
+    def set_angles(self, step: Step) -> None:
+        step.angles = step.ops.angles(self.rope)
+        step.sliding_angles = step.ops.angles(self.sliding_rope) if self.sliding_rope else step.angles
+
     def run(self, step: Step, x: Array, layers: Sequence[Layer[R]]) -> None:
         """Takes the residual x through these layers, in place."""
         ops = step.ops
         with ops.scope():
-            step.angles = ops.angles(self.rope)
-            step.sliding_angles = ops.angles(self.sliding_rope) if self.sliding_rope else step.angles
+            self.set_angles(step)
             residual = self.open_residual(ops, x)
             for layer in layers:
                 for part in layer:

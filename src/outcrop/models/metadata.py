@@ -2,7 +2,17 @@
 
 from dataclasses import replace
 
-from outcrop.kernels.specs import AttentionSpec, DeltaNetSpec, RouterSpec
+from outcrop.kernels.specs import (
+    NO_EPILOGUE,
+    SINKHORN_STREAMS,
+    AttentionSpec,
+    DeltaNetSpec,
+    Epilogue,
+    Function,
+    IndexerSpec,
+    RouterSpec,
+    SinkhornSpec,
+)
 from outcrop.memory.layout import Layout
 from outcrop.memory.settings import Settings
 from outcrop.models.blocks.feed_forward import MoeSpec
@@ -12,8 +22,11 @@ from outcrop.models.blocks.rope import RopeSpec, Yarn, yarn_gain
 # The kernels hold these in registers or shared memory.
 MAX_HEAD_DIM = 576
 MAX_DELTA_KEY_DIM = 1024
+MAX_INDEXER_DIM = 512
 MAX_EXPERTS = 1024
 MAX_TOP_K = 64
+
+MAX_SINKHORN_ROUNDS = 1000
 
 
 def read_eps(settings: Settings) -> float:
@@ -22,6 +35,29 @@ def read_eps(settings: Settings) -> float:
 
 def read_stream(settings: Settings, gain: float = 1.0) -> StreamSpec:
     return StreamSpec(settings.count("embedding_length"), read_eps(settings), gain)
+
+
+def read_sinkhorn(settings: Settings) -> SinkhornSpec:
+    has_usual_streams = settings.count("hyper_connection.count") == SINKHORN_STREAMS
+    settings.require(has_usual_streams, f"its residual does not have {SINKHORN_STREAMS} streams")
+    return SinkhornSpec(
+        width=settings.count("embedding_length"),
+        rounds=settings.count("hyper_connection.sinkhorn_iterations", most=MAX_SINKHORN_ROUNDS),
+        eps=settings.real("hyper_connection.epsilon"),
+        norm_eps=read_eps(settings),
+    )
+
+
+def read_weighted_indexer(settings: Settings, block_tokens: int, top_blocks: int, rope_pairs: int = 0) -> IndexerSpec:
+    dim = settings.count("attention.indexer.key_length", least=max(2 * rope_pairs, 1), most=MAX_INDEXER_DIM)
+    settings.require(dim % 8 == 0, "8 does not divide attention.indexer.key_length")
+    return IndexerSpec(
+        heads=settings.count("attention.indexer.head_count"),
+        head_dim=dim,
+        block_tokens=block_tokens,
+        top_blocks=top_blocks,
+        eps=read_eps(settings),
+    )
 
 
 def read_attention(settings: Settings, gated: bool = False) -> AttentionSpec:
@@ -89,6 +125,18 @@ def read_moe(settings: Settings, shared: bool = False) -> MoeSpec:
         hidden=settings.count(hidden_key),
         shared_hidden=settings.count("expert_shared_feed_forward_length") if shared else None,
     )
+
+
+def read_swiglu_limits(settings: Settings, layer: int) -> tuple[Epilogue, Epilogue]:
+    """The gate of a layer's routed experts, and that of its shared expert or dense network. 0 means no limit."""
+    own = settings.of_layer(layer)
+    routed = own.real("swiglu_clamp_exp", 0, least=0)
+    shared = own.real("swiglu_clamp_shexp", routed, least=0)
+
+    def gate(limit: float) -> Epilogue:
+        return Epilogue(Function.LIMITED_SWIGLU, limit) if limit else NO_EPILOGUE
+
+    return gate(routed), gate(shared)
 
 
 def read_delta_net(settings: Settings, silu_gate: bool) -> DeltaNetSpec:

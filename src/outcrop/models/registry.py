@@ -9,8 +9,10 @@ from outcrop.models.architecture import Architecture
 from outcrop.models.decoder import Decoder
 from outcrop.models.text import (
     deepseek2,
+    deepseek4,
     gemma4,
     glm4moe,
+    glm5next,
     gpt_oss,
     granitemoe,
     llama,
@@ -36,13 +38,19 @@ _MODULES = (
     qwen2,
     gpt_oss,
     gemma4,
+    glm5next,
     glm4moe,
+    deepseek4,
     deepseek2,
     granitemoe,
     mistral3,
     llama,
 )
-ARCHITECTURES: dict[str, Architecture] = {module.ARCHITECTURE.name: module.ARCHITECTURE for module in _MODULES}
+ARCHITECTURES: dict[str, Architecture] = {
+    name: module.ARCHITECTURE
+    for module in _MODULES
+    for name in (module.ARCHITECTURE.name, *module.ARCHITECTURE.other_names)
+}
 
 
 def check_architecture(file: ModelFile) -> None:

@@ -25,8 +25,12 @@ class Step:
 
     def lookup(self, table: Table, copies: int = 1, gain: float = 1.0) -> Array:
         """Each token's rows of the table, as floats, repeated `copies` times side by side."""
+        return self.ops.unpack(self.packed_rows(table), table.tensor.quant, table.cols, copies, gain)
+
+    def packed_rows(self, table: Table) -> Array:
+        """Each token's rows of the table as the file has them, in shared RAM."""
         self.used_tables.add(table)
-        return self.ops.unpack(self.table_rows[table], table.tensor.quant, table.cols, copies, gain)
+        return self.table_rows[table]
 
 
 class Block(Protocol):

@@ -17,6 +17,7 @@ from outcrop.files.gguf.header import Header, Tensor, damaged, incomplete, read_
 
 MAX_LAYERS = 4096
 MAX_SHARDS_NAMED = 8  # An error names no more of the missing ones.
+_UNCOUNTED_ABSENT_HEADS = ("deepseek4",)  # If such a file lacks the head that it announces, `block_count` omits it.
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 
@@ -102,19 +103,25 @@ class ModelFile:
 
     @property
     def mtp_layers(self) -> int:
-        return self._layer_count("nextn_predict_layers")
+        """The layers of the MTP head. Metadata may announce a head that the file lacks, which counts for none."""
+        return self._layer_count("nextn_predict_layers") if self._has_head else 0
+
+    @property
+    def _has_head(self) -> bool:
+        return any(".nextn." in name for name in self.tensors)
 
     @property
     def layers(self) -> int:
         """The number of layers before the MTP head."""
-        return max(self._layer_count("block_count") - self.mtp_layers, 0)
+        is_counted = self._has_head or self.architecture not in _UNCOUNTED_ABSENT_HEADS
+        head_layers = self._layer_count("nextn_predict_layers") if is_counted else 0
+        return max(self._layer_count("block_count") - head_layers, 0)
 
     @property
     def is_mtp_head(self) -> bool:
         """Whether this is an MTP head without its model."""
-        has_head = any(".nextn." in name for name in self.tensors)
         has_model = any(name.startswith("blk.0.") for name in self.tensors)
-        return has_head and not has_model
+        return self._has_head and not has_model
 
     def adopt(self, other: Self, tensors: list[Tensor]) -> None:
         """Makes these tensors of another file its own. They stay readable when that file is closed."""

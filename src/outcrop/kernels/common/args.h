@@ -97,6 +97,7 @@ constexpr int CLAMPED_SWIGLU = 2;  // The same, with gpt-oss's function, which c
 constexpr int SOFT_CAP = 3;        // limit * tanh(y / limit)
 constexpr int GELU = 4;            // The form with tanh.
 constexpr int EXACT_GELU = 5;      // The form with the error function.
+constexpr int LIMITED_SWIGLU = 6;  // Like GEGLU, with silu(min(gate, limit)) * clamp(up, -limit, limit).
 
 struct Epilogue {
     const int* size;     // The number of rows, or of this device's pairs.
@@ -146,6 +147,24 @@ struct Hyper {
     int down_rows;  // The results of those past the rank go to norm.inject.
 };
 
+// ---- Sinkhorn hyper-connections, which sinkhorn.h explains. A row of x is HYPER_STREAMS runs of `cols` values.
+
+struct ReadStreams {
+    const int* size;
+    View x, out;
+    View mixes;  // Without them, the streams count alike. They are left ready for WriteStreams, unless `rounds` is 0.
+    const float *scales, *biases;  // One for each part of the mixes, and one for each of their columns.
+    const float* weight;           // That of the norm of `out`.
+    int cols, rounds;
+    float eps, norm_eps;
+};
+
+struct WriteStreams {
+    const int* size;
+    View x, delta, mixes;
+    int cols;
+};
+
 // ---- Recurrent layers
 
 struct Conv {  // out = silu(a causal convolution of each column of x)
@@ -165,9 +184,18 @@ struct Delta {
     View state;                // [state buffer, value head, value, key]
     const float *rate, *bias;  // Per value head; see log_decay().
     int key_heads, value_heads, key_dim, value_dim;
-    int group;  // So many neighbouring value heads share a key head. With 1, they take the key heads in turn.
+    int group;        // So many neighbouring value heads share a key head. With 1, they take the key heads in turn.
+    int per_channel;  // `alpha` holds a factor for each key of each value head, from ChannelDecays.
     FN int key_head(int value_head) const { return value_head / group % key_heads; }
     FN bool is_first_of_key_head(int value_head) const { return value_head == key_head(value_head) * group; }
+};
+
+struct ChannelDecays {  // x = exp(lowest * sigmoid(-rate * (x + bias))), in place.
+    const int* size;
+    View x;
+    const float *rate, *bias;  // One for each head of `head_cols` columns, and one for each column.
+    int cols, head_cols;
+    float lowest;
 };
 
 struct DeltaNet {
@@ -288,6 +316,42 @@ struct IndexScores {
     const void* keys;
     int* picks;  // [row, budget], ascending. A row whose blocks all fit in the budget is left unwritten.
     int heads, dim, ratio, budget, first_row;
+    View weights;  // If it is set, each head of a row has a weight, which may be negative.
+};
+
+constexpr int COMPRESSED_ALIGNMENT = 16;  // A compressor's entries are a multiple of this many bytes apart.
+
+// An unfinished entry is three runs of `dim` floats: the highest gate, the sum of the weights, and the weighted sum.
+constexpr int POOL_SUMS = 3;
+
+struct Compress {  // See compressor.h.
+    Batch batch;
+    Rope rope;  // It rotates the end of an entry, and may have no pairs.
+    View values, gates;
+    View state;           // [state buffer, 1 + overlap, POOL_SUMS, dim]
+    const float* biases;  // [place in a block, column of the gates]
+    const float* norm;    // It is optional.
+    void* cache;
+    int dim, ratio, overlap;
+    float eps;
+};
+
+struct RotateTails {  // It rotates the end of each head of x, in place.
+    const int* size;
+    View x, angles;
+    int heads, dim, pairs;
+    float sign;       // -1 undoes a rotation.
+    float norm_gain;  // Unless it is 0, each head is first given this RMS.
+    float eps;
+};
+
+struct StoreShared {  // See shared_kv.h.
+    Batch batch;
+    SlidingWindow window;
+    View x, angles;
+    const float* norm;
+    int dim, pairs;
+    float eps;
 };
 
 // A row's keys are shared out among `splits` teams, and attend_join puts their results together.
@@ -533,6 +597,14 @@ struct Route {
     const float* bias;
     int experts, top_k;
     float total;  // What a row's weights add up to.
+};
+
+struct ScoreExperts {  // See expert_scores.h.
+    const int* size;
+    View logits;
+    const int* listed;  // [row, top_k]: the experts that each token's id gives it.
+    const float* bias;  // Without those, the experts are chosen by score + bias.
+    int experts, top_k;
 };
 
 struct CacheState {    // The experts' cache in VRAM, during one step.

@@ -6,18 +6,18 @@ constexpr int KEY_TILE = 8;  // So many of the widest entries fit in any GPU's s
 
 // Team x takes one split of one KV head for row y, with all the query heads that share it. The team loads a tile of
 // keys and values into shared memory, and then each warp takes one query head at a time through it.
-template <class KV>
-FN void attend(const Attend& a, Team t) {
+template <class KV, class Visible>
+FN void attend_to(const Attend& a, const Team& t) {
     if (t.y >= *a.batch.size) return;
     int split = t.x % a.splits;
     int kv_head = t.x / a.splits;
     int group = a.heads / a.kv_heads;
     int dim = a.dim;
     int value_dim = a.value_dim;
-    int cols = a.entry_cols();
-    VisibleTokens visible(a, t.y, split);
+    int cols = Visible::entry_cols(a);
+    Visible visible(a, t.y, split);
     float* keys = (float*)t.shared;
-    float* values = keys + a.first_value();
+    float* values = keys + Visible::first_value(a);
     float* weights = keys + KEY_TILE * cols + warp() * KEY_TILE;
     auto part = [&](int h) { return ((i64)t.y * a.heads + kv_head * group + h) * a.splits + split; };
     WARPS(h, group) {
@@ -31,7 +31,7 @@ FN void attend(const Attend& a, Team t) {
         int n = min(KEY_TILE, visible.end - first);
         sync_team();
         WARPS(j, n) {
-            KvEntry<KV> entry = visible.entry<KV>(a, first + j, kv_head);
+            KvEntry<KV> entry = visible.template entry<KV>(a, first + j, kv_head);
             LANES(i, cols) keys[j * cols + i] = entry[i];
         }
         sync_team();
@@ -64,6 +64,11 @@ FN void attend(const Attend& a, Team t) {
             sync_warp();
         }
     }
+}
+
+template <class KV>
+FN void attend(const Attend& a, Team t) {
+    attend_to<KV, VisibleTokens>(a, t);
 }
 
 // Joins the splits of head x of row y, and applies the output gate. The last splits may have had no keys. Their

@@ -10,12 +10,16 @@ FN float clamped_swiglu(float gate, float up, float limit) {
     return gate * sigmoid(1.702f * gate) * (max(-limit, min(limit, up)) + 1);
 }
 
+FN float limited_swiglu(float gate, float up, float limit) {
+    return silu(min(limit, gate)) * max(-limit, min(limit, up));
+}
+
 // Team x takes one row, and the teams along y share its columns.
 FN void epilogue(const Epilogue& a, Team t) {
     if (t.x >= *a.size) return;
     int row = a.order ? a.order[t.x] : t.x;
     int expert = a.order ? a.experts[row] : 0;
-    bool gated = a.function == GEGLU || a.function == CLAMPED_SWIGLU;
+    bool gated = a.function == GEGLU || a.function == CLAMPED_SWIGLU || a.function == LIMITED_SWIGLU;
     int cols = gated ? a.cols / 2 : a.cols;
     int share = ceil_div(cols, t.height);
     int first = t.y * share;
@@ -38,6 +42,8 @@ FN void epilogue(const Epilogue& a, Team t) {
         EACH(i, n) y[i] = gelu(y[i]) * y[cols + i];
     } else if (a.function == CLAMPED_SWIGLU) {
         EACH(i, n) y[i] = clamped_swiglu(y[i], y[cols + i], limit);
+    } else if (a.function == LIMITED_SWIGLU) {
+        EACH(i, n) y[i] = limited_swiglu(y[i], y[cols + i], limit);
     } else if (a.function == GELU) {
         EACH(i, n) y[i] = gelu(y[i]);
     } else if (a.function == EXACT_GELU) {

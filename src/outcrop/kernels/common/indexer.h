@@ -29,8 +29,8 @@ FN int contested_blocks(const IndexScores& a, int row) {
     return blocks > a.budget ? blocks : 0;
 }
 
-// A block's score is the sum over the heads of relu(q . key). Team x takes a run of one row's blocks, and a warp takes
-// one block at a time.
+// A block's score is the sum over the heads of relu(q . key), times any weight. Team x takes a run of one row's
+// blocks, and a warp takes one block at a time.
 template <class KV>
 FN void index_scores(const IndexScores& a, Team t) {
     int row = a.first_row + t.y;
@@ -44,7 +44,8 @@ FN void index_scores(const IndexScores& a, Team t) {
         float score = 0;
         for (int head = 0; head < a.heads; head++) {
             const float* q = a.q[row] + head * a.dim;
-            score += max(warp_sum(a.dim, [&](int i) { return q[i] * key[i]; }), 0.0f);
+            float weight = a.weights ? a.weights[row][head] : 1;
+            score += weight * max(warp_sum(a.dim, [&](int i) { return q[i] * key[i]; }), 0.0f);
         }
         if (lane() == 0) a.scores[t.y][first + j] = score;
     }
@@ -83,4 +84,15 @@ FN void index_picks(const IndexScores& a, Team t) {
         }
         if (picked) a.picks[(i64)row * a.budget + next++] = i;
     }
+}
+
+// The same for weighted scores. They may be negative, so they are first raised until the lowest is 0.
+FN void index_picks_signed(const IndexScores& a, Team t) {
+    int blocks = contested_blocks(a, a.first_row + t.y);
+    if (!blocks) return;
+    float* scores = a.scores[t.y];
+    float raise = team_max(blocks, 0.0f, [&](int i) { return is_finite(scores[i]) ? -scores[i] : 0; });
+    EACH(i, blocks) scores[i] = is_finite(scores[i]) ? scores[i] + raise : 0;
+    sync_team();
+    index_picks(a, t);
 }

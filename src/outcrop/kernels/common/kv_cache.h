@@ -71,6 +71,9 @@ struct VisibleTokens {
     int tail;        // The position at which the tail begins.
     int first, end;  // The range that this split takes. It may be empty.
 
+    static FN int entry_cols(const Attend& a) { return a.entry_cols(); }
+    static FN int first_value(const Attend& a) { return a.first_value(); }
+
     FN VisibleTokens(const Attend& a, int row, int split) : ratio(a.ratio) {
         sequence = a.batch.rows[row].sequence;
         oldest = a.window.first_visible(a.batch.rows[row].position);

@@ -83,8 +83,21 @@ FN void save_last_row(const SaveLastRow& a, Team t) {
 //   out = S q / sqrt(key_dim)
 //
 // Value head h shares the queries and keys of one key head. Each value's row of S depends on no other.
+// With a decay per channel, the first line multiplies each key's column of S by a factor of its own.
 
 FN float log_decay(const Delta& a, int head, float alpha) { return a.rate[head] * softplus(alpha + a.bias[head]); }
+
+// Team x takes a slice of the columns of row y.
+FN void channel_decays(const ChannelDecays& a, Team t) {
+    if (t.y >= *a.size) return;
+    int share = ceil_div(a.cols, t.width);
+    int first = t.x * share;
+    float* x = a.x[t.y] + first;
+    EACH(i, min(share, a.cols - first)) {
+        float rate = a.rate[(first + i) / a.head_cols];
+        x[i] = expf(a.lowest * sigmoid(-rate * (x[i] + a.bias[first + i])));
+    }
+}
 
 // The plain form, for any size. Team x takes one value head of sequence y, and a warp one value at a time.
 // cuda/delta.h, cuda/delta_chunks.h and cpu/delta.h are faster for the usual sizes.
@@ -106,10 +119,13 @@ FN void delta(const Delta& a, Team t) {
         const float* k = q + a.key_heads * n;
         const float* v = a.qkv[r] + 2 * a.key_heads * n + t.x * a.value_dim;
         float beta = sigmoid(a.beta[r][t.x]);
-        float decay = expf(log_decay(a, t.x, a.alpha[r][t.x]));
+        float decay = a.per_channel ? 1 : expf(log_decay(a, t.x, a.alpha[r][t.x]));
         i64 mark = a.batch.rows[r].mark;
         WARPS(value, a.value_dim) {
             float* s = state + value * n;
+            if (a.per_channel) {
+                LANES(i, n) s[i] *= a.alpha[r][t.x * n + i];
+            }
             float change = beta * (v[value] - decay * warp_sum(n, [&](int i) { return s[i] * k[i]; }));
             float out = warp_sum(n, [&](int i) {
                 s[i] = s[i] * decay + change * k[i];

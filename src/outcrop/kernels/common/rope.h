@@ -56,6 +56,17 @@ FN void rotate_head(T* out, const float* x, int dim, const float* weight, float 
     EACH(i, dim - 2 * rope.pairs) out[2 * rope.pairs + i].set(value(2 * rope.pairs + i));
 }
 
+// Rotates one of the adjacent pairs with which a head ends, in place. A `sign` of -1 undoes a rotation.
+FN void rotate_tail_pair(float* head, int dim, int pairs, int pair, const float* angles, float sign) {
+    float* x = head + dim - 2 * (pairs - pair);
+    float cos = angles[pair];
+    float sin = angles[pairs + pair] * sign;
+    float first = x[0];
+    float second = x[1];
+    x[0] = first * cos - second * sin;
+    x[1] = second * cos + first * sin;
+}
+
 // For row y, the first teams take a query head each, and the others a key head with its values.
 template <class KV>
 FN void rotate(const Rotate& a, Team t) {

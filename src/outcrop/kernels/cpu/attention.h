@@ -63,16 +63,17 @@ FN float weigh_run(float* scores, int n, float* stats) {
 }
 
 // It has the same teams and results as attend(). A run of keys is taken through the query heads, two at a time.
-template <class KV>
-FN void attend_vectors(const Attend& a, Team t) {
+template <class KV, class Visible>
+FN void attend_vectors_to(const Attend& a, const Team& t) {
     if (t.y >= *a.batch.size) return;
     int split = t.x % a.splits;
     int kv_head = t.x / a.splits;
     int group = a.heads / a.kv_heads;
     int dim = a.dim;
     int value_dim = a.value_dim;
-    int first_value = a.first_value();
-    VisibleTokens visible(a, t.y, split);
+    int first_value = Visible::first_value(a);
+    int entry_cols = Visible::entry_cols(a);
+    Visible visible(a, t.y, split);
     auto part = [&](int h) { return ((i64)t.y * a.heads + kv_head * group + h) * a.splits + split; };
     EACH(h, group) {
         std::memset(a.partial + part(h) * value_dim, 0, 4 * value_dim);
@@ -84,11 +85,11 @@ FN void attend_vectors(const Attend& a, Team t) {
     KvEntry<KV>* next_run = runs[1];
     // Past the end, a run repeats the last token.
     auto locate = [&](KvEntry<KV>* entries, int first) {
-        EACH(j, KEY_RUN) entries[j] = visible.entry<KV>(a, min(first + j, visible.end - 1), kv_head);
+        EACH(j, KEY_RUN) entries[j] = visible.template entry<KV>(a, min(first + j, visible.end - 1), kv_head);
     };
     if (visible.first >= visible.end) return;
     locate(run, visible.first);
-    EACH(j, KEY_RUN) prefetch_entry(run[j], a.entry_cols());
+    EACH(j, KEY_RUN) prefetch_entry(run[j], entry_cols);
     for (int first = visible.first; first < visible.end; first += KEY_RUN) {
         int n = min(KEY_RUN, visible.end - first);
         bool has_next = first + KEY_RUN < visible.end;
@@ -98,7 +99,7 @@ FN void attend_vectors(const Attend& a, Team t) {
             const F32* q = (const F32*)a.q[t.y] + (kv_head * group + head) * dim;
             float weights[H][KEY_RUN];
             float fade[H];
-            score_run(weights, q, dim, run, n, has_next && head == 0 ? next_run : nullptr, a.entry_cols());
+            score_run(weights, q, dim, run, n, has_next && head == 0 ? next_run : nullptr, entry_cols);
             UNROLL for (int h = 0; h < H; h++)
                 fade[h] = weigh_run(weights[h], n, a.stats + 2 * part(head + h));
             for (int c = 0; c < value_dim; c += 4 * WIDTH) {
@@ -123,4 +124,14 @@ FN void attend_vectors(const Attend& a, Team t) {
         });
         std::swap(run, next_run);
     }
+}
+
+template <class KV>
+FN void attend_vectors(const Attend& a, Team t) {
+    attend_vectors_to<KV, VisibleTokens>(a, t);
+}
+
+template <class KV>
+FN void attend_shared_vectors(const Attend& a, Team t) {
+    attend_vectors_to<KV, SharedTokens>(a, t);
 }

@@ -74,6 +74,12 @@ class CpuEmitter(Emitter):
         else:
             super().attend_splits(quant, args, sequences)
 
+    def attend_shared_splits(self, quant: Quant, args: structs.Attend) -> None:
+        if args.dim % (4 * VECTOR_FLOATS) == 0:
+            self.emit(table.ATTEND_SHARED_VECTORS.of(quant), args, (args.splits, self.rows))
+        else:
+            super().attend_shared_splits(quant, args)
+
 
 class CpuBackend(Backend):
     emitter_class = CpuEmitter

@@ -14,7 +14,7 @@ FN void delta_vectors(const Delta& a, Team t) {
     float scale = 1.0f / sqrtf(n);
     EACH(i, seq.count) {
         betas[i] = sigmoid(a.beta[seq.first + i][t.x]);
-        decays[i] = expf(log_decay(a, t.x, a.alpha[seq.first + i][t.x]));
+        decays[i] = a.per_channel ? 1 : expf(log_decay(a, t.x, a.alpha[seq.first + i][t.x]));
     }
     for (int value = 0; value < a.value_dim; value += WIDTH) {
         float* state = a.state[seq.state_out] + t.x * area + value * n;
@@ -32,6 +32,15 @@ FN void delta_vectors(const Delta& a, Team t) {
                     __builtin_prefetch(old + i);
                     __builtin_prefetch(state + i);
                 }
+            }
+            if (a.per_channel) {
+                for (int i = 0; i < n; i += WIDTH) {
+                    Floats factors = *(const Floats*)(a.alpha[r] + t.x * n + i);
+                    UNROLL for (int j = 0; j < WIDTH; j++) {
+                        *(Floats*)(state + j * n + i) = *(const Floats*)(old + j * n + i) * factors;
+                    }
+                }
+                old = state;
             }
             Floats recalled[WIDTH] = {};
             for (int i = 0; i < n; i += WIDTH) {

@@ -18,12 +18,19 @@ from outcrop.kernels.cuda.attention import (
 from outcrop.kernels.cuda.fusions import fused
 from outcrop.kernels.cuda.matmul import emit_matmul
 from outcrop.kernels.cuda.matmul_part import SMALL_JOB_TOKENS, WARP
-from outcrop.kernels.emitter import Emitter
+from outcrop.kernels.cuda.shared_attention import (
+    emit_index_heads,
+    emit_shared_attention,
+    suits_index_heads,
+    suits_shared_attention,
+)
+from outcrop.kernels.emitter import FLOAT_BYTES, Emitter
 from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul
 from outcrop.kernels.memory import Array, Linear, ceil_div
 from outcrop.kernels.specs import cached_bytes
 
 MAX_KEY_SPLITS = 72
+DELTA_STAGED_TOKENS = 16  # `delta_columns` has two runs of 8 tokens in shared memory.
 VEC4_THREADS = 128
 VEC4_BLOCK_COLS = 4 * VEC4_THREADS
 
@@ -101,10 +108,12 @@ class CudaEmitter(Emitter):
         """A block of `delta_chunks` takes 64 of a head's values, and one of `delta_columns` takes 16."""
         values = args.value_heads * args.value_dim
         may_round = not self.short_step and not self.deterministic and self.can_run(table.DELTA_CHUNKS)
-        if may_round and args.key_dim == 128 and args.value_dim % 64 == 0:
+        if may_round and not args.per_channel and args.key_dim == 128 and args.value_dim % 64 == 0:
             self.emit(table.DELTA_CHUNKS, args, (values // 64, sequences), 128)
         elif args.key_dim % WARP == 0 and args.key_dim <= 256 and args.value_dim % 16 == 0:
-            self.emit(table.DELTA_COLUMNS.of(args.key_dim), args, (values // 16, sequences), 64)
+            template = (args.key_dim, 1) if args.per_channel else (args.key_dim,)
+            factor_bytes = FLOAT_BYTES * DELTA_STAGED_TOKENS * args.key_dim if args.per_channel else 0
+            self.emit(table.DELTA_COLUMNS.of(*template), args, (values // 16, sequences), 64, factor_bytes)
         else:
             super().delta(args, sequences)
 
@@ -130,6 +139,22 @@ class CudaEmitter(Emitter):
         row_groups = ceil_div(rows, tiles * tokens_per_tile)
         splits = ceil_div(BLOCKS_PER_PROCESSOR * self.capabilities.processors, max(row_groups, 4))
         self.emit(table.INDEX_TILES.of(args.dim, tiles), args, (splits, row_groups), 128)
+
+    def weighted_index_scores(self, quant: Quant, args: structs.IndexScores, rows: int) -> None:
+        if suits_index_heads(self, quant, args):
+            emit_index_heads(self, args, rows)
+        elif not self.capabilities.matrix_cores and simt_attention.suits_indexer(args):
+            simt_attention.emit_index_scores(self, quant, args, rows, weighted=True)
+        else:
+            super().weighted_index_scores(quant, args, rows)
+
+    def attend_shared(self, quant: Quant, args: structs.Attend) -> None:
+        if suits_shared_attention(self, quant, args):
+            emit_shared_attention(self, quant, args)
+        elif self._suits_simt_attention(args):
+            simt_attention.emit_shared(self, quant, args)
+        else:
+            super().attend_shared(quant, args)
 
     def attend(self, quant: Quant, args: structs.Attend, sequences: int) -> None:
         dense = not args.budget and not args.mirror.cells

@@ -33,6 +33,15 @@ struct StatePair {
         each([&](int value, int i) { __stcs(at(slot, value, i), s[value][i]); });
     }
 
+    // Multiplies each key's column by its own factor.
+    FN void fade(const float4* factors) {
+        each([&](int value, int i) {
+            float4 by = factors[LANES_PER_PAIR * i + lane() % LANES_PER_PAIR];
+            float4 old = s[value][i];
+            s[value][i] = {old.x * by.x, old.y * by.y, old.z * by.z, old.w * by.w};
+        });
+    }
+
     // Takes one token. `v` and `out` begin at these two values.
     FN void advance(const float4* query, const float4* key, const float* v, float beta, float decay, float* out) {
         auto dot = [](float4 x, float4 y) { return x.x * y.x + x.y * y.y + (x.z * y.z + x.w * y.w); };
@@ -74,8 +83,8 @@ struct DeltaToken {
 };
 
 // A block of 64 threads takes 16 values of one head through all the tokens of sequence y. While it works on one run of
-// tokens, the next is on its way.
-template <int KEYS>
+// tokens, the next is on its way. With a decay per channel, dynamic shared memory holds the factors of both runs.
+template <int KEYS, bool PER_CHANNEL = false>
 FN void delta_columns(const Delta& a, Team t) {
     constexpr int VALUES = 16, RUN = 8;
     __shared__ DeltaToken<KEYS, VALUES> tokens[2][RUN];
@@ -84,6 +93,7 @@ FN void delta_columns(const Delta& a, Team t) {
     int first_value = VALUES * t.x;
     int head = first_value / a.value_dim;
     int own_value = team_rank() / 8 * 2;
+    auto factors = [&](int token) { return (float4*)t.shared + token % (2 * RUN) * (KEYS / 4); };
 
     // Thread j holds these for token j of the run that is on its way.
     float beta, alpha;
@@ -98,6 +108,10 @@ FN void delta_columns(const Delta& a, Team t) {
             EACH(i, 2 * KEYS / 4) {
                 copy_async(token.q + i, x + (key_head + i / (KEYS / 4) * a.key_heads) * KEYS + i % (KEYS / 4) * 4);
             }
+            if constexpr (PER_CHANNEL) {
+                EACH(i, KEYS / 4)
+                    copy_async(factors(first + j) + i, a.alpha[seq.first + first + j] + head * KEYS + 4 * i);
+            }
             if (team_rank() < VALUES / 4) {
                 copy_async(token.v + 4 * team_rank(), x + 2 * a.key_heads * KEYS + first_value + 4 * team_rank());
             }
@@ -105,7 +119,7 @@ FN void delta_columns(const Delta& a, Team t) {
         int r = seq.first + first + team_rank();
         if (team_rank() < n) {
             beta = a.beta[r][head];
-            alpha = a.alpha[r][head];
+            if constexpr (!PER_CHANNEL) alpha = a.alpha[r][head];
             mark = a.batch.rows[r].mark;
         }
     };
@@ -118,7 +132,11 @@ FN void delta_columns(const Delta& a, Team t) {
         auto* run = tokens[(first / RUN) & 1];
         int n = min(RUN, seq.count - first);
         if (team_rank() < n) {
-            run[team_rank()].set_gates(a, head, beta, alpha);
+            if constexpr (PER_CHANNEL) {
+                run[team_rank()].beta = sigmoid(beta);
+            } else {
+                run[team_rank()].set_gates(a, head, beta, alpha);
+            }
             run[team_rank()].mark = mark;
         }
         wait_copies();
@@ -127,7 +145,8 @@ FN void delta_columns(const Delta& a, Team t) {
         UNROLL_BY(2) for (int j = 0; j < n; j++) {
             const auto& token = run[j];
             float* out = a.out[seq.first + first + j] + state.first;
-            state.advance(token.q, token.k, token.v + own_value, token.beta, token.decay, out);
+            if constexpr (PER_CHANNEL) state.fade(factors(first + j));
+            state.advance(token.q, token.k, token.v + own_value, token.beta, PER_CHANNEL ? 1 : token.decay, out);
             if (token.mark) state.store(a.state[seq.state_out] + token.mark);
         }
     }

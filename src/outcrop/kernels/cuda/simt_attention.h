@@ -76,11 +76,12 @@ struct SharedKeys {
     }
 };
 
-// In sparse attention each token has keys of its own, so only its heads share a block. VisibleTokens numbers the keys.
+// In sparse attention each token has keys of its own, so only its heads share a block. `Visible` numbers the keys.
+template <class Visible>
 struct PickedKeys {
     const Attend& a;
     int first_row;
-    VisibleTokens visible;
+    Visible visible;
     int first_query, end_query;
     int first, end;
 
@@ -98,7 +99,7 @@ struct PickedKeys {
 
     template <class KV>
     FN KvEntry<KV> entry(int key, int head) const {
-        return visible.entry<KV>(a, key, head);
+        return visible.template entry<KV>(a, key, head);
     }
 };
 
@@ -301,8 +302,14 @@ template <class KV, int KEY_DIM, int VALUE_DIM, int WIDTH, int QUERIES, int KEYS
 FN void simt_attention(const Attend& a, Team t) {
     using Head = HeadShape<KEY_DIM, VALUE_DIM>;
     if constexpr (SPARSE) {
-        attend_in_bands<KV, Head, WIDTH, QUERIES, KEYS, PickedKeys>(a, t);
+        attend_in_bands<KV, Head, WIDTH, QUERIES, KEYS, PickedKeys<VisibleTokens>>(a, t);
     } else {
         attend_in_bands<KV, Head, WIDTH, QUERIES, KEYS, SharedKeys>(a, t);
     }
+}
+
+// The same for one vector that is the key and the values of all heads. See common/shared_kv.h.
+template <class KV, int DIM, int WIDTH, int QUERIES, int KEYS>
+FN void simt_shared_attention(const Attend& a, Team t) {
+    attend_in_bands<KV, SharedHead<DIM>, WIDTH, QUERIES, KEYS, PickedKeys<SharedTokens>>(a, t);
 }

@@ -3,7 +3,7 @@
 
 // A block keeps the queries of ROWS rows in shared memory, and the blocks along x take turns at the keys. A band of 8
 // lanes holds four keys in registers, and takes them through all the queries.
-template <class KV, int DIM, int ROWS>
+template <class KV, int DIM, int ROWS, bool WEIGHTED = false>
 FN void simt_index_scores(const IndexScores& a, Team t) {
     constexpr int WIDTH = 8, BAND_KEYS = 4;
     constexpr int FOURS = DIM / 4 / WIDTH;
@@ -42,7 +42,8 @@ FN void simt_index_scores(const IndexScores& a, Team t) {
                         UNROLL for (int k = 0; k < BAND_KEYS; k++)
                             products[k] = add_dot(part, keys[k][i], products[k]);
                     }
-                    score += max(sum_each<WIDTH>(products), 0.0f);
+                    float match = max(sum_each<WIDTH>(products), 0.0f);
+                    score += WEIGHTED ? a.weights[r][head] * match : match;
                 }
                 // sum_each() has left each key's score in two neighbouring lanes.
                 int scored = band_first + lane() % WIDTH / 2;

@@ -63,7 +63,7 @@ class Attention:
         self._norms = _qk_norms(layout, f"{prefix}attn_", spec.head_dim) if extras.qk_norm else None
         self._sinks = layout.vector(f"{prefix}attn_sinks.weight", spec.heads) if extras.sinks else None
         if spec.window:
-            pages = layout.sliding_cache(spec.kv_heads, spec.head_dim, spec.window)
+            pages = layout.sliding_cache(spec.kv_heads, 2 * spec.head_dim, spec.window)
         else:
             pages, _ = layout.cache(spec.kv_heads, spec.head_dim)
         self._cache = KvCache(pages, layout.kv_type)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from outcrop.kernels.memory import Array
-from outcrop.kernels.specs import NO_EPILOGUE, Activation, Epilogue, RouterSpec, SharedExpert
-from outcrop.memory.layout import Layout
+from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, RouterSpec, SharedExpert
+from outcrop.memory.layout import Layout, Table
 from outcrop.models.step import Block, Step
 
 
@@ -18,7 +18,7 @@ class FeedForward:
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         hidden = step.ops.epilogue(step.ops.matmul(x, self.gate_up), self._gate)
-        step.ops.matmul(hidden, self.down, out, Activation.NONE if self._gate.gates else Activation.SWIGLU)
+        step.ops.matmul(hidden, self.down, out, self._gate.next_activation)
 
 
 class TieredNetwork:
@@ -45,8 +45,11 @@ class MoeSpec:
     shared_hidden: int | None = None  # None means that there is no shared expert.
     gates_shared: bool = True  # The shared expert's gate is one more row of the router.
     by_sigmoid: bool = False  # The router has a bias for its choice: see `RouterSpec`.
+    by_softplus: bool = False  # The same, with the root of a softplus in place of the sigmoid.
+    listed: Table | None = None  # With `by_softplus`, it may give each token's experts, and then there is no bias.
     biased: bool = False  # The router's logits and every expert's matrices have biases.
     gate: Epilogue = NO_EPILOGUE
+    shared_gate: Epilogue = NO_EPILOGUE  # It is to the shared expert what `gate` is to the others.
 
 
 def _epilogues(layout: Layout, prefix: str, width: int, spec: MoeSpec) -> tuple[Epilogue, Epilogue]:
@@ -62,9 +65,13 @@ def _epilogues(layout: Layout, prefix: str, width: int, spec: MoeSpec) -> tuple[
 class Moe:
     def __init__(self, layout: Layout, prefix: str, width: int, spec: MoeSpec) -> None:
         experts = spec.router.experts
+        self._spec = spec
         self._choice = spec.router
         if spec.by_sigmoid:
             self._choice = replace(spec.router, bias=layout.vector(f"{prefix}exp_probs_b.bias", experts))
+        self._softplus_bias = None
+        if spec.by_softplus and not spec.listed:
+            self._softplus_bias = layout.vector(f"{prefix}exp_probs_b.bias", experts)
         epilogues = _epilogues(layout, prefix, width, spec)
         self._experts = layout.routed(prefix, width, spec.hidden, experts, spec.router.top_k, *epilogues)
         self._gates_shared = spec.shared_hidden is not None and spec.gates_shared
@@ -81,8 +88,13 @@ class Moe:
         logits = step.ops.matmul(router_input or x, self._router)
         if self._router_bias:
             step.ops.add_bias(logits, self._router_bias)
+        if self._spec.by_softplus:
+            listed = step.packed_rows(self._spec.listed) if self._spec.listed else None
+            step.ops.score_experts(logits, self._choice.top_k, self._softplus_bias, listed)
         shared_gate = None
         if self._gates_shared:
             logits, shared_gate = logits.split(self._choice.experts, 1)
-        shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_gate) if self._shared else None
+        shared = None
+        if self._shared:
+            shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_gate, self._spec.shared_gate)
         step.experts.moe(self._experts, self._choice, x, logits, out, shared)

@@ -7,8 +7,10 @@ taken back out.
 from dataclasses import dataclass
 
 from outcrop.kernels.memory import Array
+from outcrop.kernels.shared_ops import attend_shared
 from outcrop.kernels.specs import AttentionSpec, KvCache, LatentInput
 from outcrop.memory.layout import Layout
+from outcrop.models.blocks.compressor import WeightedIndexer
 from outcrop.models.step import Step
 
 
@@ -35,8 +37,13 @@ class LatentSpec:
 
 
 class LatentAttention:
-    def __init__(self, layout: Layout, prefix: str, width: int, spec: LatentSpec) -> None:
+    """Either a part of each key is rotated, and a token sees all others, or none is, and an indexer picks for it."""
+
+    def __init__(
+        self, layout: Layout, prefix: str, width: int, spec: LatentSpec, indexer: WeightedIndexer | None = None
+    ) -> None:
         self._spec = spec
+        self._indexer = indexer
         cached = spec.attention.head_dim
         self._down = layout.linear(width, {f"{prefix}attn_q_a": spec.query_rank, f"{prefix}attn_kv_a_mqa": cached})
         self._query_norm = layout.vector(f"{prefix}attn_q_a_norm.weight", spec.query_rank)
@@ -55,16 +62,24 @@ class LatentAttention:
         low_q, kv = self._project(step, x)
         inputs = LatentInput(self._spec.attention, low_q, kv, self._latent_norm, self._cache)
         step.ops.store_latent(step.angles, inputs, queries=None)
+        if self._indexer:
+            self._indexer.store(step, x)
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         ops = step.ops
         spec = self._spec
         low_q, kv = self._project(step, x)
-        q = ops.matmul(ops.add_norm(low_q, None, self._query_norm, spec.eps), self._queries)
+        low_q = ops.add_norm(low_q, None, self._query_norm, spec.eps)
+        picks = self._indexer.pick(step, x, low_q) if self._indexer else None
+        q = ops.matmul(low_q, self._queries)
         queries = ops.new(spec.heads * spec.attention.head_dim)
         ops.matmul_heads(q, self._into_latent, spec.heads, queries)
         ops.store_latent(step.angles, LatentInput(spec.attention, q, kv, self._latent_norm, self._cache), queries)
-        attended = ops.attend(spec.attention, self._cache, queries, gate=None)
+        if picks:
+            attend_shared(ops, spec.attention, self._cache, queries, picks.spec.block_tokens, picks)
+            attended = queries
+        else:
+            attended = ops.attend(spec.attention, self._cache, queries, gate=None)
         values = ops.new(spec.heads * spec.value_dim)
         ops.matmul_heads(attended, self._out_of_latent, spec.heads, values)
         ops.matmul(values, self._output, out)

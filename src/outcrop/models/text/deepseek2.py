@@ -7,6 +7,7 @@ import numpy as np
 
 from outcrop.files.safetensors import Fields
 from outcrop.memory.layout import Layout
+from outcrop.memory.settings import Settings
 from outcrop.models.architecture import Architecture
 from outcrop.models.blocks.latent_attention import LatentAttention, LatentSpec
 from outcrop.models.blocks.residual import Stream
@@ -31,15 +32,19 @@ def build(layout: Layout) -> Decoder[Stream]:
         value_dim=settings.count("attention.value_length_mla"),
         eps=read_eps(settings),
     )
-    lengths = spec.query_rank, spec.rank, spec.key_dim, spec.rotated, spec.value_dim
-    settings.require(
-        all(length % 4 == 0 for length in lengths), "its latent attention has a size that 4 does not divide"
-    )
+    check_sizes(settings, spec)
 
     def attention(prefix: str, width: int) -> LatentAttention:
         return LatentAttention(layout, prefix, width, spec)
 
     return glm4moe.build_around(layout, attention, declare_rope(layout, rope), "ffn_norm")
+
+
+def check_sizes(settings: Settings, spec: LatentSpec) -> None:
+    lengths = spec.query_rank, spec.rank, spec.key_dim, spec.rotated, spec.value_dim
+    settings.require(
+        all(length % 4 == 0 for length in lengths), "its latent attention has a size that 4 does not divide"
+    )
 
 
 # Conversion

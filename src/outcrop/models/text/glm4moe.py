@@ -23,7 +23,7 @@ UNSET = 0  # These are values of `expert_gating_func`.
 SIGMOID = 2
 
 
-def _read_experts(settings: Settings) -> MoeSpec:
+def read_experts(settings: Settings) -> MoeSpec:
     settings.require(
         settings.count("expert_gating_func", UNSET, least=0) in (UNSET, SIGMOID), "its router is no sigmoid"
     )
@@ -56,7 +56,7 @@ def build_around(
     settings = layout.settings
     stream = read_stream(settings)
     width = stream.width
-    experts = _read_experts(settings)
+    experts = read_experts(settings)
     dense_layers = settings.count("leading_dense_block_count", 0, least=0)
     head_prefix = f"blk.{layout.layers}."
 

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.files.gguf import QUANTS
 from outcrop.files.safetensors import Fields, SavedTensor
 from outcrop.kernels.specs import Epilogue, Function
 from outcrop.memory.layout import Layout
@@ -18,6 +17,7 @@ from outcrop.models.blocks.feed_forward import Moe
 from outcrop.models.blocks.residual import RmsNorm, Stream
 from outcrop.models.blocks.rope import declare_rope
 from outcrop.models.conversion import (
+    MXFP4,
     Conversion,
     Floats,
     Keys,
@@ -25,6 +25,7 @@ from outcrop.models.conversion import (
     Weight,
     all_rows,
     expect,
+    mxfp4_blocks,
     renamed,
     slices,
     sliding_keys,
@@ -65,7 +66,6 @@ PARTS = {
     "gate_up": {"ffn_gate_exps": slice(0, None, 2), "ffn_up_exps": slice(1, None, 2)},
     "down": {"ffn_down_exps": slice(None)},
 }
-MXFP4 = QUANTS["MXFP4"]
 
 
 def _keys(config: Fields, has_mtp: bool) -> Keys:
@@ -106,7 +106,6 @@ def _floats(source: Source, parts: dict[str, slice]) -> Iterator[Weight]:
 
 
 def _mxfp4(source: Source, parts: dict[str, slice]) -> Iterator[Weight]:
-    """A saved byte holds two neighbouring codes. In GGUF it holds codes i and i + 16, after the block's exponent."""
     blocks = source.whole
     scales = source.sibling(source.kind.replace("blocks", "scales"))
     expect(blocks, len(scales.shape) == 3 and blocks.shape == (*scales.shape, MXFP4.block // 2))
@@ -115,9 +114,7 @@ def _mxfp4(source: Source, parts: dict[str, slice]) -> Iterator[Weight]:
 
     def read(expert: int, part: slice) -> NDArray[np.uint8]:
         packed = _of_expert(blocks, expert).view(np.uint8)[part]
-        codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(-1, groups, 2, MXFP4.block // 2)
-        exponents = _of_expert(scales, expert).view(np.uint8)[part]
-        return np.concatenate([exponents[..., None], codes[:, :, 0] | codes[:, :, 1] << 4], axis=-1)
+        return mxfp4_blocks(packed, _of_expert(scales, expert).view(np.uint8)[part])
 
     for kind, part in parts.items():
         jobs = [partial(read, expert, part) for expert in range(experts)]

@@ -36,6 +36,7 @@ from outcrop.models.conversion import (
 )
 from outcrop.models.decoder import Decoder, Layer, Sublayer
 from outcrop.models.metadata import (
+    MAX_INDEXER_DIM,
     is_recurrent,
     read_attention,
     read_delta_net,
@@ -46,7 +47,6 @@ from outcrop.models.metadata import (
 from outcrop.models.step import Block
 from outcrop.models.text import qwen35moe
 
-MAX_INDEXER_DIM = 512
 USUAL_BLOCK_TOKENS = 4  # Some fine-tunes keep the indexer, but were converted without the size of its blocks.
 
 log = logging.getLogger("outcrop")
