@@ -10,7 +10,7 @@ from support.pascal import PascalEmulator
 
 from outcrop.cli import main
 from outcrop.cli.commands import doctor
-from outcrop.cli.suggestion import suggest
+from outcrop.cli.suggestion import FAMILIES, suggest
 from outcrop.errors import OutcropError
 from outcrop.kernels.cuda import card, compiler
 from outcrop.memory.plan.needs import GIB, MIB
@@ -46,7 +46,8 @@ NO_CARD = raising(card.NoCardError("There is no card."))
 
 def test_no_gpu_is_a_finding(examine):
     status, found, _ = examine(NO_CARD)
-    assert (status, [*found]) == (0, ["CPU", "RAM", "Disk", "GPU", "NVRTC", "CPU self-test", "Flash-Next"])
+    checks = ["CPU", "RAM", "Disk", "GPU", "NVRTC", "CPU self-test"]
+    assert (status, [*found]) == (0, [*checks, "Flash-Next", "DeepSeek-V4", "GLM-5.3"])
     assert found["GPU"] == "There is no card. Models will run on the CPU."
     assert found["CPU self-test"].startswith("Passed") and "compiles for sm_75" in found["NVRTC"]
 
@@ -58,14 +59,14 @@ def test_a_sound_gpu_passes(examine, make_gpu):
 
 def test_each_of_several_cards_is_examined(examine, monkeypatch):
     budgets = []
-    monkeypatch.setattr(doctor, "suggest", lambda ram, vram, free_disk: budgets.append(vram) or "A file")
+    monkeypatch.setattr(doctor, "suggest", lambda ram, vram, *_: budgets.append(vram) or "A file")
     too_old = raising(OutcropError("It is too old."))
     status, found, _ = examine(lambda: Emulator(like_windows=True), too_old, PascalEmulator)
     assert (status, found["GPU 1"]) == (0, "It is left out. It is too old.")
     assert "1,280 MiB stay free" in found["GPU 0"] and "without tensor cores" in found["GPU 2"]
     assert re.fullmatch(r"12\.9.* sm_61\s+13\..* sm_75", found["NVRTC"])
     assert all(found[f"GPU {index} self-test"].startswith("Passed") for index in (0, 2))
-    assert budgets == [16 * GIB - (1280 + 512) * MIB]
+    assert budgets == [16 * GIB - (1280 + 512) * MIB] * len(FAMILIES)
 
 
 @pytest.mark.parametrize("factor", [1.02, float("nan")])
@@ -111,11 +112,26 @@ def test_the_suggested_file(ram, vram, quant, fits):
     assert (said.split()[0].partition(":")[2], "on the disk" not in said, "lacks" in said) == (quant, fits, False)
 
 
+@pytest.mark.parametrize(
+    ("ram", "vram", "deepseek", "glm", "fitting"),
+    [
+        (60, 16, "IQ2XXS", "UD-IQ2_XXS", 0),
+        (86, 16, "IQ2XXS", "UD-IQ2_XXS", 1),
+        (116, 24, "IQ2XXS", "UD-IQ3_XXS", 2),
+        (176, 24, "MXFP4", "UD-IQ4_XS", 2),
+    ],
+)
+def test_the_suggested_files_of_the_giants(ram, vram, deepseek, glm, fitting):
+    said = [suggest(ram * GIB, vram * GIB, None, family) for family in FAMILIES[1:]]
+    assert f"Flash-{deepseek}" in said[0] and f":{glm} " in said[1]
+    assert sum("It fits" in each for each in said) == fitting
+
+
 def test_another_pc_is_imagined(examine, monkeypatch):
     asked = []
-    monkeypatch.setattr(doctor, "suggest", lambda *sizes, free_disk: asked.append(sizes))
+    monkeypatch.setattr(doctor, "suggest", lambda *arguments: asked.append(arguments))
     status, found, _ = examine(NO_CARD, options=["--ram-gib", "48", "--vram-budget-gib", "12"])
-    assert (status, asked) == (0, [(48 * GIB, 12 * GIB)])
+    assert (status, asked) == (0, [(48 * GIB, 12 * GIB, None, family) for family in FAMILIES])
     assert found["Flash-Next"].startswith("For a PC with 48 GiB of free RAM and 12 GiB of VRAM:")
 
 

@@ -1,4 +1,4 @@
-"""`outcrop doctor`: what this machine has, whether it works, and which Flash-Next file suits it."""
+"""`outcrop doctor`: what this machine has, whether it works, and which file of each large model suits it."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ from huggingface_hub import constants
 from outcrop import system
 from outcrop.cli import selftest
 from outcrop.cli.bench import PROBE_BYTES, read_speed
-from outcrop.cli.suggestion import suggest
+from outcrop.cli.suggestion import FAMILIES, Family, suggest
 from outcrop.cli.terminal import plain
 from outcrop.config import Config
 from outcrop.errors import OutcropError
@@ -191,14 +191,14 @@ class Doctor:
         return f"Passed: {found}"
 
 
-def _suggestion(doctor: Doctor, ram_gib: float | None, vram_gib: float | None) -> str:
+def _suggestion(doctor: Doctor, family: Family, ram_gib: float | None, vram_gib: float | None) -> str:
     """What is not imagined is as on this machine."""
     ram = doctor.free_ram if ram_gib is None else int(ram_gib * GIB)
     vram = doctor.vram_budget if vram_gib is None else int(vram_gib * GIB)
     if ram_gib is None and vram_gib is None:
-        return suggest(ram, vram, doctor.free_disk)
+        return suggest(ram, vram, doctor.free_disk, family)
     gpu = f"{vram / GIB:.3g} GiB of VRAM" if vram else "no card"
-    return f"For a PC with {ram / GIB:.4g} GiB of free RAM and {gpu}:\n{suggest(ram, vram, free_disk=None)}"
+    return f"For a PC with {ram / GIB:.4g} GiB of free RAM and {gpu}:\n{suggest(ram, vram, None, family)}"
 
 
 def main(args: Namespace) -> None:
@@ -214,6 +214,8 @@ def main(args: Namespace) -> None:
             for label, gpu in doctor.gpus.items():
                 doctor.show(label.replace("GPU", "PCIe"), partial(doctor.pcie, gpu))
                 doctor.show(f"{label} self-test", partial(doctor.self_test, gpu))
-        doctor.show("Flash-Next", lambda: _suggestion(doctor, args.ram_gib, args.vram_budget_gib))
+        for family in FAMILIES:
+            doctor.show(family.label, partial(_suggestion, doctor, family, args.ram_gib, args.vram_budget_gib))
+        print("`outcrop plan -m` with a file's name gives the exact plan.")
     if doctor.problems:
         raise OutcropError(f"These checks found a problem: {', '.join(doctor.problems)}.")
