@@ -45,7 +45,7 @@ def share_of_experts(share, name=MODEL):
 def test_windows_give_the_same_tokens_and_steady_progress(window):
     with serving(MODEL, prefill_window=window) as scheduler:
         answer = Answer(scheduler, greedy(LONG))
-        assert answer.tokens == alone(greedy(LONG)) and scheduler.runner.plan.window_tokens == window
+        assert answer.tokens == alone(greedy(LONG)) and scheduler.plan.segments[0].window_tokens == window
     assert progress(answer) == sorted(set(progress(answer))) and progress(answer)[-1] == len(LONG)
 
 
@@ -119,9 +119,9 @@ def test_each_window_reads_the_experts_on_the_disk_once():
         expected = Answer(scheduler, request).tokens
     options = {"prefill_window": 48, "resident_budget_gib": share_of_experts(0.7, name), "parallel": 1}
     with serving(name, **options) as scheduler:
-        answer, plan = Answer(scheduler, request), scheduler.runner.plan
+        answer, plan = Answer(scheduler, request), scheduler.plan.segments[0]
         assert answer.tokens == expected
-        direct = scheduler.runner.segment.disk.bypasses_page_cache and system.bytes_read()
+        direct = scheduler.loaded.segments[0].disk.bypasses_page_cache and system.bytes_read()
     t = timings(answer)
     assert t.expert_disk_bytes == 2 * plan.needs.frame_bytes(plan.ssd_frames) > 0
     assert not direct or t.expert_disk_bytes <= t.os_read_bytes < 1.5 * t.expert_disk_bytes
@@ -145,23 +145,21 @@ def lending(gpu):
     """Options under which the cache has all the room that is left, so that prompts must borrow."""
     options = {"device": "cuda", "prefill": 40, "prefill_window": 96, "parallel": 1}
     with serving(MODEL, expert_cache=48, **options) as scheduler:
-        plan = scheduler.runner.plan
+        plan = scheduler.plan.segments[0]
     return options | {"vram_budget_gib": (plan.vram - plan.needs.frame_bytes(40)) / GIB}
 
 
 def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
     with serving(MODEL, **lending) as scheduler:
-        runner, plan, prompt = scheduler.runner, scheduler.runner.plan, TOKENS[:50]
+        runner, plan, prompt = scheduler.runner, scheduler.plan.segments[0], TOKENS[:50]
         kept = plan.window_frames(50)
         answer = Answer(scheduler, greedy(prompt, 1), Token)
-        assert (
-            scheduler.runner.segment.loans.refill_bytes == 0
-            and scheduler.runner.segment.loans.frames == kept < plan.cache_frames
-        )
+        loans = scheduler.loaded.segments[0].loans
+        assert loans.refill_bytes == 0 and loans.frames == kept < plan.cache_frames
         answer.resume.set()
         assert answer.tokens == alone(greedy(prompt, 1))
         eventually(lambda: runner.frames_in_service[0] == plan.cache_frames)
-        assert timings(answer).expert_refill_bytes == scheduler.runner.segment.loans.refill_bytes > 0
+        assert timings(answer).expert_refill_bytes == loans.refill_bytes > 0
         assert timings(answer).expert_pcie_bytes == plan.needs.bytes_between(kept, plan.needs.all_frames)
         short = timings(Answer(scheduler, greedy(TOKENS[:3], 2)))
         assert short.expert_refill_bytes == 0 < short.expert_hit_rate
@@ -170,7 +168,7 @@ def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
 def test_vram_that_differs_from_the_plan_is_one_warning(lending, caplog):
     with serving(MODEL, prompt_cache=0, **lending) as scheduler:
         assert "in use" not in caplog.text
-        scheduler.runner.segment.device.first_free += GIB  # as if another program had taken that much
+        scheduler.loaded.segments[0].device.first_free += GIB  # as if another program had taken that much
         for length in (41, 50):
             assert timings(Answer(scheduler, greedy(TOKENS[:length], 1))).expert_refill_bytes
     assert caplog.text.count("in use") == caplog.text.count("At a loan") == 1

@@ -232,12 +232,13 @@ def test_unloading_frees_the_card(client, gpu, monkeypatch):
 
 @pytest.mark.parametrize("left", [0, 100_000], ids=["no room for a context", "no room for the weights"])
 def test_a_card_that_is_taken_while_unloaded_gives_errors_until_it_is_free(client, monkeypatch, left):
-    def open_card():
+    def open_card(*_):
         if not free:
             raise OutOfMemoryError("The emulated GPU ran out of memory.")
         return Emulator(free)
 
     free, sent = 1 << 30, {"prompt": [*range(10)], "n_predict": 1, "return_tokens": True}
+    monkeypatch.setattr("outcrop.kernels.cuda.card.card_count", lambda: 1)
     monkeypatch.setattr("outcrop.kernels.cuda.card.Card", open_card)
     client.load(tiny_file("qwen4exp-odd"), threads=1, max_context=64, prefill=4, vram_reserve_mib=0)
     sent["prompt"] += client.post("/completion", json=sent).json()["tokens"]
