@@ -1,9 +1,27 @@
 cmake_minimum_required(VERSION 3.18)
 project(outcrop LANGUAGES NONE)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  message(FATAL_ERROR "Outcrop runs only on Linux on x86-64, and this is ${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}.")
+if(NOT "${CMAKE_SYSTEM_NAME} ${CMAKE_SYSTEM_PROCESSOR}" MATCHES "^(Linux x86_64|Windows AMD64)$")
+  message(FATAL_ERROR "Outcrop runs only on Linux and Windows on x86-64, "
+                      "and this is ${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()
+
+set(CPU ${PROJECT_SOURCE_DIR}/src/outcrop/kernels/cpu)
+set(FLAGS -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wno-psabi -Wno-parentheses
+          -Wno-sign-compare -Wno-uninitialized)
+
+# The kernels are compiled once per instruction set. The pool picks one at run time.
+set(TABLES AVX512 AVX2 PORTABLE)
+set(AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi2 -mtune=haswell)
+set(AVX_VNNI_FLAGS ${AVX2_FLAGS} -mavxvnni -mtune=alderlake)
+set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mavx512vbmi -mavx512vbmi2
+                 -mtune=icelake-server -mprefer-vector-width=512)
+
+if(WIN32)
+  include(${CPU}/windows/build.cmake)
+  return()
+endif()
+
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
@@ -18,23 +36,15 @@ enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wno-psabi
-                    -Wno-parentheses -Wno-sign-compare -Wno-uninitialized -Wno-maybe-uninitialized)
+add_compile_options(${FLAGS} -Wno-maybe-uninitialized)
 find_package(Threads REQUIRED)
 
-set(CPU src/outcrop/kernels/cpu)
 add_library(outcrop_cpu MODULE ${CPU}/pool.cpp ${CPU}/disk.cpp)
 target_link_libraries(outcrop_cpu PRIVATE Threads::Threads)
 
-# The kernels, once per instruction set. The pool picks one at run time.
-set(AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi2 -mtune=haswell)
-set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mavx512vbmi -mavx512vbmi2
-                 -mtune=icelake-server -mprefer-vector-width=512)
-set(TABLES AVX512 AVX2 PORTABLE)
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)  # It came with GCC 11.
 if(HAS_AVX_VNNI)
-  set(AVX_VNNI_FLAGS ${AVX2_FLAGS} -mavxvnni -mtune=alderlake)
   list(APPEND TABLES AVX_VNNI)
   target_compile_definitions(outcrop_cpu PRIVATE HAS_AVX_VNNI)
 endif()

@@ -1,16 +1,14 @@
 // The worker pool, and the library's C interface. The pool replays recorded programs, for a caller or for the GPU
 // through a mailbox. It never touches Python or CUDA.
-#include <cpuid.h>
 #include <immintrin.h>
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstring>
 #include <mutex>
-#include <thread>
 #include <vector>
 
+#include "cpu_features.h"
 #include "types.h"
 
 extern const Entry PORTABLE[], AVX2[], AVX_VNNI[], AVX512[];  // These are kernels.cpp, for each instruction set.
@@ -18,7 +16,6 @@ extern const Entry DISK[];
 
 namespace {
 
-using Clock = std::chrono::steady_clock;
 constexpr auto SPIN_TIME = std::chrono::milliseconds(3);  // It is longer than the gap between two steps.
 
 // One launch. cpu/pool.py declares this struct and the next once more.
@@ -60,7 +57,7 @@ void relax(int& spins) {
     if (spins % SPINS_PER_YIELD != 0) {
         _mm_pause();
     } else {
-        std::this_thread::yield();
+        yield();
     }
 }
 
@@ -89,10 +86,10 @@ class Pool {
     alignas(64) std::atomic<int> sleepers{0};
     std::atomic<int> busy{0};  // Steps in progress. While there is one, no worker may go to sleep.
     std::atomic<bool> stopping{false};
-    std::mutex mutex;
-    std::condition_variable alarm;
-    std::vector<std::thread> workers;
-    std::mutex running;
+    Mutex mutex;
+    Condition alarm;
+    std::vector<Thread> workers;
+    Mutex running;
     std::vector<Client> clients;
 
     // Runs a share's teams, a quarter of the rest at a time, until none is unclaimed. Its owner takes them from the
@@ -208,6 +205,9 @@ class Pool {
         for (const Op* op = program.ops; op < program.ops + program.count; op++) run_op(*op);
     }
 
+    // The system's handle of a thread that the pool has started, or 0 beyond the last.
+    u64 thread_handle(int i) { return i < (int)workers.size() ? (u64)workers[i].native_handle() : 0; }
+
     // All clients must be added before serve().
     void add_client(Client client) { clients.push_back(std::move(client)); }
 
@@ -221,13 +221,8 @@ class Pool {
 enum InstructionSet { SET_PORTABLE, SET_AVX2, SET_AVX_VNNI, SET_AVX512 };
 #ifdef HAS_AVX_VNNI
 const Entry* const TABLES[] = {PORTABLE, AVX2, AVX_VNNI, AVX512};
-bool has_avx_vnni() {
-    unsigned features = 0, unused;
-    return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & bit_AVXVNNI;
-}
 #else
 const Entry* const TABLES[] = {PORTABLE, AVX2, nullptr, AVX512};
-bool has_avx_vnni() { return false; }
 #endif
 
 Kernel find_in(const Entry* entry, const char* name) {
@@ -237,15 +232,16 @@ Kernel find_in(const Entry* entry, const char* name) {
 
 }  // namespace
 
+#ifdef _WIN32
+#define EXPORT extern "C" __declspec(dllexport)
+#else
 #define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
-// The AVX-512 kernels need VNNI and VBMI2, which came with Ice Lake and Zen 4.
 EXPORT int can_run(int instructions) {
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-    bool vbmi = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2");
-    if (instructions == SET_AVX512) return avx2 && vbmi && __builtin_cpu_supports("avx512vnni");
-    if (instructions == SET_AVX_VNNI) return avx2 && has_avx_vnni();
-    return avx2 || instructions == SET_PORTABLE;
+    if (instructions == SET_AVX512) return has_avx512();
+    if (instructions == SET_AVX_VNNI) return TABLES[SET_AVX_VNNI] && has_avx_vnni();
+    return instructions == SET_PORTABLE || has_avx2();
 }
 
 // It returns null if there is no such kernel.
@@ -258,6 +254,7 @@ EXPORT Kernel find_kernel(int instructions, const char* name) {
 EXPORT void run_here(const Op* op) { execute(*op, 0, op->width * op->height); }
 
 EXPORT Pool* pool_start(int threads) { return new Pool(threads); }
+EXPORT u64 pool_thread(Pool* pool, int i) { return pool->thread_handle(i); }
 EXPORT void pool_stop(Pool* pool) { delete pool; }
 EXPORT void pool_add_busy(Pool* pool, int steps) { pool->add_busy(steps); }
 EXPORT void pool_run(Pool* pool, const Program* program) { pool->run(*program); }

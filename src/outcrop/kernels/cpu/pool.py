@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from functools import cache
 from importlib.resources import files
+from itertools import count, takewhile
 from typing import Any
 
 from numpy.typing import NDArray
@@ -35,12 +36,13 @@ class Program(ctypes.Structure):
 @cache
 def _library() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(files("outcrop.kernels.cpu") / "liboutcrop_cpu.so"))
+        library = ctypes.CDLL(str(files("outcrop.kernels.cpu") / system.CPU_LIBRARY))
     except OSError as error:
         raise OutcropError(f"Outcrop's CPU kernels do not load ({error}). Install it again with pip.") from error
     library.find_kernel.argtypes = (c_int, c_char_p)
     library.find_kernel.restype = c_void_p
     library.pool_start.restype = c_void_p
+    library.pool_thread.restype = c_void_p
     return library
 
 
@@ -94,6 +96,12 @@ class Pool(Device):
         self._held: list[object] = []
         self._started: list[Program] = []
         self._waiting = threading.Lock()
+        system.run_at_full_speed()
+        self._place_workers()
+
+    def _place_workers(self) -> None:
+        handles = (_library().pool_thread(self._pool, number) for number in count())
+        system.place_workers(list(takewhile(bool, handles)))
 
     def memory(self) -> Vram:
         return Vram(free=0, driver=0)
@@ -158,6 +166,7 @@ class Pool(Device):
             table = (Program * len(programs))(*self.prepare(programs))
             _library().pool_add_client(self._pool, c_void_p(mailbox), table, len(programs))
         _library().pool_serve(self._pool)
+        self._place_workers()
 
     def expect_requests(self, expected: bool) -> None:
         """It is called with True before each step of a GPU, and with False after it."""

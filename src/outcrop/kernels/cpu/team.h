@@ -55,7 +55,7 @@ FN T warp_max(int n, T top, Term term) {
 
 // ---- Time, and flags that another thread reads or changes
 
-FN u64 now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+FN u64 now_ns() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
 FN void store_release(u32* flag, u32 value) { __atomic_store_n(flag, value, __ATOMIC_RELEASE); }
 FN u32 load_acquire(const u32* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 FN void fence_system() {}

@@ -2,6 +2,8 @@
 #pragma once
 #include <cstdint>
 
+#include "threads.h"
+
 using u8 = uint8_t;
 using u16 = uint16_t;
 using u32 = uint32_t;

@@ -9,7 +9,8 @@ constexpr int WIDTH = 8;
 constexpr int WIDTH = 4;
 #endif
 
-using Floats = float __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
+// It is a typedef, since Clang ignores the alignment of a `using`.
+typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
 using Words = int __attribute__((vector_size(4 * WIDTH)));
 
 FN Floats load_floats(const F32* p) { return *(const Floats*)p; }
@@ -55,6 +56,18 @@ FN float total(Floats v) {
     return part[0];
 }
 
+// Lane i of the result is lane which[i] of `a` followed by `b`. Once it is inlined, `which` must be a constant.
+FN Floats shuffle(Floats a, Floats b, Words which) {
+#ifdef __clang__
+    Floats picked;
+    UNROLL for (int i = 0; i < WIDTH; i++)
+        picked[i] = which[i] < WIDTH ? a[which[i]] : b[which[i] - WIDTH];
+    return picked;
+#else
+    return __builtin_shuffle(a, b, which);
+#endif
+}
+
 // Lane i of the result is total(v[i]), with the same order of additions, for WIDTH vectors. It overwrites them.
 // Each level folds two vectors into one, so it takes far fewer shuffles than WIDTH calls of total().
 template <int N = WIDTH>
@@ -68,7 +81,7 @@ FN Floats totals(Floats* v) {
             high[i] = low[i] + N / 2;
         }
         UNROLL for (int i = 0; i < N / 2; i++) {
-            v[i] = __builtin_shuffle(v[i], v[i + N / 2], low) + __builtin_shuffle(v[i], v[i + N / 2], high);
+            v[i] = shuffle(v[i], v[i + N / 2], low) + shuffle(v[i], v[i + N / 2], high);
         }
         return totals<N / 2>(v);
     }
