@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -123,7 +124,7 @@ def _scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="outcrop-") as scratch:
 
         def shorten(record: logging.LogRecord) -> bool:
-            record.msg = record.getMessage().replace(f"{scratch}/", "")
+            record.msg = record.getMessage().replace(scratch + os.sep, "")
             record.args = None
             return True
 
@@ -131,6 +132,6 @@ def _scratch_folder() -> Iterator[Path]:
         try:
             yield Path(scratch)
         except ModelError as error:
-            raise ModelError(str(error).replace(f"{scratch}/", "")) from error
+            raise ModelError(str(error).replace(scratch + os.sep, "")) from error
         finally:
             log.removeFilter(shorten)

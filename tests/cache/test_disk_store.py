@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.privacy import is_private
 
 from outcrop import system
 from outcrop.cache.disk import Folder, Store, open_file, record, store, write_file, writer
@@ -112,8 +113,7 @@ def test_an_idle_conversation_is_written_unasked_and_outlives_the_store(start, f
     assert (found.tokens.tolist(), found.pages, found.root) == (snapshot.tokens.tolist(), snapshot.pages, 100)
     assert list(found.checkpoints) == [100, 299]
     assert sound(again, found)
-    assert {status.st_mode & 0o777 for status in files(folder).values()} == {0o600}
-    assert folder.stat().st_mode & 0o777 == (folder / "v1").stat().st_mode & 0o777 == 0o700
+    assert all(is_private(path) for path in (folder, folder / "v1", *files(folder)))
 
 
 def test_blobs_of_many_pieces_are_read_into_aligned_memory(start):
@@ -223,7 +223,7 @@ def test_newer_and_foreign_files_are_left_alone_and_litter_is_not(start, folder,
     put(start(), conversation(1, 100))
     assert caplog.text.count("newer version") == 1
     assert len(Folder(folder).clear()) == 1
-    assert {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.*")} == kept
+    assert {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*.*")} == kept
 
 
 def damage(path, rng):
@@ -264,7 +264,7 @@ def test_a_blob_under_the_name_of_another_is_refused(start, folder):
 def test_a_slot_file_holds_every_checkpoint_for_its_own_shape(tmp_path):
     snapshot, blobs = conversation(1, 150, [10, 64, 150], root=10)
     size = write_file(path := tmp_path / "é 1.bin", SHAPE, SETTINGS, snapshot, blobs)
-    assert (path.stat().st_size, path.stat().st_mode & 0o777) == (size, 0o600)
+    assert path.stat().st_size == size and is_private(path)
     with open_file(path, SHAPE, SETTINGS) as file:
         assert (file.nbytes, file.snapshot.checkpoints, file.snapshot.root) == (size, snapshot.checkpoints, 10)
         assert reads_back(file.read, snapshot)
@@ -287,6 +287,7 @@ def test_damaged_slot_files_are_refused(tmp_path):
     assert refused > 70
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no pipes in folders, and few accounts may make links")
 def test_slot_files_are_never_links_or_pipes(tmp_path):
     write_file(target := tmp_path / "target", SHAPE, SETTINGS, *conversation(1, 10))
     before = target.read_bytes()

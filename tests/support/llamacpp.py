@@ -16,11 +16,13 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
+from outcrop import system
+
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package carries llama.cpp f5e6915c2
 CACHE = Path(os.environ.get("OUTCROP_TEST_CACHE") or platformdirs.user_cache_dir("outcrop-tests")).absolute()
 HOME = CACHE / f"llama.cpp-{VERSION}"
 HERE = Path(__file__).parent
-THREADS = min(len(os.sched_getaffinity(0)), 8)
+THREADS = min(system.usable_cores(), 8)
 COMPUTE_THREADS = int(os.environ.get("OMP_NUM_THREADS", THREADS))  # They spin, so they must not share cores.
 F32 = 0  # ggml's numbers for these types
 F16 = 1

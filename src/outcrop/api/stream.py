@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from outcrop import system
 from outcrop.api.generation import Chunk, Generation
 from outcrop.api.reply import Reply, assemble
 from outcrop.engine.request import Event, Progress
@@ -85,7 +86,7 @@ class Stream:
     def __next__(self) -> Chunk:
         try:
             while not self._ended:
-                if chunk := self._read(self._mailbox.events.get()):
+                if chunk := self._read(system.take(self._mailbox.events)):
                     return chunk
         except BaseException:
             self.close()

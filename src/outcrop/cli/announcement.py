@@ -63,14 +63,20 @@ def announcing(url: str, key: str, model: Path | None, config: Config) -> Iterat
     with ExitStack() as held:
         try:
             system.make_private_folder(path.parent)
+            held.callback(_remove, lock_path)  # Windows deletes no lock that is still held.
             held.enter_context(FileLock(lock_path))
-            held.callback(lock_path.unlink, missing_ok=True)
-            held.callback(path.unlink, missing_ok=True)
+            held.callback(_remove, path)
             with system.writing_private(path) as file:
                 file.write(json.dumps(asdict(announcement)).encode())
         except OSError as error:
             log.warning("Cannot write %s: %s. `outcrop run` and `chat` will not use this server.", path, error.strerror)
         yield
+
+
+def _remove(path: Path) -> None:
+    """A file that another process has open at this moment may stay, until `live_servers` finds it."""
+    with suppress(OSError):
+        path.unlink()
 
 
 def live_servers() -> Iterator[Announcement]:
@@ -87,8 +93,8 @@ def _is_held(path: Path) -> bool:
     lock_path = path.with_suffix(".lock")
     try:
         with FileLock(lock_path, blocking=False):
-            path.unlink(missing_ok=True)
-            lock_path.unlink(missing_ok=True)
+            _remove(path)
     except Timeout:
         return True
+    _remove(lock_path)
     return False

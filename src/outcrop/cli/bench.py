@@ -86,7 +86,7 @@ def _answer(loop: EngineLoop, request: Request) -> tuple[Timings, Cost]:
 
     loop.submit(request, emit)
     while True:
-        event = events.get()
+        event = system.take(events)
         if isinstance(event, Failed):
             raise event.error
         if isinstance(event, Finished):

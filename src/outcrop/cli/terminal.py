@@ -14,11 +14,16 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These are all but tab
 
 
 def set_encodings() -> None:
-    """A pipe or a file gets UTF-8 in every locale. So does a terminal whose locale is unset, and so claims ASCII."""
+    """A pipe or a file gets UTF-8 in every locale. So does a terminal whose locale is unset, and so claims ASCII.
+
+    Line endings stay as they are written, on Windows too, so that a pipe gets an answer exactly.
+    """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             keeps_locale = stream.isatty() and stream.encoding != "ascii"
             stream.reconfigure(encoding=stream.encoding if keeps_locale else "utf-8", errors="replace")
+            if not stream.isatty():
+                stream.reconfigure(newline="\n")
 
 
 def plain(text: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from outcrop import system
+from outcrop import system
 from outcrop.convert.metadata import model_keys, read_config, sampling_keys
 from outcrop.convert.tower import describe_tower
 from outcrop.convert.vocabulary import tokenizer_keys
@@ -65,7 +66,7 @@ def _write_hollow(folder: Path, target: Path, describe: Describe) -> None:
     header, _, total = _lay_out(folder, "Q8_0", describe)
     with target.open("wb") as file:
         file.write(header)
-        file.truncate(total)
+        system.extend_sparsely(file, total)
 
 
 def _lay_out(folder: Path, quant: str, describe: Describe) -> tuple[bytes, list[tuple[Weight, Quant]], int]:

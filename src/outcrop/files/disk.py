@@ -34,4 +34,4 @@ def publish(file: IO[bytes], target: Path) -> None:
     """Closes a finished file and gives it its name. Its bytes reach the disk first, so a power cut cannot halve it."""
     system.sync(file)
     file.close()
-    Path(file.name).replace(target)
+    system.replace(Path(file.name), target)

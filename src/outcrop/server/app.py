@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from outcrop import system
 from outcrop.api.runtime import Runtime
 from outcrop.config import Config, Serving
 from outcrop.errors import OutcropError
@@ -85,6 +86,7 @@ class Server:
             log.warning("THERE IS NO API KEY: anyone who can reach %s can use the model. Set --api-key.", self.url)
         config = uvicorn.Config(
             create_app(self.service, keys),
+            loop=system.EVENT_LOOP,
             log_config=None,
             access_log=False,
             lifespan="off",

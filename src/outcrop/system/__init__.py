@@ -38,9 +38,11 @@ vram_budget = native.vram_budget
 # This process
 CPU_LIBRARY = native.CPU_LIBRARY
 END_OF_INPUT_KEYS = native.END_OF_INPUT_KEYS
+EVENT_LOOP = native.EVENT_LOOP
 EXIT_BROKEN_PIPE = native.EXIT_BROKEN_PIPE
 NULL_DEVICE = native.NULL_DEVICE
 bytes_read = native.bytes_read
 is_broken_pipe = native.is_broken_pipe
 on_terminate = native.on_terminate
 resident_bytes = native.resident_bytes
+take = native.take

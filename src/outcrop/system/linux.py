@@ -14,7 +14,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Self
+from queue import SimpleQueue
+from typing import IO, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +24,11 @@ from outcrop.system.common import HUGE_PAGE, PARTIAL_PREFIX, PARTIAL_SUFFIX, Bas
 
 assert sys.platform == "linux"
 
+T = TypeVar("T")
+
 CPU_LIBRARY = "liboutcrop_cpu.so"
 END_OF_INPUT_KEYS = "Ctrl-D"
+EVENT_LOOP = "auto"  # The server's, as uvicorn names it.
 NULL_DEVICE = "/dev/null"
 HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 NO_MEMORY_LIMIT = 1 << 62  # Version 1 of cgroups writes "none" as a number above this.
@@ -303,6 +307,11 @@ def bytes_read() -> int:
 def on_terminate(handler: Callable[[], None]) -> None:
     """Has the main thread call `handler` when a supervisor asks the process to end. It replaces the last handler."""
     signal.signal(signal.SIGTERM, lambda *_: handler())
+
+
+def take(queue: SimpleQueue[T]) -> T:
+    """Waits for the next item. Ctrl-C ends the wait."""
+    return queue.get()
 
 
 def is_broken_pipe(error: OSError) -> bool:

@@ -10,10 +10,15 @@ import numpy as np
 from outcrop.kernels import structs, table
 
 MAP_FIXED = 0x10
-_libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
 _spaces = weakref.WeakSet()  # It holds the spaces of all open emulators.
+
+
+def _mmap(*arguments):
+    """The C library's, which Python's own cannot replace, since that takes no address."""
+    function = ctypes.CDLL(None).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    return function(*arguments)
 
 
 def _holds(spans, address, size=1):
@@ -97,6 +102,6 @@ def _map_twice(ram):
         file.write(ctypes.string_at(ram.ctypes.data, -(-ram.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE))
         file.flush()
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        placed = _libc.mmap(ram.ctypes.data, file.tell(), access, mmap.MAP_SHARED | MAP_FIXED, file.fileno(), 0)
+        placed = _mmap(ram.ctypes.data, file.tell(), access, mmap.MAP_SHARED | MAP_FIXED, file.fileno(), 0)
         assert placed == ram.ctypes.data
         return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)

@@ -42,7 +42,10 @@ def _prompt(argument: str) -> str:
 
 def _read_stdin() -> str:
     """A slow program's output cannot be told from a pipe that nobody writes to, so this waits, and says why."""
-    remedy = "Ctrl-D ends it." if stdin.is_terminal() else "If nothing is piped, add </dev/null to the command."
+    if stdin.is_terminal():
+        remedy = f"{system.END_OF_INPUT_KEYS} ends it."
+    else:
+        remedy = f"If nothing is piped, add <{system.NULL_DEVICE} to the command."
     notice = threading.Timer(SILENT_WAIT_SECONDS, say, [f"Waiting for the end of standard input. {remedy}"])
     notice.start()
     try:

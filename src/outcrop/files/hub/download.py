@@ -6,6 +6,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import IO
 from filelock import FileLock
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
+from outcrop import system
 from outcrop.errors import ModelError
 from outcrop.files import Progress
 from outcrop.files.disk import publish, require_space
@@ -59,10 +61,10 @@ def _link(remote: Remote, link: Path) -> None:
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
     depth = len(link.parent.relative_to(remote.blob.parents[1]).parts)
-    try:
-        link.symlink_to("../" * depth + f"blobs/{remote.blob.name}")
-    except OSError:  # exFAT, which is common on external disks, has no links.
-        remote.blob.replace(link)
+    with suppress(OSError):
+        link.symlink_to(Path("../" * depth, "blobs", remote.blob.name))
+    if not link.is_symlink():  # exFAT has no links, and Windows allows them only in Developer Mode.
+        system.replace(remote.blob, link)
 
 
 def _fetch(remote: Remote, report: Callable[[int], None]) -> None:

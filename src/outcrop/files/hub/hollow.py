@@ -7,6 +7,7 @@ from typing import IO
 
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
+from outcrop import system
 from outcrop.files import safetensors
 from outcrop.files.gguf.header import MAX_HEADER, holds_whole_header
 from outcrop.files.hub.failures import explained, patiently
@@ -29,7 +30,7 @@ def hollow_copies(listing: Listing, names: list[str], folder: Path) -> list[Remo
                     _copy_safetensors_header(remote, file, path)
                 else:
                     _copy(remote, file, 0, MAX_HEADER)
-                file.truncate(remote.size)
+                system.extend_sparsely(file, remote.size)
     return remotes
 
 
@@ -46,7 +47,7 @@ def _copy_safetensors_header(remote: Remote, file: IO[bytes], path: Path) -> Non
     end = safetensors.LENGTH_BYTES + int.from_bytes(path.read_bytes(), "little")
     if end <= MAX_HEADER:  # Otherwise it is damaged, which reading it reports.
         _copy(remote, file, safetensors.LENGTH_BYTES, end)
-    file.truncate(remote.size)
+    system.extend_sparsely(file, remote.size)
     for tensor in safetensors.tensors_in(path):
         if tensor.dtype == "I64":  # These few numbers are settings, which a conversion puts in its header.
             _copy(remote, file, tensor.offset, tensor.offset + tensor.nbytes)

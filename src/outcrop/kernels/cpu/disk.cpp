@@ -14,7 +14,6 @@
 #include <chrono>
 #include <cstring>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "types.h"

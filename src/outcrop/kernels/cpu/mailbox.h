@@ -9,17 +9,17 @@ FN void announce_reads(const AwaitExperts& a, Team t) {
 // Waits until `flag` or the reply holds the latest request's ticket. After one timeout, no wait lasts any more.
 FN void await_ticket(Mailbox& box, const u32* flag, i64 timeout_ns) {
     constexpr auto SPIN_TIME = std::chrono::milliseconds(20);  // A sleep on Windows can last nearly as long.
-    constexpr auto NAP = std::chrono::microseconds(200);
-    auto start = std::chrono::steady_clock::now();
+    constexpr int NAP_MICROSECONDS = 200;
+    auto start = Clock::now();
     u32 ticket = __atomic_load_n(&box.request, __ATOMIC_ACQUIRE);
     auto holds_ticket = [&](const u32* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE) == ticket; };
     while (!box.abandoned && !holds_ticket(flag) && !holds_ticket(&box.reply)) {
-        auto waited = std::chrono::steady_clock::now() - start;
+        auto waited = Clock::now() - start;
         if (waited > std::chrono::nanoseconds(timeout_ns)) box.abandoned = true;
         if (waited < SPIN_TIME) {
-            std::this_thread::yield();
+            yield();
         } else {
-            std::this_thread::sleep_for(NAP);
+            sleep_for(NAP_MICROSECONDS);
         }
     }
 }

@@ -20,12 +20,15 @@ from outcrop.system.windows.process import (
     is_broken_pipe,
     on_terminate,
     resident_bytes,
+    take,
 )
 from outcrop.system.windows.processors import place_workers, run_at_full_speed, usable_cores
+from outcrop.system.windows.sockets import EVENT_LOOP
 
 __all__ = [
     "CPU_LIBRARY",
     "END_OF_INPUT_KEYS",
+    "EVENT_LOOP",
     "EXIT_BROKEN_PIPE",
     "NULL_DEVICE",
     "File",
@@ -50,6 +53,7 @@ __all__ = [
     "replace",
     "resident_bytes",
     "run_at_full_speed",
+    "take",
     "touch",
     "usable_cores",
     "vram_budget",

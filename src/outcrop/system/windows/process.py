@@ -6,17 +6,23 @@ import errno
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint64, sizeof
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPVOID
 from functools import cache
+from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from outcrop.system.windows.api import THIS_PROCESS, check, declare
+
+T = TypeVar("T")
 
 CPU_LIBRARY = "outcrop_cpu.dll"
 END_OF_INPUT_KEYS = "Ctrl-Z and Enter"
 NULL_DEVICE = "NUL"
 EXIT_BROKEN_PIPE = 141  # Windows has no such convention, so this is the status that Linux's shells show.
 
+INTERRUPT_SECONDS = 0.1
 CTRL_CLOSE_EVENT = 2
 CLOSING_SECONDS = 5  # Windows waits so long for a process whose console has been closed.
 
@@ -74,6 +80,13 @@ def _on_console_event(event: int) -> bool:
     _thread.interrupt_main(signal.SIGBREAK)
     time.sleep(CLOSING_SECONDS)
     return True
+
+
+def take(queue: SimpleQueue[T]) -> T:
+    """Ctrl-C does not end a wait on Windows, and is noticed only between two."""
+    while True:
+        with suppress(Empty):
+            return queue.get(timeout=INTERRUPT_SECONDS)
 
 
 def is_broken_pipe(error: OSError) -> bool:
