@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.privacy import is_private
+from support.scripted import PATIENCE
 
 from outcrop import system
 from outcrop.cache.disk import Folder, Store, open_file, record, store, write_file, writer
@@ -75,7 +76,7 @@ def put(disk, *conversations):
     done = []
     for snapshot, blobs in conversations:
         disk.save(snapshot, blobs, lambda: done.append(1))
-    disk.hurry()
+    disk.hurry(PATIENCE)
     assert len(done) == len(conversations)
 
 

@@ -1,7 +1,6 @@
 """Compiles one kernel at a time with NVRTC, and keeps the result on disk. It needs no GPU and no toolkit."""
 
 import hashlib
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -60,9 +59,16 @@ class EntryPoint:
 
 
 @cache
-def sources_digest() -> bytes:
+def _headers() -> dict[bytes, bytes]:
+    """The sources, under the names that include them. NVRTC for Windows opens no file whose path has an accent."""
     paths = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cu"), *SOURCES.parent.glob("common/*.h")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+    folders = {SOURCES: "", SOURCES.parent / "common": "../common/"}
+    return {(folders[path.parent] + path.name).encode(): path.read_bytes() for path in paths}
+
+
+@cache
+def sources_digest() -> bytes:
+    return hashlib.sha256(b"".join(_headers().values())).digest()
 
 
 def needs_nvrtc12(architecture: int) -> bool:
@@ -90,7 +96,7 @@ def _options(architecture: int, as_ptx: bool) -> list[str]:
     return [f"--gpu-architecture={kind}_{architecture}{suffix}", *OPTIONS]
 
 
-def _run_nvrtc(source: bytes, options: list[bytes], output: str) -> tuple[bytes | None, bytes]:
+def _run_nvrtc(source: bytes, headers: dict[bytes, bytes], options: list[bytes], output: str) -> tuple[bytes | None, bytes]:
     """Like `nvrtc12.run`, with the compiler that Outcrop always installs."""
     from cuda.bindings import nvrtc
 
@@ -99,7 +105,7 @@ def _run_nvrtc(source: bytes, options: list[bytes], output: str) -> tuple[bytes 
         getattr(nvrtc, f"nvrtcGet{what}")(program, out)
         return bytes(out)
 
-    _, program = nvrtc.nvrtcCreateProgram(source, b"entry.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(source, b"entry.cu", len(headers), list(headers.values()), list(headers))
     try:
         (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         return None if failure else get(output), get("ProgramLog")
@@ -110,8 +116,8 @@ def _run_nvrtc(source: bytes, options: list[bytes], output: str) -> tuple[bytes 
 def compile_source(source: str, architecture: int, description: str, as_ptx: bool = False) -> bytes:
     """Returns a cubin, or PTX that ends in a zero. The source can include this folder's files."""
     run, package = (nvrtc12.run, nvrtc12.PACKAGE) if needs_nvrtc12(architecture) else (_run_nvrtc, PACKAGE)
-    options = [os.fsencode(option) for option in (*_options(architecture, as_ptx), f"-I{SOURCES}")]
-    code, log = run(source.encode(), options, "PTX" if as_ptx else "CUBIN")
+    options = [option.encode() for option in _options(architecture, as_ptx)]
+    code, log = run(source.encode(), _headers(), options, "PTX" if as_ptx else "CUBIN")
     if code is None:
         errors = log.rstrip(b"\0").decode(errors="replace")
         raise OutcropError(

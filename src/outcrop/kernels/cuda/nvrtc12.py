@@ -39,7 +39,11 @@ def version() -> str:
     return metadata.version(PACKAGE)
 
 
-def run(source: bytes, options: list[bytes], output: str) -> tuple[bytes | None, bytes]:
+def _strings(strings: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(strings))(*strings)
+
+
+def run(source: bytes, headers: dict[bytes, bytes], options: list[bytes], output: str) -> tuple[bytes | None, bytes]:
     """Returns the output, which is "CUBIN" or "PTX", or None if there were errors. The log comes with it."""
     library = _library()
     program = ctypes.c_void_p()
@@ -51,9 +55,10 @@ def run(source: bytes, options: list[bytes], output: str) -> tuple[bytes | None,
         library[f"nvrtcGet{what}"](program, out)
         return out.raw
 
-    library.nvrtcCreateProgram(ctypes.byref(program), source, b"entry.cu", 0, None, None)
+    texts = _strings(list(headers.values()))
+    library.nvrtcCreateProgram(ctypes.byref(program), source, b"entry.cu", len(headers), texts, _strings(list(headers)))
     try:
-        failure = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+        failure = library.nvrtcCompileProgram(program, len(options), _strings(options))
         return None if failure else get(output), get("ProgramLog")
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
