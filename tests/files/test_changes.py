@@ -71,7 +71,8 @@ def test_the_identity_of_a_huge_file_takes_few_bytes(tmp_path, monkeypatch):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    os.truncate(path, 101 << 30)  # It is sparse.
+    with path.open("r+b") as file:
+        system.extend_sparsely(file, 101 << 30)
     sizes = []
     read_into = system.File.read_into
     monkeypatch.setattr(system.File, "read_into", lambda *args: sizes.append(args[2].nbytes) or read_into(*args))

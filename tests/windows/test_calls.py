@@ -73,7 +73,7 @@ def test_a_device_is_not_taken_for_a_file(tmp_path):
 def test_private_files_and_folders(path):
     folder = path.with_name("private")
     system.make_private_folder(folder)
-    assert is_private(folder)
+    assert is_private(folder) and not is_private(path)
     with system.writing_private(path) as file:
         file.write(b"a\nsecret\x1a")
     assert is_private(path) and path.read_bytes() == b"a\nsecret\x1a"
