@@ -1,8 +1,8 @@
 """A model to plan with before it is downloaded or converted. What is not on this machine yet is only headers."""
 
 import logging
-import shutil
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -12,7 +12,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from outcrop import system
-from outcrop import system
 from outcrop.convert.metadata import model_keys, read_config, sampling_keys
 from outcrop.convert.tower import describe_tower
 from outcrop.convert.vocabulary import tokenizer_keys

@@ -96,7 +96,9 @@ def _options(architecture: int, as_ptx: bool) -> list[str]:
     return [f"--gpu-architecture={kind}_{architecture}{suffix}", *OPTIONS]
 
 
-def _run_nvrtc(source: bytes, headers: dict[bytes, bytes], options: list[bytes], output: str) -> tuple[bytes | None, bytes]:
+def _run_nvrtc(
+    source: bytes, headers: dict[bytes, bytes], options: list[bytes], output: str
+) -> tuple[bytes | None, bytes]:
     """Like `nvrtc12.run`, with the compiler that Outcrop always installs."""
     from cuda.bindings import nvrtc
 
