@@ -59,6 +59,7 @@ class Wine:
         """Installs what is missing, and the wheel of today's sources."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self._folder / "lock"):
+            self._stop_server()  # A test run that was killed leaves one.
             if not (self._folder / "complete").exists():
                 self._make_python()
                 self._make_prefix()

@@ -79,6 +79,14 @@ def test_private_files_and_folders(path):
     assert is_private(path) and path.read_bytes() == b"a\nsecret\x1a"
 
 
+def test_an_adapter_that_windows_does_not_know_may_pin_less_than_half_of_the_ram():
+    from outcrop.system.windows.memory import total_ram
+
+    unknown = b"\xee" * 8
+    assert system.vram_budget(unknown) is None
+    assert 0 < system.pinning_budget(unknown) < total_ram() // 2
+
+
 def test_ctrl_c_ends_a_wait():
     queue = SimpleQueue()
     rescue = threading.Timer(PATIENCE, queue.put, ["too late"])

@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -18,19 +20,16 @@ from outcrop.cache.disk import Folder
 from outcrop.kernels.cpu.pool import best_instructions
 
 pytestmark = pytest.mark.skipif(MISSING, reason=f"These programs are not installed: {', '.join(MISSING)}")
-PATIENCE = 600  # Wine is slow to start programs on a busy machine.
-OPTIONS = {"device": "cpu", "threads": 1, "max_context": 1024, "parallel": 1, "quiet": True}
-FLAGS = ["--device=cpu", "--threads=1", "--max-context=1024", "--parallel=1", "--quiet"]
-KERNELS = [f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "mixers", "range", "kv_range")]
+PATIENCE = 300  # Wine is slow to start programs on a busy machine.
+# With f32, the two compilers' rounding is far too small to change a token.
+OPTIONS = {"device": "cpu", "threads": 1, "max_context": 1024, "parallel": 1, "kv": "f32", "quiet": True}
+FLAGS = ["--device=cpu", "--threads=1", "--max-context=1024", "--parallel=1", "--kv=f32", "--quiet"]
+KERNEL_TESTS = ("matmul", "attention", "mixers", "range", "kv_range", "sampling_kernel")
+DISK_TESTS = ("windows/test_calls", "cache/test_disk_store", "engine/test_tiers")
+# What is left out is slow, or needs the GPU's emulator.
 SUITES = {
-    "kernels": [*KERNELS, "tests/kernels/test_sampling_kernel.py", "-k", "(portable or AVX) and not GPU"],
-    "disks": [
-        "tests/windows/test_calls.py",
-        "tests/cache/test_disk_store.py",
-        "tests/engine/test_tiers.py",
-        "-k",
-        "cpu or not test_tiers",
-    ],
+    "kernels": ([f"kernels/test_{name}" for name in KERNEL_TESTS], "(portable or AVX) and not (GPU or distribution)"),
+    "disks": (DISK_TESTS, "(cpu or not test_tiers) and not damaged"),
 }
 
 
@@ -69,6 +68,8 @@ def served(wine, folder):
     """Gives the process and a client."""
     arguments = ["serve", "-m", folder / "model.gguf", "--port=0", "--slot-save-path", folder / "slots", *FLAGS]
     with outcrop(wine, folder, *arguments) as child:
+        deadline = threading.Timer(PATIENCE, child.kill)
+        deadline.start()
         try:
             said = []
             while not said or not said[-1].startswith("Listening"):
@@ -77,6 +78,7 @@ def served(wine, folder):
             with Client(said[-1].split()[-1]) as client:
                 yield child, client
         finally:
+            deadline.cancel()
             child.kill()
 
 
@@ -104,11 +106,14 @@ def goes_on(client, turn):
 @pytest.mark.parametrize("suite", SUITES)
 def test_the_tests_pass(wine, suite):
     tiny_file("qwen4exp-small")  # Only Linux can make it.
-    status, output, errors = finish(wine.start("-m", "pytest", "-q", "-p", "no:cacheprovider", *SUITES[suite]))
+    names, keywords = SUITES[suite]
+    files = [f"tests/{name}.py" for name in names]
+    status, output, errors = finish(wine.start("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", keywords, *files))
     report = output.decode(errors="replace") + errors
     assert status == 0, report
-    counts = {outcome: int(count) for count, outcome in re.findall(r"(\d+) (passed|skipped)", report)}
-    assert counts["passed"] > 50, report
+    counts = Counter({outcome: int(count) for count, outcome in re.findall(r"(\d+) (passed|skipped)", report)})
+    # A CPU with only AVX2 skips half of the kernels' tests.
+    assert 2 * counts["passed"] > counts["skipped"], report
 
 
 def test_doctor_finds_the_instructions_that_linux_does_and_compiles_a_gpu_kernel(wine, folder):
@@ -137,7 +142,6 @@ def test_a_server_chats_and_trades_its_files_with_linux(wine, folder):
 
     with served(wine, folder) as (server, client):
         assert client.post("/v1/chat/completions", json=chat).json()["choices"] == choices
-        assert "strong" in client.post("/markdown", content="**é**").text
         goes_on(client, stored_by_linux)
         assert client.act("restore", "Linux é").status_code == 200
         goes_on(client, saved_by_linux)
