@@ -24,7 +24,7 @@ PATIENCE = 300  # Wine is slow to start programs on a busy machine.
 # With f32, the two compilers' rounding is far too small to change a token.
 OPTIONS = {"device": "cpu", "threads": 1, "max_context": 1024, "parallel": 1, "kv": "f32", "quiet": True}
 FLAGS = ["--device=cpu", "--threads=1", "--max-context=1024", "--parallel=1", "--kv=f32", "--quiet"]
-KERNEL_TESTS = ("matmul", "attention", "mixers", "range", "kv_range", "sampling_kernel")
+KERNEL_TESTS = ("matmul", "attention", "shared_attention", "mixers", "range", "kv_range", "sampling_kernel")
 DISK_TESTS = ("windows/test_calls", "cache/test_disk_store", "engine/test_tiers")
 # What is left out is slow, or needs the GPU's emulator.
 SUITES = {
