@@ -20,8 +20,10 @@ from outcrop.files.gguf import ModelFile
 from outcrop.kernels.cuda import card
 from outcrop.memory.plan.needs import GIB, MIB
 from outcrop.memory.plan.split import IMBALANCE_PENALTY, LayerSize, Room, split_layers, token_seconds
-from outcrop.runner.devices import plan_only
+from outcrop.runner.devices import close_gpus, open_gpus, plan_only, survey
+from outcrop.runner.fitting import fit
 from outcrop.runner.load import load
+from outcrop.runner.recorder import declare
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 LAYER = LayerSize(weights=80 * MIB, caches=40 * MIB, experts=850 * MIB, experts_per_token=17 * MIB)  # Flash-Next's
@@ -73,6 +75,7 @@ def machine(monkeypatch):
             device = Emulator(vram=int(cards[index][0] * GIB))
             capabilities = replace(device.capabilities, processors=cards[index][1])
             device.backend = replace(device.backend, capabilities=capabilities)
+            device.name = f"Card of {cards[index][1]}"
             device.prepare = list
             still_open.append(index)
             close = device.close
@@ -107,6 +110,11 @@ def cards_of(name="qwen3moe", **options):
 def test_the_options_choose_the_cards(machine, options, cards):
     still_open = machine((8, SLOW), (8, FAST), (8, SLOW))
     assert cards_of(**options) == cards and not still_open
+
+
+def test_one_budget_is_for_the_first_card_that_opens(machine):
+    still_open = machine(None, (8, SLOW), (8, FAST))
+    assert cards_of(vram_budget_gib=1) == [1] and not still_open
 
 
 def test_a_card_that_is_of_no_use_or_no_help_is_let_go(machine, caplog):
@@ -154,6 +162,33 @@ def test_a_large_model_takes_every_card_that_helps_and_the_fastest_samples(machi
         plan = plan_only(file, Config(max_context=32768, prefill=2048), ram_gib=64)
     assert [segment.hardware.card for segment in plan.segments] == [2, 0] and not plan.warnings
     assert all(segment.vram_budget - 4 * MIB < segment.vram <= segment.vram_budget for segment in plan.segments)
+
+
+def test_a_weak_card_neither_shortens_the_context_nor_holds_prompts_back(machine, flash_next):
+    def plan_for(*cards):
+        machine(*cards)
+        with ModelFile(flash_next) as file:
+            return plan_only(file, Config(), ram_gib=60)
+
+    alone = plan_for((12, 28))
+    for small in [(3.3, 4), (8, 46)]:
+        plan = plan_for((12, 28), small)
+        assert plan.pool_tokens >= alone.pool_tokens and len(plan.segments) == (2 if small[0] == 8 else 1)
+
+
+def test_a_deterministic_split_does_not_follow_the_free_vram(machine, flash_next):
+    def layers(second_gib, **options):
+        machine((12, FAST), (second_gib, FAST // 2))
+        config = Config(deterministic=True, max_context=32768, prefill=512, **options)
+        with ModelFile(flash_next) as file:
+            sites = survey(gpus := open_gpus(config), config)
+            close_gpus(gpus)
+            return [len(each.recorder.layout.own_layers) for each in fit(declare(file, config), sites).segments]
+
+    assert layers(8) == [48]
+    assert layers(8, vram_budget_gib="11,8") == layers(6, vram_budget_gib="11,8")
+    with pytest.raises(OutcropError, match="Give each a budget"):
+        layers(8, device="cuda:0,1")
 
 
 def test_a_card_that_is_named_twice_is_shared(machine, flash_next):

@@ -49,14 +49,14 @@ def open_gpus(config: Config) -> list[Gpu]:
 
 
 def _named_cards(config: Config, count: int) -> tuple[int, ...]:
-    """Budgets of VRAM are for the first cards, unless `--device` names others."""
+    """Several budgets of VRAM are for the first cards, unless `--device` names others."""
     budgets = len(config.vram_budgets)
     if budgets > count and not config.cards:
         raise OutcropError(
             f"--vram-budget-gib has {budgets} budgets, and the NVIDIA driver lists {count} card{'s' * (count > 1)}. "
             "Give one budget for each card."
         )
-    return config.cards or tuple(range(budgets))
+    return config.cards or (tuple(range(budgets)) if budgets > 1 else ())
 
 
 def _open_all(cards: tuple[int, ...], config: Config) -> list[Gpu]:
@@ -70,7 +70,10 @@ def _open_all(cards: tuple[int, ...], config: Config) -> list[Gpu]:
 
 
 def _open_usable(count: int, config: Config) -> list[Gpu]:
-    """The fastest comes last, since the last segment has the output matrix, the MTP head and the vision tower."""
+    """One budget of VRAM is for the first card that opens.
+
+    The fastest comes last, since the last segment has the output matrix, the MTP head and the vision tower.
+    """
     gpus = []
     refusals = {}
     for card in range(count):
@@ -78,6 +81,8 @@ def _open_usable(count: int, config: Config) -> list[Gpu]:
             gpus.append(_open(card, config))
         except OutcropError as error:
             refusals[card] = error
+        if gpus and config.vram_budgets:
+            break
     if not gpus:
         raise refusals[0]
     for card, refusal in refusals.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from outcrop.config import Config
@@ -12,11 +12,16 @@ from outcrop.memory.capacity import MAX_CONTEXT
 from outcrop.memory.layout import Layout
 from outcrop.memory.plan.arrange import arrange
 from outcrop.memory.plan.context import costs_little, longer_contexts
+from outcrop.memory.plan.cost import gpu_flops
+from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.memory.plan.needs import Hardware
 from outcrop.memory.plan.shares import share_out
 from outcrop.memory.plan.split import LayerSize, Room, split_layers
 from outcrop.memory.plan.thrift import economize, exceeds_vram, room_for_layers
+from outcrop.memory.plan.worth import is_better
 from outcrop.runner.recorder import Declared, Recorder
+
+PEER_STRENGTH = 0.75  # A GPU with this share of the best one's VRAM times its speed is never judged as weak.
 
 
 class Site(NamedTuple):
@@ -40,13 +45,62 @@ class Fitted:
     def config(self) -> Config:
         return self.whole.config
 
+    @property
+    def pool_tokens(self) -> int:
+        return self.whole.layout.capacity.pool_tokens
+
+    def rough_plan(self) -> ModelPlan:
+        """It has neither the prompt cache nor warnings."""
+        return ModelPlan.of([arrange(recorder.needs, hardware, self.config) for recorder, hardware in self.segments])
+
 
 def fit(declared: Declared, sites: Sequence[Site], samples: int | None = None) -> Fitted:
     """The model as it is to be loaded. A step samples up to `samples` tokens, by default as many as it may need to.
 
-    If a dense model does not fit even with thrifty options, its layers' networks become experts, and RAM holds the
-    rest.
+    Unless the options name it, a weak GPU is used only if it makes the model faster without shortening its context.
     """
+    config = declared.config
+    if config.deterministic:
+        sites = _with_repeatable_split(sites, config)
+    fitted = _fit_to_all(declared, sites, samples)
+    if _all_are_named(config) or len(fitted.segments) == 1:
+        return fitted
+
+    places = {hardware.place for _, hardware in fitted.segments}
+    used = [site for site in sites if site.hardware.place in places]
+    weakest, *_, strongest = sorted(used, key=_strength)
+    if _strength(weakest) >= PEER_STRENGTH * _strength(strongest):
+        return fitted
+    fewer = fit(declared, [site for site in used if site is not weakest], samples)
+    if fewer.pool_tokens > fitted.pool_tokens:
+        fitted = _fit_to_all(declared.under(replace(config, max_context=fewer.pool_tokens)), used, samples)
+    return fitted if is_better(fitted.rough_plan(), fewer.rough_plan()) else fewer
+
+
+def _all_are_named(config: Config) -> bool:
+    return bool(config.cards or config.vram_budgets)
+
+
+def _strength(site: Site) -> float:
+    return site.hardware.vram * gpu_flops(site.hardware.device)
+
+
+def _with_repeatable_split(sites: Sequence[Site], config: Config) -> Sequence[Site]:
+    """Cards of different kinds may round differently, so their layers must not follow the VRAM that is free."""
+    fastest = sites[-1].hardware.name
+    alike = [site for site in sites if site.hardware.name == fastest]
+    if not _all_are_named(config):
+        return alike
+    if len(alike) < len(sites) and not config.vram_budgets:
+        raise OutcropError(
+            "With --deterministic, cards of different kinds must get the same layers at every start. "
+            "Give each a budget, like --vram-budget-gib 12,16."
+        )
+    return sites
+
+
+def _fit_to_all(declared: Declared, sites: Sequence[Site], samples: int | None) -> Fitted:
+    """If a dense model does not fit even with thrifty options, its networks become experts, and RAM holds the rest."""
     fitted = _deal(declared, sites, samples)
     config = declared.config
     for recorder, hardware in fitted.segments:
@@ -62,7 +116,7 @@ def fit(declared: Declared, sites: Sequence[Site], samples: int | None = None) -
 def _with_longer_context(fitted: Fitted, samples: int | None) -> Fitted:
     """Takes the longest context that costs little on every segment. The layers stay where they are."""
     longest = fitted.whole.layout.settings.count("context_length", most=MAX_CONTEXT)
-    if fitted.whole.layout.capacity.pool_tokens >= longest:
+    if fitted.pool_tokens >= longest:
         return fitted
     bases = [arrange(recorder.needs, hardware, fitted.config) for recorder, hardware in fitted.segments]
     dealt = [(Site(recorder.backend, hardware), recorder.layout.own_layers) for recorder, hardware in fitted.segments]
@@ -83,14 +137,16 @@ def _deal(whole: Declared, sites: Sequence[Site], samples: int | None) -> Fitted
     layers = whole.layout.layers
     if len(sites) == 1:
         return _segmented(whole, [(sites[0], range(layers))], samples)
-    all_are_named = bool(config.cards or config.vram_budgets)
-    if all_are_named and layers < len(sites):
+    if _all_are_named(config) and layers < len(sites):
         raise OutcropError(f"This model's {layers} layers cannot be dealt to {len(sites)} cards. Name fewer cards.")
 
     sizes = [_size_of(whole.part(range(layer, layer + 1)).layout) for layer in range(layers)]
     needs = Recorder(whole, sites[-1].backend, sites[-1].hardware.threads, whole.step_samples).needs
-    rooms = [Room(room_for_layers(needs, hardware, config), hardware.device.processors) for _, hardware in sites]
-    runs = split_layers(sizes, rooms, may_leave_out=not all_are_named)
+    gpus = [site.hardware for site in sites]
+    if config.deterministic and config.vram_budgets:  # Only the budgets are the same at every start.
+        gpus = [replace(gpu, imagined=True, driver=0) for gpu in gpus]
+    rooms = [Room(room_for_layers(needs, gpu, config), gpu.device.processors) for gpu in gpus]
+    runs = split_layers(sizes, rooms, may_leave_out=not _all_are_named(config))
     return _segmented(whole, [(site, run) for site, run in zip(sites, runs, strict=True) if run], samples)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from outcrop.config import AutoChunk, Config
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
-from outcrop.memory.plan.cost import price
+from outcrop.memory.plan.cost import gpu_flops, price
 from outcrop.memory.plan.needs import Hardware, Needs
 from outcrop.memory.plan.plan import Plan
 from outcrop.memory.plan.ram import fit_ram
@@ -15,10 +15,7 @@ MAX_CPU_CHUNK = 512
 MAX_GPU_CHUNK = 8192
 MAX_CPU_CHUNK_AS_WINDOW = 4096  # Where RAM has no room for a window's experts, each chunk reads them all.
 
-# A display's watchdog resets the GPU after 2 s in one kernel. The speeds are low guesses for one of its processors.
-MAX_WATCHED_KERNEL_SECONDS = 1.5
-MATRIX_CORE_FLOPS = 0.3e12
-PLAIN_FLOPS = 0.08e12
+MAX_WATCHED_KERNEL_SECONDS = 1.5  # A display's watchdog resets the GPU after 2 s in one kernel.
 
 
 def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
@@ -35,9 +32,7 @@ def wanted_chunk(needs: Needs, hardware: Hardware, config: Config) -> int:
 
 def _longest_watched_chunk(needs: Needs, hardware: Hardware) -> int:
     """The longest kernel is a chunk's attention at the end of the context."""
-    device = hardware.device
-    speed = device.processors * (MATRIX_CORE_FLOPS if device.matrix_cores else PLAIN_FLOPS)
-    rows = int(MAX_WATCHED_KERNEL_SECONDS * speed / (needs.attention_flops * needs.pool_tokens))
+    rows = int(MAX_WATCHED_KERNEL_SECONDS * gpu_flops(hardware.device) / (needs.attention_flops * needs.pool_tokens))
     power_of_two = 1 << max(rows.bit_length() - 1, 0)
     return max(power_of_two, SHORT_STEP_ROWS)
 

@@ -1,5 +1,6 @@
 """A rough price for a plan: the time to read the typical prompt and answer it. Only the order of prices matters."""
 
+from outcrop.kernels.capabilities import Capabilities
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.plan.plan import Plan
 
@@ -8,6 +9,10 @@ PCIE_SPEED = 25e9
 DISK_SPEED = 3e9
 GPU_SPEED = 15e12
 CORE_SPEED = 25e9
+
+# These are low guesses for one of a GPU's processors.
+MATRIX_CORE_FLOPS = 0.3e12
+PLAIN_FLOPS = 0.08e12
 
 UNPACKING_ROWS = 16  # Unpacking a matrix costs about as much as multiplying this many rows by it.
 UNSTAGED_PENALTY = 3  # A kernel that reads an expert in place over PCIe is this much slower than a copy.
@@ -21,8 +26,9 @@ DISK_PENALTY = 2
 RESIDENT_BONUS = 1.1
 
 
-def price(plan: Plan) -> float:
-    seconds = _seconds(plan)
+def price(plan: Plan, relative_speed: float = 1) -> float:
+    """`relative_speed` is that of the GPU's arithmetic. It matters only where plans for different GPUs are compared."""
+    seconds = _seconds(plan, relative_speed)
     if plan.disk_bytes_per_prompt:
         seconds *= DISK_PENALTY
     if plan.kept_frames == plan.needs.all_frames:
@@ -30,14 +36,18 @@ def price(plan: Plan) -> float:
     return seconds
 
 
+def gpu_flops(device: Capabilities) -> float:
+    return device.processors * (MATRIX_CORE_FLOPS if device.matrix_cores else PLAIN_FLOPS)
+
+
 def window_seconds(plan: Plan) -> tuple[float, float]:
     """Returns the time to bring one window's experts, and the time to compute each of its tokens."""
     return _arrival_seconds(plan) / plan.passes, _compute_seconds(plan) / plan.prompt
 
 
-def _seconds(plan: Plan) -> float:
+def _seconds(plan: Plan, relative_speed: float) -> float:
     needs = plan.needs
-    compute = _compute_seconds(plan)
+    compute = _compute_seconds(plan) / relative_speed
     arrival = _arrival_seconds(plan)
     seconds = compute + arrival
     if plan.window and plan.window.stages == 2:
