@@ -12,8 +12,14 @@ from outcrop.config import Config
 from outcrop.runner.devices import Gpu, close_gpus, open_gpus
 
 # Parallel runs hand out whole files in order. With these first, no process is left working alone at the end.
-SLOW_FILES = ("test_real_models.py", "test_clients.py", "test_state_machine.py", "test_tiers.py", "test_compile.py")
-SLOW_FILES += ("test_wine.py",)
+SLOW_FILES = (
+    "test_real_models.py",
+    "test_clients.py",
+    "test_state_machine.py",
+    "test_tiers.py",
+    "test_compile.py",
+    "test_wine.py",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -169,5 +169,6 @@ def test_a_text_that_is_too_long_or_too_slow_is_refused_and_the_next_is_served(s
         assert client.post("/markdown", content="a" * (route.MAX_BYTES + 1)).status_code == 413
         with monkeypatch.context() as patch:
             patch.setattr(worker, "MAX_SECONDS", 0)
-            assert client.post("/markdown", content="a").status_code == 422
+            laborious = "*a* " * (route.MAX_BYTES // 4)  # A short text could be done before the timer's thread runs.
+            assert client.post("/markdown", content=laborious).status_code == 422
         assert client.post("/markdown", content="é").json() == [{"line": 0, "node": ["p", {}, "é"]}]
