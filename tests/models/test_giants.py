@@ -168,7 +168,11 @@ def test_deepseeks_head_gives_llama_cpps_drafts(tmp_path, source):
     tokens, drafts, found = TOKENS[:64], [], []  # The drafts cross the end of a page.
     with running(path, prefill=16, **options) as runner:
         talk = Talk(runner, TOKENS)
-        talk.window(60) if "prefill_window" in options else [talk.step(15) for _ in range(4)]
+        if "prefill_window" in options:
+            talk.window(60)
+        else:
+            for _ in range(4):
+                talk.step(15)
         talk.step(3)
         slots = [talk.memory.slots[0], *runner.layout.capacity.draft_states]
         for depth in range(3):

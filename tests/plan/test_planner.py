@@ -321,9 +321,9 @@ def test_a_dense_model_ignores_the_options_for_experts(device):
     dense = Model(expert_sizes=(), experts=0, top_k=0)
     plain = flash_next(model=dense, device=device)
     plan = flash_next(model=dense, device=device, prefill_window=16, expert_cache=9, resident_budget_gib=0)
-    assert (plan.chunk, plan.ram, plan.vram, plan.window, plan.warnings) == (
+    assert (plan.chunk, ModelPlan((plan,)).ram, plan.vram, plan.window, plan.warnings) == (
         plain.chunk,
-        plain.ram,
+        ModelPlan((plain,)).ram,
         plain.vram,
         None,
         (),

@@ -3,8 +3,7 @@
 import time
 from dataclasses import dataclass
 from queue import SimpleQueue
-
-import numpy as np
+from statistics import harmonic_mean
 
 from outcrop import system
 from outcrop.engine.loop import EngineLoop
@@ -97,16 +96,17 @@ def _answer(loop: EngineLoop, request: Request) -> tuple[Timings, Cost]:
 def _ceilings(loaded: LoadedModel) -> dict[str, float]:
     """Returns read speeds in GB/s: of RAM by the pool, and of VRAM and pinned RAM by the GPU.
 
-    Several GPUs take turns at one sequence's step, so their ceiling is the mean of theirs, by their numbers of layers.
+    Several GPUs take turns at one sequence's step, so their speeds have a harmonic mean, weighted by their layers.
     """
     size = min(PROBE_BYTES, system.available_ram() // 4)
     ram = loaded.segments[0].device.allocate_shared(size)
     ram[:] = 7  # Untouched pages would all be the same page of zeros.
     ceilings = {"RAM": read_speed(loaded.pool, ram.ctypes.data, size, 16 * loaded.pool.threads)}
     if loaded.plan.has_vram:
-        speeds = np.array([_gpu_ceilings(segment, ram) for segment in loaded.segments])
+        of_vram, of_pcie = zip(*(_gpu_ceilings(segment, ram) for segment in loaded.segments), strict=True)
         layers = [len(segment.layout.own_layers) for segment in loaded.segments]
-        ceilings["VRAM"], ceilings["PCIe"] = (1 / np.average(1 / speeds, axis=0, weights=layers)).tolist()
+        ceilings["VRAM"] = harmonic_mean(of_vram, layers)
+        ceilings["PCIe"] = harmonic_mean(of_pcie, layers)
     return ceilings
 
 

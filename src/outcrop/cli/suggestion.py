@@ -12,8 +12,8 @@ GLM = "unsloth/GLM-5.3-Flash-GGUF"
 
 # What the planner wants besides the weights, at its shortest default context. With a card it agrees within 1 GiB.
 WORKING_BYTES = 3.5 * GIB
-GLM_WORKING_BYTES = 5 * GIB  # Its recurrent state is large. With this, the planner wants up to 3 GiB less.
-GIANT_CPU_WORKING_BYTES = 8.2 * GIB
+GLM_WORKING_BYTES = 5 * GIB  # GLM-5.3 has a large recurrent state. This overstates its needs by up to 3 GiB.
+GIANT_CPU_WORKING_BYTES = 8.2 * GIB  # This is for DeepSeek V4 and GLM-5.3 on a PC without a card.
 LEAST_WORKING_VRAM = 1.4 * GIB  # A card that cannot hold this and the dense weights is of no use.
 LONG_CONTEXT_RAM = 8 * GIB  # With about this much to spare, the default context is 131,072 tokens or more.
 USABLE_RAM_SHARE = 0.9  # The planner leaves the rest to other programs.

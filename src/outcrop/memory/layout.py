@@ -94,7 +94,7 @@ class Layout:
         blocks = self.settings.count("block_count", most=MAX_BLOCKS)
         beyond = next((name for name in file.tensors if name.startswith(f"blk.{blocks}.")), None)
         self.settings.require(not beyond, f"its tensor {beyond!r:.80} lies beyond its block_count of {blocks}")
-        self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.settings.count("nextn_predict_layers", 0, least=0, most=blocks - 1)  # This only checks the key.
         self.layers = file.layers
         self.own_layers = own_layers or range(self.layers)
         """The layers to declare. Where several GPUs share a model, each has a layout of its own run of them."""

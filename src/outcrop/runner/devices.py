@@ -37,7 +37,8 @@ def open_gpus(config: Config) -> list[Gpu]:
 
     try:
         count = card_count()
-        return _open_all(_named_cards(config, count), config) or _open_usable(count, config)
+        named = _named_cards(config, count)
+        return _open_all(named, config) if named else _open_usable(count, config)
     except NoCardError as error:
         if config.device != "auto":
             raise OutcropError(f"{error} Use --device cpu.") from None
@@ -51,12 +52,15 @@ def open_gpus(config: Config) -> list[Gpu]:
 def _named_cards(config: Config, count: int) -> tuple[int, ...]:
     """Several budgets of VRAM are for the first cards, unless `--device` names others."""
     budgets = len(config.vram_budgets)
-    if budgets > count and not config.cards:
+    if config.cards or budgets <= 1:
+        return config.cards
+    if budgets > count:
+        listed = "1 card" if count == 1 else f"{count} cards"
         raise OutcropError(
-            f"--vram-budget-gib has {budgets} budgets, and the NVIDIA driver lists {count} card{'s' * (count > 1)}. "
+            f"--vram-budget-gib has {budgets} budgets, and the NVIDIA driver lists {listed}. "
             "Give one budget for each card."
         )
-    return config.cards or (tuple(range(budgets)) if budgets > 1 else ())
+    return tuple(range(budgets))
 
 
 def _open_all(cards: tuple[int, ...], config: Config) -> list[Gpu]:
@@ -110,15 +114,14 @@ def pool_threads(config: Config, beside_gpu: bool) -> int:
 
 def survey(gpus: list[Gpu], config: Config) -> list[Site]:
     """Returns a site for each GPU, or one for the CPU if there is none."""
-    threads = pool_threads(config, beside_gpu=bool(gpus))
+    host = _host(pool_threads(config, beside_gpu=bool(gpus)))
     if not gpus:
-        backend = CpuBackend(cpu_capabilities(threads))
-        return [Site(backend, _hardware(backend, Vram(free=0, driver=0), threads))]
+        return [Site(CpuBackend(host.device), host)]
     sites = []
     for place, (card, device) in enumerate(gpus):
-        hardware = _hardware(device.backend, _own_vram(gpus, place, config), threads)
+        hardware = _with_gpu(host, device.backend, _own_vram(gpus, place, config))
         sites.append(Site(device.backend, replace(hardware, card=card, name=device.name, place=place)))
-    return _with_same_ram(sites)
+    return sites
 
 
 def _own_vram(gpus: list[Gpu], place: int, config: Config) -> Vram:
@@ -131,33 +134,32 @@ def _own_vram(gpus: list[Gpu], place: int, config: Config) -> Vram:
     return Vram(own - driver, driver) if place == first else Vram(own, 0)
 
 
-def _hardware(backend: Backend, vram: Vram, threads: int) -> Hardware:
+def _host(threads: int) -> Hardware:
+    """The machine without its GPUs. Its free RAM changes all the time, so all segments must start from one reading."""
     return Hardware(
-        device=backend.capabilities,
+        device=cpu_capabilities(threads),
         ram=system.available_ram(),
         threads=threads,
-        vram=vram.free + vram.driver,
-        driver=vram.driver,
+        vram=0,
+        driver=0,
         process=system.resident_bytes(),
     )
 
 
-def _with_same_ram(sites: list[Site]) -> list[Site]:
-    """The free RAM changes all the time, and the segments must share out one figure."""
-    last = sites[-1].hardware
-    return [Site(backend, replace(hardware, ram=last.ram, process=last.process)) for backend, hardware in sites]
+def _with_gpu(host: Hardware, backend: Backend, vram: Vram) -> Hardware:
+    return replace(host, device=backend.capabilities, vram=vram.free + vram.driver, driver=vram.driver)
 
 
 def imagine_gpus(config: Config) -> list[Site]:
     """Returns a site for each budget of VRAM, or for each card that is named."""
     backend = CudaBackend(cuda_capabilities())
-    threads = pool_threads(config, beside_gpu=True)
+    host = _host(pool_threads(config, beside_gpu=True))
     sites = []
     for place, card in enumerate(config.cards or range(len(config.vram_budgets))):
         budget = int((config.vram_budget_of(place) or 0) * GIB)
-        hardware = _hardware(backend, Vram(budget - IMAGINED_DRIVER_BYTES, IMAGINED_DRIVER_BYTES), threads)
+        hardware = _with_gpu(host, backend, Vram(budget - IMAGINED_DRIVER_BYTES, IMAGINED_DRIVER_BYTES))
         sites.append(Site(backend, replace(hardware, imagined=True, card=card, place=place)))
-    return _with_same_ram(sites)
+    return sites
 
 
 def plan_only(file: ModelFile, config: Config, ram_gib: float | None = None) -> ModelPlan:

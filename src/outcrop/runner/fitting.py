@@ -15,13 +15,15 @@ from outcrop.memory.plan.context import costs_little, longer_contexts
 from outcrop.memory.plan.cost import gpu_flops
 from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.memory.plan.needs import Hardware
+from outcrop.memory.plan.plan import Plan
 from outcrop.memory.plan.shares import share_out
 from outcrop.memory.plan.split import LayerSize, Room, split_layers
 from outcrop.memory.plan.thrift import economize, exceeds_vram, room_for_layers
 from outcrop.memory.plan.worth import is_better
 from outcrop.runner.recorder import Declared, Recorder
 
-PEER_STRENGTH = 0.75  # A GPU with this share of the best one's VRAM times its speed is never judged as weak.
+# A GPU's strength is its VRAM times its speed. Only one with less than this share of the strongest's counts as weak.
+PEER_STRENGTH = 0.75
 
 
 class Site(NamedTuple):
@@ -49,9 +51,9 @@ class Fitted:
     def pool_tokens(self) -> int:
         return self.whole.layout.capacity.pool_tokens
 
-    def rough_plan(self) -> ModelPlan:
-        """It has neither the prompt cache nor warnings."""
-        return ModelPlan.of([arrange(recorder.needs, hardware, self.config) for recorder, hardware in self.segments])
+    def rough_plans(self) -> list[Plan]:
+        """Each segment's, with neither the prompt cache nor warnings."""
+        return [arrange(recorder.needs, hardware, self.config) for recorder, hardware in self.segments]
 
 
 def fit(declared: Declared, sites: Sequence[Site], samples: int | None = None) -> Fitted:
@@ -74,7 +76,7 @@ def fit(declared: Declared, sites: Sequence[Site], samples: int | None = None) -
     fewer = fit(declared, [site for site in used if site is not weakest], samples)
     if fewer.pool_tokens > fitted.pool_tokens:
         fitted = _fit_to_all(declared.under(replace(config, max_context=fewer.pool_tokens)), used, samples)
-    return fitted if is_better(fitted.rough_plan(), fewer.rough_plan()) else fewer
+    return fitted if is_better(ModelPlan.of(fitted.rough_plans()), ModelPlan.of(fewer.rough_plans())) else fewer
 
 
 def _all_are_named(config: Config) -> bool:
@@ -118,7 +120,7 @@ def _with_longer_context(fitted: Fitted, samples: int | None) -> Fitted:
     longest = fitted.whole.layout.settings.count("context_length", most=MAX_CONTEXT)
     if fitted.pool_tokens >= longest:
         return fitted
-    bases = [arrange(recorder.needs, hardware, fitted.config) for recorder, hardware in fitted.segments]
+    bases = fitted.rough_plans()
     dealt = [(Site(recorder.backend, hardware), recorder.layout.own_layers) for recorder, hardware in fitted.segments]
     for longer in longer_contexts(bases[0], fitted.config, longest):
         with suppress(ModelError):  # A model whose sliding window is not applied refuses a longer context.

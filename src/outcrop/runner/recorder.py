@@ -241,7 +241,7 @@ class Recorder:
                 tower=tower_bytes,
                 attention_flops=_attention_flops(launches),
                 own_layers=layout.own_layers,
-                hands_on=not layout.ends_model,
+                has_next_segment=not layout.ends_model,
             )
 
         return needs_of(self.layout, self.model)

@@ -16,8 +16,6 @@ from outcrop.runner.segment import Segment
 from outcrop.runner.work import BatchItem, Cost, Result, Step, WindowCosts
 from outcrop.threads import fixed_pool
 
-NO_LAYERS = range(0)
-
 
 class SegmentRunner:
     """Owns the segment's launcher, its leg of the open window, and the thread that brings that leg's experts.
@@ -59,7 +57,7 @@ class SegmentRunner:
         program = segment.steps[size]
         if loans:
             kept_frames = segment.plan.buckets[size].frames
-            self._lent_bytes = self.lend_all_but(kept_frames) if kept_frames < loans.frames else 0
+            self._lent_bytes = self.lend_all_but(kept_frames)
             # A step that borrows frames itself would overwrite what a refill puts there.
             self._refills = may_refill and self.can_refill and kept_frames == segment.plan.cache_frames
             if self._refills:
@@ -68,7 +66,11 @@ class SegmentRunner:
             own_rows = range(first_row, first_row + rows)
             residual = program.recording.residual
             segment.step_buffers.write_parking(segment.inbox.of_step, residual, segment.outbox.of_step, own_rows)
-        self._launcher.describe(program, items, "step", self._leg.deliveries.make_way() if self._leg else NO_LAYERS)
+        self._launcher.describe(program, items, "step", self._freeze_for_window())
+
+    def _freeze_for_window(self) -> range:
+        """Returns the layers whose experts the coming step must leave in their places."""
+        return self._leg.deliveries.make_way() if self._leg else range(0)
 
     def start_step(self) -> None:
         self._launcher.start()
@@ -89,7 +91,7 @@ class SegmentRunner:
     def run_draft_step(self, items: Sequence[BatchItem]) -> Result:
         drafts = self.segment.drafts
         program = drafts[0] if len(items) == 1 else drafts[-1]
-        self._launcher.describe(program, items, "draft", self._leg.deliveries.make_way() if self._leg else NO_LAYERS)
+        self._launcher.describe(program, items, "draft", self._freeze_for_window())
         self._launcher.start()
         result = self._launcher.finish()
         result.confidences = self.segment.step_buffers.confidences(len(result.tokens))

@@ -6,7 +6,7 @@ Each part has the experts brought again.
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, wait
 from functools import reduce
 
@@ -62,9 +62,9 @@ class Window:
         assert self._threads
         began = time.perf_counter()
         over = threading.Event()
-        others = [self._threads.submit(_advance_until, over, leg, turn) for leg in legs[1:]]
+        others = [self._threads.submit(_advance_beside_others, over, leg, turn) for leg in legs[1:]]
         try:
-            cost = _advance_until(over, legs[0], turn)
+            cost = _advance_beside_others(over, legs[0], turn)
         finally:
             wait(others)
         cost = reduce(Cost.plus, (other.result() for other in others), cost)
@@ -72,27 +72,25 @@ class Window:
 
 
 def _finish_layer(leg: Leg, turn: WindowTurn) -> Result:
-    """Takes the leg through the rest of its layer, or as much of that as starts within the turn's time."""
-    deadline = time.perf_counter() + turn.seconds
     place = leg.part, leg.layer
+    return _advance_until(leg, turn, lambda: (leg.part, leg.layer) != place)
+
+
+def _advance_beside_others(over: threading.Event, leg: Leg, turn: WindowTurn) -> Cost:
+    """The turn is over for all legs once its time is up, or one of them has ended its part, must wait, or fails."""
+    part = leg.part
+    try:
+        return _advance_until(leg, turn, lambda: leg.part != part or over.is_set()).cost
+    finally:
+        over.set()
+
+
+def _advance_until(leg: Leg, turn: WindowTurn, should_stop: Callable[[], bool]) -> Result:
+    """Runs one chunk after another. It also stops when the turn's time is up, or a chunk's inputs are late."""
+    deadline = time.perf_counter() + turn.seconds
     cost = Cost()
     while True:
         advanced, result = leg.advance(turn.item, min(turn.patience, turn.seconds))
         cost = cost.plus(result.cost)
-        if not advanced or (leg.part, leg.layer) != place or time.perf_counter() >= deadline:
+        if not advanced or should_stop() or time.perf_counter() >= deadline:
             return Result(result.tokens, cost)
-
-
-def _advance_until(over: threading.Event, leg: Leg, turn: WindowTurn) -> Cost:
-    """The turn is over for all legs once its time is up, or one of them has ended its part, must wait, or fails."""
-    deadline = time.perf_counter() + turn.seconds
-    part = leg.part
-    cost = Cost()
-    try:
-        while True:
-            advanced, result = leg.advance(turn.item, min(turn.patience, turn.seconds))
-            cost = cost.plus(result.cost)
-            if not advanced or leg.part != part or time.perf_counter() >= deadline or over.is_set():
-                return cost
-    finally:
-        over.set()

@@ -130,12 +130,13 @@ class Doctor:
         for index in range(count):
             label = "GPU" if count == 1 else f"GPU {index}"
             try:
-                self.gpus[label] = card.Card(index)
+                gpu = card.Card(index)
             except OutcropError as error:
                 refusals[label] = error
                 continue
-            self._opened.callback(self.gpus[label].close)
-            self.show(label, partial(self._describe_card, self.gpus[label]))
+            self._opened.callback(gpu.close)
+            self.gpus[label] = gpu
+            self.show(label, partial(self._examine_card, gpu))
         for label, refusal in refusals.items():
             if self.gpus:
                 _print(label, f"It is left out. {refusal}")
@@ -144,7 +145,8 @@ class Doctor:
         if len(self.gpus) > 1:
             _print("GPUs", "A model's layers are shared among those that make it faster. `outcrop plan` shows how.")
 
-    def _describe_card(self, gpu: card.Card) -> str:
+    def _examine_card(self, gpu: card.Card) -> str:
+        """It also adds the card to `vram_budget`. That cannot wait, since the self-test takes some VRAM."""
         free = sum(gpu.memory())
         reserve = reserve_mib(gpu.capabilities, Config())
         self.vram_budget += max(free - reserve * MIB, 0)

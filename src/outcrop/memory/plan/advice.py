@@ -82,7 +82,7 @@ def _candidates(kind: Shortfall, plan: Plan, config: Config) -> Iterator[Candida
     if plan.has_vram and not plan.hardware.imagined and kind not in (Shortfall.RAM, Shortfall.RAM_BUDGET):
         yield "vram_budget_gib", _among_budgets(_budgets(plan.vram_budget, plan.hardware.vram), plan, config)
     yield from _sacrifices(kind, plan, config)
-    if kind is Shortfall.VRAM and plan.hardware.ram_share == 1:  # One segment cannot tell whether the CPU holds all.
+    if kind is Shortfall.VRAM and plan.hardware.is_only_segment:  # Only then does this plan cover the whole model.
         yield "device", ["cpu"]
 
 
@@ -92,8 +92,9 @@ def _among_budgets(values: Sequence[float], plan: Plan, config: Config) -> Seque
     place = plan.hardware.place
     if len(budgets) > 1:
         return [(*budgets[:place], value, *budgets[place + 1 :]) for value in values]
-    is_alone = plan.hardware.ram_share == 1 and plan.hardware.card == 0
-    return values if is_alone or config.cards else []  # Otherwise one budget would mean the first GPU alone.
+    # Without named cards, one budget means the first GPU alone, so it is advice only for a model that is there.
+    is_on_first_alone = plan.hardware.is_only_segment and plan.hardware.card == 0
+    return values if is_on_first_alone or config.cards else []
 
 
 def _asking_for_what_fits(kind: Shortfall, plan: Plan) -> Iterator[Candidates]:

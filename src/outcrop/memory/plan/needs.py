@@ -60,8 +60,8 @@ class Needs:
     """The arithmetic for one token and one key, in the heaviest layer that attends to all keys."""
     own_layers: range = range(0)
     """The layers that these are the needs of."""
-    hands_on: bool = False
-    """Another segment follows, for which the residuals wait in RAM."""
+    has_next_segment: bool = False
+    """The residuals then wait for that segment in RAM."""
 
     @cached_property
     def _layer_offsets(self) -> tuple[int, ...]:
@@ -137,17 +137,23 @@ class Hardware:
     """Its part of the model's experts, and so of `--expert-cache`."""
 
     @property
+    def is_only_segment(self) -> bool:
+        return self.ram_share == 1
+
+    @property
     def own_ram(self) -> int:
         return int(self.ram * self.ram_share)
 
     def asked_vram(self, config: Config) -> int | None:
-        """These three give what the options ask of this segment, or None for `auto`."""
+        """This segment's `--vram-budget-gib` in bytes, or None for `auto`."""
         gib = config.vram_budget_of(self.place)
         return None if gib is None else int(gib * GIB)
 
     def asked_ram(self, config: Config) -> int | None:
+        """This segment's part of `--resident-budget-gib` in bytes, or None for `auto`."""
         gib = config.resident_budget_gib
         return None if gib is None else int(gib * GIB * self.budget_share)
 
     def asked_frames(self, config: Config) -> int | None:
+        """This segment's part of `--expert-cache`, or None for `auto`."""
         return None if config.expert_cache is None else int(config.expert_cache * self.expert_share)

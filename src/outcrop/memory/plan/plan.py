@@ -100,7 +100,7 @@ class Plan:
     """They are in order of their rows."""
     window: WindowPlan | None
     guest_window: int = 0
-    """Without a window of its own, it may have to hand on so many tokens of another segment's."""
+    """The longest window that another segment may open. One without windows keeps RAM for so many residuals."""
     ram_budget: int = 0
     """The RAM that experts may take."""
     unbacked: int = 0
@@ -185,13 +185,13 @@ class Plan:
     def window_rows_in_ram(self) -> int:
         """A window's residuals are in RAM if they wait there between its layers, or for the next segment."""
         if self.window:
-            return self.window.tokens if self.window.in_ram or self.needs.hands_on else 0
+            return self.window.tokens if self.window.in_ram or self.needs.has_next_segment else 0
         return self.guest_window
 
     @property
     def step_rows_in_ram(self) -> int:
         """A step's residuals have their own room, since steps run while a window is paused."""
-        return self.buckets[-1].rows if self.needs.hands_on else 0
+        return self.buckets[-1].rows if self.needs.has_next_segment else 0
 
     @property
     def host_buffers(self) -> int:
@@ -218,11 +218,6 @@ class Plan:
     @property
     def ram_to_take(self) -> int:
         return self.ram_besides_experts + self.ram_for_experts
-
-    @property
-    def ram(self) -> int:
-        """All that the process will hold."""
-        return self.hardware.process + self.ram_to_take
 
     @property
     def prompt(self) -> int:

@@ -127,7 +127,7 @@ def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
 
 def _name_limit(limit: Limit, plan: Plan, config: Config) -> str:
     hardware = plan.hardware
-    share = "its share of " if hardware.ram_share < 1 else ""
+    share = "" if hardware.is_only_segment else "its share of "
     if limit is Limit.RAM_BUDGET:
         return f"{share}--resident-budget-gib {config.resident_budget_gib:g}"
     if limit is Limit.FREE_RAM:

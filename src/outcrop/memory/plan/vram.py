@@ -136,6 +136,6 @@ class _Arena:
             arena=size,
             buckets=tuple(map(Bucket, self.rows, self.buffers, self.stage_frames, frames)),
             window=window,
-            guest_window=self.longest_window if needs.hands_on else 0,
+            guest_window=self.longest_window if needs.has_next_segment else 0,
             prompt_cache=int(self.config.cache_ram_bytes * self.hardware.ram_share),
         )

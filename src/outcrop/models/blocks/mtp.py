@@ -34,6 +34,12 @@ class MtpParts(Generic[R]):
     open_residual: Callable[[Ops, Array], R] | None = None  # Without it, the head's residual is of the model's kind.
 
 
+def final_norm_name(layout: Layout, prefix: str) -> str:
+    """A head that has no last norm of its own uses the model's."""
+    own = f"{prefix}nextn.shared_head_norm"
+    return own if layout.has(f"{own}.weight") else "output_norm"
+
+
 class MtpHead(Generic[R]):
     def __init__(
         self,

@@ -19,7 +19,7 @@ from outcrop.models.architecture import Architecture, MtpFile
 from outcrop.models.blocks.compressed_attention import CompressedAttention, CompressedSpec
 from outcrop.models.blocks.embedding import Embedding, output_weights
 from outcrop.models.blocks.feed_forward import Moe, MoeSpec
-from outcrop.models.blocks.mtp import MtpHead, MtpParts
+from outcrop.models.blocks.mtp import MtpHead, MtpParts, final_norm_name
 from outcrop.models.blocks.rope import RopeSpec, declare_rope
 from outcrop.models.blocks.sinkhorn import SinkhornConnection, SinkhornStreams
 from outcrop.models.conversion import Conversion, Floats, Keys, Source, Weight, exact, expect, sizes
@@ -79,9 +79,8 @@ def build(layout: Layout) -> Decoder[SinkhornStreams]:
 
     def head_parts() -> MtpParts[SinkhornStreams]:
         own_mix = f"{head_prefix}nextn.hc_head"
-        own_norm = f"{head_prefix}nextn.shared_head_norm"
         mix = own_mix if layout.has(f"{own_mix}_fn.weight") else "output_hc"
-        norm = own_norm if layout.has(f"{own_norm}.weight") else "output_norm"
+        norm = final_norm_name(layout, head_prefix)
         return MtpParts(
             attention_read=connection(head_prefix, "attn"),
             attention=CompressedAttention(layout, head_prefix, width, windowed),
@@ -231,7 +230,8 @@ USUAL_RATES = {kind: ratio for kind, ratio in RATIOS.items() if ratio}
 
 def family_keys(config: Fields, has_mtp: bool) -> Keys:
     """Those of the streams, the indexer and the limit of SwiGLU, which GLM-5.3 has too."""
-    limits = np.full(config["num_hidden_layers"] + has_mtp, config["swiglu_limit"], np.float32)
+    mtp_layers = 1 if has_mtp else 0
+    limits = np.full(config["num_hidden_layers"] + mtp_layers, config["swiglu_limit"], np.float32)
     return sizes(config, FAMILY_SIZES) | {
         "hyper_connection.epsilon": float(config["hc_eps"]),
         "swiglu_clamp_exp": limits,
@@ -256,7 +256,9 @@ def _normalise(config: Fields) -> Fields:
 
 
 def _keys(config: Fields, has_mtp: bool) -> Keys:
-    ratios = config["compress_ratios"][: config["num_hidden_layers"]] + [0] * has_mtp
+    ratios = config["compress_ratios"][: config["num_hidden_layers"]]
+    if has_mtp:
+        ratios.append(0)  # The head has only its window.
     return {
         **family_keys(config, has_mtp),
         **sizes(config, SIZES),

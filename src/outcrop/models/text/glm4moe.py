@@ -11,7 +11,7 @@ from outcrop.models.architecture import Architecture, MtpFile
 from outcrop.models.blocks.attention import Attention, Extras
 from outcrop.models.blocks.embedding import Embedding, output_weights
 from outcrop.models.blocks.feed_forward import Moe, MoeSpec, dense_network
-from outcrop.models.blocks.mtp import HeadAttention, MtpHead, MtpParts
+from outcrop.models.blocks.mtp import HeadAttention, MtpHead, MtpParts, final_norm_name
 from outcrop.models.blocks.residual import RmsNorm, Stream
 from outcrop.models.blocks.rope import declare_rope
 from outcrop.models.conversion import Conversion, Keys, renamed, sizes
@@ -73,12 +73,11 @@ def build_around(
         return Sublayer(norm(prefix + second_norm), network)
 
     def head_parts() -> MtpParts[Stream]:
-        own_norm = f"{head_prefix}nextn.shared_head_norm"
         return MtpParts(
             attention=attention(head_prefix, width),
             attention_read=norm(f"{head_prefix}attn_norm"),
             feed_forward=feed_forward(layout.layers),
-            final_read=norm(own_norm if layout.has(f"{own_norm}.weight") else "output_norm"),
+            final_read=norm(final_norm_name(layout, head_prefix)),
         )
 
     final_norm = norm("output_norm")

@@ -20,7 +20,7 @@ from outcrop.models.blocks.delta_net import ChannelDeltaNet
 from outcrop.models.blocks.embedding import Embedding, output_weights
 from outcrop.models.blocks.feed_forward import Moe, dense_network
 from outcrop.models.blocks.latent_attention import LatentAttention, LatentSpec
-from outcrop.models.blocks.mtp import MtpHead, MtpParts
+from outcrop.models.blocks.mtp import MtpHead, MtpParts, final_norm_name
 from outcrop.models.blocks.residual import RmsNorm, Stream
 from outcrop.models.blocks.sinkhorn import SinkhornConnection, SinkhornStreams
 from outcrop.models.conversion import Conversion, Keys, Source, Weight, all_rows, exact, expect, sizes, slices
@@ -72,12 +72,11 @@ def build(layout: Layout) -> Decoder[SinkhornStreams]:
         )
 
     def head_parts() -> MtpParts[Stream]:
-        own_norm = f"{head_prefix}nextn.shared_head_norm"
         return MtpParts(
             attention=_attention(layout, layout.layers, width),
             attention_read=RmsNorm(layout, f"{head_prefix}attn_norm", width),
             feed_forward=Sublayer(RmsNorm(layout, f"{head_prefix}ffn_norm", width), network(layout.layers)),
-            final_read=RmsNorm(layout, own_norm if layout.has(f"{own_norm}.weight") else "output_norm", width),
+            final_read=RmsNorm(layout, final_norm_name(layout, head_prefix), width),
             open_residual=read_stream(settings).open,
         )
 
@@ -131,7 +130,8 @@ def _attention(layout: Layout, index: int, width: int) -> LatentAttention:
     top_blocks = settings.count("attention.indexer.top_k", least=block_tokens) // block_tokens
     indexer = read_weighted_indexer(settings, block_tokens, top_blocks)
     key_eps = settings.real("attention.layer_norm_epsilon", KEY_NORM_EPS)
-    keys = KeyCompression(layout, prefix, width, CompressorSpec(indexer.head_dim, block_tokens, False, key_eps))
+    entries = CompressorSpec(indexer.head_dim, block_tokens, overlaps=False, eps=key_eps)
+    keys = KeyCompression(layout, prefix, width, entries)
     return LatentAttention(
         layout, prefix, width, spec, WeightedIndexer(layout, prefix, width, spec.query_rank, indexer, keys)
     )
@@ -198,7 +198,9 @@ def _normalise(config: Fields) -> Fields:
 
 
 def _keys(config: Fields, has_mtp: bool) -> Keys:
-    kv_heads = [int(kind != "linear_attention") for kind in config["layer_types"]] + [1] * has_mtp
+    kv_heads = [0 if kind == "linear_attention" else 1 for kind in config["layer_types"]]
+    if has_mtp:
+        kv_heads.append(1)
     keys = glm4moe.expert_keys(config, has_mtp) | deepseek4.family_keys(config, has_mtp) | sizes(config, SIZES)
     if "mlp_layer_types" in config:
         keys["leading_dense_block_count"] = config["mlp_layer_types"].index("sparse")

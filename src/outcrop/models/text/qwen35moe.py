@@ -13,7 +13,7 @@ from outcrop.models.blocks.attention import Attention, Extras
 from outcrop.models.blocks.delta_net import DeltaNet
 from outcrop.models.blocks.embedding import Embedding, output_weights
 from outcrop.models.blocks.feed_forward import Moe
-from outcrop.models.blocks.mtp import MtpHead, MtpParts
+from outcrop.models.blocks.mtp import MtpHead, MtpParts, final_norm_name
 from outcrop.models.blocks.residual import RmsNorm, Stream
 from outcrop.models.blocks.rope import declare_rope
 from outcrop.models.conversion import (
@@ -72,12 +72,11 @@ def build(layout: Layout, recurrent: MakeBlock = delta_net, network: MakeBlock =
         return Sublayer(norm(f"{prefix}attn_norm"), mixer), feed_forward(prefix)
 
     def head_parts() -> MtpParts[Stream]:
-        own_norm = f"{head_prefix}nextn.shared_head_norm"
         return MtpParts(
             attention=attention(head_prefix),
             attention_read=norm(f"{head_prefix}attn_norm"),
             feed_forward=feed_forward(head_prefix),
-            final_read=norm(own_norm if layout.has(f"{own_norm}.weight") else "output_norm"),
+            final_read=norm(final_norm_name(layout, head_prefix)),
         )
 
     rope = declare_rope(layout, read_three_axis_rope(layout, attention_spec.head_dim))
