@@ -90,11 +90,22 @@ def drift(loop, neighbours=0):
     return race.drift(steps, json.loads(reference.read_text()))
 
 
-def vram_mib():
-    """In use on the whole card, since a container does not say by whom."""
-    query = ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    used = subprocess.run(query, capture_output=True, text=True).stdout.strip() if shutil.which(query[0]) else ""
-    return int(used) if used.isdigit() else 0
+def _ask_driver(query):
+    """Returns the rows of numbers that nvidia-smi gives for the first card."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "-i", "0", query, "--format=csv,noheader,nounits"]
+    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    rows = [line.split(", ") for line in lines]
+    return [list(map(int, row)) for row in rows if all(cell.isdigit() for cell in row)]
+
+
+def vram_mib(pid=None):
+    """What that process uses. Without one, or in a container that hides who uses what, it is the whole card's use."""
+    by_process = dict(_ask_driver("--query-compute-apps=pid,used_memory")) if pid else {}
+    if pid in by_process:
+        return by_process[pid]
+    return sum(used for (used,) in _ask_driver("--query-gpu=memory.used"))
 
 
 def show(result):

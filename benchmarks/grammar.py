@@ -27,7 +27,8 @@ from outcrop.chat.tokenizer import Tokenizer
 from outcrop.chat.tools import Tool
 from outcrop.files.gguf import ModelFile
 
-ROUNDS = 5
+ROUNDS = 3
+DIALECTS = (QWEN_XML, QWEN_JSON)
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 
@@ -54,7 +55,7 @@ SHORT_CALLS = [
     ("shell", {"command": "pytest -q tests/test_wrap.py -k 'hyphen'", "description": "Run the wrapping tests"}),
     ("edit", {"path": "src/textwrap.py", "old": CODE[700:900], "new": CODE[700:1000], "replace_all": False}),
 ]
-CASES = {"short calls": SHORT_CALLS, "a file": [("write", {"path": "src/wrap.py", "content": CODE})]}
+CASES = {"short calls": SHORT_CALLS, "a file": [("write", {"path": "src/wrap.py", "content": CODE[:1500]})]}
 
 
 def written(dialect, calls):
@@ -119,7 +120,7 @@ def decoding(loop, make_shadow, count):
 
 def measure(tokenizer, loop):
     grammars = cache(lambda: Grammars(tokenizer))
-    for dialect in (QWEN_XML, QWEN_JSON):
+    for dialect in DIALECTS:
         for case, calls in CASES.items():
             script = tokenizer.encode(written(dialect, calls))
             answer_format = AnswerFormat(dialect=dialect, tools=TOOLS)

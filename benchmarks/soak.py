@@ -100,7 +100,7 @@ class Server:
         status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
         return {
             "rss_mib": round(int(status["VmRSS"].split()[0]) / 1024, 1),
-            "vram_mib": vram_mib(),
+            "vram_mib": vram_mib(self.pid),
             "threads": int(status["Threads"]),
             "handles": len(list((process / "fd").iterdir())),
         }

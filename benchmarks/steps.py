@@ -1,6 +1,8 @@
 """Times single steps of several sizes. On a card with PyTorch's profiler, it also lists their costliest kernels.
 
-python benchmarks/steps.py MODEL [option=value ...]      options as for outcrop.Engine
+python benchmarks/steps.py MODEL [depth=N] [option=value ...]      options as for outcrop.Engine
+
+With `depth`, the first sequence has so many tokens before the timing starts.
 """
 
 import sys
@@ -10,47 +12,64 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 from common import parse
 
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
+from outcrop.kernels.table import Requires
 from outcrop.memory.pools import Pools
 from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
 from outcrop.runner.work import BatchItem, Refill, SampleSpec, Step
 
-CASES = {"1 row": ([1], 100), "4 rows": ([4], 30), "4 sequences": ([1] * 4, 60), "400": ([400], 3), "4096": ([4096], 2)}
+# Each case has the rows of each sequence, and the number of steps to time.
+CASES = {
+    "1 row": ([1], 100),
+    "4 rows": ([4], 30),
+    "4 sequences": ([1] * 4, 60),
+    "400": ([400], 3),
+    "1500": ([1500], 2),
+    "4096": ([4096], 1),
+}
+PROFILED_STEPS = 3
+ROOM_TOKENS = 32000  # The cases add fewer than this to the first sequence.
 
 
 def kernels(launches, step):
-    """Kernels overlap, so each is charged the time from the end of the one before to its own."""
+    """Kernels overlap, so each is charged the time from the end of the one before to its own, in its quickest step."""
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        step()  # Only the second run is counted.
-        step()
+        for _ in range(1 + PROFILED_STEPS):  # The profiler may miss the start of the first.
+            step()
     events = profiler.profiler.kineto_results.events()
     spans = sorted((each.start_ns(), each.duration_ns()) for each in events if each.name().startswith("run_"))
     spent = Counter()
     counts = Counter()
-    end = spans[-len(launches)][0]
-    for (start, duration), launch in zip(spans[-len(launches) :], launches, strict=True):
+    starts, durations = np.array(spans[-PROFILED_STEPS * len(launches) :]).T.reshape(2, PROFILED_STEPS, -1)
+    ends = np.maximum.accumulate(starts + durations, axis=1)
+    charges = np.diff(ends, axis=1, prepend=starts[:, :1]).min(axis=0)
+    for charge, launch in zip(charges.tolist(), launches, strict=True):
         name = f"{launch.kernel} {launch.grid} x {launch.threads}"
-        spent[name] += max(start + duration - end, 0)
+        spent[name] += charge
         counts[name] += 1
-        end = max(end, start + duration)
+    print(f"  {spent.total() / 1e6:8.3f} ms in {len(launches)} kernels")
     for name, nanoseconds in spent.most_common(20):
         print(f"  {nanoseconds / 1e6:8.3f} ms = {counts[name]:3} x {nanoseconds / counts[name] / 1e3:7.1f} us  {name}")
 
 
 def main(model, *options):
-    config = Config(**{"max_context": 36864, "quiet": True, "spec": 0} | parse(options))
+    given = parse(options)
+    depth = int(given.pop("depth", 0))
+    length = depth + ROOM_TOKENS
+    config = Config(**{"max_context": length + 4096, "quiet": True, "spec": 0} | given)
     loaded = load(ModelFile(Path(model)), config)
     runner = Runner(loaded)
     limits = runner.limits
     pools = Pools(loaded.layout.capacity.pages, loaded.layout.capacity.running_states)
-    memories = [pools.open(length) for length in (22000, 1000, 1000, 1000)]
-    texts = [[(1000 + 40000 * n + i) % limits.vocabulary for i in range(22000)] for n in range(4)]
+    memories = [pools.open(each) for each in (length, 1000, 1000, 1000)]
+    texts = [[(1000 + 40000 * n + i) % limits.vocabulary for i in range(length)] for n in range(4)]
 
     def step(counts):
         began = time.perf_counter()
@@ -61,6 +80,8 @@ def main(model, *options):
         return 1e3 * (time.perf_counter() - began)
 
     step([min(64, limits.chunk // 4)] * 4)
+    while memories[0].length < depth:
+        step([min(limits.chunk, depth - memories[0].length)])
     for name, (counts, repeats) in CASES.items():
         if sum(counts) > limits.chunk:
             continue
@@ -76,6 +97,7 @@ def main(model, *options):
             for segment in loaded.segments:
                 size = next(i for i, bucket in enumerate(segment.plan.buckets) if bucket.rows >= sum(counts))
                 launches += segment.steps[size].recording.launches
+            launches = [launch for launch in launches if launch.kernel.requires is not Requires.HOST]
             kernels(launches, lambda counts=counts: step(counts))
     runner.close()
     loaded.close()
