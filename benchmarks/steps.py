@@ -51,7 +51,7 @@ def kernels(launches, step):
     ends = np.maximum.accumulate(starts + durations, axis=1)
     charges = np.diff(ends, axis=1, prepend=starts[:, :1]).min(axis=0)
     for charge, launch in zip(charges.tolist(), launches, strict=True):
-        name = f"{launch.kernel} {launch.grid} x {launch.threads}"
+        name = f"{launch.kernel.function} {launch.grid} x {launch.threads}"
         spent[name] += charge
         counts[name] += 1
     print(f"  {spent.total() / 1e6:8.3f} ms in {len(launches)} kernels")
