@@ -29,6 +29,7 @@ NUMBERS = {
     "hyper_up": [[4, 1, 2]],
     "index_heads": [[128], [4]],
     "index_tiles": [[256, 128, 64], [4, 1]],
+    "norm_vec4": [[2, 1]],
     "shared_attention": [[512]],
     "sparse_attention": [[256, 128]],
     "simt_attention": [[128, 576, 40], [128, 512, 40], [8, 32, 4], [4, 4, 1], [16, 8, 32], [0, 1]],

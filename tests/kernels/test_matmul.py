@@ -216,6 +216,22 @@ def test_the_shapes_of_other_cards(bench, processors, tokens, cols, overlapping)
     assert error(bench.get(out, tokens), x @ values.T) < 3e-3
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "cols"), [("Q5_K", 131, 2560), ("Q6_K", 91, 6144), ("Q5_K", 23, 17408), ("BF16", 45, 2560)]
+)
+@pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
+def test_a_large_matrix_for_one_token_is_taken_in_rounds(bench, name, rows, cols):
+    rng, quant = np.random.default_rng(11), QUANTS[name]
+    (raw, values), x = random_matrix(quant, rows, cols, rng), exact_inputs(bench, 1, cols, rng)
+    ops, out = bench.ops(1, processors=1, shared_bytes=99 << 10), bench.rows(np.full(rows + 1, np.nan))
+    ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
+    (launch,) = ops.emitter.launches
+    assert launch.args.gemv.block_rows > 2 * launch.args.gemv.round_rows
+    bench.run(ops)
+    found = bench.get(out, 1)
+    assert error(found[:, :-1], x @ values.T) < 5e-5 and np.isnan(found[0, -1])
+
+
 def test_launches_that_overlap_never_share_their_counters(bench):
     """Each adapter adds a launch to a matmul, and there can be more of those than sets of counters."""
     if bench.on_cpu:

@@ -214,3 +214,16 @@ def test_fused_rotations_equal_their_parts(bench, step, kv):
 
     for found, expected in zip(run(True), run(False), strict=True):
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("cols", [2560, 4100, 5120, 8196])
+def test_a_norm_with_an_addend(bench, cols):
+    rng = np.random.default_rng(12)
+    x, delta, weight = rng.standard_normal((3, 2, cols), np.float32)
+    ops, held = bench.ops(2), bench.rows(x)
+    out = ops.add_norm(held, bench.rows(delta), bench.put(weight[0]), 1e-6, gain=0.5)
+    bench.run(ops)
+    total = x + 0.5 * delta
+    normed = total / np.sqrt(np.mean(total**2, 1, keepdims=True))
+    np.testing.assert_allclose(bench.get(held, 2), total, atol=1e-6)
+    np.testing.assert_allclose(bench.get(out, 2), normed * weight[0], atol=1e-4)

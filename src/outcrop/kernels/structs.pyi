@@ -491,6 +491,7 @@ class ListHeads(_Struct):
 
 class GemvShape(_Struct):
     block_rows: int
+    round_rows: int
     input_bytes: int
     lane_bits: int
 

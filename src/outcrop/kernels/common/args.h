@@ -10,7 +10,7 @@ constexpr int PAGE = 64;  // Tokens in a page of the KV cache.
 
 // Sizes that Python needs for its launches. Each is used or checked where its layout is defined.
 constexpr int DISPATCH_FIXED_BYTES = 64;     // Shared memory for dispatch.
-constexpr int DISPATCH_EXPERT_BYTES = 56;    // It needs this much more for each expert.
+constexpr int DISPATCH_EXPERT_BYTES = 60;    // It needs this much more for each expert.
 constexpr int INDEX_PICKS_BYTES = 4112;      // Shared memory for index_picks.
 constexpr int READ_SCRATCH_BYTES = 1060864;  // Shared memory for read_experts.
 constexpr int CPU_INPUT_GROUP_BYTES = 44;    // 32 inputs, as the CPU packs them for quantised weights.
@@ -514,6 +514,7 @@ struct ListHeads {
 
 struct GemvShape {
     int block_rows;   // Rows of the matrix for one block.
+    int round_rows;   // So many of them are multiplied at once. Only gemv_rounds takes fewer than all.
     int input_bytes;  // Shared memory for the inputs.
     int lane_bits;    // 2^lane_bits lanes sum one row.
 };

@@ -13,46 +13,26 @@ constexpr float EXTRA_ROW = 0.2f;   // The CPU's time for each further row of an
 constexpr float EMPTY_WORTH = 2;    // An empty frame counts as a victim this hot, since other misses will soon fill it.
 constexpr int HEAT_UNIT = 1 << 20;  // A long step sums heat in integers, and this is the heat of its last row's use.
 
-// Sets sorted[i] to the index with the i-th highest key, at least for each i below `wanted`. Keys are from ranked().
-// The caller must sync the team before it reads them.
-template <class Key>
-FN void rank(int* sorted, int n, int wanted, Key key) {
-    constexpr int MAX_ONE_BY_ONE = 8;
-    if (wanted > MAX_ONE_BY_ONE) {
-        FEW(i, n) {
-            int place = 0;
-            u64 mine = key(i);
-            for (int j = 0; j < n; j++) place += key(j) > mine ? 1 : 0;
-            sorted[place] = i;
-        }
-    } else if (warp() == 0) {
-        u64 last = ~0ull;
-        UNROLL_BY(1) for (int i = 0; i < min(wanted, n); i++) {
-            last = warp_max(n, (u64)0, [&](int j) { return key(j) < last ? key(j) : 0; });
-            sorted[i] = index_of(last);
-        }
-    }
-}
-
 // One layer's dispatch. Every thread of the team has its own Dispatcher, and they all point to the same tables in
-// shared memory: the counters, and then 13 arrays with room for every expert. No tier has more frames than there are
+// shared memory: the counters, and then 14 arrays with room for every expert. No tier has more frames than there are
 // experts.
 struct Dispatcher {
     enum Counter {
-        JOBS,        // In the local list.
-        PAIRS,       // In the local list.
-        CPU_JOBS,    // In the CPU lane's list.
-        CPU_PAIRS,   // In the CPU lane's list.
-        HITS,        // Experts in a frame.
-        MISSES,      // Experts that are not in VRAM.
-        PULLABLE,    // Misses that the GPU can reach.
-        PULLS,       // Misses that the GPU computes.
-        CROSSINGS,   // Times that an expert crosses PCIe. One that is read in place crosses once for each job.
-        MOVES,       // Entries of a.pulls.
-        KEEPS,       // Entries of a.keeps.
-        STAGED,      // Experts in a stage.
-        READS,       // Misses that are only on the disk.
-        IN_TRANSIT,  // Those of them that RAM does not keep.
+        JOBS,          // In the local list.
+        PAIRS,         // In the local list.
+        CPU_JOBS,      // In the CPU lane's list.
+        CPU_PAIRS,     // In the CPU lane's list.
+        HITS,          // Experts in a frame.
+        MISSES,        // Experts that are not in VRAM.
+        MISSED_PAIRS,  // Their pairs.
+        PULLABLE,      // Misses that the GPU can reach.
+        PULLS,         // Misses that the GPU computes.
+        CROSSINGS,     // Times that an expert crosses PCIe. One that is read in place crosses once for each job.
+        MOVES,         // Entries of a.pulls.
+        KEEPS,         // Entries of a.keeps.
+        STAGED,        // Experts in a stage.
+        READS,         // Misses that are only on the disk.
+        IN_TRANSIT,    // Those of them that RAM does not keep.
         COUNTERS = 16
     };
     static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
@@ -79,8 +59,9 @@ struct Dispatcher {
     // These are lists.
     int* missed;  // The experts that missed.
     int* best;    // First the experts that are only on the disk, and later the indices of `missed`, best first.
+    u32* keys;    // The scratch memory of rank().
     static_assert(COUNTERS * sizeof(int) == DISPATCH_FIXED_BYTES);
-    static_assert(sizeof(u8*) + 12 * sizeof(int) == DISPATCH_EXPERT_BYTES);
+    static_assert(sizeof(u8*) + 13 * sizeof(int) == DISPATCH_EXPERT_BYTES);
 
     FN Dispatcher(const Dispatch& args, u8* shared)
         : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
@@ -100,17 +81,46 @@ struct Dispatcher {
         coldest = owner + experts;
         missed = coldest + experts;
         best = missed + experts;
-        heat = (float*)(best + experts);
+        keys = (u32*)(best + experts);
+        heat = (float*)(keys + experts);
         frame_heat = heat + experts;
     }
 
     // Adds to a counter, and returns what it was before.
     FN int count(Counter which, int n = 1) { return atomic_add(counter + which, n); }
 
+    // Sets sorted[i] to the index with the i-th highest score, at least for each i below `wanted`. Of equal scores, the
+    // first ranks highest. Each score is asked for once. The caller must sync the team before it reads the order, and
+    // before it ranks again.
+    template <class Score>
+    FN void rank(int* sorted, int n, int wanted, Score score) {
+        constexpr int REDUCTION_COST = 64;  // A warp finds a maximum in about the time of so many comparisons.
+        FEW(i, n) keys[i] = ordered(score(i));
+        sync_team();
+        if (wanted * (n / lanes() + REDUCTION_COST) > n * ceil_div(n, team_size())) {
+            FEW(i, n) {
+                int place = 0;
+                u32 mine = keys[i];
+                UNROLL_BY(8) for (int j = 0; j < n; j++)
+                    place += keys[j] > mine || (keys[j] == mine && j < i) ? 1 : 0;
+                sorted[place] = i;
+            }
+        } else if (warp() == 0) {
+            u64 last = ~0ull;
+            UNROLL_BY(1) for (int i = 0; i < min(wanted, n); i++) {
+                last = warp_max(n, (u64)0, [&](int j) {
+                    u64 key = ranked_key(keys[j], j);
+                    return key < last ? key : 0;
+                });
+                sorted[i] = index_of(last);
+            }
+        }
+    }
+
     FN u8* frame_address(int f) const { return tiers.frames + f * tiers.frame_stride; }
     FN int replaceable_frames() const { return a.short_step && !frozen ? live_frames : 0; }  // Before the matmuls.
     FN int ranked_miss(int i) const { return missed[best[i]]; }
-    FN float cpu_work(int e) const { return 1 + EXTRA_ROW * (uses[e] - 1); }
+    static FN float cpu_work(int experts, int pairs) { return experts + EXTRA_ROW * (pairs - experts); }
 
     // A miss without a frame in RAM is in transit, which is always pinned.
     FN bool is_pullable(int e) const { return tiers.cached && ram_frame[e] < tiers.pinned_frames; }
@@ -185,6 +195,7 @@ struct Dispatcher {
                 continue;
             }
             missed[count(MISSES)] = e;
+            count(MISSED_PAIRS, uses[e]);
             ram_address[e] =
                 ram_frame[e] >= 0 ? tiers.ram + ram_frame[e] * tiers.bytes : prefetched_ram_address(prefetched);
             if (!ram_address[e]) best[count(READS)] = e;
@@ -206,7 +217,7 @@ struct Dispatcher {
             }
         }
         sync_team();
-        rank(coldest, frames, wanted, [&](int f) { return ranked(-frame_heat[f], f); });
+        rank(coldest, frames, wanted, [&](int f) { return -frame_heat[f]; });
         sync_team();
     }
 
@@ -249,10 +260,9 @@ struct Dispatcher {
             return i < replaceable_frames() &&
                    heat[ranked_miss(i)] > max(frame_heat[coldest[i]], EMPTY_WORTH) + KEEP_LEAD;
         };
-        float cpu_ns = 0;
-        for (int i = 0; i < misses; i++) cpu_ns += cost.cpu * cpu_work(ranked_miss(i));
+        float cpu_ns = cost.cpu * cpu_work(misses, counter[MISSED_PAIRS]);
         while (pulls < limit && ((pulls + 1) * cost.pull < cpu_ns || worth_keeping(pulls))) {
-            cpu_ns -= cost.cpu * cpu_work(ranked_miss(pulls));
+            cpu_ns -= cost.cpu * cpu_work(1, uses[ranked_miss(pulls)]);
             pulls++;
         }
         return pulls;
@@ -311,7 +321,7 @@ struct Dispatcher {
         sync_team();
         int candidates = counter[STAGED];
         int wanted = min(candidates, live_frames);
-        rank(best, candidates, wanted, [&](int i) { return ranked(heat[staged[i]], i); });
+        rank(best, candidates, wanted, [&](int i) { return heat[staged[i]]; });
         rank_frames(live_frames, wanted, frame, [&](int e) { return heat[e]; });
         FEW(i, wanted) {
             int e = staged[best[i]];
@@ -328,13 +338,12 @@ struct Dispatcher {
             FEW(i, misses) enlist(missed[i], ram_address[missed[i]]);
             return;
         }
-        FEW(i, misses) {
-            if (is_pullable(missed[i])) count(PULLABLE);
-        }
         // The best misses can be pulled, and have the most rows. Heat is below 4 * HALF_LIFE, so it only breaks ties.
         rank(best, misses, misses, [&](int i) {
             int e = missed[i];
-            return ranked(is_pullable(e) ? uses[e] + heat[e] / (4 * HALF_LIFE) : 0.f, i);
+            if (!is_pullable(e)) return 0.f;
+            count(PULLABLE);
+            return uses[e] + heat[e] / (4 * HALF_LIFE);
         });
         rank_frames(replaceable_frames(), misses, frame, [&](int e) { return uses[e] ? IN_USE : heat[e]; });
         if (team_rank() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
@@ -380,7 +389,7 @@ struct Dispatcher {
         totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
         totals.miss_bytes += left * tiers.bytes;
         totals.disk_bytes += counter[READS] * tiers.bytes;
-        totals.cpu_work = left + EXTRA_ROW * (counter[CPU_PAIRS] - left);
+        totals.cpu_work = cpu_work(left, counter[CPU_PAIRS]);
         totals.pulled = pulled;
         totals.moved = counter[MOVES];
         totals.reading = counter[READS];

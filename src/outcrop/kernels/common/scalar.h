@@ -41,7 +41,8 @@ FN u32 ordered(float x) {
 FN float unordered(u32 key) { return bits_to_float(key ^ (key >> 31 ? SIGN_BIT : ~0u)); }
 
 // A key that sorts by value, and among equal values puts the lowest index highest. Its maximum is an argmax.
-FN u64 ranked(float x, int index) { return (u64)ordered(x) << 32 | ~(u32)index; }
+FN u64 ranked_key(u32 key, int index) { return (u64)key << 32 | ~(u32)index; }
+FN u64 ranked(float x, int index) { return ranked_key(ordered(x), index); }
 FN int index_of(u64 rank) { return ~(u32)rank; }
 FN float value_of(u64 rank) { return unordered(rank >> 32); }
 

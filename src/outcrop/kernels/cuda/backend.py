@@ -24,7 +24,7 @@ from outcrop.kernels.cuda.shared_attention import (
     suits_index_heads,
     suits_shared_attention,
 )
-from outcrop.kernels.emitter import FLOAT_BYTES, Emitter
+from outcrop.kernels.emitter import FLOAT_BYTES, MAX_THREADS, Emitter
 from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul
 from outcrop.kernels.memory import Array, Linear, ceil_div
 from outcrop.kernels.specs import cached_bytes
@@ -69,9 +69,10 @@ class CudaEmitter(Emitter):
     # ---- Rows
 
     def norm(self, args: structs.Norm) -> None:
-        """In the fast kernel each thread holds four values of the row."""
-        if args.cols <= 4096 and _vec4_aligned(args.cols, args.x, args.addend, args.out):
-            self.emit(table.NORM_VEC4, args, (args.streams, self.rows), args.cols // 4)
+        """In the fast kernel each thread holds four values of the row, or eight of a long one."""
+        pieces = ceil_div(args.cols, 4 * MAX_THREADS)
+        if pieces <= 2 and _vec4_aligned(args.cols, args.x, args.addend, args.out):
+            self.emit(table.NORM_VEC4.of(pieces), args, (args.streams, self.rows), ceil_div(args.cols, 4 * pieces))
         else:
             super().norm(args)
 

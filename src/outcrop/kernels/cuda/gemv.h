@@ -1,8 +1,11 @@
 // Matmuls for one token at a time, on the ordinary cores.
 //
-// A block takes a run of whole rows, which is one run of bytes, and fetches all of it before it needs its inputs. A
-// thread keeps one group of the inputs in registers and takes that group of every few rows, so all that depends on a
-// group's place in its block is worked out once. The threads' results meet in shared memory, where they are summed.
+// A block takes a run of whole rows, which is one run of bytes, and fetches it before it needs its inputs. A thread
+// keeps one group of the inputs in registers and takes that group of every few rows, so all that depends on a group's
+// place in its block is worked out once. The threads' results meet in shared memory, where they are summed.
+//
+// Preparing the inputs takes as long as several rows. So for a large matrix there are only as many blocks as run at
+// once, and each takes its rows in rounds: it multiplies one round while the next arrives.
 #pragma once
 
 // Inputs 4i to 4i + 3 of a row, after the activation.
@@ -146,7 +149,7 @@ FN void store_sums(const Matmul& a, const float* dots, int out, int first_row, i
         int r = min(i >> result_bits, rows - 1);
         float sum = 0;
         float normed = a.mix ? __ldcg(a.mix[out] + stream * stream_rows(a) + first_row + r) : 0;
-        const float* own = dots + (stream * a.gemv.block_rows + r) * dots_pitch(groups);
+        const float* own = dots + (stream * a.gemv.round_rows + r) * dots_pitch(groups);
         UNROLL_BY(5) for (int g = i & (row_lanes - 1); g < groups; g += row_lanes)
             sum += own[g];
         UNROLL_BY(1) for (int step = 1; step < 1 << result_bits; step *= 2) {
@@ -157,10 +160,11 @@ FN void store_sums(const Matmul& a, const float* dots, int out, int first_row, i
     }
 }
 
-// A block takes block_rows rows of each part of the matrix, and its job's tokens one after another.
-// Shared memory holds the codebook, those rows, 16 spare bytes, the staged inputs, and the dot products.
-template <class F>
-FN void gemv(const Matmul& a, Team t) {
+// A block takes block_rows rows of each part of the matrix, and its job's tokens one after another. In rounds, a job
+// has only one token. Shared memory holds the codebook, the rows of one round or of two, 16 spare bytes, the staged
+// inputs, and the dot products.
+template <class F, bool IN_ROUNDS>
+FN void multiply_rows(const Matmul& a, Team t) {
     __shared__ int outputs[SMALL_JOB];
     bool must_wait = start_matmul(a);
     Job job = a.routed() ? job_of(a, t.y, 1) : Job{(u8*)a.weights, nullptr, 0, 1};
@@ -168,18 +172,23 @@ FN void gemv(const Matmul& a, Team t) {
         int parts = parts_of(a);
         int part_size = part_rows(a);
         int row_bytes = bytes_of<F>((u32)a.cols);
-        const int& block_rows = a.gemv.block_rows;
+        const int& round_rows = a.gemv.round_rows;
+        const int& block_rows = IN_ROUNDS ? a.gemv.block_rows : round_rows;
         int first_row = t.x * block_rows;
-        int rows = min(block_rows, part_size - first_row);
-        int run_bytes = (rows * row_bytes + 15) & ~15;
+        int end_row = min(first_row + block_rows, part_size);
+        int stage_bytes = parts * round_rows * row_bytes;
         u8* codebook = t.shared;
-        u8* weights = codebook + F::CODEBOOK_BYTES;
-        u8* staged = weights + parts * block_rows * row_bytes + 16;
+        u8* stages = codebook + F::CODEBOOK_BYTES;
+        u8* staged = stages + (IN_ROUNDS ? 2 : 1) * stage_bytes + 16;
+        auto bytes_in = [&](int rows) { return (rows * row_bytes + 15) & ~15; };
+        auto stage = [&](int round) { return stages + round % 2 * stage_bytes; };
+        auto fetch = [&](int row, int round) {
+            fetch_runs(stage(round), round_rows * row_bytes, job.weights + (i64)row * row_bytes,
+                       (i64)part_size * row_bytes, parts, bytes_in(min(round_rows, end_row - row)), job.source, round);
+        };
 
-        i64 start = (i64)first_row * row_bytes;
-        pull_rows(job, start, run_bytes);
-        fetch_runs(weights, block_rows * row_bytes, job.weights + start, (i64)part_size * row_bytes, parts, run_bytes,
-                   job.source);
+        pull_rows(job, (i64)first_row * row_bytes, bytes_in(end_row - first_row));
+        fetch(first_row, 0);
         fetch_codebook<F>(a, codebook);
         if (team_rank() < job.count) outputs[team_rank()] = output_row(a, job, team_rank());
 
@@ -196,14 +205,34 @@ FN void gemv(const Matmul& a, Team t) {
         }
         UNROLL_BY(1) for (int token = 0; token < job.count; token++) {
             InputGroup<F> x(a, a.x[quotient(outputs[token], a.pairs_per_row)], g, staged);
-            if (own_row < rows_at_once) {
-                UNROLL_BY(2) for (int r = own_row; r < (parts - 1) * block_rows + rows; r += rows_at_once) {
-                    dots[r * dots_pitch(groups) + g] = x.dot(weights + r * row_bytes, g, groups, codebook);
+            UNROLL_BY(1) for (int round = 0;; round++) {
+                int row = first_row + round * round_rows;
+                int rows = min(round_rows, end_row - row);
+                bool is_last = !IN_ROUNDS || row + rows == end_row;
+                if (!is_last) fetch(row + rows, round + 1);
+                const u8* weights = stage(round);
+                if (own_row < rows_at_once) {
+                    UNROLL_BY(2) for (int r = own_row; r < (parts - 1) * round_rows + rows; r += rows_at_once) {
+                        dots[r * dots_pitch(groups) + g] = x.dot(weights + r * row_bytes, g, groups, codebook);
+                    }
                 }
+                sync_team();
+                store_sums(a, dots, outputs[token], row, rows);
+                if (is_last) break;
+                wait_runs(round + 1);
             }
-            sync_team();
-            store_sums(a, dots, outputs[token], first_row, rows);
         }
     }
     end_matmul(a, t, must_wait);
+}
+
+// With one round it needs fewer registers, so that the next kernel can start beside it.
+template <class F>
+FN void gemv(const Matmul& a, Team t) {
+    multiply_rows<F, false>(a, t);
+}
+
+template <class F>
+FN void gemv_rounds(const Matmul& a, Team t) {
+    multiply_rows<F, true>(a, t);
 }

@@ -77,12 +77,13 @@ FN void fetch_codebook(const Matmul& a, u8* shared) {
     FEW(i, F::CODEBOOK_BYTES / 16) copy_async(shared + 16 * i, a.codebooks + F::CODEBOOK + 16 * i);
 }
 
-// Starts to fetch `count` runs of bytes, each a step on from the last. A block may call it once.
-// `just_written` says that this block has stored those bytes itself.
-FN void fetch_runs(u8* to, int to_step, const u8* from, i64 from_step, int count, int bytes, bool just_written) {
+// Starts to fetch `count` runs of bytes, each a step on from the last. `just_written` says that this block has stored
+// those bytes itself. `round` counts the block's earlier calls, whose runs must have been waited for.
+FN void fetch_runs(u8* to, int to_step, const u8* from, i64 from_step, int count, int bytes, bool just_written,
+                   int round = 0) {
 #ifdef BULK_COPIES
     if (team_rank() != 0) return;
-    Bulk::expect(count * bytes, just_written);
+    Bulk::expect(count * bytes, just_written, round);
 #endif
     UNROLL_BY(1) for (; count--; to += to_step, from += from_step) {
 #ifdef BULK_COPIES
@@ -93,10 +94,10 @@ FN void fetch_runs(u8* to, int to_step, const u8* from, i64 from_step, int count
     }
 }
 
-// Waits for the runs and for every other copy of the block. It is also a barrier.
-FN void wait_runs() {
+// Waits for the latest round's runs and for every other copy of the block. It is also a barrier.
+FN void wait_runs(int round = 0) {
 #ifdef BULK_COPIES
-    if (team_rank() == 0) Bulk::wait();
+    if (team_rank() == 0) Bulk::wait(round);
 #endif
     wait_copies();
     sync_team();

@@ -1,6 +1,7 @@
 """Which kernel runs a matmul on the GPU, and how its blocks divide the matrix. The sizes were tuned on an H200.
 
     gemv          one token for each job, as integer dot products
+    gemv_rounds   the same for a large dense matrix
     gemm_small    up to 8 tokens for each job, on tensor cores
     gemm          64 or 128 tokens for each job, on tensor cores, from inputs that were packed first as fp16 or int8
     simt_gemm     in place of those two, on a card without tensor cores
@@ -29,6 +30,8 @@ GEMV_MAX_COLS = 32768
 GEMV_INT8_GROUP_BYTES = GROUP + FLOAT_BYTES  # A group of inputs is rounded to int8, and has a scale.
 GEMV_SMALL_BYTES = 24 << 10  # With less than this for each processor, a gemv's time is its latency.
 GEMV_AT_ONCE_BYTES = 160 << 10  # A processor fetches up to this much before it computes.
+GEMV_ROUNDS_SHAPES = ((320, 2), (640, 1))  # These are a block's threads and a processor's blocks, with the best first.
+GEMV_ROUNDS_MIN_THREADS = 512  # With fewer, a processor waits for its shared memory.
 
 GEMM_SMALL_WARPS = 24  # Rows are shared among warps until each processor has this many.
 GEMM_SMALL_INPUT_BYTES = 20 << 10  # No more inputs are staged at once, so that several blocks share a processor.
@@ -119,6 +122,12 @@ class _GemvSizes:
     input_bytes: int
     max_block_rows: int
 
+    def shape(self, threads: int, block_rows: int, round_rows: int) -> structs.GemvShape:
+        row_lanes = min(threads // (round_rows * self.streams), WARP // self.streams)
+        return structs.GemvShape(
+            block_rows=block_rows, round_rows=round_rows, input_bytes=self.input_bytes, lane_bits=_floor_log2(row_lanes)
+        )
+
 
 def _gemv_sizes(part: Part) -> _GemvSizes:
     matrix = part.matrix
@@ -156,11 +165,17 @@ def _suits_gemv(part: Part) -> bool:
     return streams_aligned and sizes.max_block_rows > 0
 
 
+def _gemv_threads(part: Part, wanted: int) -> int:
+    """A thread keeps to one group of columns, so a block has threads for a whole number of rows."""
+    groups = part.matrix.cols // GROUP
+    return round_up(max(wanted // groups, 1) * groups, WARP)
+
+
 def _gemv_occupancy(part: Part, processor_bytes: int) -> tuple[int, float]:
     """About how many threads a block gets, and how many blocks a processor gets."""
     groups = part.matrix.cols // GROUP
     quantised = part.quant.block > 1
-    if processor_bytes > min(GEMV_AT_ONCE_BYTES, part.shared_limit // 2 + (32 << 10)):
+    if not _fetched_at_once(part, processor_bytes):
         return 320, ceil_div(processor_bytes, part.shared_limit // 4)  # Some blocks compute while the next ones load.
     if quantised and processor_bytes > GEMV_SMALL_BYTES:
         return min(round_up(640, groups), MAX_THREADS), 1  # All is fetched at once, and decoding takes the time.
@@ -169,21 +184,46 @@ def _gemv_occupancy(part: Part, processor_bytes: int) -> tuple[int, float]:
     return 160, 1 if groups > 160 else 2
 
 
+def _fetched_at_once(part: Part, processor_bytes: int) -> bool:
+    return processor_bytes <= min(GEMV_AT_ONCE_BYTES, part.shared_limit // 2 + (32 << 10))
+
+
 def _emit_gemv(part: Part) -> None:
     sizes = _gemv_sizes(part)
-    groups = part.matrix.cols // GROUP
     jobs = part.jobs(SMALL_JOB_TOKENS)
     processor_bytes = jobs * sizes.rows * sizes.row_bytes // part.processors
+    # Experts' jobs differ in their work, so they need many small blocks to keep the processors evenly busy.
+    if not part.routing and not _fetched_at_once(part, processor_bytes) and _emit_gemv_rounds(part, sizes):
+        return
     wanted_threads, processor_blocks = _gemv_occupancy(part, processor_bytes)
-    threads = round_up(max(wanted_threads // groups, 1) * groups, WARP)  # A thread keeps to one group of columns.
+    threads = _gemv_threads(part, wanted_threads)
     job_blocks = max(int(processor_blocks * part.processors) // jobs, 1)
     block_rows = min(round_up(ceil_div(sizes.rows, job_blocks), sizes.row_multiple), sizes.max_block_rows)
-    row_lanes = min(threads // (block_rows * sizes.streams), WARP // sizes.streams)
-    part.args.gemv = structs.GemvShape(
-        block_rows=block_rows, input_bytes=sizes.input_bytes, lane_bits=_floor_log2(row_lanes)
-    )
+    part.args.gemv = sizes.shape(threads, block_rows, block_rows)
     shared = COPY_ALIGNMENT + sizes.input_bytes + block_rows * sizes.row_bytes
     part.emit(table.GEMV.of(part.quant), (ceil_div(sizes.rows, block_rows), jobs), threads, shared)
+
+
+def _emit_gemv_rounds(part: Part, sizes: _GemvSizes) -> bool:
+    """Returns False if no shape suits rows of this length."""
+    groups = part.matrix.cols // GROUP
+    row_bytes = sizes.row_bytes + sizes.streams * part.quant.nbytes(part.matrix.cols)  # It is in both rounds.
+    fixed_bytes = COPY_ALIGNMENT + sizes.input_bytes
+    for wanted_threads, processor_blocks in GEMV_ROUNDS_SHAPES:
+        threads = _gemv_threads(part, wanted_threads)
+        room = part.shared_room - part.shared_limit + part.shared_limit // processor_blocks - fixed_bytes
+        row_multiple = math.lcm(max(wanted_threads // groups, 1), sizes.row_multiple)  # No thread is left idle.
+        fitting_rows = room // row_bytes // row_multiple * row_multiple
+        if fitting_rows <= 0 or not GEMV_ROUNDS_MIN_THREADS <= threads * processor_blocks <= MAX_THREADS:
+            continue
+        block_rows = round_up(ceil_div(sizes.rows, processor_blocks * part.processors), sizes.row_multiple)
+        rounds = ceil_div(block_rows, fitting_rows)
+        round_rows = round_up(ceil_div(block_rows, rounds), row_multiple)
+        part.args.gemv = sizes.shape(threads, block_rows, round_rows)
+        grid = ceil_div(sizes.rows, block_rows), 1
+        part.emit(table.GEMV_ROUNDS.of(part.quant), grid, threads, fixed_bytes + round_rows * row_bytes)
+        return True
+    return False
 
 
 # ---- gemm_small

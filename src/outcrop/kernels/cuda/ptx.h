@@ -81,7 +81,7 @@ FN void wait_older_copies() {
 #define BULK_COPIES
 
 // Copies runs of bytes from global to shared memory, by the copy engine. One thread of a block calls expect() with
-// their total size, then copy() for each, and then wait(). A block can do that once.
+// their total size, then copy() for each, and then wait(). It may do so again, and `round` counts those times from 0.
 // The runs are the first to leave the L2 cache, which keeps code and activations there.
 struct Bulk {
     static FN u32 barrier() {
@@ -89,13 +89,13 @@ struct Bulk {
         return shared_offset(&state);
     }
 
-    static FN void expect(u32 bytes, bool just_written) {
-        if (just_written) asm volatile("fence.proxy.async.global;" ::: "memory");
-        asm volatile(
-            "mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;"
-            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()),
-            "r"(bytes)
-            : "memory");
+    static FN void expect(u32 bytes, bool just_written, int round) {
+        if (round == 0) {
+            if (just_written) asm volatile("fence.proxy.async.global;" ::: "memory");
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(barrier())
+                         : "memory");
+        }
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier()), "r"(bytes) : "memory");
     }
 
     static FN void copy(void* shared, const void* global, u32 bytes) {
@@ -107,11 +107,11 @@ struct Bulk {
             : "memory");
     }
 
-    static FN void wait() {
+    static FN void wait(int round) {
         for (int done = 0; !done;)
-            asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}"
+            asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
                          : "=r"(done)
-                         : "r"(barrier())
+                         : "r"(barrier()), "r"(round & 1)
                          : "memory");
     }
 };

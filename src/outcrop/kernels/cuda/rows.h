@@ -23,27 +23,37 @@ FN void release_then_await() {
 // The first of a thread's four columns, where the blocks along x share a row.
 FN int own_four(Team t) { return 4 * (t.x * team_size() + team_rank()); }
 
-// A block takes stream x of row y.
+// A block takes stream x of row y. A thread holds PIECES times four columns.
+template <int PIECES>
 FN void norm_vec4(const Norm& a, Team t) {
-    int col = 4 * team_rank();
-    int at = t.x * a.cols + col;
+    auto col = [&](int piece) { return 4 * (piece * team_size() + team_rank()); };
+    int first = t.x * a.cols;
     int size = *a.size;
-    bool inside = col < a.cols;
-    Vec4 weight = inside && a.weight ? Vec4::at(a.weight + at) : Vec4{};
+    Vec4 weight[PIECES] = {};
+    UNROLL for (int p = 0; p < PIECES; p++) {
+        if (col(p) < a.cols && a.weight) weight[p] = Vec4::at(a.weight + first + col(p));
+    }
     release_then_await();
     if (t.y >= size) return;
-    Vec4 x{};
-    if (inside) x = Vec4::at(a.x[t.y] + at);
-    if (inside && a.addend) {
-        Vec4 addend = Vec4::at(a.addend[t.y] + col);
-        float gain = addend_gain(a, t.y, t.x);
-        FOR4(i) x.v[i] += gain * addend.v[i];
-        x.put(a.x[t.y] + at);
+    Vec4 x[PIECES] = {};
+    float squares = 0;
+    UNROLL for (int p = 0; p < PIECES; p++) {
+        if (col(p) >= a.cols) continue;
+        x[p] = Vec4::at(a.x[t.y] + first + col(p));
+        if (a.addend) {
+            Vec4 addend = Vec4::at(a.addend[t.y] + col(p));
+            float gain = addend_gain(a, t.y, t.x);
+            FOR4(i) x[p].v[i] += gain * addend.v[i];
+            x[p].put(a.x[t.y] + first + col(p));
+        }
+        squares += x[p].squares();
     }
     if (!a.weight) return;
-    float scale = rms_scale(team_reduce(x.squares(), 0.0f, Add{}), a.cols, a.eps);
-    FOR4(i) x.v[i] *= scale * weight.v[i];
-    if (inside) x.put(a.out[t.y] + at);
+    float scale = rms_scale(team_reduce(squares, 0.0f, Add{}), a.cols, a.eps);
+    UNROLL for (int p = 0; p < PIECES; p++) {
+        FOR4(i) x[p].v[i] *= scale * weight[p].v[i];
+        if (col(p) < a.cols) x[p].put(a.out[t.y] + first + col(p));
+    }
 }
 
 // The gated norm of the head that a warp holds.
