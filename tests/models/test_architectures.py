@@ -151,6 +151,8 @@ def test_an_older_file_of_qwen3_next(original, tmp_path):
     folder, expected = original("qwen3next")
     saved = load_file(folder / "model.safetensors")
     copy = Copy(tiny_file("qwen3next"))
+    copy.set("full_attention_interval", None)
+    copy.set("attention.recurrent_layers", None)
     for layer in range(3):
         del copy.tensors[f"blk.{layer}.attn_qkv.weight"], copy.tensors[f"blk.{layer}.attn_gate.weight"]
         copy.tensors[f"blk.{layer}.ssm_in.weight"] = saved[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]

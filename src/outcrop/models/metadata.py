@@ -27,6 +27,7 @@ MAX_EXPERTS = 1024
 MAX_TOP_K = 64
 
 MAX_SINKHORN_ROUNDS = 1000
+USUAL_ATTENTION_INTERVAL = 4  # Many published files of Qwen3-Next do not state it.
 
 
 def read_eps(settings: Settings) -> float:
@@ -170,4 +171,4 @@ def is_recurrent(settings: Settings, layer: int) -> bool:
     """Whether this layer of a hybrid model has a delta net in place of attention."""
     if "attention.recurrent_layers" in settings:
         return bool(settings.counts("attention.recurrent_layers", layer + 1)[layer])
-    return (layer + 1) % settings.count("full_attention_interval") != 0
+    return (layer + 1) % settings.count("full_attention_interval", USUAL_ATTENTION_INTERVAL) != 0
