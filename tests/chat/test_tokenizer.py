@@ -193,6 +193,10 @@ def test_bos_and_eos_follow_the_file_and_then_the_family():
     assert tiny(pre="llama-bpe", add_bos_token=False, add_eos_token=True).encode("hi", add_special=True) == [HI, END]
 
 
+def test_gemma_gets_its_bos_whatever_the_file_says():
+    assert tiny(model="gemma4", add_bos_token=False).encode("hi", add_special=True) == [BOS, HI]
+
+
 def test_end_tokens_are_named_or_known_by_their_text():
     assert tiny(eos_token_id=BOS, eot_token_id=2**32 - 1).end_tokens == {BOS, END}
 

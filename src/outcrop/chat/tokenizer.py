@@ -113,7 +113,9 @@ class Tokenizer:
             named = {key.removesuffix("_token_id"): int(keys[key]) for key in keys if key.endswith("_token_id")}
             self.named = {name: token for name, token in named.items() if 0 <= token < len(self)}
             build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
-            self.opening = [self.named["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in self.named else []
+            if keys["model"] != "gemma4":  # Gemma 4 needs its BOS, although its first files say otherwise.
+                adds_bos = keys.get("add_bos_token", adds_bos)
+            self.opening = [self.named["bos"]] if adds_bos and "bos" in self.named else []
             self._closing = [self.named["eos"]] if keys.get("add_eos_token") and "eos" in self.named else []
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise ModelError(f"Its tokenizer is incomplete or damaged ({error}). {REMEDY}") from error
