@@ -102,6 +102,11 @@ CALLED = [("edit", '{"path": "a"}', True)]
         (HARMONY_CALL, ("", "", CALLED)),
         (THOUGHT + HARMONY_CALL.replace("commentary", "analysis"), ("Hm.", "", CALLED)),
         (f"<|channel|>commentary<|message|>A.<|end|><|start|>assistant{THOUGHT}{FINAL}B.", ("Hm.", "A.\n\nB.", [])),
+        (f"<|channel|>commentary{THOUGHT}<|channel|>commentary to=assistant{FINAL}So.", ("Hm.", "So.", [])),
+        ("<|channel|>final <|constrain|>JSON<|message|>{}", ("", "{}", [])),
+        ("<|channel|>final json<|message|>{}", ("", "{}", [])),
+        (HARMONY_CALL.replace("json", "write"), ("", "", CALLED)),
+        (HARMONY_CALL.replace("edit ", "edit<|channel|>commentary "), ("", "", CALLED)),
     ],
 )
 def test_harmony_messages_may_come_in_any_order(load, answer, meant):
@@ -137,3 +142,33 @@ def test_reasoning_and_text_before_a_call_reach_the_next_prompt(load, family):
 def test_gemmas_notation_is_held_to_its_schema(load, arguments, unwanted):
     text = f"<|tool_call>call:edit{arguments}<tool_call|>"
     assert refused(load("gemma"), ask(tools=[EDIT]), text).startswith(unwanted)
+
+
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
+IN_CODE = f"Gemma writes `<channel|>`:\n```\n{EMPTY_THOUGHT}\n```"
+
+
+@pytest.mark.parametrize("tools", [[], [EDIT]])
+@pytest.mark.parametrize(
+    ("answer", "meant"),
+    [
+        (EMPTY_THOUGHT + "So.", ("", "So.")),
+        ("So." + EMPTY_THOUGHT, ("", "So.")),
+        ("```\nx\n```<channel|>", ("", "```\nx\n```")),
+        ("A.<|channel><|channel>thought\nHm.<channel|>B.", ("Hm.", "A.\n\nB.")),
+        (IN_CODE, ("", IN_CODE)),
+    ],
+)
+def test_gemma_may_open_or_close_a_thought_anywhere_in_its_text(load, tools, answer, meant):
+    runtime = load("gemma")
+    assert received(say(runtime, ask(tools=tools), runtime.tokenizer.encode(answer))) == (*meant, [])
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("quote", ["", '<|"|>', '"', "'"])
+def test_gemma_may_quote_a_key(load, quote, choice):
+    runtime = load("gemma")
+    send = tool("send", **{"x-id": {"type": "integer"}, "headers": {"type": "object"}})
+    text = f"<|tool_call>call:send{{{quote}x-id{quote}:1,headers:{{{quote}a b{quote}:2}}}}<tool_call|>"
+    answer = say(runtime, ask(tools=[send], tool_choice=choice), runtime.tokenizer.encode(text))
+    assert answer.calls == [("send", '{"x-id": 1, "headers": {"a b": 2}}', True)]

@@ -77,10 +77,12 @@ class Trial:
 
 
 @cache
-def _landmarks(reasoning: ReasoningSyntax | None, calls: CallSyntax | None) -> Pattern:
-    """Matches what interrupts prose: the group `closer`, or a call's head."""
+def _landmarks(reasoning: ReasoningSyntax | None, calls: CallSyntax | None, reopens: bool = False) -> Pattern:
+    """Matches what interrupts prose: the group `closer`, the group `reopener`, or a call's head."""
     closer = regex.escape(reasoning.closer) if reasoning else NOTHING.pattern
-    return regex.compile(f"(?P<closer>{closer})" + (f"|{calls.first_head.pattern}" if calls else ""))
+    reopener = reasoning.false_start + regex.escape(reasoning.opener) if reasoning and reopens else NOTHING.pattern
+    head = f"|{calls.first_head.pattern}" if calls else ""
+    return regex.compile(f"(?P<closer>{closer})|(?P<reopener>{reopener}){head}")
 
 
 class AnswerParser:
@@ -100,8 +102,11 @@ class AnswerParser:
         self._reasoning = answer_format.dialect.reasoning
         self._syntax = answer_format.dialect.calls if answer_format.tools else None
         self._tools = {tool.name: tool for tool in answer_format.tools}
-        separator = self._reasoning if self._reasoning and self._reasoning.text_headers else None
-        self._prose_landmarks = _landmarks(separator, self._syntax) if self._syntax or separator else None
+        # Where a grammar holds the text, a tag in it is part of a value.
+        self._reopens = bool(self._reasoning and self._reasoning.recurs and not answer_format.demanded)
+        separator = self._reasoning if self._reasoning and (self._reasoning.text_headers or self._reopens) else None
+        has_landmarks = self._syntax or separator
+        self._prose_landmarks = _landmarks(separator, self._syntax, self._reopens) if has_landmarks else None
         self._reasoning_landmarks = _landmarks(self._reasoning, self._syntax)
         self._reader = Reader(answer_format.begun)
         self._undecoded = b""  # These bytes are the start of a character.
@@ -244,6 +249,8 @@ class AnswerParser:
         after_gap = reader.skip(self._reasoning.gap_pattern, first)
         space = reader.text[reader.at : first]
         is_markup = after_gap > first or first == len(reader.text)
+        if self._has_text:
+            self._separator = "\n\n"
         self._begin_prose(after_gap if is_markup else first - len(indentation(space)))
 
     def _begin_prose(self, offset: int) -> None:
@@ -260,7 +267,7 @@ class AnswerParser:
             self._searched, found = reader.find(landmarks, self._searched)
         else:
             self._searched = len(reader.text)
-        if found and found["closer"] and self._is_quoted(found):
+        if found and (found["closer"] or found["reopener"]) and self._is_quoted(found):
             self._searched = found.end()
             return
         prose = reader.text[reader.at : self._searched]
@@ -275,6 +282,8 @@ class AnswerParser:
             self._phase = Phase.DONE
         elif found["closer"]:
             self._end_message(found.end())
+        elif found["reopener"]:
+            self._phase = Phase.START
         elif not self._try_first_call(found):
             self._searched = found.end()
 
@@ -299,12 +308,14 @@ class AnswerParser:
         self._begin_prose(offset)
         self._phase = Phase.START if self._reasoning.text_headers else Phase.ANSWER_START
 
-    def _is_quoted(self, closer: Match) -> bool:
-        """Whether the reasoning only mentions its closer, at the end of a code span."""
+    def _is_quoted(self, tag: Match) -> bool:
+        """Whether the reasoning only mentions its closer, at the end of a code span, or the text has a tag in code."""
         if self._format.demanded:  # The grammar must hold the very next token.
             return False
-        in_span = self._code.place(self._reader.text, closer.start()) is Place.AFTER_BACKTICK
-        return in_span and self._reader.look(LONE_BACKTICK, closer.end()) is not None
+        place = self._code.place(self._reader.text, tag.start())
+        if self._reopens and not self.thinking:
+            return place in (Place.BLOCK, Place.AFTER_BACKTICK)
+        return place is Place.AFTER_BACKTICK and self._reader.look(LONE_BACKTICK, tag.end()) is not None
 
     def _try_first_call(self, head: Match) -> bool:
         """Opens the call that this head in prose begins, for good or on trial. False means that it is only prose."""

@@ -8,7 +8,7 @@ from outcrop.chat.syntax.reasoning import ReasoningSyntax
 
 GEMMA = Dialect(
     "Gemma 4",
-    ReasoningSyntax("<|channel>thought", "<channel|>", padding="\n"),
+    ReasoningSyntax("<|channel>thought", "<channel|>", padding="\n", false_starts=("<|channel>",), recurs=True),
     CallSyntax(
         BareArguments('<|"|>'),
         openers=("<|tool_call>",),

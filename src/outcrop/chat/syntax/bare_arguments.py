@@ -17,13 +17,14 @@ from outcrop.chat.tools import Tool
 MAX_DEPTH = 200
 PUNCTUATION = regex.compile(r"\s*(?P<mark>[][{},])")
 SCALAR = regex.compile(r"\s*(?P<word>[\w.+-]++)(?=[\s\S])")
+IN_QUOTES = regex.compile(r"""(?P<quote>["'])(?P<key>.*)(?P=quote)""")  # The model may put a key in ordinary quotes.
 CLOSERS = {"{": "}", "[": "]"}
 
 
 @cache
 def _key(quote: str) -> Pattern:
     marker = regex.escape(quote)
-    return regex.compile(rf"\s*(?:(?P<key>{BARE_KEY})|{marker}(?P<key>[^\n]*?){marker})\s*:")
+    return regex.compile(rf"\s*(?:(?P<key>(?P<bare>{BARE_KEY}))|{marker}(?P<key>[^\n]*?){marker})\s*:")
 
 
 @cache
@@ -113,7 +114,9 @@ class BareArgumentReader:
         found = reader.look(_key(self._quote), reader.at)
         if not found:
             return False
-        write(json.dumps(found["key"], ensure_ascii=False) + ": ")
+        in_quotes = IN_QUOTES.fullmatch(found["bare"] or "")
+        key = in_quotes["key"] if in_quotes else found["key"]
+        write(json.dumps(key, ensure_ascii=False) + ": ")
         reader.at = found.end()
         self._stage = Stage.VALUE
         return True

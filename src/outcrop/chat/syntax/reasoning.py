@@ -23,11 +23,13 @@ class ReasoningSyntax:
     gap: str = ""  # The template writes this between the closer and the answer.
     # If there are any, an answer is a run of messages that the closer separates. One of these begins a message of text.
     text_headers: tuple[str, ...] = ()
+    false_starts: tuple[str, ...] = ()  # The model sometimes writes one of these before the opener or a header of text.
+    recurs: bool = False  # The model may reason again in the middle of its text, or write the closer there alone.
     field: str = "reasoning_content"  # The template reads past reasoning from this field of a message.
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.opener, self.closer, self.gap, *self.text_headers
+        return self.opener, self.closer, self.gap, *self.text_headers, *self.false_starts
 
     @property
     def before_text(self) -> str:
@@ -38,7 +40,12 @@ class ReasoningSyntax:
     def message_start(self) -> Pattern:
         """Matches the opener, as the group `opener`, or a header of text."""
         headers = f"|{markup.pattern(*self.text_headers)}" if self.text_headers else ""
-        return regex.compile(rf"\s*(?:(?P<opener>{regex.escape(self.opener)}){headers})")
+        return regex.compile(rf"\s*{self.false_start}(?:(?P<opener>{regex.escape(self.opener)}){headers})")
+
+    @property
+    def false_start(self) -> str:
+        """A regular expression for one, or for nothing."""
+        return f"{markup.pattern(*self.false_starts)}?" if self.false_starts else ""
 
     @cached_property
     def opening(self) -> Pattern:

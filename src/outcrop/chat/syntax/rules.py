@@ -127,8 +127,17 @@ class Rules:
             name, schema, root = self._unwritten.pop()
             options = [self.variant(variant, root) for variant in schemas.variants(schema, root)]
             self.define(name, " | ".join(dict.fromkeys(options)))
-        strings = f"KEY: /{BARE_KEY}/\nstring: {self._quoted({})}" if self._quote else JSON_STRINGS
+        strings = self._bare_strings() if self._quote else JSON_STRINGS
         return "\n".join([HEADER, f"start: {start}", COMMON, strings, *self._lines])
+
+    def _bare_strings(self) -> str:
+        quote = literal(self._quote)
+        return f"KEY: /{BARE_KEY}/ | {quote} /[^<\\n]*/ {quote}\nstring: {self._quoted({})}"
+
+    def _bare_key(self, key: str) -> str:
+        """The template writes it bare, but the model often quotes one that is not a plain word."""
+        quotes = ("",) if key.isidentifier() else ("", self._quote, '"', "'")
+        return f"({' | '.join(literal(quote + key + quote) for quote in quotes)})"
 
     def _quoted(self, variant: Json) -> str:
         quote = literal(self._quote)
@@ -217,7 +226,7 @@ class Rules:
         def member(key: str, schema: object) -> str:
             return f'{key} WS? ":" WS? {self.value(schema, root)} WS?'
 
-        spelled = literal if self._quote else _spellings
+        spelled = self._bare_key if self._quote else _spellings
         members = {key: member(spelled(key), schema) for key, schema in schemas.properties(variant).items()}
         other = member("KEY", variant.get("additionalProperties")) if schemas.takes_others(variant) else None
         if not members:
