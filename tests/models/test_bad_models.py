@@ -55,6 +55,15 @@ def test_an_extra_tensor(tmp_path, extra):
     assert repr(extra) in refusal(copy, tmp_path)
 
 
+def test_an_older_deepseek_is_not_taken_for_a_damaged_glm(tmp_path):
+    copy = Copy(tiny_file("deepseek2"))
+    copy.set("attention.key_length_mla", None)
+    copy.set("rope.scaling.type", "yarn")
+    copy.set("rope.scaling.factor", 40.0)
+    copy.set("rope.scaling.original_context_length", 64)
+    assert "runs only GLM-4.7-Flash" in refusal(copy, tmp_path)
+
+
 def test_weights_that_were_rotated(tmp_path):
     copy = Copy(tiny_file("llama"))
     copy.metadata["prism.hadamard.version"] = 1

@@ -30,6 +30,8 @@ def attach_mtp_head(model: ModelFile, config: Config, progress: Progress | None 
     if model.is_mtp_head:
         raise head_is_no_model(model.path)
     if config.mtp is not None:
+        if model.architecture in ARCHITECTURES and not _mtp_file(model):
+            raise ModelError(f"Outcrop uses no MTP head with a {model.architecture} model. Leave out --mtp.")
         with ModelFile(locate_head(config.mtp, progress or no_progress)) as head:
             _join(model, head)
     elif not model.mtp_layers and _mtp_file(model):

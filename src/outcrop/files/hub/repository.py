@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("outcrop")
 
+UNUSED_HEADS = ("gemma4",)  # What repositories of these architectures offer as an MTP head is a model of another kind.
+
 
 def fetch(
     repo: str, quant: str | None, progress: Progress, check_config: Callable[[Path], object], with_tower: bool = False
@@ -157,6 +159,6 @@ def _offer_head(listing: "Listing", model: Path) -> None:
     if not heads or cached_head(repo, None):
         return
     with suppress(ModelError), ModelFile(model) as file:  # Whoever opens the model next reports its faults.
-        if not file.mtp_layers:
+        if not file.mtp_layers and file.architecture not in UNUSED_HEADS:
             size = sum(shard.size for shard in listing.describe(shard_names(heads[0])))
             log.info("%s has an MTP head for faster decoding (%.2f GB). --mtp %s downloads it.", repo, size / 1e9, repo)

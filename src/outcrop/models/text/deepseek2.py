@@ -20,9 +20,11 @@ from outcrop.models.text import glm4moe
 
 def build(layout: Layout) -> Decoder[Stream]:
     settings = layout.settings
+    if settings.choice("rope.scaling.type", "linear", "yarn", "none") == "yarn":
+        problem = "it stretches latent attention with YaRN, as DeepSeek V2 and V3 and Kimi do"
+        raise settings.error(problem, "Of this architecture Outcrop runs only GLM-4.7-Flash, so choose another model.")
     key_dim = settings.count("attention.key_length_mla")
     rope = read_rope(settings, key_dim - 1, adjacent=True)
-    settings.require(not rope.yarn, "it stretches latent attention with YaRN, as DeepSeek does")
     spec = LatentSpec(
         heads=settings.count("attention.head_count"),
         query_rank=settings.count("attention.q_lora_rank"),
