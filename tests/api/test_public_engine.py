@@ -69,6 +69,12 @@ def test_abandoning_an_answer_cancels_it(engine, stand_in, read, close):
     assert stand_in.latest.runs[0].cancelled.is_set()
 
 
+def test_tokens_that_the_file_suppresses_are_banned(stand_in, tmp_path):
+    with outcrop.Engine(write_model(tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": [START, 9999]})) as engine:
+        list(engine.generate("hi", max_tokens=0, logit_bias={1: 2}))
+    assert stand_in.latest.runs[0].request.sampling.logit_bias == {1: 2, START: -math.inf}
+
+
 def test_the_request_beats_the_file_which_beats_the_defaults(stand_in, tmp_path):
     keys = {"temp": 0.6, "top_k": -1, "top_p": 0.9, "min_p": "junk"}
     with outcrop.Engine(write_model(tmp_path / "m.gguf", {f"general.sampling.{k}": v for k, v in keys.items()})) as it:

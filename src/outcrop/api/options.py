@@ -45,10 +45,10 @@ class AnswerOptions(Sampling):
     cache_prompt: bool = True
     lora: LoraScales | None = None
 
-    def sampling(self, end_tokens: frozenset[int]) -> Sampling:
+    def sampling(self, end_tokens: frozenset[int], suppressed: frozenset[int]) -> Sampling:
         values = {name: getattr(self, name) for name in Sampling.model_fields}
-        if self.ignore_eos:
-            values["logit_bias"] = self.logit_bias | dict.fromkeys(end_tokens, -math.inf)
+        banned = suppressed | end_tokens if self.ignore_eos else suppressed
+        values["logit_bias"] = self.logit_bias | dict.fromkeys(banned, -math.inf)
         return Sampling.model_construct(**values)
 
 

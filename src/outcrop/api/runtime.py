@@ -270,7 +270,7 @@ class Runtime:
         request = Request(
             prompt=tokens,
             max_tokens=chosen.max_tokens,
-            sampling=chosen.sampling(end_tokens),
+            sampling=chosen.sampling(end_tokens, self.tokenizer.suppressed),
             end_tokens=end_tokens,
             n_probs=server.n_probs,
             cache_prompt=cache_prompt,

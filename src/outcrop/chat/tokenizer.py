@@ -112,6 +112,8 @@ class Tokenizer:
             # The file gives some tokens a role, like bos, eos or padding.
             named = {key.removesuffix("_token_id"): int(keys[key]) for key in keys if key.endswith("_token_id")}
             self.named = {name: token for name, token in named.items() if 0 <= token < len(self)}
+            suppressed = map(int, keys.get("suppress_tokens", ()))  # The model must never write these.
+            self.suppressed = frozenset(token for token in suppressed if 0 <= token < len(self))
             build, adds_bos = self._recipe(keys, metadata.get("general.architecture"))
             if keys["model"] != "gemma4":  # Gemma 4 needs its BOS, although its first files say otherwise.
                 adds_bos = keys.get("add_bos_token", adds_bos)
