@@ -39,6 +39,9 @@ def keeps_to_the_budgets(driver, first, second):
     assert first.pin(ram) == second.pin(ram) == ram.ctypes.data + PINNED_SHIFT
     assert first.pinnable() == MIB and first.pin(system.allocate(2 * MIB)) is None
     assert len(driver.take("cuMemHostRegister")) == 2
+    second.limit_pinning(MIB)
+    second.allocate_shared(MIB // 2)
+    assert second.pinnable() == MIB
 
 
 def has_the_host_wait_inside_a_graph(driver, card):

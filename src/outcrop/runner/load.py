@@ -89,7 +89,8 @@ def _close_unused(gpus: list[Gpu], fitted: Fitted) -> None:
 
 def _share_pinning(plan: ModelPlan, devices: list[Device], config: Config) -> list[int]:
     """Returns the most RAM that each segment may pin. The driver's limit and the option's are for the whole process."""
-    room = min(device.pinnable() for device in devices)
+    transit_bytes = sum(segment.transit_bytes for segment in plan.segments)  # Only the driver counts these.
+    room = max(min(device.pinnable() for device in devices) - transit_bytes, 0)
     if config.pinned_budget_gib is not None:
         room = min(room, int(config.pinned_budget_gib * GIB))
     wanted = [segment.ram_experts + segment.prompt_cache for segment in plan.segments]

@@ -19,7 +19,7 @@ from outcrop.kernels.cpu.pool import Op, as_callback
 from outcrop.kernels.cuda import compiler, nvrtc12
 from outcrop.kernels.cuda.backend import CudaBackend
 from outcrop.kernels.cuda.target import OLDEST_ARCHITECTURE, Target
-from outcrop.kernels.device import Bytes, Device, OutOfMemoryError, Vram
+from outcrop.kernels.device import NO_LIMIT, Bytes, Device, OutOfMemoryError, Vram
 from outcrop.kernels.table import Launch, Requires
 
 OLDEST_DRIVER_API = 13000
@@ -80,8 +80,8 @@ class Card(Device):
         self.backend = CudaBackend(self.target.limit(capabilities, self.name))
         self._luid = self._read_luid() if system.has_wddm() else bytes(LUID_BYTES)
         budget = system.pinning_budget(self._luid)
-        if budget is not None:
-            self.limit_pinning(budget)
+        # Shared RAM counts against the driver's limit, but not against that of `limit_pinning`.
+        self._driver_room = NO_LIMIT if budget is None else budget
         self._open_context()
 
     def _choose_target(self, gpu_kernels: str) -> Target:
@@ -181,7 +181,7 @@ class Card(Device):
                 f"The system refused to pin {size / 2**30:.2f} GiB of RAM for {self.name}. "
                 "Close other programs, or lower --max-context or --pinned-budget-gib."
             ) from None
-        self._pinning_room = max(self._pinning_room - size, 0)
+        self._driver_room -= size
         ram: Bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
         ram[:] = 0
         return ram
@@ -189,7 +189,8 @@ class Card(Device):
     def pinnable(self) -> int:
         """Other programs draw on the system's budget too, so it is asked each time."""
         budget = system.pinning_budget(self._luid)
-        return super().pinnable() if budget is None else min(super().pinnable(), budget)
+        room = min(super().pinnable(), max(self._driver_room, 0))
+        return room if budget is None else min(room, budget)
 
     def _register(self, ram: Bytes) -> int | None:
         """Several cards may pin the same RAM. It stays pinned until the first of them is closed."""
@@ -200,6 +201,7 @@ class Card(Device):
             self._cleanup.callback(lambda: driver.cuMemHostUnregister(ram.ctypes.data))  # This keeps `ram` alive.
         elif status != driver.CUresult.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
             return None
+        self._driver_room -= ram.nbytes
         status, address = driver.cuMemHostGetDevicePointer(ram.ctypes.data, 0)
         return None if status else int(address)
 
