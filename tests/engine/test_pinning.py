@@ -10,12 +10,14 @@ from support.steps import Talk, running
 from support.tiered import ALL, EXPERTS, LAYERS, NAME, agree, check_tiers, counting
 
 from outcrop import system
+from outcrop.errors import OutcropError
 from outcrop.experts import promotion, ring
-from outcrop.experts.pinning import share_pinning
+from outcrop.experts.pinning import merged, share_pinning
 from outcrop.experts.ring import Copy, Ring
 from outcrop.experts.tiers import NOWHERE, Places
 from outcrop.kernels.memory import SLACK
 from outcrop.runner.devices import Gpu
+from outcrop.runner.work import Refill
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,47 @@ def test_every_kind_of_work_with_a_part_pinned(watched_gpu, planned, unbacked, p
                 in_vram, in_ram = check_tiers(runner)
         if unbacked == 20:
             assert moved["disk"] == 0 and (in_vram | in_ram).all() and (in_ram != in_ram_at_first).any()
+
+
+@pytest.mark.parametrize(("unbacked", "pinned"), [(0, 32), (45, 8)])
+def test_steps_leave_the_frames_of_arriving_experts_alone(planned, unbacked, pinned):
+    """The cache is so small that pulls and reads would take any frame that they could."""
+    options = {"slots": 16, "lent": 4, "pcie_frac": 1, "pinned_budget_gib": budget_for(pinned)}
+    with planned(unbacked=unbacked, **options) as runner:
+        talk = Talk(runner, TOKENS)
+        for position in range(1, 31):
+            agree(talk.step(1), position)
+            check_tiers(runner)
+
+
+def test_a_promotion_that_was_not_sent_is_not_published(planned, monkeypatch):
+    def refuse(*_):
+        raise OutcropError("refused")
+
+    with planned(pinned_budget_gib=0) as runner:
+        talk = Talk(runner, TOKENS)
+        talk.step(9)
+        with monkeypatch.context() as patch, pytest.raises(OutcropError, match="refused"):
+            patch.setattr(runner.segment.step_buffers, "write_batch", refuse)
+            Talk(runner, TOKENS).step(1)
+        assert check_tiers(runner)[0].sum() < 32
+        agree(talk.step(1), 10)
+        check_tiers(runner)
+
+
+@pytest.mark.parametrize("when_idle", [False, True])
+def test_lent_frames_fill_again_though_nothing_is_pinned(planned, when_idle):
+    with planned(pinned_budget_gib=0) as runner:
+        talk = Talk(runner, TOKENS)
+        talk.step(6)
+        talk.step(1)
+        talk.step(40)
+        assert check_tiers(runner)[0].sum() <= 20
+        while when_idle and runner.can_refill:
+            runner.run(Refill())
+        for position in range(48, 56):
+            agree(talk.step(1, may_refill=True), position)
+        assert not runner.can_refill and check_tiers(runner)[0].sum() >= 32 - LAYERS  # Each layer may have an arrival.
 
 
 def test_the_hottest_experts_that_can_miss_are_pinned(planned):
@@ -109,13 +152,19 @@ def test_the_ring_carries_copies_of_any_size(make_gpu, seed):
     copies = [Copy(vram + start, ram.ctypes.data + start, size) for start, size in zip(starts, sizes, strict=True)]
     ram[:] = first
     through.send(copies[:4])
-    through.send(copies[4:])
+    through.send(copies[4:], beside_step=True)
     ram[:] = second
     through.swap(copies)
     device.read(vram, found)
     through.close()
     device.close()
     assert (ram == first).all() and (found == second).all()
+
+
+def test_only_neighbours_in_both_memories_share_a_copy():
+    targets, sources = np.array([[0, 10, 20, 30, 50, 60], [100, 110, 130, 140, 150, 160]])
+    assert merged(targets, sources, 10) == [(0, 100, 20), (20, 130, 20), (50, 150, 20)]
+    assert merged(targets[:0], sources[:0], 10) == []
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -131,19 +180,14 @@ def test_promotions_are_the_best_that_the_tables_allow(seed):
     ram = np.array([rng.permutation(np.arange(-3, experts - 3).clip(NOWHERE)) for _ in range(layers)], np.int32)
     heat = rng.exponential(4, (layers, experts)).astype(np.float32)
 
-    chosen = promotion.choose(Places(vram, ram, heat), frames, pinned, most=100)
-    leads = []
-    for layer, expert, frame, victim in chosen:
-        assert vram[layer, expert] == NOWHERE and ram[layer, expert] >= pinned[layer] and frame < frames[layer]
-        assert [*np.flatnonzero(vram[layer] == frame), NOWHERE][0] == victim
-        leads.append(heat[layer, expert] - (0 if victim == NOWHERE else heat[layer, victim]))
-    assert leads == sorted(leads, reverse=True) and all(lead > promotion.MIN_LEAD for lead in leads)
-    assert [each[:2] for each in promotion.choose(Places(vram, ram, heat), frames, pinned, most=2)] == [
-        each[:2] for each in chosen[:2]
-    ]
-
-    for layer, expert, frame, victim in chosen:
-        if victim != NOWHERE:
-            vram[layer, victim] = NOWHERE
-        vram[layer, expert] = frame
-    assert promotion.choose(Places(vram, ram, heat), frames, pinned, most=100) == []
+    best = []
+    for layer in range(layers):
+        waiting = [e for e in range(experts) if vram[layer, e] == NOWHERE and ram[layer, e] >= pinned[layer]]
+        owners = dict.fromkeys(range(frames[layer]), NOWHERE) | {f: e for e, f in enumerate(vram[layer]) if f >= 0}
+        to_beat = {f: 0 if e == NOWHERE else heat[layer, e] + promotion.MIN_LEAD for f, e in owners.items()}
+        if waiting and owners:
+            expert = max(waiting, key=heat[layer].__getitem__)
+            frame = min(to_beat, key=to_beat.get)
+            best.append((heat[layer, expert] - to_beat[frame], layer, expert, frame, owners[frame], ram[layer, expert]))
+    expected = [tuple(fields) for gain, *fields in sorted(best, reverse=True) if gain > 0]
+    assert promotion.best_promotions(Places(vram, ram, heat), frames, pinned) == expected

@@ -34,6 +34,7 @@ class Loans:
         self._tiers = tiers
         self._trace = trace
         self._pulls_misses = pulls_misses
+        self._has_promotion = tiers.needs_promotion()
         self._refills: list[Refill] = []
         self._returning = range(0)
         self._send_time = 0.0
@@ -46,19 +47,27 @@ class Loans:
         self.frames = min(self.frames, kept)
 
     def choose(self, beside_step: bool) -> None:
+        """Beside a step, refills are left to promotion where there is any, since the ring cannot keep up with both."""
+        tiers = self._tiers
+        empty = EMPTY_FRAMES_PER_STEP if beside_step and self._pulls_misses else 0
+        end = min(self.frames + (1 + empty) * len(tiers.layers), tiers.plan.cache_frames)
+        self._returning = range(self.frames, end)
+        self._refills = [] if beside_step and self._has_promotion else self._choose_refills()
+
+    def _choose_refills(self) -> list[Refill]:
         """Picks for each layer the hottest expert that RAM has and VRAM lacks. A frame without one returns empty."""
         tiers = self._tiers
         layers = len(tiers.layers)
-        places = tiers.places(self.frames)
+        places = tiers.places_with_arrivals(self.frames)
         eligible = (places.vram == NOWHERE) & (places.ram != NOWHERE)
         hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
-        empty = EMPTY_FRAMES_PER_STEP if beside_step and self._pulls_misses and tiers.ram.all_pinned else 0
-        self._returning = range(self.frames, min(self.frames + (1 + empty) * layers, tiers.plan.cache_frames))
+        refills = []
         for dealt in self._returning[:layers]:
             frame, layer = divmod(dealt, layers)
             expert = hottest[layer]
             if eligible[layer, expert] and tiers.cached(tiers.layers[layer]):
-                self._refills.append(Refill(layer, expert, frame, int(places.ram[layer, expert])))
+                refills.append(Refill(layer, expert, frame, int(places.ram[layer, expert])))
+        return refills
 
     def send(self) -> None:
         tiers = self._tiers
@@ -68,14 +77,14 @@ class Loans:
             layer = tiers.layers[refill.layer]
             transfers.append(Transfer(layer, refill.ram_frame, tiers.vram_address(layer, refill.frame)))
             self.refill_bytes += layer.nbytes
-        tiers.ram.send(transfers)
+        tiers.ram.send(tiers.ram.pack(transfers))
 
     def publish(self) -> None:
         """A refill is dropped if the step pulled that expert itself, or put another where it was being read from."""
         if not self._returning:
             return
         self._tiers.device.wait_for_sends()
-        places = self._tiers.places(self.frames)
+        places = self._tiers.places_with_arrivals(self.frames)
         for layer, expert, frame, ram_frame in self._refills:
             if places.vram[layer, expert] == NOWHERE and places.ram[layer, expert] == ram_frame:
                 places.vram[layer, expert] = frame

@@ -4,6 +4,9 @@ import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from outcrop import system
 from outcrop.experts.ring import Copy, Ring
 from outcrop.kernels.device import Device
@@ -18,6 +21,13 @@ class Transfer(NamedTuple):
     layer: Experts
     ram_frame: int
     target: int  # It is an address in VRAM.
+
+
+class Shipment(NamedTuple):
+    """Copies from RAM to VRAM, by the way that they take."""
+
+    direct: list[Copy]
+    through_ring: list[Copy]
 
 
 class ExpertRam:
@@ -69,18 +79,29 @@ class ExpertRam:
     def _bytes_of(self, frames: list[int]) -> int:
         return sum(frames[layer.index] * layer.nbytes for layer in self._layers)
 
-    def send(self, transfers: Iterable[Transfer]) -> None:
-        """The copies are complete after the device's `wait_for_sends`."""
-        direct = []
-        through_ring = []
+    def pack(self, transfers: Iterable[Transfer]) -> Shipment:
+        """Each expert becomes a copy of its own."""
+        shipment = Shipment([], [])
         for transfer in transfers:
-            if transfer.ram_frame < self.pinned_frames[transfer.layer.index]:
-                direct.append(self._as_copy(transfer))
-            else:
-                through_ring.append(self._as_copy(transfer))
+            is_pinned = transfer.ram_frame < self.pinned_frames[transfer.layer.index]
+            copies = shipment.direct if is_pinned else shipment.through_ring
+            copies.append(self._as_copy(transfer))
+        return shipment
+
+    def pack_layer(self, layer: Experts, ram_frames: NDArray[np.int32], targets: NDArray[np.int64]) -> Shipment:
+        """It is for many experts of one layer, whose neighbours then share a copy."""
+        sources = self.address(layer, 0) + layer.nbytes * ram_frames.astype(np.int64)
+        pinned = ram_frames < self.pinned_frames[layer.index]
+        return Shipment(
+            direct=merged(targets[pinned], sources[pinned], layer.nbytes),
+            through_ring=merged(targets[~pinned], sources[~pinned], layer.nbytes),
+        )
+
+    def send(self, shipment: Shipment, beside_step: bool = False) -> None:
+        """The copies are complete after the device's `wait_for_sends`."""
         if self._ring:
-            self._ring.send(merged(through_ring))
-        for copy in merged(direct):
+            self._ring.send(shipment.through_ring, beside_step)
+        for copy in shipment.direct:
             self._device.send(*copy)
 
     def swap(self, transfers: Iterable[Transfer]) -> None:
@@ -112,13 +133,10 @@ def share_pinning(frames: list[int], sizes: list[int], room: int, whole_layers: 
     return pinned
 
 
-def merged(copies: Iterable[Copy]) -> list[Copy]:
-    """Neighbours in both memories become one copy."""
-    result: list[Copy] = []
-    for copy in copies:
-        last = result[-1] if result else None
-        if last and copy.source == last.source + last.size and copy.target == last.target + last.size:
-            result[-1] = last._replace(size=last.size + copy.size)
-        else:
-            result.append(copy)
-    return result
+def merged(targets: NDArray[np.int64], sources: NDArray[np.int64], size: int) -> list[Copy]:
+    """Each piece has that size. Neighbours in both memories become one copy."""
+    starts_run = np.ones(len(targets), bool)
+    starts_run[1:] = (np.diff(targets) != size) | (np.diff(sources) != size)
+    firsts = np.flatnonzero(starts_run)
+    sizes = size * np.diff(firsts, append=len(targets))
+    return list(map(Copy, targets[firsts].tolist(), sources[firsts].tolist(), sizes.tolist()))

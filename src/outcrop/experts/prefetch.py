@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk, Read, Reads
-from outcrop.experts.pinning import Transfer, merged
-from outcrop.experts.ring import Copy
+from outcrop.experts.pinning import Shipment, merged
 from outcrop.experts.tiers import NOWHERE, Places, Tiers
 from outcrop.memory.layout import Experts
 from outcrop.memory.plan.plan import WindowPlan
@@ -25,8 +24,22 @@ class Delivery:
 
 
 @dataclass(frozen=True)
+class Order:
+    """All that a delivery takes. It is worked out beforehand, so that PCIe does not stand idle for that."""
+
+    layer: Experts
+    addresses: NDArray[np.int64]  # They become those of the `Delivery`.
+    staged: int  # experts
+    from_ram: Shipment
+    reads: Reads
+
+
+@dataclass(frozen=True)
 class Prefetcher:
-    """It lasts for one window, in which no expert moves before its layer's end. One thread calls it, layer by layer."""
+    """It lasts for one window, in which no expert moves before its layer's end.
+
+    Any thread may make an order. One thread carries them out by calling it, layer by layer.
+    """
 
     tiers: Tiers
     disk: Disk
@@ -34,48 +47,59 @@ class Prefetcher:
     places: Places
     trace: Trace
 
-    def __call__(self, layer: Experts) -> Delivery:
+    def order(self, layer: Experts) -> Order:
         """A stage that is too small takes those from the disk first. The experts that it cannot take stay in RAM."""
         ram_frames = self.places.ram[layer.index]
-        missing = np.flatnonzero(self.places.vram[layer.index] == NOWHERE)
-        on_disk = missing[ram_frames[missing] == NOWHERE].tolist()
+        missing = self.places.vram[layer.index] == NOWHERE
+        on_disk = np.flatnonzero(missing & (ram_frames == NOWHERE))
         # A stage that is too small had better leave the pinned ones, which the GPU can still pull.
         pinned_frames = self.tiers.ram.pinned_frames[layer.index]
-        unpinned = missing[ram_frames[missing] >= pinned_frames].tolist()
-        pinned = missing[(ram_frames[missing] != NOWHERE) & (ram_frames[missing] < pinned_frames)].tolist()
+        unpinned = np.flatnonzero(missing & (ram_frames >= pinned_frames))
+        pinned = np.flatnonzero(missing & (ram_frames != NOWHERE) & (ram_frames < pinned_frames))
 
         transit, transit_frames = self._transit_area(layer)
-        reads = [Read(transit + index % transit_frames * layer.nbytes, expert) for index, expert in enumerate(on_disk)]
+        read_targets = transit + np.arange(len(on_disk)) % transit_frames * layer.nbytes
         stage_room = self.window.stage_bytes // layer.nbytes if self.tiers.cached(layer) else 0
-        if len(reads) > max(transit_frames, stage_room):
+        if len(on_disk) > max(transit_frames, stage_room):
             raise OutcropError("RAM has no room for one layer's experts. Raise --resident-budget-gib.")
-        staged = [*on_disk, *unpinned, *pinned][:stage_room]
+        staged = np.concatenate([on_disk, unpinned, pinned])[:stage_room]
         addresses = np.zeros(layer.count, np.int64)
-        addresses[on_disk] = [-read.target for read in reads]
+        addresses[on_disk] = -read_targets
         addresses[staged] = self._stage_address(layer) + layer.nbytes * np.arange(len(staged))
 
-        def send(arrived: Reads) -> None:
-            copies = (Copy(int(addresses[read.expert]), read.target, layer.nbytes) for read in arrived)
-            for copy in merged(copy for copy in copies if copy.target > 0):
-                self.tiers.device.send(*copy)
+        in_ram = staged[len(on_disk) :]
+        from_ram = self.tiers.ram.pack_layer(layer, ram_frames[in_ram], addresses[in_ram])
+        reads = list(map(Read, read_targets.tolist(), on_disk.tolist()))
+        return Order(layer, addresses, len(staged), from_ram, reads)
+
+    def __call__(self, order: Order) -> Delivery:
+        layer = order.layer
+        reads = order.reads
+        _, transit_frames = self._transit_area(layer)
 
         def start_batch(first: int) -> Iterator[Reads]:
             batch = reads[first : first + transit_frames]
             return self.disk.in_parallel(partial(self.disk.read, layer, ahead=True), batch)
 
         arriving = start_batch(0)
-        with self.trace.span("PCIe", f"layer {layer.index}", experts=len(staged)):
-            from_ram = staged[len(on_disk) :]
-            self.tiers.ram.send(Transfer(layer, int(ram_frames[each]), int(addresses[each])) for each in from_ram)
+        with self.trace.span("PCIe", f"layer {layer.index}", experts=order.staged):
+            self.tiers.ram.send(order.from_ram)
             for first in range(0, len(reads), transit_frames):
                 with self.trace.span("disk", f"layer {layer.index}", experts=min(transit_frames, len(reads) - first)):
                     if first:
                         self.tiers.device.wait_for_sends()  # This batch overwrites the last one.
                         arriving = start_batch(first)
                     for arrived in arriving:
-                        send(arrived)
+                        self._send_from_transit(order, arrived)
             self.tiers.device.wait_for_sends()
-        return Delivery(addresses, len(staged) * layer.nbytes, len(reads) * layer.nbytes)
+        return Delivery(order.addresses, order.staged * layer.nbytes, len(reads) * layer.nbytes)
+
+    def _send_from_transit(self, order: Order, arrived: Reads) -> None:
+        targets = order.addresses[[read.expert for read in arrived]]
+        sources = np.array([read.target for read in arrived], np.int64)
+        staged = targets > 0
+        for copy in merged(targets[staged], sources[staged], order.layer.nbytes):
+            self.tiers.device.send(*copy)
 
     def _transit_area(self, layer: Experts) -> tuple[int, int]:
         """The address and the frames of the RAM for this layer's experts from the disk. Layers take areas in turn."""

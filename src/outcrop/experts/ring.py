@@ -30,11 +30,15 @@ class Ring:
         self._halves = [ram, ram + HALF_BYTES]  # No send is reading the first.
         self._copiers = fixed_pool(COPIERS, "outcrop-ring")
 
-    def send(self, copies: Iterable[Copy]) -> None:
-        """One half is filled while the other crosses PCIe. All are complete after the device's `wait_for_sends`."""
+    def send(self, copies: Iterable[Copy], beside_step: bool = False) -> None:
+        """One half is filled while the other crosses PCIe. All are complete after the device's `wait_for_sends`.
+
+        Beside a step the caller fills the halves alone, since the step's workers need the other cores.
+        """
+        fill = _memmove if beside_step else self._copy_in_ram
         for batch in _batches(copies):
             half = self._halves[0]
-            self._copy_in_ram([Copy(half + offset, copy.source, copy.size) for offset, copy in batch])
+            fill([Copy(half + offset, copy.source, copy.size) for offset, copy in batch])
             self._device.wait_for_sends()
             self._halves.reverse()
             for offset, copy in batch:
@@ -57,7 +61,8 @@ class Ring:
 
     def _copy_in_ram(self, copies: Sequence[Copy]) -> None:
         share = ceil_div(sum(copy.size for copy in copies), COPIERS)
-        list(self._copiers.map(_memmove, _batches(copies, share)))
+        shares = ([copy for _, copy in batch] for batch in _batches(copies, share))
+        list(self._copiers.map(_memmove, shares))
 
     def close(self) -> None:
         self._copiers.shutdown()
@@ -87,6 +92,6 @@ def _batches(copies: Iterable[Copy], nbytes: int | None = None) -> Iterator[Batc
         yield batch
 
 
-def _memmove(batch: Batch) -> None:
-    for _, copy in batch:
+def _memmove(copies: Sequence[Copy]) -> None:
+    for copy in copies:
         ctypes.memmove(copy.target, copy.source, copy.size)

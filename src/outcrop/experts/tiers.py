@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk, Read, Reads
-from outcrop.experts.pinning import ExpertRam, Transfer
+from outcrop.experts.pinning import ExpertRam
 from outcrop.kernels import structs
 from outcrop.kernels.device import Device
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
@@ -25,6 +25,7 @@ from outcrop.memory.plan.plan import Plan
 log = logging.getLogger("outcrop")
 
 NOWHERE = -1
+ARRIVING = -2  # In the table of VRAM, `ARRIVING - frame` holds that frame for an expert that is being promoted.
 # These guesses, in bytes per nanosecond, serve until the lanes have been timed.
 PCIE_SPEED = 25.0
 CORE_SPEED = 3.0
@@ -73,6 +74,11 @@ class Tiers:
         all_pinned = self.ram.pinned_frames[layer.index] == self.ram.frames[layer.index]
         return self.device.capabilities.has_vram and (all_pinned or not self._deterministic)
 
+    def needs_promotion(self) -> bool:
+        """Whether the GPU caches any expert that it cannot pull."""
+        ram = self.ram
+        return any(self.cached(each) and ram.pinned_frames[each.index] < ram.frames[each.index] for each in self.layers)
+
     def vram_address(self, layer: Experts, frame: int) -> int:
         return self.arena + self.plan.needs.frame_bytes(frame * len(self.layers) + layer.index)
 
@@ -105,14 +111,24 @@ class Tiers:
             cached=self.cached(layer),
         )
 
+    def frames_by_layer(self, frames_in_service: int) -> NDArray[np.int32]:
+        """How many of those frames each layer has."""
+        layers = len(self.layers)
+        return (frames_in_service + layers - 1 - np.arange(layers, dtype=np.int32)) // layers
+
     def places(self, frames_in_service: int) -> Places:
-        """An expert whose frame is lent counts as not being in VRAM."""
+        """An expert whose frame is lent, or which is still arriving, counts as not being in VRAM."""
+        places = self.places_with_arrivals(frames_in_service)
+        places.vram[places.vram <= ARRIVING] = NOWHERE
+        return places
+
+    def places_with_arrivals(self, frames_in_service: int) -> Places:
+        """Like `places`, but it keeps the marks of experts that are arriving in frames in service."""
         tables = np.empty((3, *self.shape), np.int32)
         self.device.read(self._places.address, tables)
         frame_of, ram_of, heat = tables
-        layers = len(self.layers)
-        dealt = frame_of * layers + np.arange(layers)[:, None]
-        frame_of[dealt >= frames_in_service] = NOWHERE
+        frames = self.frames_by_layer(frames_in_service)[:, None]
+        frame_of[(frame_of >= frames) | (frame_of <= ARRIVING - frames)] = NOWHERE
         return Places(frame_of, ram_of, heat.view(np.float32))
 
     def set_vram_frames(self, frame_of: NDArray[np.int32]) -> None:
@@ -178,8 +194,8 @@ class Tiers:
         """Fills the frames in VRAM whose experts are in RAM too."""
         for layer, frames, ram_frames in zip(self.layers, places.vram, places.ram, strict=True):
             in_both = (frames != NOWHERE) & (ram_frames != NOWHERE)
-            pairs = zip(frames[in_both].tolist(), ram_frames[in_both].tolist(), strict=True)
-            self.ram.send(Transfer(layer, ram_frame, self.vram_address(layer, frame)) for frame, ram_frame in pairs)
+            targets = np.array([self.vram_address(layer, frame) for frame in frames[in_both].tolist()], np.int64)
+            self.ram.send(self.ram.pack_layer(layer, ram_frames[in_both], targets))
         self.device.wait_for_sends()
 
     def _guess_costs(self) -> None:

@@ -6,8 +6,7 @@ from collections import deque
 from concurrent.futures import Executor, Future, wait
 
 from outcrop.errors import OutcropError
-from outcrop.experts.prefetch import Delivery, Prefetcher
-from outcrop.memory.layout import Experts
+from outcrop.experts.prefetch import Delivery, Order, Prefetcher
 from outcrop.runner.segment import Segment
 
 log = logging.getLogger("outcrop")
@@ -60,11 +59,12 @@ class Deliveries:
                 tiers = segment.experts.tiers
                 places = tiers.places(self._frames_in_service)
                 self._prefetch = Prefetcher(tiers, segment.disk, window, places, segment.trace)
-            self._ordered.append(self._feeder.submit(self._deliver, self._prefetch, layer))
+            order = self._prefetch.order(layer)
+            self._ordered.append(self._feeder.submit(self._deliver, self._prefetch, order))
 
-    def _deliver(self, prefetch: Prefetcher, layer: Experts) -> Delivery:
+    def _deliver(self, prefetch: Prefetcher, order: Order) -> Delivery:
         began = time.perf_counter()
-        delivery = prefetch(layer)
+        delivery = prefetch(order)
         self.seconds += time.perf_counter() - began
         return delivery
 

@@ -32,14 +32,14 @@ class SegmentRunner:
         self._bucket_rows = [bucket.rows for bucket in segment.plan.buckets]
         self._has_neighbours = not (segment.layout.starts_model and segment.layout.ends_model)
         self._leg: Leg | None = None
-        has_unpinned = segment.experts and segment.loans and not segment.experts.tiers.ram.all_pinned
+        has_unpinned = segment.experts and segment.loans and segment.experts.tiers.needs_promotion()
         self._promoter = Promoter(segment.experts.tiers, segment.trace) if segment.experts and has_unpinned else None
         # One thread brings a window's experts, so that the layers arrive in order.
         self._feeder = fixed_pool(1, "outcrop-feeder")
         # The rest describes the step that is under way.
-        self._rows = 0
         self._lent_bytes = 0
         self._refills = False
+        self._promoted_bytes = 0
 
     def run_step(self, step: Step, meanwhile: Callable[[], None]) -> Result:
         """Is for a segment that has the whole model."""
@@ -52,7 +52,7 @@ class SegmentRunner:
         """Does all that need not wait for the segment before. In its inbox and outbox the rows start at `first_row`."""
         segment = self.segment
         loans = segment.loans
-        self._rows = rows = sum([item.count for item in items])
+        rows = sum([item.count for item in items])
         size = bisect_left(self._bucket_rows, rows)
         program = segment.steps[size]
         if loans:
@@ -62,6 +62,8 @@ class SegmentRunner:
             self._refills = may_refill and self.can_refill and kept_frames == segment.plan.cache_frames
             if self._refills:
                 loans.choose(beside_step=True)
+        if self._promoter and not self._leg:
+            self._promoted_bytes = self._promoter.choose(self.frames_in_service)
         if self._has_neighbours:
             own_rows = range(first_row, first_row + rows)
             residual = program.recording.residual
@@ -78,14 +80,17 @@ class SegmentRunner:
             self.segment.loans.send()
 
     def finish_step(self) -> Result:
+        promoter = None if self._leg else self._promoter
+        if promoter:
+            promoter.send()
         result = self._launcher.finish()
+        if promoter:
+            promoter.adjust_pace()
+            result.cost = result.cost.plus(Cost(pull_bytes=self._promoted_bytes))
         if self._refills and self.segment.loans:
             self.segment.loans.publish()
         if self._lent_bytes:
             result.cost = result.cost._replace(lent_bytes=self._lent_bytes)
-        if self._promoter and not self._leg:
-            promoted_bytes = self._promoter.after_step(self._rows, self.frames_in_service)
-            result.cost = result.cost.plus(Cost(pull_bytes=promoted_bytes))
         return result
 
     def run_draft_step(self, items: Sequence[BatchItem]) -> Result:

@@ -1,7 +1,7 @@
 // From a step's chosen experts to work lists: where each expert is, who computes it, and what the tiers keep.
 //
 // A frame is room for one expert. An expert in VRAM is a hit. Any other is a miss, which is either pulled over PCIe or
-// left to the CPU. Only a miss in pinned RAM can be pulled. The host promotes the others between steps.
+// left to the CPU. Only a miss in pinned RAM can be pulled. The host promotes the others beside steps.
 //
 // VRAM and RAM are both caches that evict their coldest. A victim in VRAM that has no copy in RAM trades places with
 // the newcomer, so an expert that was in memory stays there, and frames that had a copy in RAM always have one.
@@ -55,6 +55,8 @@ struct Dispatcher {
         IN_TRANSIT,  // Those of them that RAM does not keep.
         COUNTERS = 16
     };
+    static constexpr int ARRIVING = -2;  // In `frame`, ARRIVING - f says that the host is copying the expert to f.
+
     static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
     static constexpr float IN_USE = HUGE_FLOAT;  // The heat of a frame that this step needs.
 
@@ -204,6 +206,7 @@ struct Dispatcher {
                 owner[frame_of[e]] = e;
                 frame_heat[frame_of[e]] = heat_of(e);
             }
+            if (frame_of[e] <= ARRIVING) frame_heat[ARRIVING - frame_of[e]] = IN_USE;
         }
         sync_team();
         rank(coldest, frames, wanted, [&](int f) { return ranked(-frame_heat[f], f); });
@@ -217,7 +220,7 @@ struct Dispatcher {
         rank_frames(frames, counter[READS], ram_frame, [&](int e) {
             // Copies of what VRAM holds are evicted first. Of those, the last to go are of the frames that get lent.
             if (frame[e] >= 0) return (float)(frame[e] - experts);
-            return uses[e] ? IN_USE : heat[e];
+            return uses[e] || frame[e] <= ARRIVING ? IN_USE : heat[e];
         });
         FEW(i, counter[READS]) {
             int e = best[i];
