@@ -73,6 +73,16 @@ def test_steps_leave_the_frames_of_arriving_experts_alone(planned, unbacked, pin
             check_tiers(runner)
 
 
+def test_each_of_two_gpus_promotes_its_own_experts(gpu):
+    with running(tiny_file(NAME), device="cuda:0,0", expert_cache=8, pinned_budget_gib=0) as runner:
+        at_first = runner.expert_places().vram
+        talk = Talk(runner, TOKENS)
+        for position in range(1, 13):
+            agree(talk.step(1), position)
+        changed = (runner.expert_places().vram != at_first).any(1)
+        assert len(runner.loaded.segments) == 2 and changed[0] and changed[-1]
+
+
 def test_a_promotion_that_was_not_sent_is_not_published(planned, monkeypatch):
     def refuse(*_):
         raise OutcropError("refused")
