@@ -14,7 +14,7 @@ from outcrop.errors import OutcropError
 from outcrop.experts import promotion, ring
 from outcrop.experts.pinning import merged, share_pinning
 from outcrop.experts.ring import Copy, Ring
-from outcrop.experts.tiers import NOWHERE, Places
+from outcrop.experts.tiers import ARRIVING, NOWHERE, Places
 from outcrop.kernels.memory import SLACK
 from outcrop.runner.devices import Gpu
 from outcrop.runner.work import Refill
@@ -62,15 +62,27 @@ def test_every_kind_of_work_with_a_part_pinned(watched_gpu, planned, unbacked, p
             assert moved["disk"] == 0 and (in_vram | in_ram).all() and (in_ram != in_ram_at_first).any()
 
 
-@pytest.mark.parametrize(("unbacked", "pinned"), [(0, 32), (45, 8)])
-def test_steps_leave_the_frames_of_arriving_experts_alone(planned, unbacked, pinned):
-    """The cache is so small that pulls and reads would take any frame that they could."""
-    options = {"slots": 16, "lent": 4, "pcie_frac": 1, "pinned_budget_gib": budget_for(pinned)}
-    with planned(unbacked=unbacked, **options) as runner:
+def test_pulls_leave_the_frames_of_arriving_experts_alone(planned):
+    """The cache is so small that pulls would take any frame that they could."""
+    with planned(slots=16, lent=4, pcie_frac=1, pinned_budget_gib=budget_for(ALL // 2)) as runner:
         talk = Talk(runner, TOKENS)
         for position in range(1, 31):
             agree(talk.step(1), position)
             check_tiers(runner)
+
+
+def test_reads_leave_the_ram_of_arriving_experts_alone(planned):
+    """RAM has one frame for each layer, and the frames that return from a loan invite promotions."""
+    with planned(unbacked=ALL - LAYERS, pinned_budget_gib=0) as runner:
+        talk = Talk(runner, TOKENS)
+        talk.step(40)
+        ram_frames = []
+        for position in range(41, 47):
+            agree(talk.step(1, may_refill=True), position)
+            places = runner.segment.experts.tiers.places_with_arrivals(*runner.frames_in_service)
+            ram_frames += places.ram[places.vram <= ARRIVING].tolist()
+        assert ram_frames and NOWHERE not in ram_frames
+        check_tiers(runner)
 
 
 def test_each_of_two_gpus_promotes_its_own_experts(gpu):
