@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from outcrop.api.prompt import packed
 from outcrop.cache.identity import Tokens, position_ids
 from outcrop.chat.prompt.template import RenderedPrompt
 from outcrop.chat.tokenizer import Tokenizer
@@ -65,14 +66,14 @@ class ImagePlacer:
             number += 1
 
     def respell(
-        self, tokens: list[int], spans: Sequence[ImageSpan], realign: Callable[[Tokens], Tokens]
-    ) -> tuple[list[int], list[ImageSpan]]:
+        self, tokens: Sequence[int], spans: Sequence[ImageSpan], realign: Callable[[Tokens], Tokens]
+    ) -> tuple[Sequence[int], list[ImageSpan]]:
         """Lets `realign` change the text's tokens, which moves the images."""
         ids = realign(position_ids(tokens, digests(spans)))
         in_images = ids < 0
         starts = np.flatnonzero(in_images & ~np.roll(in_images, 1)).tolist()
         moved = [replace(span, start=start) for span, start in zip(spans, starts, strict=True)]
-        return np.where(in_images, self._placeholder, ids).tolist(), moved
+        return packed(np.where(in_images, np.int32(self._placeholder), ids)), moved
 
     def decode_new(self, spans: Sequence[ImageSpan], scope: str, is_stored: Callable[[ImageSpan], bool]) -> None:
         """Decodes now what has not been seen, so that a broken image fails at once and the engine need not wait."""

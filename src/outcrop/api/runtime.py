@@ -15,7 +15,7 @@ from outcrop.api.description import Abilities
 from outcrop.api.generation import Generation
 from outcrop.api.images import ImagePlacer
 from outcrop.api.options import ServerOptions, answer_options, file_sampling
-from outcrop.api.prompt import Prompt, checked_id, checked_parts
+from outcrop.api.prompt import Prompt, checked_id, checked_parts, only_ids, packed
 from outcrop.api.slots import SlotControl
 from outcrop.api.status import Activity, Status
 from outcrop.api.supervisor import OpenLoop, Supervisor
@@ -163,10 +163,10 @@ class Runtime:
             )
         return self.prompter.render(conversation, self.sees_images)
 
-    def _encode_rendered(self, rendered: RenderedPrompt, limit: int) -> tuple[list[int], list[ImageSpan]]:
+    def _encode_rendered(self, rendered: RenderedPrompt, limit: int) -> tuple[Sequence[int], list[ImageSpan]]:
         if self._images and rendered.images:
             return self._images.encode(rendered, limit, self._image_limits.tokens)
-        return rendered.encode(self.tokenizer, limit).tolist(), []
+        return packed(rendered.encode(self.tokenizer, limit)), []
 
     def render(self, conversation: Conversation) -> str:
         """The text of the prompt for the assistant's next turn."""
@@ -210,14 +210,14 @@ class Runtime:
     def encode(self, content: str | Sequence[int | str], constraint: Constraint | None = None) -> Prompt:
         """A prompt to be continued, from what `tokenize` takes."""
         status = self.status()
+        answer_format = AnswerFormat(constraint=constraint)
+        ids = only_ids(content, status.vocab_size)
+        if ids:
+            return Prompt(ids, answer_format=answer_format)
         parts = checked_parts(content, status.vocab_size)
         with self._within_context() as limit:
             tokens = self.tokenizer.encode(parts, add_special=True, limit=limit)
-        return Prompt(
-            tokens,
-            from_text=all(isinstance(part, str) for part in parts),
-            answer_format=AnswerFormat(constraint=constraint),
-        )
+        return Prompt(tokens, from_text=all(isinstance(part, str) for part in parts), answer_format=answer_format)
 
     def encode_infill(self, gap: infill.Gap, constraint: Constraint | None = None) -> Prompt:
         """A prompt whose answer fills a gap in a file, and ends where another file would begin."""
@@ -290,7 +290,7 @@ class Runtime:
         nearest = partial(self.loop.nearest, scope=scope, adapters=adaptation.identity)
         realign = partial(self._realigner.realign, nearest=nearest)
         if not self._images or not prompt.images:
-            return replace(prompt, tokens=realign(np.array(prompt.tokens, np.int32)).tolist())
+            return replace(prompt, tokens=packed(realign(np.array(prompt.tokens, np.int32))))
         tokens, images = self._images.respell(prompt.tokens, prompt.images, realign)
         return replace(prompt, tokens=tokens, images=images)
 

@@ -20,7 +20,7 @@ from outcrop.config import Config
 from outcrop.engine.drafts.drafter import Drafter
 from outcrop.engine.monitor import Monitor
 from outcrop.engine.outbox import Outbox
-from outcrop.engine.request import Emit, Failed, Finished, Request, SlotInfo
+from outcrop.engine.request import Emit, Failed, Finished, Request, SlotInfo, within_vocabulary
 from outcrop.engine.sampling import Sampler
 from outcrop.engine.scheduler import Scheduler
 from outcrop.engine.sequence import Sequence
@@ -234,7 +234,7 @@ class EngineLoop:
             raise RequestError("The prompt is empty. Give at least one token.")
         if len(prompt) >= self.context:
             raise self.overflow(len(prompt))
-        if min(prompt) < 0 or max(prompt) >= self.vocab_size:
+        if not within_vocabulary(prompt, self.vocab_size):
             raise RequestError(f"The prompt has a token id outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
         if not 0 <= request.n_probs <= MAX_PROBS:
             raise RequestError(f"n_probs must be from 0 to {MAX_PROBS}, not {request.n_probs}.")

@@ -61,6 +61,12 @@ class Request:
     id: int = field(default_factory=_request_ids.__next__, compare=False)  # A copy of a request keeps its id.
 
 
+def within_vocabulary(tokens: Sequence[int], vocab_size: int) -> bool:
+    """There must be at least one token."""
+    ids = np.asarray(tokens)
+    return bool(ids.min() >= 0 and ids.max() < vocab_size)
+
+
 @dataclass(frozen=True)
 class Timings:
     """The names are those of the `timings` in an HTTP reply."""

@@ -1,6 +1,7 @@
 """One request while the engine works on it."""
 
 import logging
+from array import array
 from collections.abc import Mapping
 from enum import Enum, auto
 
@@ -55,7 +56,7 @@ class Sequence:
 
     def __init__(self, request: Request, sampler: Sampler, two_way_images: bool = False) -> None:
         self.request = request
-        self.tokens = list(request.prompt)  # The answer is appended.
+        self.tokens = array("i", request.prompt)  # The answer is appended. Unlike a list, numpy copies it at once.
         self.phase = Phase.WAITING
         self.cancelled = False
         self.error: OutcropError | None = None  # It ends the sequence after the current step.

@@ -695,6 +695,7 @@ class ReadRows(_Struct):
     failed: _Pointer
     entries: _Pointer
     cached: _Pointer
+    started: _Pointer
     sets: int
     file: int
     direct: int

@@ -108,6 +108,7 @@ WRITE_STREAMS = Kernel("write_streams", structs.WriteStreams)
 NGRAM_GATE = Kernel("ngram_gate", structs.NgramGate)
 EPILOGUE = Kernel("epilogue", structs.Epilogue)
 SAMPLE = Kernel("sample", structs.Sample)
+START_ROWS = Kernel("start_rows", structs.ReadRows, Requires.HOST)
 FETCH_ROWS = Kernel("fetch_rows", structs.ReadRows, Requires.HOST)
 READ_ROWS = Kernel("read_rows", structs.ReadRows, Requires.HOST)
 

@@ -51,6 +51,7 @@ class Runner:
         self._runners = [SegmentRunner(segment, loaded.audit) for segment in loaded.segments]
         self._last = self._runners[-1]  # It samples, and it has the MTP head and the vision tower.
         self._steps = Pipeline(self._runners) if len(self._runners) > 1 else self._last
+        self._readers = [reader for segment in loaded.segments for reader in segment.table_readers]
         self._window: Window | None = None
         self._tower = TowerRunner(loaded.tower, self._last.segment, loaded.config) if loaded.tower else None
         others = len(self._runners) - 1
@@ -69,6 +70,7 @@ class Runner:
                     if item.read_ahead:
                         item.read_ahead.give_way(item.memory.length + item.count)
                 result = self._steps.run_step(work, meanwhile)
+                self._start_next_rows(work.items, result.tokens)
             elif isinstance(work, DraftStep):
                 result = self._last.run_draft_step(work.items)
             elif isinstance(work, WindowTurn):
@@ -85,6 +87,14 @@ class Runner:
             self._loaded.layout.file.check_unchanged()
         self.total_cost = self.total_cost.plus(result.cost)
         return result
+
+    def _start_next_rows(self, items: Sequence[BatchItem], tokens: list[int]) -> None:
+        """The disk can look for the rows of the sampled tokens while the next step is being chosen and described."""
+        for reader in self._readers:
+            if len(items) <= reader.max_started_tokens and all(len(item.samples) == 1 for item in items):
+                lookback = reader.table.lookback
+                pairs = zip(items, tokens, strict=True)
+                reader.start([[*item.ids(lookback)[item.count :], token] for item, token in pairs])
 
     def _encode(self, work: Encode, meanwhile: Callable[[], None]) -> Result:
         assert self._tower and not self._window
@@ -158,8 +168,7 @@ class Runner:
 
     def read_ahead(self, tokens: Sequence[int], start: int) -> ReadAhead:
         """Returns the means to read these tokens' rows of the tables in the background, from that position on."""
-        readers = [reader for segment in self._loaded.segments for reader in segment.table_readers]
-        return BackgroundReads(readers, self._read_ahead, tokens, start)
+        return BackgroundReads(self._readers, self._read_ahead, tokens, start)
 
     def expert_places(self) -> Places | None:
         """Returns where each expert is now, or None for a dense model."""

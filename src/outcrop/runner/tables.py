@@ -11,7 +11,7 @@ from outcrop.kernels import structs
 from outcrop.kernels.args import constant
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.memory import Array, ceil_div
-from outcrop.kernels.table import FETCH_ROWS, READ_ROWS, Launch
+from outcrop.kernels.table import FETCH_ROWS, READ_ROWS, START_ROWS, Launch
 from outcrop.memory.layout import Ids, Layout, Table
 from outcrop.runner.work import READ_AHEAD_TOKENS
 
@@ -63,13 +63,18 @@ class TableReader:
             self._cache.fill(0)  # Otherwise the first tokens would wait for the system to supply its pages.
         self._indices = np.zeros(rows * table.per_token, np.int64)
         self._status = np.zeros(2, np.int32)
-        args = self._args(self._indices, self._status)
+        self._runs: Sequence[Sequence[int]] = ()  # These are the runs whose rows `_indices` lists.
+        self._started = np.zeros(1, np.uint64)  # The kernels keep the reads of `start` here.
+        args = self._args(self._indices, self._status, self._started.ctypes.data)
         programs = [
             [Launch(kernel, args, (teams,)) for kernel in (FETCH_ROWS, READ_ROWS)] for teams in (1, pool.threads)
         ]
-        self._by_one_team, self._by_all_threads = pool.prepare(programs)
+        programs.append([Launch(START_ROWS, args, (1,))])
+        self._by_one_team, self._by_all_threads, self._starting = pool.prepare(programs)
+        # For so many tokens, `start` can do without waiting. A table without a cache has nowhere to put their rows.
+        self.max_started_tokens = MAX_ROWS_FOR_ONE_TEAM // table.per_token if self._direct else 0
 
-    def _args(self, indices: Ids, status: NDArray[np.int32]) -> structs.ReadRows:
+    def _args(self, indices: Ids, status: NDArray[np.int32], started: int | None = None) -> structs.ReadRows:
         entries = None
         cached = None
         if self._cache is not None:
@@ -83,6 +88,7 @@ class TableReader:
             failed=status[FAILED:].ctypes.data,
             entries=entries,
             cached=cached,
+            started=started,
             sets=self._sets,
             file=self._shard.fileno(),
             direct=self._direct.fileno() if self._direct else NO_FILE,
@@ -98,14 +104,25 @@ class TableReader:
             indices = indices[wanted]
         return indices.ravel()
 
+    def _list_rows(self, runs: Sequence[Sequence[int]]) -> None:
+        if runs == self._runs:
+            return
+        indices = self._row_indices(runs)
+        self._indices[: len(indices)] = indices
+        self._status[COUNT] = len(indices)
+        self._runs = runs
+
+    def start(self, runs: Sequence[Sequence[int]]) -> None:
+        """Asks the disk for the rows that the next `read` is likely to need, and does not wait for them."""
+        self._list_rows(runs)
+        self._pool.start(self._starting)
+        self._pool.wait()
+
     def read(self, runs: Sequence[Sequence[int]]) -> None:
         """Each run is one sequence's tokens in the step, preceded by those that the table looks back on."""
-        indices = self._row_indices(runs)
-        count = len(indices)
-        self._indices[:count] = indices
-        self._status[COUNT] = count
+        self._list_rows(runs)
         self._status[FAILED] = 0
-        self._pool.start(self._by_one_team if count <= MAX_ROWS_FOR_ONE_TEAM else self._by_all_threads)
+        self._pool.start(self._by_one_team if self._status[COUNT] <= MAX_ROWS_FOR_ONE_TEAM else self._by_all_threads)
         self._pool.wait()
         if self._status[FAILED]:
             raise ModelError(f"Cannot read {self.table.tensor.path} any more. Check that it is whole, and the disk.")
@@ -118,6 +135,9 @@ class TableReader:
         self._pool.run_here(Launch(FETCH_ROWS, self._args(indices, status), (1,)))
 
     def close(self) -> None:
+        if self._started[0]:  # Those reads must end while the cache and the file are still there.
+            no_rows = np.zeros(2, np.int32)
+            self._pool.run_here(Launch(FETCH_ROWS, self._args(self._indices, no_rows, self._started.ctypes.data), (1,)))
         self._cache = None
         if self._direct:
             self._direct.close()

@@ -21,12 +21,12 @@ class Lookup:
         """Returns the draft, and the length of its match. Between calls the tokens may only grow."""
         if len(tokens) > len(self._tokens):
             self._tokens = np.resize(self._tokens, 2 * len(tokens))
-        new = list(tokens[self._length :])
+        new = tokens[self._length :]
         self._tokens[self._length : len(tokens)] = new
         self._length = len(tokens)
 
         # A copy stays with its source, even if a later place matches as well.
-        if self._match_length >= MIN_MATCH and self._after_match(tokens, len(new)) == new:
+        if self._match_length >= MIN_MATCH and self._after_match(tokens, len(new)) == list(new):
             self._match_end += len(new)
             self._match_length += len(new)
         else:

@@ -728,6 +728,7 @@ struct ReadRows {
     int* failed;
     CachedRow* entries;  // [set, way], or null if the table has no cache.
     u8* cached;          // [set, way, byte]
+    u64* started;        // It holds the queue that start_rows has left under way, or 0. It may be null.
     int sets;
     int file;
     int direct;  // A descriptor of the same file that bypasses the page cache. A table with a cache must have one.

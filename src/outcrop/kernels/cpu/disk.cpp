@@ -14,6 +14,7 @@
 #include <chrono>
 #include <cstring>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "types.h"
@@ -60,18 +61,33 @@ Share share_of(const ReadRows& table, Team t) {
     return {count * t.x / t.width, count * (t.x + 1) / t.width};
 }
 
-// Brings rows to the table's cache, each distinct one once. Without a cache, it sends them on their way to the page
-// cache. Either way the disk works on many at the same time.
-void fetch_rows(const ReadRows& a, Team t) {
+// Returns a queue to which the team's rows have been added. The first team goes on with that of start_rows.
+RowQueue* queue_rows(const ReadRows& a, Team t) {
+    RowQueue* queue = a.started && t.x == 0 ? (RowQueue*)std::exchange(*a.started, 0) : nullptr;
+    if (!queue) queue = spare_queues.take();
     Share share = share_of(a, t);
-    if (!a.entries) {
-        for (i64 i = share.first; i < share.end; i++) advise(a, a.index[i]);
-        return;
-    }
-    RowQueue* queue = spare_queues.take();
     for (i64 i = share.first; i < share.end; i++) {
         if (RowCache(a).claim(a.index[i])) queue->add(a, a.index[i]);
     }
+    return queue;
+}
+
+// Sends a few rows on their way to the table's cache, and leaves the waiting to fetch_rows. It is for one team.
+void start_rows(const ReadRows& a, Team t) {
+    RowQueue* queue = queue_rows(a, t);
+    queue->send(a);
+    *a.started = (u64)queue;
+}
+
+// Brings rows to the table's cache, each distinct one once. Without a cache, it sends them on their way to the page
+// cache. Either way the disk works on many at the same time.
+void fetch_rows(const ReadRows& a, Team t) {
+    if (!a.entries) {
+        Share share = share_of(a, t);
+        for (i64 i = share.first; i < share.end; i++) advise(a, a.index[i]);
+        return;
+    }
+    RowQueue* queue = queue_rows(a, t);
     if (queue->finish(a)) spare_queues.give_back(queue);
 }
 
@@ -152,7 +168,7 @@ void read_experts(const ReadExperts& a, Team t) {
 
 // clang-format off
 extern const Entry DISK[] = {
-    ENTRY(fetch_rows) ENTRY(read_rows) ENTRY(read_experts)
+    ENTRY(start_rows) ENTRY(fetch_rows) ENTRY(read_rows) ENTRY(read_experts)
     ENTRY(announce_reads) ENTRY(await_reads) ENTRY(await_reply)
     {nullptr, nullptr},
 };

@@ -63,7 +63,8 @@ def _parse(data: bytes) -> object:
 
 def read_json(data: bytes, shape: TypeAdapter[Any]) -> Any:
     value = _parse(data)
-    _check_nesting(value)
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING:  # The walk is slow over a long prompt of token ids.
+        _check_nesting(value)
     try:
         return shape.validate_python(value)
     except ValidationError as error:

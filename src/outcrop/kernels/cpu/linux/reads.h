@@ -25,17 +25,6 @@ class RowQueue {
 
     int in_flight() const { return DEPTH - (int)idle.size() - (int)unsent.size(); }
 
-    // A read that is refused is left to the page cache.
-    void send(const ReadRows& table) {
-        if (unsent.empty()) return;
-        long sent = syscall(SYS_io_submit, context, unsent.size(), unsent.data());
-        for (size_t i = std::max(sent, 0L); i < unsent.size(); i++) {
-            advise(table, unsent[i]->aio_data);
-            idle.push_back(unsent[i]);
-        }
-        unsent.clear();
-    }
-
     // A row whose read has failed is left out. read_rows tries it again, and reports the failure.
     void receive(const ReadRows& table, int at_least) {
         io_event events[DEPTH];
@@ -74,6 +63,17 @@ class RowQueue {
         read->aio_nbytes = skip + table.bytes > SECTOR ? 2 * SECTOR : SECTOR;
         read->aio_offset = offset - skip;
         unsent.push_back(read);
+    }
+
+    // Starts the reads that have been added. One that is refused is left to the page cache.
+    void send(const ReadRows& table) {
+        if (unsent.empty()) return;
+        long sent = syscall(SYS_io_submit, context, unsent.size(), unsent.data());
+        for (size_t i = std::max(sent, 0L); i < unsent.size(); i++) {
+            advise(table, unsent[i]->aio_data);
+            idle.push_back(unsent[i]);
+        }
+        unsent.clear();
     }
 
     // Waits for all the reads. Returns whether the queue can be used again.

@@ -88,6 +88,9 @@ class RowQueue {
         if (reads[place].start(table.direct, buffers[place], bytes, offset - skip)) started++;
     }
 
+    // Each read has started as it was added.
+    void send(const ReadRows& table) {}
+
     // Waits for all the reads. Returns whether the queue can be used again.
     bool finish(const ReadRows& table) {
         while (received < started) receive_oldest(table);
