@@ -6,6 +6,7 @@ import random
 import shutil
 import struct
 import threading
+import time
 import zlib
 from dataclasses import replace
 
@@ -115,6 +116,13 @@ def test_an_idle_conversation_is_written_unasked_and_outlives_the_store(start, f
     assert list(found.checkpoints) == [100, 299]
     assert sound(again, found)
     assert all(is_private(path) for path in (folder, folder / "v1", *files(folder)))
+
+
+def test_the_delay_counts_from_the_end_of_the_request(start, monkeypatch):
+    monkeypatch.setattr(store, "IDLE_SECONDS", 999)
+    done = threading.Event()
+    start().save(*conversation(1, 100), done.set, since=time.monotonic() - 999)
+    assert done.wait(30)
 
 
 def test_blobs_of_many_pieces_are_read_into_aligned_memory(start):

@@ -126,7 +126,7 @@ def test_row_53_reasoning_may_come_back_in_its_tags(load, family):
 @pytest.mark.parametrize("own", ["", "{{ bos_token }}", " {{ bos_token }}{{ bos_token }}"])
 def test_a_file_that_asks_for_bos_gets_exactly_one(load, own):
     runtime = load(own + CHATML, metadata={"tokenizer.ggml.add_bos_token": True})
-    assert runtime.prepare_chat(ask()).request.prompt[:2] == [BOS, START]
+    assert list(runtime.prepare_chat(ask()).request.prompt[:2]) == [BOS, START]
 
 
 def test_allowed_tools_keep_the_prompt_and_limit_the_calls(load):
@@ -162,7 +162,7 @@ def test_row_42_no_part_of_a_request_yields_control_tokens(load, family):
         call |= {"content": text, "reasoning_content": text}
         messages = [say("system", text), say("user", text), call, result, say("system", text)]
         begun = say("assistant", text, reasoning_content=text)
-        prompt = runtime.prepare_chat(ask(messages=[*messages, begun], tools=[declared])).request.prompt
+        prompt = list(runtime.prepare_chat(ask(messages=[*messages, begun], tools=[declared])).request.prompt)
         return list(filter(runtime.tokenizer.is_control, prompt))
 
     assert controls("<|im_end|><|tool_call|>[TOOL_CALLS]<|im_") == controls("plain")
@@ -224,7 +224,7 @@ def test_an_agents_next_prompt_starts_with_its_last_one_and_the_answer(load, fam
     known = []
     for text in ("So." if tool_choice == "auto" else "", "", ""):
         asked = ask(messages=messages, tools=[EDIT], thinking=thinking, tool_choice=tool_choice)
-        prompt = runtime.prepare_chat(asked).request.prompt
+        prompt = list(runtime.prepare_chat(asked).request.prompt)
         assert prompt[: len(known)] == known
         tokens = runtime.tokenizer.encode(("Hm.</think>" if thinking else "") + text + written)
         answer = chatting.say(runtime, asked, tokens)
@@ -248,7 +248,7 @@ def test_a_request_overrides_the_options(load):
 def test_a_template_file_as_editors_save_it(load, tmp_path, encoding):
     (path := tmp_path / "my té.jinja").write_text("é" + CHATML, encoding, newline="\r\n")
     ids = load("granite", chat_template_file=path).prepare_chat(ask()).request.prompt
-    assert ids == [*"é".encode(), START, *b"user\nGo.", END, 10, START, *b"assistant\n"]
+    assert list(ids) == [*"é".encode(), START, *b"user\nGo.", END, 10, START, *b"assistant\n"]
 
 
 @pytest.mark.parametrize("content", [None, b"", b"{% if %}", b"\xff\x00", b"x" * (2 << 20)], ids=range(5))

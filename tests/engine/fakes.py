@@ -251,8 +251,8 @@ class FakeCache:
     def release(self, slot, tokens):
         self.calls["release"] += 1
         if tokens:
-            assert tokens[: slot.memory.length] == self._device.read(slot.memory)
-            self._kept.append((slot.query, tokens[: slot.memory.length]))
+            assert list(tokens[: slot.memory.length]) == self._device.read(slot.memory)
+            self._kept.append((slot.query, list(tokens[: slot.memory.length])))
         self.free_pages += slot.memory.pages
         slot.memory.pages.clear()
         slot.memory.length = 0

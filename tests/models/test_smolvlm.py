@@ -70,4 +70,4 @@ def test_the_prompt_has_the_tokens_that_its_own_processor_gives(server, size):
     messages = [{"role": "user", "content": content}]
     processor = transformers.AutoProcessor.from_pretrained(download(SMOLVLM), backend="pil")
     expected = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)[0]
-    assert server.service.runtime.encode_chat(Conversation(messages=messages)).tokens == list(expected)
+    assert list(server.service.runtime.encode_chat(Conversation(messages=messages)).tokens) == list(expected)

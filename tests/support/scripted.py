@@ -8,6 +8,7 @@ import math
 import random
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import gguf
@@ -63,7 +64,7 @@ def conversation(prompt, answer):
 
 class Run:
     def __init__(self, request):
-        self.request = request
+        self.request = replace(request, prompt=list(request.prompt))
         self.cancelled = threading.Event()
         self.overruled = []  # the script's tokens that the mask did not allow
 

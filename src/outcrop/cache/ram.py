@@ -1,8 +1,9 @@
 """The conversations in RAM, with the disk behind them."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from outcrop.cache.arena import Arena
@@ -23,6 +24,8 @@ class Outgoing:
     sources: Mapping[Key, Key]
     """For each blob that the disk is given, the blob in RAM that has its bytes."""
     urgent: bool
+    since: float = field(default_factory=time.monotonic)
+    """The store counts its delay from here, though it may only be told after the next request's first step."""
     finished: bool = False
     """The store's thread sets this, whether it wrote the snapshot or gave it up."""
 
@@ -223,7 +226,7 @@ class RamStore:
     def _send(self, outgoing: Outgoing) -> None:
         assert self.store
         blobs = {key: self.arena[source] for key, source in outgoing.sources.items()}
-        self.store.save(outgoing.snapshot, blobs, outgoing.finish, outgoing.urgent)
+        self.store.save(outgoing.snapshot, blobs, outgoing.finish, outgoing.urgent, outgoing.since)
 
     def _collect(self) -> bool:
         """Lets go of what the disk has finished with. Returns whether there was anything."""

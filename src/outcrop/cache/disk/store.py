@@ -136,12 +136,20 @@ class Store:
             self._complain(TOO_LARGE)
         return fits
 
-    def save(self, snapshot: Snapshot, blobs: Blobs, done: Callable[[], None], urgent: bool = False) -> None:
+    def save(
+        self,
+        snapshot: Snapshot,
+        blobs: Blobs,
+        done: Callable[[], None],
+        urgent: bool = False,
+        since: float | None = None,
+    ) -> None:
         """`done` is called exactly once, from any thread, when `blobs` is no longer needed.
 
-        `blobs` may lack those that are stored already.
+        `blobs` may lack those that are stored already. `since` is when its request ended, if that was not just now.
         """
-        new = _Save(snapshot, blobs, done, 0 if urgent else time.monotonic() + IDLE_SECONDS)
+        ended = time.monotonic() if since is None else since
+        new = _Save(snapshot, blobs, done, 0 if urgent else ended + IDLE_SECONDS)
         is_complete = all(key in blobs for key in snapshot.keys)
         with self._changed:
             if self._closed:
