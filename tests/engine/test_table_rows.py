@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-
-from outcrop.memory.pools import Pools
-from outcrop.runner.work import BatchItem, SampleSpec, Step
 from support.cached import HYBRID, text
 from support.converted import tiny_file
 from support.steps import running
+
+from outcrop.memory.pools import Pools
+from outcrop.runner.work import BatchItem, SampleSpec, Step
 
 
 @pytest.fixture
