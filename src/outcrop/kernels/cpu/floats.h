@@ -76,8 +76,11 @@ void many_float_tokens(const Tile& t) {
                 Floats sum[T][R];
                 UNROLL for (int i = 0; i < T * R; i++)
                     sum[i / R][i % R] = first ? sums[token + i / R][row + i % R] : Floats{};
+                // A panel's piece of a token is too short for the CPU to foresee, so each pass prefetches a later one.
+                const float* later = (const float*)t.x[min(token + T + row / R, t.tokens - 1)] + first;
                 NO_UNROLL for (int v = 0; v < vectors; v++) {
                     Floats x[T];
+                    if (WIDTH == 8) __builtin_prefetch(later + WIDTH * v);
                     UNROLL for (int j = 0; j < T; j++)
                         x[j] = load_floats((const F32*)t.x[token + j] + first + WIDTH * v);
                     UNROLL for (int r = 0; r < R; r++) {
