@@ -31,6 +31,7 @@ GEMV_INT8_GROUP_BYTES = GROUP + FLOAT_BYTES  # A group of inputs is rounded to i
 GEMV_SMALL_BYTES = 24 << 10  # With less than this for each processor, a gemv's time is its latency.
 GEMV_AT_ONCE_BYTES = 160 << 10  # A processor fetches up to this much before it computes.
 GEMV_ROUNDS_SHAPES = ((320, 2), (640, 1))  # These are a block's threads and a processor's blocks, with the best first.
+GEMV_ROUNDS_BLOCK_BYTES = 96 << 10  # Blocks share a processor only if each gets this much, since short rounds are slow.
 GEMV_ROUNDS_MIN_THREADS = 512  # With fewer, a processor waits for its shared memory.
 
 GEMM_SMALL_WARPS = 24  # Rows are shared among warps until each processor has this many.
@@ -177,6 +178,8 @@ def _gemv_occupancy(part: Part, processor_bytes: int) -> tuple[int, float]:
     quantised = part.quant.block > 1
     if not _fetched_at_once(part, processor_bytes):
         return 320, ceil_div(processor_bytes, part.shared_limit // 4)  # Some blocks compute while the next ones load.
+    if quantised and processor_bytes > GEMV_SMALL_BYTES and part.routing and part.routing.input_per_token:
+        return 320, 3  # The blocks of a pulled expert end last, so they should have little left to do by then.
     if quantised and processor_bytes > GEMV_SMALL_BYTES:
         return min(round_up(640, groups), MAX_THREADS), 1  # All is fetched at once, and decoding takes the time.
     if quantised and part.args.inputs_ready and groups >= 64:
@@ -210,6 +213,8 @@ def _emit_gemv_rounds(part: Part, sizes: _GemvSizes) -> bool:
     row_bytes = sizes.row_bytes + sizes.streams * part.quant.nbytes(part.matrix.cols)  # It is in both rounds.
     fixed_bytes = COPY_ALIGNMENT + sizes.input_bytes
     for wanted_threads, processor_blocks in GEMV_ROUNDS_SHAPES:
+        if processor_blocks > 1 and part.shared_limit < processor_blocks * GEMV_ROUNDS_BLOCK_BYTES:
+            continue
         threads = _gemv_threads(part, wanted_threads)
         room = part.shared_room - part.shared_limit + part.shared_limit // processor_blocks - fixed_bytes
         row_multiple = math.lcm(max(wanted_threads // groups, 1), sizes.row_multiple)  # No thread is left idle.
