@@ -60,19 +60,23 @@ def gemma_slides(index: int) -> bool:
     return index % 6 != 5
 
 
-def gemma(layer: Layer) -> None:
-    layer.norms("attn_norm", "post_attention_norm", "ffn_norm", "pre_ffw_norm_2")
-    layer.norms("post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2")
+def gemma_dense(layer: Layer, heads: int = 32, hidden: int = 21504) -> None:
+    layer.norms("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
     if gemma_slides(layer.index):
-        layer.attention(4096, 2048, 4096)
+        layer.attention(256 * heads, 256 * heads // 2, 256 * heads)
     else:
-        layer.attention(8192, 1024, 8192, parts="qk")
+        layer.attention(512 * heads, 512 * heads // 8, 512 * heads, parts="qk")
     layer.norms("attn_q_norm", "attn_k_norm", size=256 if gemma_slides(layer.index) else 512, value=0.25)
-    layer.network(2112)
+    layer.network(hidden)
+    layer.fixed("layer_output_scale.weight", 1)
+
+
+def gemma(layer: Layer) -> None:
+    gemma_dense(layer, 16, 2112)
+    layer.norms("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
     layer.experts(128, 704)
     layer.fixed("ffn_gate_inp.scale", layer.width, value=layer.width**0.5)
     layer.fixed("ffn_down_exps.scale", 128)
-    layer.fixed("layer_output_scale.weight", 1)
 
 
 def qwen_mixer(layer: Layer, heads: int, kv_heads: int, value_heads: int, gates: dict[str, int]) -> None:
@@ -102,16 +106,15 @@ def hybrid(value_heads: int) -> dict:
     return keys | {"full_attention_interval": 4, "rope.dimension_count": 64}
 
 
-def gemma_keys(layers: int) -> dict:
+def gemma_keys(layers: int, count: int, hidden: int) -> dict:
     slides = np.array([gemma_slides(index) for index in range(layers)])
     return {
-        **heads(16, np.where(slides, 8, 2).astype(np.int32), 512),
-        **mixture(128, 8, 704),
+        **heads(count, np.where(slides, count // 2, count // 8).astype(np.int32), 512),
         **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), 256),
         "attention.sliding_window": 1024,
         "attention.sliding_window_pattern": slides,
         "embedding_length_per_layer_input": 0,
-        "feed_forward_length": 2112,
+        "feed_forward_length": hidden,
         "final_logit_softcapping": 30.0,
     }
 
@@ -165,7 +168,16 @@ FAMILIES = {
         2816,
         262144,
         gemma,
-        gemma_keys,
+        lambda layers: gemma_keys(layers, 16, 2112) | mixture(128, 8, 704),
+        other_tensors=[Tensor("rope_freqs.weight", (256,), "F32", constant=1.0)],
+    ),
+    "gemma-4-31b": Family(
+        "gemma4",
+        60,
+        5376,
+        262144,
+        gemma_dense,
+        lambda layers: gemma_keys(layers, 32, 21504),
         other_tensors=[Tensor("rope_freqs.weight", (256,), "F32", constant=1.0)],
     ),
     "qwen3.8-27b": Family(

@@ -28,7 +28,7 @@ def routes(file, texts):
     found = []
     with closing(load(file, config)) as loaded, closing(Runner(loaded)) as runner:
         for tokens in texts:
-            memory = Pools(loaded.layout.capacity.pages, loaded.layout.capacity.running_states).open(len(tokens))
+            memory = Pools.of(loaded.layout.capacity).open(len(tokens))
             for _ in tokens:
                 before = runner.expert_places().heat
                 runner.run(Step([BatchItem(tokens, memory, 1)]))

@@ -67,7 +67,7 @@ def main(model, *options):
     loaded = load(ModelFile(Path(model)), config)
     runner = Runner(loaded)
     limits = runner.limits
-    pools = Pools(loaded.layout.capacity.pages, loaded.layout.capacity.running_states)
+    pools = Pools.of(loaded.layout.capacity)
     memories = [pools.open(each) for each in (length, 1000, 1000, 1000)]
     texts = [[(1000 + 40000 * n + i) % limits.vocabulary for i in range(length)] for n in range(4)]
 

@@ -22,7 +22,13 @@ from outcrop.runner.work import AwaitRows, Cost, DraftStep, Limits, Refill, Resu
 
 PAGE, LAYERS, VOCABULARY, SPARE_STATES = 8, 3, 4, 3
 LIMITS = Limits(
-    context=400, vocabulary=VOCABULARY, step_rows=32, step_samples=12, chunk=16, state_buffers=range(100), state_bytes=1
+    context=400,
+    vocabulary=VOCABULARY,
+    step_rows=32,
+    step_samples=12,
+    chunk=16,
+    state_buffers=range(100),
+    drafts_need_states=True,
 )
 
 

@@ -45,7 +45,7 @@ def answers(scheduler, requests):
 
 
 @pytest.mark.parametrize("spec", [None, 3])
-@pytest.mark.parametrize("name", [HYBRID, ATTENTION, "qwen4exp+head", "qwen35moe+head"])
+@pytest.mark.parametrize("name", [HYBRID, ATTENTION, "gemma4", "qwen4exp+head", "qwen35moe+head"])
 def test_answers_are_those_without_drafts(name, spec):
     requests = [
         among([5, 6], text(0, 30)),
@@ -65,7 +65,7 @@ def test_answers_are_those_without_drafts(name, spec):
     assert not any(reply.timings.draft_n for reply in expected)
 
 
-@pytest.mark.parametrize("name", [HYBRID, "qwen4exp+head"])
+@pytest.mark.parametrize("name", [HYBRID, "gemma4", "qwen4exp+head"])
 def test_drafts_on_the_gpu(gpu, name):
     request = among([5, 6, 7], text(0, 20), 16, temperature=0.3, seed=0)
     with serving(path_of(name), spec=0) as cpu, serving(path_of(name), spec=3, device="cuda", expert_cache=10) as card:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from outcrop.files.gguf import QUANTS
-from outcrop.kernels import structs
+from outcrop.kernels import structs, table
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.cpu.pool import INSTRUCTIONS
 from outcrop.kernels.specs import (
@@ -73,6 +73,7 @@ class Conversations:
         sinks = None if sinks is None else self.bench.rows(sinks)
         out = ops.attend(spec, self.cache, self.bench.rows(queries.reshape(len(rows), -1)), None, picks, sinks)
         self.bench.run(ops)
+        self.kernels = {launch.kernel.name for launch in ops.emitter.launches}
         return self.bench.get(out, len(rows)).reshape(*queries.shape[:2], -1)
 
     def expected(self, runs, queries, sinks=-np.inf):
@@ -105,7 +106,11 @@ def test_dense_attention_over_split_keys_and_stale_pages(bench, new, group, dim,
 
 
 @pytest.mark.parametrize("deterministic", [False, True], ids=["split", "whole"])
-@pytest.mark.parametrize(("count", "shared_kib"), [(2, 99), (33, 99), (33, 64)], ids=["short", "long", "Turing"])
+@pytest.mark.parametrize(
+    ("count", "shared_kib"),
+    [(2, 99), (33, 99), (2, 64), (33, 64)],
+    ids=["short", "long", "short on Turing", "long on Turing"],
+)
 @pytest.mark.parametrize(
     ("dim", "rank", "kv"), [(512, 0, "F16"), (576, 512, "F16"), (576, 512, "Q8_0"), (64, 0, "F16")]
 )
@@ -118,34 +123,87 @@ def test_wide_and_latent_heads_with_sinks(bench, dim, rank, kv, count, shared_ki
     card = {"processors": 3, "shared_bytes": shared_kib << 10}
     found = conversations.attend(runs, queries, sinks=sinks, deterministic=deterministic, **card)
     np.testing.assert_allclose(found, conversations.expected(runs, queries, sinks), atol=3e-3)
+    if bench.device.capabilities.has_vram:
+        assert table.ATTEND.name not in conversations.kernels
 
 
+class Sliding:
+    """A layer with a sliding window, and three state buffers that start as NaNs."""
+
+    DIM = 64
+    GROUP = 3
+
+    def __init__(self, bench, window):
+        self.bench = bench
+        self.spec = AttentionSpec(self.GROUP * KV_HEADS, KV_HEADS, self.DIM, self.DIM**-0.5, eps=1e-6, window=window)
+        self.floats = ring_pages(window) * PAGE * KV_HEADS * self.DIM
+        self.states = bench.rows(np.full((3, self.floats), np.nan))
+
+    def inputs(self, count, seed=0):
+        return np.random.default_rng(seed).standard_normal((count, sum(self.spec.widths))).astype(np.float16)
+
+    def step(self, qkv, start, source, target, marked_row=None):
+        """The state after the marked row goes to the last buffer."""
+        count = len(qkv)
+        rows = [(start + i, 0, 0, count, source if start else -1, target, 0, 0, 0) for i in range(count)]
+        rows = np.array(rows, structs.Row.dtype)
+        if marked_row is not None:
+            rows["mark"][marked_row] = (2 - target) * self.floats
+        ops = self.bench.with_batch(self.bench.ops(count, processors=3), rows, [0])
+        inputs = AttentionInput(self.spec, self.bench.rows(qkv), None, KvCache(self.states, QUANTS["F16"]))
+        out = ops.attend_sliding(ops.angles(Rope(self.bench.rows(np.zeros(2)), adjacent=False)), inputs, None)
+        self.bench.run(ops)
+        return list(self.bench.get(out, count))
+
+    def cells(self, buffer):
+        """[a token's place in the ring, head, key and values]"""
+        pages = self.bench.get(self.states, 3)[buffer].view(np.float16).reshape(-1, KV_HEADS, PAGE, 2 * self.DIM)
+        return pages.swapaxes(1, 2).reshape(-1, KV_HEADS, 2 * self.DIM)
+
+    def split(self, qkv):
+        parts = np.split(qkv.astype(float), np.cumsum(self.spec.widths[:2]), 1)
+        return (part.reshape(len(qkv), -1, self.DIM) for part in parts)
+
+    def expected(self, qkv):
+        q, k, v = self.split(qkv)
+        distance = np.arange(len(qkv))[:, None] - np.arange(len(qkv))
+        weights = np.exp(np.einsum("thd,shd->hts", q, k.repeat(self.GROUP, 1)) * self.spec.scale)
+        weights *= (distance >= 0) & (distance < self.spec.window)
+        outputs = np.einsum("hts,shd->thd", weights / weights.sum(2, keepdims=True), v.repeat(self.GROUP, 1))
+        return outputs.reshape(len(qkv), -1)
+
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["two buffers", "in place"])
 @pytest.mark.parametrize("steps", [(200, 1, 40, 15, 1), (63, 1, 1, 128, 3)])
-def test_a_sliding_window_through_steps_of_any_size(bench, steps):
-    window, dim, group = 100, 64, 3
-    spec = AttentionSpec(group * KV_HEADS, KV_HEADS, dim, scale=dim**-0.5, eps=1e-6, window=window)
-    qkv = np.random.default_rng(0).standard_normal((sum(steps), sum(spec.widths))).astype(np.float16).astype(float)
-    ring = bench.rows(np.full((2, ring_pages(window) * PAGE * KV_HEADS * dim), np.nan))
-    rope = Rope(bench.rows(np.zeros(2)), adjacent=False)
+def test_a_sliding_window_through_steps_of_any_size(bench, steps, in_place):
+    layer = Sliding(bench, window=100)
+    qkv = layer.inputs(sum(steps))
     found = []
     for number, count in enumerate(steps):
-        start = len(found)
-        state_in = number % 2 if number else -1
-        rows = np.array(
-            [(start + i, 0, 0, count, state_in, 1 - number % 2, 0, 0, 0) for i in range(count)], structs.Row.dtype
-        )
-        ops = bench.with_batch(bench.ops(count, processors=3), rows, [0])
-        inputs = AttentionInput(spec, bench.rows(qkv[start : start + count]), None, KvCache(ring, QUANTS["F16"]))
-        out = ops.attend_sliding(ops.angles(rope), inputs, None)
-        bench.run(ops)
-        found += list(bench.get(out, count))
-    q, k, v = (part.reshape(len(qkv), -1, dim) for part in np.split(qkv, np.cumsum(spec.widths[:2]), 1))
-    distance = np.arange(len(qkv))[:, None] - np.arange(len(qkv))
-    weights = (
-        np.exp(np.einsum("thd,shd->hts", q, k.repeat(group, 1)) * spec.scale) * (distance >= 0) * (distance < window)
-    )
-    expected = np.einsum("hts,shd->thd", weights / weights.sum(2, keepdims=True), v.repeat(group, 1))
-    np.testing.assert_allclose(found, expected.reshape(len(qkv), -1), atol=3e-3)
+        buffers = (0, 0) if in_place else (number % 2, 1 - number % 2)
+        found += layer.step(qkv[len(found) : len(found) + count], len(found), *buffers)
+    np.testing.assert_allclose(found, layer.expected(qkv), atol=3e-3)
+
+
+def test_a_page_of_tokens_in_place_can_be_taken_back(bench):
+    """This window leaves its ring no more room than that page."""
+    layer = Sliding(bench, window=PAGE + 1)
+    qkv = layer.inputs(103)
+    layer.step(qkv[:100], 0, 0, 0)
+    layer.step(layer.inputs(PAGE, seed=1), 100, 0, 0)
+    np.testing.assert_allclose(layer.step(qkv[100:], 100, 0, 0), layer.expected(qkv)[100:], atol=3e-3)
+
+
+@pytest.mark.parametrize(("count", "target"), [(40, 0), (80, 0), (40, 1)], ids=["short", "long", "two buffers"])
+def test_a_marked_ring_holds_only_what_the_next_token_sees(bench, count, target):
+    layer = Sliding(bench, window=PAGE + 1)
+    qkv = layer.inputs(100 + count)
+    layer.step(qkv[:100], 0, 0, 0)
+    layer.step(qkv[100:], 100, 0, target, marked_row=4)
+    _, keys, values = layer.split(qkv)
+    expected = np.zeros_like(layer.cells(2))
+    expected[105 - PAGE : 105] = np.concatenate([keys, values], -1)[105 - PAGE : 105]
+    np.testing.assert_array_equal(layer.cells(2), expected)
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])

@@ -55,6 +55,23 @@ def test_a_dense_model_leaves_to_ram_what_the_card_cannot_hold(plan):
     assert split["vram_bytes"] <= 16 * GIB
 
 
+def test_sliding_windows_give_up_slots_before_dense_layers(plan):
+    window_bytes = 50 * 16 * 2 * 256 * 2 * (1024 + 64)
+    whole = plan("gemma-4-31b", 22.5)
+    assert whole["experts"] == 0 and whole["vram_bytes"] <= 22.5 * GIB
+    assert whole["parallel"] == 1 and whole["sliding_kv_bytes"] == 2 * window_bytes
+    assert plan("gemma-4-31b", 32, "-c", "32k")["parallel"] == 4
+    asked = plan("gemma-4-31b", 22.5, "-np", "3")
+    assert asked["parallel"] == 3 and asked["cache_slots"] < asked["experts"]
+
+
+@pytest.mark.parametrize(
+    ("family", "vram", "parallel"), [("gemma-4-26b", 12, 2), ("gemma-4-26b", 24, 4), ("gpt-oss-120b", 12, 4)]
+)
+def test_sliding_windows_give_up_slots_only_for_many_experts(plan, family, vram, parallel):
+    assert plan(family, vram, "-c", "32k")["parallel"] == parallel
+
+
 @pytest.mark.parametrize(
     ("context", "architecture", "chunk"), [("16384", 86, 8192), ("131072", 86, 1024), ("131072", 61, 512)]
 )

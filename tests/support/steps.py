@@ -46,7 +46,7 @@ def running(path, prefill=128, runner_class=Rig, **options):
 
 def logits(runner, sequences, steps, **item_fields):
     """`steps` is repeated until all is read. Each is a number of tokens for every sequence, or one per sequence."""
-    pools = Pools(runner.layout.capacity.pages, runner.layout.capacity.running_states)
+    pools = Pools.of(runner.layout.capacity)
     np.random.default_rng(0).shuffle(pools.free_pages)
     memories = [pools.open(len(tokens)) for tokens in sequences]
     found = [[] for _ in sequences]
@@ -75,7 +75,7 @@ class Talk:
         self.item_fields = item_fields
         self.runner = runner
         self.tokens = tokens
-        self.pools = pools or Pools(runner.layout.capacity.pages, runner.layout.capacity.running_states)
+        self.pools = pools or Pools.of(runner.layout.capacity)
         self.memory = self.pools.open(len(tokens))
 
     def item(self, count):

@@ -95,7 +95,10 @@ class PromptCache:
         slot = self._admission.admit(query, allowed)
         if slot is None:
             query.refused_at = self._page_events
-        elif not self._enabled:
+            return None
+        if slot.memory.in_place_tokens:
+            self._ram.settle()  # The slot's state may still be leaving for RAM, and the next step may write to it.
+        if not self._enabled:
             slot.why = OFF
         return slot
 

@@ -75,7 +75,7 @@ class Slots:
     """
 
     def __init__(self, capacity: Capacity, index: PrefixIndex) -> None:
-        self.pools = Pools(capacity.pages, capacity.running_states)
+        self.pools = Pools.of(capacity)
         self.all = [Slot(number, self._empty_memory()) for number in range(capacity.sequences)]
         # The latest prompts that were left before their last image. Only they lead to its stored embeddings.
         self.unfinished: deque[Snapshot] = deque(maxlen=MAX_UNFINISHED)

@@ -151,7 +151,7 @@ class KvCache:
 
 
 def ring_pages(window: int) -> int:
-    """The pages that hold what the next token can see, and its own."""
+    """The pages that hold what the next token can see, and a page's worth of tokens from that one on."""
     return ceil_div(window - 1, PAGE) + 1
 
 

@@ -39,6 +39,8 @@ class Capacity:
     keeps_checkpoints: bool
     asked_draft: int | None
     """The value of --spec, which is None for auto."""
+    only_rings: bool = False
+    """All recurrent state is the rings of sliding windows. Those are large, and a short step can append to them."""
 
     @classmethod
     def of(cls, config: Config, settings: Settings) -> Self:
@@ -71,24 +73,30 @@ class Capacity:
 
     @property
     def running_states(self) -> int:
-        """A step reads one buffer of each sequence and writes another. The last is for a prompt in pieces."""
-        return 2 * self.sequences + 1
+        """A step reads one buffer of each sequence and writes another. The last may be the `spare_state`."""
+        return 2 * self.sequences + (0 if self.only_rings else 1)
 
     @property
-    def spare_state(self) -> int:
-        return self.running_states - 1
+    def spare_state(self) -> int | None:
+        """The buffer for a prompt in pieces. Rings need none, since a piece can write the buffer that it reads."""
+        return None if self.only_rings else self.running_states - 1
+
+    @property
+    def in_place_tokens(self) -> int:
+        """A step of at most so many tokens writes the state buffer that it reads, and can still be taken back."""
+        return PAGE if self.only_rings else 0
 
     @property
     def checkpoint_states(self) -> range:
-        """Where checkpoints wait on their way to RAM."""
-        count = CHECKPOINTS_IN_FLIGHT if self.keeps_checkpoints else 0
+        """Where checkpoints wait on their way to RAM. Rings go straight there, since their room is worth more."""
+        count = CHECKPOINTS_IN_FLIGHT if self.keeps_checkpoints and not self.only_rings else 0
         return range(self.running_states, self.running_states + count)
 
     @property
     def draft_states(self) -> range:
         """Drafts need only these, since they also borrow the buffer that each idle sequence would write."""
         longest = self.max_draft(recurrent=True)
-        count = max(longest - (self.sequences - 1), 1) if longest else 0
+        count = max(longest - (self.sequences - 1), 1) if longest and not self.only_rings else 0
         first = self.checkpoint_states.stop
         return range(first, first + count)
 
@@ -105,7 +113,7 @@ class Capacity:
         """The most draft tokens in a step."""
         if self.asked_draft is not None:
             return self.asked_draft
-        return MAX_RECURRENT_DRAFT if recurrent else MAX_DRAFT
+        return MAX_RECURRENT_DRAFT if recurrent and not self.only_rings else MAX_DRAFT
 
 
 def _trained_tokens(settings: Settings, context_length: int) -> int:

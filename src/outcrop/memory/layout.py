@@ -291,12 +291,17 @@ class Layout:
         """Declares a compressor's entries, one for each block of tokens. A page has room for at least one."""
         return self._paged(self.kv, 1, max(PAGE // block_tokens, 1), compressed_bytes(quant, dim))
 
+    def declare_only_rings(self) -> None:
+        """Says, before any layer is declared, that the whole model has no recurrent state but `sliding_cache`s."""
+        assert not self.state_bytes
+        self.capacity = replace(self.capacity, only_rings=True)
+
     def sliding_cache(self, heads: int, cols: int, window: int) -> Array:
         """Declares `cols` numbers for each head of a layer that sees only so many tokens. They are recurrent state."""
         nbytes = ring_pages(window) * PAGE * heads * cached_bytes(self.kv_type, cols)
         self.settings.require(cols % 4 == 0, "its attention heads have an odd size")
         self.sliding_bytes += nbytes
-        return self.recurrent(nbytes // FLOAT_BYTES)
+        return self._take_state(nbytes // FLOAT_BYTES)
 
     def cache(self, heads: int, dim: int, block_tokens: int = 0) -> tuple[Array, KvMirror | None]:
         """Declares a layer's keys and values. With `block_tokens`, they are read sparsely, in blocks of that size."""
@@ -323,6 +328,10 @@ class Layout:
 
     def recurrent(self, values: int) -> Array:
         """Declares that many floats in every state buffer."""
+        assert not self.capacity.only_rings, "The model has declared that it has no such state."
+        return self._take_state(values)
+
+    def _take_state(self, values: int) -> Array:
         start = self.state_bytes
         self.state_bytes = round_up(start + FLOAT_BYTES * values, ALIGNMENT)
         self.state.size = self.capacity.all_states * self.state_bytes

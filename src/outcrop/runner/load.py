@@ -137,7 +137,7 @@ def _limits(fitted: Fitted, plan: ModelPlan, segments: list[Segment]) -> Limits:
         draft_rows=min(plan.step_rows, last.samples, SHORT_STEP_ROWS),
         mtp_sequences=layout.capacity.mtp_rows if last.model.draft_head else 0,
         state_buffers=[tuple(each.layout.state_address(buffer) for each in segments) for buffer in buffers],
-        state_bytes=layout.state_bytes,
+        drafts_need_states=layout.state_bytes > 0 and not layout.capacity.only_rings,
         on_gpu=plan.has_vram,
         images=_image_limits(last.tower, layout, chunk) if last.tower else None,
     )

@@ -18,17 +18,18 @@ def cut(item: BatchItem, tokens: range, size: int) -> list[range]:
     return runs
 
 
-def piece(item: BatchItem, runs: Sequence[range], number: int, spare_state: int) -> BatchItem:
+def piece(item: BatchItem, runs: Sequence[range], number: int, spare_state: int | None) -> BatchItem:
     """The item for one of the runs that cover its tokens. Only the last one samples.
 
-    The recurrent state alternates between two buffers, and ends in the one that a commit expects. The committed state
-    is only read, so the pieces can be given up at any time.
+    The recurrent state ends in the buffer that a commit expects. Until then it alternates between that one and the
+    spare, if there is one. The committed state stays good, so the pieces can be given up at any time.
     """
     later = len(runs) - number - 1
-    committed, final = item.memory.slots
-    source, target = (final, spare_state) if later % 2 else (spare_state, final)
+    final = item.memory.target(item.count)
+    other = final if spare_state is None else spare_state
+    source, target = (final, other) if later % 2 else (other, final)
     if number == 0:
-        source = committed
+        source = item.memory.slots[0]
     run = runs[number]
     memory = SequenceMemory([source, target], item.memory.pages, item.memory.length + run.start)
     return replace(item, memory=memory, count=len(run), samples=() if later else item.samples)

@@ -173,9 +173,8 @@ class StepBuffers:
         memory = item.memory
         position = memory.length
         end_row = first_row + item.count
-        state_in, state_out = memory.slots
-        if position == 0:
-            state_in = -1
+        state_in = memory.slots[0] if position else -1
+        state_out = memory.target(item.count)
         row = record(
             structs.Row,
             position=position,

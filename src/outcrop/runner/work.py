@@ -42,7 +42,7 @@ class Limits:
     draft_rows: int = 0  # the most tokens in a step that verifies drafts
     mtp_sequences: int = 0  # how many sequences the MTP head serves at once, or 0 if there is no head
     state_buffers: Sequence[StatePlace] = ()
-    state_bytes: int = 0  # the size of one state buffer, or 0 if the model has no recurrent state
+    drafts_need_states: bool = False  # The model has recurrent state that a wrong draft token would spoil.
     on_gpu: bool = False
     images: ImageLimits | None = None  # None if the model has no vision tower
 

@@ -45,7 +45,7 @@ class Drafter:
         self._steps += 1
         self._room = max(limits.draft_rows - len(sequences), 0)
         self._spare_states = self._cache.states.borrow()
-        if limits.state_bytes:
+        if limits.drafts_need_states:
             # Recurrent state cannot be rewound, so each draft token needs a buffer for the state before it.
             self._room = min(self._room, len(self._spare_states))
         self._drafts = {sequence: self._look_up(sequence) for sequence in sequences}
@@ -97,7 +97,7 @@ class Drafter:
             samples = sequence.verifying_specs(draft.tokens[:depth], draft.samples)
             verified = draft.tokens[: len(samples) - 1]
             marks = {}
-            if verified and self._limits.state_bytes:
+            if verified and self._limits.drafts_need_states:
                 draft.states = [self._spare_states.pop() for _ in verified]
                 for length, state in enumerate(draft.states, sequence.memory.length + 1):
                     marks[length] = self._limits.state_buffers[state]

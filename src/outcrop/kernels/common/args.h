@@ -234,7 +234,7 @@ struct KvMirror {
 };
 
 // A layer that sees only the last `tokens` has no pages in the pool. It keeps its latest pages in a ring in the
-// recurrent state, and the pages that a step writes to lie in a buffer. It is absent if `tokens` is 0.
+// recurrent state. A step that does not append to the ring writes to `fresh` pages. It is absent if `tokens` is 0.
 struct SlidingWindow {
     View ring;  // [state buffer, page % ring_pages]
     u8* fresh;

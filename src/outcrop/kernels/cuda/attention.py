@@ -28,7 +28,7 @@ def suits_sparse_attention(emitter: Emitter, quant: Quant, args: structs.Attend)
 
 def suits_flash_attention(emitter: Emitter, quant: Quant, args: structs.Attend) -> bool:
     usual_heads = args.dim % 64 == 0 and args.value_dim % 64 == 0 and args.dim <= MAX_FLASH_DIM
-    fits = _flash_shared_bytes(args, LONG_STEP_WARPS) + STATIC_BYTES <= emitter.capabilities.shared_bytes
+    fits = _stages_fit(emitter, args, 1)
     return usual_heads and fits and table.FLASH_ATTENTION.takes(quant) and emitter.can_run(table.FLASH_ATTENTION)
 
 
@@ -37,12 +37,17 @@ def _tile_keys(args: structs.Attend) -> int:
     return {64: 64, 128: 32}.get(args.dim, 16)
 
 
-def _flash_shared_bytes(args: structs.Attend, warps: int) -> int:
+def _stages_fit(emitter: Emitter, args: structs.Attend, stages: int) -> bool:
+    """Turing has room for only one tile of keys and values if heads are 512 wide."""
+    return _flash_shared_bytes(args, LONG_STEP_WARPS, stages) + STATIC_BYTES <= emitter.capabilities.shared_bytes
+
+
+def _flash_shared_bytes(args: structs.Attend, warps: int, stages: int) -> int:
     """See KeyTile, and add_other_half()."""
     entry_cols = args.dim if args.value_dim < args.dim else 2 * args.dim
     tile_bytes = _tile_keys(args) * (HALF_BYTES * entry_cols + 16)
     exchange_bytes = FLOAT_BYTES * warps * TILE_QUERIES * _tile_keys(args) if args.dim > MAX_WARP_DIM else 0
-    return 2 * tile_bytes + exchange_bytes
+    return stages * tile_bytes + exchange_bytes
 
 
 def emit_sparse_attention(emitter: Emitter, quant: Quant, args: structs.Attend) -> None:
@@ -64,10 +69,11 @@ def emit_flash_attention(emitter: Emitter, quant: Quant, args: structs.Attend, s
     blocks = min(full_blocks + sequences - 1, emitter.rows * ceil_div(group, block_queries))
 
     tile_keys = _tile_keys(args)
-    shared = _flash_shared_bytes(args, warps)
+    stages = 2 if _stages_fit(emitter, args, 2) else 1
+    shared = _flash_shared_bytes(args, warps, stages)
     is_sliding = int(args.window.tokens > 0)
     shape = args.dim, args.value_dim, warps, warp_tiles, tile_keys
-    kernel = table.FLASH_ATTENTION.of(quant, *shape, is_sliding, args.two_way)
+    kernel = table.FLASH_ATTENTION.of(quant, *shape, is_sliding, args.two_way, stages)
     most_splits = ceil_div(args.window.tokens, tile_keys) + 1 if is_sliding else sys.maxsize
 
     with emitter.buffers.scope():

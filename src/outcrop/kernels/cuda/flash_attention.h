@@ -244,9 +244,10 @@ struct RunningAttention {
     }
 };
 
-// The grid is (tiles of queries, KV heads * splits). Shared memory holds two tiles of keys: while the warps use one,
-// the other is on its way. After them comes the room in which warps exchange their products.
-template <class KV, int KEY_DIM, int VALUE_DIM, int BLOCK_WARPS, int TILES, int KEYS, bool SLIDING, bool TWO_WAY>
+// The grid is (tiles of queries, KV heads * splits). Shared memory holds STAGES tiles of keys. With two, one is on its
+// way while the warps use the other. After them comes the room in which warps exchange their products.
+template <class KV, int KEY_DIM, int VALUE_DIM, int BLOCK_WARPS, int TILES, int KEYS, bool SLIDING, bool TWO_WAY,
+          int STAGES>
 FN void flash_attention(const Attend& a, Team team) {
     static_assert(PAGE % KEYS == 0, "a tile of keys must lie in one page");
     using Head = HeadShape<KEY_DIM, VALUE_DIM>;
@@ -308,10 +309,10 @@ FN void flash_attention(const Attend& a, Team team) {
     for (int key = first, stage = 0; key < end; key += KEYS) {
         wait_copies();
         sync_team();  // This tile has arrived, and every warp has left the stage that is filled next.
-        fetch_tile(key + KEYS, 1 - stage);
+        if constexpr (STAGES == 2) fetch_tile(key + KEYS, 1 - stage);
         float products[TILES][KEYS / 8][4] = {};
         running.multiply_keys(products, stages[stage]);
-        if constexpr (Head::PARTS > 1) running.add_other_half(products, (float*)(stages + 2));
+        if constexpr (Head::PARTS > 1) running.add_other_half(products, (float*)(stages + STAGES));
         if (key + KEYS > shared_end || (SLIDING && key < shared_first)) {
             UNROLL for (int i = 0; i < TILES; i++) {
                 UNROLL for (int half = 0; half < 2; half++) {
@@ -323,7 +324,12 @@ FN void flash_attention(const Attend& a, Team team) {
         }
         running.make_room(products);
         running.add_values(products, stages[stage]);
-        stage = 1 - stage;
+        if constexpr (STAGES == 2) {
+            stage = 1 - stage;
+        } else {
+            sync_team();  // Every warp has left the only stage.
+            fetch_tile(key + KEYS, 0);
+        }
     }
 
     UNROLL for (int i = 0; i < TILES; i++) {

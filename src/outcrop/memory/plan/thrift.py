@@ -1,4 +1,4 @@
-"""Gives up what the options leave open, where it would crowd the experts out of a small card."""
+"""Gives up what the options leave open, where it would crowd the experts or a dense model's layers out of VRAM."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,13 +27,17 @@ SAVINGS = (
     Saving({"parallel": 1, "spec": 0}, 1 / 16),
 )
 
+# Each slot has its own sliding windows. These are the numbers of slots to try, each with the share by which the room
+# that the windows give up must enlarge the expert cache.
+FEWER_WINDOWS = {2: 0.05, 1: 0.1}
+
 
 def economize(needs: Needs, hardware: Hardware, config: Config) -> Config:
     """Returns the options to load with. Only those that are `auto` may differ."""
     if not hardware.device.has_vram or config.expert_cache is not None:
         return config
-    chosen = config
-    room = _room(needs, hardware, config)
+    chosen = _with_fewer_windows(needs, hardware, config)
+    room = _room(needs if chosen is config else needs.under(chosen), hardware, chosen)
     for saving in SAVINGS:
         if room >= saving.below_share * needs.frame_bytes(needs.all_frames):
             break
@@ -46,6 +50,26 @@ def economize(needs: Needs, hardware: Hardware, config: Config) -> Config:
             chosen = tried
             room = larger_room
     return chosen
+
+
+def _with_fewer_windows(needs: Needs, hardware: Hardware, config: Config) -> Config:
+    """Gives up slots whose sliding windows would displace any dense layer, or many experts."""
+    if not needs.sliding_kv or config.parallel is not None:
+        return config
+    for parallel, min_share in FEWER_WINDOWS.items():
+        tried = replace(config, parallel=parallel)
+        smaller = needs.under(tried)
+        if needs.layers:
+            room = _room(needs, hardware, config)
+            lacks_experts = room < needs.frame_bytes(needs.all_frames)
+            pays = lacks_experts and needs.sliding_kv - smaller.sliding_kv > min_share * room
+        else:
+            pays = exceeds_vram(needs, hardware, config)
+        if not pays:
+            break
+        config = tried
+        needs = smaller
+    return config
 
 
 def exceeds_vram(needs: Needs, hardware: Hardware, config: Config) -> bool:

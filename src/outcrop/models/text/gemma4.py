@@ -87,6 +87,7 @@ def _read_attention(layout: Layout, index: int) -> AttentionSpec:
 
 
 def build(layout: Layout) -> Decoder[Stream]:
+    layout.declare_only_rings()
     settings = layout.settings
     settings.refuse_keys("attention.shared_kv_layers", "embedding_length_per_layer_input")  # E2B and E4B have these.
     stream = read_stream(settings)

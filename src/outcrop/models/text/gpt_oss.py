@@ -38,6 +38,7 @@ EXTRAS = Extras(qkv_bias=True, output_bias=True, sinks=True)
 
 
 def build(layout: Layout) -> Decoder[Stream]:
+    layout.declare_only_rings()
     settings = layout.settings
     stream = read_stream(settings)
     width = stream.width
