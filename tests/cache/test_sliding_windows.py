@@ -30,7 +30,7 @@ def test_checkpoints_reach_ram_before_the_next_request_takes_the_slot(gpu, pinne
     options = {"device": "cuda", "parallel": 1, "cache_ram": 8, "pinned_budget_gib": pinned_gib}
     with Talker("gpt_oss", **options) as talker:
         first = talker.send(text(0, 12), 2, turns=[4, 8])
-        other = talker.send(text(1, 3), 1)
+        other = talker.send(text(1, 3), 1, cache_prompt=False)
         other.wait()
         history = first.wait().history
         assert talker.ask([*history, 1], 1).cached == len(history) - 1
