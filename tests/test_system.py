@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from outcrop import system
@@ -146,3 +147,15 @@ def processors(*kinds):
 )
 def test_each_fast_core_gets_a_worker_in_its_group(kinds, wanted):
     assert affinities(processors(*kinds)) == wanted
+
+
+@pytest.mark.parametrize(("before", "shift"), [(4096, 0), (100, 0), (4096, 8)])
+def test_a_direct_write_leaves_the_rest_to_its_caller(tmp_path, before, shift):
+    data = system.allocate(30000)[shift:]
+    data[:] = np.random.default_rng(0).integers(0, 256, len(data))
+    with system.writing_private(tmp_path / "f") as file:
+        file.write(bytes(before))
+        done = system.write_direct(file, data)
+        file.write(data[done:].data)
+    assert (tmp_path / "f").read_bytes() == bytes(before) + data.tobytes()
+    assert done in ((0, 7 * 4096) if (before, shift) == (4096, 0) else (0,))

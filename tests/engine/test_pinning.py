@@ -85,6 +85,21 @@ def test_reads_leave_the_ram_of_arriving_experts_alone(planned):
         check_tiers(runner)
 
 
+def test_a_loan_ends_a_round_that_is_half_sent(planned, monkeypatch):
+    """Each step ends as soon as one expert is on its way, so the others are still due when their frames are lent."""
+    monkeypatch.setattr("outcrop.experts.promotion.MIN_STEP_BYTES", 1)
+    with planned(pinned_budget_gib=0) as runner:
+        monkeypatch.setattr(runner.segment.device, "is_running", lambda: False)
+        talk = Talk(runner, TOKENS)
+        for read, count in ((talk.step, 35), (talk.step, 33), (talk.window, 20)):
+            agree(read(count), talk.memory.length)
+            for _ in range(3):
+                with counting(runner) as moved:
+                    agree(talk.step(1, may_refill=True), talk.memory.length)
+                assert moved["pcie"] == 1
+                check_tiers(runner)
+
+
 def test_each_of_two_gpus_promotes_its_own_experts(gpu):
     with running(tiny_file(NAME), device="cuda:0,0", expert_cache=8, pinned_budget_gib=0) as runner:
         at_first = runner.expert_places().vram

@@ -233,6 +233,8 @@ def test_the_ngram_hash_of_the_published_model():
     rows = rows_of(np.array([-1, -1, 100, 200, 300, 248044, 100]))
     assert rows[2, [0, 7, 8, 15]].tolist() == [6129193, 149309416, 172664702, 311036336]
     assert rows[4].tolist() == rows[0].tolist()
+    tokens = [-1, -1, *np.random.default_rng(0).choice([0, 100, 248044, 248319], 60).tolist()]
+    assert [rows_of.of_last(tokens[first : first + 3]) for first in range(60)] == rows_of(np.array(tokens)).tolist()
 
 
 def assert_quantised_like_llamacpp(path, exact):

@@ -11,9 +11,12 @@ from outcrop.experts.tiers import ARRIVING, NOWHERE, Places, Tiers
 from outcrop.trace import Trace
 
 # These two suit the synthetic Flash-Next's routes, with a fifth of the experts in VRAM.
-MIN_STEP_BYTES = 32 << 20  # A step may always promote this much, or the cache would lag behind.
+# The GPU stands still while a round is chosen. So the more that pulls can do instead, the longer a round lasts.
+MAX_ROUND_STEPS = 8
+BACKLOG_SHARE = 0.9  # If a round finds an expert in this share of the layers, the next follows as soon as it is sent.
+# If nothing is pinned, a step sends this much even if that delays it, or the cache would lag behind.
+MIN_STEP_BYTES = 32 << 20
 MIN_LEAD = 1.0  # An expert must be this much hotter than the one that it replaces. A use adds 1 to its heat.
-STEP_SHARE = 0.85  # Beyond MIN_STEP_BYTES, the copies should take no more than this share of a step's time.
 
 
 class Promotion(NamedTuple):
@@ -27,56 +30,64 @@ class Promotion(NamedTuple):
 class Promoter:
     """Only the runner's thread may call it, and not while a window is open.
 
-    A step has `choose` before it, `send` while it runs, and `adjust_pace` after it. `choose` evicts the victims and
-    marks the newcomers as arriving. The dispatch kernel leaves a marked expert's frames alone, in VRAM and in RAM.
-    The next `choose` publishes them, so the tables cross PCIe only once for each step. Whatever runs in between takes
-    them for misses, and may remove their marks.
+    A step has `prepare` before it, and `send` while it runs. A round takes a few steps. It begins by evicting the
+    victims and marking the newcomers as arriving. The dispatch kernel leaves a marked expert's frames alone, in VRAM
+    and in RAM. The next round publishes them, so the tables cross PCIe only once for each round. Until then they count
+    as misses. A loan or a window may remove their marks, and so must `interrupt` the round.
     """
 
     def __init__(self, tiers: Tiers, trace: Trace) -> None:
         self._tiers = tiers
         self._trace = trace
         self._pinned_frames = np.array(tiers.ram.pinned_frames, np.int32)
-        self._step_bytes = MIN_STEP_BYTES
+        pinned_share = sum(tiers.ram.pinned_frames) / sum(tiers.ram.frames)
+        self._min_step_bytes = MIN_STEP_BYTES * (1 - pinned_share)
+        self._round_steps = round(MAX_ROUND_STEPS * pinned_share)
         self._marked: list[Promotion] = []
-        self._sent = False  # Whether the marked experts are in their frames.
-        self._send_began = 0.0
-        self._speed = 0.0  # bytes per second
+        self._sent = 0  # So many of the marked experts are in their frames.
+        self._steps_left = 0  # The round lasts at least so much longer.
+        self._interrupted = False
+        self._swapped_bytes = 0
 
-    def choose(self, frames_in_service: int) -> int:
-        """Returns the bytes that it has chosen to send to VRAM."""
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def prepare(self, frames_in_service: int) -> None:
+        self._steps_left -= 1
+        if self._interrupted or (self._steps_left <= 0 and self._sent == len(self._marked)):
+            self._interrupted = False
+            self._begin_round(frames_in_service)
+
+    def _begin_round(self, frames_in_service: int) -> None:
         tiers = self._tiers
         places = tiers.places_with_arrivals(frames_in_service)
         self._publish(places.vram)
-        frames = tiers.frames_by_layer(frames_in_service)
+        promotions = best_promotions(places, tiers.frames_by_layer(frames_in_service), self._pinned_frames)
         swaps = []
-        nbytes = 0
-        for promotion in best_promotions(places, frames, self._pinned_frames):
+        for promotion in promotions:
             layer, expert, frame, victim, _ = promotion
-            must_swap = victim != NOWHERE and places.ram[layer, victim] == NOWHERE
-            if nbytes >= (MIN_STEP_BYTES if must_swap else self._step_bytes):
-                break
-            nbytes += tiers.layers[layer].nbytes
-            if must_swap:
+            if victim != NOWHERE and places.ram[layer, victim] == NOWHERE:
                 swaps.append(promotion)
                 continue
             if victim != NOWHERE:
                 places.vram[layer, victim] = NOWHERE
             places.vram[layer, expert] = ARRIVING - frame
             self._marked.append(promotion)
+        most_swaps = max(MIN_STEP_BYTES // tiers.plan.needs.largest_expert, 1)
+        has_backlog = len(promotions) >= BACKLOG_SHARE * len(tiers.layers) or len(swaps) > most_swaps
+        self._steps_left = 0 if has_backlog else self._round_steps
         if swaps:
-            self._swap(swaps, places)
+            self._swap(swaps[:most_swaps], places)
         else:
             tiers.set_vram_frames(places.vram)
-        return nbytes
 
     def _publish(self, frame_of: NDArray[np.int32]) -> None:
-        """If a step failed before they were sent, their frames stay empty."""
-        for layer, expert, frame, _, _ in self._marked:
+        """The frames of those that were not sent stay empty."""
+        for number, (layer, expert, frame, _, _) in enumerate(self._marked):
             if frame_of[layer, expert] == ARRIVING - frame:
-                frame_of[layer, expert] = frame if self._sent else NOWHERE
+                frame_of[layer, expert] = frame if number < self._sent else NOWHERE
         self._marked = []
-        self._sent = False
+        self._sent = 0
 
     def _swap(self, promotions: list[Promotion], places: Places) -> None:
         """A victim without a copy in RAM takes the newcomer's frame there. A step could use neither meanwhile."""
@@ -87,31 +98,33 @@ class Promoter:
             places.vram[layer, victim] = NOWHERE
             places.ram[layer, victim] = ram_frame
             places.ram[layer, expert] = NOWHERE
+            self._swapped_bytes += self._tiers.layers[layer].nbytes
         self._tiers.set_places(places)
 
     def _as_transfer(self, promotion: Promotion) -> Transfer:
         layer = self._tiers.layers[promotion.layer]
         return Transfer(layer, promotion.ram_frame, self._tiers.vram_address(layer, promotion.frame))
 
-    def send(self) -> None:
-        """The runner's thread does the copying, since it would only wait for the step."""
-        if not self._marked:
-            return
-        ram = self._tiers.ram
-        self._send_began = time.perf_counter()
-        ram.send(ram.pack(map(self._as_transfer, self._marked)), beside_step=True)
-        self._tiers.device.wait_for_sends()
-        self._sent = True
-        self._trace.add("PCIe", "promotion", self._send_began, experts=len(self._marked))
-        sent_bytes = sum(self._tiers.layers[promotion.layer].nbytes for promotion in self._marked)
-        self._speed = sent_bytes / (time.perf_counter() - self._send_began)
+    def send(self) -> int:
+        """Copies marked experts until the step ends. Returns the bytes that have moved since the last call.
 
-    def adjust_pace(self) -> None:
-        """Lets the next step have as many bytes as this one had time for."""
-        if not self._marked:
-            return
-        step_seconds = time.perf_counter() - self._send_began
-        self._step_bytes = max(int(STEP_SHARE * step_seconds * self._speed), MIN_STEP_BYTES)
+        The runner's thread does the copying, since it would only wait for the step.
+        """
+        tiers = self._tiers
+        began = time.perf_counter()
+        first = self._sent
+        nbytes = 0
+        while self._sent < len(self._marked) and (nbytes < self._min_step_bytes or tiers.device.is_running()):
+            transfer = self._as_transfer(self._marked[self._sent])
+            tiers.ram.send(tiers.ram.pack([transfer]), beside_step=True)
+            self._sent += 1
+            nbytes += transfer.layer.nbytes
+        if nbytes:
+            tiers.device.wait_for_sends()  # The next step may borrow these frames.
+            self._trace.add("PCIe", "promotion", began, experts=self._sent - first)
+        nbytes += self._swapped_bytes
+        self._swapped_bytes = 0
+        return nbytes
 
 
 def best_promotions(places: Places, frames: NDArray[np.int32], pinned_frames: NDArray[np.int32]) -> list[Promotion]:

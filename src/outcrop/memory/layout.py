@@ -1,7 +1,7 @@
 """What a model declares: its weights, experts, tables, KV cache and recurrent state. Nothing is allocated here."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -37,6 +37,8 @@ class Table:
     lookback: int = 0
     rows_of: Callable[[Ids], Ids] = lambda tokens: tokens
     """Gives the rows of some tokens. They follow `lookback` earlier ids, which are -1 before the sequence's start."""
+    rows_of_last: Callable[[Sequence[int]], Sequence[int]] = lambda tokens: tokens
+    """The same for one token, without numpy, whose every call costs microseconds between two steps."""
 
     @property
     def cols(self) -> int:

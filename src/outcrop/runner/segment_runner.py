@@ -39,7 +39,6 @@ class SegmentRunner:
         # The rest describes the step that is under way.
         self._lent_bytes = 0
         self._refills = False
-        self._promoted_bytes = 0
 
     def run_step(self, step: Step, meanwhile: Callable[[], None]) -> Result:
         """Is for a segment that has the whole model."""
@@ -63,7 +62,7 @@ class SegmentRunner:
             if self._refills:
                 loans.choose(beside_step=True)
         if self._promoter and not self._leg:
-            self._promoted_bytes = self._promoter.choose(self.frames_in_service)
+            self._promoter.prepare(self.frames_in_service)
         if self._has_neighbours:
             own_rows = range(first_row, first_row + rows)
             residual = program.recording.residual
@@ -80,13 +79,10 @@ class SegmentRunner:
             self.segment.loans.send()
 
     def finish_step(self) -> Result:
-        promoter = None if self._leg else self._promoter
-        if promoter:
-            promoter.send()
+        promoted_bytes = self._promoter.send() if self._promoter and not self._leg else 0
         result = self._launcher.finish()
-        if promoter:
-            promoter.adjust_pace()
-            result.cost = result.cost.plus(Cost(pull_bytes=self._promoted_bytes))
+        if promoted_bytes:
+            result.cost = result.cost.plus(Cost(pull_bytes=promoted_bytes))
         if self._refills and self.segment.loans:
             self.segment.loans.publish()
         if self._lent_bytes:
@@ -114,6 +110,8 @@ class SegmentRunner:
         return self.lend_all_but(plan.window_frames(tokens) if plan.window else plan.buckets[-1].frames)
 
     def open_leg(self, item: BatchItem, parts: list[range]) -> Leg:
+        if self._promoter:
+            self._promoter.interrupt()
         self._leg = Leg(self.segment, self._launcher, self._feeder, item, parts)
         return self._leg
 
@@ -132,6 +130,8 @@ class SegmentRunner:
             return 0
         lent_bytes = self.segment.plan.needs.bytes_between(kept_frames, loans.frames)
         loans.lend(kept_frames)
+        if self._promoter:
+            self._promoter.interrupt()
         self._audit.check_vram("At a loan")
         return lent_bytes
 

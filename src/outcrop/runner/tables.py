@@ -17,6 +17,7 @@ from outcrop.runner.work import READ_AHEAD_TOKENS
 
 WAYS = constant("ROW_CACHE_WAYS")
 MAX_ROWS_FOR_ONE_TEAM = 32  # Up to here, waking the pool's other threads costs more than it saves.
+MAX_TOKENS_ONE_BY_ONE = 8  # Of each sequence. For more, numpy finds their rows sooner.
 NO_FILE = -1
 # The places in the array that the kernels read the number of rows from, and report a failure in.
 COUNT = 0
@@ -107,7 +108,13 @@ class TableReader:
     def _list_rows(self, runs: Sequence[Sequence[int]]) -> None:
         if runs == self._runs:
             return
-        indices = self._row_indices(runs)
+        length = self.table.lookback + 1
+        indices: Ids | list[int]
+        if all(len(run) < length + MAX_TOKENS_ONE_BY_ONE for run in runs):
+            histories = [run[end - length : end] for run in runs for end in range(length, len(run) + 1)]
+            indices = [row for history in histories for row in self.table.rows_of_last(history)]
+        else:
+            indices = self._row_indices(runs)
         self._indices[: len(indices)] = indices
         self._status[COUNT] = len(indices)
         self._runs = runs
@@ -115,15 +122,14 @@ class TableReader:
     def start(self, runs: Sequence[Sequence[int]]) -> None:
         """Asks the disk for the rows that the next `read` is likely to need, and does not wait for them."""
         self._list_rows(runs)
-        self._pool.start(self._starting)
-        self._pool.wait()
+        self._pool.run_prepared(self._starting)
 
     def read(self, runs: Sequence[Sequence[int]]) -> None:
         """Each run is one sequence's tokens in the step, preceded by those that the table looks back on."""
         self._list_rows(runs)
         self._status[FAILED] = 0
-        self._pool.start(self._by_one_team if self._status[COUNT] <= MAX_ROWS_FOR_ONE_TEAM else self._by_all_threads)
-        self._pool.wait()
+        is_little = self._status[COUNT] <= MAX_ROWS_FOR_ONE_TEAM
+        self._pool.run_prepared(self._by_one_team if is_little else self._by_all_threads)
         if self._status[FAILED]:
             raise ModelError(f"Cannot read {self.table.tensor.path} any more. Check that it is whole, and the disk.")
 

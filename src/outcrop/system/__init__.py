@@ -17,6 +17,7 @@ extend_sparsely = native.extend_sparsely
 make_private_folder = native.make_private_folder
 replace = native.replace
 touch = native.touch
+write_direct = native.write_direct
 
 # Memory and processors
 allocate = native.allocate

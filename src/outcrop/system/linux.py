@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import re
@@ -20,7 +21,15 @@ from typing import IO, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.system.common import HUGE_PAGE, PARTIAL_PREFIX, PARTIAL_SUFFIX, BaseFile, Stamp, left_to_pin
+from outcrop.system.common import (
+    DIRECT_ALIGNMENT,
+    HUGE_PAGE,
+    PARTIAL_PREFIX,
+    PARTIAL_SUFFIX,
+    BaseFile,
+    Stamp,
+    left_to_pin,
+)
 
 assert sys.platform == "linux"
 
@@ -132,6 +141,26 @@ def create_partial(folder: Path) -> tuple[int, Path]:
     """A new file named `outcrop-*.partial` that only its owner can read, and its descriptor for writing."""
     descriptor, name = tempfile.mkstemp(PARTIAL_SUFFIX, PARTIAL_PREFIX, folder)
     return descriptor, Path(name)
+
+
+def write_direct(file: IO[bytes], data: NDArray[np.uint8]) -> int:
+    """Writes whole blocks of `data` past the page cache, as far as that is allowed. Returns how many bytes that were.
+
+    The rest is left to the caller, who will also meet any real fault again.
+    """
+    file.flush()
+    start = file.tell()
+    if start % DIRECT_ALIGNMENT or data.ctypes.data % DIRECT_ALIGNMENT:
+        return 0
+    descriptor = file.fileno()
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    done = 0
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        done = os.pwrite(descriptor, data[: data.size // DIRECT_ALIGNMENT * DIRECT_ALIGNMENT].data, start)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    file.seek(start + done)
+    return done
 
 
 def replace(source: Path, target: Path) -> None:

@@ -135,6 +135,9 @@ class Emulator(Device):
     def start(self, program):
         self._started += program
 
+    def is_running(self):
+        return bool(self._started)
+
     def wait(self):
         launches = self._started
         self._started = []

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.cache.snapshot import Blobs, CacheError, Key
-from outcrop.system import File
+from outcrop.system import File, write_direct
 
 MAGIC = b"outcrop cache\n\0\0"
 VERSION = 1
@@ -25,6 +25,7 @@ CHECKSUM_BYTES = 4
 BLOCK = 4096  # Records are aligned to this, so that reads can bypass the page cache.
 PIECE = 4 << 20  # A checkpoint has many pieces, so that several threads can read and check it.
 READERS = 8
+MIN_DIRECT_BYTES = 256 << 10  # Filling the page cache with more than this would take a core from the running answers.
 
 Bytes = NDArray[np.uint8]
 Opener = Callable[[Key], AbstractContextManager[tuple[File, int]]]
@@ -52,7 +53,8 @@ def write(file: IO[bytes], key: Key, data: Bytes) -> None:
     checksums = b"".join(_checksum(key, data[start : start + PIECE]) for start in range(0, data.size, PIECE))
     header = HEADER.pack(MAGIC, VERSION, data.size) + checksums
     file.write(header.ljust(BLOCK, b"\0"))
-    file.write(data.data)
+    done = write_direct(file, data) if data.size >= MIN_DIRECT_BYTES else 0
+    file.write(data[done:].data)
     file.write(bytes(_padding(data.size)))
 
 

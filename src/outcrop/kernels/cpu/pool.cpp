@@ -271,7 +271,11 @@ EXPORT Pool* pool_start(int threads) { return new Pool(threads); }
 EXPORT u64 pool_thread(Pool* pool, int i) { return pool->thread_handle(i); }
 EXPORT void pool_stop(Pool* pool) { delete pool; }
 EXPORT void pool_add_busy(Pool* pool, int steps) { pool->add_busy(steps); }
-EXPORT void pool_run(Pool* pool, const Program* program) { pool->run(*program); }
+EXPORT void pool_run(Pool* pool, const Program* program) {
+    pool->add_busy(1);
+    pool->run(*program);
+    pool->add_busy(-1);
+}
 EXPORT void pool_add_client(Pool* pool, Mailbox* box, const Program* programs, int count) {
     pool->add_client({box, {programs, programs + count}});
 }

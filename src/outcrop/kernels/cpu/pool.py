@@ -155,10 +155,15 @@ class Pool(Device):
 
     def wait(self) -> None:
         with self._waiting:
-            _library().pool_add_busy(self._pool, 1)
             while self._started:
-                _library().pool_run(self._pool, ctypes.byref(self._started.pop(0)))
-            _library().pool_add_busy(self._pool, -1)
+                self.run_prepared(self._started.pop(0))
+
+    def is_running(self) -> bool:
+        return bool(self._started)
+
+    def run_prepared(self, program: Any) -> None:
+        """Returns when it has ended. It does not wait for programs that have only been started."""
+        _library().pool_run(self._pool, ctypes.byref(program))
 
     def serve(self, programs_by_mailbox: Mapping[int, Sequence[Sequence[Launch]]]) -> None:
         """From now on, runs the programs that GPUs name in their mailboxes, as long as requests are expected."""

@@ -1,6 +1,8 @@
 """Per-layer embeddings: rows of a huge table, chosen by hashing the last few tokens, and gated into every stream."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,8 @@ from outcrop.kernels.specs import Convolution, HyperSpec, NgramNorms
 from outcrop.memory.layout import Ids, Layout, Table
 from outcrop.models.blocks.residual import Residual
 from outcrop.models.step import Step
+
+UINT64_MASK = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,30 @@ class NgramHash:
             rows.append(mixed[:, None] % self.sizes[distance - 1] + self.offsets[distance - 1])
         return np.concatenate(rows, 1).astype(np.int64)
 
+    @cached_property
+    def _plain_multipliers(self) -> list[int]:
+        multipliers: list[int] = self.multipliers.tolist()
+        return multipliers
+
+    @cached_property
+    def _plain_heads(self) -> list[list[list[int]]]:
+        """The size and the offset of each head, for each length."""
+        heads: list[list[list[int]]] = np.stack([self.sizes, self.offsets], 2).tolist()
+        return heads
+
+    def of_last(self, tokens: Sequence[int]) -> list[int]:
+        """The same for the last of `longest` tokens."""
+        multipliers = self._plain_multipliers
+        mixed = (tokens[-1] if tokens[-1] >= 0 else self.end_of_text) * multipliers[0]
+        ended = False
+        rows = []
+        for distance, heads in enumerate(self._plain_heads, 1):
+            earlier = tokens[-1 - distance]
+            ended = ended or earlier < 0 or earlier == self.end_of_text
+            mixed = (mixed ^ (self.end_of_text if ended else earlier) * multipliers[distance]) & UINT64_MASK
+            rows += [mixed % size + offset for size, offset in heads]
+        return rows
+
 
 @dataclass(frozen=True)
 class NgramSpec:
@@ -54,7 +82,7 @@ class NgramEmbedding:
         inside = all(0 < size <= tensor.shape[0] - offset for size, offset in parts)
         layout.settings.require(inside, "its n-gram heads reach outside their table")
         self._streams = streams
-        self._table = layout.table(Table(tensor, hashing.sizes.size, hashing.longest - 1, hashing))
+        self._table = layout.table(Table(tensor, hashing.sizes.size, hashing.longest - 1, hashing, hashing.of_last))
         key_value_rows = {f"{prefix}ple_key": streams.cols, f"{prefix}ple_value": streams.width}
         self._key_value = layout.linear(self._table.cols, key_value_rows)
         self._norms = NgramNorms(

@@ -1,7 +1,7 @@
 """The calls of Windows 10 and later, under the names that linux.py documents."""
 
 from outcrop.system.windows.dxgi import has_wddm, nvidia_driver, pinning_budget, vram_budget
-from outcrop.system.windows.files import File, Watch, disk_advice, extend_sparsely, replace, touch
+from outcrop.system.windows.files import File, Watch, disk_advice, extend_sparsely, replace, touch, write_direct
 from outcrop.system.windows.memory import (
     allocate,
     available_ram,
@@ -57,4 +57,5 @@ __all__ = [
     "touch",
     "usable_cores",
     "vram_budget",
+    "write_direct",
 ]

@@ -11,6 +11,9 @@ from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID, UINT
 from pathlib import Path
 from typing import IO, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from outcrop.system.common import BaseFile
 from outcrop.system.windows import api
 from outcrop.system.windows.api import CloseHandle, check, declare
@@ -131,6 +134,11 @@ class Watch:
     def close(self) -> None:
         while self._guards:
             CloseHandle(self._guards.pop())
+
+
+def write_direct(file: IO[bytes], data: NDArray[np.uint8]) -> int:
+    """A handle cannot leave the system's cache once it is open, so this writes nothing."""
+    return 0
 
 
 def replace(source: Path, target: Path) -> None:
