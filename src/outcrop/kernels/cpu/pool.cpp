@@ -72,8 +72,6 @@ struct Client {
 // The thread that runs a program hands out one op at a time, and works too. Each thread gets a share of adjacent
 // teams, so that it reads one stream of weights, and then takes what the others have left. A worker that is asleep or
 // descheduled before it has begun therefore holds nobody up. An op starts only when all teams of the last are done.
-//
-// For the same reason, a GPU's request is run by whichever worker sees it first.
 class Pool {
     struct Range {
         int first, end;
@@ -84,17 +82,15 @@ class Pool {
     };
     int threads;
     std::vector<Share> shares;
-    std::vector<Client> clients;
-    std::atomic<bool> serving{false};  // From then on `clients` does not change.
-    std::atomic<bool> stopping{false};
-    alignas(128) std::atomic<int> done{0};            // Teams of the present op.
-    alignas(128) std::atomic<bool> answering{false};  // A worker has taken on the GPUs' requests.
-    alignas(128) std::atomic<int> sleepers{0};
+    alignas(64) std::atomic<int> done{0};  // Teams of the present op.
+    alignas(64) std::atomic<int> sleepers{0};
     std::atomic<int> busy{0};  // Steps in progress. While there is one, no worker may go to sleep.
+    std::atomic<bool> stopping{false};
     Mutex mutex;
     Condition alarm;
     std::vector<Thread> workers;
-    alignas(128) Mutex running;
+    Mutex running;
+    std::vector<Client> clients;
 
     // Runs a share's teams, a quarter of the rest at a time, until none is unclaimed. Its owner takes them from the
     // front, and others from the back. Returns whether it ran any.
@@ -126,13 +122,14 @@ class Pool {
         return true;
     }
 
-    // A worker's whole life. It sleeps once there has been no step in progress for SPIN_TIME.
-    void spin(int me) {
+    // Calls poll() until the pool stops. It sleeps once there has been no step in progress for SPIN_TIME.
+    template <class Poll>
+    void spin(Poll poll) {
         constexpr int SPINS_PER_CLOCK_READ = 256;
         auto last_busy = Clock::now();
         int spins = 0;
         while (!stopping) {
-            if (work(me) || answer_all(me)) continue;
+            if (poll()) continue;
             relax(spins);
             if (spins % SPINS_PER_CLOCK_READ != 0) continue;
             if (busy) last_busy = Clock::now();
@@ -151,7 +148,7 @@ class Pool {
         alarm.notify_all();
     }
 
-    void run_op(const Op& op, int me) {
+    void run_op(const Op& op) {
         int teams = op.width * op.height;
         if (teams == 1 || threads == 1) return execute(op, 0, teams);
         done.store(0, std::memory_order_relaxed);
@@ -160,41 +157,33 @@ class Pool {
             shares[i].op.store(&op, std::memory_order_relaxed);
             shares[i].unclaimed.store({start(i), start(i + 1)}, std::memory_order_release);
         }
-        drain(shares[me], true);
-        help_others(me);
+        drain(shares[0], true);
+        help_others(0);
         int spins = 0;
         while (done.load(std::memory_order_acquire) < teams) relax(spins);
     }
 
-    static bool is_asking(const Client& client) {
-        const Mailbox* box = client.box;
-        return __atomic_load_n(&box->request, __ATOMIC_RELAXED) != __atomic_load_n(&box->reply, __ATOMIC_RELAXED);
-    }
-
-    void answer(const Client& client, int me) {
+    // Returns whether the GPU had asked for a program.
+    bool answer(const Client& client) {
         Mailbox* box = client.box;
         u32 request = __atomic_load_n(&box->request, __ATOMIC_ACQUIRE);
-        if (request == box->reply) return;
+        if (request == box->reply) return false;
         auto start = Clock::now();
-        run(client.programs[box->program], me);
+        run(client.programs[box->program]);
         box->nanoseconds = std::chrono::nanoseconds(Clock::now() - start).count();
         __atomic_store_n(&box->reply, request, __ATOMIC_RELEASE);
+        return true;
     }
 
-    // Returns whether it was this worker that took on a request.
-    bool answer_all(int me) {
-        if (!serving.load(std::memory_order_acquire) || answering.load(std::memory_order_relaxed)) return false;
+    bool answer_all() {
         bool asked = false;
-        for (const Client& client : clients) asked |= is_asking(client);
-        if (!asked || answering.exchange(true, std::memory_order_acquire)) return false;
-        for (const Client& client : clients) answer(client, me);
-        answering.store(false, std::memory_order_release);
-        return true;
+        for (const Client& client : clients) asked |= answer(client);
+        return asked;
     }
 
   public:
     explicit Pool(int threads) : threads(threads), shares(threads) {
-        for (int i = 1; i < threads; i++) workers.emplace_back([this, i] { spin(i); });
+        for (int i = 1; i < threads; i++) workers.emplace_back([this, i] { spin([this, i] { return work(i); }); });
     }
 
     ~Pool() {
@@ -211,10 +200,9 @@ class Pool {
         if (steps > 0) wake();
     }
 
-    // `me` is the share that the calling thread takes first.
-    void run(Program program, int me = 0) {
+    void run(Program program) {
         std::lock_guard lock(running);
-        for (const Op* op = program.ops; op < program.ops + program.count; op++) run_op(*op, me);
+        for (const Op* op = program.ops; op < program.ops + program.count; op++) run_op(*op);
     }
 
     // The system's handle of a thread that the pool has started, or 0 beyond the last.
@@ -223,11 +211,9 @@ class Pool {
     // All clients must be added before serve().
     void add_client(Client client) { clients.push_back(std::move(client)); }
 
-    // From now on the workers run programs whenever a GPU asks, which it does only while the pool is busy. One more
-    // worker takes the share of the caller, who then waits for the GPU.
+    // Starts the thread that runs programs whenever a GPU asks. Requests come only while the pool is busy.
     void serve() {
-        serving.store(true, std::memory_order_release);
-        workers.emplace_back([this] { spin(0); });
+        workers.emplace_back([this] { spin([this] { return answer_all(); }); });
     }
 };
 
