@@ -1,31 +1,28 @@
-"""Draws the README's chart from the race's table in docs/performance.md:  python benchmarks/chart.py > docs/race.svg"""
+"""Draws the README's chart from the first table of docs/performance.md:  python benchmarks/chart.py > docs/race.svg"""
 
 import re
 from pathlib import Path
 
 ROWS = {
-    "decode_tps": "Decoding",
-    "four_tps": "Four clients",
-    "prefill_32k_tps": "32K prompt",
-    "prefill_4k_tps": "4K prompt",
-    "short_ms": "400-token prompt",
-    "turn_ms": "Next turn",
+    "agent_turn_ms": "An agent's turn",
+    "agent_wait_ms": "Its first token",
+    "agent_tps": "Its decoding",
+    "prefill_32k_tps": "A 32K prompt",
 }
-# The name, the colour, and which of a row's figures.
-BARS = ("Outcrop, 16 GiB", "#c2571a", 0), ("llama.cpp, 16 GiB", "#55606e", 1), ("llama.cpp, all in VRAM", "#b4bcc6", 3)
+BARS = ("Outcrop", "#c2571a"), ("llama.cpp", "#55606e")  # They are in the order of the table's columns.
 LEFT = 140
 WIDTH = 440
 BAR = 16
 
 
 def figures(page, name):
-    """Outcrop's and llama.cpp's at 16 GiB, and then with all in VRAM."""
+    """Outcrop's, and then llama.cpp's."""
     cells = re.search(rf"^\| `{name}` \|[^|]*\|(.*)", page, re.MULTILINE)[1].split("|")
     return [float(cell.replace(",", "")) for cell in cells if re.fullmatch(r" [\d,.]+ ", cell)]
 
 
 def relative_speeds(name, row):
-    """As multiples of llama.cpp's at 16 GiB."""
+    """As multiples of llama.cpp's."""
     baseline = row[1]
     if name.endswith("_ms"):
         return [baseline / figure for figure in row]
@@ -35,7 +32,7 @@ def relative_speeds(name, row):
 def chart(page):
     found = {name: figures(page, name) for name in ROWS}
     speeds = {name: relative_speeds(name, row) for name, row in found.items()}
-    scale = WIDTH / max(row[column] for row in speeds.values() for _, _, column in BARS)
+    scale = WIDTH / max(map(max, speeds.values()))
     shapes = []
     y = 60
 
@@ -45,13 +42,13 @@ def chart(page):
     def box(x, y, width, colour):
         shapes.append(f'<rect x="{x}" y="{y}" width="{width:.0f}" height="{BAR - 2}" fill="{colour}"/>')
 
-    text(LEFT, 20, "Speed on the synthetic 48 GB model. Longer is faster.")
-    for i, (label, colour, _) in enumerate(BARS):
+    text(LEFT, 20, "A synthetic model with Flash-Next's published shape, on 16 GiB. Longer is faster.")
+    for i, (label, colour) in enumerate(BARS):
         box(LEFT + 160 * i, 32, BAR - 2, colour)
         text(LEFT + 160 * i + 20, 44, label)
     for name, label in ROWS.items():
-        text(LEFT - 10, y + BAR + 12, label, "end")
-        for _, colour, column in BARS:
+        text(LEFT - 10, y + BAR + 4, label, "end")
+        for column, (_, colour) in enumerate(BARS):
             length = scale * speeds[name][column]
             box(LEFT, y, length, colour)
             text(LEFT + length + 6, y + 12, f"{found[name][column]:,.0f} {'ms' if '_ms' in name else 'tokens/s'}")

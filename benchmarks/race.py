@@ -35,6 +35,7 @@ class Reply:
     first_s: float
     total_s: float
     times: list[float]  # of its events, by perf_counter
+    hit_rate: float | None  # of the expert cache, if the server reports one
 
     @property
     def rate(self) -> float:
@@ -80,7 +81,7 @@ class Client:
     def complete(self, prompt: list[int], count: int, cache: bool = False) -> Reply:
         tokens = []
         times = []
-        made = 0
+        timings = {}
         first = None
         start = time.perf_counter()
         with self.post(prompt=prompt, n_predict=count, stream=True, return_tokens=True, cache_prompt=cache) as stream:
@@ -92,12 +93,13 @@ class Client:
                     first = first or time.perf_counter()
                     tokens += event.get("tokens", [])
                     times += [time.perf_counter()] * len(event.get("tokens", []))
-                    made = event.get("timings", {}).get("predicted_n", made)
+                    timings = event.get("timings", timings)
+        made = timings.get("predicted_n", 0)
         if made != count or first is None:
             raise RuntimeError(f"asked for {count} tokens and got {made}")
         self.right += sum(token == prompt[-1] + 1 + i for i, token in enumerate(tokens))
         self.generated += count
-        return Reply(tokens, count, first - start, time.perf_counter() - start, times)
+        return Reply(tokens, count, first - start, time.perf_counter() - start, times, timings.get("expert_hit_rate"))
 
     def ready(self) -> bool:
         try:
@@ -108,9 +110,11 @@ class Client:
 
 def run(client: Client, name: str, count: int) -> dict[str, float]:
     if name == "decode":
-        return {
-            "decode_tps": statistics.median(client.complete(client.fresh(256, count), count).rate for _ in range(3))
-        }
+        replies = [client.complete(client.fresh(256, count), count) for _ in range(3)]
+        found = {"decode_tps": statistics.median(reply.rate for reply in replies)}
+        if all(reply.hit_rate is not None for reply in replies):
+            found["hit_rate"] = statistics.median(reply.hit_rate for reply in replies)
+        return found
     if name == "short":
         return {"short_ms": 1e3 * statistics.median(client.complete(client.fresh(400), 1).first_s for _ in range(5))}
     if name == "turn":  # two conversations take turns, each turn adding 200 tokens
@@ -224,7 +228,7 @@ def main() -> None:
     print(
         json.dumps(
             {
-                k: round(v, 3 if k in ("counted", "drift") else 1) if isinstance(v, float) else v
+                k: round(v, 3 if k in ("counted", "drift", "hit_rate") else 1) if isinstance(v, float) else v
                 for k, v in result.items()
             }
         )

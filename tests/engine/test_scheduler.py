@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from fakes import LAYERS, VOCABULARY, World, answer
 
-from outcrop.engine.batching import MAX_DECODE_STALL_SECONDS
+from outcrop.engine.batching import MAX_DECODE_STALL_SECONDS, window_length
 from outcrop.engine.request import Failed, Progress, Request
 from outcrop.engine.scheduler import MAX_PAUSE_SECONDS
 from outcrop.engine.sequence import Phase
@@ -236,6 +236,13 @@ def test_a_prompt_and_an_answer_beside_it_each_get_about_half_of_the_time(window
     lone_seconds, shared_seconds = read(lone), read(shared)
     step_seconds = 11 * shared.runner.row_seconds
     assert shared_seconds < 2 * lone_seconds and len(talker.tokens) * step_seconds > 0.55 * lone_seconds
+
+
+def test_a_short_wait_for_rows_is_not_worth_a_second_window():
+    """With these figures of an H200, two windows took a tenth longer than one."""
+    costs = WindowCosts(transfer_seconds=0.76, token_seconds=84e-6)
+    assert window_length(32768, 8448, 0.26, costs) == 32768
+    assert window_length(32768, 8448, 4.5, costs) == 8448
 
 
 def test_an_answer_goes_on_while_a_window_waits_for_the_disk():
