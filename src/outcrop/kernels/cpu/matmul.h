@@ -69,6 +69,7 @@ FN void matmul(const Matmul& a, Team t) {
                 int pair = a.routed() ? a.routes.order[first + i] : first + i;
                 x[i] = packed_row<F>(a, a.pairs_per_row > 1 ? pair / a.pairs_per_row : first + i);
                 y[i] = a.y[pair] + row;
+                prefetch_to_l2(y[i]);  // Each token's results are in another line, and the stores would wait for it.
             }
             int rows = min(CPU_TILE_ROWS, a.rows - row);
             Tile tile{weights_of(item), ahead, a.codebooks, row_bytes, rows, a.cols, tokens, x, y, t.shared};
