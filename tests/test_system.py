@@ -1,3 +1,4 @@
+import errno
 import os
 from pathlib import Path
 
@@ -159,3 +160,32 @@ def test_a_direct_write_leaves_the_rest_to_its_caller(tmp_path, before, shift):
         file.write(data[done:].data)
     assert (tmp_path / "f").read_bytes() == bytes(before) + data.tobytes()
     assert done in ((0, 7 * 4096) if (before, shift) == (4096, 0) else (0,))
+
+
+@pytest.mark.parametrize("fault", ["no direct files", "no direct writes", "short write"])
+def test_a_direct_write_that_fails_leaves_the_file_usable(tmp_path, monkeypatch, fault):
+    fcntl = pytest.importorskip("fcntl")
+    real_fcntl = fcntl.fcntl
+    real_pwrite = os.pwrite
+
+    def control(descriptor, command, flags=0):
+        if fault == "no direct files" and flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real_fcntl(descriptor, command, flags)
+
+    def pwrite(descriptor, data, offset):
+        written = real_pwrite(descriptor, data[:4096], offset)
+        if fault == "no direct writes":
+            raise OSError(errno.EFAULT, "Bad address")
+        return written
+
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    data = system.allocate(5 * 4096)
+    data[:] = np.random.default_rng(0).integers(0, 256, len(data))
+    with system.writing_private(tmp_path / "f") as file:
+        for _ in range(2):
+            done = system.write_direct(file, data)
+            assert done <= 4096 and not real_fcntl(file, fcntl.F_GETFL) & os.O_DIRECT
+            file.write(data[done:].data)
+    assert (tmp_path / "f").read_bytes() == 2 * data.tobytes()
