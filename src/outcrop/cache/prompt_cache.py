@@ -125,7 +125,7 @@ class PromptCache:
 
         If a draft was cut short, `state` is the borrowed buffer that has the state after them.
         """
-        self._ram.settle()  # A state that is being copied out is safe for one step only.
+        self._ram.settle()  # A state that is being copied out is safe for one step at most. See `acquire`.
         if slot.memory.length < slot.prompt_length:
             self._page_events += 1  # More of its pages can be shared now.
         slot.memory.commit(count)

@@ -10,8 +10,8 @@ from outcrop.experts.pinning import Transfer
 from outcrop.experts.tiers import ARRIVING, NOWHERE, Places, Tiers
 from outcrop.trace import Trace
 
-# These two suit the synthetic Flash-Next's routes, with a fifth of the experts in VRAM.
-# The GPU stands still while a round is chosen. So the more that pulls can do instead, the longer a round lasts.
+# The next two suit the synthetic Flash-Next's routes, with a fifth of the experts in VRAM.
+# The GPU stands still while a round is chosen. So a round lasts this many steps times the share that is pinned.
 MAX_ROUND_STEPS = 8
 BACKLOG_SHARE = 0.9  # If a round finds an expert in this share of the layers, the next follows as soon as it is sent.
 # If nothing is pinned, a step sends this much even if that delays it, or the cache would lag behind.
@@ -28,7 +28,7 @@ class Promotion(NamedTuple):
 
 
 class Promoter:
-    """Only the runner's thread may call it, and not while a window is open.
+    """Only the runner's thread may call it. While a window is open, it may only `interrupt`.
 
     A step has `prepare` before it, and `send` while it runs. A round takes a few steps. It begins by evicting the
     victims and marking the newcomers as arriving. The dispatch kernel leaves a marked expert's frames alone, in VRAM

@@ -37,7 +37,7 @@ COST_CLASS_ROWS = (1, 2, SHORT_STEP_ROWS + 1)
 class Places:
     """The tables at one moment. Each is [layer, expert], and frames are counted within their layer."""
 
-    vram: NDArray[np.int32]  # The expert's frame in VRAM, or NOWHERE.
+    vram: NDArray[np.int32]  # The expert's frame in VRAM, or NOWHERE. See also ARRIVING.
     ram: NDArray[np.int32]  # Its frame in RAM, or NOWHERE.
     heat: NDArray[np.float32]  # A count of its uses that fades.
 

@@ -144,9 +144,9 @@ def create_partial(folder: Path) -> tuple[int, Path]:
 
 
 def write_direct(file: IO[bytes], data: NDArray[np.uint8]) -> int:
-    """Writes whole blocks of `data` past the page cache, as far as that is allowed. Returns how many bytes that were.
+    """Writes whole blocks of `data` past the page cache, as far as that is allowed. Returns the bytes written.
 
-    The rest is left to the caller, who will also meet any real fault again.
+    It raises nothing if that fails. The caller writes the rest as usual, and then meets any fault such as a full disk.
     """
     file.flush()
     start = file.tell()

@@ -624,7 +624,7 @@ struct Tiers {
     u8 *frames, *stage;      // In VRAM: the cache, and room for a long step's misses.
     u8 *ram, *transit;       // In RAM: the cache, and room for experts that only pass through from the disk.
     u8* pinned;              // Where the GPU reaches the first `pinned_frames` of `ram`. Transit has one address.
-    int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1.
+    int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1. See also ARRIVING in dispatch.h.
     float* heat;             // Per expert: a count of its uses that decays.
     const i64* prefetched;   // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
     i64 bytes, frame_stride;

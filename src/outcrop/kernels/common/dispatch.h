@@ -52,7 +52,7 @@ struct Dispatcher {
     int* next_pair;    // Where its next pair goes in Routes.order.
     int* on_cpu;
     int* staged_at;          // Its place in the stage, or -1.
-    int *frame, *ram_frame;  // Its frames at the start of the step, or -1.
+    int *frame, *ram_frame;  // Its frames at the start of the step. Each is negative if it has none.
     float* heat;
     // These have an entry for each frame of the tier that rank_frames() was last called for.
     float* frame_heat;
