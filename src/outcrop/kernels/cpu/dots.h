@@ -222,22 +222,25 @@ void quant_tile(Tile t) {
     }
     // The lanes past the last row must have something to read.
     if (t.rows % WIDTH) t.weights = (const u8*)std::memcpy(t.scratch, t.weights, t.rows * t.row_bytes);
+    Floats out[CPU_TILE_ROWS / WIDTH][CPU_TILE_TOKENS];
     for (int row = 0; row < t.rows; row += WIDTH) {
-        Floats out[CPU_TILE_TOKENS];
         if (t.tokens == 1) {
-            one_token<F>(t, out);
+            one_token<F>(t, out[row / WIDTH]);
         } else {
-            many_tokens<F>(t, out);
-        }
-        EACH(j, t.tokens) {
-            if (row + WIDTH <= t.rows) {
-                *(Floats*)(t.y[j] + row) = out[j];
-            } else {
-                std::memcpy(t.y[j] + row, out + j, 4 * (t.rows - row));
-            }
+            many_tokens<F>(t, out[row / WIDTH]);
         }
         t.weights += WIDTH * t.row_bytes;
         t.next += WIDTH * t.row_bytes;
+    }
+    // A token's results are one cache line, which is stored in one go.
+    EACH(j, t.tokens) {
+        UNROLL for (int row = 0; row < CPU_TILE_ROWS; row += WIDTH) {
+            if (row + WIDTH <= t.rows) {
+                *(Floats*)(t.y[j] + row) = out[row / WIDTH][j];
+            } else if (row < t.rows) {
+                std::memcpy(t.y[j] + row, out[row / WIDTH] + j, 4 * (t.rows - row));
+            }
+        }
     }
 }
 
