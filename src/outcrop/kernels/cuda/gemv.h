@@ -164,7 +164,7 @@ FN void store_sums(const Matmul& a, const float* dots, int out, int first_row, i
 // has only one token. Shared memory holds the codebook, the rows of one round or of two, 16 spare bytes, the staged
 // inputs, and the dot products.
 template <class F, bool IN_ROUNDS>
-FN void multiply_rows(const Matmul& a, Team t) {
+FN void multiply_rows(const Matmul& a, const Team& t) {
     __shared__ int outputs[SMALL_JOB];
     bool must_wait = start_matmul(a);
     Job job = a.routed() ? job_of(a, t.y, 1) : Job{(u8*)a.weights, nullptr, 0, 1};
