@@ -28,7 +28,6 @@ from outcrop.chat.tools import Tool
 from outcrop.files.gguf import ModelFile
 
 ROUNDS = 3
-DIALECTS = (QWEN_XML, QWEN_JSON)
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 
@@ -120,7 +119,7 @@ def decoding(loop, make_shadow, count):
 
 def measure(tokenizer, loop):
     grammars = cache(lambda: Grammars(tokenizer))
-    for dialect in DIALECTS:
+    for dialect in (QWEN_XML, QWEN_JSON):
         for case, calls in CASES.items():
             script = tokenizer.encode(written(dialect, calls))
             answer_format = AnswerFormat(dialect=dialect, tools=TOOLS)

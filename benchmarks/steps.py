@@ -47,7 +47,9 @@ def kernels(launches, step):
     spans = sorted((each.start_ns(), each.duration_ns()) for each in events if each.name().startswith("run_"))
     spent = Counter()
     counts = Counter()
-    starts, durations = np.array(spans[-PROFILED_STEPS * len(launches) :]).T.reshape(2, PROFILED_STEPS, -1)
+    by_step = np.reshape(spans[-PROFILED_STEPS * len(launches) :], (PROFILED_STEPS, len(launches), 2))
+    starts = by_step[..., 0]
+    durations = by_step[..., 1]
     ends = np.maximum.accumulate(starts + durations, axis=1)
     charges = np.diff(ends, axis=1, prepend=starts[:, :1]).min(axis=0)
     for charge, launch in zip(charges.tolist(), launches, strict=True):

@@ -48,8 +48,7 @@ def test_a_step_starts_the_rows_that_the_next_one_reads(runner, reader, monkeypa
 
     watch("start")
     watch("read")
-    capacity = runner.layout.capacity
-    memory = Pools(capacity.pages, capacity.running_states).open(10)
+    memory = Pools.of(runner.layout.capacity).open(10)
     tokens = [7]
     for _ in range(5):
         tokens += runner.run(Step([BatchItem(tokens, memory, 1, [SampleSpec()])])).tokens

@@ -47,7 +47,7 @@ class AnswerOptions(Sampling):
 
     def sampling(self, end_tokens: frozenset[int], suppressed: frozenset[int]) -> Sampling:
         values = {name: getattr(self, name) for name in Sampling.model_fields}
-        banned = suppressed | end_tokens if self.ignore_eos else suppressed
+        banned = (suppressed | end_tokens) if self.ignore_eos else suppressed
         values["logit_bias"] = self.logit_bias | dict.fromkeys(banned, -math.inf)
         return Sampling.model_construct(**values)
 

@@ -16,7 +16,8 @@ MAX_DECODE_DEBT_SECONDS = 0.05  # What decoding takes beyond its share counts ag
 # A window is cut short only if that saves so many seconds, and this share of the time to bring its experts.
 MIN_SAVING_SECONDS = 0.05
 MIN_SAVING_SHARE = 0.25
-# Nor is it cut if its rows come within this share of that time, since its first layers hide much of so short a wait.
+# A window stays whole if its rows come within this share of the time to bring its experts. Its first layers hide
+# much of so short a wait.
 MIN_WAIT_SHARE = 0.5
 
 
@@ -37,11 +38,11 @@ def window_length(wanted: int, arrived: int, seconds_to_come: float, costs: Wind
     The tables' rows of `arrived` tokens are in RAM, and the others take `seconds_to_come`. A window of the first kind
     can run meanwhile, but then the experts must be brought twice.
     """
-    min_saving = max(MIN_SAVING_SECONDS, MIN_SAVING_SHARE * costs.transfer_seconds)
     if seconds_to_come <= max(MIN_SAVING_SECONDS, MIN_WAIT_SHARE * costs.transfer_seconds):
         return wanted
     in_one = seconds_to_come + costs.seconds(wanted)
     in_two = max(costs.seconds(arrived), seconds_to_come) + costs.seconds(wanted - arrived)
+    min_saving = max(MIN_SAVING_SECONDS, MIN_SAVING_SHARE * costs.transfer_seconds)
     return arrived if in_one - in_two > min_saving else 0
 
 

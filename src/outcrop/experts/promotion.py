@@ -10,7 +10,7 @@ from outcrop.experts.pinning import Transfer
 from outcrop.experts.tiers import ARRIVING, NOWHERE, Places, Tiers
 from outcrop.trace import Trace
 
-# The next two suit the synthetic Flash-Next's routes, with a fifth of the experts in VRAM.
+# MAX_ROUND_STEPS and BACKLOG_SHARE were tuned on the synthetic Flash-Next, with a fifth of its experts in VRAM.
 # The GPU stands still while a round is chosen. So a round lasts this many steps times the share that is pinned.
 MAX_ROUND_STEPS = 8
 BACKLOG_SHARE = 0.9  # If a round finds an expert in this share of the layers, the next follows as soon as it is sent.
@@ -135,11 +135,11 @@ def best_promotions(places: Places, frames: NDArray[np.int32], pinned_frames: ND
     """
     layers = np.arange(len(frames))
     waiting = (places.vram == NOWHERE) & (places.ram >= pinned_frames[:, None])
-    waiting_heat = places.heat * waiting
+    waiting_heat = places.heat * waiting  # Multiplying by a mask is faster than np.where, if the mask is irregular.
     hottest = waiting_heat.argmax(1)
 
     held = places.vram >= 0
-    held_heat = places.heat + ~held * np.finfo(np.float32).max
+    held_heat = places.heat + ~held * np.finfo(np.float32).max  # An expert that is not held is never the coldest.
     victims = held_heat.argmin(1)
     targets = places.vram[layers, victims]
     heat_to_beat = held_heat[layers, victims] + MIN_LEAD
@@ -158,7 +158,6 @@ def best_promotions(places: Places, frames: NDArray[np.int32], pinned_frames: ND
 def _first_empty_frames(frame_of: NDArray[np.int32]) -> NDArray[np.intp]:
     layers, experts = frame_of.shape
     taken = np.zeros((layers, experts + 1), bool)  # The entries that are NOWHERE land in the last column.
-    row_starts = np.arange(0, taken.size, experts + 1)[:, None]
-    taken.ravel()[row_starts + frame_of] = True
+    np.put_along_axis(taken, frame_of, True, axis=1)
     first_empty: NDArray[np.intp] = taken.argmin(1)
     return first_empty

@@ -90,8 +90,10 @@ class Runner:
 
     def _start_next_rows(self, items: Sequence[BatchItem], tokens: list[int]) -> None:
         """The disk can look for the rows of the sampled tokens while the next step is being chosen and described."""
+        if any(len(item.samples) != 1 for item in items):
+            return
         for reader in self._readers:
-            if len(items) <= reader.max_started_tokens and all(len(item.samples) == 1 for item in items):
+            if len(items) <= reader.max_started_tokens:
                 lookback = reader.table.lookback
                 pairs = zip(items, tokens, strict=True)
                 reader.start([[*item.ids(lookback)[item.count :], token] for item, token in pairs])

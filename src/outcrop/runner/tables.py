@@ -17,7 +17,7 @@ from outcrop.runner.work import READ_AHEAD_TOKENS
 
 WAYS = constant("ROW_CACHE_WAYS")
 MAX_ROWS_FOR_ONE_TEAM = 32  # Up to here, waking the pool's other threads costs more than it saves.
-MAX_TOKENS_ONE_BY_ONE = 8  # Of each sequence. For more, numpy finds their rows sooner.
+MAX_TOKENS_ONE_BY_ONE = 8  # Up to so many tokens in each sequence, plain Python finds their rows sooner than numpy.
 NO_FILE = -1
 # The places in the array that the kernels read the number of rows from, and report a failure in.
 COUNT = 0
@@ -128,8 +128,8 @@ class TableReader:
         """Each run is one sequence's tokens in the step, preceded by those that the table looks back on."""
         self._list_rows(runs)
         self._status[FAILED] = 0
-        is_little = self._status[COUNT] <= MAX_ROWS_FOR_ONE_TEAM
-        self._pool.run_prepared(self._by_one_team if is_little else self._by_all_threads)
+        rows = self._status[COUNT]
+        self._pool.run_prepared(self._by_one_team if rows <= MAX_ROWS_FOR_ONE_TEAM else self._by_all_threads)
         if self._status[FAILED]:
             raise ModelError(f"Cannot read {self.table.tensor.path} any more. Check that it is whole, and the disk.")
 

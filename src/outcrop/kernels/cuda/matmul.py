@@ -196,7 +196,8 @@ def _emit_gemv(part: Part) -> None:
     jobs = part.jobs(SMALL_JOB_TOKENS)
     processor_bytes = jobs * sizes.rows * sizes.row_bytes // part.processors
     # Experts' jobs differ in their work, so they need many small blocks to keep the processors evenly busy.
-    if not part.routing and not _fetched_at_once(part, processor_bytes) and _emit_gemv_rounds(part, sizes):
+    wants_rounds = not part.routing and not _fetched_at_once(part, processor_bytes)
+    if wants_rounds and _try_to_emit_gemv_rounds(part, sizes):
         return
     wanted_threads, processor_blocks = _gemv_occupancy(part, processor_bytes)
     threads = _gemv_threads(part, wanted_threads)
@@ -207,16 +208,17 @@ def _emit_gemv(part: Part) -> None:
     part.emit(table.GEMV.of(part.quant), (ceil_div(sizes.rows, block_rows), jobs), threads, shared)
 
 
-def _emit_gemv_rounds(part: Part, sizes: _GemvSizes) -> bool:
+def _try_to_emit_gemv_rounds(part: Part, sizes: _GemvSizes) -> bool:
     """Returns False if no shape suits rows of this length."""
     groups = part.matrix.cols // GROUP
     row_bytes = sizes.row_bytes + sizes.streams * part.quant.nbytes(part.matrix.cols)  # It is in both rounds.
     fixed_bytes = COPY_ALIGNMENT + sizes.input_bytes
+    static_bytes = part.shared_limit - part.shared_room  # Each block has these besides what its launch asks for.
     for wanted_threads, processor_blocks in GEMV_ROUNDS_SHAPES:
         if processor_blocks > 1 and part.shared_limit < processor_blocks * GEMV_ROUNDS_BLOCK_BYTES:
             continue
         threads = _gemv_threads(part, wanted_threads)
-        room = part.shared_room - part.shared_limit + part.shared_limit // processor_blocks - fixed_bytes
+        room = part.shared_limit // processor_blocks - static_bytes - fixed_bytes
         row_multiple = math.lcm(max(wanted_threads // groups, 1), sizes.row_multiple)  # No thread is left idle.
         fitting_rows = room // row_bytes // row_multiple * row_multiple
         if fitting_rows <= 0 or not GEMV_ROUNDS_MIN_THREADS <= threads * processor_blocks <= MAX_THREADS:
