@@ -212,6 +212,9 @@ class FakeCache:
     def borrow(self):
         return self._spares.copy()
 
+    def claim(self, borrowed):
+        assert set(borrowed) <= set(self._spares)
+
     def acquire(self, query):
         self.calls["acquire"] += 1
         tokens = query.ids.tolist()

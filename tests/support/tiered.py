@@ -44,7 +44,15 @@ def planner(monkeypatch):
             arena = (
                 needs.frame_bytes(kept) + window.loan(needs, 96) + needs.bytes_between(kept, cached)
             ) // 256 * 256 + 256
-            made = replace(made, arena=arena, buckets=tuple(buckets), window=window, unbacked=unbacked, transit=transit)
+            made = replace(
+                made,
+                may_grow=True,
+                arena=arena,
+                buckets=tuple(buckets),
+                window=window,
+                unbacked=unbacked,
+                transit=transit,
+            )
             monkeypatch.setattr(type(made), "window_frames", lambda *_: kept)
             return made
 
@@ -64,7 +72,7 @@ def check_tiers(runner):
     for layer, slots, rams in zip(tiers.layers, places.vram.tolist(), places.ram.tolist(), strict=True):
         assert sorted(r for r in rams if r >= 0) == list(range(tiers.ram.frames[layer.index]))
         for expert, (slot, ram) in enumerate(zip(slots, rams, strict=True)):
-            copies = [(segment.device, tiers.vram_address(layer, slot))] * (slot >= 0)
+            copies = [(segment.device, tiers.vram_address(layer, slot))] if slot >= 0 else []
             for device, address in copies + [(segment.pool, tiers.ram.address(layer, ram))] * (ram >= 0):
                 for tensor, at in layer.sources:
                     stored, held = np.empty((2, size := tensor.nbytes // EXPERTS), np.uint8)

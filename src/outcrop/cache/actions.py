@@ -43,16 +43,31 @@ class SlotActions:
 
     def save(self, number: int, path: Path, scope: str) -> tuple[int, int]:
         slot = self._idle(number)
-        if not slot.keeps or not may_see(scope, slot.scope):
+        copy = self._copy_of(slot.latest) if slot.retired else None
+        if not (slot.keeps or copy) or not may_see(scope, slot.scope):
             raise RequestError(f"Slot {number} holds no conversation. Send it a prompt first.")
-        self.evictor.spiller.finish(slot)
-        entry = self.transfer.to_ram(slot, self.transfer.describe(slot))
+        if copy:
+            entry = self.ram.find(copy) or self.transfer.disk_to_ram(copy, len(slot.latest.tokens))
+        else:
+            self.evictor.spiller.finish(slot)
+            entry = self.transfer.to_ram(slot, self.transfer.describe(slot))
         if entry is None:
             raise CacheError(f"Slot {number} passes through RAM to be saved, and does not fit. Raise --cache-ram.")
         self.ram.settle()
         snapshot = with_own_keys(self.ram.shape, entry.snapshot)  # It may have inherited another scope's checkpoints.
         blobs = {key: self.ram.arena[source] for key, source in zip(snapshot.keys, entry.snapshot.keys, strict=True)}
         return len(snapshot.tokens), write_file(path, self.ram.shape, self.settings(), snapshot, blobs)
+
+    def _copy_of(self, conversation: Snapshot) -> Snapshot | None:
+        """RAM's snapshot of exactly these tokens, or else one on the disk from which their end can be restored."""
+        entry = self.ram.find(conversation)
+        if entry:
+            return entry.snapshot
+        length = len(conversation.tokens)
+        for each in self.index.neighbours(Tier.DISK, conversation.tokens, conversation.namespace):
+            if each.shared == length and (length in each.snapshot.checkpoints or not self.ram.shape.state_bytes):
+                return each.snapshot.up_to(length)
+        return None
 
     def restore(self, number: int, path: Path, scope: str) -> tuple[int, int]:
         """The slot stays as it was unless the whole file can be restored."""
@@ -65,6 +80,7 @@ class SlotActions:
         with self.ram.protecting(snapshot):
             self.evictor.preserve(slot)
             self.evictor.clear(slot)
+            self.slots.states.equip(slot.memory)
             self.evictor.grow(slot, length)
             self.transfer.to_slot(slot, snapshot, length, origin=None, shared_pages=0)
         self.slots.assign(slot, replace(snapshot, pages=(), checkpoints={}))

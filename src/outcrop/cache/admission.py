@@ -91,6 +91,7 @@ class Admission:
         if foreign or self.slots.shares_from(slot, len(shared_pages)):
             self.evictor.clear(slot, kept_pages=len(shared_pages))
         slot.busy = True
+        self.slots.states.equip(slot.memory)
         self.evictor.grow(slot, query.length, spared=origin)
 
     def _restore(self, slot: Slot, query: Query, source: Source, shared_pages: int) -> Source | None:

@@ -22,11 +22,13 @@ from outcrop.cache.matching import EVERYWHERE, Match, Matcher
 from outcrop.cache.misses import OFF, Losses
 from outcrop.cache.query import Query
 from outcrop.cache.ram import RamStore
-from outcrop.cache.slots import Slot, Slots, StatePool
+from outcrop.cache.retirement import Retirement
+from outcrop.cache.slots import Slot, Slots
 from outcrop.cache.snapshot import Snapshot
 from outcrop.cache.transfer import Transfer
 from outcrop.config import Config
 from outcrop.kernels.device import Bytes
+from outcrop.memory.vacancies import Tenant
 from outcrop.runner.copier import StateCopier
 from outcrop.runner.work import StatePlace
 
@@ -42,16 +44,17 @@ class PromptCache:
     Only the engine's thread may call it, between steps, unless a method says otherwise.
     """
 
-    def __init__(self, copier: StateCopier, config: Config) -> None:
+    def __init__(self, copier: StateCopier, config: Config, tenant: Tenant) -> None:
+        """The `tenant` is left the KV pages and state buffers that nobody needs."""
         layout = copier.layout
         exact_on = copier.device_name if config.deterministic else ""
         self.shape = shape_of(layout, exact_on)
         self._copier = copier
         self._enabled = bool(config.prompt_cache)
         self._index = index = PrefixIndex()
-        self._slots = slots = Slots(layout.capacity, index)
+        self._slots = slots = Slots(layout.capacity, index, tenant)
         self.slots = slots.all
-        self.states = StatePool(layout.capacity, slots.all)
+        self.states = slots.states
         losses = Losses(index)
         arena = Arena(copier.ram, self.shape)
         self._store = None
@@ -64,6 +67,7 @@ class PromptCache:
         self._checkpointer = checkpointer = Checkpointer(copier, ram, config.prompt_cache)
         transfer = Transfer(copier, ram, checkpointer)
         self._evictor = evictor = SlotEvictor(slots, ram, checkpointer, transfer, losses, quiet=config.cache_ram == 0)
+        self._retirement = Retirement(slots.all, ram, evictor, tenant)
         self._matcher = matcher = Matcher(index, slots, checkpointer, recurrent=bool(layout.state_bytes))
         min_root = config.prompt_cache_root
         self._admission = Admission(slots, ram, matcher, checkpointer, transfer, evictor, losses, min_root)
@@ -96,6 +100,8 @@ class PromptCache:
         if slot is None:
             query.refused_at = self._page_events
             return None
+        self.states.begin()
+        self._retirement.requests += 1
         if slot.memory.in_place_tokens:
             self._ram.settle()  # The slot's state may still be leaving for RAM, and the next step may write to it.
         if not self._enabled:
@@ -118,6 +124,8 @@ class PromptCache:
 
     def checkpoints_due(self, slot: Slot, count: int) -> dict[int, StatePlace]:
         """The positions among a slot's next `count` tokens whose state the step must store, and the address of each."""
+        if count > 1 or slot.checkpoint_pending:
+            self.states.begin_prompt(slot.id)
         return self._checkpointer.begin(slot, count)
 
     def commit(self, slot: Slot, count: int, state: int | None = None) -> None:
@@ -130,7 +138,9 @@ class PromptCache:
             self._page_events += 1  # More of its pages can be shared now.
         slot.memory.commit(count)
         if state is not None:
-            self.states.adopt(slot, state)
+            self.states.adopt(slot.memory, state)
+        self.states.committed(slot.id, prompt_done=slot.memory.length >= slot.prompt_length)
+        self._retirement.steps += 1
         self._checkpointer.publish(slot)
 
     def release(self, slot: Slot, tokens: Sequence[int]) -> None:
@@ -145,6 +155,8 @@ class PromptCache:
         self._checkpointer.publish(slot)
         slot.checkpoints.due = []
         slot.busy = False
+        self.states.end(slot.id, slot.memory)
+        self._retirement.note_use(slot)
         slot.used = next(self._ram.clock)
         self._page_events += 1
         if not slot.keeps or not slot.memory.length:
@@ -160,17 +172,34 @@ class PromptCache:
     @property
     def untidy(self) -> bool:
         """Whether `tidy` has anything to do."""
-        return bool(self._evictor.uncopied) or self._evictor.spiller.ready
+        evictor = self._evictor
+        return bool(evictor.uncopied) or evictor.spiller.ready or self._retirement.due or self._can_tidy_states
+
+    @property
+    def _can_tidy_states(self) -> bool:
+        """A buffer that is being copied to RAM must keep its contents."""
+        return self.states.untidy and not self._ram.arriving
 
     def tidy(self) -> None:
-        """Copies the conversations of released slots to RAM. It is apart from `release`, so that replies go first."""
+        """Copies the conversations of released slots to RAM, and leaves to the tenant what nobody needs.
+
+        It is apart from `release`, so that replies go first.
+        """
         self._evictor.copy_released()
         self._evictor.spiller.advance()
+        if self._retirement.due:
+            self._retirement.retire()
+        self._tidy_states()
+
+    def _tidy_states(self) -> None:
+        if self._can_tidy_states:
+            self.states.tidy(slot.memory for slot in self.slots if not slot.busy)
 
     def work_while_idle(self) -> bool:
         """Sends to the disk what waits for it. Returns whether it should be called again."""
         self.tidy()
         self._ram.settle()
+        self._tidy_states()
         if self._store and self._evictor.spiller.active:
             self._store.wait_for_a_save(IDLE_WAIT_SECONDS)
         return self._evictor.spiller.active
@@ -191,7 +220,9 @@ class PromptCache:
         return self._actions.save(number, path, scope)
 
     def restore(self, number: int, path: Path, scope: str = "") -> tuple[int, int]:
-        return self._actions.restore(number, path, scope)
+        restored = self._actions.restore(number, path, scope)
+        self._retirement.note_use(self.slots[number])
+        return restored
 
     def erase(self, number: int, scope: str = "") -> int:
         """Returns the length of the slot's conversation."""
@@ -254,7 +285,6 @@ class PromptCache:
         for snapshot in ram.entries:
             assert not snapshot.pages or snapshot in self._index.prefixes(Tier.RAM, snapshot), "The index lacks one."
         self._slots.check()
-        self.states.check()
 
 
 def _with_answer(slot: Slot, tokens: Sequence[int]) -> Snapshot:

@@ -8,11 +8,13 @@ from outcrop.cache.identity import Namespace, Tokens
 from outcrop.cache.index import PrefixIndex, Tier
 from outcrop.cache.misses import Why
 from outcrop.cache.snapshot import EMPTY, Key, Snapshot
+from outcrop.cache.states import StatePool
 from outcrop.errors import RequestError
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.pools import Pools, SequenceMemory
+from outcrop.memory.vacancies import Tenant
 from outcrop.runner.work import StatePlace
 
 MAX_UNFINISHED = 64
@@ -56,6 +58,8 @@ class Slot:
     checkpoints: SlotCheckpoints = field(default_factory=SlotCheckpoints)
     used: int = 0
     minor: bool = False
+    retired: bool = False
+    """Its `latest` conversation has left it only so that experts could use the VRAM."""
 
     @property
     def keeps(self) -> bool:
@@ -68,24 +72,23 @@ class Slot:
 
 
 class Slots:
-    """Owns the slots and the pool of KV pages.
+    """Owns the slots, and the pools of KV pages and state buffers.
 
     Each slot's conversation is in the index. A page that several slots hold is full, and none of them writes to it.
     Only the engine's thread may call it, except for `numbered`.
     """
 
-    def __init__(self, capacity: Capacity, index: PrefixIndex) -> None:
-        self.pools = Pools.of(capacity)
-        self.all = [Slot(number, self._empty_memory()) for number in range(capacity.sequences)]
+    def __init__(self, capacity: Capacity, index: PrefixIndex, tenant: Tenant) -> None:
+        self.pools = Pools.of(capacity, tenant)
+        self.states = StatePool(capacity, tenant)
+        self.all = [
+            Slot(number, SequenceMemory([], in_place_tokens=capacity.in_place_tokens))
+            for number in range(capacity.sequences)
+        ]
         # The latest prompts that were left before their last image. Only they lead to its stored embeddings.
         self.unfinished: deque[Snapshot] = deque(maxlen=MAX_UNFINISHED)
         self._pages = capacity.pages
         self._index = index
-
-    def _empty_memory(self) -> SequenceMemory:
-        memory = self.pools.open(0)
-        assert memory, "The pools have two state buffers for every slot."
-        return memory
 
     def numbered(self, number: int) -> Slot:
         if not isinstance(number, int) or not 0 <= number < len(self.all):
@@ -95,6 +98,8 @@ class Slots:
     def assign(self, slot: Slot, conversation: Snapshot) -> None:
         previous = slot.conversation
         slot.conversation = conversation
+        slot.retired = False
+        self.states.note_change()
         # The new one is added first, so that another thread never finds the slot without a conversation.
         if conversation is not EMPTY:
             self._index.add(Tier.SLOT, conversation)
@@ -132,32 +137,4 @@ class Slots:
         holders = Counter(page for slot in self.all for page in slot.memory.pages)
         assert holders == +self.pools.holders, "The holders of pages are miscounted."
         assert sorted([*self.pools.free_pages, *holders]) == list(range(self._pages)), "A page is lost."
-
-
-class StatePool:
-    """Lends drafts the state buffers that nobody needs during a step: its own, and the second of each idle slot.
-
-    Every buffer belongs to exactly one slot or to `spares`. Only the engine's thread may call it.
-    """
-
-    def __init__(self, capacity: Capacity, slots: Sequence[Slot]) -> None:
-        self.spares = list(capacity.draft_states)
-        self._slots = slots
-        self._all = self._owned()
-
-    def _owned(self) -> list[int]:
-        return sorted([*self.spares, *(buffer for slot in self._slots for buffer in slot.memory.slots)])
-
-    def borrow(self) -> list[int]:
-        """The buffers that the next step may overwrite. The loan ends when that step has been committed."""
-        return self.spares + [slot.memory.slots[1] for slot in self._slots if not slot.busy]
-
-    def adopt(self, slot: Slot, borrowed: int) -> None:
-        """Makes a borrowed buffer the slot's state, and gives the lender the slot's own in return."""
-        lenders = (self.spares, *(each.memory.slots for each in self._slots))
-        lender = next(buffers for buffers in lenders if borrowed in buffers)
-        lender[lender.index(borrowed)] = slot.memory.slots[0]
-        slot.memory.slots[0] = borrowed
-
-    def check(self) -> None:
-        assert self._owned() == self._all, "A state buffer is lost, or has two owners."
+        self.states.check(slot.memory for slot in self.all)

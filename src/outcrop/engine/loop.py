@@ -97,7 +97,7 @@ class EngineLoop:
                 file.check_unchanged()  # If the file was written to meanwhile, that explains any other error.
             runner = make_runner(loaded)
             opened.callback(runner.close)
-            cache = PromptCache(StateCopier(loaded), config)
+            cache = PromptCache(StateCopier(loaded), config, runner)
             opened.callback(cache.close)
             loop = cls(loaded, runner, cache)
             opened.pop_all()
@@ -150,7 +150,8 @@ class EngineLoop:
             return
         while self.cache.work_while_idle() and not self._is_needed():
             self._stall_timer.begin()
-        self._wait()
+        if not self.runner.can_refill:  # The cache may just have left more memory to the experts.
+            self._wait()
 
     def _is_needed(self) -> bool:
         return bool(self._scheduler.waiting or self._errands or self._closing or self.monitor.wants_experts)

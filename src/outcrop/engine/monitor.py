@@ -103,9 +103,9 @@ class History:
 
 @dataclass(frozen=True)
 class ExpertView:
-    """The expert tables at one moment. They change only along with one of the other fields."""
+    """The expert tables at one moment. They change only along with the runner's `changes`."""
 
-    busy_ns: int
+    changes: int
     frames_in_service: list[int]
     places: Places
 
@@ -150,7 +150,7 @@ class Monitor:
             self.wants_experts = False
             places = self._runner.expert_places()
             if places:
-                self._view = ExpertView(self._runner.total_cost.busy_ns, self._runner.frames_in_service, places)
+                self._view = ExpertView(self._runner.changes, self._runner.frames_in_service, places)
             self._view_renewed.set()
 
     def _prefilled_since_count(self) -> bool:
@@ -184,11 +184,7 @@ class Monitor:
 
     def _view_is_stale(self) -> bool:
         view = self._view
-        if view is None:
-            return True
-        return (
-            view.busy_ns != self._runner.total_cost.busy_ns or view.frames_in_service != self._runner.frames_in_service
-        )
+        return view is None or view.changes != self._runner.changes
 
     def experts(self) -> NDArray[np.uint8] | None:
         """Returns what `cells` does. During a long step that is of an earlier moment, or None if there was none."""

@@ -34,6 +34,8 @@ class RunnerView(Protocol):
 class SpareStates(Protocol):
     def borrow(self) -> list[int]: ...
 
+    def claim(self, borrowed: Sequence[int], /) -> None: ...
+
 
 class SlotCache(Protocol):
     """The part of `PromptCache` that running sequences use."""

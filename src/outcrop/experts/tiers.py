@@ -1,11 +1,12 @@
 """The experts in VRAM and in RAM. Python fills both and their tables; then the dispatch kernel keeps them.
 
 A frame is the room for one expert. VRAM's frames are dealt to the layers in turn, so the last of all are adjacent.
+A layer may also have *extra* frames, outside the arena. They come first in its numbering, so no loan reaches them.
 """
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,9 +22,11 @@ from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, Array, Region
 from outcrop.memory.layout import Experts
 from outcrop.memory.plan.plan import Plan
+from outcrop.memory.vacancies import Vacancy
 
 log = logging.getLogger("outcrop")
 
+ADDRESS_BYTES = 8
 NOWHERE = -1
 ARRIVING = -2  # In the table of VRAM, `ARRIVING - frame` holds that frame for an expert that is being promoted.
 # These guesses, in bytes per nanosecond, serve until the lanes have been timed.
@@ -45,8 +48,9 @@ class Places:
 class Tiers:
     """Owns the RAM that holds experts, and the tables on the device that say where each expert is.
 
-    The frames in VRAM lie at the start of the arena. While a step runs the tables belong to its dispatch kernels, so
-    the runner's thread reads and writes them only between steps. Any thread may ask for an address.
+    The plan's frames lie at the start of the arena, and `frames_in_service` counts only those. While a step runs the
+    tables belong to its dispatch kernels, so the runner's thread reads and writes them only between steps. Any thread
+    may ask for an address in RAM.
     """
 
     def __init__(self, layers: list[Experts], plan: Plan, device: Device, arena: int, deterministic: bool) -> None:
@@ -55,6 +59,7 @@ class Tiers:
         self.device = device
         self.arena = arena
         self.shape = (len(layers), layers[0].count)
+        self.vacancies: Sequence[Vacancy] = ()  # Each gives every layer one extra frame.
         self._deterministic = deterministic
 
         # The three tables of `Places` are adjacent, so that one copy reads them all.
@@ -63,6 +68,7 @@ class Tiers:
         self._places = tables.take(3 * self._table_bytes)
         self.lane_totals = tables.take(structs.Lanes.dtype.itemsize)
         self._costs = tables.take(len(COST_CLASS_ROWS) * len(layers) * structs.Cost.dtype.itemsize)
+        self._extra_addresses = tables.take(ADDRESS_BYTES * len(layers) * plan.extra_frames_per_layer)
         tables.base = device.allocate(tables.size)
 
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
@@ -80,7 +86,10 @@ class Tiers:
         return any(self.cached(each) and ram.pinned_frames[each.index] < ram.frames[each.index] for each in self.layers)
 
     def vram_address(self, layer: Experts, frame: int) -> int:
-        return self.arena + self.plan.needs.frame_bytes(frame * len(self.layers) + layer.index)
+        extra = len(self.vacancies)
+        if frame < extra:
+            return int(self.vacancies[frame].addresses[layer.index])
+        return self.arena + self.plan.needs.frame_bytes((frame - extra) * len(self.layers) + layer.index)
 
     def cost(self, layer: Experts, rows: int) -> Array:
         """The place of the layer's measured times, for steps of that size."""
@@ -94,7 +103,8 @@ class Tiers:
             layer=layer.index,
             layers=len(self.layers),
             bytes=layer.nbytes,
-            frames=self.vram_address(layer, 0),
+            frames=self.arena + self.plan.needs.frame_bytes(layer.index),
+            extra=self._extra_addresses.at(ADDRESS_BYTES * layer.index * self.plan.extra_frames_per_layer),
             frame_stride=self.plan.needs.frame_bytes(len(self.layers)),
             stage=stage,
             stage_frames=stage_frames,
@@ -112,14 +122,20 @@ class Tiers:
         )
 
     def frames_by_layer(self, frames_in_service: int) -> NDArray[np.int32]:
-        """How many of those frames each layer has."""
+        """How many of those frames each layer has, together with its extra ones."""
         layers = len(self.layers)
-        return (frames_in_service + layers - 1 - np.arange(layers, dtype=np.int32)) // layers
+        return len(self.vacancies) + (frames_in_service + layers - 1 - np.arange(layers, dtype=np.int32)) // layers
 
     def places(self, frames_in_service: int) -> Places:
         """An expert whose frame is lent, or which is still arriving, counts as not being in VRAM."""
         places = self.places_with_arrivals(frames_in_service)
         places.vram[places.vram <= ARRIVING] = NOWHERE
+        return places
+
+    def lasting_places(self, frames_in_service: int) -> Places:
+        """Like `places`, but an expert that is only in an extra frame counts as on the disk, where it may soon be."""
+        places = self.places(frames_in_service)
+        places.vram[(places.vram < len(self.vacancies)) & (places.ram == NOWHERE)] = NOWHERE
         return places
 
     def places_with_arrivals(self, frames_in_service: int) -> Places:
@@ -133,6 +149,22 @@ class Tiers:
 
     def set_vram_frames(self, frame_of: NDArray[np.int32]) -> None:
         self.device.write(self._places.address, frame_of)
+
+    def set_vacancies(self, vacancies: Sequence[Vacancy]) -> None:
+        """Replaces the extra frames, and numbers all frames anew. No expert is copied, and no arrival stays marked."""
+        numbers = {vacancy: number for number, vacancy in enumerate(vacancies)}
+        of_extra = [numbers.get(vacancy, NOWHERE) for vacancy in self.vacancies]
+        of_arena = range(len(vacancies), len(vacancies) + self.shape[1])
+        new_numbers = np.array([*of_extra, *of_arena, NOWHERE], np.int32)  # The last is for what is NOWHERE.
+        frame_of = np.empty(self.shape, np.int32)
+        self.device.read(self._places.address, frame_of)
+        self.set_vram_frames(new_numbers[np.maximum(frame_of, NOWHERE)])
+
+        addresses = np.zeros((len(self.layers), self.plan.extra_frames_per_layer), np.int64)
+        for number, vacancy in enumerate(vacancies):
+            addresses[:, number] = vacancy.addresses
+        self.device.write(self._extra_addresses.address, addresses)
+        self.vacancies = vacancies
 
     def set_places(self, places: Places) -> None:
         self.device.write(self._places.address, np.stack([places.vram, places.ram, places.heat.view(np.int32)]))

@@ -84,6 +84,11 @@ class Device(ABC):
     @abstractmethod
     def read(self, address: int, out: NDArray[Any]) -> None: ...
 
+    def zero(self, spans: Sequence[range]) -> None:
+        """Zeroes those ranges of addresses. Like `write`, it is complete on return."""
+        for span in spans:
+            self.write(span.start, np.zeros(len(span), np.uint8))
+
     @abstractmethod
     def send(self, target: int, source: int, size: int) -> None:
         """Starts a copy from pinned or shared RAM, which may run beside a program and ends by `wait_for_sends`."""

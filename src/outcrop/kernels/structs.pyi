@@ -581,6 +581,7 @@ class ScoreExperts(_Struct):
 
 class CacheState(_Struct):
     frames: int
+    extra_frames: int
     frozen_first: int
     frozen_end: int
 
@@ -591,6 +592,7 @@ class Read(_Struct):
 class Tiers(_Struct):
     frames: _Pointer
     stage: _Pointer
+    extra: _Pointer
     ram: _Pointer
     transit: _Pointer
     pinned: _Pointer

@@ -7,6 +7,7 @@ from typing import Self
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.capacity import Capacity
+from outcrop.memory.vacancies import NoTenant, Tenant, Unit
 
 
 @dataclass
@@ -29,16 +30,21 @@ class SequenceMemory:
 
 
 class Pools:
-    """Slots go out in pairs, which leaves the last of an odd number spare. Full pages may have several holders."""
+    """Slots go out in pairs, which leaves the last of an odd number spare. Full pages may have several holders.
 
-    def __init__(self, pages: int, state_slots: int, in_place_tokens: int = 0) -> None:
+    The free pages are the tenant's. The lowest go out first, so that it keeps long runs of them.
+    """
+
+    def __init__(self, pages: int, state_slots: int, in_place_tokens: int = 0, tenant: Tenant | None = None) -> None:
         self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(state_slots // 2 * 2))[::-1]
         self.holders = Counter[int]()
         self._in_place_tokens = in_place_tokens
+        self._tenant = tenant or NoTenant()
+        self._tenant.mark_unused(Unit.PAGE, self.free_pages)
 
     @classmethod
-    def of(cls, capacity: Capacity) -> Self:
-        return cls(capacity.pages, capacity.running_states, capacity.in_place_tokens)
+    def of(cls, capacity: Capacity, tenant: Tenant | None = None) -> Self:
+        return cls(capacity.pages, capacity.running_states, capacity.in_place_tokens, tenant)
 
     def open(self, length: int) -> SequenceMemory | None:
         """A holding with room for `length` tokens, if there is one."""
@@ -52,24 +58,30 @@ class Pools:
         needed = ceil_div(length, PAGE) - len(holding.pages)
         if needed > len(self.free_pages):
             return False
-        for _ in range(needed):
-            holding.pages.append(page := self.free_pages.pop())
-            self.holders[page] = 1
+        if needed > 0:
+            pages = [self.free_pages.pop() for _ in range(needed)]
+            self._tenant.mark_used(Unit.PAGE, pages)
+            self.holders.update(pages)
+            holding.pages += pages
         return True
 
     def share(self, holding: SequenceMemory, pages: list[int]) -> None:
         """Puts another's first pages in the place of its own."""
         self.holders.update(pages)
         own, holding.pages[: len(pages)] = holding.pages[: len(pages)], pages
-        for page in own:
-            self._release(page)
+        self._release(own)
 
-    def _release(self, page: int) -> None:
-        self.holders[page] -= 1
-        if not self.holders[page]:
-            self.free_pages.append(page)
+    def _release(self, pages: list[int]) -> None:
+        self.holders.subtract(pages)
+        freed = [page for page in pages if not self.holders[page]]
+        if freed:
+            self.free_pages += freed
+            self.free_pages.sort(reverse=True)
+            self._tenant.mark_unused(Unit.PAGE, freed)
 
     def trim(self, holding: SequenceMemory, length: int) -> None:
         """Takes back the pages beyond `length` tokens."""
-        while len(holding.pages) > ceil_div(length, PAGE):
-            self._release(holding.pages.pop())
+        kept = ceil_div(length, PAGE)
+        beyond = holding.pages[kept:]
+        del holding.pages[kept:]
+        self._release(beyond)

@@ -57,7 +57,7 @@ class Deliveries:
         for layer in self._layers[first : self._released + (stages or window.stages)]:
             if not self._prefetch:
                 tiers = segment.experts.tiers
-                places = tiers.places(self._frames_in_service)
+                places = tiers.lasting_places(self._frames_in_service)
                 self._prefetch = Prefetcher(tiers, segment.disk, window, places, segment.trace)
             order = self._prefetch.order(layer)
             self._ordered.append(self._feeder.submit(self._deliver, self._prefetch, order))

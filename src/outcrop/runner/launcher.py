@@ -36,13 +36,15 @@ class Launcher:
     def describe(self, program: Program, items: Sequence[BatchItem], name: str, frozen: range) -> None:
         """`name` labels it in the trace. No expert changes its place in the `frozen` layers."""
         loans = self._segment.loans
+        experts = self._segment.experts
         self._program = program
         self._name = name
         began = time.perf_counter()
         if items[0].adapter_scales != self._adapter_scales:
             self._set_adapter_scales(items[0].adapter_scales)
         self._rows, self._samples = self._buffers.write_batch(items, program.recording.tables)
-        self._buffers.write_cache_state(loans.frames if loans else 0, frozen)
+        extra_frames = len(experts.tiers.vacancies) if experts else 0
+        self._buffers.write_cache_state(loans.frames if loans else 0, extra_frames, frozen)
         self._host_seconds = time.perf_counter() - began
 
     def start(self) -> None:

@@ -16,6 +16,7 @@ from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout, Table
 from outcrop.memory.plan.needs import Needs
+from outcrop.memory.vacancies import vacancies
 from outcrop.models import registry
 from outcrop.models.registry import Model
 from outcrop.models.step import Step
@@ -242,6 +243,7 @@ class Recorder:
                 attention_flops=_attention_flops(launches),
                 own_layers=layout.own_layers,
                 has_next_segment=not layout.ends_model,
+                vacancies=cache(lambda: len(vacancies(layout))),
             )
 
         return needs_of(self.layout, self.model)

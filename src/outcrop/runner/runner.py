@@ -1,13 +1,14 @@
 """Runs work on a loaded model."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outcrop.experts import profile
 from outcrop.experts.tiers import Places
+from outcrop.memory.vacancies import Unit
 from outcrop.models.vision.tower import Tile
 from outcrop.runner.loaded import LoadedModel
 from outcrop.runner.pipeline import Pipeline
@@ -40,13 +41,15 @@ def _nothing() -> None:
 class Runner:
     """Is given work, and returns its result. It knows nothing of requests, and commits nothing.
 
-    It owns a runner for each segment, and the open window if there is one. One thread at a time may call it, but any
-    may read `limits`, `total_cost` and `frames_in_service`.
+    It owns a runner for each segment, and the open window if there is one. It is the `Tenant` of unused KV pages and
+    state buffers. One thread at a time may call it, but any may read `limits`, `total_cost`, `changes` and
+    `frames_in_service`.
     """
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.limits = loaded.limits
         self.total_cost = Cost()  # of all the work since loading
+        self.changes = 0  # It counts the calls that may have moved experts.
         self._loaded = loaded
         self._runners = [SegmentRunner(segment, loaded.audit) for segment in loaded.segments]
         self._last = self._runners[-1]  # It samples, and it has the MTP head and the vision tower.
@@ -86,6 +89,7 @@ class Runner:
                 self._tower.forget_weights()
             self._loaded.layout.file.check_unchanged()
         self.total_cost = self.total_cost.plus(result.cost)
+        self.changes += 1
         return result
 
     def _start_next_rows(self, items: Sequence[BatchItem], tokens: list[int]) -> None:
@@ -146,23 +150,36 @@ class Runner:
 
     @property
     def frames_in_service(self) -> list[int]:
-        """How many of each segment's expert frames are not lent."""
+        """How many of the expert frames in each segment's arena are not lent."""
         return [runner.frames_in_service for runner in self._runners]
 
     @property
     def can_refill(self) -> bool:
-        """Whether some expert frames are lent, and no window is using them."""
+        """Whether some expert frames are lent or may be empty, and no window is open."""
         return any(runner.can_refill for runner in self._runners)
 
     def _refill(self, meanwhile: Callable[[], None]) -> Result:
         meanwhile()
-        all_loans = [runner.segment.loans for runner in self._runners if runner.segment.loans and runner.can_refill]
-        for loans in all_loans:
-            loans.choose(beside_step=False)
-            loans.send()
-        for loans in all_loans:
-            loans.publish()
+        runners = [runner for runner in self._runners if runner.can_refill]
+        for runner in runners:
+            runner.start_refill()
+        for runner in runners:
+            runner.finish_refill()
         return Result([], Cost())
+
+    @property
+    def wants_room(self) -> bool:
+        return any(segment.extra.wants_room for segment in self._loaded.segments if segment.extra)
+
+    def mark_unused(self, unit: Unit, numbers: Collection[int]) -> None:
+        for segment in self._loaded.segments:
+            if segment.extra:
+                segment.extra.mark_unused(unit, numbers)
+
+    def mark_used(self, unit: Unit, numbers: Collection[int]) -> None:
+        for runner in self._runners:
+            runner.mark_used(unit, numbers)
+        self.changes += 1
 
     def logits(self, sample: int) -> NDArray[np.float32]:
         """Returns the logits from which the last result's token of that index was sampled. Its item must want them."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from outcrop.experts.disk import Disk
+from outcrop.experts.extra_frames import ExtraFrames
 from outcrop.experts.lanes import ExpertRuntime
 from outcrop.experts.loans import Loans
 from outcrop.kernels.cpu.pool import Pool
@@ -60,6 +61,7 @@ class Segment:
     outbox: Residuals  # A window's residuals also wait here between its layers, if the arena has no room for them.
     experts: ExpertRuntime | None  # None if its layers are dense
     loans: Loans | None  # None unless a GPU caches experts
+    extra: ExtraFrames | None  # None unless the plan has extra frames
     steps: list[Program]  # one for each of the plan's buckets
     layers: list[LayerProgram]  # empty if the plan has no windows
     drafts: list[Program]  # the MTP head for one sequence, and then for several; empty if it has no head
@@ -73,3 +75,4 @@ class Segment:
         """The experts' RAM goes back to the system now, even though others still refer to this object."""
         self.experts = None
         self.loans = None
+        self.extra = None

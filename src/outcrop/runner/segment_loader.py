@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk
+from outcrop.experts.extra_frames import ExtraFrames
 from outcrop.experts.lanes import ExpertRuntime
 from outcrop.experts.loans import Loans
 from outcrop.experts.tiers import Tiers
@@ -21,6 +22,7 @@ from outcrop.memory.layout import Experts
 from outcrop.memory.plan.needs import MIB
 from outcrop.memory.plan.plan import Bucket, Plan
 from outcrop.memory.plan.planner import make_plan
+from outcrop.memory.vacancies import vacancies
 from outcrop.runner.fitting import FittedSegment
 from outcrop.runner.recorder import Recorder, Recording
 from outcrop.runner.segment import LayerProgram, Program, Residuals, Segment
@@ -108,6 +110,9 @@ class SegmentLoader:
         loans = None
         if experts and experts.cpu:
             loans = Loans(experts.tiers, self._trace, pulls_misses=config.pcie_frac != 0)
+        extra = None
+        if experts and plan.extra_frames_per_layer:
+            extra = ExtraFrames(experts.tiers, vacancies(layout), plan.extra_frames_per_layer)
 
         steps, layers, drafts = _record(recorder, plan, arena, step_buffers, experts, device)
         return Segment(
@@ -124,6 +129,7 @@ class SegmentLoader:
             outbox=self._outbox,
             experts=experts,
             loans=loans,
+            extra=extra,
             steps=steps,
             layers=layers,
             drafts=drafts,

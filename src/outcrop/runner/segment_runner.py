@@ -1,7 +1,7 @@
 """Runs one segment's share of the work, and decides when its expert frames are lent."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from outcrop.experts.promotion import Promoter
 from outcrop.experts.tiers import Places
 from outcrop.memory.plan.cost import window_seconds
+from outcrop.memory.vacancies import Unit
 from outcrop.runner.audit import Audit
 from outcrop.runner.launcher import Launcher
 from outcrop.runner.leg import Leg
@@ -55,10 +56,13 @@ class SegmentRunner:
         size = bisect_left(self._bucket_rows, rows)
         program = segment.steps[size]
         if loans:
+            self._take_extra_frames()
             kept_frames = segment.plan.buckets[size].frames
             self._lent_bytes = self.lend_all_but(kept_frames)
             # A step that borrows frames itself would overwrite what a refill puts there.
-            self._refills = may_refill and self.can_refill and kept_frames == segment.plan.cache_frames
+            self._refills = (
+                may_refill and loans.outstanding and not self._leg and kept_frames == segment.plan.cache_frames
+            )
             if self._refills:
                 loans.choose(beside_step=True)
         if self._promoter and not self._leg:
@@ -107,6 +111,7 @@ class SegmentRunner:
 
     def lend_for_window(self, tokens: int) -> int:
         plan = self.segment.plan
+        self._take_extra_frames()
         return self.lend_all_but(plan.window_frames(tokens) if plan.window else plan.buckets[-1].frames)
 
     def open_leg(self, item: BatchItem, parts: list[range]) -> Leg:
@@ -135,17 +140,54 @@ class SegmentRunner:
         self._audit.check_vram("At a loan")
         return lent_bytes
 
+    def _take_extra_frames(self) -> None:
+        extra = self.segment.extra
+        loans = self.segment.loans
+        if extra and extra.available and loans and not self._leg:
+            self._before_renumbering()
+            extra.take_available()
+            loans.extra_may_be_empty = True
+
+    def mark_used(self, unit: Unit, numbers: Collection[int]) -> None:
+        """Gives back the extra frames that lie there. An open window then finds their experts in RAM."""
+        extra = self.segment.extra
+        needed = extra.mark_used(unit, numbers) if extra else []
+        if extra and needed:
+            self._before_renumbering()
+            extra.give_back(needed)
+
+    def _before_renumbering(self) -> None:
+        if self._promoter:
+            self._promoter.interrupt()
+        if self._leg:
+            self._leg.deliveries.make_way()
+
+    def start_refill(self) -> None:
+        """Is for when no step runs. The next call must be `finish_refill`."""
+        loans = self.segment.loans
+        assert loans
+        self._take_extra_frames()
+        loans.choose(beside_step=False)
+        loans.send()
+
+    def finish_refill(self) -> None:
+        assert self.segment.loans
+        self.segment.loans.publish()
+
     @property
     def frames_in_service(self) -> int:
-        """How many of the GPU's expert frames are not lent."""
+        """How many of the arena's expert frames are not lent."""
         loans = self.segment.loans
         return loans.frames if loans else 0
 
     @property
     def can_refill(self) -> bool:
-        """Whether some expert frames are lent, and no window is using them."""
+        """Whether some expert frames are lent or may be empty, and no window is open."""
         loans = self.segment.loans
-        return loans is not None and loans.outstanding and self._leg is None
+        extra = self.segment.extra
+        if not loans or self._leg:
+            return False
+        return loans.outstanding or loans.extra_may_be_empty or bool(extra and extra.available)
 
     def expert_places(self) -> Places | None:
         experts = self.segment.experts

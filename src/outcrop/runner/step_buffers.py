@@ -236,9 +236,13 @@ class StepBuffers:
             words[: len(spec.mask)] = spec.mask[: len(words)]
             words[len(spec.mask) :] = 0
 
-    def write_cache_state(self, frames_in_service: int, frozen: range) -> None:
+    def write_cache_state(self, frames_in_service: int, extra_frames: int, frozen: range) -> None:
         self._views["cache_state"][0] = record(
-            structs.CacheState, frames=frames_in_service, frozen_first=frozen.start, frozen_end=frozen.stop
+            structs.CacheState,
+            frames=frames_in_service,
+            extra_frames=extra_frames,
+            frozen_first=frozen.start,
+            frozen_end=frozen.stop,
         )
 
     def write_staged_experts(self, addresses: NDArray[np.int64]) -> None:

@@ -164,7 +164,7 @@ class AwaitRows:
 
 @dataclass(slots=True)
 class Refill:
-    """Returns a few lent expert frames to service, when there is no step to run beside."""
+    """Fills a few expert frames that are lent or empty, when there is no step to run beside."""
 
 
 @dataclass(slots=True)

@@ -55,6 +55,7 @@ class Drafter:
         if limits.mtp_sequences and self._room:
             spares = self._spare_states[: self._room]
             self._mtp = MtpRound(self._drafts, spares, limits.mtp_sequences, self._min_rate, self._rates, self.costs)
+            self._cache.states.claim(spares[: min(len(sequences), limits.mtp_sequences)])
 
     def _look_up(self, sequence: Sequence) -> Draft:
         length = len(sequence.tokens)
@@ -98,7 +99,8 @@ class Drafter:
             verified = draft.tokens[: len(samples) - 1]
             marks = {}
             if verified and self._limits.drafts_need_states:
-                draft.states = [self._spare_states.pop() for _ in verified]
+                draft.states = [self._spare_states.pop(0) for _ in verified]
+                self._cache.states.claim(draft.states)
                 for length, state in enumerate(draft.states, sequence.memory.length + 1):
                     marks[length] = self._limits.state_buffers[state]
             items.append(sequence.item(sequence.memory, len(samples), samples, marks, verified))

@@ -609,7 +609,8 @@ struct ScoreExperts {  // See expert_scores.h.
 };
 
 struct CacheState {    // The experts' cache in VRAM, during one step.
-    int frames;        // Frames in service, over all layers. The rest are lent.
+    int frames;        // The arena's frames in service, over all layers. The rest are lent.
+    int extra_frames;  // Each layer has so many more, in unused KV pages and state buffers. They are its first.
     int frozen_first;  // No expert may change its place in the layers from this one up to `frozen_end`.
     int frozen_end;
 };
@@ -622,6 +623,7 @@ struct Read {
 // Where one layer's experts are.
 struct Tiers {
     u8 *frames, *stage;      // In VRAM: the cache, and room for a long step's misses.
+    u8** extra;              // The addresses of the extra frames. See CacheState.
     u8 *ram, *transit;       // In RAM: the cache, and room for experts that only pass through from the disk.
     u8* pinned;              // Where the GPU reaches the first `pinned_frames` of `ram`. Transit has one address.
     int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1. See also ARRIVING in dispatch.h.

@@ -43,7 +43,8 @@ struct Dispatcher {
     const Dispatch& a;
     const Tiers& tiers;
     int rows, experts;
-    int live_frames;  // This layer's frames in VRAM that are not lent.
+    int live_frames;   // This layer's frames in VRAM that are not lent.
+    int extra_frames;  // So many of them, the first, lie outside the arena.
     bool frozen;
     int* counter;
     // These have an entry for each expert.
@@ -70,7 +71,8 @@ struct Dispatcher {
         CacheState cache = *a.cache_state;
         frozen = cache.frozen_first <= tiers.layer && tiers.layer < cache.frozen_end;
         // The frames in service are dealt to the layers in turn.
-        live_frames = tiers.cached ? (cache.frames + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
+        extra_frames = cache.extra_frames;
+        live_frames = tiers.cached ? extra_frames + (cache.frames + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
         counter = (int*)shared;
         ram_address = (u8**)(counter + COUNTERS);
         uses = (int*)(ram_address + experts);
@@ -119,7 +121,9 @@ struct Dispatcher {
         }
     }
 
-    FN u8* frame_address(int f) const { return tiers.frames + f * tiers.frame_stride; }
+    FN u8* frame_address(int f) const {
+        return f < extra_frames ? tiers.extra[f] : tiers.frames + (f - extra_frames) * tiers.frame_stride;
+    }
     FN int replaceable_frames() const { return a.short_step && !frozen ? live_frames : 0; }  // Before the matmuls.
     FN int ranked_miss(int i) const { return missed[best[i]]; }
     static FN float cpu_work(int experts, int pairs) { return experts + EXTRA_ROW * (pairs - experts); }

@@ -212,6 +212,11 @@ class Card(Device):
     def read(self, address: int, out: NDArray[Any]) -> None:
         self.call("cuMemcpyDtoH", out.ctypes.data, address, out.nbytes)
 
+    def zero(self, spans: Sequence[range]) -> None:
+        for span in spans:
+            self.call("cuMemsetD8", span.start, 0, len(span))
+        self.call("cuStreamSynchronize", 0)
+
     def prepare(self, programs: Sequence[Sequence[Launch]]) -> list[Any]:
         used = {compiler.EntryPoint.of(each) for launches in programs for each in launches if not _on_host(each)}
         missing = list(used - self._functions.keys())

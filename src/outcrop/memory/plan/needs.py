@@ -62,6 +62,8 @@ class Needs:
     """The layers that these are the needs of."""
     has_next_segment: bool = False
     """The residuals then wait for that segment in RAM."""
+    vacancies: Callable[[], int] = lambda: 0
+    """Counts the frames for each layer that fit in the KV cache and the recurrent state, while all that is unused."""
 
     @cached_property
     def _layer_offsets(self) -> tuple[int, ...]:

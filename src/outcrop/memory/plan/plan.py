@@ -2,7 +2,7 @@
 
 The *arena* is one allocation on the device. Expert frames fill it from its start. A step's buffers lie at its end,
 and below them a *stage*, which takes the experts that a layer lacks. Where those two overlap the last frames, the
-frames are a *loan*.
+frames are a *loan*. Unused KV pages and state buffers are *extra* frames, on which nothing in a plan relies.
 """
 
 from collections.abc import Mapping
@@ -101,6 +101,8 @@ class Plan:
     window: WindowPlan | None
     guest_window: int = 0
     """The longest window that another segment may open. One without windows keeps RAM for so many residuals."""
+    may_grow: bool = False
+    """No option limits the expert cache to the frames of the arena."""
     ram_budget: int = 0
     """The RAM that experts may take."""
     unbacked: int = 0
@@ -122,6 +124,14 @@ class Plan:
     def cache_frames(self) -> int:
         """The expert frames in VRAM while nothing is lent."""
         return self.buckets[0].frames
+
+    @cached_property
+    def extra_frames_per_layer(self) -> int:
+        """The most that it can have. A layer never has more frames than experts."""
+        if not self.may_grow or not self.needs.layers:
+            return 0
+        lacking = self.needs.experts - self.needs.frames_of_layer(self.cache_frames, 0)
+        return min(lacking, self.needs.vacancies()) if lacking else 0
 
     @property
     def step_rows(self) -> int:

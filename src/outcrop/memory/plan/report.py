@@ -75,6 +75,7 @@ def _amounts(plan: Plan) -> dict[str, int]:
         "experts": needs.all_frames,
         "cache_slots": plan.cache_frames,
         "cache_bytes": cache,
+        "extra_slots": plan.extra_frames_per_layer * needs.layers,
         "lend_slots": plan.lend_frames,
         "lend_slots_in_ram": plan.lend_frames_in_ram,
         "ram_budget_bytes": plan.ram_budget,
@@ -124,6 +125,8 @@ def _vram_lines(facts: Facts) -> Iterator[str]:
     slots = f"{facts['cache_slots']:,} slots, for {facts['experts']:,} experts"
     yield _size("  Expert cache", facts["cache_bytes"], slots)
     yield _size("  Planned", facts["vram_bytes"])
+    if facts["extra_slots"]:
+        yield _line("Extra expert slots", f"up to {facts['extra_slots']:,}, in the KV cache and state that are unused")
 
 
 def _device_lines(facts: Facts) -> Iterator[str]:

@@ -137,5 +137,6 @@ class _Arena:
             buckets=tuple(map(Bucket, self.rows, self.buffers, self.stage_frames, frames)),
             window=window,
             guest_window=self.longest_window if needs.has_next_segment else 0,
+            may_grow=self.has_vram and self.config.expert_cache is None,
             prompt_cache=int(self.config.cache_ram_bytes * self.hardware.ram_share),
         )
