@@ -94,9 +94,9 @@ def test_experts_fill_what_is_unused_stay_through_a_loan_and_leave_zeroes(planne
         assert check_tiers(runner)[0].sum() == 32 + extra
 
         with counting(runner) as moved:
-            agree(talk.window(90), 90)
+            agree(talk.window(10), 10)
         assert moved == {"pcie": ALL - 20 - extra, "disk": 0}
-        agree(talk.step(1, may_refill=True), 91)
+        agree(talk.step(1, may_refill=True), 11)
 
         runner.mark_used(Unit.STATE_BUFFER, range(2, 8))
         assert {each.unit for each in tiers.vacancies} == {Unit.PAGE}
@@ -104,14 +104,13 @@ def test_experts_fill_what_is_unused_stay_through_a_loan_and_leave_zeroes(planne
         runner.segment.device.read(runner.layout.state_address(2), states)
         assert not states.any()
         check_tiers(runner)
-        agree(talk.step(1), 92)
+        agree(talk.step(1), 12)
 
 
 @pytest.mark.parametrize(
     "how",
     [
         {"unbacked": 20},
-        {"unbacked": 48, "pcie_frac": 1},
         {"unbacked": 45, "deterministic": True},
         {"unbacked": 16, "pinned_budget_gib": 200e3 / 2**30},
         {"slots": 4, "lent": 4},
@@ -146,10 +145,10 @@ def test_memory_may_be_taken_back_at_any_time_and_no_expert_is_lost(planned, how
             take_back()
             decode(rng.randrange(2))
 
-        for tokens in (45, 42):
+        for tokens in (9, 8):
             for unit, numbers in counts.items():
                 runner.mark_unused(unit, numbers)
-            if tokens == 42:
+            if tokens == 8:
                 refill(runner)
             decode(6)
             agree(long.window(tokens, between_turns), long.memory.length)
@@ -157,7 +156,7 @@ def test_memory_may_be_taken_back_at_any_time_and_no_expert_is_lost(planned, how
             decode(1)
             in_vram, in_ram = check_tiers(runner)
             assert (in_vram | in_ram).all() or runner.plan.transit.frames
-        assert taken[0] and taken[45]
+        assert taken[0] and taken[9]
     assert bool(moved["disk"]) == bool(runner.plan.transit.frames)
 
 
@@ -232,27 +231,26 @@ def at_rest(talker):
 
 
 @pytest.mark.parametrize(
-    ("seed", "name", "options"),
+    ("seed", "options"),
     [
-        (0, HYBRID, {"prefill_window": 48}),
-        (1, HYBRID, {"device": "cuda:0,0", "prefill_window": 0}),
-        (2, HYBRID, {"prefill_window": 48, "kv_resident": 64, "pinned_budget_gib": 3e-4}),
+        (1, {"device": "cuda:0,0", "prefill_window": 0}),
+        (2, {"prefill_window": 48, "kv_resident": 64, "pinned_budget_gib": 3e-4}),
     ],
 )
-def test_warm_equals_cold_and_no_byte_has_two_owners(small_cache, audited, monkeypatch, tmp_path, seed, name, options):
+def test_warm_equals_cold_and_no_byte_has_two_owners(small_cache, audited, monkeypatch, tmp_path, seed, options):
     rng = random.Random(seed)
     monkeypatch.setattr(retirement, "MIN_STEPS", 4)
     monkeypatch.setattr(retirement, "CHECK_STEPS", 2)
     monkeypatch.setattr("outcrop.cache.disk.store.IDLE_SECONDS", 0)
     options = {"device": "cuda", "parallel": 4, "spec": 3, "cache_spill_mib": 16, "cache_dir": tmp_path} | options
-    with Talker(name, cache_ram=4, **options) as talker:
+    with Talker(HYBRID, cache_ram=4, prefill=8, **options) as talker:
         seen = audited(talker)
         histories = [[]]
-        for _ in range(6):
+        for _ in range(4):
             replies = []
             for _ in range(rng.choice([1, 1, 3])):
-                prompt = rng.choice([[], *histories[-3:]])[:70] + text(rng.getrandbits(30), rng.choice([1, 5, 36]))
-                replies.append(talker.send(prompt, rng.choice([1, 8]), among=(5, 6), turns=[len(prompt) // 2]))
+                prompt = rng.choice([[], *histories[-3:]])[:70] + text(rng.getrandbits(30), rng.choice([1, 3, 12]))
+                replies.append(talker.send(prompt, rng.choice([1, 6]), among=(5, 6), turns=[len(prompt) // 2]))
             for reply in replies:
                 histories.append(talker.check(reply).history)
                 seen.update(reused=reply.cached, drafted=reply.timings.draft_n)

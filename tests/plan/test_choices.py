@@ -14,6 +14,7 @@ from outcrop.memory.plan.context import costs_little
 from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.memory.plan.needs import GIB
 from outcrop.memory.plan.planner import make_plan
+from outcrop.memory.plan.report import as_table
 from outcrop.memory.plan.verdict import judge
 from outcrop.runner.devices import plan_only
 
@@ -35,6 +36,15 @@ def test_a_12_gb_card_gets_a_context_for_agents_and_keeps_its_experts(plan):
     assert plan.needs.pool_tokens == 131072 and not plan.warnings
     assert plan.needs.kv - short.kv < 0.02 * plan.needs.frame_bytes(plan.cache_frames)
     assert judge(ModelPlan((plan,)), Config(), {}).text == "It fits, with a context of 131,072 tokens."
+
+
+def test_nearly_all_the_state_can_hold_experts_unless_an_option_limits_the_cache(plan):
+    needs = plan.needs
+    assert 0.9 * needs.state < needs.frame_bytes(plan.extra_frames) <= needs.state + needs.kv
+    assert f"up to {plan.extra_frames:,}," in as_table(ModelPlan((plan,)))
+    assert not make_plan(needs, plan.hardware, Config(vram_budget_gib=12, expert_cache=1000)).extra_frames
+    roomy = make_plan(needs, plan.hardware, Config(vram_budget_gib=80))
+    assert roomy.cache_frames == needs.all_frames and not roomy.extra_frames
 
 
 def test_too_little_ram_keeps_the_context_short_and_the_verdict_says_what_is_missing(plan):

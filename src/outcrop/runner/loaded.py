@@ -47,7 +47,8 @@ class LoadedModel:
         if plan.pool_tokens > self.limits.context:
             summary += f" (as trained) in a pool of {plan.pool_tokens:,}"
         if plan.has_vram and plan.all_frames:
-            summary += f", {plan.cache_frames:,} of {plan.all_frames:,} experts in VRAM"
+            most = f" to {plan.cache_frames + plan.extra_frames:,}" if plan.extra_frames else ""
+            summary += f", {plan.cache_frames:,}{most} of {plan.all_frames:,} experts in VRAM"
         return summary
 
     def close(self) -> None:

@@ -49,6 +49,10 @@ class ModelPlan:
         return sum(plan.cache_frames for plan in self.segments)
 
     @property
+    def extra_frames(self) -> int:
+        return sum(plan.extra_frames for plan in self.segments)
+
+    @property
     def ssd_bytes(self) -> int:
         return sum(plan.ssd_bytes for plan in self.segments)
 

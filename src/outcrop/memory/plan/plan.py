@@ -134,6 +134,10 @@ class Plan:
         return min(lacking, self.needs.vacancies()) if lacking else 0
 
     @property
+    def extra_frames(self) -> int:
+        return self.extra_frames_per_layer * self.needs.layers
+
+    @property
     def step_rows(self) -> int:
         """The most tokens in a step outside a window. A GPU needs all of such a step's experts in memory at once."""
         rows = self.buckets[-1].rows

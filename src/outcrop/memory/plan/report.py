@@ -75,7 +75,7 @@ def _amounts(plan: Plan) -> dict[str, int]:
         "experts": needs.all_frames,
         "cache_slots": plan.cache_frames,
         "cache_bytes": cache,
-        "extra_slots": plan.extra_frames_per_layer * needs.layers,
+        "extra_slots": plan.extra_frames,
         "lend_slots": plan.lend_frames,
         "lend_slots_in_ram": plan.lend_frames_in_ram,
         "ram_budget_bytes": plan.ram_budget,

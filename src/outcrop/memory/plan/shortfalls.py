@@ -105,6 +105,8 @@ def describe(kind: Shortfall, limit: Limit, plan: Plan, config: Config) -> str:
         case Shortfall.CARD:
             return f"--vram-budget-gib is more than {named}, so that is the budget."
         case Shortfall.NO_FRAMES:
+            if plan.extra_frames_per_layer:
+                return f"After {parts}, {named} leaves experts only the KV cache and state that are unused."
             return f"After {parts}, {named} leaves no room for experts, so every one is a miss."
         case Shortfall.CACHE:
             return f"--expert-cache {config.expert_cache} is too large: {named} has room for {plan.cache_frames:,}."

@@ -69,5 +69,6 @@ export function showMemory({ plan }) {
     });
   }
   byId("bars").replaceChildren(...bars.map((each) => bar({ plan, ...each })));
-  setText(byId("context"), `For a context of ${count(plan.context)} tokens`);
+  const extra = plan.extra_slots ? ". Experts also fill the KV and state that are unused" : "";
+  setText(byId("context"), `For a context of ${count(plan.context)} tokens${extra}`);
 }
