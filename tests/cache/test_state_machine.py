@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support import lora, seeing
+from support import lora, seeing, squatter
 from support.cached import ATTENTION, HYBRID, Talker, text
 
 from outcrop.cache.arena import Arena
@@ -68,6 +68,7 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch, caplog):
     rng, seen, folder = random.Random(seed), Counter(), tmp_path / "store"
     histories = [(text(n, 70), []) for n in range(2)]
     inject(monkeypatch, random.Random(seed), seen)
+    squatter.move_in(monkeypatch)
     stored = since = 0
     options = {"cache_ram": RAM_MIB, "cache_spill_mib": DISK_MIB, "cache_dir": folder, "max_context": CONTEXT}
     options |= {"parallel": 2 + seed % 2, "prefill_window": (0, 48, 256)[seed % 3], "prompt_cache": 4}

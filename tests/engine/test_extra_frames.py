@@ -8,13 +8,13 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from support.apis import eventually
 from support.cached import ATTENTION, HYBRID, Talker, path_of, text
 from support.converted import TOKENS
-from support.apis import eventually
+from support.squatter import move_in, retire_soon, spans_of
 from support.steps import Talk
 from support.tiered import ALL, LAYERS, agree, check_tiers, counting
 
-from outcrop.cache import retirement
 from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config
 from outcrop.errors import RequestError
@@ -28,24 +28,13 @@ from outcrop.runner.runner import Runner
 from outcrop.runner.work import Refill
 
 
-def span(array, start, nbytes):
-    return range(array.address + start, array.address + start + nbytes)
-
-
 def overlap(a, b):
     return a.start < b.stop and b.start < a.stop
 
 
-def page_spans(layout, page):
-    return [span(cache, page * size, size) for cache, size in layout.paged if cache.region is layout.kv]
-
-
-def state_span(layout, buffer):
-    return range(layout.state_address(buffer), layout.state_address(buffer + 1))
-
-
 def frame_spans(layout, vacancy):
-    return [span(frame, 0, layer.nbytes) for frame, layer in zip(vacancy.frames, layout.experts, strict=True)]
+    pairs = zip(vacancy.frames, layout.experts, strict=True)
+    return [range(frame.address, frame.address + layer.nbytes) for frame, layer in pairs]
 
 
 @pytest.mark.parametrize("name", [HYBRID, ATTENTION, "qwen4exp+head", "gemma4", "deepseek4+head"])
@@ -57,12 +46,8 @@ def test_a_vacancy_names_all_that_it_overlaps_and_overlaps_no_other(name):
             layout = declare(file, Config(max_context=rng.randrange(512, 4096), parallel=5, **options)).layout
             layout.state.base = 1 << 40
             found = vacancies(layout)
-            spans = {
-                Unit.PAGE: [page_spans(layout, page) for page in range(layout.capacity.pages)],
-                Unit.STATE_BUFFER: [[state_span(layout, buffer)] for buffer in range(layout.capacity.all_states)],
-            }
             for vacancy in found:
-                named = [each for number in vacancy.numbers for each in spans[vacancy.unit][number]]
+                named = [each for number in vacancy.numbers for each in spans_of(layout, vacancy.unit, number)]
                 for frame, array in zip(frame_spans(layout, vacancy), vacancy.frames, strict=True):
                     covered = sum(len(range(max(frame.start, e.start), min(frame.stop, e.stop))) for e in named)
                     assert covered == len(frame) and frame.start % ALIGNMENT == 0
@@ -72,10 +57,6 @@ def test_a_vacancy_names_all_that_it_overlaps_and_overlaps_no_other(name):
 
 
 # The runner alone
-
-
-def leave_states(runner, first):
-    runner.mark_unused(Unit.STATE_BUFFER, range(first, runner.layout.capacity.all_states))
 
 
 def refill(runner):
@@ -133,8 +114,7 @@ def test_memory_may_be_taken_back_at_any_time_and_no_expert_is_lost(planned, how
             before = len(tiers.vacancies)
             runner.mark_used(unit, [number])
             taken[long.memory.length] += before - len(tiers.vacancies)
-            spans = page_spans(runner.layout, number) if unit is Unit.PAGE else [state_span(runner.layout, number)]
-            for each in spans:
+            for each in spans_of(runner.layout, unit, number):
                 runner.segment.device.write(each.start, np.full(len(each), 0xFF, np.uint8))
 
         def decode(steps):
@@ -163,7 +143,7 @@ def test_memory_may_be_taken_back_at_any_time_and_no_expert_is_lost(planned, how
 def test_a_layer_gets_no_more_frames_than_it_has_experts(planned):
     with planned(parallel=4, slots=ALL - 7) as runner:
         talk = Talk(runner, TOKENS, Pools.of(runner.layout.capacity, runner))
-        leave_states(runner, 2)
+        runner.mark_unused(Unit.STATE_BUFFER, range(2, 8))
         refill(runner)
         assert check_tiers(runner)[0].sum() == ALL - 3 and not runner.wants_room
         agree(talk.step(1), 1)
@@ -187,22 +167,23 @@ def small_cache(gpu, monkeypatch):
 def audited(monkeypatch):
     """Before and after all work, no extra frame overlaps what a slot has or the work names. It counts the frames."""
     seen = Counter()
-    slots = {}
+    loops = {}
     run = Runner.run
 
     def audit(runner, work):
-        loop = slots.get(runner)
+        loop = loops.get(runner)
         if not loop:
             return
         items = getattr(work, "items", [work.item] if hasattr(work, "item") else [])
         memories = [slot.memory for slot in loop.cache.slots] + [item.memory for item in items]
+        pages = {page for memory in memories for page in memory.pages}
         buffers = {buffer for memory in memories for buffer in memory.slots}
         if any(item.count > 1 + len(item.drafts) for item in items):
             buffers |= {loop.loaded.layout.capacity.spare_state} - {None}
         for segment in loop.loaded.segments:
             layout = segment.layout
-            owned = [state_span(layout, buffer) for buffer in buffers]
-            owned += [each for memory in memories for page in memory.pages for each in page_spans(layout, page)]
+            owned = [each for buffer in buffers for each in spans_of(layout, Unit.STATE_BUFFER, buffer)]
+            owned += [each for page in pages for each in spans_of(layout, Unit.PAGE, page)]
             marks = [place[segment.number] for item in items for place in item.marks.values()]
             owned += [range(mark, mark + layout.state_bytes) for mark in marks]
             for vacancy in segment.experts.tiers.vacancies:
@@ -216,7 +197,7 @@ def audited(monkeypatch):
         return result
 
     def watch(talker):
-        slots[talker.scheduler.runner] = talker.scheduler
+        loops[talker.scheduler.runner] = talker.scheduler
         return seen
 
     monkeypatch.setattr(Runner, "run", run_audited)
@@ -239,8 +220,7 @@ def at_rest(talker):
 )
 def test_warm_equals_cold_and_no_byte_has_two_owners(small_cache, audited, monkeypatch, tmp_path, seed, options):
     rng = random.Random(seed)
-    monkeypatch.setattr(retirement, "MIN_STEPS", 4)
-    monkeypatch.setattr(retirement, "CHECK_STEPS", 2)
+    retire_soon(monkeypatch, steps=4)
     monkeypatch.setattr("outcrop.cache.disk.store.IDLE_SECONDS", 0)
     options = {"device": "cuda", "parallel": 4, "spec": 3, "cache_spill_mib": 16, "cache_dir": tmp_path} | options
     with Talker(HYBRID, cache_ram=4, prefill=8, **options) as talker:
@@ -264,9 +244,17 @@ def test_warm_equals_cold_and_no_byte_has_two_owners(small_cache, audited, monke
     assert seen[Unit.STATE_BUFFER] and seen["reused"] and seen["drafted"]
 
 
+def test_a_state_on_its_way_to_ram_keeps_its_buffer(gpu, monkeypatch):
+    """The emulator's copies happen as late as they may, so a checkpoint would get the squatter's NaNs."""
+    move_in(monkeypatch)
+    with Talker(HYBRID, device="cuda", cache_ram=4) as talker:
+        first = talker.send(text(0, 6), 3, turns=[3]).wait()
+        assert talker.ask(text(0, 3) + text(1, 2)).cached == 3
+        assert talker.ask(first.request.prompt).cached == 5
+
+
 def test_a_conversation_that_was_left_behind_gives_up_its_vram_and_is_not_lost(small_cache, monkeypatch, tmp_path):
-    monkeypatch.setattr(retirement, "MIN_STEPS", 2)
-    monkeypatch.setattr(retirement, "CHECK_STEPS", 1)
+    retire_soon(monkeypatch, steps=2)
     with Talker(HYBRID, device="cuda", parallel=4, cache_ram=4, cache_spill_mib=16, cache_dir=tmp_path) as talker:
         loop = talker.scheduler
 
@@ -297,8 +285,7 @@ def test_a_conversation_that_was_left_behind_gives_up_its_vram_and_is_not_lost(s
 
 
 def test_a_conversation_stays_in_its_slot_unless_the_disk_has_it(small_cache, monkeypatch):
-    monkeypatch.setattr(retirement, "MIN_STEPS", 1)
-    monkeypatch.setattr(retirement, "CHECK_STEPS", 1)
+    retire_soon(monkeypatch, steps=1)
     with Talker(HYBRID, device="cuda", parallel=4, cache_ram=4) as talker:
         for seed in range(4):
             talker.send(text(seed, 3), 2).wait()
