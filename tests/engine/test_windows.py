@@ -18,6 +18,7 @@ from outcrop.engine.request import Failed, Finished, Progress, Token
 from outcrop.errors import ModelError, OutcropError
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.needs import GIB
+from outcrop.memory.plan.plan import Plan
 
 MODEL, LAYERS, LONG = "qwen4exp-small", 4, TOKENS[:90]
 
@@ -149,7 +150,8 @@ def lending(gpu):
     return options | {"vram_budget_gib": (plan.vram - plan.needs.frame_bytes(40)) / GIB}
 
 
-def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending):
+def test_lent_slots_are_refilled_after_the_first_token_and_when_idle(lending, monkeypatch):
+    monkeypatch.setattr(Plan, "extra_frames_per_layer", 0)  # Their bytes would count too.
     with serving(MODEL, **lending) as scheduler:
         runner, plan, prompt = scheduler.runner, scheduler.plan.segments[0], TOKENS[:50]
         kept = plan.window_frames(50)

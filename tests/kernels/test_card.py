@@ -44,6 +44,14 @@ def keeps_to_the_budgets(driver, first, second):
     assert second.pinnable() == MIB
 
 
+def waits_until_memory_is_zeroed(driver, card):
+    driver.take("cuMemsetD8", "cuStreamSynchronize")
+    card.zero([range(1 << 40, (1 << 40) + 256), range(512, 1024)])
+    first, second, wait = driver.take("cuMemsetD8", "cuStreamSynchronize")
+    assert [first.args[0], first.args[2], second.args[0], second.args[2]] == [1 << 40, 256, 512, 512]
+    assert wait.name == "cuStreamSynchronize"
+
+
 def has_the_host_wait_inside_a_graph(driver, card):
     mailbox = np.zeros((), structs.Mailbox.dtype)
     mailbox["request"] = 1
@@ -73,6 +81,7 @@ def use_two_cards(folder):
         assert first.capabilities.has_watchdog
         uses_each_cards_own_context(driver, first, second)
         keeps_to_the_budgets(driver, first, second)
+        waits_until_memory_is_zeroed(driver, first)
         has_the_host_wait_inside_a_graph(driver, second)
         second.close()
         first.close()

@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import pytest
 from playwright.sync_api import expect
+from support.apis import eventually
 from support.cached import ATTENTION, Talker, text
 from support.converted import tiny_file
 from support.scripted import PATIENCE
@@ -96,9 +97,13 @@ def test_on_a_gpu_a_window_shows_as_lent(gpu):
         (roomy,) = talker.scheduler.monitor.plan.segments
         talker.restart(expert_cache=None, vram_budget_gib=(roomy.vram - roomy.needs.frame_bytes(40)) / 2**30)
         monitor, loans = talker.scheduler.monitor, talker.scheduler.loaded.segments[0].loans
+        eventually(lambda: talker.inside(lambda _: not talker.scheduler.runner.can_refill))
         talker.send(text(1, 50), until=lambda event: isinstance(event, Progress)).wait()
         lent = monitor.plan.cache_frames - loans.frames
-        assert np.bincount(monitor.experts().ravel() >> 6)[:2].tolist() == [loans.frames, lent] and lent
+        extra = roomy.needs.layers * len(talker.scheduler.loaded.segments[0].experts.tiers.vacancies)
+        assert (
+            np.bincount(monitor.experts().ravel() >> 6)[:2].tolist() == [loans.frames + extra, lent] and lent and extra
+        )
 
 
 def test_the_page_draws_it_all(serve, visit):
