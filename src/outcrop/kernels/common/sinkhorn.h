@@ -21,34 +21,59 @@ FN void sinkhorn(float (&blend)[HYPER_STREAMS][HYPER_STREAMS], int rounds, float
             blend[s][d] = expf(blend[s][d] - top);
             sum += blend[s][d];
         }
-        STREAMS(d) blend[s][d] = blend[s][d] / sum + eps;
+        STREAMS(d) blend[s][d] = blend[s][d] * fast_divide(1, sum) + eps;
     }
     for (int round = 1;; round++) {
         STREAMS(d) {
             float sum = eps;
             STREAMS(s) sum += blend[s][d];
-            float inverse = 1 / sum;
+            float inverse = fast_divide(1, sum);
             STREAMS(s) blend[s][d] *= inverse;
         }
         if (round >= rounds) return;
         STREAMS(s) {
             float sum = eps;
             STREAMS(d) sum += blend[s][d];
-            float inverse = 1 / sum;
+            float inverse = fast_divide(1, sum);
             STREAMS(d) blend[s][d] *= inverse;
         }
     }
 }
+
+// One row's mixes. `inverse` is 1 over the RMS of its streams.
+struct Mixes {
+    const ReadStreams& a;
+    int row;
+    float inverse;
+
+    FN float logit(int part, int i) const { return a.mixes[row][i] * inverse * a.scales[part] + a.biases[i]; }
+    FN float share(int stream) const { return a.mixes ? sigmoid(logit(0, stream)) + a.eps : 1.0f / HYPER_STREAMS; }
+
+    // One thread replaces the logits of `post` and `blend` by their values.
+    FN void prepare_for_writing() const {
+        if (!a.rounds || team_rank() != 0) return;
+        float post[HYPER_STREAMS];
+        float blend[HYPER_STREAMS][HYPER_STREAMS];
+        STREAMS(s) {
+            post[s] = logit(1, POST_MIXES + s);
+            STREAMS(d) blend[s][d] = logit(2, BLEND_MIXES + HYPER_STREAMS * s + d);
+        }
+        sinkhorn(blend, a.rounds, a.eps);
+        STREAMS(s) {
+            a.mixes[row][POST_MIXES + s] = 2 * sigmoid(post[s]);
+            STREAMS(d) a.mixes[row][BLEND_MIXES + HYPER_STREAMS * s + d] = blend[s][d];
+        }
+    }
+};
 
 // A team takes row y.
 FN void read_streams(const ReadStreams& a, Team t) {
     if (t.y >= *a.size) return;
     const float* x = a.x[t.y];
     float* out = a.out[t.y];
-    float inverse = a.mixes ? inverse_rms(x, HYPER_STREAMS * a.cols, a.norm_eps) : 0;
-    auto logit = [&](int part, int i) { return a.mixes[t.y][i] * inverse * a.scales[part] + a.biases[i]; };
+    Mixes mixes{a, t.y, a.mixes ? inverse_rms(x, HYPER_STREAMS * a.cols, a.norm_eps) : 0};
     float shares[HYPER_STREAMS];
-    STREAMS(s) shares[s] = a.mixes ? sigmoid(logit(0, s)) + a.eps : 1.0f / HYPER_STREAMS;
+    STREAMS(s) shares[s] = mixes.share(s);
     EACH(i, a.cols) {
         float sum = 0;
         STREAMS(s) sum += shares[s] * x[s * a.cols + i];
@@ -56,17 +81,7 @@ FN void read_streams(const ReadStreams& a, Team t) {
     }
     float scale = inverse_rms(out, a.cols, a.norm_eps);
     EACH(i, a.cols) out[i] *= scale * a.weight[i];
-
-    if (!a.rounds || team_rank() != 0) return;
-    float blend[HYPER_STREAMS][HYPER_STREAMS];
-    STREAMS(s) {
-        STREAMS(d) blend[s][d] = logit(2, BLEND_MIXES + HYPER_STREAMS * s + d);
-    }
-    sinkhorn(blend, a.rounds, a.eps);
-    STREAMS(s) {
-        a.mixes[t.y][POST_MIXES + s] = 2 * sigmoid(logit(1, POST_MIXES + s));
-        STREAMS(d) a.mixes[t.y][BLEND_MIXES + HYPER_STREAMS * s + d] = blend[s][d];
-    }
+    mixes.prepare_for_writing();
 }
 
 // Team x takes a slice of the columns of row y, in every stream.

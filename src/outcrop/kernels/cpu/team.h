@@ -69,6 +69,7 @@ FN T load_volatile(const T* p) {
 FN u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
 FN float bits_to_float(u32 x) { return __builtin_bit_cast(float, x); }
 FN int popcount(u32 x) { return __builtin_popcount(x); }
+FN float fast_divide(float a, float b) { return a / b; }
 
 // It is within 3e-7 of expf, and has no call, so that loops over it vectorise. With x = n ln 2 + r, it is 2^n times a
 // series in r.

@@ -85,6 +85,12 @@ class CudaEmitter(Emitter):
         else:
             super().hyper_mix(size, normed, low, up, out)
 
+    def read_streams(self, args: structs.ReadStreams) -> None:
+        if args.cols <= 4 * MAX_THREADS and _vec4_aligned(args.cols, args.x, args.out):
+            self.emit(table.READ_STREAMS_VEC4, args, (1, self.rows), args.cols // 4)
+        else:
+            super().read_streams(args)
+
     def combine(self, args: structs.Combine) -> None:
         if _vec4_aligned(args.cols, args.y, args.shared, args.out):
             blocks = ceil_div(args.cols, VEC4_BLOCK_COLS) + 1  # The extra block keeps the lanes' accounts.

@@ -56,6 +56,32 @@ FN void norm_vec4(const Norm& a, Team t) {
     }
 }
 
+// A block takes row y. A thread holds the same four columns of every stream.
+FN void read_streams_vec4(const ReadStreams& a, Team t) {
+    int col = 4 * team_rank();
+    bool inside = col < a.cols;
+    int size = *a.size;
+    Vec4 weight = inside ? Vec4::at(a.weight + col) : Vec4{};
+    release_then_await();
+    if (t.y >= size) return;
+    if (a.mixes) prefetch(a.mixes[t.y]);
+    Vec4 x[HYPER_STREAMS];
+    STREAMS(s) x[s] = inside ? Vec4::at(a.x[t.y] + s * a.cols + col) : Vec4{};
+    float squares = 0;
+    STREAMS(s) squares += x[s].squares();
+    Mixes mixes{a, t.y, rms_scale(team_reduce(squares, 0.0f, Add{}), HYPER_STREAMS * a.cols, a.norm_eps)};
+    float lane_share = mixes.share(lane() % HYPER_STREAMS);
+    Vec4 sum{};
+    STREAMS(s) {
+        float share = from_lane(lane_share, s);
+        FOR4(i) sum.v[i] += share * x[s].v[i];
+    }
+    float scale = rms_scale(team_reduce(sum.squares(), 0.0f, Add{}), a.cols, a.norm_eps);
+    FOR4(i) sum.v[i] *= scale * weight.v[i];
+    if (inside) sum.put(a.out[t.y] + col);
+    mixes.prepare_for_writing();
+}
+
 // The gated norm of the head that a warp holds.
 FN Vec4 warp_gated_norm(const GatedNorm& a, Vec4 x, Vec4 gate, Vec4 weight) {
     float scale = rms_scale(warp_reduce(x.squares(), Add{}), WARP_COLS, a.eps);
