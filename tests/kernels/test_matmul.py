@@ -216,6 +216,18 @@ def test_the_shapes_of_other_cards(bench, processors, tokens, cols, overlapping)
     assert error(bench.get(out, tokens), x @ values.T) < 3e-3
 
 
+@pytest.mark.parametrize(("name", "fp16_warps", "int8_warps"), [("Q5_K", 16, 16), ("Q6_K", 16, 12), ("BF16", 12, 12)])
+@pytest.mark.parametrize("shared_bench", ["GPU", "GPU in int8"], indirect=True)
+def test_a_geforce_card_takes_more_warps_in_a_block_since_two_blocks_do_not_fit(bench, name, fp16_warps, int8_warps):
+    rng, quant = np.random.default_rng(12), QUANTS[name]
+    (raw, values), x = random_matrix(quant, 300, 768, rng), exact_inputs(bench, 140, 768, rng)
+    ops = bench.ops(140, processors=1, shared_bytes=99 << 10)
+    out = ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 300, 768),))
+    assert ops.emitter.launches[-1].threads == 32 * (int8_warps if bench.in_int8 else fp16_warps)
+    bench.run(ops)
+    assert error(bench.get(out, 140), x @ values.T) < 3e-3
+
+
 @pytest.mark.parametrize(
     ("name", "rows", "cols"), [("Q5_K", 131, 2560), ("Q6_K", 91, 6144), ("Q5_K", 23, 17408), ("BF16", 45, 2560)]
 )

@@ -143,6 +143,7 @@ auto offer(T value) {
 // ---- CUDA's built-ins
 
 FN void __syncthreads() { suspend(AT_BLOCK_BARRIER); }
+FN void sync_team_from_anywhere() { __syncthreads(); }
 FN void __syncwarp() { suspend(AT_WARP_BARRIER); }
 FN void __threadfence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 FN void __threadfence_system() { __threadfence(); }

@@ -7,6 +7,7 @@
 // shared memory:
 //
 //   CHUNKS                  the chunks of 16 bytes that one step of one token takes
+//   STAGGERS                whether half of the warps should decode while the others multiply
 //   at(token, chunk)        where one of those lies
 //   Weights<F>              a warp's decoded weights for one step
 //   multiply(sum, w, n)     adds their products with the first n tokens
@@ -132,15 +133,33 @@ FN void gemm(const Matmul& a, const Team& t) {
     wait_copies();
     sync_team();
 
+    // After this the step's inputs have come, and every warp is done with the other panel.
+    auto meet = [] {
+        wait_copies();
+        fence_async_proxy();
+        if constexpr (Panel::STAGGERS) {
+            sync_team_from_anywhere();
+        } else {
+            sync_team();
+        }
+    };
+    // Warps w and w + 4 share their cores. If one meets the block before it decodes and the other after, then each
+    // decodes while the other keeps the tensor cores busy.
+    bool meets_first = Panel::STAGGERS && warp() / 4 % 2;
+
     GemmSums<TOKENS> sum = {};
     for (u32 col = first_col; col < end_col; col += STEP_COLS) {
         u32 stage_col = col / STAGE_COLS * STAGE_COLS;
         u32 next_col = col + STEP_COLS;
         int step = (col - stage_col) / STEP_COLS;
+        if (meets_first) meet();
         typename Panel::template Weights<F> w(tile, stage, stage_col, step, end_col - stage_col, codebook);
-        wait_copies();  // This step's inputs have come.
-        fence_async_proxy();
-        sync_team();  // Every warp is done with the other panel, and with its stage if this step is the last in it.
+        if (meets_first) {
+            sync_warp();
+        } else {
+            meet();
+        }
+        // The warp is done with its stage, if this step is the last in it.
         if (next_col < end_col && next_col == stage_col + STAGE_COLS) {
             tile.template fetch<STAGE_COLS>(stage, next_col, end_col - col - STEP_COLS);
         }

@@ -47,6 +47,7 @@ FN void pack_fp16_inputs(const Matmul& a, Team t) {
 template <int TOKENS>
 struct alignas(1024) HalfPanel {
     static constexpr int CHUNKS = STEP_CHUNKS;
+    static constexpr bool STAGGERS = false;
     uint4 chunks[2][TOKENS][8];
 
     template <class F>

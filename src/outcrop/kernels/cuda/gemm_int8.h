@@ -75,10 +75,13 @@ struct ByteWeights {
     static constexpr int GAIN = code_gain<F>();
     u32 codes[2][2][4];                  // [row, half of a group, group]
     float scale[2][F::GROUP_SCALES][4];  // Likewise.
+    int start[4];
     float excess[2];
     u32 offsets[2];  // Those of the two halves of the lane's own group, as fp16.
 
     FN ByteWeights(const Tile<F>& tile, u8* stage, int col, int step, int cols_left, const u8* codebook) {
+        // The shuffle hides that these are constant. The compiler would otherwise set them anew for every mma.
+        FOR4(i) start[i] = from_lane(float_to_bits(ROUNDER), i);
         int g = 4 * step + lane() % 4;
         UNROLL for (int row = 0; row < 2; row++) {
             // A group past the end is decoded from the first one's bytes, and meets inputs that are zeros.
@@ -101,8 +104,7 @@ struct ByteWeights {
     // dots[16 rows x 8 tokens] += group g of the weights times the two halves of that group of the inputs.
     FN void add_group(float (&dots)[4], int g, u32 low, u32 high) const {
         UNROLL for (int h = 0; h < F::GROUP_SCALES; h++) {
-            int start = float_to_bits(ROUNDER);
-            int sums[4] = {start, start, start, start};
+            int sums[4] = {start[0], start[1], start[2], start[3]};
             if constexpr (F::GROUP_SCALES == 1) {
                 mma_bytes(sums, codes[0][0][g], codes[1][0][g], codes[0][1][g], codes[1][1][g], low, high);
             } else {
@@ -117,6 +119,7 @@ struct ByteWeights {
 template <int TOKENS>
 struct BytePanel {
     static constexpr int CHUNKS = sizeof(ByteStep) / 16;
+    static constexpr bool STAGGERS = true;
     uint4 codes[TOKENS][8];
     uint4 rest[2][TOKENS];  // The sums, and the scales.
 
@@ -133,17 +136,19 @@ struct BytePanel {
     template <class F>
     FN void multiply(GemmSums<TOKENS>& sum, const Weights<F>& w, int tokens) {
         UNROLL for (int first = 0; first < TOKENS / 8; first += 2) {
-            if (8 * first >= tokens) continue;
+            if (8 * first >= tokens) break;
+            uint4 inputs[2][2];  // [run, pair of groups]
+            FOR4(i) inputs[i % 2][i / 2] = ldmatrix(at(lane() % 8, i / 2 * 4 + lane() / 8) + 8 * 8 * (first + i % 2));
             // Lanes name the sums of both runs, and then their scales.
             const uint4* rest_row = rest[lane() / 16] + 8 * first + lane() % 16;
             uint4 scales = ldmatrix<true>(rest_row);
             uint4 sums = F::HAS_OFFSET ? ldmatrix(rest_row) : uint4{};
             UNROLL for (int run = first; run < first + 2; run++) {
                 float dots[4] = {w.excess[0], w.excess[0], w.excess[1], w.excess[1]};
-                UNROLL for (int g = 0; g < 4; g += 2) {
-                    uint4 inputs = ldmatrix(at(lane() % 8, 2 * g + lane() / 8) + 8 * 8 * run);
-                    w.add_group(dots, g, inputs.x, inputs.y);
-                    w.add_group(dots, g + 1, inputs.z, inputs.w);
+                UNROLL for (int pair = 0; pair < 2; pair++) {
+                    uint4 both = inputs[run % 2][pair];
+                    w.add_group(dots, 2 * pair, both.x, both.y);
+                    w.add_group(dots, 2 * pair + 1, both.z, both.w);
                 }
                 if (F::HAS_OFFSET) mma_k8(dots, w.offsets[0], w.offsets[1], run % 2 ? sums.y : sums.x);
                 float (&own)[4] = sum[run / 8][run % 8];

@@ -37,8 +37,22 @@ GEMV_ROUNDS_MIN_THREADS = 512  # With fewer, a processor waits for its shared me
 GEMM_SMALL_WARPS = 24  # Rows are shared among warps until each processor has this many.
 GEMM_SMALL_INPUT_BYTES = 20 << 10  # No more inputs are staged at once, so that several blocks share a processor.
 
-# These are a block's tokens and warps, with the best first.
-GEMM_SHAPES = ((128, 8), (64, 8), (64, 4), (64, 2), (128, 4), (128, 2))
+# These are a block's tokens and warps, and how many such blocks must fit on a processor, with the best first. A
+# processor wants 16 warps, and a GeForce card has shared memory for that many only if they share their inputs.
+GEMM_SHAPES = (
+    (128, 8, 2),
+    (128, 16, 1),
+    (128, 12, 1),
+    (64, 8, 2),
+    (64, 16, 1),
+    (64, 12, 1),
+    (128, 8, 1),
+    (64, 8, 1),
+    (64, 4, 1),
+    (64, 2, 1),
+    (128, 4, 1),
+    (128, 2, 1),
+)
 GEMM_CHUNK_COLS = 128
 GEMM_ALIGNMENT = 1024
 GEMM_MIN_SPLIT_COLS = 512
@@ -213,12 +227,11 @@ def _try_to_emit_gemv_rounds(part: Part, sizes: _GemvSizes) -> bool:
     groups = part.matrix.cols // GROUP
     row_bytes = sizes.row_bytes + sizes.streams * part.quant.nbytes(part.matrix.cols)  # It is in both rounds.
     fixed_bytes = COPY_ALIGNMENT + sizes.input_bytes
-    static_bytes = part.shared_limit - part.shared_room  # Each block has these besides what its launch asks for.
     for wanted_threads, processor_blocks in GEMV_ROUNDS_SHAPES:
         if processor_blocks > 1 and part.shared_limit < processor_blocks * GEMV_ROUNDS_BLOCK_BYTES:
             continue
         threads = _gemv_threads(part, wanted_threads)
-        room = part.shared_limit // processor_blocks - static_bytes - fixed_bytes
+        room = part.shared_room_of(processor_blocks) - fixed_bytes
         row_multiple = math.lcm(max(wanted_threads // groups, 1), sizes.row_multiple)  # No thread is left idle.
         fitting_rows = room // row_bytes // row_multiple * row_multiple
         if fitting_rows <= 0 or not GEMV_ROUNDS_MIN_THREADS <= threads * processor_blocks <= MAX_THREADS:
@@ -325,11 +338,11 @@ def _suits_job(part: Part, tokens: int) -> bool:
 
 def _gemm_shape(part: Part, precision: _Precision, pitch: int) -> tuple[int, int, int]:
     """A block's tokens, its warps, and its shared memory, which has two chunks of inputs and one of weights."""
-    for tokens, warps in GEMM_SHAPES:
+    for tokens, warps, processor_blocks in GEMM_SHAPES:
         operand_bytes = 2 * precision.chunk_bytes * tokens + warps * TILE_ROWS * pitch
         result_bytes = FLOAT_BYTES * GEMM_SLAB_TOKENS * (warps * TILE_ROWS + 4)
         shared = GEMM_ALIGNMENT + max(operand_bytes, result_bytes)
-        if _suits_job(part, tokens) and shared <= part.shared_room:
+        if _suits_job(part, tokens) and shared <= part.shared_room_of(processor_blocks):
             return tokens, warps, shared
     raise AssertionError(f"No gemm of {part.quant.name} fits in {part.shared_limit} bytes")
 

@@ -39,7 +39,11 @@ class Part:
     @property
     def shared_room(self) -> int:
         """The shared memory that a block has for weights and inputs."""
-        return self.shared_limit - STATIC_BYTES - codebook_bytes(self.quant)
+        return self.shared_room_of(processor_blocks=1)
+
+    def shared_room_of(self, processor_blocks: int) -> int:
+        """The same if so many blocks share a processor."""
+        return self.shared_limit // processor_blocks - STATIC_BYTES - codebook_bytes(self.quant)
 
     @property
     def mixes(self) -> bool:

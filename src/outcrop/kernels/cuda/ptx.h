@@ -41,6 +41,9 @@ FN void release_next() {
 #endif
 }
 
+// A block's barrier that its warps may reach at different places in the code.
+FN void sync_team_from_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 FN u64 now_ns() {
     u64 nanoseconds;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
