@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from outcrop.convert.scaled import is_fp8
 from outcrop.errors import ModelError
 from outcrop.files.gguf.model import MAX_LAYERS
 from outcrop.files.safetensors import Fields, parsing, read_json
@@ -62,8 +63,9 @@ def read_config(path: Path) -> tuple[Architecture, Fields]:
         architecture = BY_MODEL_TYPE[model_type]
         conversion = architecture.conversion
         quantisation = given.get("quantization_config") or given.get("quantization")
-        if quantisation and quantisation.get("quant_method", "") != conversion.quantised_by:
-            raise ModelError(f"{path} describes a quantised checkpoint. Use the BF16 original, or a GGUF of it.")
+        is_own_kind = quantisation and quantisation.get("quant_method", "") == conversion.quantised_by
+        if quantisation and not is_own_kind and not is_fp8(quantisation):
+            raise ModelError(f"{path} describes a quantised checkpoint. Use the BF16 or FP8 model, or a GGUF of it.")
         config = conversion.normalise(DEFAULTS | conversion.model_types[model_type] | given)
         for field, wanted in (REQUIRED | conversion.required).items():
             value = config.get(field)

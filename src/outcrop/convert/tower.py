@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from outcrop.convert.scaled import check_readable, join_scales
 from outcrop.errors import ModelError
 from outcrop.files import safetensors
 from outcrop.files.safetensors import Fields, SavedTensor, read_json
@@ -50,7 +51,8 @@ def describe_tower(folder: Path) -> tuple[dict[str, Any], list[Weight]]:
         "clip.use_gelu": True,
         **{f"clip.vision.{key}": value for key, value in keys.items()},
     }
-    return metadata, [weight for saved in safetensors.list_tensors(folder) for weight in _weights(saved, conversion)]
+    tensors = join_scales(safetensors.list_tensors(folder), config)
+    return metadata, [weight for saved in tensors for weight in _weights(saved, conversion)]
 
 
 def _processor_settings(folder: Path) -> Fields:
@@ -69,6 +71,7 @@ def _weights(saved: SavedTensor, conversion: TowerConversion) -> list[Weight]:
     stem = _LAYER.sub("N", parsed["stem"])
     if stem not in conversion.names:
         raise ModelError(f"{saved.path} holds {saved.name}, which Outcrop's tower does not have. Use --no-mmproj.")
+    check_readable(saved)
     layer = _LAYER.search(parsed["stem"])
     target = conversion.names[stem].replace(".N.", f".{layer[0]}." if layer else "") + (parsed["suffix"] or "")
     if target in conversion.transforms:

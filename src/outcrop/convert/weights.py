@@ -58,9 +58,7 @@ def plan_weights(folder: Path, architecture: Architecture, config: Fields, tenso
     conversion = architecture.conversion
     mtp_layer = config["num_hidden_layers"] if has_mtp_head(architecture, config, tensors) else None
     parts: dict[Place, dict[int | None, SavedTensor]] = defaultdict(dict)
-    if conversion.quantised_by == "fp8":
-        tensors = join_scales(tensors)
-    for saved in tensors:
+    for saved in join_scales(tensors, config):
         name = _plain_name(saved, architecture, mtp_layer)
         place = _place(saved, name, architecture)
         if place is None:

@@ -93,7 +93,7 @@ class Conversion:
     normalise: Callable[[Fields], Fields] = lambda config: config
     """Gives the fields that all architectures have their usual names and meanings."""
     quantised_by: str | None = None
-    """A `quant_method` whose tensors its transforms read."""
+    """A `quant_method` whose tensors its transforms read. Every architecture may be in FP8."""
     keys: Callable[[Fields, bool], Keys] = lambda config, has_mtp: {}
     """Gives its own metadata, from config.json and whether there is an MTP head."""
     tensor_keys: Callable[[SavedTensor], Keys] = lambda saved: {}

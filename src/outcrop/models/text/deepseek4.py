@@ -304,7 +304,6 @@ CONVERSION = Conversion(
     model_types={"deepseek_v4": DEFAULTS | {"partial_rotary_factor": 1 / 8}},
     required={"scoring_func": "sqrtsoftplus", "norm_topk_prob": True, "compress_rates": USUAL_RATES},
     normalise=_normalise,
-    quantised_by="fp8",
     keys=_keys,
     global_kinds=GLOBAL_KINDS,
     layer_kinds=SINKHORN_KINDS | {name: kind for kind, names in SAVED_NAMES.items() for name in names},

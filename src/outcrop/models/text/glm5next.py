@@ -235,7 +235,6 @@ CONVERSION = Conversion(
     model_types={"glm5_next": DEFAULTS},
     required=glm4moe.CONVERSION.required | {"qk_rope_head_dim": 0, "index_kpool_always_select_tail": True},
     normalise=_normalise,
-    quantised_by="fp8",
     keys=_keys,
     layer_kinds=LAYER_KINDS,
     transforms={
