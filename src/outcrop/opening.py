@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from outcrop import system
+from outcrop.config import Config
 from outcrop.convert import store
-from outcrop.convert.metadata import read_config
+from outcrop.convert.metadata import check_assistant, read_config
 from outcrop.convert.store import conversion_of, converted
 from outcrop.errors import ModelError
 from outcrop.files import Progress, no_progress, safetensors
@@ -25,6 +27,37 @@ def locate(model: str | Path, progress: Progress | None = None, with_tower: bool
             return conversion
         path = locate_model(model, progress, read_config, with_tower)
         return converted(path, progress, with_tower) if path.is_dir() else path
+
+
+def with_converted_head(config: Config, progress: Progress | None = None) -> Config:
+    """If `config.mtp` names safetensors, the result names their conversion instead. They may be downloaded first."""
+    head = head_in_safetensors(config)
+    if not head:
+        return config
+    progress = progress or no_progress
+    with naming_faults(head):
+        path = conversion_without_original(head) or locate_model(head, progress, check_assistant)
+        if path.is_dir():
+            check_assistant(path / "config.json")
+            path = converted(path, progress)
+    return replace(config, mtp=str(path))
+
+
+def head_in_safetensors(config: Config) -> str | None:
+    """The value of --mtp, if that is a folder or a repository of safetensors, or was one before its conversion."""
+    head = config.mtp
+    if not head or config.spec == 0:
+        return None
+    with naming_faults(head):
+        on_hub = hub_name(head)
+        if not on_hub:
+            is_saved = system.user_path(head).is_dir() and safetensors.is_complete(system.user_path(head))
+            return head if is_saved or conversion_without_original(head) else None
+        from outcrop.files.hub.repository import cached_head, holds_only_safetensors
+
+        if cached_head(on_hub.repo, on_hub.quant):
+            return None
+        return head if conversion_without_original(head) or holds_only_safetensors(on_hub.repo) else None
 
 
 @contextmanager

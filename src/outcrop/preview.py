@@ -4,14 +4,14 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from outcrop.config import Config
 from outcrop.convert import converter
-from outcrop.convert.metadata import read_config
+from outcrop.convert.metadata import check_assistant, read_config
 from outcrop.convert.tower import projector_type
 from outcrop.errors import ModelError
 from outcrop.files import no_progress, safetensors
@@ -20,7 +20,7 @@ from outcrop.files.gguf import ModelFile
 from outcrop.files.locate import HubName, hub_name, locate_model
 from outcrop.files.names import gguf_models
 from outcrop.models.companions import attach_companions
-from outcrop.opening import conversion_without_original, naming_faults
+from outcrop.opening import conversion_without_original, head_in_safetensors, naming_faults
 
 log = logging.getLogger("outcrop")
 
@@ -68,7 +68,9 @@ def _to_download(model: str) -> HubName | None:
     return None if cached(on_hub.repo, on_hub.quant) or conversion_without_original(model) else on_hub
 
 
-def _model_path(model: str, config: Config, scratch: Path) -> tuple[Path, dict[str, int]]:
+def _model_path(
+    model: str, config: Config, scratch: Path, check_config: Callable[[Path], object] = read_config
+) -> tuple[Path, dict[str, int]]:
     on_hub = _to_download(model)
     savings = {}
     if on_hub:
@@ -76,13 +78,14 @@ def _model_path(model: str, config: Config, scratch: Path) -> tuple[Path, dict[s
         from outcrop.files.hub.remote import list_files
 
         listing = list_files(on_hub.repo)
-        outline = outline_model(listing, on_hub.quant, scratch, read_config, config.wants_own_tower)
+        outline = outline_model(listing, on_hub.quant, scratch, check_config, config.wants_own_tower)
         _log_download(model, outline.missing, listing.snapshot.parents[2])
         path = outline.path
         savings = outline.savings
     else:
-        path = conversion_without_original(model) or locate_model(model, no_progress, read_config)
+        path = conversion_without_original(model) or locate_model(model, no_progress, check_config)
     if path.is_dir():
+        check_config(path / "config.json")
         path = _outline_conversion(path, scratch, config.wants_own_tower)
     return path, savings
 
@@ -104,7 +107,12 @@ def _outline_conversion(folder: Path, scratch: Path, with_tower: bool) -> Path:
 
 
 def _with_outlined_companions(config: Config, scratch: Path) -> Config:
-    """Where the options name a head or a tower on the hub, the result names its outline instead."""
+    """A head or a tower that would have to be downloaded or converted is replaced by its outline."""
+    saved_head = head_in_safetensors(config)
+    if saved_head:
+        with naming_faults(saved_head):
+            path, _ = _model_path(saved_head, replace(config, no_mmproj=True), scratch, check_assistant)
+        config = replace(config, mtp=str(path))
     head = hub_name(config.mtp) if config.mtp and config.spec != 0 else None
     tower = hub_name(config.mmproj) if config.mmproj and not config.no_mmproj else None
     if not head and not tower:

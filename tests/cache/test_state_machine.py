@@ -62,6 +62,7 @@ def request(rng, histories):
         *product([HYBRID, ATTENTION], range(3)),
         *(("qwen4exp+head", 1), ("gpt_oss", 2), ("deepseek2+head", 0), ("deepseek4+head", 1), ("glm5next+head", 2)),
         ("gemma4", 0),
+        ("gemma4+head", 1),
     ],
 )
 def test_warm_equals_cold(name, seed, tmp_path, monkeypatch, caplog):
@@ -71,7 +72,7 @@ def test_warm_equals_cold(name, seed, tmp_path, monkeypatch, caplog):
     stored = since = 0
     options = {"cache_ram": RAM_MIB, "cache_spill_mib": DISK_MIB, "cache_dir": folder, "max_context": CONTEXT}
     options |= {"parallel": 2 + seed % 2, "prefill_window": (0, 48, 256)[seed % 3], "prompt_cache": 4}
-    if name == "gemma4":
+    if name.startswith("gemma4"):
         options["prefill"] = 80  # Some steps are then too long to append to its sliding windows.
     with Talker(name, prompt_cache_root=64, spec=2 + seed, **options) as talker:
         for _ in range(50):

@@ -12,7 +12,7 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import llamacpp, mtp, tiny
+from support import assistant, llamacpp, mtp, tiny
 from transformers.convert_slow_tokenizer import generate_merges
 
 from outcrop.convert.converter import convert
@@ -108,6 +108,12 @@ def test_an_mtp_head_is_kept_as_llama_cpp_keeps_it(tmp_path, name):
     expected = read(mtp.head_file(name))
     assert "blk.4.nextn.eh_proj.weight" in expected[1]
     assert_same(ours(mtp.save(name, tmp_path)), expected)
+
+
+def test_an_assistant_equals_llama_cpps(tmp_path):
+    expected = read(assistant.folder() / assistant.HEAD)
+    del expected[0]["tokenizer.ggml.scores"]
+    assert_same(ours(shutil.copytree(assistant.folder() / "assistant", tmp_path / "assistant")), expected)
 
 
 def test_rows_that_blocks_do_not_fit_stay_float(tmp_path):

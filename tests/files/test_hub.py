@@ -88,12 +88,11 @@ def test_every_shard_comes_and_then_the_network_is_not_asked(hub):
     assert Path(huggingface_hub.hf_hub_download(REPO, shards[0], local_files_only=True)) == path
 
 
-def test_gemmas_draft_model_is_neither_offered_nor_fetched(hub, caplog):
-    caplog.set_level("INFO", "outcrop")
-    hub.files = {"m-Q8_0.gguf": tiny_file("gemma4").read_bytes(), "MTP/mtp-m-Q8_0.gguf": DATA}
+def test_a_head_is_not_fetched_for_an_architecture_that_has_none(hub):
+    hub.files = {"m-Q8_0.gguf": tiny_file("llama").read_bytes(), "MTP/mtp-m-Q8_0.gguf": DATA}
     with ModelFile(locate(REPO)) as file, pytest.raises(ModelError, match="Leave out --mtp"):
         attach_mtp_head(file, Config(mtp=REPO))
-    assert not caplog.messages and len(hub.served) == 1
+    assert len(hub.served) == 1
 
 
 def test_a_head_is_offered_then_fetched_when_asked_for_then_found(hub, tmp_path, caplog):

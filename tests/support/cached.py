@@ -13,7 +13,7 @@ from outcrop.engine.request import Failed, Finished, Request, Token
 from outcrop.files.gguf import ModelFile
 from outcrop.models.companions import attach_companions
 from outcrop.sampling import Sampling
-from support import mtp
+from support import assistant, mtp
 from support.converted import tiny_file
 from support.scripted import PATIENCE
 
@@ -26,6 +26,8 @@ def text(seed, length):
 
 
 def path_of(name):
+    if name == "gemma4+head":  # Its head lies beside it.
+        return assistant.folder() / assistant.MODEL
     return mtp.head_file(name.removesuffix("+head")) if name.endswith("+head") else tiny_file(name)
 
 

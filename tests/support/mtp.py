@@ -205,9 +205,10 @@ def reference(name, tokens, depth, model=None):
     return np.array(drafts, np.float32)
 
 
-def llamacpp_drafts(path, tokens, depth):
-    """The same from llama.cpp, for a file that has its head inside."""
-    output = llamacpp.run(llamacpp.driver("mtp_driver"), path, depth, stdin=np.array(tokens, np.int32).tobytes())
+def llamacpp_drafts(path, tokens, depth, *assistant):
+    """The same from llama.cpp, for a file that has its head inside, or for one with an assistant's file."""
+    ids = np.array(tokens, np.int32).tobytes()
+    output = llamacpp.run(llamacpp.driver("mtp_driver"), path, depth, *assistant, stdin=ids)
     return np.frombuffer(output, np.float32).reshape(depth, -1).copy()
 
 

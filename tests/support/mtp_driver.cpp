@@ -1,5 +1,5 @@
 // Greedy drafts from llama.cpp's MTP graph, fed as its speculative decoder feeds it, with an F32 cache.
-//   MODEL DEPTH, with int32 tokens on stdin and DEPTH rows of logits on stdout
+//   MODEL DEPTH [ASSISTANT], with int32 tokens on stdin and DEPTH rows of logits on stdout
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -30,7 +30,8 @@ static Row step(llama_context* context, llama_token token, llama_pos position, c
 }
 
 int main(int argc, char** argv) {
-    require(argc == 3, "give a model and a depth");
+    require(argc == 3 || argc == 4, "give a model, a depth, and perhaps an assistant");
+    bool has_assistant = argc == 4;
     std::vector<llama_token> tokens;
     for (llama_token token; fread(&token, sizeof token, 1, stdin);) tokens.push_back(token);
     int count = tokens.size(), depth = atoi(argv[2]);
@@ -39,7 +40,8 @@ int main(int argc, char** argv) {
     auto loading = llama_model_default_params();
     loading.load_mtp = true;
     llama_model* model = llama_model_load_from_file(argv[1], loading);
-    require(model, "cannot load the model");
+    llama_model* head_model = has_assistant ? llama_model_load_from_file(argv[3], loading) : model;
+    require(model && head_model, "cannot load the model");
     auto params = llama_context_default_params();
     params.n_ctx = (count + depth + 255) / 256 * 256;
     params.n_threads = params.n_threads_batch = 1;
@@ -48,20 +50,20 @@ int main(int argc, char** argv) {
     llama_context* trunk = llama_init_from_model(model, params);
     params.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
     params.ctx_other = trunk;
-    llama_context* head = llama_init_from_model(model, params);
+    llama_context* head = llama_init_from_model(head_model, params);
     require(trunk && head, "cannot create the contexts");
     llama_set_embeddings_nextn(trunk, true, false);
     llama_set_embeddings_nextn(head, true, true);
 
     Row state(llama_model_n_embd_out(model), 0.0f);
     for (int i = 0; i < count - 1; i++) {
-        step(head, tokens[i], i, &state);
+        if (!has_assistant) step(head, tokens[i], i, &state);
         state = step(trunk, tokens[i], i, nullptr);
     }
     int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
     llama_token token = tokens.back();
     for (int i = 0; i < depth; i++) {
-        state = step(head, token, count - 1 + i, &state);
+        state = step(head, token, count - 1 + (has_assistant ? 0 : i), &state);
         const float* logits = llama_get_logits_ith(head, 0);
         fwrite(logits, sizeof(float), vocabulary, stdout);
         token = std::max_element(logits, logits + vocabulary) - logits;

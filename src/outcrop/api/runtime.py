@@ -36,7 +36,7 @@ from outcrop.errors import ContextOverflowError, ModelError, OutcropError, Reque
 from outcrop.files.gguf import ModelFile
 from outcrop.memory.plan.model_plan import ModelPlan
 from outcrop.models.companions import attach_companions
-from outcrop.opening import locate
+from outcrop.opening import locate, with_converted_head
 from outcrop.runner.images import ImageSpan, digests
 from outcrop.runner.work import ImageLimits
 
@@ -79,7 +79,7 @@ class Runtime:
         with ExitStack() as opened:
             self.file = file = ModelFile(locate(os.fspath(model), progress, config.wants_own_tower))
             opened.callback(file.close)
-            attach_companions(file, config, progress)
+            attach_companions(file, with_converted_head(config, progress), progress)
             with _naming(file.path):
                 self.tokenizer = Tokenizer(file.metadata)
             self.supervisor = Supervisor(file, config, progress, idle_unload, open_loop)

@@ -16,6 +16,12 @@ BY_MODEL_TYPE = {
     for architecture in ARCHITECTURES.values()
     for model_type in architecture.conversion.model_types
 }
+ASSISTANTS = {
+    model_type: architecture.assistant
+    for architecture in ARCHITECTURES.values()
+    if architecture.assistant
+    for model_type in architecture.assistant.conversion.model_types
+}
 
 # An architecture's own entries come before these.
 DEFAULTS: Fields = {"hidden_act": "silu", "rope_theta": 1e4, "partial_rotary_factor": 1}
@@ -56,11 +62,12 @@ def read_config(path: Path) -> tuple[Architecture, Fields]:
     """The text model's fields, in one spelling and with defaults filled in. Those of RoPE are under `rope`."""
     given = read_json(path)
     with parsing(path):
+        outer_type = given.get("model_type")
         given = _without_nulls(given) | _without_nulls(given.get("text_config", {}))
-        model_type = given["model_type"].removesuffix("_text")
-        if model_type not in BY_MODEL_TYPE:
+        model_type = outer_type if outer_type in ASSISTANTS else given["model_type"].removesuffix("_text")
+        architecture = ASSISTANTS.get(model_type) or BY_MODEL_TYPE.get(model_type)
+        if not architecture:
             raise ModelError(f"{path} describes a {model_type!r} model. Choose one of {', '.join(BY_MODEL_TYPE)}.")
-        architecture = BY_MODEL_TYPE[model_type]
         conversion = architecture.conversion
         quantisation = given.get("quantization_config") or given.get("quantization")
         is_own_kind = quantisation and quantisation.get("quant_method", "") == conversion.quantised_by
@@ -77,6 +84,13 @@ def read_config(path: Path) -> tuple[Architecture, Fields]:
             config["num_experts"] = config[field]
         config["rope"] = _rope_fields(config)
     return architecture, config
+
+
+def check_assistant(path: Path) -> None:
+    """Refuses a config.json that was given for an MTP head, unless it is that of a head on its own."""
+    architecture, _ = read_config(path)
+    if architecture not in ASSISTANTS.values():
+        raise ModelError(f"{path} describes a whole model, not an MTP head. Give --mtp a head's file or repository.")
 
 
 def _without_nulls(fields: Fields) -> Fields:

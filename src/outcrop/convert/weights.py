@@ -39,7 +39,8 @@ _WRAPPING = re.compile(r"^(model\.|language_model\.|text_model\.)+|\.weight$")
 _FIRST_MTP_HEAD = re.compile(r"mtp\.(?!(layers\.)?[1-9])")
 _MTP_LAYER = re.compile(r"^mtp\.(layers\.)?0\.")
 _NOT_NEEDED = re.compile(
-    r"^(mtp|visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w*projector|connector|image_newline)\b|\.inv_freq$"
+    r"^(mtp|visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w*projector|connector|image_newline)\b"
+    r"|^masked_embedding\b|\.inv_freq$"
 )
 _PART_NUMBER = re.compile(r"(?:(?<=experts)\.|\.shard_)(\d+)")
 _IN_LAYER = re.compile(r"layers\.(?P<layer>\d+)\.(?P<name>.*)")

@@ -8,8 +8,8 @@ from outcrop.files.gguf import shard_names
 DEFAULT_QUANT = "Q4_K_M"
 UNKNOWN_BITS = 99  # A file whose name shows no quant ranks after all that do.
 
-# "MTP" in the middle of a name marks a whole model that has a head.
-_HEAD = re.compile(r"(^|/)mtp[-_./]", re.IGNORECASE)
+# "MTP" in the middle of a name marks a whole model that has a head. Gemma 4's head is called its assistant.
+_HEAD = re.compile(r"(^|/)mtp[-_./]|gemma-4[^/]*-it-assistant", re.IGNORECASE)
 # These are vision towers, hidden files, other engines' draft models, and n-gram tables on their own.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\.|(dflash|eagle3|dspark|ple)-)", re.IGNORECASE)
 _TOWER = re.compile(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", re.IGNORECASE)
@@ -46,7 +46,7 @@ def family_name(name: str) -> str:
 
 def may_be_head(name: str) -> bool:
     """Whether a file's header is worth reading to find out."""
-    return bool(re.search("mtp|nextn|draft|head", name, re.IGNORECASE))
+    return bool(re.search("mtp|nextn|draft|head|assistant", name, re.IGNORECASE))
 
 
 def matching(models: list[str], wanted: str | None) -> list[str]:

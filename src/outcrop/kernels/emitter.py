@@ -184,6 +184,12 @@ class Emitter(ABC):
     def close_window(self, args: structs.KeepWindow, sequences: int) -> None:
         self.emit(table.CLOSE_WINDOW, args, (args.window.ring_pages * args.kv_heads, sequences), MAX_THREADS)
 
+    def keep_rows(self, args: structs.KeptRows) -> None:
+        self.emit(table.KEEP_ROWS, args, (self.row_slices(args.cols), self.rows))
+
+    def join_kept_rows(self, args: structs.KeptRows) -> None:
+        self.emit(table.JOIN_KEPT_ROWS, args, (self.row_slices(args.cols), self.rows))
+
     def index_keys(self, quant: Quant, args: structs.IndexKeys) -> None:
         self.emit(table.INDEX_KEYS.of(quant), args, (1, self.rows), args.dim, 2 * FLOAT_BYTES * args.dim)
 

@@ -13,6 +13,7 @@ from outcrop.kernels.matmul import Matmul, Routing
 from outcrop.kernels.memory import Array, ExpertFactors, Linear, Matrix, ceil_div
 from outcrop.kernels.specs import (
     NO_EPILOGUE,
+    ROW_RING_WINDOW,
     Activation,
     Angles,
     AttentionInput,
@@ -429,7 +430,7 @@ class Ops:
     def angles(self, rope: Rope) -> Angles:
         out = self.new(2 * rope.frequencies.cols)
         if out.cols:
-            self.emitter.angles(structs.Angles(batch=self.batch, rope=rope_args(rope), out=out))
+            self.emitter.angles(structs.Angles(batch=self.batch, rope=rope_args(rope), out=out, ahead=rope.ahead))
         return Angles(rope, out)
 
     def attend_sliding(self, angles: Angles, x: AttentionInput, sinks: Array | None) -> Array:
@@ -439,17 +440,32 @@ class Ops:
             queries = self.store_kv(angles, x, window)
             return self.attend(spec, x.cache, queries, None, sinks=sinks, window=window)
 
+    def attend_before(self, spec: AttentionSpec, cache: KvCache, queries: Array) -> Array:
+        """`attend` for the token after each row, without a key of its own. The rows must be in the cache already."""
+        if not spec.window:
+            return self.attend(spec, cache, queries, None)
+        window = _window_args(cache, spec.window, spec.kv_heads, 2 * spec.head_dim)
+        window.tokens = spec.window - 1
+        return self.attend(spec, cache, queries, None, window=window)
+
+    def keep_rows(self, x: Array, ring: KvCache) -> None:
+        """Stores each row of x in a ring of rows, by its position."""
+        with self.scope(), self.sliding_window(ring, ROW_RING_WINDOW, 1, x.cols) as window:
+            self.emitter.keep_rows(structs.KeptRows(batch=self.batch, window=window, x=x, out=None, cols=x.cols))
+
+    def join_kept_rows(self, x: Array, ring: KvCache) -> Array:
+        """[x | what `keep_rows` has stored for the position before], for one token of each sequence."""
+        out = self.new(2 * x.cols)
+        window = _window_args(ring, ROW_RING_WINDOW, 1, x.cols)
+        self.emitter.join_kept_rows(structs.KeptRows(batch=self.batch, window=window, x=x, out=out, cols=x.cols))
+        return out
+
     @contextmanager
     def sliding_window(self, ring: KvCache, tokens: int, heads: int, cols: int) -> Iterator[structs.SlidingWindow]:
         """The step's keys, of `cols` numbers for each head, are stored inside. The ring takes them afterwards."""
-        page_bytes = PAGE * heads * cached_bytes(ring.quant, cols)
-        window = structs.SlidingWindow(
-            ring=ring.pages,
-            fresh=self.emitter.buffers.take((self.emitter.rows // PAGE + 2 * self.sequences) * page_bytes),
-            tokens=tokens,
-            ring_pages=ring_pages(tokens),
-            page_bytes=page_bytes,
-        )
+        fresh_pages = self.emitter.rows // PAGE + 2 * self.sequences
+        fresh = self.emitter.buffers.take(fresh_pages * _page_bytes(ring, heads, cols))
+        window = _window_args(ring, tokens, heads, cols, fresh)
         keeping = structs.KeepWindow(batch=self.batch, window=window, kv_heads=heads)
         self.emitter.open_window(keeping, self.sequences)
         yield window
@@ -512,7 +528,7 @@ class Ops:
         with self.emitter.fusing():
             queries = self.store_kv(angles, x)
             self._store_index_keys(angles.rope, index, index_k)
-            index_queries = self._rotate_index_queries(angles, index, index_q)
+            index_queries = self.rotate_queries(angles, index_q, index.norms.query, index.spec.eps, index.cache.quant)
         return queries, index_queries
 
     def _store_index_keys(self, rope: Rope, index: IndexerInput, k: Array) -> None:
@@ -529,7 +545,8 @@ class Ops:
         )
         self.emitter.index_keys(index.cache.quant, args)
 
-    def _rotate_index_queries(self, angles: Angles, index: IndexerInput, q: Array) -> Array:
+    def rotate_queries(self, angles: Angles, q: Array, norm: Array, eps: float, key_type: Quant) -> Array:
+        """Norms and rotates queries that come without keys. Each head is as long as the norm's weights."""
         out = self.new(q.cols)
         args = structs.Rotate(
             batch=self.batch,
@@ -539,22 +556,22 @@ class Ops:
             k=None,
             v=None,
             out=out,
-            q_norm=index.norms.query,
+            q_norm=norm,
             k_norm=None,
             cache=None,
             mirror=None,
             window=None,
             norms_values=False,
-            heads=index.spec.heads,
+            heads=q.cols // norm.cols,
             kv_heads=0,
-            dim=index.spec.head_dim,
-            q_step=index.spec.head_dim,
+            dim=norm.cols,
+            q_step=norm.cols,
             scale=1.0,
             temperature=0.0,
             temperature_tokens=1,
-            eps=index.spec.eps,
+            eps=eps,
         )
-        self.emitter.rotate(index.cache.quant, args)
+        self.emitter.rotate(key_type, args)
         return out
 
     def pick_blocks(self, spec: IndexerSpec, cache: IndexCache, queries: Array, weights: Array | None = None) -> Picks:
@@ -633,6 +650,20 @@ class Ops:
         return structs.KvMirror(
             cache=mirror.cache, tags=mirror.tags, claims=mirror.claims, cells=mirror.cells, ratio=mirror.ratio
         )
+
+
+def _page_bytes(ring: KvCache, heads: int, cols: int) -> int:
+    return PAGE * heads * cached_bytes(ring.quant, cols)
+
+
+def _window_args(
+    ring: KvCache, tokens: int, heads: int, cols: int, fresh: Array | None = None
+) -> structs.SlidingWindow:
+    """Without `fresh` pages, it serves only a step that reads the ring or appends to it."""
+    page_bytes = _page_bytes(ring, heads, cols)
+    return structs.SlidingWindow(
+        ring=ring.pages, fresh=fresh, tokens=tokens, ring_pages=ring_pages(tokens), page_bytes=page_bytes
+    )
 
 
 def rope_args(rope: Rope) -> structs.Rope:

@@ -62,6 +62,7 @@ class Rope:
     gain: float = 1.0
     row_pairs: int = 0  # These two give an image's tokens positions on three axes. See `Rope` in args.h.
     col_pairs: int = 0
+    ahead: int = 0  # A row is rotated as if it stood so many positions later.
 
 
 NO_ROPE = Rope(Array(Region(), 0), adjacent=True)  # It has no pairs.
@@ -148,6 +149,9 @@ class KvCache:
     pages: Array  # Under a sliding window they are a ring in the recurrent state.
     quant: Quant
     mirror: KvMirror | None = None
+
+
+ROW_RING_WINDOW = 2  # In a ring of rows, a token sees its own and the one before.
 
 
 def ring_pages(window: int) -> int:

@@ -228,6 +228,13 @@ class KeepWindow(_Struct):
     window: _Field[SlidingWindow, SlidingWindow | None]
     kv_heads: int
 
+class KeptRows(_Struct):
+    batch: _Field[Batch, Batch | None]
+    window: _Field[SlidingWindow, SlidingWindow | None]
+    x: _View
+    out: _View
+    cols: int
+
 class Rope(_Struct):
     frequencies: _Pointer
     pairs: int
@@ -240,6 +247,7 @@ class Angles(_Struct):
     batch: _Field[Batch, Batch | None]
     rope: _Field[Rope, Rope | None]
     out: _View
+    ahead: int
 
 class Rotate(_Struct):
     batch: _Field[Batch, Batch | None]

@@ -14,7 +14,16 @@ from outcrop.files.gguf.values import read_floats
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.constants import Constants
 from outcrop.kernels.memory import ALIGNMENT, Array, ExpertFactors, Linear, Matrix, Region, round_up
-from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, KvMirror, cached_bytes, compressed_bytes, ring_pages
+from outcrop.kernels.specs import (
+    NO_EPILOGUE,
+    ROW_RING_WINDOW,
+    Epilogue,
+    KvCache,
+    KvMirror,
+    cached_bytes,
+    compressed_bytes,
+    ring_pages,
+)
 from outcrop.memory.adapters import Adapters
 from outcrop.memory.capacity import Capacity
 from outcrop.memory.settings import Settings
@@ -101,6 +110,8 @@ class Layout:
         self.own_layers = own_layers or range(self.layers)
         """The layers to declare. Where several GPUs share a model, each has a layout of its own run of them."""
         self.has_mtp_head = mtp_head and file.mtp_layers > 0 and config.spec != 0 and self.ends_model
+        self.last_layers = range(self.layers - 1, self.layers)
+        """These must be on one device with the MTP head. A model whose head reads other layers' KV adds those."""
 
         self.kv_type = KV_TYPES[config.kv]
         self.index_type = QUANTS["F32" if config.kv == "f32" else "F16"]
@@ -146,6 +157,11 @@ class Layout:
     def max_draft(self) -> int:
         """The most draft tokens in a step."""
         return self.capacity.max_draft(recurrent=self.state_bytes > 0)
+
+    @property
+    def has_mtp_experts(self) -> bool:
+        """Whether the last of `experts` are the MTP head's."""
+        return any(self._is_in_mtp_head(tensor.name) for layer in self.experts[-1:] for tensor, _ in layer.sources)
 
     @property
     def sees_images(self) -> bool:
@@ -300,8 +316,16 @@ class Layout:
 
     def sliding_cache(self, heads: int, cols: int, window: int) -> Array:
         """Declares `cols` numbers for each head of a layer that sees only so many tokens. They are recurrent state."""
-        nbytes = ring_pages(window) * PAGE * heads * cached_bytes(self.kv_type, cols)
         self.settings.require(cols % 4 == 0, "its attention heads have an odd size")
+        return self._ring(window, heads * cached_bytes(self.kv_type, cols))
+
+    def row_ring(self, cols: int) -> KvCache:
+        """Declares so many floats for each of the latest tokens, which are kept as a sliding window's KV is."""
+        self.settings.require(cols % 4 == 0, "its hidden state has an odd size")
+        return KvCache(self._ring(ROW_RING_WINDOW, FLOAT_BYTES * cols), QUANTS["F32"])
+
+    def _ring(self, window: int, token_bytes: int) -> Array:
+        nbytes = ring_pages(window) * PAGE * token_bytes
         self.sliding_bytes += nbytes
         return self._take_state(nbytes // FLOAT_BYTES)
 

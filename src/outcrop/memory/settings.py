@@ -62,12 +62,20 @@ class Settings:
     def __init__(self, file: ModelFile) -> None:
         self._file = file
         self._layer: int | None = None
+        self._group = ""
         self._read: set[str] = set()
 
     def of_layer(self, layer: int) -> Self:
         """The same settings, where `count` and `real` take that layer's value if the file lists one for each."""
         view = copy.copy(self)
         view._layer = layer
+        return view
+
+    def of_group(self, prefix: str) -> Self:
+        """The keys that start with this prefix, by the rest of their names."""
+        view = copy.copy(self)
+        view._group = prefix
+        view._read = set()
         return view
 
     def __contains__(self, key: str) -> bool:
@@ -142,7 +150,7 @@ class Settings:
         return value.tolist() if isinstance(value, np.ndarray) else [value]
 
     def _peek(self, key: str) -> Any:
-        return self._file.metadata.get(f"{self._file.architecture}.{key}")
+        return self._file.metadata.get(f"{self._file.architecture}.{self._group}{key}")
 
     def _value(self, key: str, default: object) -> Any:
         self._read.add(key)

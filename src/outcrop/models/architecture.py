@@ -8,6 +8,8 @@ from outcrop.memory.layout import Layout
 from outcrop.models.conversion import Conversion
 from outcrop.models.decoder import Decoder
 
+ASSISTANT_KEYS = "assistant."  # Once it is joined to a model, an assistant's keys follow this prefix.
+
 
 @dataclass(frozen=True)
 class MtpFile:
@@ -34,7 +36,9 @@ class Architecture:
     build: Callable[[Layout], Decoder[Any]]
     conversion: Conversion
     mtp: MtpFile | None = None
-    """It is None if the architecture has no MTP head."""
+    """It is None if the architecture has no MTP head that is one more layer."""
+    assistant: "Architecture | None" = None
+    """An MTP head that is published as a model of another architecture. `build` finds it joined to the model's file."""
     true_splits: Mapping[str, str] = field(default_factory=dict)
     """Where published files name the wrong rule for splitting text (`tokenizer.ggml.pre`), this gives the right one."""
     turn_ends: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from outcrop.errors import ModelError
 from outcrop.files import Progress, no_progress
 from outcrop.files.gguf import ModelFile, Tensor
 from outcrop.files.locate import head_is_no_model, heads_beside, locate_head
-from outcrop.models.architecture import MtpFile
+from outcrop.models.architecture import ASSISTANT_KEYS, Architecture, MtpFile
 from outcrop.models.registry import ARCHITECTURES
 
 log = logging.getLogger("outcrop")
@@ -21,6 +21,11 @@ COPIES = ("nextn.embed_tokens.", "nextn.shared_head_head.")
 # In any architecture, a head agrees with its model in the keys that start so, and may stack gate and up matrices.
 COMMON_SIZES = ("embedding_length", "expert_", "attention.head_count", "attention.key_length")
 COMMON_STACKED = {"_gate_up": ("_gate", "_up")}
+# An assistant's tensors outside its layers, each with its name in the head's first layer. It uses the model's RoPE.
+ASSISTANT_ENDS = {
+    f"{name}.weight": f"nextn.{name.removeprefix('nextn.')}.weight"
+    for name in ("nextn.pre_projection", "nextn.post_projection", "output_norm", "token_embd")
+}
 
 
 def attach_mtp_head(model: ModelFile, config: Config, progress: Progress | None = None) -> None:
@@ -30,11 +35,11 @@ def attach_mtp_head(model: ModelFile, config: Config, progress: Progress | None 
     if model.is_mtp_head:
         raise head_is_no_model(model.path)
     if config.mtp is not None:
-        if model.architecture in ARCHITECTURES and not _mtp_file(model):
+        if model.architecture in ARCHITECTURES and not _takes_head(model):
             raise ModelError(f"Outcrop uses no MTP head with a {model.architecture} model. Leave out --mtp.")
         with ModelFile(locate_head(config.mtp, progress or no_progress)) as head:
             _join(model, head)
-    elif not model.mtp_layers and _mtp_file(model):
+    elif not model.mtp_layers and _takes_head(model):
         for path in heads_beside(model.path):
             if _try_to_join(model, path):
                 return
@@ -43,6 +48,15 @@ def attach_mtp_head(model: ModelFile, config: Config, progress: Progress | None 
 def _mtp_file(model: ModelFile) -> MtpFile | None:
     architecture = ARCHITECTURES.get(model.architecture)
     return architecture.mtp if architecture else None
+
+
+def _assistant(model: ModelFile) -> Architecture | None:
+    architecture = ARCHITECTURES.get(model.architecture)
+    return architecture.assistant if architecture else None
+
+
+def _takes_head(model: ModelFile) -> bool:
+    return bool(_mtp_file(model) or _assistant(model))
 
 
 def _try_to_join(model: ModelFile, path: Path) -> bool:
@@ -63,6 +77,14 @@ def _join(model: ModelFile, head: ModelFile) -> None:
 
     def refuse(problem: str) -> ModelError:
         return ModelError(f"{head.path} does not suit {model.path.name}: {problem}. Use the head made for this model.")
+
+    assistant = _assistant(model)
+    if assistant and head.architecture == assistant.name:
+        problem = _unfit_assistant(model, head)
+        if problem:
+            raise refuse(problem)
+        _join_assistant(model, head)
+        return
 
     expected = _mtp_file(model)
     is_respelt = expected is not None and ARCHITECTURES.get(head.architecture) is ARCHITECTURES[model.architecture]
@@ -87,6 +109,40 @@ def _join(model: ModelFile, head: ModelFile) -> None:
     model.metadata = {**model.metadata, **changed_keys}
 
 
+def _unfit_assistant(model: ModelFile, assistant: ModelFile) -> str | None:
+    """Its layers' tensors are checked when the model is built."""
+    missing = ASSISTANT_ENDS.keys() - assistant.tensors.keys()
+    if missing:
+        return f"it lacks {min(missing)}"
+    if not assistant.blocks:
+        return "it has no layers"
+    width = assistant.tensors["nextn.post_projection.weight"].shape[0]
+    wanted = model.metadata.get(f"{model.architecture}.embedding_length")
+    if isinstance(wanted, int) and width != wanted:
+        return f"it is for a model of width {width}, not {wanted}"
+    return _other_vocabulary(model, assistant)
+
+
+def _join_assistant(model: ModelFile, assistant: ModelFile) -> None:
+    """Its layers follow the model's, and the first of them takes the tensors that belong to no layer."""
+    layers = model.layers
+    count = assistant.blocks
+    own = [replace(assistant.tensors[name], name=f"blk.{layers}.{new}") for name, new in ASSISTANT_ENDS.items()]
+    for number in range(count):
+        for name, tensor in _tensors_of_layer(assistant, number).items():
+            own.append(replace(tensor, name=f"blk.{layers + number}.{name}"))
+    prefix = f"{model.architecture}."
+    own_prefix = f"{assistant.architecture}."
+    changes = {
+        prefix + ASSISTANT_KEYS + key.removeprefix(own_prefix): value
+        for key, value in assistant.metadata.items()
+        if key.startswith(own_prefix)
+    }
+    changes |= {f"{prefix}block_count": layers + count, f"{prefix}nextn_predict_layers": count}
+    model.adopt(assistant, own)
+    model.metadata = {**model.metadata, **changes}
+
+
 def _keys_with_head(model: ModelFile, expected: MtpFile) -> dict[str, object]:
     """The keys that change. In those that have a value for each layer, the head takes the last attention layer's."""
     prefix = f"{model.architecture}."
@@ -108,6 +164,10 @@ def _other_sizes(model: ModelFile, head: ModelFile, expected: MtpFile) -> str | 
         wanted = model.metadata.get(model.architecture + key.removeprefix(head.architecture))
         if key.startswith(sizes) and isinstance(value, int) and isinstance(wanted, int) and value != wanted:
             return f"its {key} is {value}, not {wanted}"
+    return _other_vocabulary(model, head)
+
+
+def _other_vocabulary(model: ModelFile, head: ModelFile) -> str | None:
     tokens = head.metadata.get("tokenizer.ggml.tokens")
     model_tokens = model.metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and isinstance(model_tokens, list) and len(tokens) != len(model_tokens):

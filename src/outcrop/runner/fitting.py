@@ -139,17 +139,20 @@ def _deal(whole: Declared, sites: Sequence[Site], samples: int | None) -> Fitted
     layers = whole.layout.layers
     if len(sites) == 1:
         return _segmented(whole, [(sites[0], range(layers))], samples)
-    if _all_are_named(config) and layers < len(sites):
+    last_layers = whole.layout.last_layers
+    units = [*(range(layer, layer + 1) for layer in range(last_layers.start)), last_layers]
+    if _all_are_named(config) and len(units) < len(sites):
         raise OutcropError(f"This model's {layers} layers cannot be dealt to {len(sites)} cards. Name fewer cards.")
 
-    sizes = [_size_of(whole.part(range(layer, layer + 1)).layout) for layer in range(layers)]
+    sizes = [_size_of(whole.part(unit).layout) for unit in units]
     needs = Recorder(whole, sites[-1].backend, sites[-1].hardware.threads, whole.step_samples).needs
     gpus = [site.hardware for site in sites]
     if config.deterministic and config.vram_budgets:  # Only the budgets are the same at every start.
         gpus = [replace(gpu, imagined=True, driver=0) for gpu in gpus]
     rooms = [Room(room_for_layers(needs, gpu, config), gpu.device.processors) for gpu in gpus]
     runs = split_layers(sizes, rooms, may_leave_out=not _all_are_named(config))
-    return _segmented(whole, [(site, run) for site, run in zip(sites, runs, strict=True) if run], samples)
+    dealt = [(site, range(run.start, units[run[-1]].stop)) for site, run in zip(sites, runs, strict=True) if run]
+    return _segmented(whole, dealt, samples)
 
 
 def _size_of(layout: Layout) -> LayerSize:

@@ -160,7 +160,8 @@ class Recorder:
         """One token of the draft head for each sequence, with its probability."""
         assert self.model.draft_head, "This model has no draft head."
         uploaded = self._upload(rows, scratch, buffers)
-        step = Step(uploaded.ops, Lanes(uploaded.ops, uploaded.cache_state, experts), buffers.rows_of)
+        lanes = Lanes(uploaded.ops, uploaded.cache_state, experts)
+        step = Step(uploaded.ops, lanes, buffers.rows_of, anchors=uploaded.anchors)
         logits = self.model.draft_head.draft(step)
         step.ops.sample(logits, buffers.for_sampling(with_probabilities=True))
         return self._finish(step, buffers, logits, logits)
@@ -237,6 +238,7 @@ class Recorder:
                 sliding_kv=layout.sliding_bytes * layout.capacity.all_states,
                 host_kv=layout.host_kv.size,
                 mtp_weights=model.draft_head.weight_bytes if model.draft_head else 0,
+                has_mtp_experts=layout.has_mtp_experts,
                 adapter_weights=layout.adapters.dense_bytes,
                 tower=tower_bytes,
                 attention_flops=_attention_flops(launches),

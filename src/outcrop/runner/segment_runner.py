@@ -93,6 +93,7 @@ class SegmentRunner:
         drafts = self.segment.drafts
         program = drafts[0] if len(items) == 1 else drafts[-1]
         self._launcher.describe(program, items, "draft", self._freeze_for_window())
+        self.segment.step_buffers.write_anchors(items)
         self._launcher.start()
         result = self._launcher.finish()
         result.confidences = self.segment.step_buffers.confidences(len(result.tokens))

@@ -32,6 +32,7 @@ class Uploaded:
     """The parts of a step's description in the device's copy of it, and operations on the batch that it describes."""
 
     ops: Ops
+    anchors: structs.Batch  # See `write_anchors`.
     cache_state: Array
     sample_count: Array
     sampled_rows: Array
@@ -55,6 +56,7 @@ class StepBuffers:
         self._rows = rows
         self._samples = samples
         self._segment = 0
+        self._has_anchors = layout.has_mtp_head and layout.capacity.only_rings
         self._views: dict[str, NDArray[Any]] = {}
         experts = layout.experts[0].count if layout.experts else 1
         self._shapes: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
@@ -65,6 +67,7 @@ class StepBuffers:
             "parking": (structs.Copy.dtype, (2,)),  # the residuals that are parked, in and out
             "one": (INT, (1,)),  # the number of copies in each of those two
             "sequences": (structs.Row.dtype, (layout.capacity.sequences,)),
+            "anchors": (structs.Row.dtype, (layout.capacity.sequences if self._has_anchors else 0,)),
             "pages": (INT, (layout.capacity.sequences, layout.capacity.pages)),
             "rows": (structs.Row.dtype, (rows,)),
             # Kernels use the rest where it lies.
@@ -120,16 +123,20 @@ class StepBuffers:
             return copy.at(self._at[name].offset)
 
         capacity = self._layout.capacity
-        batch = structs.Batch(
-            size=copied("sizes"),
-            rows=copied("rows"),
-            sequences=copied("sequences"),
-            pages=copied("pages"),
-            page_stride=capacity.pages,
-            grids=self._at["grids"],
-        )
+
+        def batch(rows: str, sequences: str) -> structs.Batch:
+            return structs.Batch(
+                size=copied("sizes"),
+                rows=copied(rows),
+                sequences=copied(sequences),
+                pages=copied("pages"),
+                page_stride=capacity.pages,
+                grids=self._at["grids"],
+            )
+
         return Uploaded(
-            ops=Ops(emitter, copied("sizes"), batch, min(capacity.sequences, emitter.rows)),
+            ops=Ops(emitter, copied("sizes"), batch("rows", "sequences"), min(capacity.sequences, emitter.rows)),
+            anchors=batch("anchors", "anchors"),
             cache_state=copied("cache_state"),
             sample_count=copied("sizes").at(INT.itemsize),
             sampled_rows=copied("sampled_rows"),
@@ -167,6 +174,13 @@ class StepBuffers:
         for table in tables:
             self.readers[table].read([item.ids(table.lookback) for item in items])
         return rows, samples
+
+    def write_anchors(self, items: Sequence[BatchItem]) -> None:
+        """Follows `write_batch` in a run of the MTP head. An *anchor* is the last token that the model has read."""
+        if self._has_anchors:
+            anchors = self._views["anchors"]
+            anchors[:] = self._views["sequences"]
+            anchors["position"][: len(items)] = [item.memory.length - len(item.drafts) - 1 for item in items]
 
     def _write_rows(self, sequence: int, item: BatchItem, first_row: int) -> None:
         views = self._views

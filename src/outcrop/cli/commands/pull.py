@@ -15,7 +15,7 @@ from outcrop.files.hub.repository import fetch_own_tower
 from outcrop.files.locate import hub_name
 from outcrop.models.companions import attach_companions
 from outcrop.models.registry import check_architecture
-from outcrop.opening import locate
+from outcrop.opening import locate, with_converted_head
 from outcrop.preview import is_large_download, preview
 from outcrop.storage import stored
 
@@ -33,7 +33,7 @@ def main(args: Namespace) -> None:
         path = locate(args.model, progress, config.wants_own_tower)
         with ModelFile(path) as file:
             check_architecture(file)
-            attach_companions(file, config, progress)
+            attach_companions(file, with_converted_head(config, progress), progress)
     size = sum(path.with_name(shard).stat().st_size for shard in shard_names(path.name))
     print(plain(f"{args.model} is ready ({file_size(size)}): {path}"))
     for entry in stored():

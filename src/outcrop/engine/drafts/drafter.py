@@ -53,8 +53,10 @@ class Drafter:
             self._room = 0
         self._mtp = None
         if limits.mtp_sequences and self._room:
-            spares = self._spare_states[: self._room]
-            self._mtp = MtpRound(self._drafts, spares, limits.mtp_sequences, self._min_rate, self._rates, self.costs)
+            spares = self._spare_states if limits.drafts_need_states else None
+            self._mtp = MtpRound(
+                self._drafts, self._room, spares, limits.mtp_sequences, self._min_rate, self._rates, self.costs
+            )
 
     def _look_up(self, sequence: Sequence) -> Draft:
         length = len(sequence.tokens)

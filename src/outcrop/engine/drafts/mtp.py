@@ -1,6 +1,7 @@
 """Drafts from a model's multi-token prediction (MTP) head, which guesses one token in each run."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from outcrop.engine.drafts.cost_model import AcceptRates, DraftCostModel
 from outcrop.engine.drafts.draft import Draft
@@ -20,20 +21,21 @@ def _depth_kind(depth: int) -> Hashable:
 class MtpRound:
     """The runs of the head before one step. They replace the drafts from lookups that the head is likely to beat.
 
-    Each run adds a token to every draft that is still growing. It writes only to state buffers that the step will
-    overwrite anyway, so a round can be given up at any time. Only the engine's thread may call it.
+    Each run adds a token to every draft that is still growing. It writes only state that is not committed,
+    so a round can be given up at any time. Only the engine's thread may call it.
     """
 
     def __init__(
         self,
         drafts: dict[Sequence, Draft],
-        spare_states: list[int],
+        room: int,
+        spare_states: list[int] | None,
         max_sequences: int,
         min_confidence: float,
         rates: AcceptRates,
         costs: DraftCostModel,
     ) -> None:
-        """The step has room for as many draft tokens as there are `spare_states`."""
+        """The step has `room` for so many draft tokens. `spare_states` is None if drafts need no state buffers."""
         self.runs = 0
         self._drafts = drafts
         self._min_confidence = min_confidence
@@ -45,9 +47,9 @@ class MtpRound:
             for sequence, draft in drafts.items()
             if draft.max_tokens and first_rate > max(draft.chances, default=0)
         ]
-        self._spare_states = dict(zip(beaten[:max_sequences], spare_states, strict=False))
-        self._growing = list(self._spare_states)
-        self._max_rows = len(drafts) + len(spare_states)
+        self._growing = beaten[: min(max_sequences, room)]
+        self._spare_states = dict(zip(self._growing, spare_states or (), strict=False))
+        self._max_rows = len(drafts) + room
         # These describe the step as it would be with the guesses so far.
         self._rows = len(drafts)
         self._expected_tokens = float(len(drafts))
@@ -69,20 +71,28 @@ class MtpRound:
         return DraftStep([self._item(sequence) for sequence in self._growing])
 
     def _item(self, sequence: Sequence) -> BatchItem:
-        """The first run reads the committed state. Then the head's state alternates between two other buffers."""
         draft = self._drafts[sequence]
-        committed, scratch = sequence.memory.slots
+        sample = sequence.sample_spec(draft.tokens)
+        draft.samples.append(sample)
+        return sequence.item(self._memory(sequence, len(draft.tokens)), 1, [sample], marks={}, drafts=draft.tokens)
+
+    def _memory(self, sequence: Sequence, depth: int) -> SequenceMemory:
+        """The first run reads the committed state. Then the head's state alternates between two other buffers.
+
+        Rings need no other buffer, since each run appends to them beyond the sequence's length.
+        """
+        memory = sequence.memory
+        if sequence not in self._spare_states:
+            return replace(memory, length=memory.length + depth)
+        committed, scratch = memory.slots
         spare = self._spare_states[sequence]
-        if not draft.tokens:
+        if not depth:
             states = [committed, scratch]
-        elif len(draft.tokens) % 2:
+        elif depth % 2:
             states = [scratch, spare]
         else:
             states = [spare, scratch]
-        memory = SequenceMemory(states, sequence.memory.pages, sequence.memory.length + len(draft.tokens))
-        sample = sequence.sample_spec(draft.tokens)
-        draft.samples.append(sample)
-        return sequence.item(memory, 1, [sample], marks={}, drafts=draft.tokens)
+        return SequenceMemory(states, memory.pages, memory.length + depth)
 
     def finish(self, result: Result) -> None:
         self._costs.time_head(result.cost.busy_ns / 1e9)

@@ -102,6 +102,11 @@ class ModelFile:
         return value if isinstance(value, int) and 0 < value <= MAX_LAYERS else 0
 
     @property
+    def blocks(self) -> int:
+        """The number of layers that the metadata announces, with those of an MTP head."""
+        return self._layer_count("block_count")
+
+    @property
     def mtp_layers(self) -> int:
         """The layers of the MTP head. Metadata may announce a head that the file lacks, which counts for none."""
         return self._layer_count("nextn_predict_layers") if self._has_head else 0
@@ -115,13 +120,13 @@ class ModelFile:
         """The number of layers before the MTP head."""
         is_counted = self._has_head or self.architecture not in _UNCOUNTED_ABSENT_HEADS
         head_layers = self._layer_count("nextn_predict_layers") if is_counted else 0
-        return max(self._layer_count("block_count") - head_layers, 0)
+        return max(self.blocks - head_layers, 0)
 
     @property
     def is_mtp_head(self) -> bool:
         """Whether this is an MTP head without its model."""
         has_model = any(name.startswith("blk.0.") for name in self.tensors)
-        return self._has_head and not has_model
+        return self.architecture.endswith("-assistant") or (self._has_head and not has_model)
 
     def adopt(self, other: Self, tensors: list[Tensor]) -> None:
         """Makes these tensors of another file its own. They stay readable when that file is closed."""

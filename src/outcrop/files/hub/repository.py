@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("outcrop")
 
-UNUSED_HEADS = ("gemma4",)  # What repositories of these architectures offer as an MTP head is a model of another kind.
-
 
 def fetch(
     repo: str, quant: str | None, progress: Progress, check_config: Callable[[Path], object], with_tower: bool = False
@@ -81,6 +79,17 @@ def fetch_own_tower(repo: str, progress: Progress) -> None:
         listing = list_files(repo)
         if own_tower(listing):
             download(listing, own_tower(listing), progress)
+
+
+def holds_only_safetensors(repo: str) -> bool:
+    """The hub is asked unless the cache has them all."""
+    found = cached(repo, None)
+    if found and found.is_dir():
+        return True
+    from outcrop.files.hub.remote import list_files
+
+    names = list_files(repo).names
+    return bool(safetensors.weight_names(names)) and not gguf_models(names) and not gguf_heads(names)
 
 
 def cached_head(repo: str, quant: str | None) -> Path | None:
@@ -159,6 +168,6 @@ def _offer_head(listing: "Listing", model: Path) -> None:
     if not heads or cached_head(repo, None):
         return
     with suppress(ModelError), ModelFile(model) as file:  # Whoever opens the model next reports its faults.
-        if not file.mtp_layers and file.architecture not in UNUSED_HEADS:
+        if not file.mtp_layers:
             size = sum(shard.size for shard in listing.describe(shard_names(heads[0])))
             log.info("%s has an MTP head for faster decoding (%.2f GB). --mtp %s downloads it.", repo, size / 1e9, repo)

@@ -248,6 +248,15 @@ struct KeepWindow {
     int kv_heads;
 };
 
+// A ring may also hold a row of floats for each token. keep_rows stores x there, and join_kept_rows makes
+// out = [x | the stored row of the token before].
+struct KeptRows {
+    Batch batch;
+    SlidingWindow window;
+    View x, out;
+    int cols;
+};
+
 struct Rope {
     const float* frequencies;
     int pairs;
@@ -260,7 +269,8 @@ struct Rope {
 struct Angles {
     Batch batch;
     Rope rope;
-    View out;  // The cosines, then the sines.
+    View out;   // The cosines, then the sines.
+    int ahead;  // It is added to each row's position.
 };
 
 struct Rotate {

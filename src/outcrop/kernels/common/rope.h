@@ -34,7 +34,7 @@ FN void write_angles(float* out, const Rope& rope, const Batch& batch, const Row
 FN void angles(const Angles& a, Team t) {
     if (t.y >= *a.batch.size) return;
     const Row& row = a.batch.rows[t.y];
-    write_angles(a.out[t.y], a.rope, a.batch, row, row.position);
+    write_angles(a.out[t.y], a.rope, a.batch, row, row.position + a.ahead);
 }
 
 // One head's RMS norm, if it has a weight, its rotation, and a scale. Values past the pairs are not rotated.

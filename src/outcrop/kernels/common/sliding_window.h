@@ -73,3 +73,29 @@ FN void close_window(const KeepWindow& a, Team t) {
     sync_team();  // The marks have read the old ring.
     write_ring(ring, first_row.position + first_row.count);
 }
+
+// Team x takes a slice of the columns of row y.
+FN void keep_rows(const KeptRows& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    Row row = a.batch.rows[t.y];
+    float* page = (float*)window_page(a.window, a.batch.rows[row.first], row.position / PAGE);
+    float* kept = page + row.position % PAGE * a.cols;
+    int share = ceil_div(a.cols, t.width);
+    int first = t.x * share;
+    EACH(i, min(share, a.cols - first)) kept[first + i] = a.x[t.y][first + i];
+}
+
+// Team x takes a slice of the columns of row y, which is its sequence's only row in the step, and not its first token.
+FN void join_kept_rows(const KeptRows& a, Team t) {
+    if (t.y >= *a.batch.size) return;
+    Row row = a.batch.rows[t.y];
+    int before = row.position - 1;
+    const float* page = (const float*)ring_page(a.window, a.window.ring[row.state_in], before / PAGE);
+    const float* kept = page + before % PAGE * a.cols;
+    int share = ceil_div(a.cols, t.width);
+    int first = t.x * share;
+    EACH(i, min(share, a.cols - first)) {
+        a.out[t.y][first + i] = a.x[t.y][first + i];
+        a.out[t.y][a.cols + first + i] = kept[first + i];
+    }
+}

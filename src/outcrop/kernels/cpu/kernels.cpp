@@ -62,7 +62,7 @@ extern const Entry TABLE[] = {
     ENTRY(gather) ENTRY(norm) ENTRY(gated_norm) ENTRY(ngram_gate) ENTRY(hyper_mix) ENTRY(epilogue)
     ENTRY(conv) ENTRY(delta) ENTRY(delta_vectors) ENTRY(mtp_inputs) ENTRY(save_last_row)
     ENTRY(angles) PER_CACHE(F16) PER_CACHE(F32) PER_CACHE(Q8_0) ENTRY(attend_join)
-    ENTRY(open_window) ENTRY(close_window)
+    ENTRY(open_window) ENTRY(close_window) ENTRY(keep_rows) ENTRY(join_kept_rows)
     PER_INDEX(F16) PER_INDEX(F32) ENTRY(index_picks) ENTRY(index_picks_signed)
     PER_SHARED(F16) PER_SHARED(F32) PER_SHARED(Q8_0) ENTRY(rotate_tails)
     ENTRY(read_streams) ENTRY(write_streams) ENTRY(channel_decays) ENTRY(score_experts)

@@ -32,7 +32,7 @@ class Needs:
     """The tokens in the KV pool."""
     sequences: int
     expert_sizes: tuple[int, ...]
-    """The size of one expert in each layer that has experts. If there is an MTP head, the last layer is its own."""
+    """The size of one expert in each layer that has experts."""
     experts: int
     """The number in each of those layers."""
     top_k: int
@@ -52,6 +52,8 @@ class Needs:
     """The part of `state` that is the KV of layers with a sliding window."""
     mtp_weights: int = 0
     """The MTP head's part of `weights`."""
+    has_mtp_experts: bool = False
+    """The last of the layers that have experts is then the MTP head's."""
     adapter_weights: int = 0
     """The LoRA adapters' part of `weights`. What they add to experts is part of those."""
     tower: int = 0
@@ -80,7 +82,7 @@ class Needs:
     @cached_property
     def largest_expert(self) -> int:
         """The largest expert that a prompt uses, which leaves out the MTP head's."""
-        return max(self.expert_sizes[:-1] if self.mtp_weights else self.expert_sizes, default=0)
+        return max(self.expert_sizes[:-1] if self.has_mtp_experts else self.expert_sizes, default=0)
 
     def frames_of_layer(self, frames: int, layer: int) -> int:
         """How many of the first `frames` are that layer's."""

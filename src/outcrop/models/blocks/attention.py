@@ -1,6 +1,6 @@
 """Grouped-query attention: dense, over a sliding window, or sparse over the blocks that an indexer picks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Extras:
 
 class Attention:
     def __init__(self, layout: Layout, prefix: str, width: int, spec: AttentionSpec, extras: Extras) -> None:
-        self._spec = spec
+        self.spec = spec
         projections = _qkv_rows(layout, prefix, spec)
         self._qkv = layout.linear(width, projections)
         self._qkv_bias = _bias(layout, projections) if extras.qkv_bias else None
@@ -66,13 +66,13 @@ class Attention:
             pages = layout.sliding_cache(spec.kv_heads, 2 * spec.head_dim, spec.window)
         else:
             pages, _ = layout.cache(spec.kv_heads, spec.head_dim)
-        self._cache = KvCache(pages, layout.kv_type)
+        self.cache = KvCache(pages, layout.kv_type)
 
     def _project(self, step: Step, x: Array) -> AttentionInput:
         qkv = step.ops.matmul(x, self._qkv)
         if self._qkv_bias:
             step.ops.add_bias(qkv, self._qkv_bias)
-        return AttentionInput(self._spec, qkv, self._norms, self._cache)
+        return AttentionInput(self.spec, qkv, self._norms, self.cache)
 
     def store(self, step: Step, x: Array) -> None:
         """Caches the keys and values of a layer without a window, and attends to nothing."""
@@ -81,14 +81,35 @@ class Attention:
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         ops = step.ops
         inputs = self._project(step, x)
-        if self._spec.window:
+        if self.spec.window:
             attended = ops.attend_sliding(step.sliding_angles, inputs, self._sinks)
         else:
             queries = ops.store_kv(step.angles, inputs)
-            attended = ops.attend(self._spec, self._cache, queries, _gate(self._spec, inputs.qkv), sinks=self._sinks)
+            attended = ops.attend(self.spec, self.cache, queries, _gate(self.spec, inputs.qkv), sinks=self._sinks)
         ops.matmul(attended, self._output, out)
         if self._output_bias:
             ops.add_bias(out, self._output_bias)
+
+
+class BorrowedAttention:
+    """It has only queries, and attends to another layer's cache for the token after each row. Scores are not scaled."""
+
+    def __init__(self, layout: Layout, prefix: str, width: int, heads: int, lender: Attention) -> None:
+        spec = replace(lender.spec, heads=heads, two_way=False)
+        layout.settings.require(heads % spec.kv_heads == 0, f"the query heads of {prefix} do not divide among the keys")
+        layout.settings.require(spec.window != 1, "its sliding window holds no earlier token")
+        self._spec = spec
+        self._cache = lender.cache
+        self._queries = layout.linear(width, {f"{prefix}attn_q": heads * spec.head_dim})
+        self._norm = layout.vector(f"{prefix}attn_q_norm.weight", spec.head_dim)
+        self._output = layout.linear(heads * spec.head_dim, {f"{prefix}attn_output": width})
+
+    def __call__(self, step: Step, x: Array, out: Array) -> None:
+        ops = step.ops
+        spec = self._spec
+        angles = step.sliding_angles if spec.window else step.angles
+        queries = ops.rotate_queries(angles, ops.matmul(x, self._queries), self._norm, spec.eps, self._cache.quant)
+        ops.matmul(ops.attend_before(spec, self._cache, queries), self._output, out)
 
 
 class SparseAttention:

@@ -1,22 +1,25 @@
 """Gemma 4: sliding windows in most layers, norms on both sides of a block, and experts beside a dense network."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from outcrop.files.locate import head_is_no_model
 from outcrop.files.safetensors import Fields
 from outcrop.kernels.memory import Array
 from outcrop.kernels.specs import NO_EPILOGUE, AttentionSpec, Epilogue, Function
 from outcrop.memory.layout import Layout
 from outcrop.memory.settings import Settings
-from outcrop.models.architecture import Architecture
-from outcrop.models.blocks.attention import Attention, Extras
+from outcrop.models.architecture import ASSISTANT_KEYS, Architecture
+from outcrop.models.blocks.assistant import Assistant
+from outcrop.models.blocks.attention import Attention, BorrowedAttention, Extras
 from outcrop.models.blocks.embedding import Embedding, output_weights
-from outcrop.models.blocks.feed_forward import Moe, dense_network
+from outcrop.models.blocks.feed_forward import FeedForward, Moe, dense_network
 from outcrop.models.blocks.residual import RmsNorm, Stream, StreamSpec
 from outcrop.models.blocks.rope import RopeSpec, declare_rope
-from outcrop.models.conversion import Conversion, Keys, Weight, sliding_keys
+from outcrop.models.conversion import Conversion, Keys, Weight, sizes, sliding_keys
 from outcrop.models.decoder import Decoder, Layer, Sublayer
 from outcrop.models.metadata import MAX_HEAD_DIM, read_attention, read_moe, read_rope, read_stream, sliding_window
 from outcrop.models.step import Block, Step
@@ -86,35 +89,60 @@ def _read_attention(layout: Layout, index: int) -> AttentionSpec:
     return replace(spec, window=window, two_way=bool(window) and layout.sees_images)
 
 
+def _layer(layout: Layout, prefix: str, stream: StreamSpec, attention: Block, network: Block) -> Layer[Stream]:
+    width = stream.width
+    attention_output = Normed(layout, f"{prefix}post_attention_norm", stream, attention)
+    read = Stream.settle if isinstance(network, Branches) else RmsNorm(layout, f"{prefix}ffn_norm", width)
+    return (
+        Sublayer(RmsNorm(layout, f"{prefix}attn_norm", width), attention_output),
+        Sublayer(read, Normed(layout, f"{prefix}post_ffw_norm", stream, network)),
+        Scale(layout, f"{prefix}layer_output_scale"),
+    )
+
+
+def _assistant(layout: Layout, model: Decoder[Stream], attentions: Mapping[int, Attention]) -> Assistant:
+    """Each of its layers reads the KV of the model's last layer of the same kind: with a sliding window, or without."""
+    settings = layout.settings.of_group(ASSISTANT_KEYS)
+    stream = read_stream(settings)
+    last_of_kind = {bool(attention.spec.window): index for index, attention in attentions.items()}
+    layout.last_layers = range(min(last_of_kind.values()), layout.layers)
+
+    def layer(index: int) -> Layer[Stream]:
+        own = settings.of_layer(index)
+        prefix = f"blk.{layout.layers + index}."
+        slides = bool(sliding_window(settings, index, PERIOD))
+        settings.require(slides in last_of_kind, f"it has no layer whose KV {prefix} can read")
+        lender = attentions[last_of_kind[slides]]
+        attention = BorrowedAttention(layout, prefix, stream.width, own.count("attention.head_count"), lender)
+        network = FeedForward(layout, prefix, stream.width, own.count("feed_forward_length"), gate=GEGLU)
+        return _layer(layout, prefix, stream, attention, network)
+
+    return Assistant(layout, model, stream, lambda: [layer(index) for index in range(layout.file.mtp_layers)])
+
+
 def build(layout: Layout) -> Decoder[Stream]:
     layout.declare_only_rings()
     settings = layout.settings
     settings.refuse_keys("attention.shared_kv_layers", "embedding_length_per_layer_input")  # E2B and E4B have these.
     stream = read_stream(settings)
     width = stream.width
+    attentions: dict[int, Attention] = {}
 
     def layer(index: int) -> Layer[Stream]:
         prefix = f"blk.{index}."
-        attention = Attention(layout, prefix, width, _read_attention(layout, index), Extras(qk_norm=True))
-        attention_output = Normed(layout, f"{prefix}post_attention_norm", stream, attention)
+        attentions[index] = Attention(layout, prefix, width, _read_attention(layout, index), Extras(qk_norm=True))
         hidden = settings.of_layer(index).count("feed_forward_length")
         network = dense_network(layout, prefix, width, hidden, gate=GEGLU)
-        has_experts = layout.has(f"{prefix}ffn_gate_inp.weight")
-        if has_experts:
+        if layout.has(f"{prefix}ffn_gate_inp.weight"):
             network = Branches(layout, prefix, stream, network)
-        read = Stream.settle if has_experts else RmsNorm(layout, f"{prefix}ffn_norm", width)
-        return (
-            Sublayer(RmsNorm(layout, f"{prefix}attn_norm", width), attention_output),
-            Sublayer(read, Normed(layout, f"{prefix}post_ffw_norm", stream, network)),
-            Scale(layout, f"{prefix}layer_output_scale"),
-        )
+        return _layer(layout, prefix, stream, attentions[index], network)
 
     sliding_dim = _sliding_dim(settings)
     sliding_pairs = settings.count("rope.dimension_count_swa", sliding_dim, least=2, most=sliding_dim) // 2
     sliding_rope = RopeSpec(sliding_pairs, settings.real("rope.freq_base_swa", 1e4, least=1), adjacent=False)
     cap = settings.real("final_logit_softcapping", 0, least=0)
     embedding = Embedding(layout, width, gain=math.sqrt(width))
-    return Decoder(
+    model = Decoder(
         embedding=embedding,
         rope=declare_rope(layout, read_rope(settings, settings.count("attention.key_length", most=MAX_HEAD_DIM))),
         sliding_rope=declare_rope(layout, sliding_rope, divided=False),
@@ -124,6 +152,7 @@ def build(layout: Layout) -> Decoder[Stream]:
         output=output_weights(layout, embedding),
         after_output=Epilogue(Function.SOFT_CAP, cap) if cap else NO_EPILOGUE,
     )
+    return replace(model, draft_head=_assistant(layout, model, attentions)) if layout.has_mtp_head else model
 
 
 # Conversion
@@ -194,4 +223,29 @@ CONVERSION = Conversion(
     text_tokens=("<|channel>", "<channel|>", *TOOL_TOKENS),
 )
 
-ARCHITECTURE = Architecture("gemma4", build, CONVERSION, turn_ends=("<turn|>", "<|tool_response>", "<eos>"))
+
+def _assistant_keys(config: Fields, has_mtp: bool) -> Keys:
+    own = {"embedding_length_out": "backbone_hidden_size", "nextn_predict_layers": "num_hidden_layers"}
+    return _keys(config, has_mtp) | sizes(config, own | {"attention.shared_kv_layers": "num_hidden_layers"})
+
+
+def _refuse_alone(layout: Layout) -> Decoder[Stream]:
+    raise head_is_no_model(layout.file.path)
+
+
+TIED = {"tie_word_embeddings": True}
+ASSISTANT_CONVERSION = replace(
+    CONVERSION,
+    model_types={"gemma4_assistant": CONVERSION.model_types["gemma4"] | TIED},
+    required={"hidden_activation": REQUIRED["hidden_activation"]} | TIED,
+    keys=_assistant_keys,
+    global_kinds={name: f"nextn.{name}" for name in ("pre_projection", "post_projection")},
+)
+
+ARCHITECTURE = Architecture(
+    "gemma4",
+    build,
+    CONVERSION,
+    assistant=Architecture("gemma4-assistant", _refuse_alone, ASSISTANT_CONVERSION),
+    turn_ends=("<turn|>", "<|tool_response>", "<eos>"),
+)
