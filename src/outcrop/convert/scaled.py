@@ -93,7 +93,7 @@ class Fp4Matrix(SavedTensor):
 def join_scales(tensors: list[SavedTensor], config: Fields) -> list[SavedTensor]:
     """Each matrix that has scales takes them in. They leave the list, and so do the scales of activations."""
     by_name = {saved.name: saved for saved in tensors}
-    joined = []
+    joined: list[SavedTensor] = []
     taken = set()
     for saved in tensors:
         stem = saved.name.removesuffix(".weight")
