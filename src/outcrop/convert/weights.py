@@ -39,7 +39,8 @@ _WRAPPING = re.compile(r"^(model\.|language_model\.|text_model\.)+|\.weight$")
 _FIRST_MTP_HEAD = re.compile(r"mtp\.(?!(layers\.)?[1-9])")
 _MTP_LAYER = re.compile(r"^mtp\.(layers\.)?0\.")
 _NOT_NEEDED = re.compile(
-    r"^(mtp|visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w*projector|connector|image_newline)\b|\.inv_freq$"
+    r"^(mtp|visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w*projector|connector|image_newline)\b"
+    r"|^masked_embedding\b|\.inv_freq$"
 )
 _PART_NUMBER = re.compile(r"(?:(?<=experts)\.|\.shard_)(\d+)")
 _IN_LAYER = re.compile(r"layers\.(?P<layer>\d+)\.(?P<name>.*)")
@@ -58,9 +59,7 @@ def plan_weights(folder: Path, architecture: Architecture, config: Fields, tenso
     conversion = architecture.conversion
     mtp_layer = config["num_hidden_layers"] if has_mtp_head(architecture, config, tensors) else None
     parts: dict[Place, dict[int | None, SavedTensor]] = defaultdict(dict)
-    if conversion.quantised_by == "fp8":
-        tensors = join_scales(tensors)
-    for saved in tensors:
+    for saved in join_scales(tensors, config):
         name = _plain_name(saved, architecture, mtp_layer)
         place = _place(saved, name, architecture)
         if place is None:
