@@ -1,6 +1,8 @@
 """Hosts that give pinned RAM a second address, or pin only a part of it."""
 
 import logging
+import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,20 +12,29 @@ from support.steps import Talk, running
 from support.tiered import ALL, EXPERTS, LAYERS, NAME, agree, check_tiers, counting
 
 from outcrop import system
-from outcrop.errors import OutcropError
 from outcrop.experts import promotion, ring
 from outcrop.experts.pinning import merged, share_pinning
 from outcrop.experts.ring import Copy, Ring
-from outcrop.experts.tiers import ARRIVING, NOWHERE, Places
+from outcrop.experts.tiers import NOWHERE, Places
+from outcrop.kernels import structs
+from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.memory import SLACK
 from outcrop.runner.devices import Gpu
 from outcrop.runner.work import Refill
 
 
 @pytest.fixture(autouse=True)
-def small_ring(monkeypatch):
-    """An expert takes several turns of it."""
-    monkeypatch.setattr(ring, "HALF_BYTES", 1000)
+def small_ring_and_early_rounds(monkeypatch):
+    """An expert takes several turns of the ring."""
+    monkeypatch.setattr(ring, "HALF_BYTES", 1008)
+    monkeypatch.setattr(ring, "MAX_BATCH_COPIES", 2)
+    monkeypatch.setattr(promotion, "ROUND_TOKENS", 4)
+    monkeypatch.setattr(promotion, "MIN_LEAD", 1)
+
+
+@pytest.fixture
+def no_rounds(monkeypatch):
+    monkeypatch.setattr(promotion, "ROUND_TOKENS", 10**6)
 
 
 def budget_for(experts):
@@ -62,67 +73,84 @@ def test_every_kind_of_work_with_a_part_pinned(watched_gpu, planned, unbacked, p
             assert moved["disk"] == 0 and (in_vram | in_ram).all() and (in_ram != in_ram_at_first).any()
 
 
-def test_pulls_leave_the_frames_of_arriving_experts_alone(planned):
-    """The cache is so small that pulls would take any frame that they could."""
-    with planned(slots=16, lent=4, pcie_frac=1, pinned_budget_gib=budget_for(ALL // 2)) as runner:
-        talk = Talk(runner, TOKENS)
-        for position in range(1, 31):
-            agree(talk.step(1), position)
-            check_tiers(runner)
-
-
-def test_reads_leave_the_ram_of_arriving_experts_alone(planned):
-    """RAM has one frame for each layer, and the frames that return from a loan invite promotions."""
-    with planned(unbacked=ALL - LAYERS, pinned_budget_gib=0) as runner:
-        talk = Talk(runner, TOKENS)
-        talk.step(40)
-        ram_frames = []
-        for position in range(41, 47):
-            agree(talk.step(1, may_refill=True), position)
-            places = runner.segment.experts.tiers.places_with_arrivals(*runner.frames_in_service)
-            ram_frames += places.ram[places.vram <= ARRIVING].tolist()
-        assert ram_frames and NOWHERE not in ram_frames
+def test_exchanges_and_pulls_alone_teach_the_cache(watched_gpu, no_rounds):
+    options = {"expert_cache": 4 * LAYERS, "pcie_frac": 1, "pinned_budget_gib": budget_for(2 * LAYERS)}
+    with running(tiny_file(NAME), device="cuda", **options) as runner:
+        for _ in range(12):
+            before = runner.total_cost
+            agree(Talk(runner, TOKENS).step(1), 1)
+        assert runner.total_cost.minus(before).hits == 4 * LAYERS
         check_tiers(runner)
 
 
-def test_a_loan_ends_a_round_that_is_half_sent(planned, monkeypatch):
-    """Each step ends as soon as one expert is on its way, so the others are still due when their frames are lent."""
-    monkeypatch.setattr("outcrop.experts.promotion.MIN_STEP_BYTES", 1)
-    with planned(pinned_budget_gib=0) as runner:
-        monkeypatch.setattr(runner.segment.device, "is_running", lambda: False)
+def test_pinned_frames_go_to_the_hottest_experts_that_vram_lacks(planned, no_rounds):
+    """Nothing is pulled, so the same token has the same misses every time."""
+    with planned(slots=8, lent=0, pcie_frac=0, pinned_budget_gib=budget_for(4 * LAYERS)) as runner:
+        at_first = runner.expert_places()
+        for _ in range(12):
+            agree(Talk(runner, TOKENS).step(1), 1)
+        places = runner.expert_places()
+        missing = (places.heat > 0) & (places.vram == NOWHERE)
+        assert (at_first.ram[missing] >= 4).any() and (places.ram[missing] < 4).all()
+        check_tiers(runner)
+
+
+@pytest.mark.parametrize("unbacked", [0, 12, 30])
+def test_exchanges_leave_alone_the_frames_that_a_step_uses(planned, no_rounds, unbacked):
+    """The cache and the pinned frames are so few that pulls, swaps and reads want the same ones."""
+    with planned(slots=16, lent=4, unbacked=unbacked, pinned_budget_gib=budget_for(3 * LAYERS)) as runner:
         talk = Talk(runner, TOKENS)
-        for read, count in ((talk.step, 35), (talk.step, 33), (talk.window, 20)):
-            agree(read(count), talk.memory.length)
-            for _ in range(3):
-                with counting(runner) as moved:
-                    agree(talk.step(1, may_refill=True), talk.memory.length)
-                assert moved["pcie"] == 1
-                check_tiers(runner)
+        for count in (1, 1, 2, 1, 3) * 3:
+            agree(talk.step(count), talk.memory.length)
+        check_tiers(runner)
 
 
-def test_each_of_two_gpus_promotes_its_own_experts(gpu):
-    with running(tiny_file(NAME), device="cuda:0,0", expert_cache=8, pinned_budget_gib=0) as runner:
+def test_a_round_follows_a_prompt_and_goes_on_until_it_is_done(planned, monkeypatch):
+    with planned(slots=16, lent=4, pinned_budget_gib=0) as runner:
+        monkeypatch.setattr(promotion, "ROUND_TOKENS", 30)
+        monkeypatch.setattr(promotion, "MAX_ROUND_BYTES", 3 * runner.blob)
+        talk = Talk(runner, TOKENS)
+        promoted = []
+        for count in (35, 33, *[1] * 7):
+            with counting(runner) as moved:
+                agree(talk.step(count), talk.memory.length)
+            promoted.append(moved["pcie"])
+        assert promoted[:4] == [0, 0, 3, 3] and promoted[-2:] == [0, 0]
+        check_tiers(runner)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_pool_does_every_exchange_that_is_asked_for(threads):
+    rng = np.random.default_rng(threads)
+    sizes = [16, 64, 2048, 2064, *(16 * rng.integers(1, 40000, 36)).tolist()]
+    before = [rng.integers(0, 256, (2, size + 16), np.uint8) for size in sizes]
+    frames = [pair.copy() for pair in before]
+    exchanges = [(pair[0].ctypes.data, pair[1].ctypes.data, size) for pair, size in zip(frames, sizes, strict=True)]
+    mailbox = np.zeros((), structs.Mailbox.dtype)
+    with closing(Pool(threads)) as pool:
+        pool.serve({mailbox.ctypes.data: [[]]})
+        pool.expect_requests(True)
+        for first in range(0, len(sizes), 2):
+            mailbox["exchanges"] = exchanges[first : first + 2]
+            mailbox["exchange_count"] = 2
+            mailbox["request"] += 1
+            while mailbox["reply"] != mailbox["request"]:
+                time.sleep(0)
+        pool.expect_requests(False)
+        pool.finish_exchanges(mailbox.ctypes.data)
+        for pair, old, size in zip(frames, before, sizes, strict=True):
+            assert (pair[:, :size] == old[::-1, :size]).all() and (pair[:, size:] == old[:, size:]).all()
+
+
+@pytest.mark.parametrize("pinned", [0, ALL // 4])
+def test_each_of_two_gpus_promotes_its_own_experts(gpu, pinned):
+    with running(tiny_file(NAME), device="cuda:0,0", expert_cache=8, pinned_budget_gib=budget_for(pinned)) as runner:
         at_first = runner.expert_places().vram
         talk = Talk(runner, TOKENS)
         for position in range(1, 13):
             agree(talk.step(1), position)
         changed = (runner.expert_places().vram != at_first).any(1)
         assert len(runner.loaded.segments) == 2 and changed[0] and changed[-1]
-
-
-def test_a_promotion_that_was_not_sent_is_not_published(planned, monkeypatch):
-    def refuse(*_):
-        raise OutcropError("refused")
-
-    with planned(pinned_budget_gib=0) as runner:
-        talk = Talk(runner, TOKENS)
-        talk.step(9)
-        with monkeypatch.context() as patch, pytest.raises(OutcropError, match="refused"):
-            patch.setattr(runner.segment.step_buffers, "write_batch", refuse)
-            Talk(runner, TOKENS).step(1)
-        assert check_tiers(runner)[0].sum() < 32
-        agree(talk.step(1), 10)
-        check_tiers(runner)
 
 
 @pytest.mark.parametrize("when_idle", [False, True])
@@ -137,7 +165,7 @@ def test_lent_frames_fill_again_though_nothing_is_pinned(planned, when_idle):
             runner.run(Refill())
         for position in range(48, 56):
             agree(talk.step(1, may_refill=True), position)
-        assert not runner.can_refill and check_tiers(runner)[0].sum() >= 32 - LAYERS  # Each layer may have an arrival.
+        assert not runner.can_refill and check_tiers(runner)[0].sum() == 32
 
 
 def test_the_hottest_experts_that_can_miss_are_pinned(planned):
@@ -178,22 +206,23 @@ def test_shares_stay_within_the_room_and_nearly_fill_it(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_ring_carries_copies_of_any_size(make_gpu, seed):
     rng = np.random.default_rng(seed)
-    sizes = rng.integers(1, 2500, 9).tolist()
+    sizes = (16 * rng.integers(1, 150, 9)).tolist()
     starts = (np.cumsum(sizes) - sizes).tolist()
     first, second = rng.integers(0, 256, (2, sum(sizes)), np.uint8)
     ram = system.allocate(sum(sizes))
     found = np.empty_like(first)
     device = make_gpu()
-    through = Ring(device)
+    pool = Pool(2)
+    through = Ring(device, pool)
     vram = device.allocate(sum(sizes))
     copies = [Copy(vram + start, ram.ctypes.data + start, size) for start, size in zip(starts, sizes, strict=True)]
     ram[:] = first
     through.send(copies[:4])
-    through.send(copies[4:], beside_step=True)
+    through.send(copies[4:])
     ram[:] = second
     through.swap(copies)
     device.read(vram, found)
-    through.close()
+    pool.close()
     device.close()
     assert (ram == first).all() and (found == second).all()
 
@@ -209,7 +238,7 @@ def test_promotions_are_the_best_that_the_tables_allow(seed):
     rng = np.random.default_rng(seed)
     layers, experts = 3, 12
     frames = rng.integers(0, 7, layers)
-    pinned = rng.integers(0, experts, layers)
+    limit = int(rng.integers(1, 9))
     vram = np.full((layers, experts), NOWHERE, np.int32)
     for layer, count in enumerate(frames):
         filled = rng.permutation(count)[: rng.integers(max(count - 2, 0), count + 1)]
@@ -219,12 +248,16 @@ def test_promotions_are_the_best_that_the_tables_allow(seed):
 
     best = []
     for layer in range(layers):
-        waiting = [e for e in range(experts) if vram[layer, e] == NOWHERE and ram[layer, e] >= pinned[layer]]
+        waiting = [e for e in range(experts) if vram[layer, e] == NOWHERE and ram[layer, e] != NOWHERE]
         owners = dict.fromkeys(range(frames[layer]), NOWHERE) | {f: e for e, f in enumerate(vram[layer]) if f >= 0}
         to_beat = {f: 0 if e == NOWHERE else heat[layer, e] + promotion.MIN_LEAD for f, e in owners.items()}
-        if waiting and owners:
-            expert = max(waiting, key=heat[layer].__getitem__)
-            frame = min(to_beat, key=to_beat.get)
+        waiting.sort(key=heat[layer].__getitem__, reverse=True)
+        for expert, frame in zip(waiting, sorted(to_beat, key=to_beat.get), strict=False):
             best.append((heat[layer, expert] - to_beat[frame], layer, expert, frame, owners[frame], ram[layer, expert]))
     expected = [tuple(fields) for gain, *fields in sorted(best, reverse=True) if gain > 0]
-    assert promotion.best_promotions(Places(vram, ram, heat), frames, pinned) == expected
+    found = promotion.best_promotions(Places(vram, ram, heat), frames, limit)
+    # Empty frames are all alike.
+    assert [(*each[:2], *each[3:]) for each in found] == [(*each[:2], *each[3:]) for each in expected[:limit]]
+    assert len({(each.layer, each.frame) for each in found}) == len(found)
+    for layer, _, frame, victim, _ in found:
+        assert frame < frames[layer] and np.flatnonzero(vram[layer] == frame).tolist() == [victim] * (victim >= 0)

@@ -47,7 +47,7 @@ class Loans:
         self.frames = min(self.frames, kept)
 
     def choose(self, beside_step: bool) -> None:
-        """Beside a step, refills are left to promotion where there is any, since the ring cannot keep up with both."""
+        """Beside a step there are no refills unless all is pinned, since the ring needs the pool's threads."""
         tiers = self._tiers
         empty = EMPTY_FRAMES_PER_STEP if beside_step and self._pulls_misses else 0
         end = min(self.frames + (1 + empty) * len(tiers.layers), tiers.plan.cache_frames)
@@ -58,7 +58,7 @@ class Loans:
         """Picks for each layer the hottest expert that RAM has and VRAM lacks. A frame without one returns empty."""
         tiers = self._tiers
         layers = len(tiers.layers)
-        places = tiers.places_with_arrivals(self.frames)
+        places = tiers.places(self.frames)
         eligible = (places.vram == NOWHERE) & (places.ram != NOWHERE)
         hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
         refills = []
@@ -84,7 +84,7 @@ class Loans:
         if not self._returning:
             return
         self._tiers.device.wait_for_sends()
-        places = self._tiers.places_with_arrivals(self.frames)
+        places = self._tiers.places(self.frames)
         for layer, expert, frame, ram_frame in self._refills:
             if places.vram[layer, expert] == NOWHERE and places.ram[layer, expert] == ram_frame:
                 places.vram[layer, expert] = frame

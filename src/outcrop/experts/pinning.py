@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from outcrop import system
 from outcrop.experts.ring import Copy, Ring
+from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
 from outcrop.kernels.memory import SLACK
 from outcrop.memory.layout import Experts
@@ -36,11 +37,14 @@ class ExpertRam:
     A layer's pinned frames are its first ones. Any thread may ask for an address, and one at a time may send or swap.
     """
 
-    def __init__(self, layers: list[Experts], frames: list[int], device: Device, whole_layers: bool) -> None:
+    def __init__(
+        self, layers: list[Experts], frames: list[int], device: Device, pool: Pool, whole_layers: bool
+    ) -> None:
         """With `whole_layers`, a layer is pinned entirely or not at all."""
         self.frames = frames
         self._layers = layers
         self._device = device
+        self._pool = pool
         self._ram = [system.allocate(frames[layer.index] * layer.nbytes + SLACK) for layer in layers]
         self._pinned_addresses = [0] * len(layers)
         self._ring: Ring | None = None
@@ -69,7 +73,7 @@ class ExpertRam:
                 self._pinned_addresses[layer.index] = address
         if self.all_pinned:
             return
-        self._ring = Ring(self._device)
+        self._ring = Ring(self._device, self._pool)
         log.info(
             "Pinned %.1f of the %.1f GiB of experts in RAM. The rest reach the GPU more slowly.",
             self._bytes_of(self.pinned_frames) / GIB,
@@ -97,24 +101,24 @@ class ExpertRam:
             through_ring=merged(targets[~pinned], sources[~pinned], layer.nbytes),
         )
 
-    def send(self, shipment: Shipment, beside_step: bool = False) -> None:
+    def send(self, shipment: Shipment) -> None:
         """The copies are complete after the device's `wait_for_sends`."""
         if self._ring:
-            self._ring.send(shipment.through_ring, beside_step)
+            self._ring.send(shipment.through_ring)
         for copy in shipment.direct:
             self._device.send(*copy)
 
     def swap(self, transfers: Iterable[Transfer]) -> None:
-        """Each frame in RAM, which is not pinned, trades its expert with the target. That is complete on return."""
+        """Each frame in RAM trades its expert with the target. That is complete on return."""
         assert self._ring
         self._ring.swap(map(self._as_copy, transfers))
 
     def _as_copy(self, transfer: Transfer) -> Copy:
         return Copy(transfer.target, self.address(transfer.layer, transfer.ram_frame), transfer.layer.nbytes)
 
-    def close(self) -> None:
-        if self._ring:
-            self._ring.close()
+    def finish_exchanges(self) -> None:
+        """After a step, the pool may still be moving experts to the frames that the tables already name."""
+        self._pool.finish_exchanges()
 
 
 def share_pinning(frames: list[int], sizes: list[int], room: int, whole_layers: bool) -> list[int]:

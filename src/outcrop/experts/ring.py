@@ -1,15 +1,19 @@
 """Copies between VRAM and RAM that is not pinned, through a small ring that is."""
 
-import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from outcrop.kernels import structs, table
+from outcrop.kernels.args import record
+from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
-from outcrop.kernels.memory import ceil_div
-from outcrop.threads import fixed_pool
+from outcrop.kernels.table import Launch
 
 HALF_BYTES = 8 << 20
-COPIERS = 4  # One core copies about 10 GB/s, which is less than PCIe carries.
+MAX_BATCH_COPIES = 256
+TEAMS_PER_THREAD = 2
 
 
 class Copy(NamedTuple):
@@ -19,26 +23,26 @@ class Copy(NamedTuple):
 
 
 class Ring:
-    """Owns two halves of pinned RAM, and the threads that copy to and from them. One thread at a time may call it.
+    """Owns two halves of pinned RAM, which the pool's threads fill and empty. One thread at a time may call it.
 
-    In each `Copy` that it is given, the target is in VRAM and the source in RAM.
+    In each `Copy` that it is given, the target is in VRAM and the source in RAM. All are in multiples of 16 bytes.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, pool: Pool) -> None:
         self._device = device
+        self._pool = pool
         ram = device.allocate_shared(2 * HALF_BYTES).ctypes.data
         self._halves = [ram, ram + HALF_BYTES]  # No send is reading the first.
-        self._copiers = fixed_pool(COPIERS, "outcrop-ring")
+        self._count = np.zeros(1, np.int32)
+        self._copies = np.zeros(MAX_BATCH_COPIES, structs.Copy.dtype)
+        args = structs.Move(size=self._count.ctypes.data, copies=self._copies.ctypes.data)
+        (self._program,) = pool.prepare([[Launch(table.MOVE, args, (TEAMS_PER_THREAD * pool.threads,))]])
 
-    def send(self, copies: Iterable[Copy], beside_step: bool = False) -> None:
-        """One half is filled while the other crosses PCIe. All are complete after the device's `wait_for_sends`.
-
-        Beside a step the caller fills the halves alone, since the step's workers need the other cores.
-        """
-        fill = _memmove if beside_step else self._copy_in_ram
+    def send(self, copies: Iterable[Copy]) -> None:
+        """One half is filled while the other crosses PCIe. All are complete after the device's `wait_for_sends`."""
         for batch in _batches(copies):
             half = self._halves[0]
-            fill([Copy(half + offset, copy.source, copy.size) for offset, copy in batch])
+            self._copy_in_ram([Copy(half + offset, copy.source, copy.size) for offset, copy in batch])
             self._device.wait_for_sends()
             self._halves.reverse()
             for offset, copy in batch:
@@ -60,38 +64,31 @@ class Ring:
             device.wait_for_sends()
 
     def _copy_in_ram(self, copies: Sequence[Copy]) -> None:
-        share = ceil_div(sum(copy.size for copy in copies), COPIERS)
-        shares = ([copy for _, copy in batch] for batch in _batches(copies, share))
-        list(self._copiers.map(_memmove, shares))
-
-    def close(self) -> None:
-        self._copiers.shutdown()
+        self._count[0] = len(copies)
+        self._copies[: len(copies)] = [
+            record(structs.Copy, source=copy.source, target=copy.target, bytes=copy.size) for copy in copies
+        ]
+        self._pool.run_prepared(self._program)
 
 
 Batch = list[tuple[int, Copy]]
 """Copies, each with the number of bytes in those before it."""
 
 
-def _batches(copies: Iterable[Copy], nbytes: int | None = None) -> Iterator[Batch]:
-    """Every batch but the last has that many bytes, by default half the ring's. A copy may be cut between two."""
-    nbytes = nbytes or HALF_BYTES
+def _batches(copies: Iterable[Copy]) -> Iterator[Batch]:
+    """Each batch fits in a half of the ring. A copy may be cut between two."""
     batch: Batch = []
     filled = 0
     for copy in copies:
         done = 0
         while done < copy.size:
-            size = min(copy.size - done, nbytes - filled)
+            size = min(copy.size - done, HALF_BYTES - filled)
             batch.append((filled, Copy(copy.target + done, copy.source + done, size)))
             done += size
             filled += size
-            if filled == nbytes:
+            if filled == HALF_BYTES or len(batch) == MAX_BATCH_COPIES:
                 yield batch
                 batch = []
                 filled = 0
     if batch:
         yield batch
-
-
-def _memmove(copies: Sequence[Copy]) -> None:
-    for copy in copies:
-        ctypes.memmove(copy.target, copy.source, copy.size)

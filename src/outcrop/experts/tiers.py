@@ -16,6 +16,7 @@ from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk, Read, Reads
 from outcrop.experts.pinning import ExpertRam
 from outcrop.kernels import structs
+from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, Array, Region
@@ -25,7 +26,6 @@ from outcrop.memory.plan.plan import Plan
 log = logging.getLogger("outcrop")
 
 NOWHERE = -1
-ARRIVING = -2  # In the table of VRAM, `ARRIVING - frame` holds that frame for an expert that is being promoted.
 # These guesses, in bytes per nanosecond, serve until the lanes have been timed.
 PCIE_SPEED = 25.0
 CORE_SPEED = 3.0
@@ -37,7 +37,7 @@ COST_CLASS_ROWS = (1, 2, SHORT_STEP_ROWS + 1)
 class Places:
     """The tables at one moment. Each is [layer, expert], and frames are counted within their layer."""
 
-    vram: NDArray[np.int32]  # The expert's frame in VRAM, or NOWHERE. See also ARRIVING.
+    vram: NDArray[np.int32]  # The expert's frame in VRAM, or NOWHERE.
     ram: NDArray[np.int32]  # Its frame in RAM, or NOWHERE.
     heat: NDArray[np.float32]  # A count of its uses that fades.
 
@@ -49,7 +49,9 @@ class Tiers:
     the runner's thread reads and writes them only between steps. Any thread may ask for an address.
     """
 
-    def __init__(self, layers: list[Experts], plan: Plan, device: Device, arena: int, deterministic: bool) -> None:
+    def __init__(
+        self, layers: list[Experts], plan: Plan, device: Device, pool: Pool, arena: int, deterministic: bool
+    ) -> None:
         self.layers = layers
         self.plan = plan
         self.device = device
@@ -67,7 +69,7 @@ class Tiers:
 
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
         ram_frames = [layer.count - plan.needs.frames_of_layer(plan.unbacked, layer.index) for layer in layers]
-        self.ram = ExpertRam(layers, ram_frames, device, whole_layers=deterministic)
+        self.ram = ExpertRam(layers, ram_frames, device, pool, whole_layers=deterministic)
 
     def cached(self, layer: Experts) -> bool:
         """Whether a GPU computes any of this layer's experts. To be deterministic, it must be able to compute all."""
@@ -117,18 +119,13 @@ class Tiers:
         return (frames_in_service + layers - 1 - np.arange(layers, dtype=np.int32)) // layers
 
     def places(self, frames_in_service: int) -> Places:
-        """An expert whose frame is lent, or which is still arriving, counts as not being in VRAM."""
-        places = self.places_with_arrivals(frames_in_service)
-        places.vram[places.vram <= ARRIVING] = NOWHERE
-        return places
-
-    def places_with_arrivals(self, frames_in_service: int) -> Places:
-        """Like `places`, but it keeps the marks of experts that are arriving in frames in service."""
+        """An expert whose frame is lent counts as not being in VRAM."""
+        self.ram.finish_exchanges()
         tables = np.empty((3, *self.shape), np.int32)
         self.device.read(self._places.address, tables)
         frame_of, ram_of, heat = tables
         frames = self.frames_by_layer(frames_in_service)[:, None]
-        frame_of[(frame_of >= frames) | (frame_of <= ARRIVING - frames)] = NOWHERE
+        frame_of[frame_of >= frames] = NOWHERE
         return Places(frame_of, ram_of, heat.view(np.float32))
 
     def set_vram_frames(self, frame_of: NDArray[np.int32]) -> None:
@@ -219,4 +216,4 @@ class Tiers:
         log.warning("%s", problem)
 
     def close(self) -> None:
-        self.ram.close()
+        self.ram.finish_exchanges()

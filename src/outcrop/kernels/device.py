@@ -110,10 +110,6 @@ class Device(ABC):
     def wait(self) -> None: ...
 
     @abstractmethod
-    def is_running(self) -> bool:
-        """Whether `wait` would have anything to wait for."""
-
-    @abstractmethod
     def close(self) -> None: ...
 
     def run(self, launches: Sequence[Launch]) -> None:

@@ -525,15 +525,22 @@ class Matmul(_Struct):
     weights_ready: int
     inputs_ready: int
 
+class Exchange(_Struct):
+    pinned: _Pointer
+    unpinned: _Pointer
+    bytes: int
+
 class Mailbox(_Struct):
     request: int
     program: int
     rows: int
-    gap: None
+    exchange_count: int
+    exchanges: None
     abandoned: int
     read: int
     reply: int
     nanoseconds: float
+    backlog: int
 
 class Lanes(_Struct):
     hits: int
@@ -556,6 +563,7 @@ class Lanes(_Struct):
     failed: int
     cpu_work: float
     credit: float
+    backlog: int
 
 class Cost(_Struct):
     pull: float

@@ -50,6 +50,13 @@ class Launcher:
         self._began = time.perf_counter() - self._host_seconds  # The wait for another segment does not count.
         if segment.loans:
             segment.pool.expect_requests(True)
+        self._launch()
+
+    def _launch(self) -> None:
+        """The program may read any frame of RAM, so the exchanges that the last one asked for must be complete."""
+        segment = self._segment
+        if segment.experts and segment.experts.cpu:
+            segment.pool.finish_exchanges(segment.experts.cpu.mailbox.address)
         segment.device.start(self._program.prepared)
 
     def _set_adapter_scales(self, scales: tuple[float, ...]) -> None:
@@ -88,7 +95,7 @@ class Launcher:
             if self._buffers.failure() != TIMED_OUT or not experts.cpu.catch_up(segment.pool):
                 return
             experts.tiers.forget_failure()
-            segment.device.start(self._program.prepared)
+            self._launch()
             segment.device.wait()
 
     def logits(self, sample: int) -> NDArray[np.float32]:

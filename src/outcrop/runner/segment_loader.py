@@ -131,7 +131,7 @@ class SegmentLoader:
 
     def _load_experts(self, recorder: Recorder, plan: Plan, device: Device, arena: int, disk: Disk) -> ExpertRuntime:
         layers = recorder.layout.experts
-        tiers = Tiers(layers, plan, device, arena, recorder.config.deterministic)
+        tiers = Tiers(layers, plan, device, self._pool, arena, recorder.config.deterministic)
         self._resources.callback(tiers.close)
         experts = ExpertRuntime(tiers, disk, recorder.cpu_lane(plan.buckets[-1].rows), recorder.config.pcie_frac)
         if experts.cpu:

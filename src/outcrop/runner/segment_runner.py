@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from outcrop.experts.promotion import Promoter
 from outcrop.experts.tiers import Places
+from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.memory.plan.cost import window_seconds
 from outcrop.runner.audit import Audit
 from outcrop.runner.launcher import Launcher
@@ -38,6 +39,7 @@ class SegmentRunner:
         self._feeder = fixed_pool(1, "outcrop-feeder")
         # The rest describes the step that is under way.
         self._lent_bytes = 0
+        self._promoted_bytes = 0
         self._refills = False
 
     def run_step(self, step: Step, meanwhile: Callable[[], None]) -> Result:
@@ -61,8 +63,11 @@ class SegmentRunner:
             self._refills = may_refill and self.can_refill and kept_frames == segment.plan.cache_frames
             if self._refills:
                 loans.choose(beside_step=True)
-        if self._promoter and not self._leg:
-            self._promoter.prepare(self.frames_in_service)
+        if self._promoter:
+            # A long step uses nearly every expert, whichever are in VRAM.
+            may_promote = rows <= SHORT_STEP_ROWS and not self._leg
+            self._promoted_bytes = self._promoter.promote_if_due(self.frames_in_service) if may_promote else 0
+            self._promoter.count(rows)
         if self._has_neighbours:
             own_rows = range(first_row, first_row + rows)
             residual = program.recording.residual
@@ -79,10 +84,9 @@ class SegmentRunner:
             self.segment.loans.send()
 
     def finish_step(self) -> Result:
-        promoted_bytes = self._promoter.send() if self._promoter and not self._leg else 0
         result = self._launcher.finish()
-        if promoted_bytes:
-            result.cost = result.cost.plus(Cost(pull_bytes=promoted_bytes))
+        if self._promoted_bytes:
+            result.cost = result.cost.plus(Cost(pull_bytes=self._promoted_bytes))
         if self._refills and self.segment.loans:
             self.segment.loans.publish()
         if self._lent_bytes:
@@ -111,7 +115,7 @@ class SegmentRunner:
 
     def open_leg(self, item: BatchItem, parts: list[range]) -> Leg:
         if self._promoter:
-            self._promoter.interrupt()
+            self._promoter.count(item.count)
         self._leg = Leg(self.segment, self._launcher, self._feeder, item, parts)
         return self._leg
 
@@ -130,8 +134,6 @@ class SegmentRunner:
             return 0
         lent_bytes = self.segment.plan.needs.bytes_between(kept_frames, loans.frames)
         loans.lend(kept_frames)
-        if self._promoter:
-            self._promoter.interrupt()
         self._audit.check_vram("At a loan")
         return lent_bytes
 

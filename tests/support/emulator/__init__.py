@@ -135,9 +135,6 @@ class Emulator(Device):
     def start(self, program):
         self._started += program
 
-    def is_running(self):
-        return bool(self._started)
-
     def wait(self):
         launches = self._started
         self._started = []

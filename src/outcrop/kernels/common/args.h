@@ -555,16 +555,28 @@ struct Matmul {
 
 // ---- Experts
 
+// Two frames in RAM that trade their experts. Both addresses are the host's.
+struct Exchange {
+    u8 *pinned, *unpinned;
+    i64 bytes;
+};
+
+constexpr int MAX_EXCHANGES = 2;  // In one request.
+
 // The GPU asks, and the CPU's pool answers, by writing a ticket. It lies in RAM that the GPU can reach.
 struct Mailbox {
     u32 request;
     int program, rows;
-    int gap[13];        // It gives each direction a cache line of its own.
+    int exchange_count;
+    Exchange exchanges[2];  // The pool does them after its reply, and before this GPU's next program.
+    // The host's fields begin a cache line of their own.
     int abandoned;      // The host has given up waiting for an answer.
     u32 read;           // The last request whose experts have come from the disk.
     u32 reply;          // The last request that is done.
     float nanoseconds;  // The time that it took.
+    int backlog;        // The exchanges that the pool then had yet to do.
 };
+static_assert(sizeof(Mailbox::exchanges) == MAX_EXCHANGES * sizeof(Exchange));
 
 constexpr int LANES_TIMED_OUT = 1;  // The CPU did not answer in time.
 constexpr int LANES_LACK_ROOM = 2;  // RAM had no room for an expert.
@@ -582,6 +594,7 @@ struct Lanes {
     int failed;               // LANES_TIMED_OUT or LANES_LACK_ROOM. The rest of the step then has no experts.
     float cpu_work;           // This layer's work for the CPU, in experts of one row.
     float credit;             // The fraction of a pull that a fixed pull_share has left over.
+    int backlog;              // The mailbox's, as of the latest reply.
 };
 
 struct Cost {  // Nanoseconds per expert of one layer, in steps of about one size.
@@ -624,7 +637,7 @@ struct Tiers {
     u8 *frames, *stage;      // In VRAM: the cache, and room for a long step's misses.
     u8 *ram, *transit;       // In RAM: the cache, and room for experts that only pass through from the disk.
     u8* pinned;              // Where the GPU reaches the first `pinned_frames` of `ram`. Transit has one address.
-    int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1. See also ARRIVING in dispatch.h.
+    int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1.
     float* heat;             // Per expert: a count of its uses that decays.
     const i64* prefetched;   // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
     i64 bytes, frame_stride;

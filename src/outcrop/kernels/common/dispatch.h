@@ -1,7 +1,7 @@
 // From a step's chosen experts to work lists: where each expert is, who computes it, and what the tiers keep.
 //
 // A frame is room for one expert. An expert in VRAM is a hit. Any other is a miss, which is either pulled over PCIe or
-// left to the CPU. Only a miss in pinned RAM can be pulled. The host promotes the others beside steps.
+// left to the CPU. Only a miss in pinned RAM can be pulled. So the CPU, when idle, moves hot experts there.
 //
 // VRAM and RAM are both caches that evict their coldest. A victim in VRAM that has no copy in RAM trades places with
 // the newcomer, so an expert that was in memory stays there, and frames that had a copy in RAM always have one.
@@ -35,7 +35,6 @@ struct Dispatcher {
         IN_TRANSIT,    // Those of them that RAM does not keep.
         COUNTERS = 16
     };
-    static constexpr int ARRIVING = -2;  // In `frame`, ARRIVING - f says that the host is copying the expert to f.
 
     static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
     static constexpr float IN_USE = HUGE_FLOAT;  // The heat of a frame that this step needs.
@@ -217,7 +216,6 @@ struct Dispatcher {
                 owner[frame_of[e]] = e;
                 frame_heat[frame_of[e]] = heat_of(e);
             }
-            if (frame_of[e] <= ARRIVING) frame_heat[ARRIVING - frame_of[e]] = IN_USE;
         }
         sync_team();
         rank(coldest, frames, wanted, [&](int f) { return -frame_heat[f]; });
@@ -231,7 +229,7 @@ struct Dispatcher {
         rank_frames(frames, counter[READS], ram_frame, [&](int e) {
             // Copies of what VRAM holds are evicted first. Of those, the last to go are of the frames that get lent.
             if (frame[e] >= 0) return (float)(frame[e] - experts);
-            return uses[e] || frame[e] <= ARRIVING ? IN_USE : heat[e];
+            return uses[e] ? IN_USE : heat[e];
         });
         FEW(i, counter[READS]) {
             int e = best[i];
@@ -361,6 +359,41 @@ struct Dispatcher {
         sync_team();  // Pulls come before hits in the list of jobs, so that they start first.
     }
 
+    // Has the CPU move the hottest unpinned experts that VRAM lacks to pinned frames, from which their next miss can be
+    // pulled. Returns the number of exchanges. Nothing reads those frames again before the next program.
+    FN int plan_exchanges(int backlog) {
+        constexpr int MAX_BACKLOG = 4;  // The next program may have to wait for this many.
+        constexpr float LEAD = 0.5f;    // An expert must be this much hotter than the one whose pinned frame it takes.
+        bool partly_pinned = 0 < tiers.pinned_frames && tiers.pinned_frames < tiers.ram_frames;
+        if (!partly_pinned || !replaceable_frames() || !counter[CPU_JOBS]) return 0;
+        int planned = 0;
+        UNROLL_BY(1) for (; planned < min(MAX_EXCHANGES, MAX_BACKLOG - backlog); planned++) {
+            u64 hottest = team_max(experts, (u64)0, [&](int e) {
+                return ranked(frame[e] < 0 && ram_frame[e] >= tiers.pinned_frames ? heat[e] : 0, e);
+            });
+            u64 least_needed = team_max(experts, (u64)0, [&](int e) { return ranked(-need_of_pinning(e), e); });
+            if (value_of(hottest) <= max(-value_of(least_needed), 0.f) + LEAD) break;
+            if (team_rank() == 0) a.mailbox->exchanges[planned] = exchange(index_of(least_needed), index_of(hottest));
+            sync_team();
+        }
+        return planned;
+    }
+
+    // Copies of what VRAM holds need it least, and of those the ones whose frames are never lent.
+    FN float need_of_pinning(int e) const {
+        if (ram_frame[e] < 0 || ram_frame[e] >= tiers.pinned_frames) return IN_USE;
+        if (frame[e] >= 0) return frame[e] - experts;
+        return uses[e] ? IN_USE : heat[e];
+    }
+
+    FN Exchange exchange(int pinned_expert, int unpinned_expert) {
+        int pinned = ram_frame[pinned_expert];
+        int unpinned = ram_frame[unpinned_expert];
+        ram_frame[pinned_expert] = tiers.ram_of[pinned_expert] = unpinned;
+        ram_frame[unpinned_expert] = tiers.ram_of[unpinned_expert] = pinned;
+        return Exchange{tiers.ram + pinned * tiers.bytes, tiers.ram + unpinned * tiers.bytes, tiers.bytes};
+    }
+
     FN void enlist_hits() {
         FEW(e, experts) {
             if (uses[e] && frame[e] >= 0) {
@@ -413,7 +446,7 @@ struct Dispatcher {
     }
 
     // Sends the CPU its weights and inputs, and then the request. Only the rows that it needs cross PCIe.
-    FN void post() {
+    FN void post(int exchanges) {
         int top_k = a.route.top_k;
         FEW(pair, rows * top_k) a.cpu.weights[pair] = with_other_device(a.local.weights[pair]);
         if (a.cpu_ids) {
@@ -439,6 +472,7 @@ struct Dispatcher {
         a.cpu.pair_count() = counter[CPU_PAIRS];
         a.mailbox->program = a.program;
         a.mailbox->rows = rows;
+        a.mailbox->exchange_count = exchanges;
         store_release(&a.mailbox->request, a.lanes->ticket);
     }
 };
@@ -463,11 +497,12 @@ FN void dispatch(const Dispatch& a, Team t) {
     if (d.counter[d.READS]) d.plan_reads();
     if (d.counter[d.MISSES]) d.share_misses(cost, totals.credit);
     if (!a.short_step && !d.frozen && d.live_frames) d.keep_staged();
+    int exchanges = d.plan_exchanges(totals.backlog);
     d.enlist_hits();
     sync_team();
     d.list_pairs(pairs);
     if (team_rank() == 0) d.account(totals);
     if (!a.has_cpu_lane() || !(d.counter[d.CPU_JOBS] || d.counter[d.READS])) return;
     sync_team();
-    d.post();
+    d.post(exchanges);
 }

@@ -64,14 +64,17 @@ FN void time_lanes(const Combine& a) {
     u64 gpu_done = lanes.gpu_done ? lanes.gpu_done : now_ns();
     bool matmuls_pulled = lanes.pulled > lanes.moved;
     if (matmuls_pulled) lanes.transfer_ns += gpu_done - lanes.arrived;
+    float cpu_nanoseconds = 0;
     if (lanes.posted) {
         await_cpu(&a.mailbox->reply, lanes, a.timeout_ns);
         lanes.cpu_ns += now_ns() - gpu_done;
+        cpu_nanoseconds = load_volatile(&a.mailbox->nanoseconds);  // These two loads cross PCIe together.
+        lanes.backlog = load_volatile(&a.mailbox->backlog);
     }
     // A layer that waited for the disk, or had no misses, says nothing about the lanes.
     if (lanes.reading || !(lanes.pulled || lanes.posted)) return;
     learn_cost(a.cost->pull, gpu_done - lanes.started, lanes.pulled);
-    learn_cost(a.cost->cpu, lanes.posted ? load_volatile(&a.mailbox->nanoseconds) : 0, lanes.cpu_work);
+    learn_cost(a.cost->cpu, cpu_nanoseconds, lanes.cpu_work);
 }
 
 // Sums token y's experts in the router's order. Team x takes a slice of the columns. The CPU lane runs this too, for

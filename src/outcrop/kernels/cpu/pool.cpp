@@ -2,10 +2,12 @@
 // through a mailbox. It never touches Python or CUDA.
 #include <immintrin.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstring>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "cpu_features.h"
@@ -15,6 +17,8 @@ extern const Entry PORTABLE[], AVX2[], AVX_VNNI[], AVX512[];  // These are kerne
 extern const Entry DISK[];
 
 namespace {
+
+#include "exchanges.h"
 
 constexpr auto SPIN_TIME = std::chrono::milliseconds(3);  // It is longer than the gap between two steps.
 
@@ -72,6 +76,7 @@ struct Client {
 // The thread that runs a program hands out one op at a time, and works too. Each thread gets a share of adjacent
 // teams, so that it reads one stream of weights, and then takes what the others have left. A worker that is asleep or
 // descheduled before it has begun therefore holds nobody up. An op starts only when all teams of the last are done.
+// Between the GPUs' requests, all threads work on the exchanges that those have asked for.
 class Pool {
     struct Range {
         int first, end;
@@ -91,6 +96,7 @@ class Pool {
     std::vector<Thread> workers;
     Mutex running;
     std::vector<Client> clients;
+    Exchanges exchanges;
 
     // Runs a share's teams, a quarter of the rest at a time, until none is unclaimed. Its owner takes them from the
     // front, and others from the back. Returns whether it ran any.
@@ -128,11 +134,12 @@ class Pool {
         constexpr int SPINS_PER_CLOCK_READ = 256;
         auto last_busy = Clock::now();
         int spins = 0;
+        Exchanges::Piece piece;
         while (!stopping) {
-            if (poll()) continue;
+            if (poll() || exchanges.advance(piece)) continue;
             relax(spins);
             if (spins % SPINS_PER_CLOCK_READ != 0) continue;
-            if (busy) last_busy = Clock::now();
+            if (busy || piece.entry) last_busy = Clock::now();
             if (Clock::now() - last_busy < SPIN_TIME) continue;
             std::unique_lock lock(mutex);
             sleepers++;
@@ -169,9 +176,13 @@ class Pool {
         u32 request = __atomic_load_n(&box->request, __ATOMIC_ACQUIRE);
         if (request == box->reply) return false;
         auto start = Clock::now();
+        exchanges.pause(true);  // The GPU is waiting, so its request gets all the RAM's bandwidth.
         run(client.programs[box->program]);
         box->nanoseconds = std::chrono::nanoseconds(Clock::now() - start).count();
+        for (int i = 0; i < box->exchange_count; i++) exchanges.add(box->exchanges[i], box);
+        box->backlog = exchanges.backlog();
         __atomic_store_n(&box->reply, request, __ATOMIC_RELEASE);
+        exchanges.pause(false);
         return true;
     }
 
@@ -203,6 +214,11 @@ class Pool {
     void run(Program program) {
         std::lock_guard lock(running);
         for (const Op* op = program.ops; op < program.ops + program.count; op++) run_op(*op);
+    }
+
+    void finish_exchanges(const Mailbox* client) {
+        int spins = 0;
+        exchanges.finish(client, [&] { relax(spins); });
     }
 
     // The system's handle of a thread that the pool has started, or 0 beyond the last.
@@ -265,4 +281,5 @@ EXPORT void pool_run(Pool* pool, const Program* program) {
 EXPORT void pool_add_client(Pool* pool, Mailbox* box, const Program* programs, int count) {
     pool->add_client({box, {programs, programs + count}});
 }
+EXPORT void pool_finish_exchanges(Pool* pool, const Mailbox* box) { pool->finish_exchanges(box); }
 EXPORT void pool_serve(Pool* pool) { pool->serve(); }

@@ -158,9 +158,6 @@ class Pool(Device):
             while self._started:
                 self.run_prepared(self._started.pop(0))
 
-    def is_running(self) -> bool:
-        return bool(self._started)
-
     def run_prepared(self, program: Any) -> None:
         """Returns when it has ended. It does not wait for programs that have only been started."""
         _library().pool_run(self._pool, ctypes.byref(program))
@@ -176,6 +173,10 @@ class Pool(Device):
     def expect_requests(self, expected: bool) -> None:
         """It is called with True before each step of a GPU, and with False after it."""
         _library().pool_add_busy(self._pool, 1 if expected else -1)
+
+    def finish_exchanges(self, mailbox: int | None = None) -> None:
+        """Waits until experts are in the frames of RAM that answered requests gave them: one GPU's, or those of all."""
+        _library().pool_finish_exchanges(self._pool, c_void_p(mailbox))
 
     def close(self) -> None:
         if self._pool:

@@ -276,11 +276,6 @@ class Card(Device):
     def wait(self) -> None:
         self.call("cuStreamSynchronize", self._stream)
 
-    def is_running(self) -> bool:
-        self._bind()
-        (status,) = driver.cuStreamQuery(self._stream)
-        return bool(status == driver.CUresult.CUDA_ERROR_NOT_READY)  # Any fault is left for `wait` to report.
-
     def send(self, target: int, source: int, size: int) -> None:
         self.call("cuMemcpyHtoDAsync", target, source, size, self._sends)
         self._flush(self._sends)
