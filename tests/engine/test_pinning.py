@@ -9,7 +9,7 @@ import pytest
 from support.converted import TOKENS, tiny_file
 from support.emulator import Emulator
 from support.steps import Talk, running
-from support.tiered import ALL, EXPERTS, LAYERS, NAME, agree, check_tiers, counting
+from support.tiered import ALL, EXPERTS, LAYERS, NAME, agree, budget_for, check_tiers, counting
 
 from outcrop import system
 from outcrop.experts import promotion, ring
@@ -35,11 +35,6 @@ def small_ring_and_early_rounds(monkeypatch):
 @pytest.fixture
 def no_rounds(monkeypatch):
     monkeypatch.setattr(promotion, "ROUND_TOKENS", 10**6)
-
-
-def budget_for(experts):
-    with running(tiny_file(NAME)) as runner:
-        return (experts * runner.plan.needs.largest_expert + LAYERS * SLACK) / 2**30
 
 
 @pytest.mark.parametrize("pinned", [ALL, ALL // 4, 0])
@@ -147,8 +142,8 @@ def test_each_of_two_gpus_promotes_its_own_experts(gpu, pinned):
     with running(tiny_file(NAME), device="cuda:0,0", expert_cache=8, pinned_budget_gib=budget_for(pinned)) as runner:
         at_first = runner.expert_places().vram
         talk = Talk(runner, TOKENS)
-        for position in range(1, 13):
-            agree(talk.step(1), position)
+        for count in (12, 1, 1, 1):
+            agree(talk.step(count), talk.memory.length)
         changed = (runner.expert_places().vram != at_first).any(1)
         assert len(runner.loaded.segments) == 2 and changed[0] and changed[-1]
 

@@ -6,7 +6,7 @@ import time
 import pytest
 from support.converted import TOKENS, tiny_file
 from support.steps import Talk, running
-from support.tiered import agree, check_tiers
+from support.tiered import agree, budget_for, check_tiers
 
 from outcrop.errors import OutcropError
 from outcrop.kernels.cpu.pool import Pool
@@ -72,6 +72,16 @@ def test_the_host_waits_for_the_disk_and_for_long_steps(planned, late, starts, u
         late.delay = 0.4
         agree(Talk(runner, TOKENS).step(count), count)
         assert len(starts) == 1
+        check_tiers(runner)
+
+
+def test_a_step_that_runs_again_finds_the_experts_that_it_had_exchanged(planned, late, starts):
+    with planned(slots=16, lent=4, pinned_budget_gib=budget_for(12)) as runner:
+        talk = Talk(runner, TOKENS)
+        at_first = runner.expert_places().ram
+        late.delay = 0.6
+        agree(talk.step(2), 2)
+        assert len(starts) > 1 and (runner.expert_places().ram[0] != at_first[0]).any()
         check_tiers(runner)
 
 

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from outcrop.kernels.memory import SLACK
 from outcrop.memory.plan import arrange
 from outcrop.memory.plan.plan import Transit, WindowPlan
 from support.converted import TOKENS, tiny_file
@@ -54,6 +55,12 @@ def planner(monkeypatch):
             yield runner
 
     return run
+
+
+def budget_for(experts):
+    """The value of `pinned_budget_gib` that pins so many."""
+    with running(tiny_file(NAME)) as runner:
+        return (experts * runner.plan.needs.largest_expert + LAYERS * SLACK) / 2**30
 
 
 def check_tiers(runner):
