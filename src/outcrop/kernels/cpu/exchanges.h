@@ -7,7 +7,6 @@ class Exchanges {
     static constexpr int PIECES = 32;
     static constexpr i64 LINE = 64;
     static constexpr i64 TURN_BYTES = 2048;  // A slow core exchanges this much in a microsecond.
-    static constexpr i64 PREFETCH_LEAD = 2048;
 
     struct alignas(128) Entry {
         Exchange exchange;
@@ -52,20 +51,10 @@ class Exchanges {
         if (!piece.entry && !claim(piece)) return false;
         if (paused.load(std::memory_order_relaxed)) return false;
         const Exchange& exchange = piece.entry->exchange;
-        for (i64 end = std::min(piece.next + TURN_BYTES, piece.end); piece.next < end; piece.next += LINE) {
-            u8* first = exchange.pinned + piece.next;
-            u8* second = exchange.unpinned + piece.next;
-            if (piece.next + PREFETCH_LEAD < piece.end) {
-                _mm_prefetch((const char*)first + PREFETCH_LEAD, _MM_HINT_T1);
-                _mm_prefetch((const char*)second + PREFETCH_LEAD, _MM_HINT_T1);
-            }
-            if (piece.next + LINE <= end) {
-                swap_bytes(first, second, LINE);  // With a constant size, it is a few vector moves.
-            } else {
-                swap_bytes(first, second, end - piece.next);
-            }
-        }
-        if (piece.next >= piece.end) std::exchange(piece.entry, nullptr)->unfinished--;
+        i64 bytes = std::min(TURN_BYTES, piece.end - piece.next);
+        swap_bytes(exchange.pinned + piece.next, exchange.unpinned + piece.next, bytes);
+        piece.next += bytes;
+        if (piece.next == piece.end) std::exchange(piece.entry, nullptr)->unfinished--;
         return true;
     }
 
@@ -86,7 +75,7 @@ class Exchanges {
         Entry& entry = entry_of(number);
         i64 bytes = entry.exchange.bytes;
         i64 share = (bytes / (PIECES * LINE) + 1) * LINE;
-        i64 start = number % PIECES * share;
+        i64 start = std::min(number % PIECES * share, bytes);
         piece = Piece{&entry, start, std::min(start + share, bytes)};
         return true;
     }
