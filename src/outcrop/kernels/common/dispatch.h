@@ -379,10 +379,11 @@ struct Dispatcher {
         return planned;
     }
 
-    // Copies of what VRAM holds need it least, and of those the ones whose frames are never lent.
+    // Experts that will stay in VRAM need it least, and of those the ones whose frames are never lent.
     FN float need_of_pinning(int e) const {
+        constexpr float SETTLED = 3;  // A colder expert may soon be evicted, and would then want its pinned frame back.
         if (ram_frame[e] < 0 || ram_frame[e] >= tiers.pinned_frames) return IN_USE;
-        if (frame[e] >= 0) return frame[e] - experts;
+        if (frame[e] >= 0) return heat[e] > SETTLED ? frame[e] - experts : heat[e] / 2;
         return uses[e] ? IN_USE : heat[e];
     }
 

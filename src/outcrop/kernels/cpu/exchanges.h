@@ -59,10 +59,9 @@ class Exchanges {
     }
 
     // Waits for those that were added for one client before the call, or for all clients if that is null.
-    template <class Relax>
-    void finish(const Mailbox* client, Relax relax) const {
+    void finish(const Mailbox* client) const {
         for (const Entry& entry : entries) {
-            while (entry.unfinished != 0 && (!client || entry.client == client)) relax();
+            while (entry.unfinished != 0 && (!client || entry.client == client)) yield();
         }
     }
 

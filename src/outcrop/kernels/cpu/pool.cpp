@@ -136,7 +136,11 @@ class Pool {
         int spins = 0;
         Exchanges::Piece piece;
         while (!stopping) {
-            if (poll() || exchanges.advance(piece)) continue;
+            if (poll()) continue;
+            if (exchanges.advance(piece)) {
+                if (!piece.entry) yield();  // The thread that starts the next step may be waiting for this core.
+                continue;
+            }
             relax(spins);
             if (spins % SPINS_PER_CLOCK_READ != 0) continue;
             if (busy || piece.entry) last_busy = Clock::now();
@@ -216,10 +220,7 @@ class Pool {
         for (const Op* op = program.ops; op < program.ops + program.count; op++) run_op(*op);
     }
 
-    void finish_exchanges(const Mailbox* client) {
-        int spins = 0;
-        exchanges.finish(client, [&] { relax(spins); });
-    }
+    void finish_exchanges(const Mailbox* client) { exchanges.finish(client); }
 
     // The system's handle of a thread that the pool has started, or 0 beyond the last.
     u64 thread_handle(int i) { return i < (int)workers.size() ? (u64)workers[i].native_handle() : 0; }
