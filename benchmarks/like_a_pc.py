@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from cuda.bindings import driver
@@ -26,7 +27,8 @@ RTX_40 = 89
 class PartOfCard(card.Card):
     """Its programs run in a green context, which is the driver's name for some of a card's processors."""
 
-    def open_program_stream(self):
+    @cached_property
+    def green_context(self):
         gpu = self.call("cuCtxGetDevice")[0]
         (whole,) = self.call("cuDeviceGetDevResource", gpu, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
         part, *_ = self.call("cuDevSmResourceSplitByCount", 1, whole, 0, PROCESSORS)[0]
@@ -35,7 +37,10 @@ class PartOfCard(card.Card):
         (context,) = self.call("cuGreenCtxCreate", description, gpu, flags)
         capabilities = cuda_capabilities(part.sm.smCount, SHARED_BYTES, RTX_40, has_watchdog=True)
         self.backend = replace(self.backend, capabilities=capabilities)
-        (stream,) = self.call("cuGreenCtxStreamCreate", context, card.NON_BLOCKING_STREAM, 0)
+        return context
+
+    def open_program_stream(self):
+        (stream,) = self.call("cuGreenCtxStreamCreate", self.green_context, card.NON_BLOCKING_STREAM, 0)
         return stream
 
 

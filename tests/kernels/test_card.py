@@ -44,6 +44,19 @@ def keeps_to_the_budgets(driver, first, second):
     assert second.pinnable() == MIB
 
 
+def records_a_branch_on_a_stream_of_its_own(driver, card):
+    kernel = Launch(table.PROBE, structs.Copy(source=0, target=0, bytes=0), (1,))
+    args = structs.PullAhead(tiers=None, cache_state=None, experts=0)
+    start, stop = (Launch(each, args, (1,)) for each in (table.PULL_AHEAD, table.STOP_PULLING_AHEAD))
+    card.prepare([[kernel, start, kernel, stop, kernel]])
+    capture, *calls = driver.take("cuStreamBeginCapture", "cuLaunchKernelEx", "cuEventRecord", "cuStreamWaitEvent")
+    launch, handover = ["cuLaunchKernelEx"], ["cuEventRecord", "cuStreamWaitEvent"]
+    assert [call.name for call in calls] == launch + handover + 3 * launch + handover + launch
+    main, branch = capture.args[0], calls[2].args[0]
+    assert main != branch
+    assert (calls[1].args[1], calls[6].args[1], calls[7].args[0]) == (main, branch, main)
+
+
 def has_the_host_wait_inside_a_graph(driver, card):
     mailbox = np.zeros((), structs.Mailbox.dtype)
     mailbox["request"] = 1
@@ -74,6 +87,7 @@ def use_two_cards(folder):
         uses_each_cards_own_context(driver, first, second)
         keeps_to_the_budgets(driver, first, second)
         has_the_host_wait_inside_a_graph(driver, second)
+        records_a_branch_on_a_stream_of_its_own(driver, second)
         second.close()
         first.close()
     return [call.card for call in driver.take("cuMemHostUnregister")]

@@ -26,6 +26,7 @@ ATTRIBUTES = {
 }
 GIVE_HANDLES = (
     "cuStreamCreate",
+    "cuEventCreate",
     "cuMemAlloc",
     "cuModuleLoadData",
     "cuModuleGetFunction",

@@ -7,14 +7,16 @@ from outcrop.experts.disk import Disk
 from outcrop.experts.tiers import Tiers
 from outcrop.experts.work_lists import VALUE_BYTES, WorkLists
 from outcrop.kernels import structs, table
-from outcrop.kernels.memory import Array
+from outcrop.kernels.memory import Array, ceil_div
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import RouterSpec, SharedExpert
-from outcrop.kernels.table import Kernel
+from outcrop.kernels.table import Kernel, Launch
 from outcrop.memory.layout import Experts
 
 WATCHED_TIMEOUT_NS = 10**9  # On a card with a display's watchdog, a kernel waits no longer than this for the CPU.
 PULL_BY_COST = -1.0
+PULLER_THREADS = 512
+PROCESSORS_PER_PULLER = 8  # A block that pulls ahead carries about 4 GB/s, and takes a matmul's place on its processor.
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class ExpertRuntime:
     pull_share: float | None  # This share of the misses crosses PCIe. None leaves it to the measured costs.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lanes:
     """It lasts for one recording. Without a `runtime` the launches cannot run, and serve only to size the buffers."""
 
@@ -37,6 +39,9 @@ class Lanes:
     stage_frames: int = 0  # A long step pulls experts to a stage of this size, which lies just below its buffers.
     prefetched: Array | None = None  # In a window, it holds the addresses of the experts that were brought ahead.
     repeatable: bool = False  # The program leaves its inputs as they were, so it can run again.
+
+    def __post_init__(self) -> None:
+        self._stage_free_from = len(self.ops.emitter.launches)  # No launch from this one on has used the stage.
 
     def moe(
         self, layer: Experts, router: RouterSpec, x: Array, logits: Array, out: Array, shared: SharedExpert | None
@@ -48,6 +53,7 @@ class Lanes:
         ops = self.ops
         lists = WorkLists(ops.emitter.buffers, layer, ops.emitter.rows, ops.emitter.job_tokens)
         first_round, *later_rounds = self._rounds(layer)
+        self._pull_ahead(layer)
         dispatch = self._dispatch(layer, router, x, logits, lists, first_round)
         shared_hidden = None
         if shared:
@@ -72,6 +78,7 @@ class Lanes:
         if self._has_stage:
             keep_count = dispatch.moves + VALUE_BYTES
             ops.emitter.move(keep_count, dispatch.keeps, teams_per_copy=16, at_once=16)
+        self._stage_free_from = len(ops.emitter.launches)
         if self._waits_on_host:
             ops.emitter.emit(table.END_GPU_LANE, self._waiting(dispatch), (1,), 32)
             self._wait_on_host(table.AWAIT_REPLY)
@@ -91,6 +98,18 @@ class Lanes:
             top_k=router.top_k,
         )
         ops.emitter.combine(args)
+
+    def _pull_ahead(self, layer: Experts) -> None:
+        """Has the layer's likeliest misses cross PCIe beside all that was recorded since the stage was last used."""
+        if not self.runtime or not self.stage_frames or self.runtime.pull_share is not None:
+            return
+        emitter = self.ops.emitter
+        tiers = self._tiers_args(self.runtime.tiers, layer)
+        args = structs.PullAhead(tiers=tiers, cache_state=self.cache_state, experts=layer.count)
+        blocks = ceil_div(emitter.capabilities.processors, PROCESSORS_PER_PULLER)
+        pulling = Launch(table.PULL_AHEAD, args, (blocks,), PULLER_THREADS, shared=2 * VALUE_BYTES * layer.count)
+        emitter.launches.insert(self._stage_free_from, pulling)
+        emitter.emit(table.STOP_PULLING_AHEAD, args, (1,), 32)
 
     def _rounds(self, layer: Experts) -> list[range]:
         """The experts that are computed together: all, unless the CPU's RAM cannot hold those that a step may use."""

@@ -65,6 +65,8 @@ class Tiers:
         self._places = tables.take(3 * self._table_bytes)
         self.lane_totals = tables.take(structs.Lanes.dtype.itemsize)
         self._costs = tables.take(len(COST_CLASS_ROWS) * len(layers) * structs.Cost.dtype.itemsize)
+        self._ahead = tables.take(structs.Ahead.dtype.itemsize)
+        self._listed_ahead = tables.take(4 * layers[0].count)
         tables.base = device.allocate(tables.size)
 
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
@@ -110,6 +112,8 @@ class Tiers:
             ram_of=row.at(self._table_bytes),
             heat=row.at(2 * self._table_bytes),
             prefetched=prefetched,
+            ahead=self._ahead,
+            listed_ahead=self._listed_ahead,
             cached=self.cached(layer),
         )
 

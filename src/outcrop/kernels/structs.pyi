@@ -604,6 +604,12 @@ class Read(_Struct):
     target: _Pointer
     expert: int
 
+class Ahead(_Struct):
+    listed: int
+    claimed_pieces: int
+    begun: int
+    stopped: int
+
 class Tiers(_Struct):
     frames: _Pointer
     stage: _Pointer
@@ -614,6 +620,8 @@ class Tiers(_Struct):
     ram_of: _Pointer
     heat: _Pointer
     prefetched: _Pointer
+    ahead: _Pointer
+    listed_ahead: _Pointer
     bytes: int
     frame_stride: int
     stage_frames: int
@@ -623,6 +631,11 @@ class Tiers(_Struct):
     layer: int
     layers: int
     cached: int
+
+class PullAhead(_Struct):
+    tiers: _Field[Tiers, Tiers | None]
+    cache_state: _Pointer
+    experts: int
 
 class Dispatch(_Struct):
     route: _Field[Route, Route | None]

@@ -32,6 +32,14 @@ class Requires(Enum):
                 return device.matrix_cores
 
 
+class Branch(Enum):
+    """A program may have one kernel at a time on a branch. A device may also run that kernel in its turn."""
+
+    NONE = auto()
+    STARTS = auto()  # The kernel runs beside the launches that follow it.
+    ENDS = auto()  # The launch after this kernel waits for the branch too.
+
+
 @dataclass(frozen=True)
 class Kernel(Generic[Args]):
     """A function `void name(const Args&, Team)` of the native sources."""
@@ -47,6 +55,7 @@ class Kernel(Generic[Args]):
     """That many blocks of 256 threads must fit on one of the GPU's processors, which limits their registers."""
     max_registers: int | None = None
     """A limit for each thread in place of `resident_blocks`, so that it fits beside the kernels that it overlaps."""
+    branch: Branch = Branch.NONE
     template: tuple[str | int, ...] = ()
     """The template arguments, which `of` fills in."""
 
@@ -203,6 +212,8 @@ ADD_PAIRS = Kernel("add_pairs", structs.AddPairs)
 
 SCORE_EXPERTS = Kernel("score_experts", structs.ScoreExperts)
 ROUTE = Kernel("route", structs.Route)
+PULL_AHEAD = Kernel("pull_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.STARTS)
+STOP_PULLING_AHEAD = Kernel("stop_pulling_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.ENDS)
 DISPATCH = Kernel("dispatch", structs.Dispatch, waits_itself=True)
 READ_EXPERTS = Kernel("read_experts", structs.ReadExperts, Requires.HOST)
 ANNOUNCE_READS = Kernel("announce_reads", structs.AwaitExperts, Requires.HOST)

@@ -642,6 +642,15 @@ struct Read {
     int expert;
 };
 
+// How far pull_ahead has come. The dispatch that follows it sets all to zero again.
+struct Ahead {
+    int listed;  // Experts that it would pull.
+    int claimed_pieces;
+    int begun;  // Experts that it had begun when it was stopped.
+    u32 stopped;
+    FN int arrived() const { return begun < listed ? begun : listed; }
+};
+
 // Where one layer's experts are.
 struct Tiers {
     u8 *frames, *stage;      // In VRAM: the cache, and room for a long step's misses.
@@ -650,10 +659,21 @@ struct Tiers {
     int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1.
     float* heat;             // Per expert: a count of its uses that decays.
     const i64* prefetched;   // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
+    Ahead* ahead;
+    int* listed_ahead;  // The experts in the first frames of the stage.
     i64 bytes, frame_stride;
     int stage_frames, ram_frames, pinned_frames, transit_frames;
     int layer, layers;
     int cached;  // This layer has frames in VRAM.
+
+    // The frames in service are dealt to the layers in turn.
+    FN int live_frames(CacheState cache) const { return cached ? (cache.frames + layers - 1 - layer) / layers : 0; }
+};
+
+struct PullAhead {
+    Tiers tiers;
+    const CacheState* cache_state;
+    int experts;
 };
 
 FN bool prefetched_to_vram(i64 entry) { return entry > 0; }

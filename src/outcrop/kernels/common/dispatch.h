@@ -27,6 +27,7 @@ struct Dispatcher {
         MISSED_PAIRS,  // Their pairs.
         PULLABLE,      // Misses that the GPU can reach.
         PULLS,         // Misses that the GPU computes.
+        GUESSED,       // Experts that were pulled ahead, and are used.
         CROSSINGS,     // Times that an expert crosses PCIe. One that is read in place crosses once for each job.
         MOVES,         // Entries of a.pulls.
         KEEPS,         // Entries of a.keeps.
@@ -43,6 +44,7 @@ struct Dispatcher {
     const Tiers& tiers;
     int rows, experts;
     int live_frames;  // This layer's frames in VRAM that are not lent.
+    int pulled_ahead;  // Experts that are in the stage already.
     bool frozen;
     int* counter;
     // These have an entry for each expert.
@@ -68,8 +70,8 @@ struct Dispatcher {
         : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
         CacheState cache = *a.cache_state;
         frozen = cache.frozen_first <= tiers.layer && tiers.layer < cache.frozen_end;
-        // The frames in service are dealt to the layers in turn.
-        live_frames = tiers.cached ? (cache.frames + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
+        live_frames = tiers.live_frames(cache);
+        pulled_ahead = tiers.stage_frames ? tiers.ahead->arrived() : 0;
         counter = (int*)shared;
         ram_address = (u8**)(counter + COUNTERS);
         uses = (int*)(ram_address + experts);
@@ -91,8 +93,7 @@ struct Dispatcher {
     FN int count(Counter which, int n = 1) { return atomic_add(counter + which, n); }
 
     // Sets sorted[i] to the index with the i-th highest score, at least for each i below `wanted`. Of equal scores, the
-    // first ranks highest. Each score is asked for once. The caller must sync the team before it reads the order, and
-    // before it ranks again.
+    // first ranks highest. The caller must sync the team before it reads the order, and before it ranks again.
     template <class Score>
     FN void rank(int* sorted, int n, int wanted, Score score) {
         constexpr int REDUCTION_COST = 64;  // A warp finds a maximum in about the time of so many comparisons.
@@ -167,6 +168,12 @@ struct Dispatcher {
         }
     }
 
+    // It must follow a barrier, since every thread has read `tiers.ahead`.
+    FN void take_pulled_ahead() {
+        FEW(i, pulled_ahead) staged_at[tiers.listed_ahead[i]] = i;
+        if (tiers.stage_frames && team_rank() == 0) *tiers.ahead = Ahead{};
+    }
+
     // A long step's rows warm their experts as they would have one by one, so that an answer starts with the experts
     // of its prompt's end. The sums wait in `next_pair`, which is not in use yet.
     FN void count_uses(int pairs) {
@@ -190,11 +197,12 @@ struct Dispatcher {
             float gain = a.short_step ? uses[e] * heat_per_use : (float)next_pair[e] / HEAT_UNIT;
             tiers.heat[e] = heat[e] = heat[e] * fade + gain;
             if (!uses[e] || frame[e] >= 0) continue;
-            i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
-            if (prefetched_to_vram(prefetched)) {
-                enlist(e, (u8*)prefetched);
+            if (stage_address(e)) {
+                if (pulled_ahead) count(GUESSED);
+                enlist(e, stage_address(e));
                 continue;
             }
+            i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
             missed[count(MISSES)] = e;
             count(MISSED_PAIRS, uses[e]);
             ram_address[e] =
@@ -290,8 +298,8 @@ struct Dispatcher {
         int e = ranked_miss(i);
         int jobs = ceil_div(uses[e], a.job_tokens);
         u8* source = pull_address(e);
-        if (i < tiers.stage_frames) {
-            staged_at[e] = i;
+        if (pulled_ahead + i < tiers.stage_frames) {
+            staged_at[e] = pulled_ahead + i;
             count(CROSSINGS);
             // The matmuls pull an expert themselves, unless several jobs need it.
             if (jobs > 1) a.pulls[count(MOVES)] = Copy{source, stage_address(e), tiers.bytes};
@@ -342,10 +350,11 @@ struct Dispatcher {
         // The best misses can be pulled, and have the most rows. Heat is below 4 * HALF_LIFE, so it only breaks ties.
         rank(best, misses, misses, [&](int i) {
             int e = missed[i];
-            if (!is_pullable(e)) return 0.f;
-            count(PULLABLE);
-            return uses[e] + heat[e] / (4 * HALF_LIFE);
+            return is_pullable(e) ? uses[e] + heat[e] / (4 * HALF_LIFE) : 0;
         });
+        FEW(i, misses) {
+            if (is_pullable(missed[i])) count(PULLABLE);
+        }
         rank_frames(replaceable_frames(), misses, frame, [&](int e) { return uses[e] ? IN_USE : heat[e]; });
         if (team_rank() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
         sync_team();
@@ -420,10 +429,10 @@ struct Dispatcher {
         int pulled = counter[PULLS];
         int left = counter[MISSES] - pulled;
         totals.hits += hits;
-        totals.pulls += pulled;
+        totals.pulls += pulled + counter[GUESSED];
         totals.misses += left;
         totals.hit_bytes += hits * tiers.bytes;
-        totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
+        totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes;
         totals.miss_bytes += left * tiers.bytes;
         totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = cpu_work(left, counter[CPU_PAIRS]);
@@ -491,6 +500,7 @@ FN void dispatch(const Dispatch& a, Team t) {
         WARPS(row, d.rows) choose(a.route, row, a.route.logits[row]);
     }
     sync_team();
+    d.take_pulled_ahead();
     d.count_uses(pairs);
     sync_team();
     d.find_misses();

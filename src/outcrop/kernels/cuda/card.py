@@ -20,7 +20,7 @@ from outcrop.kernels.cuda import compiler, nvrtc12
 from outcrop.kernels.cuda.backend import CudaBackend
 from outcrop.kernels.cuda.target import OLDEST_ARCHITECTURE, Target
 from outcrop.kernels.device import NO_LIMIT, Bytes, Device, OutOfMemoryError, Vram
-from outcrop.kernels.table import Launch, Requires
+from outcrop.kernels.table import Branch, Launch, Requires
 
 OLDEST_DRIVER_API = 13000
 # If more VRAM than this is in use before anything is allocated, the rest is taken to be other programs'.
@@ -53,7 +53,8 @@ def card_count() -> int:
 class Card(Device):
     """Holds the primary context of one card, and owns every handle that it makes there.
 
-    Programs run on one stream, and sends and fetches on two others. A thread may use several cards in turn.
+    Programs run on one stream, and sends and fetches on two others. A fourth serves only to record a program's
+    branches. A thread may use several cards in turn.
     """
 
     def __init__(self, index: int = 0, gpu_kernels: str = "auto") -> None:
@@ -118,6 +119,8 @@ class Card(Device):
             self._cleanup.callback(driver.cuDevicePrimaryCtxRelease, self._card)
             self.call("cuCtxSetLimit", driver.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES)
             self._stream = self.open_program_stream()
+            self._branch = self.open_program_stream()
+            self._event = self._make("cuEventCreate", "cuEventDestroy", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             self._sends = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
             self._fetches = self._make("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM)
             free, total = self.call("cuMemGetInfo")
@@ -236,7 +239,6 @@ class Card(Device):
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         config = driver.CUlaunchConfig()
-        config.hStream = self._stream
         config.attrs = [overlap]
         config.blockDimY = 1
         config.blockDimZ = 1
@@ -247,6 +249,10 @@ class Card(Device):
                 self._capture_on_host(launch)
                 after_kernel = False
                 continue
+            config.hStream = self._stream
+            if launch.kernel.branch is Branch.STARTS:
+                self._follow(self._branch, self._stream)
+                config.hStream = self._branch
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
             config.blockDimX = launch.threads
             config.sharedMemBytes = launch.shared
@@ -256,11 +262,18 @@ class Card(Device):
             function = self._functions[compiler.EntryPoint.of(launch)]
             self.call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
             after_kernel = True
+            if launch.kernel.branch is Branch.ENDS:
+                self._follow(self._stream, self._branch)
         (graph,) = self.call("cuStreamEndCapture", self._stream)
         program = self._make("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
         self.call("cuGraphDestroy", graph)
         self.call("cuGraphUpload", program, self._stream)
         return program
+
+    def _follow(self, stream: Any, other: Any) -> None:
+        """What `stream` gets next waits for all that `other` has now."""
+        self.call("cuEventRecord", self._event, other)
+        self.call("cuStreamWaitEvent", stream, self._event, 0)
 
     def _capture_on_host(self, launch: Launch) -> None:
         """The bindings' own cuLaunchHostFunc takes the GIL and can run only once, so this calls the driver's."""

@@ -31,6 +31,7 @@ namespace outcrop {
 #include "../common/routing.h"
 #include "../common/dispatch.h"
 #include "../common/sampling.h"
+#include "pull_ahead.h"
 #include "rows.h"
 #include "matmul.h"
 #include "matmul_exact.h"
