@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outcrop.experts.pinning import Transfer
-from outcrop.experts.tiers import ARRIVING, NOWHERE, Places, Tiers
+from outcrop.experts.tiers import NOWHERE, Places, Tiers
 from outcrop.trace import Trace
 
 # A step's pulls cross PCIe anyway, and fill empty frames at no cost. So beside a step, each layer also gets back this
@@ -49,7 +49,7 @@ class Loans:
         self.frames = min(self.frames, kept)
 
     def choose(self, beside_step: bool) -> None:
-        """Beside a step, refills are left to promotion where there is any, since the ring cannot keep up with both."""
+        """Beside a step there are no refills unless all is pinned, since the ring needs the pool's threads."""
         tiers = self._tiers
         empty = EMPTY_FRAMES_PER_STEP if beside_step and self._pulls_misses else 0
         end = min(self.frames + (1 + empty) * len(tiers.layers), tiers.plan.cache_frames)
@@ -59,7 +59,7 @@ class Loans:
     def _choose_refills(self) -> list[Refill]:
         """Picks for each layer the hottest expert that RAM has and VRAM lacks. A frame without one stays empty."""
         tiers = self._tiers
-        places = tiers.places_with_arrivals(self.frames)
+        places = tiers.places(self.frames)
         eligible = (places.vram == NOWHERE) & (places.ram != NOWHERE)
         hottest = np.where(eligible, places.heat, -1).argmax(1).tolist()
         refills = []
@@ -78,9 +78,9 @@ class Loans:
         return [(dealt % layers, extra + dealt // layers) for dealt in self._returning[:layers]]
 
     def _empty_extra_frames(self, places: Places) -> list[tuple[int, int]]:
-        """The same for each layer's first extra frame that neither has an expert nor awaits one."""
+        """The same for each layer's first extra frame that has no expert."""
         extra = len(self._tiers.vacancies)
-        frames = np.where(places.vram <= ARRIVING, ARRIVING - places.vram, places.vram)
+        frames = places.vram
         taken = np.zeros((len(frames), extra + 2), bool)  # The last column is for all other frames, and NOWHERE.
         np.put_along_axis(taken, np.where(frames < extra, frames, NOWHERE), True, axis=1)
         return [(layer, frame) for layer, frame in enumerate(taken.argmin(1).tolist()) if frame < extra]
@@ -100,7 +100,7 @@ class Loans:
         if not self._returning and not self._refills:
             return
         self._tiers.device.wait_for_sends()
-        places = self._tiers.places_with_arrivals(self.frames)
+        places = self._tiers.places(self.frames)
         for layer, expert, frame, ram_frame in self._refills:
             if places.vram[layer, expert] == NOWHERE and places.ram[layer, expert] == ram_frame:
                 places.vram[layer, expert] = frame

@@ -17,6 +17,7 @@ from outcrop.errors import OutcropError
 from outcrop.experts.disk import Disk, Read, Reads
 from outcrop.experts.pinning import ExpertRam
 from outcrop.kernels import structs
+from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, Array, Region
@@ -28,7 +29,6 @@ log = logging.getLogger("outcrop")
 
 ADDRESS_BYTES = 8
 NOWHERE = -1
-ARRIVING = -2  # In the table of VRAM, `ARRIVING - frame` holds that frame for an expert that is being promoted.
 # These guesses, in bytes per nanosecond, serve until the lanes have been timed.
 PCIE_SPEED = 25.0
 CORE_SPEED = 3.0
@@ -40,7 +40,7 @@ COST_CLASS_ROWS = (1, 2, SHORT_STEP_ROWS + 1)
 class Places:
     """The tables at one moment. Each is [layer, expert], and frames are counted within their layer."""
 
-    vram: NDArray[np.int32]  # The expert's frame in VRAM, or NOWHERE. See also ARRIVING.
+    vram: NDArray[np.int32]  # The expert's frame in VRAM, or NOWHERE.
     ram: NDArray[np.int32]  # Its frame in RAM, or NOWHERE.
     heat: NDArray[np.float32]  # A count of its uses that fades.
 
@@ -53,7 +53,9 @@ class Tiers:
     may ask for an address in RAM.
     """
 
-    def __init__(self, layers: list[Experts], plan: Plan, device: Device, arena: int, deterministic: bool) -> None:
+    def __init__(
+        self, layers: list[Experts], plan: Plan, device: Device, pool: Pool, arena: int, deterministic: bool
+    ) -> None:
         self.layers = layers
         self.plan = plan
         self.device = device
@@ -69,11 +71,13 @@ class Tiers:
         self.lane_totals = tables.take(structs.Lanes.dtype.itemsize)
         self._costs = tables.take(len(COST_CLASS_ROWS) * len(layers) * structs.Cost.dtype.itemsize)
         self._extra_addresses = tables.take(ADDRESS_BYTES * len(layers) * plan.extra_frames_per_layer)
+        self._ahead = tables.take(structs.Ahead.dtype.itemsize)
+        self._listed_ahead = tables.take(4 * layers[0].count)
         tables.base = device.allocate(tables.size)
 
         self.transit = device.allocate_shared(plan.transit_bytes + SLACK).ctypes.data
         ram_frames = [layer.count - plan.needs.frames_of_layer(plan.unbacked, layer.index) for layer in layers]
-        self.ram = ExpertRam(layers, ram_frames, device, whole_layers=deterministic)
+        self.ram = ExpertRam(layers, ram_frames, device, pool, whole_layers=deterministic)
 
     def cached(self, layer: Experts) -> bool:
         """Whether a GPU computes any of this layer's experts. To be deterministic, it must be able to compute all."""
@@ -118,6 +122,8 @@ class Tiers:
             ram_of=row.at(self._table_bytes),
             heat=row.at(2 * self._table_bytes),
             prefetched=prefetched,
+            ahead=self._ahead,
+            listed_ahead=self._listed_ahead,
             cached=self.cached(layer),
         )
 
@@ -127,10 +133,14 @@ class Tiers:
         return len(self.vacancies) + (frames_in_service + layers - 1 - np.arange(layers, dtype=np.int32)) // layers
 
     def places(self, frames_in_service: int) -> Places:
-        """An expert whose frame is lent, or which is still arriving, counts as not being in VRAM."""
-        places = self.places_with_arrivals(frames_in_service)
-        places.vram[places.vram <= ARRIVING] = NOWHERE
-        return places
+        """An expert whose frame is lent counts as not being in VRAM."""
+        self.ram.finish_exchanges()
+        tables = np.empty((3, *self.shape), np.int32)
+        self.device.read(self._places.address, tables)
+        frame_of, ram_of, heat = tables
+        frames = self.frames_by_layer(frames_in_service)[:, None]
+        frame_of[frame_of >= frames] = NOWHERE
+        return Places(frame_of, ram_of, heat.view(np.float32))
 
     def lasting_places(self, frames_in_service: int) -> Places:
         """Like `places`, but an expert that is only in an extra frame counts as on the disk, where it may soon be."""
@@ -138,27 +148,18 @@ class Tiers:
         places.vram[(places.vram < len(self.vacancies)) & (places.ram == NOWHERE)] = NOWHERE
         return places
 
-    def places_with_arrivals(self, frames_in_service: int) -> Places:
-        """Like `places`, but it keeps the marks of experts that are arriving in frames in service."""
-        tables = np.empty((3, *self.shape), np.int32)
-        self.device.read(self._places.address, tables)
-        frame_of, ram_of, heat = tables
-        frames = self.frames_by_layer(frames_in_service)[:, None]
-        frame_of[(frame_of >= frames) | (frame_of <= ARRIVING - frames)] = NOWHERE
-        return Places(frame_of, ram_of, heat.view(np.float32))
-
     def set_vram_frames(self, frame_of: NDArray[np.int32]) -> None:
         self.device.write(self._places.address, frame_of)
 
     def set_vacancies(self, vacancies: Sequence[Vacancy]) -> None:
-        """Replaces the extra frames, and numbers all frames anew. No expert is copied, and no arrival stays marked."""
+        """Replaces the extra frames, and numbers all frames anew. No expert is copied."""
         numbers = {vacancy: number for number, vacancy in enumerate(vacancies)}
         of_extra = [numbers.get(vacancy, NOWHERE) for vacancy in self.vacancies]
         of_arena = range(len(vacancies), len(vacancies) + self.shape[1])
         new_numbers = np.array([*of_extra, *of_arena, NOWHERE], np.int32)  # The last is for what is NOWHERE.
         frame_of = np.empty(self.shape, np.int32)
         self.device.read(self._places.address, frame_of)
-        self.set_vram_frames(new_numbers[np.maximum(frame_of, NOWHERE)])
+        self.set_vram_frames(new_numbers[frame_of])
 
         addresses = np.zeros((len(self.layers), self.plan.extra_frames_per_layer), np.int64)
         for number, vacancy in enumerate(vacancies):
@@ -251,4 +252,4 @@ class Tiers:
         log.warning("%s", problem)
 
     def close(self) -> None:
-        self.ram.close()
+        self.ram.finish_exchanges()

@@ -228,6 +228,13 @@ class KeepWindow(_Struct):
     window: _Field[SlidingWindow, SlidingWindow | None]
     kv_heads: int
 
+class KeptRows(_Struct):
+    batch: _Field[Batch, Batch | None]
+    window: _Field[SlidingWindow, SlidingWindow | None]
+    x: _View
+    out: _View
+    cols: int
+
 class Rope(_Struct):
     frequencies: _Pointer
     pairs: int
@@ -240,6 +247,7 @@ class Angles(_Struct):
     batch: _Field[Batch, Batch | None]
     rope: _Field[Rope, Rope | None]
     out: _View
+    ahead: int
 
 class Rotate(_Struct):
     batch: _Field[Batch, Batch | None]
@@ -525,15 +533,22 @@ class Matmul(_Struct):
     weights_ready: int
     inputs_ready: int
 
+class Exchange(_Struct):
+    pinned: _Pointer
+    unpinned: _Pointer
+    bytes: int
+
 class Mailbox(_Struct):
     request: int
     program: int
     rows: int
-    gap: None
+    exchange_count: int
+    exchanges: None
     abandoned: int
     read: int
     reply: int
     nanoseconds: float
+    backlog: int
 
 class Lanes(_Struct):
     hits: int
@@ -556,6 +571,7 @@ class Lanes(_Struct):
     failed: int
     cpu_work: float
     credit: float
+    backlog: int
 
 class Cost(_Struct):
     pull: float
@@ -589,6 +605,12 @@ class Read(_Struct):
     target: _Pointer
     expert: int
 
+class Ahead(_Struct):
+    listed: int
+    claimed_pieces: int
+    begun: int
+    stopped: int
+
 class Tiers(_Struct):
     frames: _Pointer
     stage: _Pointer
@@ -600,6 +622,8 @@ class Tiers(_Struct):
     ram_of: _Pointer
     heat: _Pointer
     prefetched: _Pointer
+    ahead: _Pointer
+    listed_ahead: _Pointer
     bytes: int
     frame_stride: int
     stage_frames: int
@@ -609,6 +633,11 @@ class Tiers(_Struct):
     layer: int
     layers: int
     cached: int
+
+class PullAhead(_Struct):
+    tiers: _Field[Tiers, Tiers | None]
+    cache_state: _Pointer
+    experts: int
 
 class Dispatch(_Struct):
     route: _Field[Route, Route | None]

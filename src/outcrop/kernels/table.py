@@ -32,6 +32,14 @@ class Requires(Enum):
                 return device.matrix_cores
 
 
+class Branch(Enum):
+    """A program may have one kernel at a time on a branch. A device may also run that kernel in its turn."""
+
+    NONE = auto()
+    STARTS = auto()  # The kernel runs beside the launches that follow it.
+    ENDS = auto()  # The launch after this kernel waits for the branch too.
+
+
 @dataclass(frozen=True)
 class Kernel(Generic[Args]):
     """A function `void name(const Args&, Team)` of the native sources."""
@@ -47,6 +55,7 @@ class Kernel(Generic[Args]):
     """That many blocks of 256 threads must fit on one of the GPU's processors, which limits their registers."""
     max_registers: int | None = None
     """A limit for each thread in place of `resident_blocks`, so that it fits beside the kernels that it overlaps."""
+    branch: Branch = Branch.NONE
     template: tuple[str | int, ...] = ()
     """The template arguments, which `of` fills in."""
 
@@ -104,6 +113,7 @@ HYPER_MIX = Kernel("hyper_mix", structs.HyperMix)
 HYPER_DOWN = Kernel("hyper_down", structs.Hyper, Requires.WARPS, waits_itself=True, max_registers=96)
 HYPER_UP = Kernel("hyper_up", structs.Hyper, Requires.WARPS, waits_itself=True, max_registers=96)
 READ_STREAMS = Kernel("read_streams", structs.ReadStreams)
+READ_STREAMS_VEC4 = Kernel("read_streams_vec4", structs.ReadStreams, Requires.WARPS, waits_itself=True)
 WRITE_STREAMS = Kernel("write_streams", structs.WriteStreams)
 NGRAM_GATE = Kernel("ngram_gate", structs.NgramGate)
 EPILOGUE = Kernel("epilogue", structs.Epilogue)
@@ -151,6 +161,8 @@ ROTATE = Kernel("rotate", structs.Rotate, formats=_KV)
 ROTATE_LATENT = Kernel("rotate_latent", structs.RotateLatent, formats=_KV)
 OPEN_WINDOW = Kernel("open_window", structs.KeepWindow)
 CLOSE_WINDOW = Kernel("close_window", structs.KeepWindow)
+KEEP_ROWS = Kernel("keep_rows", structs.KeptRows)
+JOIN_KEPT_ROWS = Kernel("join_kept_rows", structs.KeptRows)
 ROTATE_INDEXED = Kernel("rotate_indexed", structs.RotateIndexed, Requires.WARPS, _KV)
 INDEX_KEYS = Kernel("index_keys", structs.IndexKeys, formats=_PLAIN_KV)
 INDEX_SCORES = Kernel("index_scores", structs.IndexScores, formats=_PLAIN_KV)
@@ -200,6 +212,8 @@ ADD_PAIRS = Kernel("add_pairs", structs.AddPairs)
 
 SCORE_EXPERTS = Kernel("score_experts", structs.ScoreExperts)
 ROUTE = Kernel("route", structs.Route)
+PULL_AHEAD = Kernel("pull_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.STARTS)
+STOP_PULLING_AHEAD = Kernel("stop_pulling_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.ENDS)
 DISPATCH = Kernel("dispatch", structs.Dispatch, waits_itself=True)
 READ_EXPERTS = Kernel("read_experts", structs.ReadExperts, Requires.HOST)
 ANNOUNCE_READS = Kernel("announce_reads", structs.AwaitExperts, Requires.HOST)

@@ -53,9 +53,12 @@ class Drafter:
             self._room = 0
         self._mtp = None
         if limits.mtp_sequences and self._room:
-            spares = self._spare_states[: self._room]
-            self._mtp = MtpRound(self._drafts, spares, limits.mtp_sequences, self._min_rate, self._rates, self.costs)
-            self._cache.states.claim(spares[: min(len(sequences), limits.mtp_sequences)])
+            spares = self._spare_states if limits.drafts_need_states else None
+            self._mtp = MtpRound(
+                self._drafts, self._room, spares, limits.mtp_sequences, self._min_rate, self._rates, self.costs
+            )
+            if spares:
+                self._cache.states.claim(spares[: min(len(sequences), limits.mtp_sequences, self._room)])
 
     def _look_up(self, sequence: Sequence) -> Draft:
         length = len(sequence.tokens)

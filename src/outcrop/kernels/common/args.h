@@ -248,6 +248,15 @@ struct KeepWindow {
     int kv_heads;
 };
 
+// A ring may also hold a row of floats for each token. keep_rows stores x there, and join_kept_rows makes
+// out = [x | the stored row of the token before].
+struct KeptRows {
+    Batch batch;
+    SlidingWindow window;
+    View x, out;
+    int cols;
+};
+
 struct Rope {
     const float* frequencies;
     int pairs;
@@ -260,7 +269,8 @@ struct Rope {
 struct Angles {
     Batch batch;
     Rope rope;
-    View out;  // The cosines, then the sines.
+    View out;   // The cosines, then the sines.
+    int ahead;  // It is added to each row's position.
 };
 
 struct Rotate {
@@ -555,16 +565,28 @@ struct Matmul {
 
 // ---- Experts
 
+// Two frames in RAM that trade their experts. Both addresses are the host's.
+struct Exchange {
+    u8 *pinned, *unpinned;
+    i64 bytes;
+};
+
+constexpr int MAX_EXCHANGES = 2;  // In one request.
+
 // The GPU asks, and the CPU's pool answers, by writing a ticket. It lies in RAM that the GPU can reach.
 struct Mailbox {
     u32 request;
     int program, rows;
-    int gap[13];        // It gives each direction a cache line of its own.
+    int exchange_count;
+    Exchange exchanges[2];  // The pool does them after its reply, and before this GPU's next program.
+    // The host's fields begin a cache line of their own.
     int abandoned;      // The host has given up waiting for an answer.
     u32 read;           // The last request whose experts have come from the disk.
     u32 reply;          // The last request that is done.
     float nanoseconds;  // The time that it took.
+    int backlog;        // The exchanges that the pool then had yet to do.
 };
+static_assert(sizeof(Mailbox::exchanges) == MAX_EXCHANGES * sizeof(Exchange));
 
 constexpr int LANES_TIMED_OUT = 1;  // The CPU did not answer in time.
 constexpr int LANES_LACK_ROOM = 2;  // RAM had no room for an expert.
@@ -582,6 +604,7 @@ struct Lanes {
     int failed;               // LANES_TIMED_OUT or LANES_LACK_ROOM. The rest of the step then has no experts.
     float cpu_work;           // This layer's work for the CPU, in experts of one row.
     float credit;             // The fraction of a pull that a fixed pull_share has left over.
+    int backlog;              // The mailbox's, as of the latest reply.
 };
 
 struct Cost {  // Nanoseconds per expert of one layer, in steps of about one size.
@@ -620,19 +643,40 @@ struct Read {
     int expert;
 };
 
+// How far pull_ahead has come. The dispatch that follows it sets all to zero again.
+struct Ahead {
+    int listed;  // Experts that it would pull.
+    int claimed_pieces;
+    int begun;  // Experts that it had begun when it was stopped.
+    u32 stopped;
+    FN int arrived() const { return begun < listed ? begun : listed; }
+};
+
 // Where one layer's experts are.
 struct Tiers {
     u8 *frames, *stage;      // In VRAM: the cache, and room for a long step's misses.
     u8** extra;              // The addresses of the extra frames. See CacheState.
     u8 *ram, *transit;       // In RAM: the cache, and room for experts that only pass through from the disk.
     u8* pinned;              // Where the GPU reaches the first `pinned_frames` of `ram`. Transit has one address.
-    int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1. See also ARRIVING in dispatch.h.
+    int *frame_of, *ram_of;  // Per expert: its frame in each cache, or -1.
     float* heat;             // Per expert: a count of its uses that decays.
     const i64* prefetched;   // Per expert, in a window: its address in VRAM, minus its address in RAM, or 0.
+    Ahead* ahead;
+    int* listed_ahead;  // The experts in the first frames of the stage.
     i64 bytes, frame_stride;
     int stage_frames, ram_frames, pinned_frames, transit_frames;
     int layer, layers;
     int cached;  // This layer has frames in VRAM.
+
+    // The arena's frames in service are dealt to the layers in turn.
+    FN int dealt_frames(int frames) const { return (frames + layers - 1 - layer) / layers; }
+    FN int live_frames(CacheState cache) const { return cached ? cache.extra_frames + dealt_frames(cache.frames) : 0; }
+};
+
+struct PullAhead {
+    Tiers tiers;
+    const CacheState* cache_state;
+    int experts;
 };
 
 FN bool prefetched_to_vram(i64 entry) { return entry > 0; }

@@ -1,7 +1,7 @@
 // From a step's chosen experts to work lists: where each expert is, who computes it, and what the tiers keep.
 //
 // A frame is room for one expert. An expert in VRAM is a hit. Any other is a miss, which is either pulled over PCIe or
-// left to the CPU. Only a miss in pinned RAM can be pulled. The host promotes the others beside steps.
+// left to the CPU. Only a miss in pinned RAM can be pulled. So the CPU, when idle, moves hot experts there.
 //
 // VRAM and RAM are both caches that evict their coldest. A victim in VRAM that has no copy in RAM trades places with
 // the newcomer, so an expert that was in memory stays there, and frames that had a copy in RAM always have one.
@@ -27,6 +27,7 @@ struct Dispatcher {
         MISSED_PAIRS,  // Their pairs.
         PULLABLE,      // Misses that the GPU can reach.
         PULLS,         // Misses that the GPU computes.
+        GUESSED,       // Experts that were pulled ahead, and are used.
         CROSSINGS,     // Times that an expert crosses PCIe. One that is read in place crosses once for each job.
         MOVES,         // Entries of a.pulls.
         KEEPS,         // Entries of a.keeps.
@@ -35,7 +36,6 @@ struct Dispatcher {
         IN_TRANSIT,    // Those of them that RAM does not keep.
         COUNTERS = 16
     };
-    static constexpr int ARRIVING = -2;  // In `frame`, ARRIVING - f says that the host is copying the expert to f.
 
     static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
     static constexpr float IN_USE = HUGE_FLOAT;  // The heat of a frame that this step needs.
@@ -45,6 +45,7 @@ struct Dispatcher {
     int rows, experts;
     int live_frames;   // This layer's frames in VRAM that are not lent.
     int extra_frames;  // So many of them, the first, lie outside the arena.
+    int pulled_ahead;  // Experts that are in the stage already.
     bool frozen;
     int* counter;
     // These have an entry for each expert.
@@ -70,9 +71,9 @@ struct Dispatcher {
         : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
         CacheState cache = *a.cache_state;
         frozen = cache.frozen_first <= tiers.layer && tiers.layer < cache.frozen_end;
-        // The frames in service are dealt to the layers in turn.
         extra_frames = cache.extra_frames;
-        live_frames = tiers.cached ? extra_frames + (cache.frames + tiers.layers - 1 - tiers.layer) / tiers.layers : 0;
+        live_frames = tiers.live_frames(cache);
+        pulled_ahead = tiers.stage_frames ? tiers.ahead->arrived() : 0;
         counter = (int*)shared;
         ram_address = (u8**)(counter + COUNTERS);
         uses = (int*)(ram_address + experts);
@@ -94,8 +95,7 @@ struct Dispatcher {
     FN int count(Counter which, int n = 1) { return atomic_add(counter + which, n); }
 
     // Sets sorted[i] to the index with the i-th highest score, at least for each i below `wanted`. Of equal scores, the
-    // first ranks highest. Each score is asked for once. The caller must sync the team before it reads the order, and
-    // before it ranks again.
+    // first ranks highest. The caller must sync the team before it reads the order, and before it ranks again.
     template <class Score>
     FN void rank(int* sorted, int n, int wanted, Score score) {
         constexpr int REDUCTION_COST = 64;  // A warp finds a maximum in about the time of so many comparisons.
@@ -172,6 +172,12 @@ struct Dispatcher {
         }
     }
 
+    // It must follow a barrier, since every thread has read `tiers.ahead`.
+    FN void take_pulled_ahead() {
+        FEW(i, pulled_ahead) staged_at[tiers.listed_ahead[i]] = i;
+        if (tiers.stage_frames && team_rank() == 0) *tiers.ahead = Ahead{};
+    }
+
     // A long step's rows warm their experts as they would have one by one, so that an answer starts with the experts
     // of its prompt's end. The sums wait in `next_pair`, which is not in use yet.
     FN void count_uses(int pairs) {
@@ -195,11 +201,12 @@ struct Dispatcher {
             float gain = a.short_step ? uses[e] * heat_per_use : (float)next_pair[e] / HEAT_UNIT;
             tiers.heat[e] = heat[e] = heat[e] * fade + gain;
             if (!uses[e] || frame[e] >= 0) continue;
-            i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
-            if (prefetched_to_vram(prefetched)) {
-                enlist(e, (u8*)prefetched);
+            if (stage_address(e)) {
+                if (pulled_ahead) count(GUESSED);
+                enlist(e, stage_address(e));
                 continue;
             }
+            i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
             missed[count(MISSES)] = e;
             count(MISSED_PAIRS, uses[e]);
             ram_address[e] =
@@ -221,7 +228,6 @@ struct Dispatcher {
                 owner[frame_of[e]] = e;
                 frame_heat[frame_of[e]] = heat_of(e);
             }
-            if (frame_of[e] <= ARRIVING) frame_heat[ARRIVING - frame_of[e]] = IN_USE;
         }
         sync_team();
         rank(coldest, frames, wanted, [&](int f) { return -frame_heat[f]; });
@@ -235,7 +241,7 @@ struct Dispatcher {
         rank_frames(frames, counter[READS], ram_frame, [&](int e) {
             // Copies of what VRAM holds are evicted first. Of those, the last to go are of the frames that get lent.
             if (frame[e] >= 0) return (float)(frame[e] - experts);
-            return uses[e] || frame[e] <= ARRIVING ? IN_USE : heat[e];
+            return uses[e] ? IN_USE : heat[e];
         });
         FEW(i, counter[READS]) {
             int e = best[i];
@@ -296,8 +302,8 @@ struct Dispatcher {
         int e = ranked_miss(i);
         int jobs = ceil_div(uses[e], a.job_tokens);
         u8* source = pull_address(e);
-        if (i < tiers.stage_frames) {
-            staged_at[e] = i;
+        if (pulled_ahead + i < tiers.stage_frames) {
+            staged_at[e] = pulled_ahead + i;
             count(CROSSINGS);
             // The matmuls pull an expert themselves, unless several jobs need it.
             if (jobs > 1) a.pulls[count(MOVES)] = Copy{source, stage_address(e), tiers.bytes};
@@ -348,10 +354,11 @@ struct Dispatcher {
         // The best misses can be pulled, and have the most rows. Heat is below 4 * HALF_LIFE, so it only breaks ties.
         rank(best, misses, misses, [&](int i) {
             int e = missed[i];
-            if (!is_pullable(e)) return 0.f;
-            count(PULLABLE);
-            return uses[e] + heat[e] / (4 * HALF_LIFE);
+            return is_pullable(e) ? uses[e] + heat[e] / (4 * HALF_LIFE) : 0;
         });
+        FEW(i, misses) {
+            if (is_pullable(missed[i])) count(PULLABLE);
+        }
         rank_frames(replaceable_frames(), misses, frame, [&](int e) { return uses[e] ? IN_USE : heat[e]; });
         if (team_rank() == 0) counter[PULLS] = count_pulls(misses, cost, credit);
         sync_team();
@@ -363,6 +370,42 @@ struct Dispatcher {
             }
         }
         sync_team();  // Pulls come before hits in the list of jobs, so that they start first.
+    }
+
+    // Has the CPU move the hottest unpinned experts that VRAM lacks to pinned frames, from which their next miss can be
+    // pulled. Returns the number of exchanges. Nothing reads those frames again before the next program.
+    FN int plan_exchanges(int backlog) {
+        constexpr int MAX_BACKLOG = 4;  // The next program may have to wait for this many.
+        constexpr float LEAD = 0.5f;    // An expert must be this much hotter than the one whose pinned frame it takes.
+        bool partly_pinned = 0 < tiers.pinned_frames && tiers.pinned_frames < tiers.ram_frames;
+        if (!partly_pinned || !replaceable_frames() || !counter[CPU_JOBS]) return 0;
+        int planned = 0;
+        UNROLL_BY(1) for (; planned < min(MAX_EXCHANGES, MAX_BACKLOG - backlog); planned++) {
+            u64 hottest = team_max(experts, (u64)0, [&](int e) {
+                return ranked(frame[e] < 0 && ram_frame[e] >= tiers.pinned_frames ? heat[e] : 0, e);
+            });
+            u64 least_needed = team_max(experts, (u64)0, [&](int e) { return ranked(-need_of_pinning(e), e); });
+            if (value_of(hottest) <= max(-value_of(least_needed), 0.f) + LEAD) break;
+            if (team_rank() == 0) a.mailbox->exchanges[planned] = exchange(index_of(least_needed), index_of(hottest));
+            sync_team();
+        }
+        return planned;
+    }
+
+    // Experts that will stay in VRAM need it least, and of those the ones whose frames are never lent.
+    FN float need_of_pinning(int e) const {
+        constexpr float SETTLED = 3;  // A colder expert may soon be evicted, and would then want its pinned frame back.
+        if (ram_frame[e] < 0 || ram_frame[e] >= tiers.pinned_frames) return IN_USE;
+        if (frame[e] >= 0) return heat[e] > SETTLED ? frame[e] - experts : heat[e] / 2;
+        return uses[e] ? IN_USE : heat[e];
+    }
+
+    FN Exchange exchange(int pinned_expert, int unpinned_expert) {
+        int pinned = ram_frame[pinned_expert];
+        int unpinned = ram_frame[unpinned_expert];
+        ram_frame[pinned_expert] = tiers.ram_of[pinned_expert] = unpinned;
+        ram_frame[unpinned_expert] = tiers.ram_of[unpinned_expert] = pinned;
+        return Exchange{tiers.ram + pinned * tiers.bytes, tiers.ram + unpinned * tiers.bytes, tiers.bytes};
     }
 
     FN void enlist_hits() {
@@ -390,10 +433,10 @@ struct Dispatcher {
         int pulled = counter[PULLS];
         int left = counter[MISSES] - pulled;
         totals.hits += hits;
-        totals.pulls += pulled;
+        totals.pulls += pulled + counter[GUESSED];
         totals.misses += left;
         totals.hit_bytes += hits * tiers.bytes;
-        totals.pull_bytes += counter[CROSSINGS] * tiers.bytes;
+        totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes;
         totals.miss_bytes += left * tiers.bytes;
         totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = cpu_work(left, counter[CPU_PAIRS]);
@@ -417,7 +460,7 @@ struct Dispatcher {
     }
 
     // Sends the CPU its weights and inputs, and then the request. Only the rows that it needs cross PCIe.
-    FN void post() {
+    FN void post(int exchanges) {
         int top_k = a.route.top_k;
         FEW(pair, rows * top_k) a.cpu.weights[pair] = with_other_device(a.local.weights[pair]);
         if (a.cpu_ids) {
@@ -443,6 +486,7 @@ struct Dispatcher {
         a.cpu.pair_count() = counter[CPU_PAIRS];
         a.mailbox->program = a.program;
         a.mailbox->rows = rows;
+        a.mailbox->exchange_count = exchanges;
         store_release(&a.mailbox->request, a.lanes->ticket);
     }
 };
@@ -460,6 +504,7 @@ FN void dispatch(const Dispatch& a, Team t) {
         WARPS(row, d.rows) choose(a.route, row, a.route.logits[row]);
     }
     sync_team();
+    d.take_pulled_ahead();
     d.count_uses(pairs);
     sync_team();
     d.find_misses();
@@ -467,11 +512,12 @@ FN void dispatch(const Dispatch& a, Team t) {
     if (d.counter[d.READS]) d.plan_reads();
     if (d.counter[d.MISSES]) d.share_misses(cost, totals.credit);
     if (!a.short_step && !d.frozen && d.live_frames) d.keep_staged();
+    int exchanges = d.plan_exchanges(totals.backlog);
     d.enlist_hits();
     sync_team();
     d.list_pairs(pairs);
     if (team_rank() == 0) d.account(totals);
     if (!a.has_cpu_lane() || !(d.counter[d.CPU_JOBS] || d.counter[d.READS])) return;
     sync_team();
-    d.post();
+    d.post(exchanges);
 }
