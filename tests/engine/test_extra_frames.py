@@ -140,6 +140,18 @@ def test_memory_may_be_taken_back_at_any_time_and_no_expert_is_lost(planned, how
     assert bool(moved["disk"]) == bool(runner.plan.transit.frames)
 
 
+@pytest.mark.parametrize("how", [{"pcie_frac": None}, {"pinned_budget_gib": 0}], ids=str)
+def test_long_steps_and_promotions_fill_extra_frames(planned, monkeypatch, how):
+    monkeypatch.setattr("outcrop.experts.promotion.ROUND_TOKENS", 1)
+    with planned(parallel=4, slots=8, lent=4, **how) as runner:
+        talk = Talk(runner, TOKENS)
+        runner.mark_unused(Unit.STATE_BUFFER, range(2, 8))
+        for count in (33, 1, 33):
+            agree(talk.step(count), talk.memory.length)
+        extra = len(runner.segment.experts.tiers.vacancies)
+        assert extra and (check_tiers(runner)[0].sum(1) == 1 + extra).all()
+
+
 def test_a_layer_gets_no_more_frames_than_it_has_experts(planned):
     with planned(parallel=4, slots=ALL - 7) as runner:
         talk = Talk(runner, TOKENS, Pools.of(runner.layout.capacity, runner))
