@@ -25,7 +25,8 @@ FN int list_likely_misses(const PullAhead& a, int* listed) {
         listed[place] = e;
     }
     int warm = team_sum(a.experts, [&](int e) { return heat[e] > 0 ? 1 : 0; });
-    return min(warm, ceil_div(tiers.stage_frames, 2));  // The rest of the stage is for the misses that it did not guess.
+    // The rest of the stage is for the misses that it did not guess.
+    return min(warm, ceil_div(tiers.stage_frames, 2));
 }
 
 // Every block makes the same list. The blocks then take its pieces in order, as they fall idle.
