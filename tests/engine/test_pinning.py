@@ -2,7 +2,9 @@
 
 import logging
 import time
+import weakref
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -256,3 +258,21 @@ def test_promotions_are_the_best_that_the_tables_allow(seed):
     assert len({(each.layer, each.frame) for each in found}) == len(found)
     for layer, _, frame, victim, _ in found:
         assert frame < frames[layer] and np.flatnonzero(vram[layer] == frame).tolist() == [victim] * (victim >= 0)
+
+
+@pytest.mark.parametrize("pinned", [ALL, ALL // 4, 0])
+def test_a_closed_runner_keeps_no_experts_in_ram(gpu, monkeypatch, pinned):
+    """An unloaded engine keeps its runner, and the next load plans with the RAM that is free then."""
+    allocations = []
+    allocate = system.allocate
+
+    def allocate_watched(size):
+        ram = allocate(size)
+        allocations.append(weakref.ref(ram))
+        return ram
+
+    monkeypatch.setattr("outcrop.experts.pinning.system", SimpleNamespace(allocate=allocate_watched))
+    with running(tiny_file(NAME), device="cuda", expert_cache=8, pinned_budget_gib=budget_for(pinned)) as runner:
+        agree(Talk(runner, TOKENS).step(5), 5)
+    assert allocations
+    assert all(ram() is None for ram in allocations)

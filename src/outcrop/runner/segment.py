@@ -11,6 +11,7 @@ from outcrop.experts.disk import Disk
 from outcrop.experts.extra_frames import ExtraFrames
 from outcrop.experts.lanes import ExpertRuntime
 from outcrop.experts.loans import Loans
+from outcrop.experts.promotion import Promoter
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device
 from outcrop.memory.layout import Experts, Layout
@@ -62,6 +63,7 @@ class Segment:
     experts: ExpertRuntime | None  # None if its layers are dense
     loans: Loans | None  # None unless a GPU caches experts
     extra: ExtraFrames | None  # None unless the plan has extra frames
+    promoter: Promoter | None  # None unless a GPU caches experts that it cannot pull
     steps: list[Program]  # one for each of the plan's buckets
     layers: list[LayerProgram]  # empty if the plan has no windows
     drafts: list[Program]  # the MTP head for one sequence, and then for several; empty if it has no head
@@ -72,7 +74,11 @@ class Segment:
         return [self.step_buffers.readers[table] for table in self.steps[0].recording.tables]
 
     def let_go(self) -> None:
-        """The experts' RAM goes back to the system now, even though others still refer to this object."""
+        """The experts' RAM goes back to the system now, even though others still refer to this object.
+
+        So nothing else may keep the tiers, or anything that refers to them.
+        """
         self.experts = None
         self.loans = None
         self.extra = None
+        self.promoter = None

@@ -13,6 +13,7 @@ from outcrop.experts.disk import Disk
 from outcrop.experts.extra_frames import ExtraFrames
 from outcrop.experts.lanes import ExpertRuntime
 from outcrop.experts.loans import Loans
+from outcrop.experts.promotion import Promoter
 from outcrop.experts.tiers import Tiers
 from outcrop.kernels.cpu.pool import Pool
 from outcrop.kernels.device import Device, OutOfMemoryError
@@ -113,6 +114,9 @@ class SegmentLoader:
         extra = None
         if experts and plan.extra_frames_per_layer:
             extra = ExtraFrames(experts.tiers, vacancies(layout), plan.extra_frames_per_layer)
+        promoter = None
+        if experts and experts.tiers.needs_promotion():
+            promoter = Promoter(experts.tiers, self._trace)
 
         steps, layers, drafts = _record(recorder, plan, arena, step_buffers, experts, device)
         return Segment(
@@ -130,6 +134,7 @@ class SegmentLoader:
             experts=experts,
             loans=loans,
             extra=extra,
+            promoter=promoter,
             steps=steps,
             layers=layers,
             drafts=drafts,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from outcrop.experts.promotion import Promoter
 from outcrop.experts.tiers import Places
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.memory.plan.cost import window_seconds
@@ -34,8 +33,6 @@ class SegmentRunner:
         self._bucket_rows = [bucket.rows for bucket in segment.plan.buckets]
         self._has_neighbours = not (segment.layout.starts_model and segment.layout.ends_model)
         self._leg: Leg | None = None
-        has_unpinned = segment.experts and segment.loans and segment.experts.tiers.needs_promotion()
-        self._promoter = Promoter(segment.experts.tiers, segment.trace) if segment.experts and has_unpinned else None
         # One thread brings a window's experts, so that the layers arrive in order.
         self._feeder = fixed_pool(1, "outcrop-feeder")
         # The rest describes the step that is under way.
@@ -67,16 +64,24 @@ class SegmentRunner:
             )
             if self._refills:
                 loans.choose(beside_step=True)
-        if self._promoter:
-            # A long step uses nearly every expert, whichever are in VRAM.
-            may_promote = rows <= SHORT_STEP_ROWS and not self._leg
-            self._promoted_bytes = self._promoter.promote_if_due(self.frames_in_service) if may_promote else 0
-            self._promoter.count(rows)
+        self._promoted_bytes = self._promote_before(rows)
         if self._has_neighbours:
             own_rows = range(first_row, first_row + rows)
             residual = program.recording.residual
             segment.step_buffers.write_parking(segment.inbox.of_step, residual, segment.outbox.of_step, own_rows)
         self._launcher.describe(program, items, "step", self._freeze_for_window())
+
+    def _promote_before(self, rows: int) -> int:
+        """Returns the bytes that it has brought into VRAM for a step of so many rows."""
+        promoter = self.segment.promoter
+        if not promoter:
+            return 0
+        promoted_bytes = 0
+        # A long step uses nearly every expert, whichever are in VRAM.
+        if rows <= SHORT_STEP_ROWS and not self._leg:
+            promoted_bytes = promoter.promote_if_due(self.frames_in_service)
+        promoter.count(rows)
+        return promoted_bytes
 
     def _freeze_for_window(self) -> range:
         """Returns the layers whose experts the coming step must leave in their places."""
@@ -120,8 +125,8 @@ class SegmentRunner:
         return self.lend_all_but(plan.window_frames(tokens) if plan.window else plan.buckets[-1].frames)
 
     def open_leg(self, item: BatchItem, parts: list[range]) -> Leg:
-        if self._promoter:
-            self._promoter.count(item.count)
+        if self.segment.promoter:
+            self.segment.promoter.count(item.count)
         self._leg = Leg(self.segment, self._launcher, self._feeder, item, parts)
         return self._leg
 
