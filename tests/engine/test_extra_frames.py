@@ -303,3 +303,26 @@ def test_a_conversation_stays_in_its_slot_unless_the_disk_has_it(small_cache, mo
             talker.send(text(seed, 3), 2).wait()
         at_rest(talker)
         assert [(slot.memory.length, len(slot.memory.slots)) for slot in talker.scheduler.cache.slots] == [(4, 1)] * 4
+
+
+@pytest.mark.parametrize("name", [HYBRID, ATTENTION])
+def test_a_retired_conversation_returns_to_its_own_slot(monkeypatch, tmp_path, name):
+    """Otherwise, saving that slot would store an earlier turn, or another conversation."""
+    move_in(monkeypatch)
+    retire_soon(monkeypatch, steps=2)
+    with Talker(name, parallel=4, cache_ram=16, cache_spill_mib=16, cache_dir=tmp_path) as talker:
+        slots = talker.scheduler.cache.slots
+
+        def turn(history):
+            reply = talker.ask(history + text(len(history), 3))
+            talker.flush()
+            return reply.history
+
+        first, second, third = (turn(text(seed, 9)) for seed in range(3))
+        turn(turn(third))
+        assert [slot.retired for slot in slots] == [True, True, False, False]
+
+        second = turn(turn(second))
+        first = turn(first)
+        assert talker.scheduler.save_slot(0, tmp_path / "first")[0] == len(first) - 1
+        assert talker.scheduler.save_slot(1, tmp_path / "second")[0] == len(second) - 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from outcrop.cache.checkpoints import Checkpointer
 from outcrop.cache.eviction import SlotEvictor
+from outcrop.cache.identity import common
 from outcrop.cache.index import Tier
 from outcrop.cache.matching import EVERYWHERE, IN_MEMORY, Match, Matcher
 from outcrop.cache.misses import OPTED_OUT, Losses, explain
@@ -44,7 +45,7 @@ class Admission:
         except CacheError as error:
             self._report_unreadable(match.source.snapshot, error)
             return self.admit(query, allowed, IN_MEMORY)
-        slot = self._choose(allowed, source, spare_pages + len(shared_pages))
+        slot = self._choose(allowed, query, source, spare_pages + len(shared_pages))
         with self.ram.protecting(source.snapshot):
             self._make_way(slot, query, source, shared_pages)
             restored = self._restore(slot, query, source, len(shared_pages))
@@ -69,12 +70,14 @@ class Admission:
     def _origin(self, source: Source) -> Slot | None:
         return None if source.slot is None else self.slots.all[source.slot]
 
-    def _choose(self, allowed: list[Slot], source: Source, pages_for_origin: int) -> Slot:
+    def _choose(self, allowed: list[Slot], query: Query, source: Source, pages_for_origin: int) -> Slot:
         """`pages_for_origin` is how many pages the source's slot could keep beside the new sequence."""
         worth = {slot: self.evictor.worth(slot) for slot in allowed}
         cheapest = min(allowed, key=worth.__getitem__)
         origin = self._origin(source)
-        if origin is None or origin not in worth:
+        if origin is None:
+            return _retired_from(allowed, query, source.reuse) or cheapest
+        if origin not in worth:
             return cheapest
         crowded = len(origin.memory.pages) > pages_for_origin
         return origin if takes_over(source, worth[origin], worth[cheapest], crowded) else cheapest
@@ -134,3 +137,15 @@ class Admission:
         if entry:
             entry.used = slot.used
             entry.minor = False
+
+
+def _retired_from(slots: list[Slot], query: Query, reuse: int) -> Slot | None:
+    """The slot whose retired conversation the query continues. Its client may still save or erase it by that slot."""
+    shared: dict[Slot, int] = {}
+    for slot in slots:
+        if not slot.retired or query.namespace not in slot.latest.namespace.users:
+            continue
+        own_reuse = min(reuse, common(query.ids, slot.latest.tokens))
+        if Source(Tier.RAM, slot.latest, own_reuse).continued:
+            shared[slot] = own_reuse
+    return max(shared, key=shared.__getitem__, default=None)

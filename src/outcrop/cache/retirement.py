@@ -47,13 +47,9 @@ class Retirement:
     def retire(self) -> None:
         self._next_check = self.steps + CHECK_STEPS
         for slot in self._slots:
-            if (
-                not slot.busy
-                and slot.keeps
-                and self._is_stale(slot)
-                and self._tenant.wants_room
-                and self._is_safe(slot)
-            ):
+            if slot.busy or not slot.keeps or not self._is_stale(slot):
+                continue
+            if self._tenant.wants_room and self._is_safe(slot):
                 self._evictor.clear(slot)
                 slot.retired = True
 
