@@ -218,7 +218,7 @@ class Config(Options):
     ] = None
     spec_min_p: Annotated[float, number("least confidence for a draft token", ge=0, le=1)] = 0
     mtp: Annotated[
-        File, Field(description="a draft head's file or owner/repo, if the model has none in or beside it")
+        File, Field(description="a draft head's file, folder or owner/repo, if the model has none in or beside it")
     ] = None
     mmproj: Annotated[
         File, Field(description="a vision tower's file or owner/repo, if the model has none beside it")

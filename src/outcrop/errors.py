@@ -9,6 +9,14 @@ class ModelError(OutcropError):
     """A model cannot be found, fetched, converted or read."""
 
 
+class UnrunnableModelError(ModelError):
+    """A model's tensors or metadata are not what its architecture needs. `problem` says how, and names no file."""
+
+    def __init__(self, message: str, problem: str) -> None:
+        super().__init__(message)
+        self.problem = problem
+
+
 class TemplateError(ModelError):
     """A model's chat template is broken or unsafe. The engine is unharmed."""
 

@@ -28,7 +28,7 @@ def pulled() -> list[Pulled]:
     """In the order of their names. Only the first keys of each file are read, so this is quick."""
     found = {}
     for conversion in reversed(store.conversions()):  # The newest of a name comes last, and stays.
-        if conversion.is_current():
+        if conversion.is_current() and is_runnable(conversion.path):
             with suppress(OSError):  # It may be removed at any moment.
                 found[conversion.name] = _pulled(conversion.name, conversion.path)
     for repo in filter(hub_name, cache.repositories()):

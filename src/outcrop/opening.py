@@ -8,7 +8,7 @@ from pathlib import Path
 from outcrop import system
 from outcrop.config import Config
 from outcrop.convert import store
-from outcrop.convert.metadata import check_assistant, read_config
+from outcrop.convert.metadata import check_assistant, check_model, check_not_assistant
 from outcrop.convert.store import conversion_of, converted
 from outcrop.errors import ModelError
 from outcrop.files import Progress, no_progress, safetensors
@@ -25,8 +25,11 @@ def locate(model: str | Path, progress: Progress | None = None, with_tower: bool
         conversion = conversion_without_original(model)
         if conversion:
             return conversion
-        path = locate_model(model, progress, read_config, with_tower)
-        return converted(path, progress, with_tower) if path.is_dir() else path
+        path = locate_model(model, progress, check_model, with_tower)
+        if not path.is_dir():
+            return path
+        check_not_assistant(path / "config.json")
+        return converted(path, progress, with_tower)
 
 
 def with_converted_head(config: Config, progress: Progress | None = None) -> Config:
@@ -51,7 +54,7 @@ def head_in_safetensors(config: Config) -> str | None:
     with naming_faults(head):
         on_hub = hub_name(head)
         if not on_hub:
-            is_saved = system.user_path(head).is_dir() and safetensors.is_complete(system.user_path(head))
+            is_saved = any(system.user_path(head).glob("*.safetensors"))
             return head if is_saved or conversion_without_original(head) else None
         from outcrop.files.hub.repository import cached_head, holds_only_safetensors
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from outcrop.config import Config
 from outcrop.convert import converter
-from outcrop.convert.metadata import check_assistant, read_config
+from outcrop.convert.metadata import check_assistant, check_model
 from outcrop.convert.tower import projector_type
 from outcrop.errors import ModelError
 from outcrop.files import no_progress, safetensors
@@ -69,7 +69,7 @@ def _to_download(model: str) -> HubName | None:
 
 
 def _model_path(
-    model: str, config: Config, scratch: Path, check_config: Callable[[Path], object] = read_config
+    model: str, config: Config, scratch: Path, check_config: Callable[[Path], object] = check_model
 ) -> tuple[Path, dict[str, int]]:
     on_hub = _to_download(model)
     savings = {}

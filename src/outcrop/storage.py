@@ -17,7 +17,7 @@ from outcrop.files.hub import cache, removal
 from outcrop.files.locate import hub_name
 from outcrop.files.names import gguf_heads, gguf_models, gguf_towers, matching
 from outcrop.library import downloads, is_runnable
-from outcrop.opening import locate
+from outcrop.opening import naming_faults
 
 
 class Kind(StrEnum):
@@ -113,9 +113,11 @@ def remove_original(entry: Stored, progress: Progress) -> int:
             f"{entry.name} has no downloaded original. --original is for a model that was converted from a "
             "repository of safetensors, and never deletes a folder of your own."
         )
-    if cache.cached(entry.repo, None):
-        locate(entry.name, progress, with_tower=True)
-    elif entry.kind is not Kind.CONVERSION:
+    original = cache.cached(entry.repo, None)
+    if original and original.is_dir():
+        with naming_faults(entry.name):
+            store.converted(original, progress, with_tower=True)
+    elif entry.kind is Kind.TO_CONVERT:
         raise ModelError(f"{entry.name} is not converted yet. Run `outcrop pull {entry.name}` first.")
     else:
         store.record_name(entry.conversions[0])
@@ -142,9 +144,15 @@ def _conversions() -> Iterator[Stored]:
     for conversion in store.conversions():
         by_name[conversion.name].append(conversion)
     for name, conversions in by_name.items():
-        is_ready = any(conversion.is_current() for conversion in conversions)
-        entry = Stored(name, Kind.CONVERSION if is_ready else Kind.TO_CONVERT, conversions=tuple(conversions))
+        entry = Stored(name, _kind_of(conversions), conversions=tuple(conversions))
         yield replace(entry, downloads=_original(name)) if hub_name(name) else entry
+
+
+def _kind_of(conversions: list[store.Conversion]) -> Kind:
+    ready = [conversion.path for conversion in conversions if conversion.is_current()]
+    if not ready:
+        return Kind.TO_CONVERT
+    return Kind.CONVERSION if is_runnable(ready[0]) else Kind.HEAD
 
 
 def _original(repo: str) -> tuple[Path, ...]:

@@ -9,7 +9,7 @@ from support.converted import tiny_file
 from support.edited import Copy
 from support.hub import REPO
 
-from outcrop import Engine
+from outcrop import Engine, library, storage
 from outcrop.cli import main
 from outcrop.config import Config
 from outcrop.errors import ModelError
@@ -80,7 +80,7 @@ def test_one_that_does_not_suit_is_skipped_unless_it_was_asked_for(tmp_path, mod
     change(copy)
     path = copy.write(tmp_path / "gemma" / assistant.HEAD)
     assert not has_head(model) and words in caplog.text
-    with pytest.raises(ModelError, match=words):
+    with pytest.raises(ModelError, match=f"{assistant.HEAD} does not suit model.gguf: .*{words}"):
         has_head(model, mtp=str(path))
 
 
@@ -107,6 +107,37 @@ def test_a_repository_is_fetched_once(hub, model, head, capsys, kind):
     assert has_head(model, mtp=REPO)
     before = hub.requests
     assert has_head(model, mtp=REPO) and hub.requests == before
+
+
+def test_its_conversion_is_listed_as_a_head_and_served_as_no_model(hub, model):
+    hub.files = files_of(assistant.folder() / "assistant")
+    assert has_head(model, mtp=REPO)
+    assert [(each.name, each.kind) for each in storage.stored()] == [(REPO, storage.Kind.HEAD)]
+    assert library.pulled() == []
+    assert not main(["rm", "--original", REPO])
+    before = hub.requests
+    assert has_head(model, mtp=REPO) and hub.requests == before
+    assert not main(["rm", REPO])
+    assert storage.stored() == []
+
+
+@pytest.mark.parametrize("command", ["pull", "plan"])
+@pytest.mark.parametrize("kind", ["gguf", "safetensors", "folder", "file"])
+def test_given_as_the_model_it_is_neither_fetched_nor_converted(hub, tmp_path, head, capsys, command, kind):
+    saved = assistant.folder() / "assistant"
+    hub.files = {head.name: head.read_bytes()} if kind == "gguf" else files_of(saved)
+    names = {"folder": saved, "file": shutil.copy(head, tmp_path / "small.gguf")}
+    assert main([command, str(names.get(kind, REPO))]) == 1
+    assert "an MTP head, not a model" in capsys.readouterr().err
+    assert not [name for name, _ in hub.served if not name.endswith((".json", ".jinja"))]
+    assert not list(tmp_path.glob("home/models/*/"))
+
+
+def test_a_folder_that_lacks_a_file_is_told_so(tmp_path, home, model):
+    folder = shutil.copytree(assistant.folder() / "assistant", tmp_path / "saved")
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ModelError, match=r"lacks tokenizer\.json"):
+        has_head(model, mtp=str(folder))
 
 
 def test_a_whole_model_is_refused_before_its_weights_are_fetched(hub, tmp_path, model):

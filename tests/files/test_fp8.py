@@ -96,6 +96,23 @@ def test_stacked_experts(checkpoint, tmp_path, name, settings, block):
     np.testing.assert_equal(converted(folder), converted(plain))
 
 
+def test_a_scale_for_each_group_of_a_row(checkpoint, tmp_path):
+    folder = checkpoint("llama")
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    save_file(quantise(folder, compressed("group", group_size=32), (1, 32), "_scale"), plain / "model.safetensors")
+    np.testing.assert_equal(converted(folder), converted(plain))
+
+
+def test_a_matrix_without_its_scales_is_named(checkpoint):
+    folder = checkpoint("llama")
+    quantise(folder, in_blocks(32, 32), (32, 32))
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    del tensors["model.layers.1.mlp.up_proj.weight_scale_inv"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj\.weight has type F8_E4M3, but no scales"):
+        converted(folder)
+
+
 def test_the_shards_of_an_ngram_table_share_one_scale(checkpoint):
     folder = checkpoint("qwen4exp")
     expected = torch.from_numpy(converted(folder)["per_layer_token_embd.weight"]).to(torch.float8_e4m3fn).float() / 4

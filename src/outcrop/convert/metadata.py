@@ -72,7 +72,10 @@ def read_config(path: Path) -> tuple[Architecture, Fields]:
         quantisation = given.get("quantization_config") or given.get("quantization")
         is_own_kind = quantisation and quantisation.get("quant_method", "") == conversion.quantised_by
         if quantisation and not is_own_kind and not is_fp8(quantisation):
-            raise ModelError(f"{path} describes a quantised checkpoint. Use the BF16 or FP8 model, or a GGUF of it.")
+            raise ModelError(
+                f"{path} describes a quantised checkpoint of a kind that Outcrop cannot read. "
+                "Use the BF16 original, or a GGUF of it."
+            )
         config = conversion.normalise(DEFAULTS | conversion.model_types[model_type] | given)
         for field, wanted in (REQUIRED | conversion.required).items():
             value = config.get(field)
@@ -84,6 +87,20 @@ def read_config(path: Path) -> tuple[Architecture, Fields]:
             config["num_experts"] = config[field]
         config["rope"] = _rope_fields(config)
     return architecture, config
+
+
+def check_not_assistant(path: Path) -> None:
+    """Refuses a config.json that was given for a model, if it is that of an MTP head on its own."""
+    with parsing(path):
+        is_assistant = read_json(path).get("model_type") in ASSISTANTS
+    if is_assistant:
+        raise ModelError(f"{path} describes an MTP head, not a model. Name the model itself, and give this to --mtp.")
+
+
+def check_model(path: Path) -> None:
+    """Refuses a config.json unless it is that of a whole model which can be converted."""
+    check_not_assistant(path)
+    read_config(path)
 
 
 def check_assistant(path: Path) -> None:

@@ -42,7 +42,11 @@ def _schemes(quantisation: Fields) -> list[Fields]:
 
 def _block_of(config: Fields) -> tuple[int, int]:
     quantisation = config.get("quantization_config") or {}
-    stated = [quantisation.get("weight_block_size"), *(each.get("block_structure") for each in _schemes(quantisation))]
+    stated = [quantisation.get("weight_block_size")]
+    for scheme in _schemes(quantisation):
+        stated.append(scheme.get("block_structure"))
+        if scheme.get("strategy") == "group":  # A group is so many columns of one row.
+            stated.append((1, scheme["group_size"]))
     rows, cols = next(filter(None, stated), USUAL_BLOCK)
     return int(rows), int(cols)
 
@@ -134,6 +138,11 @@ def _fp4_matrix(saved: SavedTensor, scales: SavedTensor) -> Fp4Matrix:
 def check_readable(saved: SavedTensor, is_expert: bool = False) -> None:
     """Refuses bytes that would be taken for numbers."""
     is_scaled = isinstance(saved, Fp8Matrix) or (is_expert and isinstance(saved, Fp4Matrix))
+    if saved.dtype == "F8_E4M3" and not is_scaled:
+        raise ModelError(
+            f"{saved.path}: {saved.name} has type F8_E4M3, but no scales. "
+            "Download the whole model again, or use the BF16 model or a GGUF of it."
+        )
     is_mxfp4_part = saved.name.endswith(("_blocks", "_scales"))
     if (saved.dtype in BYTE_TYPES and not is_scaled) or (saved.dtype == "U8" and not is_mxfp4_part):
         raise ModelError(f"{saved.path}: {saved.name} has type {saved.dtype}. Use the BF16 model, or a GGUF of it.")

@@ -66,6 +66,10 @@ def head_is_no_model(path: Path) -> ModelError:
     return ModelError(f"{path} is an MTP head, not a model. Name the model's own file, and give this one to --mtp.")
 
 
+def head_does_not_suit(head: str | Path, model: Path, problem: str) -> ModelError:
+    return ModelError(f"{head} does not suit {model.name}: {problem}. Use the head made for this model.")
+
+
 def _model_in_folder(folder: Path) -> Path:
     for pattern in (ANY_GGUF, f"*/{ANY_GGUF}"):  # Publishers give each large quant a folder of its own.
         names = [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
@@ -102,7 +106,7 @@ def _file_or_hub_name(name: str, remedy: str) -> Path | HubName:
 
 def locate_head(name: str, progress: Progress) -> Path:
     """The GGUF file that a value of --mtp names, which it may download."""
-    found = _file_or_hub_name(name, "Give --mtp a head's")
+    found = _file_or_hub_name(name, "Give --mtp a head's folder of safetensors,")
     if isinstance(found, Path):
         return found
     from outcrop.files.hub.repository import fetch_head

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from outcrop.errors import ModelError
+from outcrop.errors import ModelError, UnrunnableModelError
 from outcrop.files.gguf import ModelFile
 
 MAX_REAL = 1e30  # Kernels hold real numbers in F32.
@@ -86,7 +86,8 @@ class Settings:
 
     def error(self, problem: str, remedy: str = "Download or convert it again, or choose another file.") -> ModelError:
         file = self._file
-        return ModelError(f"{file.path} is not a {file.architecture} model that Outcrop can run: {problem}. {remedy}")
+        message = f"{file.path} is not a {file.architecture} model that Outcrop can run: {problem}. {remedy}"
+        return UnrunnableModelError(message, problem)
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:

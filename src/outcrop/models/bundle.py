@@ -10,7 +10,7 @@ from outcrop.config import Config
 from outcrop.errors import ModelError
 from outcrop.files import Progress, no_progress
 from outcrop.files.gguf import ModelFile, Tensor
-from outcrop.files.locate import head_is_no_model, heads_beside, locate_head
+from outcrop.files.locate import head_does_not_suit, head_is_no_model, heads_beside, locate_head
 from outcrop.models.architecture import ASSISTANT_KEYS, Architecture, MtpFile
 from outcrop.models.registry import ARCHITECTURES
 
@@ -76,7 +76,7 @@ def _join(model: ModelFile, head: ModelFile) -> None:
     """Changes nothing unless the head suits the model."""
 
     def refuse(problem: str) -> ModelError:
-        return ModelError(f"{head.path} does not suit {model.path.name}: {problem}. Use the head made for this model.")
+        return head_does_not_suit(head.path, model.path, problem)
 
     assistant = _assistant(model)
     if assistant and head.architecture == assistant.name:

@@ -4,6 +4,7 @@ from typing import Any
 
 from outcrop.errors import ModelError
 from outcrop.files.gguf import ModelFile
+from outcrop.files.locate import head_is_no_model
 from outcrop.memory.layout import Layout
 from outcrop.models.architecture import Architecture
 from outcrop.models.decoder import Decoder
@@ -54,6 +55,8 @@ ARCHITECTURES: dict[str, Architecture] = {
 
 
 def check_architecture(file: ModelFile) -> None:
+    if file.is_mtp_head:
+        raise head_is_no_model(file.path)
     if file.architecture not in ARCHITECTURES:
         raise ModelError(
             f"{file.path} has the architecture {file.architecture!r:.60}, which Outcrop does not run. "

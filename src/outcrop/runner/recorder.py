@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from outcrop.config import Config
-from outcrop.errors import ModelError
+from outcrop.errors import ModelError, UnrunnableModelError
 from outcrop.experts.cpu_lane import CpuLane
 from outcrop.experts.lanes import ExpertRuntime, Lanes
 from outcrop.files.gguf import ModelFile
+from outcrop.files.locate import head_does_not_suit
 from outcrop.kernels import structs
 from outcrop.kernels.backend import Backend
 from outcrop.kernels.emitter import FLOAT_BYTES
@@ -67,10 +68,13 @@ def declare(file: ModelFile, config: Config) -> Declared:
     try:
         return Declared(config, layout, registry.build(layout))
     except ModelError as error:
-        if not layout.has_mtp_head or config.mtp:
+        if not layout.has_mtp_head:
             raise
         layout = Layout(file, config, mtp_head=False)
         model = registry.build(layout)  # This raises again, unless the fault was the head's.
+        if config.mtp:
+            problem = error.problem if isinstance(error, UnrunnableModelError) else str(error).rstrip(".")
+            raise head_does_not_suit(config.mtp, file.path, problem) from error
         log.warning("Drafts do without the MTP head, since with it %s", error)
         return Declared(config, layout, model)
 

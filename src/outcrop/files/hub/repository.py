@@ -133,7 +133,10 @@ def chosen_tower(listing: "Listing", quant: str | None) -> str:
 def small_files(listing: "Listing", quant: str | None) -> list[str]:
     """What a conversion needs besides the weights. It refuses a repository that cannot be converted to that quant."""
     repo = listing.repo
-    if not safetensors.weight_names(listing.names) or not set(safetensors.REQUIRED) <= set(listing.names):
+    has_weights = bool(safetensors.weight_names(listing.names))
+    if not has_weights and gguf_heads(listing.names):
+        raise ModelError(f"{repo} holds an MTP head, not a model. Name the model itself, and give this to --mtp.")
+    if not has_weights or not set(safetensors.REQUIRED) <= set(listing.names):
         raise ModelError(
             f"{repo} has no GGUF file, nor safetensors weights with {' and '.join(safetensors.REQUIRED)}. "
             "Look for a GGUF upload of the model."
