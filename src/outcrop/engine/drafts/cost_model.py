@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate
 
 PRIOR_WEIGHT = 3  # A prior rate counts as this many guesses.
 MAX_GUESSES_REMEMBERED = 64
@@ -9,16 +10,21 @@ MAX_GUESSES_REMEMBERED = 64
 # Costs are shares of the time of a step with one row.
 PRIOR_ROW_COST = 0.3
 PRIOR_HEAD_COST = 0.1
-MIN_ROW_COST = 0.01
-MAX_ROW_COST = 1.5
+MIN_COST = 0.01
+MAX_COST = 1.5
 MARGIN = 1.1  # A draft must beat its cost by this factor.
 MAX_EVIDENCE = 16  # The limit lets old measurements fade.
 MAX_LOG_ERROR = 0.7  # A step that was disturbed counts as no more than twice as slow as expected.
 PROBE_STEPS = 32  # Once in so many steps, what does not seem to pay is tried, to learn whether it does.
+MIN_PROBE_CHANCE = 0.4  # A less likely guess would gain too little to be worth that.
 
 
 def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
+
+
+def _batches(rows: int) -> int:
+    return 1 if rows > 1 else 0
 
 
 class AcceptRates:
@@ -39,26 +45,45 @@ class AcceptRates:
         self._rates[kind] = (rate, min(guesses + 1, MAX_GUESSES_REMEMBERED))
 
 
-class DraftCostModel:
-    """Learns what a further row of a step costs, and what a run of the MTP head does.
+class _Estimate:
+    """One part of a step's cost, and how well it is known."""
 
-    A step's time is `cost(rows)` times a base. The base drifts, so only neighbouring steps are compared. Only the
-    engine's thread may call it.
+    def __init__(self, prior: float) -> None:
+        self.value = prior
+        self.evidence = 1.0
+        self._prior = prior
+
+    def learn(self, error: float, slope: float) -> None:
+        """`slope` says how strongly the prediction that had this error depends on the value."""
+        self.evidence = min(self.evidence + min(slope**2, 2), MAX_EVIDENCE)
+        change = error * slope / max(slope**2 / 2, 1) / self.evidence
+        self.value = _clamp(self.value + change, MIN_COST, MAX_COST)
+
+    def sink(self) -> None:
+        """A high cost sinks back to the prior, or one bad spell would end drafts for good."""
+        self.value -= 0.0005 * max(self.value - self._prior, 0)
+
+
+class DraftCostModel:
+    """Learns what the further rows of a step cost, and what a run of the MTP head does.
+
+    A step's time is `cost(rows)` times a base. The base drifts, so only neighbouring steps are compared. A GPU has its
+    fastest kernels for one row, so having more than one has a cost of its own. Only the engine's thread may call it.
     """
 
     def __init__(self, expert_share: float = 0.0) -> None:
         """`expert_share` is the share of a layer's experts that one row uses."""
-        self.row_cost = PRIOR_ROW_COST
         self.head_cost = PRIOR_HEAD_COST
+        self._row = _Estimate(PRIOR_ROW_COST)
+        self._batch = _Estimate(MIN_COST)
         self._unused_share = 1 - expert_share
         self._last_step: tuple[int, float] | None = None  # its rows and seconds
-        self._evidence = 1.0  # how well `row_cost` is known
         self._drafted_steps = 0  # in a row
 
     @property
     def needs_plain_step(self) -> bool:
         """Whether a step without drafts is due, to compare the others with."""
-        return self._drafted_steps >= PROBE_STEPS * self._evidence / MAX_EVIDENCE
+        return self._drafted_steps >= PROBE_STEPS * self._row.evidence / MAX_EVIDENCE
 
     def _further_rows(self, rows: int) -> float:
         """Half of a row's cost is for reading its experts, which the rows before it may have read already."""
@@ -69,7 +94,7 @@ class DraftCostModel:
         return (rows - 1 + reading_new_experts) / 2
 
     def cost(self, rows: int) -> float:
-        return 1 + self.row_cost * self._further_rows(rows)
+        return 1 + self._batch.value * _batches(rows) + self._row.value * self._further_rows(rows)
 
     def interrupt(self) -> None:
         """Another kind of step has run, so the next one has no neighbour to be compared with."""
@@ -82,8 +107,8 @@ class DraftCostModel:
             self._drafted_steps += 1
         else:
             self._drafted_steps = 0
-            # A high cost sinks back to the prior, or one bad spell would end drafts for good.
-            self.row_cost -= 0.0005 * max(self.row_cost - PRIOR_ROW_COST, 0)
+            self._row.sink()
+            self._batch.sink()
         if last_step and last_step[0] != rows:
             self._fit(rows, seconds, *last_step)
 
@@ -92,10 +117,10 @@ class DraftCostModel:
         cost = self.cost(rows)
         last_cost = self.cost(last_rows)
         error = _clamp(math.log(seconds / last_seconds * last_cost / cost), -MAX_LOG_ERROR, MAX_LOG_ERROR)
-        slope = self._further_rows(rows) / cost - self._further_rows(last_rows) / last_cost
-        self._evidence = min(self._evidence + min(slope**2, 2), MAX_EVIDENCE)
-        change = error * slope / max(slope**2 / 2, 1) / self._evidence
-        self.row_cost = _clamp(self.row_cost + change, MIN_ROW_COST, MAX_ROW_COST)
+        row_slope = self._further_rows(rows) / cost - self._further_rows(last_rows) / last_cost
+        batch_slope = _batches(rows) / cost - _batches(last_rows) / last_cost
+        self._row.learn(error, row_slope)
+        self._batch.learn(error, batch_slope)
 
     def time_head(self, seconds: float) -> None:
         if self._last_step:
@@ -114,21 +139,35 @@ class DraftCostModel:
         return chance * spent > MARGIN * tokens * more
 
     def depths(
-        self, chances: Sequence[Iterable[float]], room: int, head_runs: int = 0, fixed: bool = False
+        self,
+        chances: Sequence[Iterable[float]],
+        room: int,
+        head_runs: int = 0,
+        fixed: bool = False,
+        probing: bool = False,
     ) -> list[int]:
         """Returns how much of each sequence's draft to verify, given the chance that it is right up to each token.
 
-        The likeliest tokens go first, up to `room` of them. With `fixed` they go whether they pay or not.
+        The likeliest tokens go first, up to `room` of them. With `fixed` they go whether they pay or not. With
+        `probing` one more goes than seems to pay, if it is likely enough.
         """
-        depths = [0] * len(chances)
-        rows = len(chances)
-        tokens = float(rows)
         ranked = [(-chance, depth, i) for i, draft in enumerate(chances) for depth, chance in enumerate(draft)]
-        for negated_chance, _, i in sorted(ranked)[:room]:
-            chance = -negated_chance
-            if not fixed and not self.pays(chance, rows, tokens, head_runs):
-                break
+        ranked = sorted(ranked)[:room]
+        likeliest = [-negated_chance for negated_chance, _, _ in ranked]
+        count = len(ranked) if fixed else self._best_count(likeliest, len(chances), head_runs)
+        if probing and count < len(ranked) and likeliest[count] >= MIN_PROBE_CHANCE:
+            count += 1
+        depths = [0] * len(chances)
+        for _, _, i in ranked[:count]:
             depths[i] += 1
-            rows += 1
-            tokens += chance
         return depths
+
+    def _best_count(self, chances: Sequence[float], rows: int, head_runs: int) -> int:
+        """How many of these further rows give the most tokens per second. Several may pay where one would not."""
+        cost = self.cost(rows)
+        spent = cost + head_runs * self.head_cost
+        speeds = [
+            tokens / (spent + MARGIN * (self.cost(rows + count) - cost))
+            for count, tokens in enumerate(accumulate(chances, initial=float(rows)))
+        ]
+        return speeds.index(max(speeds))

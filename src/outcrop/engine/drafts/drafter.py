@@ -80,13 +80,17 @@ class Drafter:
             draft.add(token, rate, kind)
         return draft
 
+    @property
+    def _probing(self) -> bool:
+        """Whether this step guesses one token further than seems to pay. Nothing else would show that it does."""
+        return self._steps % PROBE_STEPS == 0
+
     def next_head_run(self) -> DraftStep | None:
         if not self._mtp:
             return None
         if self._fixed_depth:
-            return self._mtp.next(min_runs=math.inf)
-        probing = self._steps % PROBE_STEPS == 0
-        return self._mtp.next(min_runs=1 if probing else 0)
+            return self._mtp.next(unpaid=math.inf)
+        return self._mtp.next(unpaid=1 if self._probing else 0)
 
     def finish_head_run(self, result: Result) -> None:
         assert self._mtp
@@ -95,7 +99,8 @@ class Drafter:
     def items(self) -> list[BatchItem]:
         """Returns the step's items, in the order of the sequences. Each has as much of its draft as pays."""
         chances = [draft.chances for draft in self._drafts.values()]
-        depths = self.costs.depths(chances, self._room, self._mtp.runs if self._mtp else 0, self._fixed_depth)
+        head_runs = self._mtp.runs if self._mtp else 0
+        depths = self.costs.depths(chances, self._room, head_runs, self._fixed_depth, self._probing)
         items = []
         for (sequence, draft), depth in zip(self._drafts.items(), depths, strict=True):
             samples = sequence.verifying_specs(draft.tokens[:depth], draft.samples)

@@ -37,6 +37,7 @@ class MtpRound:
     ) -> None:
         """The step has `room` for so many draft tokens. `spare_states` is None if drafts need no state buffers."""
         self.runs = 0
+        self._unpaid_runs = 0
         self._drafts = drafts
         self._min_confidence = min_confidence
         self._rates = rates
@@ -55,16 +56,17 @@ class MtpRound:
         self._expected_tokens = float(len(drafts))
         self._best_chance = 1.0  # that a draft which is still growing is right to its end
 
-    def next(self, min_runs: float) -> DraftStep | None:
-        """Returns the next run, or None if there is nothing to guess, or after `min_runs` if a guess would not pay."""
+    def next(self, unpaid: float) -> DraftStep | None:
+        """Returns the next run, or None if there is nothing to guess. Only `unpaid` runs that do not pay are made."""
         del self._growing[self._max_rows - self._rows :]
         if not self._growing:
             return None
         chance = self._best_chance * self._rates.of(_depth_kind(self.runs), PRIOR_RATE)
         share_of_run = 1 / len(self._growing)
-        optional = self.runs >= min_runs
-        if optional and not self._costs.pays(chance, self._rows, self._expected_tokens, self.runs, share_of_run):
-            return None
+        if not self._costs.pays(chance, self._rows, self._expected_tokens, self.runs, share_of_run):
+            if self._unpaid_runs >= unpaid:
+                return None
+            self._unpaid_runs += 1
         if not self.runs:
             for sequence in self._growing:
                 self._drafts[sequence] = Draft(self._drafts[sequence].max_tokens)
