@@ -69,7 +69,7 @@ def test_the_smallest_file_suits_a_gaming_pc(header, name, vram_gib, ram_gib, ex
     assert plan.vram <= vram_gib * GIB and plan.ram_to_take <= ram_gib * GIB
     assert needs.all_frames == experts and needs.pool_tokens >= context
     assert needs.kv / needs.pool_tokens == pytest.approx(KV_PER_TOKEN[name], rel=0.01)
-    assert needs.frame_bytes(plan.cache_frames) > (vram_gib - 9) * GIB
+    assert needs.frame_bytes(plan.cache_frames) > (vram_gib - 9.1) * GIB
     assert plan.chunk >= 2048 and plan.window.tokens >= 16384
     assert bool(needs.mtp_weights) == (name == GLM)
 

@@ -10,11 +10,14 @@ from outcrop.kernels.memory import SLACK, round_up
 from outcrop.memory.plan.needs import MIB, Hardware, Needs
 from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, WindowPlan
 
-# The VRAM for one node of a graph, and for the kernels' code and the driver's rounding, as measured on an H200.
+# The VRAM for one node of a graph, for one branch, and for the kernels' code and the driver's rounding, as measured on
+# an H200.
 LAUNCH_BYTES = 8 << 10
+BRANCH_BYTES = 128 << 10
 CODE_BYTES = 96 * MIB
 RESERVE_MIB = 512
 DISPLAY_RESERVE_MIB = 1280  # A card with a watchdog drives a display, whose programs' needs come and go.
+SHORT_BUCKETS = SHORT_STEP_ROWS.bit_length()
 MAX_BUCKETS = 14  # These are the doublings up to the longest chunk that `auto` takes.
 
 
@@ -28,7 +31,9 @@ def doublings(first: int, last: int) -> list[int]:
 
 
 def graph_bytes(needs: Needs, buckets: int) -> int:
-    return CODE_BYTES + LAUNCH_BYTES * needs.launches * (buckets + 1)
+    """Each long step has a branch for each layer of experts, which pulls them ahead."""
+    branches = needs.layers * max(buckets - SHORT_BUCKETS, 0)
+    return CODE_BYTES + LAUNCH_BYTES * needs.launches * (buckets + 1) + BRANCH_BYTES * branches
 
 
 def reserve_mib(device: Capabilities, config: Config) -> int:
