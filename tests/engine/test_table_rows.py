@@ -55,3 +55,19 @@ def test_a_step_starts_the_rows_that_the_next_one_reads(runner, reader, monkeypa
         memory.commit(1)
     assert len(calls["start"]) == 5
     assert calls["start"][:-1] == calls["read"][1:]
+
+
+@pytest.mark.parametrize("right", [0, 1, 2])
+def test_a_step_with_drafts_starts_the_rows_of_the_token_that_stands(runner, reader, monkeypatch, right):
+    memory = Pools.of(runner.layout.capacity).open(10)
+    tokens = [7]
+    for _ in range(3):
+        tokens += runner.run(Step([BatchItem(tokens, memory, 1, [SampleSpec()])])).tokens
+        memory.commit(1)
+    started = []
+    monkeypatch.setattr(reader, "start", started.append)
+    drafts = [token if place < right else token ^ 1 for place, token in enumerate(tokens[1:3])]
+    memory = Pools.of(runner.layout.capacity).open(10)
+    runner.run(Step([BatchItem([7], memory, 3, [SampleSpec()] * 3, drafts=drafts)]))
+    lookback = reader.table.lookback
+    assert started == [[([-1] * lookback + tokens[: right + 2])[-lookback - 1 :]]]

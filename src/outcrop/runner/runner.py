@@ -38,6 +38,20 @@ def _nothing() -> None:
     pass
 
 
+def _next_runs(items: Sequence[BatchItem], tokens: list[int], lookback: int) -> list[list[int]]:
+    """For each item, the last of its sampled tokens that stands, preceded by the `lookback` earlier ones."""
+    runs = []
+    first = 0
+    for item in items:
+        sampled = tokens[first : first + len(item.samples)]
+        first += len(sampled)
+        accepted = item.accepted_drafts(sampled)
+        ids = item.ids(lookback)
+        end = len(ids) - (len(sampled) - 1 - accepted)
+        runs.append([*ids[end - lookback : end], sampled[accepted]])
+    return runs
+
+
 class Runner:
     """Is given work, and returns its result. It knows nothing of requests, and commits nothing.
 
@@ -76,6 +90,7 @@ class Runner:
                 self._start_next_rows(work.items, result.tokens)
             elif isinstance(work, DraftStep):
                 result = self._last.run_draft_step(work.items)
+                self._start_next_rows(work.items, result.tokens)
             elif isinstance(work, WindowTurn):
                 result = self._run_window_turn(work, meanwhile)
             elif isinstance(work, AwaitRows):
@@ -93,14 +108,12 @@ class Runner:
         return result
 
     def _start_next_rows(self, items: Sequence[BatchItem], tokens: list[int]) -> None:
-        """The disk can look for the rows of the sampled tokens while the next step is being chosen and described."""
-        if any(len(item.samples) != 1 for item in items):
+        """The disk can look for the rows of sampled or guessed tokens while the next step is being prepared."""
+        if not all(1 <= len(item.samples) <= 1 + len(item.drafts) for item in items):
             return
         for reader in self._readers:
             if len(items) <= reader.max_started_tokens:
-                lookback = reader.table.lookback
-                pairs = zip(items, tokens, strict=True)
-                reader.start([[*item.ids(lookback)[item.count :], token] for item, token in pairs])
+                reader.start(_next_runs(items, tokens, reader.table.lookback))
 
     def _encode(self, work: Encode, meanwhile: Callable[[], None]) -> Result:
         assert self._tower and not self._window

@@ -117,6 +117,13 @@ class BatchItem:
             ids += self.drafts[max(start - known, 0) : end - known]
         return ids
 
+    def accepted_drafts(self, sampled: Sequence[int]) -> int:
+        """How many of the drafts that it verified were right, given the tokens that it sampled."""
+        accepted = 0
+        while accepted < len(sampled) - 1 and self.drafts[accepted] == sampled[accepted]:
+            accepted += 1
+        return accepted
+
 
 def token_span(tokens: Sequence[int], start: int, end: int) -> list[int]:
     """Returns a slice in which each position before the first token is -1."""

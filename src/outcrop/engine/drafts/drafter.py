@@ -117,9 +117,7 @@ class Drafter:
     def commit(self, sequence: Sequence, item: BatchItem, sampled: list[int]) -> int:
         """Commits the state after the draft's last right token. Returns how many of the sampled tokens stand."""
         draft = self._drafts.pop(sequence)
-        accepted = 0
-        while accepted < len(item.drafts) and item.drafts[accepted] == sampled[accepted]:
-            accepted += 1
+        accepted = item.accepted_drafts(sampled)
         standing = accepted + 1
         state = draft.states[accepted] if accepted < len(draft.states) else None
         self._cache.commit(sequence.slot, standing, state)
