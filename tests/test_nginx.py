@@ -13,7 +13,8 @@ from pathlib import Path
 import httpx
 import pytest
 from support import scripted
-from support.apis import APIS, body, eventually
+from support.apis import APIS, body
+from support.waiting import eventually
 
 from outcrop.api.runtime import Runtime
 from outcrop.config import Config, Serving

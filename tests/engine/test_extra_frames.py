@@ -8,12 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support.apis import eventually
 from support.cached import ATTENTION, HYBRID, Talker, path_of, text
 from support.converted import TOKENS
 from support.squatter import move_in, retire_soon, spans_of
 from support.steps import Talk
 from support.tiered import ALL, LAYERS, agree, check_tiers, counting
+from support.waiting import eventually
 
 from outcrop.cache.snapshot import CacheError
 from outcrop.config import Config

@@ -14,12 +14,12 @@ from queue import SimpleQueue
 import httpx
 import pytest
 from support import scripted
-from support.apis import eventually
 from support.cached import ATTENTION, HYBRID, OPTIONS, Reply, text
 from support.converted import tiny_file
 from support.edited import Copy
 from support.scripted import PATIENCE
 from support.steps import open_rigged
+from support.waiting import eventually
 
 from outcrop import ContextOverflowError, Engine
 from outcrop.api.supervisor import GIL_SWITCH_SECONDS, MAX_RECOVERIES, Supervisor

@@ -6,9 +6,9 @@ import threading
 from contextlib import closing
 
 import pytest
-from support.apis import eventually
 from support.converted import TOKENS, tiny_file
 from support.steps import Talk, running
+from support.waiting import eventually
 from test_loop import Answer, greedy, serving
 
 from outcrop import system

@@ -10,12 +10,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 from support import apis, scripted
-from support.apis import APIS, body, eventually, every_api, streamed_or_not
+from support.apis import APIS, body, every_api, streamed_or_not
 from support.converted import tiny_file
 from support.edited import Copy
 from support.emulator import Emulator
 from support.scripted import PATIENCE, WAIT
 from support.steps import open_rigged
+from support.waiting import eventually
 
 from outcrop import system
 from outcrop.api.runtime import Runtime

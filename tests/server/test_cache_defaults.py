@@ -7,10 +7,11 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from filelock import FileLock
-from support.apis import eventually, qwen_template
+from support.apis import qwen_template
 from support.converted import tiny_file
 from support.native import Client, ids, serving, turn
 from support.prepare import SMOLLM
+from support.waiting import eventually
 
 from outcrop.cache.disk import Folder, record
 

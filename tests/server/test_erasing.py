@@ -3,12 +3,12 @@
 import threading
 
 import pytest
-from support.apis import eventually
 from support.cached import ATTENTION, HYBRID, OPTIONS
 from support.converted import tiny_file
 from support.native import Client, serving
 from support.scripted import PATIENCE
 from support.steps import open_rigged
+from support.waiting import eventually
 
 from outcrop import system
 from outcrop.cache.disk import Folder

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from support.apis import eventually
 from support.converted import tiny_file
 from support.native import GREEDY, Client, ids, serving, turn
 from support.scripted import PATIENCE
+from support.waiting import eventually
 
 from outcrop.cache.disk import Folder
 

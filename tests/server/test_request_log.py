@@ -5,7 +5,8 @@ import re
 
 import pytest
 from support import scripted
-from support.apis import HELLO, eventually
+from support.apis import HELLO
+from support.waiting import eventually
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import ollama
 import pytest
 from huggingface_hub import constants
 from support import apis, scripted, seeing
-from support.apis import HELLO, eventually
+from support.apis import HELLO
+from support.waiting import eventually
 
 from outcrop.api.runtime import Runtime
 from outcrop.config import Config

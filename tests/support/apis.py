@@ -4,7 +4,6 @@ Questions go through the makers' SDKs, whose streaming helpers put the events to
 """
 
 import json
-import time
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
@@ -45,13 +44,6 @@ def says(engine, answer, thought="Hm."):
 def prompts(client):
     """The texts of all that the scripted engine has been given."""
     return [client.runtime.tokenizer.decode(run.request.prompt) for run in client.runtime.loop.runs]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def declare(api, name, schema):

@@ -3,9 +3,9 @@
 import json
 
 from playwright.sync_api import expect
-from support.apis import eventually
 from support.cached import ATTENTION
 from support.chat_page import click_in, delete_latest_chat, prompt_of, say, wait_for_the_end
+from support.waiting import eventually
 
 SHOWN = ".user, #messages > .assistant > .prose"
 

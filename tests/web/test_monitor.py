@@ -7,10 +7,10 @@ import httpx
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from support.apis import eventually
 from support.cached import ATTENTION, Talker, text
 from support.converted import tiny_file
 from support.scripted import PATIENCE
+from support.waiting import eventually
 
 from outcrop.engine.monitor import cells
 from outcrop.engine.request import Progress
