@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from outcrop.api.runtime import Runtime
+from outcrop.cache.snapshot import Outline
 from outcrop.chat.conversation import Conversation
 from outcrop.config import Config
 
@@ -47,8 +48,9 @@ def main() -> None:
     parser.add_argument("--round", type=int, default=3000, help="characters in a tool round")
     args = parser.parse_args()
     known = []
-    engine = SimpleNamespace(known=lambda: known[-8:], context=2**30, vocab_size=2**30, on_gpu=False, summary="")
+    engine = SimpleNamespace(context=2**30, vocab_size=2**30, on_gpu=False, summary="", tower=None, slot_count=1)
     vars(engine).update(failure=None, watch=lambda seconds: None, lasting_options=dict)
+    engine.nearest = lambda *_, **__: known[-1:]
     runtime = Runtime(args.model, Config(chat_template_file=args.chat_template_file), open_loop=lambda *_: engine)
     messages = [{"role": "system", "content": TEXT[:7000]}, {"role": "user", "content": "Tidy this up."}]
     tools = [tool(number) for number in range(12)]
@@ -62,7 +64,8 @@ def main() -> None:
         start = time.process_time()
         prompt = runtime.prepare_chat(Conversation(**fields)).request.prompt
         times.append(1e3 * (time.process_time() - start))
-        known.append(np.array(prompt, np.int32))
+        tokens = np.array(prompt, np.int32)
+        known.append(SimpleNamespace(tokens=tokens, all_tokens=tokens, outline=Outline()))
     print(f"{len(prompt):,} tokens in {size + 2} messages. The first turn, with the grammar: {times.pop(0):.0f} ms")
     print(f"Next turn, CPU ms: least {min(times):.1f}, median {statistics.median(times):.1f}, most {max(times):.1f}")
 
