@@ -8,6 +8,7 @@ import pytest
 from support import apis, scripted
 from support.apis import HELLO, says, xml_call
 from support.scripted import PATIENCE, WAIT
+from support.waiting import eventually
 
 import outcrop
 
@@ -73,7 +74,7 @@ def test_another_thread_cancels(engine, stand_in):
     assert next(stream).text + next(stream).text == "ab"
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(stream.reply)
-        apis.eventually(reading.running)
+        eventually(reading.running)
         stream.close()
         reply = reading.result(PATIENCE)
     assert (reply.text, reply.finish_reason) == ("ab", "cancelled") and stand_in.latest.runs[0].cancelled.is_set()

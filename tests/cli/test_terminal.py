@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import apis, scripted, seeing
+from support.waiting import eventually
 
 from outcrop import system
 from outcrop.cli import arguments, main
@@ -147,11 +148,11 @@ def test_a_killed_server_is_forgotten_and_its_log_is_whole(stand_in, model, tmp_
     command = [sys.executable, "-m", "support.scripted", "serve", "-m", model, "--port=0", "--log-file", log]
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], stderr=subprocess.DEVNULL) as server:
         try:
-            apis.eventually(lambda: log.exists() and "Listening" in log.read_text())
+            eventually(lambda: log.exists() and "Listening" in log.read_text())
             (announcement,) = (system.home() / "servers").glob("*.json")
             assert announcement.stat().st_mode & 0o77 == 0
             assert main(["run", model, "why", "-n", "2"]) == 0 and stand_in.latest is None
-            apis.eventually(lambda: "POST /v1/chat/completions 200" in log.read_text())
+            eventually(lambda: "POST /v1/chat/completions 200" in log.read_text())
         finally:
             server.kill()
     key = json.loads(announcement.read_text())["key"]

@@ -11,9 +11,9 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from support import apis
 from support.converted import tiny_file
 from support.native import Client, ids, serving
+from support.waiting import eventually
 from support.wine import MISSING, Wine
 
 from outcrop.cache.disk import Folder
@@ -162,7 +162,7 @@ def test_what_a_killed_server_stored_serves_the_next(wine, folder):
     cache = Folder(folder / "home/conversations")
     with served(wine, folder) as (_, client):
         turn = client.extend(ids(1, 200))
-        apis.eventually(cache.scan)
+        eventually(cache.scan)
     with served(wine, folder) as (_, client):
         goes_on(client, turn)
         status, _, errors = finish(outcrop(wine, folder, "run", folder / "model.gguf", "why", "-n", "2"))
