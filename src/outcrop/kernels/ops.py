@@ -528,7 +528,7 @@ class Ops:
         with self.emitter.fusing():
             queries = self.store_kv(angles, x)
             self._store_index_keys(angles.rope, index, index_k)
-            index_queries = self.rotate_queries(angles, index_q, index.norms.query, index.spec.eps, index.cache.quant)
+            index_queries = self.rotate_queries(angles, index.spec, index_q, index.norms.query, index.cache.quant)
         return queries, index_queries
 
     def _store_index_keys(self, rope: Rope, index: IndexerInput, k: Array) -> None:
@@ -545,8 +545,10 @@ class Ops:
         )
         self.emitter.index_keys(index.cache.quant, args)
 
-    def rotate_queries(self, angles: Angles, q: Array, norm: Array, eps: float, key_type: Quant) -> Array:
-        """Norms and rotates queries that come without keys. Each head is as long as the norm's weights."""
+    def rotate_queries(
+        self, angles: Angles, spec: AttentionSpec | IndexerSpec, q: Array, norm: Array, key_type: Quant
+    ) -> Array:
+        """Norms and rotates queries that come without keys."""
         out = self.new(q.cols)
         args = structs.Rotate(
             batch=self.batch,
@@ -562,14 +564,14 @@ class Ops:
             mirror=None,
             window=None,
             norms_values=False,
-            heads=q.cols // norm.cols,
+            heads=spec.heads,
             kv_heads=0,
-            dim=norm.cols,
-            q_step=norm.cols,
+            dim=spec.head_dim,
+            q_step=spec.head_dim,
             scale=1.0,
             temperature=0.0,
             temperature_tokens=1,
-            eps=eps,
+            eps=spec.eps,
         )
         self.emitter.rotate(key_type, args)
         return out

@@ -108,7 +108,7 @@ class BorrowedAttention:
         ops = step.ops
         spec = self._spec
         angles = step.sliding_angles if spec.window else step.angles
-        queries = ops.rotate_queries(angles, ops.matmul(x, self._queries), self._norm, spec.eps, self._cache.quant)
+        queries = ops.rotate_queries(angles, spec, ops.matmul(x, self._queries), self._norm, self._cache.quant)
         ops.matmul(ops.attend_before(spec, self._cache, queries), self._output, out)
 
 
