@@ -50,7 +50,10 @@ def test_windows_give_the_same_tokens_and_steady_progress(window):
     assert progress(answer) == sorted(set(progress(answer))) and progress(answer)[-1] == len(LONG)
 
 
-def test_another_stream_decodes_between_layers():
+def test_another_stream_decodes_between_layers(monkeypatch):
+    """Each layer earns the stream one step. By the clock, one slow layer would let it run to its end."""
+    monkeypatch.setattr("outcrop.engine.batching.DECODE_SHARE", 1e-9)
+    monkeypatch.setattr("outcrop.engine.batching.MAX_DECODE_DEBT_SECONDS", 0.0)
     with serving(MODEL, prefill_window=256, prompt_cache=0) as scheduler:
         talker = Answer(scheduler, greedy(TOKENS[:5], 30), Token)
         counts = []
