@@ -38,6 +38,11 @@ def _nothing() -> None:
     pass
 
 
+def _samples_next_token(item: BatchItem) -> bool:
+    """A prompt's chunk does not if it samples nothing, or if it samples only to score the prompt."""
+    return 1 <= len(item.samples) <= 1 + len(item.drafts)
+
+
 def _next_runs(items: Sequence[BatchItem], tokens: list[int], lookback: int) -> list[list[int]]:
     """For each item, the last of its sampled tokens that stands, preceded by the `lookback` earlier ones."""
     runs = []
@@ -109,7 +114,7 @@ class Runner:
 
     def _start_next_rows(self, items: Sequence[BatchItem], tokens: list[int]) -> None:
         """The disk can look for the rows of sampled or guessed tokens while the next step is being prepared."""
-        if not all(1 <= len(item.samples) <= 1 + len(item.drafts) for item in items):
+        if not all(map(_samples_next_token, items)):
             return
         for reader in self._readers:
             if len(items) <= reader.max_started_tokens:

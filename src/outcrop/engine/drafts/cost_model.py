@@ -23,8 +23,9 @@ def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
-def _batches(rows: int) -> int:
-    return 1 if rows > 1 else 0
+def _batch_share(rows: int) -> float:
+    """A step bears the whole cost of batching as soon as it has a second row."""
+    return 1.0 if rows > 1 else 0.0
 
 
 class AcceptRates:
@@ -59,8 +60,8 @@ class _Estimate:
         change = error * slope / max(slope**2 / 2, 1) / self.evidence
         self.value = _clamp(self.value + change, MIN_COST, MAX_COST)
 
-    def sink(self) -> None:
-        """A high cost sinks back to the prior, or one bad spell would end drafts for good."""
+    def fade(self) -> None:
+        """A high cost fades back to the prior, or one bad spell would end drafts for good."""
         self.value -= 0.0005 * max(self.value - self._prior, 0)
 
 
@@ -94,7 +95,7 @@ class DraftCostModel:
         return (rows - 1 + reading_new_experts) / 2
 
     def cost(self, rows: int) -> float:
-        return 1 + self._batch.value * _batches(rows) + self._row.value * self._further_rows(rows)
+        return 1 + self._batch.value * _batch_share(rows) + self._row.value * self._further_rows(rows)
 
     def interrupt(self) -> None:
         """Another kind of step has run, so the next one has no neighbour to be compared with."""
@@ -107,8 +108,8 @@ class DraftCostModel:
             self._drafted_steps += 1
         else:
             self._drafted_steps = 0
-            self._row.sink()
-            self._batch.sink()
+            self._row.fade()
+            self._batch.fade()
         if last_step and last_step[0] != rows:
             self._fit(rows, seconds, *last_step)
 
@@ -118,7 +119,7 @@ class DraftCostModel:
         last_cost = self.cost(last_rows)
         error = _clamp(math.log(seconds / last_seconds * last_cost / cost), -MAX_LOG_ERROR, MAX_LOG_ERROR)
         row_slope = self._further_rows(rows) / cost - self._further_rows(last_rows) / last_cost
-        batch_slope = _batches(rows) / cost - _batches(last_rows) / last_cost
+        batch_slope = _batch_share(rows) / cost - _batch_share(last_rows) / last_cost
         self._row.learn(error, row_slope)
         self._batch.learn(error, batch_slope)
 
