@@ -50,25 +50,25 @@ def test_windows_give_the_same_tokens_and_steady_progress(window):
     assert progress(answer) == sorted(set(progress(answer))) and progress(answer)[-1] == len(LONG)
 
 
-def test_another_stream_decodes_between_layers(monkeypatch):
-    """Each layer earns the stream one step. By the clock, one slow layer would let it run to its end."""
-    monkeypatch.setattr("outcrop.engine.batching.DECODE_SHARE", 1e-9)
-    monkeypatch.setattr("outcrop.engine.batching.MAX_DECODE_DEBT_SECONDS", 0.0)
+@pytest.mark.usefixtures("a_layer_each_turn")
+def test_another_stream_decodes_between_layers():
     with serving(MODEL, prefill_window=256, prompt_cache=0) as scheduler:
         talker = Answer(scheduler, greedy(TOKENS[:5], 30), Token)
         counts = []
         reader = Answer(scheduler, greedy(LONG), watch=lambda event: counts.append(len(talker.events)))
         talker.resume.set()
         assert (talker.tokens, reader.tokens) == (alone(greedy(TOKENS[:5], 30)), alone(greedy(LONG)))
-    assert progress(reader) == [22, 45, 67, 90] and len(set(counts[:LAYERS])) == LAYERS
+    assert progress(reader) == [22, 45, 67, 90]
+    assert len(set(counts[:LAYERS])) == LAYERS
 
 
+@pytest.mark.usefixtures("a_layer_each_turn")
 def test_cancelling_takes_effect_between_layers():
     with serving(MODEL, prefill_window=256, parallel=1) as scheduler:
         first = Answer(scheduler, greedy(LONG), Progress)
         second = Answer(scheduler, greedy(LONG))
         first.cancel(), first.resume.set()
-        assert (first.reason, first.tokens, progress(first)) == ("cancelled", [], [22, 45])
+        assert (first.reason, first.tokens, progress(first)) == ("cancelled", [], [22])
         assert second.tokens == alone(greedy(LONG))
 
 
@@ -81,6 +81,7 @@ def refuses(loop):
     return False
 
 
+@pytest.mark.usefixtures("a_layer_each_turn")
 def test_closing_ends_an_open_window():
     with serving(MODEL, prefill_window=256) as scheduler:
         answer = Answer(scheduler, greedy(LONG), Progress)
@@ -89,9 +90,10 @@ def test_closing_ends_an_open_window():
         eventually(lambda: refuses(scheduler))
         answer.resume.set()
         closer.join()
-    assert (answer.reason, answer.tokens, progress(answer)) == ("cancelled", [], [22, 45])
+    assert (answer.reason, answer.tokens, progress(answer)) == ("cancelled", [], [22])
 
 
+@pytest.mark.usefixtures("a_layer_each_turn")
 def test_a_window_that_gives_way_is_read_again(caplog):
     """The pool has three pages, and the older sequence needs its second while the window holds two."""
     older = greedy(TOKENS[:61], 10)
