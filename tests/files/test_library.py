@@ -223,6 +223,27 @@ def test_an_interrupted_or_outdated_conversion_is_listed_but_not_offered(listed,
     assert listed() == {REPO: "to be converted"} and not pulled()
 
 
+def test_a_refused_folder_is_not_listed_and_costs_no_conversion(listed, checkpoint, capsys):
+    folder = checkpoint("llama")
+    config = folder / "config.json"
+    capsys.readouterr()
+    sound = config.read_text()
+    refused = json.dumps(json.loads(sound) | {"model_type": "bert", "architectures": ["BertModel"]})
+
+    def refuse():
+        config.write_text(refused)
+        with pytest.raises(ModelError, match="(?i)bert"):
+            locate(folder)
+
+    refuse()
+    assert listed() == {}
+    config.write_text(sound)
+    path = locate(folder)
+    refuse()
+    assert listed() == {str(folder): "conversion"}
+    assert path.exists()
+
+
 def test_a_folders_conversion_outlives_the_folder(hub, checkpoint):
     folder = checkpoint("llama")
     path = locate(folder)

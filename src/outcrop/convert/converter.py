@@ -52,6 +52,11 @@ def _write(folder: Path, target: Path, quant: str, progress: Progress, describe:
         raise ModelError(f"Cannot convert {folder} to {target}: {error}. Check permissions and free space.") from error
 
 
+def check(folder: Path) -> None:
+    """Raises what `convert` would for a folder that it refuses. It reads no weights, and writes nothing."""
+    _lay_out(folder, "Q8_0", partial(_describe, quant="Q8_0"))
+
+
 def outline(folder: Path, target: Path) -> None:
     """Writes the conversion's header, and a hole in place of its weights. That is enough to plan with."""
     _write_hollow(folder, target, partial(_describe, quant="Q8_0"))
