@@ -101,7 +101,7 @@ class Ops:
             adjustments=buffers.adjustments,
             masks=buffers.masks,
             logits=logits,
-            scratch=self.new(4 * logits.cols),
+            scratch=self.new(3 * logits.cols + ceil_div(logits.cols, 32)),
             tokens=buffers.tokens,
             chances=buffers.probabilities,
             vocabulary=logits.cols,

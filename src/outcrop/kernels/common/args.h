@@ -751,7 +751,7 @@ struct Sample {
     const Adjustment* adjustments;  // [row, vocabulary]
     const u32* masks;               // [row, token / 32]: a bit for each token that is allowed.
     View logits;
-    View scratch;    // [row, 4 * vocabulary]
+    View scratch;    // [row, 3 * vocabulary and the words of a mask]
     int* tokens;     // A token is -1 where the best logit is not a finite number.
     float* chances;  // If it is set, it receives each token's probability.
     int vocabulary;

@@ -15,8 +15,21 @@ FN float noise(u64 key, int token) {
     return -logf(-log1pf(-uniform));
 }
 
-struct Logits {
+// The mask is applied at each read. In a masked copy of the row, each of a GPU's loads would wait for a store.
+struct MaskedRow {
     const float* values;
+    const u32* mask;  // It has a bit for each token that is allowed. If it is null, all are.
+
+    FN float operator[](int token) const {
+        constexpr u32 MINUS_INFINITY = 0xff800000;
+        float value = values[token];
+        u32 allowed = mask ? mask[token >> 5] : ~0u;
+        return (allowed >> (token & 31)) & 1 ? value : bits_to_float(MINUS_INFINITY);
+    }
+};
+
+struct Logits {
+    MaskedRow values;
     int n;
     const float* peaks;  // The maximum of each run.
     float top;           // The maximum of all.
@@ -28,6 +41,14 @@ struct Candidates {
     int* ids;
     int* count;  // It is in shared memory, and starts at 0.
 };
+
+FN void find_peaks(MaskedRow row, int n, float* peaks) {
+    WARPS(run, ceil_div(n, LOGIT_RUN)) {
+        u32 peak = warp_max(LOGIT_RUN, 0u, [&](int j) { return ordered(row[min(run * LOGIT_RUN + j, n - 1)]); });
+        if (lane() == 0) peaks[run] = unordered(peak);
+    }
+    sync_team();
+}
 
 FN void gather_candidates(Logits logits, u32 cut, Candidates found) {
     WARPS(run, ceil_div(logits.n, LOGIT_RUN)) {
@@ -116,18 +137,14 @@ FN void sample(const Sample& a, Team t) {
     const Adjustment* adjustments = a.adjustments + (i64)t.y * n;
     float* logits = a.logits[t.y];
 
-    // The scratch row has four parts of n words.
+    // The scratch row has three parts of n words, and then the mask.
     float* unadjusted = a.scratch[t.y];
     Candidates candidates{unadjusted + n, (int*)unadjusted + 2 * n, candidate_count};
+    MaskedRow masked{logits, nullptr};
     if (s.masked) {
-        constexpr u32 MINUS_INFINITY = 0xff800000;
-        float* masked = unadjusted + 3 * n;
-        u32* mask = (u32*)candidates.values;  // The masks are in RAM, so each word is fetched only once.
+        u32* mask = (u32*)unadjusted + 3 * n;  // The masks are in RAM, so each word is fetched only once.
         EACH(i, ceil_div(n, 32)) mask[i] = a.masks[t.y * ceil_div(n, 32) + i];
-        sync_team();
-        EACH(i, n) masked[i] = (mask[i / 32] >> (i % 32)) & 1 ? logits[i] : bits_to_float(MINUS_INFINITY);
-        logits = masked;
-        sync_team();
+        masked.mask = mask;
     }
     EACH(i, s.adjusted) {
         Adjustment change = adjustments[i];
@@ -138,13 +155,14 @@ FN void sample(const Sample& a, Team t) {
     if (team_rank() == 0) *candidate_count = 0;
     sync_team();
 
-    WARPS(run, runs) {
-        u32 peak = warp_max(LOGIT_RUN, 0u, [&](int j) { return ordered(logits[min(run * LOGIT_RUN + j, n - 1)]); });
-        if (lane() == 0) peaks[run] = unordered(peak);
+    // The second call is for speed: its loop is compiled without a mask.
+    if (s.masked) {
+        find_peaks(masked, n, peaks);
+    } else {
+        find_peaks({logits, nullptr}, n, peaks);
     }
-    sync_team();
     u64 best_run = team_max(runs, (u64)0, [&](int run) { return ranked(peaks[run], run); });
-    Logits row{logits, n, peaks, value_of(best_run)};
+    Logits row{masked, n, peaks, value_of(best_run)};
     int token = -1;
     if (is_finite(row.top)) token = s.temperature > 0 ? draw(s, row, candidates) : best_of_run(row, index_of(best_run));
     float chance = a.chances && token >= 0 ? probability(row, token) : 0;
