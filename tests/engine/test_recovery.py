@@ -108,6 +108,46 @@ def test_only_failures_in_a_row_make_it_give_up(start):
     assert supervisor.failure
 
 
+class LateLoader:
+    """Runs the loader's tasks in order, when the test says so."""
+
+    def __init__(self):
+        self.tasks = []
+
+    def submit(self, task):
+        self.tasks.append(task)
+
+    def shutdown(self, wait):
+        pass
+
+
+def test_a_load_that_is_left_over_from_one_failure_does_not_serve_the_next(start, monkeypatch):
+    loader = LateLoader()
+    monkeypatch.setattr("outcrop.api.supervisor.fixed_pool", lambda size, name: loader)
+    loops = []
+
+    def open_loop(*args):
+        loops.append(open_rigged(*args))
+        return loops[-1]
+
+    def fail():
+        before_step(supervisor.loop, 0, break_down)
+        assert Outcome(supervisor, greedy([1])).wait()[1]
+
+    supervisor = start(tiny_file(ATTENTION), open_loop, prompt_cache=0)
+    fail()
+    first = Outcome(supervisor, greedy([1]))
+    loader.tasks.pop(0)()  # The recovery serves it, so the load that it asked for is left over.
+    tokens, error = first.wait()
+    assert error is None
+    fail()
+    second = Outcome(supervisor, greedy([1]))
+    while loader.tasks:
+        loader.tasks.pop(0)()
+    assert second.wait() == (tokens, None)
+    assert len(loops) == 3
+
+
 def test_a_step_that_hangs_fails_all_who_wait_and_does_not_hold_up_closing(start):
     supervisor, reached, released = start(), threading.Event(), threading.Event()
     loop = supervisor.loop

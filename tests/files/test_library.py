@@ -232,7 +232,7 @@ def test_a_refused_folder_is_not_listed_and_costs_no_conversion(listed, checkpoi
 
     def refuse():
         config.write_text(refused)
-        with pytest.raises(ModelError, match="(?i)bert"):
+        with pytest.raises(ModelError, match=r"(?i)bert"):
             locate(folder)
 
     refuse()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from outcrop.config import Config
@@ -123,7 +124,7 @@ class Supervisor:
             if self._closing:
                 raise OutcropError("The engine is closed. Start another.")
             if self.unloaded:
-                self._on_loader(self._load_for_waiters)
+                self._on_loader(partial(self._load_for, ready))
                 self._waiters.append(ready)
             else:
                 ready.set_result(self.loop)
@@ -189,17 +190,14 @@ class Supervisor:
                 return
             self.failure = error
         log.error("The engine cannot go on: %s", error)
-        self._answer_waiters(error)
+        self._refuse_waiters(error)
 
-    def _answer_waiters(self, outcome: "EngineLoop | OutcropError") -> None:
+    def _refuse_waiters(self, error: OutcropError) -> None:
         with self._lock:
             waiters = self._waiters
             self._waiters = []
         for waiter in waiters:
-            if isinstance(outcome, OutcropError):
-                waiter.set_exception(outcome)
-            else:
-                waiter.set_result(outcome)
+            waiter.set_exception(error)
 
     # The loader's thread
 
@@ -228,20 +226,22 @@ class Supervisor:
         error = self._load()
         if error and not self._closing:
             self._give_up(error)
-        self._answer_waiters(error or self.loop)
+        if error:
+            self._refuse_waiters(error)
 
-    def _load_for_waiters(self) -> None:
+    def _load_for(self, waiter: "Future[EngineLoop]") -> None:
         """If it fails, as when another program has taken the VRAM, the next request tries again."""
         with self._lock:
-            if not self._waiters:
-                return
-        error = self._load() if self.unloaded else None
+            if waiter not in self._waiters:
+                return  # An earlier task has answered it. Those who wait now may need the loop to be closed first.
+        error = self._load()
         if isinstance(error, ModelChangedError):
             self._give_up(error)
-        self._answer_waiters(error or self.loop)
+        if error:
+            self._refuse_waiters(error)
 
     def _load(self) -> OutcropError | None:
-        """Replaces the closed loop with an open one, or returns why it cannot."""
+        """Replaces the closed loop with an open one and gives that to the waiters, or returns why it cannot."""
         if self.failure or self._closing:
             return self.failure or OutcropError(CLOSING)
         log.info("Loading the model again.")
@@ -257,10 +257,16 @@ class Supervisor:
         self.loop = loop
         try:
             loop.inherit(earlier)
-        finally:
-            with self._lock:
-                self.unloaded = False
-                self._used_at = time.monotonic()
+        except BaseException:
+            loop.close()
+            raise
+        with self._lock:
+            self.unloaded = False
+            self._used_at = time.monotonic()
+            waiters = self._waiters
+            self._waiters = []
+        for waiter in waiters:
+            waiter.set_result(loop)
         return None
 
     def _follow_loading(self, label: str, done: int, total: int) -> None:
