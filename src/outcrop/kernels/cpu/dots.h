@@ -18,6 +18,13 @@ static_assert(sizeof(InputGroup) == CPU_INPUT_GROUP_BYTES);
 
 constexpr float MIN_PEAK = 1e-30f;  // A group of zeros still needs a scale that can be inverted.
 
+// For a format with signs, the vector decoders' bias is only its largest magnitude, since more small codes than large
+// ones can be summed in 16 bits.
+template <class F>
+constexpr int CODE_BIAS = F::HAS_SIGNS && WIDTH >= 8 ? F::TOP - SIGN_BIAS : F::BIAS;
+template <class F>
+constexpr int TOP_CODE = F::TOP - F::BIAS + CODE_BIAS<F>;
+
 // `low` and `high` are the sums of the two halves of q.
 template <class F>
 FN void set_scale(InputGroup& in, float scale, int low, int high) {
@@ -27,7 +34,7 @@ FN void set_scale(InputGroup& in, float scale, int low, int high) {
         if (F::HAS_OFFSET) {
             in.sum[h] = scale * sums[h];
         } else {
-            in.start[h] = -F::BIAS * sums[h];
+            in.start[h] = -CODE_BIAS<F> * sums[h];
         }
     }
 }
@@ -43,6 +50,16 @@ constexpr bool HAS_VNNI = false;
 // AVX2 adds two products of bytes in 16 bits, which unsigned codes above 128 would overflow. Those become signed.
 template <class F>
 constexpr bool SIGNED_CODES = !HAS_VNNI && F::TOP > 128;
+
+template <class F>
+constexpr int SCALE_WORDS = 8 / F::GROUP_SCALES;  // The words of codes under one scale.
+
+// Without VNNI, the products of this many words can be added up in 16 bits.
+template <class F>
+constexpr int SHORT_WORDS = TOP_CODE<F> <= 16   ? SCALE_WORDS<F>
+                            : TOP_CODE<F> <= 32 ? 4
+                            : TOP_CODE<F> <= 64 ? 2
+                                                : 1;
 
 // If a format's decoder gives its codes in another order, the inputs are packed in that order too.
 template <class F>
@@ -81,55 +98,56 @@ struct Decoded {
     Floats scale[2], offset[2];
 };
 
-// Adds a group's products with T tokens to their sums.
-template <class F, int T>
-FN void multiply(const Decoded& w, const u8* const* x, int group, Floats* sum) {
-    constexpr int WORDS = 8 / F::GROUP_SCALES;  // Under one scale.
+// Adds one group's products with T tokens to their sums, for V vectors of rows. sum[j * V + v] is for token j and w[v].
+template <class F, int T, int V>
+FN void multiply(const Decoded* w, const u8* const* x, int group, Floats* sum) {
+    constexpr int WORDS = SCALE_WORDS<F>;
     auto in = [&](int j) { return (const InputGroup*)x[j] + group; };
     auto four_inputs = [&](int j, int k) -> const int& { return ((const int*)in(j)->q)[k]; };
     UNROLL for (int h = 0; h < F::GROUP_SCALES; h++) {
         constexpr bool BIASED = F::BIAS != 0 && !SIGNED_CODES<F>;
-        Register dot[T];
-        UNROLL for (int j = 0; j < T; j++)
-            dot[j] = INTRINSIC(set1_epi32)(BIASED ? in(j)->start[h] : 0);
+        Register dot[T * V];
+        UNROLL for (int i = 0; i < T * V; i++)
+            dot[i] = INTRINSIC(set1_epi32)(BIASED ? in(i / V)->start[h] : 0);
 #ifdef __AVX512F__
         UNROLL for (int k = h * WORDS; k < (h + 1) * WORDS; k++) {
             // From the intrinsic, the compiler would make a load of the inputs in an instruction of its own.
-            UNROLL for (int j = 0; j < T; j++) {
-                asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot[j]) : "v"(w.codes[k]), "m"(four_inputs(j, k)));
+            UNROLL for (int i = 0; i < T * V; i++) {
+                asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot[i]) : "v"(w[i % V].codes[k]), "m"(four_inputs(i / V, k)));
             }
         }
 #elif defined(__AVXVNNI__)
         UNROLL for (int k = h * WORDS; k < (h + 1) * WORDS; k++) {
-            UNROLL for (int j = 0; j < T; j++)
-                dot[j] = _mm256_dpbusd_avx_epi32(dot[j], (Register)w.codes[k], _mm256_set1_epi32(four_inputs(j, k)));
+            UNROLL for (int i = 0; i < T * V; i++) {
+                Register q = _mm256_set1_epi32(four_inputs(i / V, k));
+                dot[i] = _mm256_dpbusd_avx_epi32(dot[i], (Register)w[i % V].codes[k], q);
+            }
         }
 #else
-        // The products of this many words can be added up in 16 bits. The empty asm statements stop the compiler from
-        // regrouping the sums, which would make it spill them.
-        constexpr int SHORT_WORDS = F::TOP <= 16 ? WORDS : F::TOP <= 32 ? 4 : F::TOP <= 64 ? 2 : 1;
-        UNROLL for (int first = h * WORDS; first < (h + 1) * WORDS; first += SHORT_WORDS) {
-            Register shorts[T] = {};
-            UNROLL for (int k = first; k < first + SHORT_WORDS; k++) {
-                UNROLL for (int j = 0; j < T; j++) {
-                    Register codes = (Register)w.codes[k];
-                    Register q = _mm256_set1_epi32(four_inputs(j, k));
+        // The empty asm statements stop the compiler from regrouping the sums, which would make it spill them.
+        constexpr int RUN = SHORT_WORDS<F>;
+        UNROLL for (int first = h * WORDS; first < (h + 1) * WORDS; first += RUN) {
+            Register shorts[T * V];
+            UNROLL for (int k = first; k < first + RUN; k++) {
+                UNROLL for (int i = 0; i < T * V; i++) {
+                    Register codes = (Register)w[i % V].codes[k];
+                    Register q = _mm256_set1_epi32(four_inputs(i / V, k));
                     Register pairs = SIGNED_CODES<F>
                                          ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(q, codes))
                                          : _mm256_maddubs_epi16(codes, q);
-                    shorts[j] = k == first ? pairs : _mm256_add_epi16(shorts[j], pairs);
-                    asm("" : "+x"(shorts[j]));
+                    shorts[i] = k == first ? pairs : _mm256_add_epi16(shorts[i], pairs);
+                    asm volatile("" : "+x"(shorts[i]));
+                    if (k < first + RUN - 1) continue;
+                    dot[i] = _mm256_add_epi32(dot[i], _mm256_madd_epi16(shorts[i], _mm256_set1_epi16(1)));
+                    asm volatile("" : "+x"(dot[i]));
                 }
-            }
-            UNROLL for (int j = 0; j < T; j++) {
-                dot[j] = _mm256_add_epi32(dot[j], _mm256_madd_epi16(shorts[j], _mm256_set1_epi16(1)));
-                asm("" : "+x"(dot[j]));
             }
         }
 #endif
-        UNROLL for (int j = 0; j < T; j++) {
-            sum[j] = multiply_add(to_float((Words)dot[j]), w.scale[h] * in(j)->scale, sum[j]);
-            if (F::HAS_OFFSET) sum[j] = multiply_add(w.offset[h], broadcast(in(j)->sum[h]), sum[j]);
+        UNROLL for (int i = 0; i < T * V; i++) {
+            const Decoded& rows = w[i % V];
+            sum[i] = multiply_add(to_float((Words)dot[i]), rows.scale[h] * in(i / V)->scale, sum[i]);
+            if (F::HAS_OFFSET) sum[i] = multiply_add(rows.offset[h], broadcast(in(i / V)->sum[h]), sum[i]);
         }
     }
 }
@@ -174,40 +192,59 @@ __attribute__((noinline)) void one_token(Tile t, Floats* out) {
     Floats sum = {};
     const u8* x = t.x[0];
     for (int first = 0; first < t.cols / GROUP; first += SPAN_GROUPS<F>) {
-        decode_span<F>(t, first, [&](int g, const Decoded& w) INLINE { multiply<F, 1>(w, &x, first + g, &sum); });
+        decode_span<F>(t, first, [&](int g, const Decoded& w) INLINE { multiply<F, 1, 1>(&w, &x, first + g, &sum); });
     }
     *out = sum;
 }
 
-// Several tokens share a panel of decoded groups, which stays in the first cache.
+constexpr int TILE_VECTORS = CPU_TILE_ROWS / WIDTH;
+
+// Moves on to the tile's next WIDTH rows.
+FN Tile next_vector(Tile t) {
+    t.weights += WIDTH * t.row_bytes;
+    t.next += WIDTH * t.row_bytes;
+    return t;
+}
+
+// Decodes `groups` groups from `first` on, for WIDTH rows. Each goes TILE_VECTORS further on in the panel.
+template <class F>
+FN void fill_panel(const Tile& t, int first, int groups, Decoded* panel) {
+    for (int at = 0; at < groups; at += SPAN_GROUPS<F>) {
+        decode_span<F>(t, first + at, [&](int g, const Decoded& w) INLINE {
+            // Only the fields that this format uses are copied.
+            Decoded& kept = panel[(at + g) * TILE_VECTORS];
+            UNROLL for (int k = 0; k < 8; k++)
+                kept.codes[k] = w.codes[k];
+            UNROLL for (int h = 0; h < F::GROUP_SCALES; h++) {
+                kept.scale[h] = w.scale[h];
+                if (F::HAS_OFFSET) kept.offset[h] = w.offset[h];
+            }
+        });
+    }
+}
+
+// Several tokens share a panel of decoded groups, which stays in the first cache. All of the tile's rows share each
+// load of a token's inputs, since those loads would otherwise set the pace.
 template <class F>
 __attribute__((noinline)) void many_tokens(Tile t, Floats* out) {
     constexpr int PANEL_GROUPS = 16;
-    Decoded panel[PANEL_GROUPS];
-    EACH(j, t.tokens) out[j] = Floats{};
+    constexpr int V = TILE_VECTORS;
+    Decoded panel[PANEL_GROUPS][V];
+    EACH(i, t.tokens * V) out[i] = Floats{};
     for (int first = 0; first < t.cols / GROUP; first += PANEL_GROUPS) {
         int groups = min(PANEL_GROUPS, t.cols / GROUP - first);
-        for (int at = 0; at < groups; at += SPAN_GROUPS<F>) {
-            decode_span<F>(t, first + at, [&](int g, const Decoded& w) INLINE {
-                // Only the fields that this format uses are copied.
-                Decoded& kept = panel[at + g];
-                UNROLL for (int k = 0; k < 8; k++)
-                    kept.codes[k] = w.codes[k];
-                UNROLL for (int h = 0; h < F::GROUP_SCALES; h++) {
-                    kept.scale[h] = w.scale[h];
-                    if (F::HAS_OFFSET) kept.offset[h] = w.offset[h];
-                }
-            });
-        }
+        Tile rows = t;
+        NO_UNROLL for (int v = 0; v < V; v++, rows = next_vector(rows))
+            fill_panel<F>(rows, first, groups, &panel[0][v]);
         in_runs<WIDTH / 2>(t.tokens, [&](auto run, int token) {
             constexpr int T = decltype(run)::value;
-            Floats sum[T];
-            UNROLL for (int j = 0; j < T; j++)
-                sum[j] = out[token + j];
+            Floats sum[T * V];
+            UNROLL for (int i = 0; i < T * V; i++)
+                sum[i] = out[token * V + i];
             NO_UNROLL for (int g = 0; g < groups; g++)
-                multiply<F, T>(panel[g], t.x + token, first + g, sum);
-            UNROLL for (int j = 0; j < T; j++)
-                out[token + j] = sum[j];
+                multiply<F, T, V>(panel[g], t.x + token, first + g, sum);
+            UNROLL for (int i = 0; i < T * V; i++)
+                out[token * V + i] = sum[i];
         });
     }
 }
@@ -217,28 +254,25 @@ void quant_tile(Tile t) {
     t.codebook += F::CODEBOOK;
     if constexpr (F::CODEBOOK_BYTES > 16) {
         constexpr int ENTRY_CODES = same<F, IQ3_XXS> || same<F, IQ3_S> ? 4 : 8;
-        static const Grid grid(t.codebook, F::CODEBOOK_BYTES, ENTRY_CODES);
+        static const Grid grid(t.codebook, F::CODEBOOK_BYTES, ENTRY_CODES, CODE_BIAS<F>);
         t.codebook = (const u8*)&grid;
     }
     // The lanes past the last row must have something to read.
-    if (t.rows % WIDTH) t.weights = (const u8*)std::memcpy(t.scratch, t.weights, t.rows * t.row_bytes);
-    Floats out[CPU_TILE_ROWS / WIDTH][CPU_TILE_TOKENS];
-    for (int row = 0; row < t.rows; row += WIDTH) {
-        if (t.tokens == 1) {
-            one_token<F>(t, out[row / WIDTH]);
-        } else {
-            many_tokens<F>(t, out[row / WIDTH]);
-        }
-        t.weights += WIDTH * t.row_bytes;
-        t.next += WIDTH * t.row_bytes;
+    if (t.rows < CPU_TILE_ROWS) t.weights = (const u8*)std::memcpy(t.scratch, t.weights, t.rows * t.row_bytes);
+    Floats out[CPU_TILE_TOKENS][TILE_VECTORS];
+    if (t.tokens > 1) {
+        many_tokens<F>(t, out[0]);
+    } else {
+        Tile rows = t;
+        for (int v = 0; v < TILE_VECTORS; v++, rows = next_vector(rows)) one_token<F>(rows, &out[0][v]);
     }
     // A token's results are one cache line, which is stored in one go.
     EACH(j, t.tokens) {
         UNROLL for (int row = 0; row < CPU_TILE_ROWS; row += WIDTH) {
             if (row + WIDTH <= t.rows) {
-                *(Floats*)(t.y[j] + row) = out[row / WIDTH][j];
+                *(Floats*)(t.y[j] + row) = out[j][row / WIDTH];
             } else if (row < t.rows) {
-                std::memcpy(t.y[j] + row, out[row / WIDTH] + j, 4 * (t.rows - row));
+                std::memcpy(t.y[j] + row, &out[j][row / WIDTH], 4 * (t.rows - row));
             }
         }
     }

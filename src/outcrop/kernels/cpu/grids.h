@@ -12,8 +12,8 @@ struct alignas(64) Grid {
     u8 codes[16];           // By a nibble with the sign above the rank.
     u8 plane_codes[2][16];  // By the low nibble and by the high nibble of a plane's byte, once that has its signs.
 
-    // Each entry has `length` codes, which is 4 or 8.
-    Grid(const u8* codebook, int bytes, int length) : entries{}, magnitudes{} {
+    // Each entry has `length` codes, which is 4 or 8. `bias` is added to each code that has a sign.
+    Grid(const u8* codebook, int bytes, int length, int bias) : entries{}, magnitudes{} {
         u8 rank[256] = {};
         EACH(i, bytes) rank[codebook[i]] = 1;  // For now this only says which magnitudes occur.
         int ranks = 0;
@@ -34,7 +34,7 @@ struct alignas(64) Grid {
         }
         // In a plane's nibble, a rank of 2 bits has a stray third bit beside it, which these tables ignore.
         EACH(n, 16) {
-            auto code = [&](bool minus, int r) { return SIGN_BIAS + (minus ? -magnitudes[r] : magnitudes[r]); };
+            auto code = [&](bool minus, int r) { return bias + (minus ? -magnitudes[r] : magnitudes[r]); };
             codes[n] = code(n & 8, n & 7);
             plane_codes[0][n] = code(n & 8, length == 4 ? n & 7 : (n >> 1) & 3);
             plane_codes[1][n] = code(n & 1, length == 4 ? n >> 1 : (n >> 1) & 3);
