@@ -8,6 +8,7 @@ from outcrop.kernels.memory import Array, Linear
 from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, Rope
 from outcrop.models.blocks.embedding import Embedding
+from outcrop.models.blocks.feed_forward import needs_only_its_input
 from outcrop.models.blocks.residual import Residual
 from outcrop.models.step import Block, Step
 
@@ -61,6 +62,12 @@ class Decoder(Generic[R]):
     def residual_cols(self) -> int:
         return self.embedding.cols
 
+    @property
+    def ends_with_network(self) -> bool:
+        """Whether its last part is a network that only the logits need. Then a row that is not sampled can skip it."""
+        last = self.layers[-1][-1]
+        return isinstance(last, Sublayer) and needs_only_its_input(last.block) and not self.draft_head
+
     def set_angles(self, step: Step) -> None:
         step.angles = step.ops.angles(self.rope)
         step.sliding_angles = step.ops.angles(self.sliding_rope) if self.sliding_rope else step.angles
@@ -75,6 +82,13 @@ class Decoder(Generic[R]):
                 for part in layer:
                     with ops.scope():
                         part(step, residual)
+            residual.settle()
+
+    def run_last_part(self, step: Step, x: Array) -> None:
+        """Takes the residual x through the network with which the model ends, in place."""
+        with step.ops.scope():
+            residual = self.open_residual(step.ops, x)
+            self.layers[-1][-1](step, residual)
             residual.settle()
 
     def final_hidden(self, ops: Ops, x: Array) -> Array:

@@ -1,8 +1,10 @@
 """Records a model's steps as launches. Before anything is allocated, the same recording tells the planner its needs."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 from outcrop.config import Config
 from outcrop.errors import ModelError, UnrunnableModelError
@@ -19,6 +21,7 @@ from outcrop.memory.layout import Layout, Table
 from outcrop.memory.plan.needs import Needs
 from outcrop.memory.vacancies import vacancies
 from outcrop.models import registry
+from outcrop.models.decoder import Layer
 from outcrop.models.registry import Model
 from outcrop.models.step import Step
 from outcrop.models.vision.registry import build_tower
@@ -146,11 +149,12 @@ class Recorder:
             x = ops.new(self.model.residual_cols)
             ops.emitter.move(uploaded.one, uploaded.unpark, teams_per_copy=teams, at_once=1)
         first = self.layout.own_layers.start
-        self.model.run(step, x, self.model.layers[layers.start - first : layers.stop - first])
+        to_run = self.model.layers[layers.start - first : layers.stop - first]
         logits = None
         if layers.stop == self.layout.layers:
-            logits = self._sample(step, x, uploaded, buffers)
+            logits = self._run_and_sample(step, x, to_run, uploaded, buffers)
         else:
+            self.model.run(step, x, to_run)
             ops.emitter.move(uploaded.one, uploaded.park, teams_per_copy=teams, at_once=1)
         return self._finish(step, buffers, x, logits)
 
@@ -174,12 +178,25 @@ class Recorder:
     def _upload(self, rows: int, scratch: Region, buffers: StepBuffers) -> Uploaded:
         return buffers.upload(self.backend.emitter(rows, scratch, self.layout.constants, self.config.deterministic))
 
-    def _sample(self, step: Step, x: Array, uploaded: Uploaded, buffers: StepBuffers) -> Array:
-        """Records all that follows the last layer, and returns the logits. Only the rows that are sampled get any."""
-        if self.model.draft_head:
-            self.model.draft_head.follow(step, x)
-        ops = step.ops.with_rows(min(step.ops.emitter.rows, self.samples), uploaded.sample_count)
-        logits = self.model.logits(ops, ops.gather(x, uploaded.sampled_rows))
+    def _run_and_sample(
+        self, step: Step, x: Array, layers: Sequence[Layer[Any]], uploaded: Uploaded, buffers: StepBuffers
+    ) -> Array:
+        """Records the model's last layers and all that follows, and returns the logits.
+
+        Only the rows that are sampled get any. On the CPU, only they go through the last network too. A GPU takes all
+        rows through it, since its expert cache learns from a prompt what the answer will need.
+        """
+        model = self.model
+        rows = step.ops.emitter.rows
+        defers = model.ends_with_network and rows > self.samples and not self.backend.capabilities.has_vram
+        model.run(step, x, [*layers[:-1], layers[-1][:-1]] if defers else layers)
+        if model.draft_head:
+            model.draft_head.follow(step, x)
+        ops = step.ops.with_rows(min(rows, self.samples), uploaded.sample_count)
+        sampled = ops.gather(x, uploaded.sampled_rows)
+        if defers:
+            model.run_last_part(Step(ops, replace(step.experts, ops=ops), table_rows={}), sampled)
+        logits = model.logits(ops, sampled)
         ops.sample(logits, buffers.for_sampling(with_probabilities=False))
         return logits
 

@@ -195,7 +195,7 @@ struct Dispatcher {
     // Also brings the heat up to date. The rows of a short step may be of several sequences, so they count alike.
     FN void find_misses() {
         float fade = exp2f(-rows / HALF_LIFE);
-        float heat_per_use = (1 - fade) / (rows * (1 - exp2f(-1 / HALF_LIFE)));
+        float heat_per_use = (1 - fade) / (max(rows, 1) * (1 - exp2f(-1 / HALF_LIFE)));
         FEW(e, experts) {
             if (!a.takes(e)) continue;
             float gain = a.short_step ? uses[e] * heat_per_use : (float)next_pair[e] / HEAT_UNIT;

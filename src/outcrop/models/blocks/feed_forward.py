@@ -65,6 +65,7 @@ def _epilogues(layout: Layout, prefix: str, width: int, spec: MoeSpec) -> tuple[
 class Moe:
     def __init__(self, layout: Layout, prefix: str, width: int, spec: MoeSpec) -> None:
         experts = spec.router.experts
+        self.reads_tokens = spec.listed is not None
         self._spec = spec
         self._choice = spec.router
         if spec.by_sigmoid:
@@ -98,3 +99,10 @@ class Moe:
         if self._shared:
             shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_gate, self._spec.shared_gate)
         step.experts.moe(self._experts, self._choice, x, logits, out, shared)
+
+
+def needs_only_its_input(block: Block) -> bool:
+    """Whether it is a network whose output for a row depends on nothing but its input for that row."""
+    if isinstance(block, Moe):
+        return not block.reads_tokens
+    return isinstance(block, FeedForward | TieredNetwork)
