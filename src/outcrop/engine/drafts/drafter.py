@@ -58,7 +58,7 @@ class Drafter:
                 self._drafts, self._room, spares, limits.mtp_sequences, self._min_rate, self._rates, self.costs
             )
             if spares:
-                self._cache.states.claim(spares[: min(len(sequences), limits.mtp_sequences, self._room)])
+                self._cache.states.claim(self._mtp.states)
 
     def _look_up(self, sequence: Sequence) -> Draft:
         length = len(sequence.tokens)

@@ -56,6 +56,11 @@ class MtpRound:
         self._expected_tokens = float(len(drafts))
         self._best_chance = 1.0  # that a draft which is still growing is right to its end
 
+    @property
+    def states(self) -> list[int]:
+        """The spare state buffers that its runs may write."""
+        return list(self._spare_states.values())
+
     def next(self, unpaid: float) -> DraftStep | None:
         """Returns the next run, or None if there is nothing to guess. Only `unpaid` runs that do not pay are made."""
         del self._growing[self._max_rows - self._rows :]
