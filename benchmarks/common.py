@@ -15,6 +15,7 @@ from outcrop.config import Config
 from outcrop.engine.loop import EngineLoop
 from outcrop.engine.request import Failed, Finished, Request, Timings, Token
 from outcrop.files.gguf import ModelFile
+from outcrop.memory.pools import PagePool, SequenceMemory
 from outcrop.models.companions import attach_companions
 from outcrop.runner.runner import Runner
 from outcrop.sampling import Sampling
@@ -31,6 +32,17 @@ class Answer:
     @property
     def tps(self):
         return 1e3 * (self.timings.predicted_n - 1) / self.timings.predicted_ms
+
+
+def memories(runner, capacity, lengths):
+    """Memory for sequences of these lengths, for a runner that has no prompt cache."""
+    pages = PagePool(capacity.pages, runner)
+    opened = []
+    for number, length in enumerate(lengths):
+        memory = SequenceMemory([2 * number, 2 * number + 1], in_place_tokens=capacity.in_place_tokens)
+        assert pages.grow(memory, length), "The context is too short."
+        opened.append(memory)
+    return opened
 
 
 def parse(options):

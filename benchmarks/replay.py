@@ -7,12 +7,12 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import common
 import numpy as np
 
 from outcrop.chat.tokenizer import Tokenizer
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
-from outcrop.memory.pools import Pools
 from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
 from outcrop.runner.work import BatchItem, Step
@@ -28,7 +28,7 @@ def routes(file, texts):
     found = []
     with closing(load(file, config)) as loaded, closing(Runner(loaded)) as runner:
         for tokens in texts:
-            memory = Pools.of(loaded.layout.capacity).open(len(tokens))
+            (memory,) = common.memories(runner, loaded.layout.capacity, [len(tokens)])
             for _ in tokens:
                 before = runner.expert_places().heat
                 runner.run(Step([BatchItem(tokens, memory, 1)]))

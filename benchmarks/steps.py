@@ -12,13 +12,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
+import common
 import numpy as np
-from common import parse
 
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.table import Requires
-from outcrop.memory.pools import Pools
 from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
 from outcrop.runner.work import BatchItem, Refill, SampleSpec, Step
@@ -62,15 +61,14 @@ def kernels(launches, step):
 
 
 def main(model, *options):
-    given = parse(options)
+    given = common.parse(options)
     depth = int(given.pop("depth", 0))
     length = depth + ROOM_TOKENS
     config = Config(**{"max_context": length + 4096, "quiet": True, "spec": 0} | given)
     loaded = load(ModelFile(Path(model)), config)
     runner = Runner(loaded)
     limits = runner.limits
-    pools = Pools.of(loaded.layout.capacity)
-    memories = [pools.open(each) for each in (length, 1000, 1000, 1000)]
+    memories = common.memories(runner, loaded.layout.capacity, [length, 1000, 1000, 1000])
     texts = [[(1000 + 40000 * n + i) % limits.vocabulary for i in range(length)] for n in range(4)]
 
     def step(counts):

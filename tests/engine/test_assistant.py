@@ -7,9 +7,8 @@ import pytest
 from support import assistant, mtp, seeing
 from support.cached import Talker, text
 from support.edited import Copy
-from support.steps import Talk, running
+from support.steps import Pools, Talk, running
 
-from outcrop.memory.pools import Pools
 from outcrop.runner.images import ImageSpan
 from outcrop.runner.work import BatchItem, DraftStep, SampleSpec, Step
 
@@ -59,7 +58,7 @@ def test_drafts_equal_those_of_both_oracles(model, steps, window):
 
 def after_a_wrong_draft(runner):
     """Drafts for two sequences, and for one alone. The first is past the window, and keeps 2 of its last 6 rows."""
-    pools = Pools.of(runner.layout.capacity)
+    pools = Pools(runner)
     long = Talk(runner, TOKENS[:80], pools)
     short = Talk(runner, TOKENS[100:120], pools)
     for _ in range(3):

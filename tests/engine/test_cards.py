@@ -9,11 +9,10 @@ import pytest
 from support import lora, seeing
 from support.cached import Reply, Talker, path_of, text
 from support.converted import NAMES, TOKENS, tiny_file
-from support.steps import Talk, logits, running
+from support.steps import Pools, Talk, logits, running
 
 from outcrop.engine.request import Request
 from outcrop.errors import OutcropError
-from outcrop.memory.pools import Pools
 from outcrop.runner.work import BatchItem, SampleSpec, Step, WindowTurn
 from outcrop.sampling import Sampling
 
@@ -102,7 +101,7 @@ def test_the_bits_are_those_of_one_card(on_one_card, device):
 def test_a_window_in_parts_with_another_sequence_decoding_between_its_turns(on_one_card, monkeypatch, device, ends):
     in_parts(monkeypatch, *ends)
     with running(tiny_file(SMALL), prefill=8, prefill_window=64, device=device, expert_cache=20, **EXACT) as runner:
-        pools = Pools.of(runner.layout.capacity)
+        pools = Pools(runner)
         talk, other = Talk(runner, TOKENS[:50], pools), Talk(runner, TOKENS[:50], pools)
         talk.step(5)
         progress, beside = [], []
@@ -164,7 +163,7 @@ def test_a_long_step_passes_in_pieces_beside_other_sequences(on_one_card, monkey
     monkeypatch.setattr("outcrop.runner.micro_batches.MIN_PIECE_ROWS", 8)
     with running(tiny_file(SMALL), prefill=32, device=TWO, **EXACT) as runner:
         overlaps = count_overlaps(runner, monkeypatch)
-        pools = Pools.of(runner.layout.capacity)
+        pools = Pools(runner)
         talks = [Talk(runner, TOKENS, pools), Talk(runner, TOKENS, pools)]
         runner.run(Step([talks[0].item(27), talks[1].item(2)]))
         found = [runner.logits(0), runner.logits(1)]
@@ -175,7 +174,7 @@ def test_a_long_step_passes_in_pieces_beside_other_sequences(on_one_card, monkey
 
 def test_several_clients_follow_each_other_through_the_cards(on_one_card, monkeypatch):
     with running(tiny_file(SMALL), prefill=16, parallel=3, device=TWO, expert_cache=20, **EXACT) as runner:
-        pools = Pools.of(runner.layout.capacity)
+        pools = Pools(runner)
         talks = [Talk(runner, TOKENS, pools) for _ in range(3)]
         for talk, count in zip(talks, (2, 5, 9), strict=True):
             talk.step(count)

@@ -11,7 +11,7 @@ import pytest
 from support.cached import ATTENTION, HYBRID, Talker, path_of, text
 from support.converted import TOKENS
 from support.squatter import move_in, retire_soon, spans_of
-from support.steps import Talk
+from support.steps import Pools, Talk
 from support.tiered import ALL, LAYERS, agree, check_tiers, counting
 from support.waiting import eventually
 
@@ -21,7 +21,6 @@ from outcrop.errors import RequestError
 from outcrop.files.gguf import ModelFile
 from outcrop.kernels.memory import ALIGNMENT, SLACK
 from outcrop.memory.plan.planner import make_plan
-from outcrop.memory.pools import Pools
 from outcrop.memory.vacancies import Unit, vacancies
 from outcrop.runner.recorder import declare
 from outcrop.runner.runner import Runner
@@ -67,7 +66,7 @@ def refill(runner):
 def test_experts_fill_what_is_unused_stay_through_a_loan_and_leave_zeroes(planned):
     with planned(parallel=4) as runner:
         tiers = runner.segment.experts.tiers
-        talk = Talk(runner, TOKENS, Pools.of(runner.layout.capacity, runner))
+        talk = Talk(runner, TOKENS, Pools(runner, runner))
         runner.mark_unused(Unit.STATE_BUFFER, range(2, 8))
         refill(runner)
         extra = LAYERS * len(tiers.vacancies)
@@ -154,7 +153,7 @@ def test_long_steps_and_promotions_fill_extra_frames(planned, monkeypatch, how):
 
 def test_a_layer_gets_no_more_frames_than_it_has_experts(planned):
     with planned(parallel=4, slots=ALL - 7) as runner:
-        talk = Talk(runner, TOKENS, Pools.of(runner.layout.capacity, runner))
+        talk = Talk(runner, TOKENS, Pools(runner, runner))
         runner.mark_unused(Unit.STATE_BUFFER, range(2, 8))
         refill(runner)
         assert check_tiers(runner)[0].sum() == ALL - 3 and not runner.wants_room

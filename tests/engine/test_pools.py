@@ -1,41 +1,42 @@
 import random
 
 import pytest
+from support.steps import NoTenant
 
 from outcrop.kernels.args import PAGE
-from outcrop.memory.pools import Pools
+from outcrop.memory.pools import PagePool, SequenceMemory
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_nothing_is_lost_shared_or_needlessly_refused(seed):
-    rng, outcomes = random.Random(seed), set()
-    pages, places = rng.randint(4, 12), rng.randint(2, 4)
-    pools, held = Pools(pages, 2 * places), []
+def test_no_page_is_lost_shared_or_needlessly_refused(seed):
+    rng = random.Random(seed)
+    pages = rng.randint(4, 8)
+    pool = PagePool(pages, NoTenant())
+    memories = [SequenceMemory([]) for _ in range(rng.randint(2, 4))]
+    outcomes = set()
     for _ in range(1000):
         length = rng.randint(1, 5) * PAGE - rng.choice([0, 1, PAGE - 1])
-        room = (pages - sum(len(holding.pages) for holding in held)) * PAGE
-        action = rng.choice(["open", "grow", "commit", "trim"]) if held else "open"
-        if action == "open":
-            holding = pools.open(length)
-            assert bool(holding) == (len(held) < places and length <= room)
-            outcomes.add((action, bool(holding)))
-            if holding:
-                assert 0 <= len(holding.pages) * PAGE - length < PAGE and holding.length == 0
-                held.append(holding)
-        elif action == "grow":
-            before = list((holding := rng.choice(held)).pages)
-            outcomes.add((action, grown := pools.grow(holding, length)))
-            assert grown == (length <= room + len(before) * PAGE)
-            assert holding.pages[: len(before)] == before
-            assert len(holding.pages) == max(len(before), grown * -(-length // PAGE))
-        elif action == "commit":
-            (read, written), start = (holding := rng.choice(held)).slots, holding.length
-            holding.commit(3)
-            assert (holding.slots, holding.length) == ([written, read], start + 3)
+        memory = rng.choice(memories)
+        before = memory.pages.copy()
+        if rng.random() < 0.6:
+            room = (len(pool.free) + len(before)) * PAGE
+            grown = pool.grow(memory, length)
+            outcomes.add(grown)
+            assert grown == (length <= room)
+            assert memory.pages[: len(before)] == before
+            assert len(memory.pages) == max(len(before), -(-length // PAGE) if grown else 0)
         else:
-            before = list((holding := rng.choice(held)).pages)
-            pools.trim(holding, length := rng.choice([0, length]))
-            assert holding.pages == before[: -(-length // PAGE)]
-        assert sorted(pools.free_pages + [page for each in held for page in each.pages]) == list(range(pages))
-        assert sorted(pools.free_slots + [slot for each in held for slot in each.slots]) == list(range(2 * places))
-    assert len(outcomes) == 4
+            length = rng.choice([0, length])
+            pool.trim(memory, length)
+            assert memory.pages == before[: -(-length // PAGE)]
+        assert sorted(pool.free + [page for each in memories for page in each.pages]) == list(range(pages))
+    assert outcomes == {True, False}
+
+
+def test_a_commit_swaps_the_state_buffers_unless_the_step_wrote_in_place():
+    memory = SequenceMemory([4, 7], in_place_tokens=2)
+    assert (memory.target(2), memory.target(3)) == (4, 7)
+    memory.commit(2)
+    assert (memory.slots, memory.length) == ([4, 7], 2)
+    memory.commit(3)
+    assert (memory.slots, memory.length) == ([7, 4], 5)

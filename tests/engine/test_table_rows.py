@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from support.cached import HYBRID, text
 from support.converted import tiny_file
-from support.steps import running
+from support.steps import Pools, running
 
-from outcrop.memory.pools import Pools
 from outcrop.runner.work import BatchItem, SampleSpec, Step
 
 
@@ -48,7 +47,7 @@ def test_a_step_starts_the_rows_that_the_next_one_reads(runner, reader, monkeypa
 
     watch("start")
     watch("read")
-    memory = Pools.of(runner.layout.capacity).open(10)
+    memory = Pools(runner).open(10)
     tokens = [7]
     for _ in range(5):
         tokens += runner.run(Step([BatchItem(tokens, memory, 1, [SampleSpec()])])).tokens
@@ -59,7 +58,7 @@ def test_a_step_starts_the_rows_that_the_next_one_reads(runner, reader, monkeypa
 
 @pytest.mark.parametrize("right", [0, 1, 2])
 def test_a_step_with_drafts_starts_the_rows_of_the_token_that_stands(runner, reader, monkeypatch, right):
-    memory = Pools.of(runner.layout.capacity).open(10)
+    memory = Pools(runner).open(10)
     tokens = [7]
     for _ in range(3):
         tokens += runner.run(Step([BatchItem(tokens, memory, 1, [SampleSpec()])])).tokens
@@ -67,7 +66,7 @@ def test_a_step_with_drafts_starts_the_rows_of_the_token_that_stands(runner, rea
     started = []
     monkeypatch.setattr(reader, "start", started.append)
     drafts = [token if place < right else token ^ 1 for place, token in enumerate(tokens[1:3])]
-    memory = Pools.of(runner.layout.capacity).open(10)
+    memory = Pools(runner).open(10)
     runner.run(Step([BatchItem([7], memory, 3, [SampleSpec()] * 3, drafts=drafts)]))
     lookback = reader.table.lookback
     assert started == [[([-1] * lookback + tokens[: right + 2])[-lookback - 1 :]]]

@@ -8,7 +8,7 @@ import numpy as np
 from outcrop.config import Config
 from outcrop.engine.loop import EngineLoop
 from outcrop.files.gguf import ModelFile
-from outcrop.memory.pools import Pools
+from outcrop.memory.pools import PagePool, SequenceMemory
 from outcrop.models.companions import attach_companions
 from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
@@ -34,6 +34,33 @@ class Rig(Runner):
 open_rigged = partial(EngineLoop.open, make_runner=Rig)
 
 
+class NoTenant:
+    wants_room = False
+
+    def mark_unused(self, unit, numbers):
+        pass
+
+    def mark_used(self, unit, numbers):
+        pass
+
+
+class Pools:
+    """Hands out memory to sequences that no prompt cache looks after."""
+
+    def __init__(self, runner, tenant=None):
+        self._capacity = runner.layout.capacity
+        self._opened = 0
+        self.pages = PagePool(self._capacity.pages, tenant or NoTenant())
+
+    def open(self, length):
+        first_state = 2 * self._opened
+        self._opened += 1
+        assert first_state + 2 <= self._capacity.running_states
+        memory = SequenceMemory([first_state, first_state + 1], in_place_tokens=self._capacity.in_place_tokens)
+        assert self.pages.grow(memory, length)
+        return memory
+
+
 @contextmanager
 def running(path, prefill=128, runner_class=Rig, **options):
     options = {"device": "cpu", "threads": 2, "kv": "f32", "max_context": 512, "parallel": 2} | options
@@ -46,8 +73,8 @@ def running(path, prefill=128, runner_class=Rig, **options):
 
 def logits(runner, sequences, steps, **item_fields):
     """`steps` is repeated until all is read. Each is a number of tokens for every sequence, or one per sequence."""
-    pools = Pools.of(runner.layout.capacity)
-    np.random.default_rng(0).shuffle(pools.free_pages)
+    pools = Pools(runner)
+    np.random.default_rng(0).shuffle(pools.pages.free)
     memories = [pools.open(len(tokens)) for tokens in sequences]
     found = [[] for _ in sequences]
     while any(memory.length < len(tokens) for memory, tokens in zip(memories, sequences, strict=True)):
@@ -75,7 +102,7 @@ class Talk:
         self.item_fields = item_fields
         self.runner = runner
         self.tokens = tokens
-        self.pools = pools or Pools.of(runner.layout.capacity)
+        self.pools = pools or Pools(runner)
         self.memory = self.pools.open(len(tokens))
 
     def item(self, count):

@@ -89,7 +89,7 @@ class Admission:
             self.evictor.spiller.cancel(slot)  # Nothing is overwritten, and the next turn will be saved instead.
         else:
             self.evictor.preserve(slot, continued=slot is origin and source.continued)
-        self.slots.pools.share(slot.memory, shared_pages)
+        self.slots.pages.share(slot.memory, shared_pages)
         foreign = query.namespace not in slot.conversation.namespace.users
         if foreign or self.slots.shares_from(slot, len(shared_pages)):
             self.evictor.clear(slot, kept_pages=len(shared_pages))
@@ -126,7 +126,7 @@ class Admission:
             lost = self.losses.usable_by(query.ids, query.namespace, recurrent)
             slot.why = explain(query.length, source.reuse, match.neighbours, lost, recurrent)
         self.slots.assign(slot, conversation)
-        self.slots.pools.trim(slot.memory, query.length)
+        self.slots.pages.trim(slot.memory, query.length)
         self.checkpointer.plan(slot, query, source.snapshot.checkpoints, match.shared)
         slot.latest = conversation
         slot.scope = query.namespace.scope

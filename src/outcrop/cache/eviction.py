@@ -79,11 +79,11 @@ class SlotEvictor:
         self._checkpointer.hold(slot, {})
         self._slots.assign(slot, EMPTY)
         slot.memory.length = 0
-        self._slots.pools.trim(slot.memory, kept_pages * PAGE)
+        self._slots.pages.trim(slot.memory, kept_pages * PAGE)
 
     def grow(self, slot: Slot, length: int, spared: Slot | None = None) -> bool:
         """Gives a slot the pages for `length` tokens. Idle slots give up theirs if they must, and `spared` last."""
-        while not self._slots.pools.grow(slot.memory, length):
+        while not self._slots.pages.grow(slot.memory, length):
             self.copy_released()
             idle = [each for each in self._slots.all if not each.busy and each.memory.pages]
             if not idle:

@@ -164,7 +164,7 @@ class PromptCache:
             return
         slot.latest = _with_answer(slot, tokens)
         self._slots.assign(slot, slot.latest)
-        self._slots.pools.trim(slot.memory, slot.memory.length)
+        self._slots.pages.trim(slot.memory, slot.memory.length)
         self._evictor.uncopied.append(slot)
 
     # Work between requests

@@ -13,7 +13,7 @@ from outcrop.errors import RequestError
 from outcrop.kernels.args import PAGE
 from outcrop.kernels.memory import ceil_div
 from outcrop.memory.capacity import Capacity
-from outcrop.memory.pools import Pools, SequenceMemory
+from outcrop.memory.pools import PagePool, SequenceMemory
 from outcrop.memory.vacancies import Tenant
 from outcrop.runner.work import StatePlace
 
@@ -79,7 +79,7 @@ class Slots:
     """
 
     def __init__(self, capacity: Capacity, index: PrefixIndex, tenant: Tenant) -> None:
-        self.pools = Pools.of(capacity, tenant)
+        self.pages = PagePool(capacity.pages, tenant)
         self.states = StatePool(capacity, tenant)
         self.all = [
             Slot(number, SequenceMemory([], in_place_tokens=capacity.in_place_tokens))
@@ -87,7 +87,7 @@ class Slots:
         ]
         # The latest prompts that were left before their last image. Only they lead to its stored embeddings.
         self.unfinished: deque[Snapshot] = deque(maxlen=MAX_UNFINISHED)
-        self._pages = capacity.pages
+        self._page_count = capacity.pages
         self._index = index
 
     def numbered(self, number: int) -> Slot:
@@ -127,14 +127,14 @@ class Slots:
         held = {page for slot in self.all if slot.busy for page in slot.memory.pages}
         held.update(shared_pages)
         own = ceil_div(length, PAGE) - len(shared_pages)
-        return self._pages - len(held) - own
+        return self._page_count - len(held) - own
 
     def shares_from(self, slot: Slot, first_page: int) -> bool:
         """Whether another slot holds any of its pages from that one on."""
-        return any(self.pools.holders[page] > 1 for page in slot.memory.pages[first_page:])
+        return any(self.pages.holders[page] > 1 for page in slot.memory.pages[first_page:])
 
     def check(self) -> None:
         holders = Counter(page for slot in self.all for page in slot.memory.pages)
-        assert holders == +self.pools.holders, "The holders of pages are miscounted."
-        assert sorted([*self.pools.free_pages, *holders]) == list(range(self._pages)), "A page is lost."
+        assert holders == +self.pages.holders, "The holders of pages are miscounted."
+        assert sorted([*self.pages.free, *holders]) == list(range(self._page_count)), "A page is lost."
         self.states.check(slot.memory for slot in self.all)

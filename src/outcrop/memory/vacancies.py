@@ -49,16 +49,6 @@ class Tenant(Protocol):
         """It must be called between steps, before they are written. Whatever the tenant left in them is zeroed."""
 
 
-class NoTenant:
-    wants_room = False
-
-    def mark_unused(self, unit: Unit, numbers: Collection[int]) -> None:
-        pass
-
-    def mark_used(self, unit: Unit, numbers: Collection[int]) -> None:
-        pass
-
-
 class _Strip(NamedTuple):
     """An array with a part for each page or state buffer."""
 
