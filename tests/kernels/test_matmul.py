@@ -25,6 +25,9 @@ def exact_inputs(bench, rows, cols, rng):
     codes = rng.integers(-127, 128, (rows, cols // 32, 32))
     codes[:, :, 5] = 127
     codes[0, 0] = 127  # the largest sums
+    if bench.on_cpu and bench.device.instructions == "AVX2":  # Its scales leave room for sums in 16 bits.
+        codes //= 5
+        codes[:, :, 4:6] = 0, 127
     exponents = rng.integers(-8, -5, (rows, cols // 32, 1))
     if bench.in_int8:
         exponents = exponents[:, np.arange(cols // 32) // 4]
@@ -67,6 +70,24 @@ def test_matmul(bench, quant):
         # Tensor cores round each weight to fp16.
         assert error(found[:-1, :-1], expected) < (5e-5 if bench.on_cpu else 3e-3)
         assert np.isnan(found[-1]).all() and np.isnan(found[:, -1]).all()
+
+
+@pytest.mark.parametrize("quant", [quant for quant in QUANTS.values() if quant.block > 1], ids=lambda quant: quant.name)
+@pytest.mark.parametrize("shared_bench", INSTRUCTIONS, indirect=True)
+def test_large_inputs_of_one_sign_overflow_no_sum(bench, quant):
+    rng = np.random.default_rng(4)
+    raw, values = random_matrix(quant, 2048, 256, rng, extreme=True)
+    x = np.zeros((64, 256))
+    for token, row in enumerate(x):
+        first = token % 32
+        row[first : first + 1 + rng.integers(32 - first)] = 1 if token < 32 else -1
+    x[[0, 32], :32] = [[1], [-1]]
+    ops = bench.ops(64)
+    out = ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, 2048, 256),))
+    bench.run(ops)
+    # A token's inputs are all rounded alike, to one of at least 40 steps.
+    allowed = np.abs(x @ values.T) / 80 + 1e-4 * np.abs(values).max(axis=1)
+    assert (np.abs(bench.get(out, 64) - x @ values.T) <= allowed).all()
 
 
 @pytest.mark.parametrize("shared_bench", ["GPU as Pascal"], indirect=True)

@@ -21,14 +21,20 @@ def dequantize(quant, blocks):
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType(quant.id))
 
 
-def random_matrix(quant, rows, cols, rng):
-    """Bytes and values. Every bit is random but the scales' exponents, so every code occurs, with both signs."""
+def random_matrix(quant, rows, cols, rng, extreme=False):
+    """Bytes and values. Every bit is random but the scales' exponents, so every code occurs, with both signs.
+
+    With `extreme`, a block's bits are mostly ones or mostly zeros, so that its largest codes come in runs.
+    """
     count = rows * cols // quant.block
     if quant.block == 1:
         blocks = gguf.quantize(rng.standard_normal((rows, cols), np.float32), gguf.GGMLQuantizationType(quant.id))
         blocks = blocks.view(np.uint8).reshape(rows, -1)
         return blocks, dequantize(quant, blocks).reshape(rows, cols)
     blocks = rng.integers(0, 256, (count, quant.size), np.uint8)
+    if extreme:
+        bits = rng.random((count, quant.size, 8)) < rng.choice([0.03, 0.5, 0.9, 1], (count, 1, 1))
+        blocks = np.packbits(bits, axis=2)[:, :, 0]
     if quant.name == "MXFP4":
         blocks[:, 0] = rng.integers(120, 126, count)
     elif quant.name == "NVFP4":

@@ -47,19 +47,51 @@ constexpr bool HAS_VNNI = true;
 constexpr bool HAS_VNNI = false;
 #endif
 
-// AVX2 adds two products of bytes in 16 bits, which unsigned codes above 128 would overflow. Those become signed.
-template <class F>
-constexpr bool SIGNED_CODES = !HAS_VNNI && F::TOP > 128;
-
 template <class F>
 constexpr int SCALE_WORDS = 8 / F::GROUP_SCALES;  // The words of codes under one scale.
 
-// Without VNNI, the products of this many words can be added up in 16 bits.
+// Without VNNI, products are first added up in 16 bits: two from each of SHORT_WORDS words. quantize() chooses a scale
+// with which no such sum can overflow. With runs of this length it rarely has to be more than the usual one.
 template <class F>
-constexpr int SHORT_WORDS = TOP_CODE<F> <= 16   ? SCALE_WORDS<F>
-                            : TOP_CODE<F> <= 32 ? 4
-                            : TOP_CODE<F> <= 64 ? 2
-                                                : 1;
+constexpr int SHORT_WORDS = TOP_CODE<F> <= 32    ? SCALE_WORDS<F>
+                            : TOP_CODE<F> <= 86  ? 4
+                            : TOP_CODE<F> <= 128 ? 2
+                                                 : 1;
+
+// Q8_0's weights are as fine as the inputs, so those keep all their range. Its codes become signed instead.
+template <class F>
+constexpr bool SIGNED_CODES = !HAS_VNNI && same<F, Q8_0>;
+
+// The rounded inputs of one sign in a 16-bit sum may add up to this much. Rounding adds up to a half to each.
+template <class F>
+constexpr int MAX_RUN_SUM = 32767 / TOP_CODE<F> - SHORT_WORDS<F>;
+
+template <class F>
+constexpr bool MAY_OVERFLOW = !HAS_VNNI && !SIGNED_CODES<F> && 2 * SHORT_WORDS<F> * 127 * TOP_CODE<F> > 32767;
+
+// Each lane gets the sum of a run of one 16-bit sum's inputs, or the largest of several. v[i] has words 2i and 2i + 1.
+template <int WORDS>
+FN __m256 run_sums(__m256 v0, __m256 v1, __m256 v2, __m256 v3) {
+    auto over_two_vectors = [](__m256 a, __m256 b) INLINE {
+        auto within = [](__m256 x) INLINE {
+            x += _mm256_permute_ps(x, 0xb1);
+            return WORDS > 1 ? x + _mm256_permute2f128_ps(x, x, 1) : x;
+        };
+        return WORDS > 2 ? within(a + b) : _mm256_max_ps(within(a), within(b));
+    };
+    if (WORDS == 8) return over_two_vectors(v0 + v2, v1 + v3);
+    return _mm256_max_ps(over_two_vectors(v0, v1), over_two_vectors(v2, v3));
+}
+
+// The largest of the lanes is the least peak with which no 16-bit sum overflows.
+template <class F>
+FN __m256 peak_for_sums(const __m256* v) {
+    auto of_sign = [&](float sign) INLINE {
+        auto part = [&](int i) INLINE { return _mm256_max_ps(sign * v[i], __m256{}); };
+        return run_sums<SHORT_WORDS<F>>(part(0), part(1), part(2), part(3));
+    };
+    return _mm256_max_ps(of_sign(1), of_sign(-1)) * (127.0f / MAX_RUN_SUM<F>);
+}
 
 // If a format's decoder gives its codes in another order, the inputs are packed in that order too.
 template <class F>
@@ -72,6 +104,10 @@ FN void quantize(InputGroup& in, const float* x) {
     UNROLL for (int i = 0; i < 4; i++) {
         v[i] = _mm256_loadu_ps(x + 8 * i);
         peak = _mm256_max_epi32(peak, (__m256i)v[i] & _mm256_set1_epi32(~SIGN_BIT));
+    }
+    if constexpr (MAY_OVERFLOW<F>) {
+        static_assert(!STRIDED<F>);
+        peak = _mm256_max_epi32(peak, (__m256i)peak_for_sums<F>(v));
     }
     peak = _mm256_max_epi32(peak, _mm256_permute2x128_si256(peak, peak, 1));
     peak = _mm256_max_epi32(peak, _mm256_shuffle_epi32(peak, 0x4e));
