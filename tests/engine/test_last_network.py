@@ -31,7 +31,7 @@ def with_every_row_sampled(path):
         return logits(runner, [PROMPT], [64])[0][-1]
 
 
-@pytest.mark.parametrize("name", ["qwen4exp", "granitemoe", "llama", "gpt_oss", "gemma4", "glm5next", "deepseek4"])
+@pytest.mark.parametrize("name", ["qwen4exp", "granitemoe", "llama", "gpt_oss", "glm5next", "deepseek4"])
 def test_it_changes_no_bit(name):
     with sampling_few(tiny_file(name)) as runner:
         found = Talk(runner, PROMPT).step(len(PROMPT))

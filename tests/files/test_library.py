@@ -244,6 +244,15 @@ def test_a_refused_folder_is_not_listed_and_costs_no_conversion(listed, checkpoi
     assert path.exists()
 
 
+def test_an_original_that_cannot_be_read_is_named(hub, checkpoint, monkeypatch):
+    def forbid(folder, *_):
+        raise PermissionError(13, "Permission denied", str(folder / "tokenizer.json"))
+
+    monkeypatch.setattr(converter, "tokenizer_keys", forbid)
+    with pytest.raises(ModelError, match=r"Cannot read .*tokenizer\.json: Permission denied"):
+        locate(checkpoint("llama"))
+
+
 def test_a_folders_conversion_outlives_the_folder(hub, checkpoint):
     folder = checkpoint("llama")
     path = locate(folder)

@@ -53,8 +53,11 @@ def _write(folder: Path, target: Path, quant: str, progress: Progress, describe:
 
 
 def check(folder: Path) -> None:
-    """Raises what `convert` would for a folder that it refuses. It reads no weights, and writes nothing."""
-    _lay_out(folder, "Q8_0", partial(_describe, quant="Q8_0"))
+    """Raises if the folder's settings, tokenizer or list of tensors cannot be converted. It reads no weights."""
+    try:
+        _lay_out(folder, "Q8_0", partial(_describe, quant="Q8_0"))
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename or folder}: {error.strerror}. Check its permissions.") from error
 
 
 def outline(folder: Path, target: Path) -> None:

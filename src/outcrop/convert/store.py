@@ -100,7 +100,7 @@ def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Pat
     if not _is_sound(target):
         with _locked(store, origin):
             if not _is_sound(target):
-                converter.check(folder)  # A refused original must leave no record, nor cost the conversion that exists.
+                converter.check(folder)  # What it refuses leaves no record, and keeps the conversion that exists.
                 for stale in store.glob(f"{origin}-*"):
                     shutil.rmtree(stale)
                 record_name(conversion)  # If this fails half way, the model can still be listed and removed.

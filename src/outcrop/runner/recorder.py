@@ -183,8 +183,8 @@ class Recorder:
     ) -> Array:
         """Records the model's last layers and all that follows, and returns the logits.
 
-        Only the rows that are sampled get any. On the CPU, only they go through the last network too. A GPU takes all
-        rows through it, since its expert cache learns from a prompt what the answer will need.
+        Only the rows that are sampled get any. If the model `ends_with_network`, the CPU takes only them through that.
+        A GPU takes all, since its expert cache learns from a prompt what the answer will need.
         """
         model = self.model
         rows = step.ops.emitter.rows

@@ -18,8 +18,8 @@ static_assert(sizeof(InputGroup) == CPU_INPUT_GROUP_BYTES);
 
 constexpr float MIN_PEAK = 1e-30f;  // A group of zeros still needs a scale that can be inverted.
 
-// For a format with signs, the vector decoders' bias is only its largest magnitude, since more small codes than large
-// ones can be summed in 16 bits.
+// These replace a format's BIAS and TOP. If it has signs, the vector decoders add only its largest magnitude to its
+// codes, since more small codes than large ones can be summed in 16 bits.
 template <class F>
 constexpr int CODE_BIAS = F::HAS_SIGNS && WIDTH >= 8 ? F::TOP - SIGN_BIAS : F::BIAS;
 template <class F>
