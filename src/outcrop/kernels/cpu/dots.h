@@ -134,6 +134,13 @@ struct Decoded {
     Floats scale[2], offset[2];
 };
 
+// In each 16 bits, the sum of two products of a code and an input.
+template <class F>
+FN __m256i pair_products(__m256i codes, __m256i q) {
+    if (SIGNED_CODES<F>) return _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(q, codes));
+    return _mm256_maddubs_epi16(codes, q);
+}
+
 // Adds one group's products with T tokens to their sums, for V vectors of rows. sum[j * V + v] is for token j and w[v].
 template <class F, int T, int V>
 FN void multiply(const Decoded* w, const u8* const* x, int group, Floats* sum) {
@@ -160,20 +167,22 @@ FN void multiply(const Decoded* w, const u8* const* x, int group, Floats* sum) {
             }
         }
 #else
-        // The empty asm statements stop the compiler from regrouping the sums, which would make it spill them.
+        // The empty asm statements stop the compiler from regrouping the sums, which would make it spill them. Clang
+        // loads memory again after each, so whatever is used twice is first put in a variable.
         constexpr int RUN = SHORT_WORDS<F>;
-        UNROLL for (int first = h * WORDS; first < (h + 1) * WORDS; first += RUN) {
-            Register shorts[T * V];
-            UNROLL for (int k = first; k < first + RUN; k++) {
-                UNROLL for (int i = 0; i < T * V; i++) {
-                    Register codes = (Register)w[i % V].codes[k];
-                    Register q = _mm256_set1_epi32(four_inputs(i / V, k));
-                    Register pairs = SIGNED_CODES<F>
-                                         ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(q, codes))
-                                         : _mm256_maddubs_epi16(codes, q);
-                    shorts[i] = k == first ? pairs : _mm256_add_epi16(shorts[i], pairs);
+        Register shorts[T * V];
+        UNROLL for (int k = h * WORDS; k < (h + 1) * WORDS; k++) {
+            Register codes[V];
+            UNROLL for (int v = 0; v < V; v++)
+                codes[v] = (Register)w[v].codes[k];
+            UNROLL for (int j = 0; j < T; j++) {
+                Register q = _mm256_set1_epi32(four_inputs(j, k));
+                UNROLL for (int v = 0; v < V; v++) {
+                    int i = j * V + v;
+                    Register pairs = pair_products<F>(codes[v], q);
+                    shorts[i] = k % RUN == 0 ? pairs : _mm256_add_epi16(shorts[i], pairs);
                     asm volatile("" : "+x"(shorts[i]));
-                    if (k < first + RUN - 1) continue;
+                    if (k % RUN < RUN - 1) continue;
                     dot[i] = _mm256_add_epi32(dot[i], _mm256_madd_epi16(shorts[i], _mm256_set1_epi16(1)));
                     asm volatile("" : "+x"(dot[i]));
                 }
@@ -274,11 +283,14 @@ __attribute__((noinline)) void many_tokens(Tile t, Floats* out) {
             fill_panel<F>(rows, first, groups, &panel[0][v]);
         in_runs<WIDTH / 2>(t.tokens, [&](auto run, int token) {
             constexpr int T = decltype(run)::value;
+            const u8* x[T];
+            UNROLL for (int j = 0; j < T; j++)
+                x[j] = t.x[token + j];
             Floats sum[T * V];
             UNROLL for (int i = 0; i < T * V; i++)
                 sum[i] = out[token * V + i];
             NO_UNROLL for (int g = 0; g < groups; g++)
-                multiply<F, T, V>(panel[g], t.x + token, first + g, sum);
+                multiply<F, T, V>(panel[g], x, first + g, sum);
             UNROLL for (int i = 0; i < T * V; i++)
                 out[token * V + i] = sum[i];
         });
