@@ -105,9 +105,9 @@ def test_warm_equals_cold_with_drafts_neighbours_and_a_restart(tmp_path, model):
     options = {"spec": 3, "prefill_window": 128, "cache_spill_mib": 64, "cache_dir": tmp_path}
     with Talker(model, **options) as talker:
         first, other = [talker.send(prompt, 30, among=[5, 6, 7]) for prompt in (LONG[:241], text(1, 113))]
-        timings = talker.check(first).timings
-        talker.check(other)
-        assert 0 < timings.draft_n_accepted < timings.draft_n
+        # Either answer may end while the other's prompt is read, and nothing is drafted then.
+        timings = [talker.check(reply).timings for reply in (first, other)]
+        assert 0 < sum(each.draft_n_accepted for each in timings) < sum(each.draft_n for each in timings)
         talker.ask([*LONG[:230], 1, 2, 3])
         assert talker.ask([*LONG[:230], 4, *LONG[:40]]).cached == 230
         talker.flush()
