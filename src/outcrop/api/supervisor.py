@@ -194,10 +194,15 @@ class Supervisor:
 
     def _refuse_waiters(self, error: OutcropError) -> None:
         with self._lock:
-            waiters = self._waiters
-            self._waiters = []
+            waiters = self._take_waiters()
         for waiter in waiters:
             waiter.set_exception(error)
+
+    def _take_waiters(self) -> "list[Future[EngineLoop]]":
+        """The caller holds the lock, and must answer them."""
+        waiters = self._waiters
+        self._waiters = []
+        return waiters
 
     # The loader's thread
 
@@ -263,8 +268,7 @@ class Supervisor:
         with self._lock:
             self.unloaded = False
             self._used_at = time.monotonic()
-            waiters = self._waiters
-            self._waiters = []
+            waiters = self._take_waiters()
         for waiter in waiters:
             waiter.set_result(loop)
         return None

@@ -63,8 +63,8 @@ class Decoder(Generic[R]):
         return self.embedding.cols
 
     @property
-    def ends_with_network(self) -> bool:
-        """Whether its last part is a network that only the logits need. Then a row that is not sampled can skip it."""
+    def can_skip_last_part(self) -> bool:
+        """Whether a row that is not sampled can skip the last layer's last part. A draft head needs every row's."""
         last = self.layers[-1][-1]
         return isinstance(last, Sublayer) and needs_only_its_input(last.block) and not self.draft_head
 
@@ -74,22 +74,21 @@ class Decoder(Generic[R]):
 
     def run(self, step: Step, x: Array, layers: Sequence[Layer[R]]) -> None:
         """Takes the residual x through these layers, in place."""
-        ops = step.ops
-        with ops.scope():
+        with step.ops.scope():
             self.set_angles(step)
-            residual = self.open_residual(ops, x)
-            for layer in layers:
-                for part in layer:
-                    with ops.scope():
-                        part(step, residual)
-            residual.settle()
+            self._run_parts(step, x, [part for layer in layers for part in layer])
 
     def run_last_part(self, step: Step, x: Array) -> None:
-        """Takes the residual x through the network with which the model ends, in place."""
+        """Takes the residual x through the last layer's last part, in place. That part must need no positions."""
         with step.ops.scope():
-            residual = self.open_residual(step.ops, x)
-            self.layers[-1][-1](step, residual)
-            residual.settle()
+            self._run_parts(step, x, self.layers[-1][-1:])
+
+    def _run_parts(self, step: Step, x: Array, parts: Layer[R]) -> None:
+        residual = self.open_residual(step.ops, x)
+        for part in parts:
+            with step.ops.scope():
+                part(step, residual)
+        residual.settle()
 
     def final_hidden(self, ops: Ops, x: Array) -> Array:
         """The output layer's input, from the residual x."""

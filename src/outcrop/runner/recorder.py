@@ -183,19 +183,22 @@ class Recorder:
     ) -> Array:
         """Records the model's last layers and all that follows, and returns the logits.
 
-        Only the rows that are sampled get any. If the model `ends_with_network`, the CPU takes only them through that.
-        A GPU takes all, since its expert cache learns from a prompt what the answer will need.
+        Only the rows that are sampled get logits. On the CPU, the others also skip the last feed-forward network where
+        they can. On a GPU they do not, since its expert cache learns from a prompt what the answer will need.
         """
         model = self.model
         rows = step.ops.emitter.rows
-        defers = model.ends_with_network and rows > self.samples and not self.backend.capabilities.has_vram
-        model.run(step, x, [*layers[:-1], layers[-1][:-1]] if defers else layers)
+        skips_last_part = model.can_skip_last_part and rows > self.samples and not self.backend.capabilities.has_vram
+        if skips_last_part:
+            layers = [*layers[:-1], layers[-1][:-1]]
+        model.run(step, x, layers)
         if model.draft_head:
             model.draft_head.follow(step, x)
         ops = step.ops.with_rows(min(rows, self.samples), uploaded.sample_count)
         sampled = ops.gather(x, uploaded.sampled_rows)
-        if defers:
-            model.run_last_part(Step(ops, replace(step.experts, ops=ops), table_rows={}), sampled)
+        if skips_last_part:
+            lanes = replace(step.experts, ops=ops)
+            model.run_last_part(Step(ops, lanes, table_rows={}), sampled)
         logits = model.logits(ops, sampled)
         ops.sample(logits, buffers.for_sampling(with_probabilities=False))
         return logits

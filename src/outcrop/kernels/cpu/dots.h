@@ -50,32 +50,36 @@ constexpr bool HAS_VNNI = false;
 template <class F>
 constexpr int SCALE_WORDS = 8 / F::GROUP_SCALES;  // The words of codes under one scale.
 
-// Without VNNI, products are first added up in 16 bits: two from each of SHORT_WORDS words. quantize() chooses a scale
-// with which no such sum can overflow. With runs of this length it rarely has to be more than the usual one.
+// Without VNNI, products are first added up in 16 bits. Each such sum takes two adjacent products from each of
+// SHORT_WORDS words, and its inputs are a *run*. quantize() raises a group's scale if a run could overflow its sum.
+// The lengths are the longest with which normally distributed inputs seldom need that.
 template <class F>
 constexpr int SHORT_WORDS = TOP_CODE<F> <= 32    ? SCALE_WORDS<F>
                             : TOP_CODE<F> <= 86  ? 4
                             : TOP_CODE<F> <= 128 ? 2
                                                  : 1;
 
-// Q8_0's weights are as fine as the inputs, so those keep all their range. Its codes become signed instead.
+// Q8_0's weights are as precise as the inputs, so a raised scale would add a large share to its error. It avoids
+// overflow by moving each code's sign to the input, which takes one more instruction.
 template <class F>
 constexpr bool SIGNED_CODES = !HAS_VNNI && same<F, Q8_0>;
 
-// The rounded inputs of one sign in a 16-bit sum may add up to this much. Rounding adds up to a half to each.
+// A run's inputs of one sign may add up to this much before they are rounded. Rounding raises each by at most a half.
 template <class F>
 constexpr int MAX_RUN_SUM = 32767 / TOP_CODE<F> - SHORT_WORDS<F>;
 
 template <class F>
 constexpr bool MAY_OVERFLOW = !HAS_VNNI && !SIGNED_CODES<F> && 2 * SHORT_WORDS<F> * 127 * TOP_CODE<F> > 32767;
 
-// Each lane gets the sum of a run of one 16-bit sum's inputs, or the largest of several. v[i] has words 2i and 2i + 1.
+// Adds up each run of a group's 32 inputs, which come as four vectors of two words each. The largest sum is the
+// largest lane of the result.
 template <int WORDS>
 FN __m256 run_sums(__m256 v0, __m256 v1, __m256 v2, __m256 v3) {
     auto over_two_vectors = [](__m256 a, __m256 b) INLINE {
         auto within = [](__m256 x) INLINE {
-            x += _mm256_permute_ps(x, 0xb1);
-            return WORDS > 1 ? x + _mm256_permute2f128_ps(x, x, 1) : x;
+            x += _mm256_permute_ps(x, 0xb1);                      // adjacent inputs
+            if (WORDS > 1) x += _mm256_permute2f128_ps(x, x, 1);  // the vector's two words
+            return x;
         };
         return WORDS > 2 ? within(a + b) : _mm256_max_ps(within(a), within(b));
     };
@@ -83,7 +87,7 @@ FN __m256 run_sums(__m256 v0, __m256 v1, __m256 v2, __m256 v3) {
     return _mm256_max_ps(over_two_vectors(v0, v1), over_two_vectors(v2, v3));
 }
 
-// The largest of the lanes is the least peak with which no 16-bit sum overflows.
+// A group's peak is the magnitude that is rounded to 127. No run overflows if it is at least every lane of the result.
 template <class F>
 FN __m256 peak_for_sums(const __m256* v) {
     auto of_sign = [&](float sign) INLINE {
@@ -244,14 +248,14 @@ __attribute__((noinline)) void one_token(Tile t, Floats* out) {
 
 constexpr int TILE_VECTORS = CPU_TILE_ROWS / WIDTH;
 
-// Moves on to the tile's next WIDTH rows.
-FN Tile next_vector(Tile t) {
-    t.weights += WIDTH * t.row_bytes;
-    t.next += WIDTH * t.row_bytes;
+// The tile without its first rows.
+FN Tile from_row(Tile t, int row) {
+    t.weights += row * t.row_bytes;
+    t.next += row * t.row_bytes;
     return t;
 }
 
-// Decodes `groups` groups from `first` on, for WIDTH rows. Each goes TILE_VECTORS further on in the panel.
+// Decodes `groups` groups from `first` on, for WIDTH rows. Group g goes to panel[g * TILE_VECTORS].
 template <class F>
 FN void fill_panel(const Tile& t, int first, int groups, Decoded* panel) {
     for (int at = 0; at < groups; at += SPAN_GROUPS<F>) {
@@ -278,9 +282,8 @@ __attribute__((noinline)) void many_tokens(Tile t, Floats* out) {
     EACH(i, t.tokens * V) out[i] = Floats{};
     for (int first = 0; first < t.cols / GROUP; first += PANEL_GROUPS) {
         int groups = min(PANEL_GROUPS, t.cols / GROUP - first);
-        Tile rows = t;
-        NO_UNROLL for (int v = 0; v < V; v++, rows = next_vector(rows))
-            fill_panel<F>(rows, first, groups, &panel[0][v]);
+        NO_UNROLL for (int v = 0; v < V; v++)
+            fill_panel<F>(from_row(t, v * WIDTH), first, groups, &panel[0][v]);
         in_runs<WIDTH / 2>(t.tokens, [&](auto run, int token) {
             constexpr int T = decltype(run)::value;
             const u8* x[T];
@@ -311,8 +314,7 @@ void quant_tile(Tile t) {
     if (t.tokens > 1) {
         many_tokens<F>(t, out[0]);
     } else {
-        Tile rows = t;
-        for (int v = 0; v < TILE_VECTORS; v++, rows = next_vector(rows)) one_token<F>(rows, &out[0][v]);
+        EACH(v, TILE_VECTORS) one_token<F>(from_row(t, v * WIDTH), &out[0][v]);
     }
     // A token's results are one cache line, which is stored in one go.
     EACH(j, t.tokens) {

@@ -65,7 +65,6 @@ def _epilogues(layout: Layout, prefix: str, width: int, spec: MoeSpec) -> tuple[
 class Moe:
     def __init__(self, layout: Layout, prefix: str, width: int, spec: MoeSpec) -> None:
         experts = spec.router.experts
-        self.reads_tokens = spec.listed is not None
         self._spec = spec
         self._choice = spec.router
         if spec.by_sigmoid:
@@ -84,6 +83,10 @@ class Moe:
         self._shared = None
         if spec.shared_hidden is not None:
             self._shared = FeedForward(layout, prefix, width, spec.shared_hidden, "_shexp")
+
+    @property
+    def routes_by_token_id(self) -> bool:
+        return self._spec.listed is not None
 
     def __call__(self, step: Step, x: Array, out: Array, router_input: Array | None = None) -> None:
         logits = step.ops.matmul(router_input or x, self._router)
@@ -104,5 +107,5 @@ class Moe:
 def needs_only_its_input(block: Block) -> bool:
     """Whether it is a network whose output for a row depends on nothing but its input for that row."""
     if isinstance(block, Moe):
-        return not block.reads_tokens
+        return not block.routes_by_token_id
     return isinstance(block, FeedForward | TieredNetwork)
