@@ -40,7 +40,8 @@ def memories(runner, capacity, lengths):
     opened = []
     for number, length in enumerate(lengths):
         memory = SequenceMemory([2 * number, 2 * number + 1], in_place_tokens=capacity.in_place_tokens)
-        assert pages.grow(memory, length), "The context is too short."
+        if not pages.grow(memory, length):
+            raise SystemExit("The context is too short. Raise max_context.")
         opened.append(memory)
     return opened
 

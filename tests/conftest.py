@@ -1,6 +1,5 @@
 import logging
 import shutil
-from concurrent.futures import Executor, Future
 from dataclasses import replace
 from functools import partial
 
@@ -45,26 +44,6 @@ def log_levels():
     yield
     for name in ("outcrop", "outcrop.requests"):
         logging.getLogger(name).setLevel(logging.NOTSET)
-
-
-class InlineExecutor(Executor):
-    def submit(self, function, *args):
-        future = Future()
-        future.set_result(function(*args))
-        return future
-
-
-@pytest.fixture
-def a_layer_each_turn(monkeypatch):
-    """Makes a window's turns the same on a machine of any speed, with one segment.
-
-    Its rows and experts are never late, no turn runs out of time, and a turn earns decoding at most one step.
-    """
-    for module in ("runner", "segment_runner"):
-        monkeypatch.setattr(f"outcrop.runner.{module}.fixed_pool", lambda size, name: InlineExecutor())
-    monkeypatch.setattr("outcrop.engine.batching.MAX_DECODE_STALL_SECONDS", 1e6)
-    monkeypatch.setattr("outcrop.engine.batching.DECODE_SHARE", 1e-12)
-    monkeypatch.setattr("outcrop.engine.batching.MAX_DECODE_DEBT_SECONDS", 0.0)
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,7 @@ def refill(runner):
 def test_experts_fill_what_is_unused_stay_through_a_loan_and_leave_zeroes(planned):
     with planned(parallel=4) as runner:
         tiers = runner.segment.experts.tiers
-        talk = Talk(runner, TOKENS, Pools(runner, runner))
+        talk = Talk(runner, TOKENS, Pools(runner, tenant=runner))
         runner.mark_unused(Unit.STATE_BUFFER, range(2, 8))
         refill(runner)
         extra = LAYERS * len(tiers.vacancies)
@@ -153,7 +153,7 @@ def test_long_steps_and_promotions_fill_extra_frames(planned, monkeypatch, how):
 
 def test_a_layer_gets_no_more_frames_than_it_has_experts(planned):
     with planned(parallel=4, slots=ALL - 7) as runner:
-        talk = Talk(runner, TOKENS, Pools(runner, runner))
+        talk = Talk(runner, TOKENS, Pools(runner, tenant=runner))
         runner.mark_unused(Unit.STATE_BUFFER, range(2, 8))
         refill(runner)
         assert check_tiers(runner)[0].sum() == ALL - 3 and not runner.wants_room

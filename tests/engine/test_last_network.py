@@ -1,29 +1,20 @@
 """On the CPU, only the rows that are sampled go through a model's last network."""
 
-from contextlib import closing, contextmanager
-
 import numpy as np
 import pytest
 from support import tiny
 from support.converted import TOKENS, tiny_file
-from support.steps import Rig, Talk, logits, running
+from support.steps import Talk, logits, running
 
-from outcrop.config import Config
 from outcrop.convert.converter import convert
-from outcrop.files.gguf import ModelFile
-from outcrop.runner.load import load
 from outcrop.runner.work import BatchItem, Step
 
 PROMPT = TOKENS[:60]
 EXACT = {"deterministic": True, "spec": 0}
 
 
-@contextmanager
 def sampling_few(path):
-    """Unlike `running`, it has room for only as many samples as an engine has."""
-    config = Config(device="cpu", threads=1, kv="f32", max_context=512, parallel=2, prefill=64, **EXACT)
-    with ModelFile(path) as file, closing(load(file, config)) as loaded, closing(Rig(loaded)) as runner:
-        yield runner
+    return running(path, prefill=64, samples_every_row=False, **EXACT)
 
 
 def with_every_row_sampled(path):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from concurrent.futures import Executor, Future
 from contextlib import closing
 
 import pytest
@@ -40,6 +41,26 @@ def share_of_experts(share, name=MODEL):
     """In GiB."""
     with ModelFile(tiny_file(name)) as file:
         return share * sum(tensor.nbytes for key, tensor in file.tensors.items() if "_exps" in key) / GIB
+
+
+class InlineExecutor(Executor):
+    def submit(self, function, *args):
+        future = Future()
+        future.set_result(function(*args))
+        return future
+
+
+@pytest.fixture
+def a_layer_each_turn(monkeypatch):
+    """Makes a window's turns the same on a machine of any speed, with one segment.
+
+    Its rows and experts are never late, no turn runs out of time, and a turn earns decoding at most one step.
+    """
+    for module in ("runner", "segment_runner"):
+        monkeypatch.setattr(f"outcrop.runner.{module}.fixed_pool", lambda size, name: InlineExecutor())
+    monkeypatch.setattr("outcrop.engine.batching.MAX_DECODE_STALL_SECONDS", 1e6)
+    monkeypatch.setattr("outcrop.engine.batching.DECODE_SHARE", 1e-12)
+    monkeypatch.setattr("outcrop.engine.batching.MAX_DECODE_DEBT_SECONDS", 0.0)
 
 
 @pytest.mark.parametrize("window", [1, 7, 40, 89, 256])

@@ -57,17 +57,20 @@ class Pools:
         self._opened += 1
         assert first_state + 2 <= self._capacity.running_states
         memory = SequenceMemory([first_state, first_state + 1], in_place_tokens=self._capacity.in_place_tokens)
-        assert self.pages.grow(memory, length)
+        grown = self.pages.grow(memory, length)
+        assert grown
         return memory
 
 
 @contextmanager
-def running(path, prefill=128, runner_class=Rig, **options):
+def running(path, prefill=128, runner_class=Rig, samples_every_row=True, **options):
+    """Without `samples_every_row`, a step has room for only as many samples as in an engine."""
     options = {"device": "cpu", "threads": 2, "kv": "f32", "max_context": 512, "parallel": 2} | options
     config = Config(prefill=prefill, **options)
+    samples = prefill if samples_every_row else None
     with ModelFile(path) as file:
         attach_companions(file, config)
-        with closing(load(file, config, step_samples=prefill)) as loaded, closing(runner_class(loaded)) as runner:
+        with closing(load(file, config, step_samples=samples)) as loaded, closing(runner_class(loaded)) as runner:
             yield runner
 
 
