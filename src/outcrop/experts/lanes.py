@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from outcrop.experts.cpu_lane import CPU_TIMEOUT_NS, CpuLane
 from outcrop.experts.disk import Disk
+from outcrop.experts.prediction import Predictor, RouterInputs
 from outcrop.experts.tiers import Tiers
 from outcrop.experts.work_lists import VALUE_BYTES, WorkLists
 from outcrop.kernels import structs, table
@@ -39,22 +40,33 @@ class Lanes:
     stage_frames: int = 0  # A long step pulls experts to a stage of this size, which lies just below its buffers.
     prefetched: Array | None = None  # In a window, it holds the addresses of the experts that were brought ahead.
     repeatable: bool = False  # The program leaves its inputs as they were, so it can run again.
+    predictor: Predictor | None = None
 
     def __post_init__(self) -> None:
         self._stage_free_from = len(self.ops.emitter.launches)  # No launch from this one on has used the stage.
 
     def moe(
-        self, layer: Experts, router: RouterSpec, x: Array, logits: Array, out: Array, shared: SharedExpert | None
+        self,
+        layer: Experts,
+        router: RouterSpec,
+        x: Array,
+        logits: Array,
+        out: Array,
+        shared: SharedExpert | None = None,
+        router_inputs: RouterInputs | None = None,
     ) -> None:
         """out = the weighted sum of the experts that the logits choose for each row of x, and of the shared one.
 
-        The shared expert's two matmuls overlap the dispatch and the routed experts' first matmul.
+        The shared expert's two matmuls overlap the dispatch and the routed experts' first matmul. With
+        `router_inputs`, the choice can be predicted while the layer before is still running.
         """
         ops = self.ops
         lists = WorkLists(ops.emitter.buffers, layer, ops.emitter.rows, ops.emitter.job_tokens)
         first_round, *later_rounds = self._rounds(layer)
         self._pull_ahead(layer)
+        predicted = self._predict(layer, router, router_inputs) if router_inputs else None
         dispatch = self._dispatch(layer, router, x, logits, lists, first_round)
+        dispatch.predicted = predicted
         shared_hidden = None
         if shared:
             shared_hidden = ops.matmul(x, shared.gate_up, inputs_ready=True)
@@ -110,6 +122,14 @@ class Lanes:
         pulling = Launch(table.PULL_AHEAD, args, (blocks,), PULLER_THREADS, shared=2 * VALUE_BYTES * layer.count)
         emitter.launches.insert(self._stage_free_from, pulling)
         emitter.emit(table.STOP_PULLING_AHEAD, args, (1,), 32)
+
+    def _predict(self, layer: Experts, router: RouterSpec, inputs: RouterInputs) -> structs.Predicted | None:
+        if not self.predictor or not self.runtime or self.runtime.pull_share is not None:
+            return None
+        tiers = self.runtime.tiers
+        if tiers.plan.cache_frames == tiers.plan.needs.all_frames:
+            return None
+        return self.predictor.predict(layer, router, inputs, self._tiers_args(tiers, layer))
 
     def _rounds(self, layer: Experts) -> list[range]:
         """The experts that are computed together: all, unless the CPU's RAM cannot hold those that a step may use."""
@@ -194,6 +214,7 @@ class Lanes:
             read_count=reader_lists.read_count,
             pull_share=self._pull_share,
             tiers=self._tiers_args(runtime.tiers, layer) if runtime else None,
+            predicted=None,
             cost=runtime.tiers.cost(layer, emitter.rows) if runtime else None,
             lanes=runtime.tiers.lane_totals if runtime else None,
             cpu=cpu.lists.routes if cpu else None,

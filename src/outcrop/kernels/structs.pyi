@@ -483,6 +483,8 @@ class Job(_Struct):
     source: _Pointer
     first: int
     count: int
+    staged: _Pointer
+    staged_bytes: int
 
 class Routes(_Struct):
     sizes: _Pointer
@@ -639,9 +641,41 @@ class PullAhead(_Struct):
     cache_state: _Pointer
     experts: int
 
+class Prediction(_Struct):
+    experts: None
+    progress: None
+    stopped: int
+
+class ClearPredictions(_Struct):
+    predictions: _Pointer
+    count: int
+
+class Predict(_Struct):
+    size: _Pointer
+    x: _View
+    scores: _View
+    router: _Pointer
+    logit_bias: _Pointer
+    sigmoid_bias: _Pointer
+    softplus_bias: _Pointer
+    listed: _Pointer
+    tiers: _Field[Tiers, Tiers | None]
+    cache_state: _Pointer
+    prediction: _Pointer
+    stage: _Pointer
+    stage_bytes: int
+    cols: int
+    experts: int
+    top_k: int
+
+class Predicted(_Struct):
+    prediction: _Pointer
+    stage: _Pointer
+
 class Dispatch(_Struct):
     route: _Field[Route, Route | None]
     tiers: _Field[Tiers, Tiers | None]
+    predicted: _Field[Predicted, Predicted | None]
     local: _Field[Routes, Routes | None]
     cpu: _Field[Routes, Routes | None]
     x: _View

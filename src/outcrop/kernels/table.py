@@ -33,10 +33,13 @@ class Requires(Enum):
 
 
 class Branch(Enum):
-    """A program may have one kernel at a time on a branch. A device may also run that kernel in its turn."""
+    """A program has one branch, whose kernels run in order, and end before it does.
+
+    A device may also run each of them in its turn.
+    """
 
     NONE = auto()
-    STARTS = auto()  # The kernel runs beside the launches that follow it.
+    BESIDE = auto()  # The kernel follows all earlier launches, and runs on the branch, beside the later ones.
     ENDS = auto()  # The launch after this kernel waits for the branch too.
 
 
@@ -212,8 +215,11 @@ ADD_PAIRS = Kernel("add_pairs", structs.AddPairs)
 
 SCORE_EXPERTS = Kernel("score_experts", structs.ScoreExperts)
 ROUTE = Kernel("route", structs.Route)
-PULL_AHEAD = Kernel("pull_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.STARTS)
+PULL_AHEAD = Kernel("pull_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.BESIDE)
 STOP_PULLING_AHEAD = Kernel("stop_pulling_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.ENDS)
+CLEAR_PREDICTIONS = Kernel("clear_predictions", structs.ClearPredictions, Requires.WARPS)
+PREDICT_ROUTES = Kernel("predict_routes", structs.Predict, Requires.WARPS, _FLOATS, branch=Branch.BESIDE)
+PULL_PREDICTED = Kernel("pull_predicted", structs.Predict, Requires.WARPS, max_registers=48, branch=Branch.BESIDE)
 DISPATCH = Kernel("dispatch", structs.Dispatch, waits_itself=True)
 READ_EXPERTS = Kernel("read_experts", structs.ReadExperts, Requires.HOST)
 ANNOUNCE_READS = Kernel("announce_reads", structs.AwaitExperts, Requires.HOST)

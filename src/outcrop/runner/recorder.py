@@ -10,6 +10,7 @@ from outcrop.config import Config
 from outcrop.errors import ModelError, UnrunnableModelError
 from outcrop.experts.cpu_lane import CpuLane
 from outcrop.experts.lanes import ExpertRuntime, Lanes
+from outcrop.experts.prediction import Predictor
 from outcrop.files.gguf import ModelFile
 from outcrop.files.locate import head_does_not_suit
 from outcrop.kernels import structs
@@ -125,6 +126,8 @@ class Recorder:
         """A step through all the segment's layers."""
         uploaded = self._upload(rows, scratch, buffers)
         lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames, repeatable=True)
+        if Predictor.suits(uploaded.ops, self.layout.experts):
+            lanes.predictor = Predictor(uploaded.ops, uploaded.cache_state, self.layout.experts)
         return self._record_layers(self.layout.own_layers, uploaded, lanes, buffers)
 
     def record_window_layer(

@@ -9,8 +9,8 @@
 constexpr int PAGE = 64;  // Tokens in a page of the KV cache.
 
 // Sizes that Python needs for its launches. Each is used or checked where its layout is defined.
-constexpr int DISPATCH_FIXED_BYTES = 64;     // Shared memory for dispatch.
-constexpr int DISPATCH_EXPERT_BYTES = 60;    // It needs this much more for each expert.
+constexpr int DISPATCH_FIXED_BYTES = 80;     // Shared memory for dispatch.
+constexpr int DISPATCH_EXPERT_BYTES = 64;    // It needs this much more for each expert.
 constexpr int INDEX_PICKS_BYTES = 4112;      // Shared memory for index_picks.
 constexpr int READ_SCRATCH_BYTES = 1060864;  // Shared memory for read_experts.
 constexpr int CPU_INPUT_GROUP_BYTES = 44;    // 32 inputs, as the CPU packs them for quantised weights.
@@ -493,6 +493,8 @@ struct Job {
     u8* weights;
     const u8* source;  // If it is set, the kernel first copies the weights from here.
     int first, count;  // A range of Routes.order.
+    const u8* staged;  // The first `staged_bytes` of the source are here too, in VRAM.
+    i64 staged_bytes;
     FN bool swaps() const { return (u64)source & 1; }
     FN const u8* swap_source() const { return source - 1; }
 };
@@ -673,10 +675,53 @@ struct Tiers {
     FN int live_frames(CacheState cache) const { return cached ? cache.extra_frames + dealt_frames(cache.frames) : 0; }
 };
 
+// The pinned frame of an expert that VRAM lacks, or -1. It is a valid frame even while a dispatch changes the tables.
+FN int frame_to_pull(const Tiers& tiers, int expert, int live_frames) {
+    int frame = tiers.frame_of[expert];
+    int ram_frame = *(volatile int*)(tiers.ram_of + expert);
+    bool in_vram = 0 <= frame && frame < live_frames;
+    return tiers.cached && !in_vram && ram_frame < tiers.pinned_frames ? ram_frame : -1;
+}
+
 struct PullAhead {
     Tiers tiers;
     const CacheState* cache_state;
     int experts;
+};
+
+constexpr int MAX_PREDICTED = 8;        // The misses of one layer that pull_predicted may bring.
+constexpr int PREDICTION_PULLERS = 32;  // Its blocks.
+
+// How far pull_predicted has come for one layer. A step starts by setting all to zero.
+struct Prediction {
+    int experts[8];    // They follow each other in the stage.
+    int progress[32];  // Per block: it has copied all its pieces that lie below this byte of the stage.
+    int stopped;
+};
+static_assert(sizeof(Prediction) == (MAX_PREDICTED + PREDICTION_PULLERS + 1) * sizeof(int));
+
+struct ClearPredictions {
+    Prediction* predictions;
+    int count;
+};
+
+struct Predict {  // See cuda/predict.h.
+    const int* size;
+    View x, scores;
+    const u8* router;
+    const float *logit_bias, *sigmoid_bias, *softplus_bias;  // Each is optional. See Route and ScoreExperts.
+    const int* listed;                                       // If it is set, nothing needs to be scored.
+    Tiers tiers;
+    const CacheState* cache_state;
+    Prediction* prediction;
+    u8* stage;
+    int stage_bytes;
+    int cols, experts, top_k;
+};
+
+struct Predicted {  // It is absent if it has no prediction.
+    Prediction* prediction;
+    u8* stage;
 };
 
 FN bool prefetched_to_vram(i64 entry) { return entry > 0; }
@@ -685,6 +730,7 @@ FN u8* prefetched_ram_address(i64 entry) { return (u8*)-entry; }
 struct Dispatch {
     Route route;  // In a long step, `route` has run already.
     Tiers tiers;
+    Predicted predicted;
     Routes local, cpu;  // The work of the device that dispatches, and of the CPU lane.
     View x, cpu_x;
     int* cpu_ids;  // If it is set, the CPU lane gets a copy of route.ids.

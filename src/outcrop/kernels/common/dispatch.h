@@ -14,7 +14,7 @@ constexpr float EMPTY_WORTH = 2;    // An empty frame counts as a victim this ho
 constexpr int HEAT_UNIT = 1 << 20;  // A long step sums heat in integers, and this is the heat of its last row's use.
 
 // One layer's dispatch. Every thread of the team has its own Dispatcher, and they all point to the same tables in
-// shared memory: the counters, and then 14 arrays with room for every expert. No tier has more frames than there are
+// shared memory: the counters, and then 15 arrays with room for every expert. No tier has more frames than there are
 // experts.
 struct Dispatcher {
     enum Counter {
@@ -34,7 +34,10 @@ struct Dispatcher {
         STAGED,        // Experts in a stage.
         READS,         // Misses that are only on the disk.
         IN_TRANSIT,    // Those of them that RAM does not keep.
-        COUNTERS = 16
+        PREDICTED,     // Bytes that have arrived in the stage of the prediction.
+        SPARED,        // Bytes that the pulls take from there.
+        FREE_PULLS,    // Pulls that are there whole.
+        COUNTERS = 20
     };
 
     static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
@@ -54,6 +57,7 @@ struct Dispatcher {
     int* next_pair;    // Where its next pair goes in Routes.order.
     int* on_cpu;
     int* staged_at;          // Its place in the stage, or -1.
+    int* predicted_at;       // The same, for the stage of the prediction.
     int *frame, *ram_frame;  // Its frames at the start of the step. Each is negative if it has none.
     float* heat;
     // These have an entry for each frame of the tier that rank_frames() was last called for.
@@ -65,7 +69,7 @@ struct Dispatcher {
     int* best;    // First the experts that are only on the disk, and later the indices of `missed`, best first.
     u32* keys;    // The scratch memory of rank().
     static_assert(COUNTERS * sizeof(int) == DISPATCH_FIXED_BYTES);
-    static_assert(sizeof(u8*) + 13 * sizeof(int) == DISPATCH_EXPERT_BYTES);
+    static_assert(sizeof(u8*) + 14 * sizeof(int) == DISPATCH_EXPERT_BYTES);
 
     FN Dispatcher(const Dispatch& args, u8* shared)
         : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
@@ -80,7 +84,8 @@ struct Dispatcher {
         next_pair = uses + experts;
         on_cpu = next_pair + experts;
         staged_at = on_cpu + experts;
-        frame = staged_at + experts;
+        predicted_at = staged_at + experts;
+        frame = predicted_at + experts;
         ram_frame = frame + experts;
         owner = ram_frame + experts;
         coldest = owner + experts;
@@ -140,6 +145,14 @@ struct Dispatcher {
         return tiers.prefetched && prefetched_to_vram(tiers.prefetched[e]) ? (u8*)tiers.prefetched[e] : nullptr;
     }
 
+    FN u8* predicted_address(int e) const { return a.predicted.stage + predicted_at[e] * tiers.bytes; }
+
+    // How much of the expert has arrived there.
+    FN int predicted_bytes(int e) const {
+        return predicted_at[e] < 0 ? 0 : min(counter[PREDICTED] - predicted_at[e] * tiers.bytes, tiers.bytes);
+    }
+    FN float share_to_pull(int e) const { return 1 - (float)predicted_bytes(e) / tiers.bytes; }
+
     // Lists the jobs of expert e, and reserves room for its pairs.
     FN void enlist(int e, u8* weights, const u8* source = nullptr, bool cpu = false) {
         int job_tokens = cpu ? uses[e] : a.job_tokens;
@@ -147,9 +160,12 @@ struct Dispatcher {
         int first_job = count(cpu ? CPU_JOBS : JOBS, jobs);
         int first_pair = count(cpu ? CPU_PAIRS : PAIRS, uses[e]);
         const Routes& routes = cpu ? a.cpu : a.local;
+        int staged_bytes = source ? predicted_bytes(e) : 0;
+        u8* staged = staged_bytes ? predicted_address(e) : nullptr;
         UNROLL_BY(1) for (int j = 0; j < jobs; j++) {
             int done = j * job_tokens;
-            routes.jobs[first_job + j] = Job{weights, source, first_pair + done, min(job_tokens, uses[e] - done)};
+            int tokens = min(job_tokens, uses[e] - done);
+            routes.jobs[first_job + j] = Job{weights, source, first_pair + done, tokens, staged, staged_bytes};
         }
         next_pair[e] = first_pair;
         on_cpu[e] = cpu;
@@ -164,6 +180,7 @@ struct Dispatcher {
             uses[e] = 0;
             next_pair[e] = 0;
             staged_at[e] = -1;
+            predicted_at[e] = -1;
             frame[e] = tiers.frame_of[e];
             ram_frame[e] = tiers.ram_of[e];
             heat[e] = tiers.heat[e];
@@ -176,6 +193,19 @@ struct Dispatcher {
     FN void take_pulled_ahead() {
         FEW(i, pulled_ahead) staged_at[tiers.listed_ahead[i]] = i;
         if (tiers.stage_frames && team_rank() == 0) *tiers.ahead = Ahead{};
+    }
+
+    // Stops the prediction's pulls, and notes what they have brought. One warp calls it, after a barrier.
+    FN void take_predicted() {
+        Prediction& prediction = *a.predicted.prediction;
+        auto negated_progress = [&](int block) { return -(int)load_acquire((u32*)prediction.progress + block); };
+        int arrived = -warp_max(PREDICTION_PULLERS, -(1 << 30), negated_progress);
+        LANES(i, MAX_PREDICTED) {
+            if (i * tiers.bytes < arrived) predicted_at[load_volatile(prediction.experts + i)] = i;
+        }
+        if (lane() != 0) return;
+        counter[PREDICTED] = arrived;
+        *(volatile int*)&prediction.stopped = 1;
     }
 
     // A long step's rows warm their experts as they would have one by one, so that an answer starts with the experts
@@ -274,9 +304,12 @@ struct Dispatcher {
                    heat[ranked_miss(i)] > max(frame_heat[coldest[i]], EMPTY_WORTH) + KEEP_LEAD;
         };
         float cpu_ns = cost.cpu * cpu_work(misses, counter[MISSED_PAIRS]);
-        while (pulls < limit && ((pulls + 1) * cost.pull < cpu_ns || worth_keeping(pulls))) {
-            cpu_ns -= cost.cpu * cpu_work(1, uses[ranked_miss(pulls)]);
-            pulls++;
+        float pull_ns = 0;
+        for (; pulls < limit; pulls++) {
+            int e = ranked_miss(pulls);
+            pull_ns += cost.pull * share_to_pull(e);
+            if (pull_ns >= cpu_ns && !worth_keeping(pulls)) break;
+            cpu_ns -= cost.cpu * cpu_work(1, uses[e]);
         }
         return pulls;
     }
@@ -296,8 +329,14 @@ struct Dispatcher {
         return ram_frame[e] >= 0 ? frame_heat[f] < IN_USE : heat[e] > frame_heat[f];
     }
 
+    // Counts what a pull takes from the prediction's stage.
+    FN void spare_pcie(int e, int jobs) {
+        count(SPARED, jobs * predicted_bytes(e));
+        if (predicted_bytes(e) == tiers.bytes) count(FREE_PULLS);
+    }
+
     // Gives the i-th best miss to the GPU. In a long step it goes to the stage, and in a short one straight to the i-th
-    // coldest frame. With nowhere to go, it is read from RAM where it lies.
+    // coldest frame. With nowhere to go, it is read where it lies.
     FN void pull(int i) {
         int e = ranked_miss(i);
         int jobs = ceil_div(uses[e], a.job_tokens);
@@ -311,12 +350,15 @@ struct Dispatcher {
             return;
         }
         count(CROSSINGS, jobs);
+        bool is_free = predicted_bytes(e) == tiers.bytes;
         if (i >= replaceable_frames() || !takes_frame(e, coldest[i], jobs)) {
-            enlist(e, source);
+            if (is_free) spare_pcie(e, jobs);
+            enlist(e, is_free ? predicted_address(e) : source);
             return;
         }
         int f = coldest[i];
         bool swap = must_swap(e, f);
+        if (!swap) spare_pcie(e, jobs);
         give_frame(e, f);
         if (swap) {
             tiers.ram_of[owner[f]] = ram_frame[e];
@@ -351,10 +393,11 @@ struct Dispatcher {
             FEW(i, misses) enlist(missed[i], ram_address[missed[i]]);
             return;
         }
-        // The best misses can be pulled, and have the most rows. Heat is below 4 * HALF_LIFE, so it only breaks ties.
+        // The best misses can be pulled, and have the least left to pull, and then the most rows. Heat is below
+        // 4 * HALF_LIFE, so it only breaks ties.
         rank(best, misses, misses, [&](int i) {
             int e = missed[i];
-            return is_pullable(e) ? uses[e] + heat[e] / (4 * HALF_LIFE) : 0;
+            return is_pullable(e) ? rows * (1 - share_to_pull(e)) + uses[e] + heat[e] / (4 * HALF_LIFE) : 0;
         });
         FEW(i, misses) {
             if (is_pullable(missed[i])) count(PULLABLE);
@@ -436,11 +479,11 @@ struct Dispatcher {
         totals.pulls += pulled + counter[GUESSED];
         totals.misses += left;
         totals.hit_bytes += hits * tiers.bytes;
-        totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes;
+        totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes + counter[PREDICTED] - counter[SPARED];
         totals.miss_bytes += left * tiers.bytes;
         totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = cpu_work(left, counter[CPU_PAIRS]);
-        totals.pulled = pulled;
+        totals.pulled = pulled - counter[FREE_PULLS];
         totals.moved = counter[MOVES];
         totals.reading = counter[READS];
         totals.posted = a.has_cpu_lane() && (left || counter[READS]);
@@ -496,7 +539,9 @@ FN void dispatch(const Dispatch& a, Team t) {
     Dispatcher d(a, t.shared);
     Cost cost = *a.cost;
     d.load_tables();
+    if (a.predicted.prediction) sync_team();
     await_inputs();
+    if (a.predicted.prediction && warp() == warps() - 1) d.take_predicted();  // The first warps choose meanwhile.
     Lanes totals = *a.lanes;
     // After a failure the CPU may still be at work on an earlier request, so nothing more is asked or moved.
     int pairs = totals.failed ? 0 : d.rows * a.route.top_k;

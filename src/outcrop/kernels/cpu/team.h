@@ -12,6 +12,7 @@
 FN int team_rank() { return 0; }
 FN int team_size() { return 1; }
 FN int warp() { return 0; }
+FN int warps() { return 1; }
 FN int lane() { return 0; }
 FN int lanes() { return 1; }
 FN void await_inputs() {}

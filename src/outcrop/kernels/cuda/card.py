@@ -249,15 +249,19 @@ class Card(Device):
         config.blockDimZ = 1
         self.call("cuStreamBeginCapture", self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         after_kernel = False
+        after_branch = False  # The latest launch is on the branch.
+        branch_is_open = False
         for launch in launches:
+            is_beside = launch.kernel.branch is Branch.BESIDE
+            if is_beside and not after_branch:
+                self._follow(self._branch, self._stream)
+            after_branch = is_beside
+            branch_is_open |= is_beside
             if _on_host(launch):
                 self._capture_on_host(launch)
                 after_kernel = False
                 continue
-            config.hStream = self._stream
-            if launch.kernel.branch is Branch.STARTS:
-                self._follow(self._branch, self._stream)
-                config.hStream = self._branch
+            config.hStream = self._branch if is_beside else self._stream
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
             config.blockDimX = launch.threads
             config.sharedMemBytes = launch.shared
@@ -266,9 +270,12 @@ class Card(Device):
             parameters = ctypes.c_void_p(ctypes.addressof(launch.args))
             function = self._functions[compiler.EntryPoint.of(launch)]
             self.call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
-            after_kernel = True
+            after_kernel |= not is_beside
             if launch.kernel.branch is Branch.ENDS:
                 self._follow(self._stream, self._branch)
+                branch_is_open = False
+        if branch_is_open:
+            self._follow(self._stream, self._branch)
         (graph,) = self.call("cuStreamEndCapture", self._stream)
         program = self._make("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
         self.call("cuGraphDestroy", graph)

@@ -32,6 +32,7 @@ namespace outcrop {
 #include "../common/dispatch.h"
 #include "../common/sampling.h"
 #include "pull_ahead.h"
+#include "predict.h"
 #include "rows.h"
 #include "matmul.h"
 #include "matmul_exact.h"

@@ -32,14 +32,15 @@ FN void end_matmul(const Matmul& a, Team t, bool must_wait) {
 
 // ---- Jobs
 
-// Job y, with `weights` and `source` moved on to this matrix. A matmul without routes has a job for each `job_tokens`
+// Job y, with its addresses moved on to this matrix. A matmul without routes has a job for each `job_tokens`
 // rows of x. A job that does not exist has a count of 0 or less. The whole block must call this.
 //
 // These loads may come before await_previous(), so they go to L2: L1 may still hold an earlier layer's values. L2
 // serves the loads of one line in turn, so only a few threads of the block ask.
 FN Job job_of(const Matmul& a, int y, int job_tokens) {
-    enum { WEIGHTS, SOURCE, FIRST_AND_COUNT, TOTAL };  // The words of a Job, and then the number of jobs or rows.
-    __shared__ u64 words[4];
+    // These are the words of a Job, and then the number of jobs or rows.
+    enum { WEIGHTS, SOURCE, FIRST_AND_COUNT, STAGED, STAGED_BYTES, TOTAL };
+    __shared__ u64 words[TOTAL + 1];
     if (team_rank() < TOTAL && a.routed()) words[team_rank()] = __ldcg((const u64*)(a.routes.jobs + y) + team_rank());
     if (team_rank() == team_size() - 1) words[TOTAL] = __ldcg(a.routed() ? &a.routes.job_count() : a.size);
     sync_team();
@@ -49,7 +50,12 @@ FN Job job_of(const Matmul& a, int y, int job_tokens) {
     }
     if (y >= (int)words[TOTAL]) return {};
     const u8* source = words[SOURCE] ? (const u8*)words[SOURCE] + a.weights : nullptr;
-    return {(u8*)words[WEIGHTS] + a.weights, source, (int)words[FIRST_AND_COUNT], (int)(words[FIRST_AND_COUNT] >> 32)};
+    return {(u8*)words[WEIGHTS] + a.weights,
+            source,
+            (int)words[FIRST_AND_COUNT],
+            (int)(words[FIRST_AND_COUNT] >> 32),
+            (const u8*)(words[STAGED] + a.weights),
+            (i64)words[STAGED_BYTES] - a.weights};
 }
 
 // The row of y for a job's i-th token. Divided by a.pairs_per_row, it is that token's row of x.
@@ -64,7 +70,9 @@ FN void pull_rows(const Job& job, i64 first_byte, i64 bytes) {
     if (job.swaps()) {
         copy_bytes<true>(job.weights + first_byte, job.swap_source() + first_byte, bytes, 0, 1);
     } else {
-        copy_bytes(job.weights + first_byte, job.source + first_byte, bytes, 0, 1);
+        bool is_staged = first_byte + bytes <= job.staged_bytes;
+        if (is_staged) __threadfence();  // L1 may still hold what the stage had for an earlier layer.
+        copy_bytes(job.weights + first_byte, (is_staged ? job.staged : job.source) + first_byte, bytes, 0, 1);
     }
     __threadfence();
     sync_team();

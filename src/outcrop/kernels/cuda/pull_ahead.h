@@ -11,11 +11,7 @@ FN int list_likely_misses(const PullAhead& a, int* listed) {
     const Tiers& tiers = a.tiers;
     float* heat = (float*)(listed + a.experts);
     int live_frames = tiers.live_frames(*a.cache_state);
-    FEW(e, a.experts) {
-        bool in_vram = 0 <= tiers.frame_of[e] && tiers.frame_of[e] < live_frames;
-        bool pinned = 0 <= tiers.ram_of[e] && tiers.ram_of[e] < tiers.pinned_frames;
-        heat[e] = tiers.cached && pinned && !in_vram ? tiers.heat[e] : 0;
-    }
+    FEW(e, a.experts) heat[e] = frame_to_pull(tiers, e, live_frames) >= 0 ? tiers.heat[e] : 0;
     sync_team();
     FEW(e, a.experts) {
         int place = 0;

@@ -18,6 +18,7 @@ CODE_BYTES = 96 * MIB
 RESERVE_MIB = 512
 DISPLAY_RESERVE_MIB = 1280  # A card with a watchdog drives a display, whose programs' needs come and go.
 SHORT_BUCKETS = SHORT_STEP_ROWS.bit_length()
+MAX_PREDICTED_ROWS = 8  # A step of more rows has far more misses than PCIe can carry early.
 MAX_BUCKETS = 14  # These are the doublings up to the longest chunk that `auto` takes.
 
 
@@ -31,8 +32,8 @@ def doublings(first: int, last: int) -> list[int]:
 
 
 def graph_bytes(needs: Needs, buckets: int) -> int:
-    """Each long step has a branch for each layer of experts, which pulls them ahead."""
-    branches = needs.layers * max(buckets - SHORT_BUCKETS, 0)
+    """The long steps and the shortest have a branch for each layer of experts, which pulls them early."""
+    branches = needs.layers * (max(buckets - SHORT_BUCKETS, 0) + min(buckets, MAX_PREDICTED_ROWS.bit_length()))
     return CODE_BYTES + LAUNCH_BYTES * needs.launches * (buckets + 1) + BRANCH_BYTES * branches
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from outcrop.experts.prediction import RouterInputs
 from outcrop.kernels.memory import Array
 from outcrop.kernels.specs import NO_EPILOGUE, Epilogue, RouterSpec, SharedExpert
 from outcrop.memory.layout import Layout, Table
@@ -29,7 +30,7 @@ class TieredNetwork:
 
     def __call__(self, step: Step, x: Array, out: Array) -> None:
         # With one expert, any number serves as its logit.
-        step.experts.moe(self._expert, RouterSpec(experts=1, top_k=1), x, logits=x, out=out, shared=None)
+        step.experts.moe(self._expert, RouterSpec(experts=1, top_k=1), x, logits=x, out=out)
 
 
 def dense_network(layout: Layout, prefix: str, width: int, hidden: int, gate: Epilogue = NO_EPILOGUE) -> Block:
@@ -89,11 +90,12 @@ class Moe:
         return self._spec.listed is not None
 
     def __call__(self, step: Step, x: Array, out: Array, router_input: Array | None = None) -> None:
-        logits = step.ops.matmul(router_input or x, self._router)
+        listed = step.packed_rows(self._spec.listed) if self._spec.listed else None
+        inputs = RouterInputs(router_input or x, self._router[0], self._router_bias, self._softplus_bias, listed)
+        logits = step.ops.matmul(inputs.x, self._router)
         if self._router_bias:
             step.ops.add_bias(logits, self._router_bias)
         if self._spec.by_softplus:
-            listed = step.packed_rows(self._spec.listed) if self._spec.listed else None
             step.ops.score_experts(logits, self._choice.top_k, self._softplus_bias, listed)
         shared_gate = None
         if self._gates_shared:
@@ -101,7 +103,7 @@ class Moe:
         shared = None
         if self._shared:
             shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_gate, self._spec.shared_gate)
-        step.experts.moe(self._experts, self._choice, x, logits, out, shared)
+        step.experts.moe(self._experts, self._choice, x, logits, out, shared, inputs)
 
 
 def needs_only_its_input(block: Block) -> bool:
