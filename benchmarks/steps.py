@@ -17,7 +17,8 @@ import numpy as np
 
 from outcrop.config import Config
 from outcrop.files.gguf import ModelFile
-from outcrop.kernels.table import Requires
+from outcrop.kernels.cuda.compiler import EntryPoint
+from outcrop.kernels.table import Branch, Requires
 from outcrop.runner.load import load
 from outcrop.runner.runner import Runner
 from outcrop.runner.work import BatchItem, Refill, SampleSpec, Step
@@ -32,7 +33,13 @@ CASES = {
     "4096": ([4096], 1),
 }
 PROFILED_STEPS = 3
+LISTED_KERNELS = 30
 ROOM_TOKENS = 32000  # The cases add fewer than this to the first sequence.
+
+
+def is_in_chain(launch):
+    """Kernels on a branch run beside the others, and so are charged no time."""
+    return launch.kernel.requires is not Requires.HOST and launch.kernel.branch is not Branch.BESIDE
 
 
 def kernels(launches, step):
@@ -43,7 +50,8 @@ def kernels(launches, step):
         for _ in range(1 + PROFILED_STEPS):  # The profiler may miss the start of the first.
             step()
     events = profiler.profiler.kineto_results.events()
-    spans = sorted((each.start_ns(), each.duration_ns()) for each in events if each.name().startswith("run_"))
+    symbols = {EntryPoint.of(launch).symbol for launch in launches}
+    spans = sorted((each.start_ns(), each.duration_ns()) for each in events if each.name() in symbols)
     spent = Counter()
     counts = Counter()
     by_step = np.reshape(spans[-PROFILED_STEPS * len(launches) :], (PROFILED_STEPS, len(launches), 2))
@@ -56,7 +64,7 @@ def kernels(launches, step):
         spent[name] += charge
         counts[name] += 1
     print(f"  {spent.total() / 1e6:8.3f} ms in {len(launches)} kernels")
-    for name, nanoseconds in spent.most_common(20):
+    for name, nanoseconds in spent.most_common(LISTED_KERNELS):
         print(f"  {nanoseconds / 1e6:8.3f} ms = {counts[name]:3} x {nanoseconds / counts[name] / 1e3:7.1f} us  {name}")
 
 
@@ -97,7 +105,7 @@ def main(model, *options):
             for segment in loaded.segments:
                 size = next(i for i, bucket in enumerate(segment.plan.buckets) if bucket.rows >= sum(counts))
                 launches += segment.steps[size].recording.launches
-            launches = [launch for launch in launches if launch.kernel.requires is not Requires.HOST]
+            launches = [launch for launch in launches if is_in_chain(launch)]
             kernels(launches, lambda counts=counts: step(counts))
     runner.close()
     loaded.close()

@@ -84,6 +84,28 @@ def test_a_prediction_changes_only_what_crosses_pcie(emulated, planned, monkeypa
     assert crossed > pulls
 
 
+def test_a_layer_pulls_its_predictions_only_while_they_come_true(emulated, monkeypatch):
+    """With its router turned around, the prediction names the experts that are the least likely."""
+    prepare = Emulator.prepare
+    monkeypatch.setattr(Emulator, "prepare", lambda self, programs: prepare(self, list(map(with_hindsight, programs))))
+    arrived = []
+    after_each_pull(monkeypatch, lambda args, prediction: arrived.append(min(prediction.progress) > 0))
+    options = {"prefill": 8, "device": "cuda", "expert_cache": 0, "deterministic": True}
+    with running(tiny_file("qwen4exp-small"), **options) as runner:
+        talk = Talk(runner, TOKENS)
+        launches = runner.segment.steps[0].recording.launches
+        args = [launch.args for launch in launches if launch.kernel == table.PULL_PREDICTED][-1]
+        router = np.empty(args.experts * args.cols, np.float32)
+        runner.segment.device.read(args.router, router)
+        turned = runner.segment.device.allocate(router.nbytes)
+        runner.segment.device.write(turned, -router)
+        for address, pulls_in_the_end in ((turned, False), (args.router, True)):
+            args.router = address
+            for _ in range(8):
+                talk.step(1)
+            assert arrived[-3:] == [True, True, pulls_in_the_end]
+
+
 def with_hindsight(launches):
     """Each branch waits for the input of its own layer's router."""
     reordered = []

@@ -131,31 +131,34 @@ def test_delta_rule(bench, step, dim):
     np.testing.assert_allclose(bench.get(inputs["state"], 6), states.reshape(6, -1), atol=limit)  # with those read
 
 
-@each_step
+@pytest.mark.parametrize("step", [*STEPS.values(), ((9, 85), (0, 16))], ids=[*STEPS, "longer"])
 @pytest.mark.parametrize("dim", [128, 24])
 def test_delta_rule_with_a_decay_for_each_key(bench, step, dim):
+    """Some keys keep nearly all of their state, and others lose a factor of e^5 with every token."""
     rng = np.random.default_rng(0)
-    ops, rows = ops_for(bench, step, {1: 4}, 2 * dim * dim)
+    marked = {1: 4, step[0][1] // 2 + 1: 5} if step[0][1] > 1 else {1: 4}  # rows, and the slots of their checkpoints
+    ops, rows = ops_for(bench, step, marked, 2 * dim * dim)
     qkv = rng.standard_normal((len(rows), 3, 2, dim)) / dim**0.5
-    states = rng.standard_normal((5, 2, dim, dim))
+    states = rng.standard_normal((6, 2, dim, dim))
     beta = rng.standard_normal((len(rows), 2))
     alpha = rng.standard_normal((len(rows), 2, dim))
     rate = -1 - rng.random(2)
     bias = 2 * rng.standard_normal((2, dim)) - 2
     spec = DeltaNetSpec(key_heads=2, key_dim=dim, value_heads=2, value_dim=dim, conv_taps=4, silu_gate=False, eps=1e-6)
-    rule = DeltaRule(bench.rows(rate), bench.rows(bias.ravel()), bench.rows(states.reshape(5, -1)), lowest=-5.0)
+    rule = DeltaRule(bench.rows(rate), bench.rows(bias.ravel()), bench.rows(states.reshape(6, -1)), lowest=-5.0)
     out = ops.delta_rule(spec, *(bench.rows(x.reshape(len(rows), -1)) for x in (qkv, beta, alpha)), rule)
     bench.run(ops)
+    limit = 5e-3 if ops.emitter.launches[-1].kernel == table.CHANNEL_CHUNKS else 1e-5  # tensor cores round to fp16
     states[2:4] = [states[i] * bool(known) for i, (known, _) in enumerate(step)]
     for r, (row, found) in enumerate(zip(rows, bench.get(out, len(rows)), strict=True)):
         q, k, v = qkv[r]
         s = states[row["state_out"]]
         s *= np.exp(-5 / (1 + np.exp(rate[:, None] * (alpha[r] + bias))))[:, None, :]
         s += np.einsum("hv,hk->hvk", (v - np.einsum("hvk,hk->hv", s, k)) / (1 + np.exp(-beta[r, :, None])), k)
-        np.testing.assert_allclose(found, np.einsum("hvk,hk->hv", s, q).ravel() / dim**0.5, atol=1e-5)
-        if r == 1:
-            states[4] = s
-    np.testing.assert_allclose(bench.get(rule.state, 5), states.reshape(5, -1), atol=1e-5)
+        np.testing.assert_allclose(found, np.einsum("hvk,hk->hv", s, q).ravel() / dim**0.5, atol=limit / 20 + 1e-5)
+        if r in marked:
+            states[marked[r]] = s
+    np.testing.assert_allclose(bench.get(rule.state, 6), states.reshape(6, -1), atol=limit)
 
 
 @pytest.mark.parametrize("silu", [False, True])

@@ -130,7 +130,8 @@ def test_a_deterministic_row_does_not_depend_on_the_size_of_its_neighbours(bench
 
 
 @pytest.mark.parametrize(("where", "size"), [("value", 1e5), ("value", 1e25), ("last value", 1e6), ("state", 1e7)])
-def test_the_delta_rule_over_a_long_step(bench, where, size):
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_the_delta_rule_over_a_long_step(bench, where, size, per_channel):
     """The large number is in one column of one head. A checkpoint is taken after it."""
     tokens, dim, marked = 37, 128, 30
     rng, ops = np.random.default_rng(6), bench.ops(tokens)
@@ -145,18 +146,24 @@ def test_the_delta_rule_over_a_long_step(bench, where, size):
         qkv[20 if where == "value" else -1, 3, 77] = size
     beta, alpha = rng.standard_normal((2, tokens, 2))
     rate, bias = -rng.random(2) / 4, rng.standard_normal(2)
-    inputs = {"qkv": qkv.reshape(tokens, -1), "beta": beta, "alpha": alpha, "rate": rate, "bias": bias}
+    decays = np.exp(rate * np.logaddexp(0, alpha + bias))[:, :, None]
+    if per_channel:
+        alpha = rng.standard_normal((tokens, 2, dim))
+        bias = rng.standard_normal((2, dim))
+        decays = np.exp(-0.3 / (1 + np.exp(rate[:, None] * (alpha + bias))))
+    inputs = {"qkv": qkv.reshape(tokens, -1), "beta": beta, "alpha": alpha.reshape(tokens, -1)}
+    inputs |= {"rate": rate, "bias": bias.ravel()}
     inputs = {name: bench.rows(x) for name, x in (inputs | {"state": states.reshape(3, -1)}).items()}
     spec = DeltaNetSpec(key_heads=1, key_dim=dim, value_heads=2, value_dim=dim, conv_taps=4, silu_gate=True, eps=1e-6)
-    rule = DeltaRule(inputs["rate"], inputs["bias"], inputs["state"])
+    rule = DeltaRule(inputs["rate"], inputs["bias"], inputs["state"], lowest=-0.3 if per_channel else None)
     out = ops.delta_rule(spec, inputs["qkv"], inputs["beta"], inputs["alpha"], rule)
     bench.run(ops)
-    assert bench.as_pascal or ops.emitter.launches[-1].kernel == table.DELTA_CHUNKS
+    assert bench.as_pascal or ops.emitter.launches[-1].kernel in (table.DELTA_CHUNKS, table.CHANNEL_CHUNKS)
 
     state, expected = states[1], []
     state[:] = states[0]
     for i, (q, k, *v) in enumerate(qkv):
-        state *= np.exp(rate * np.logaddexp(0, alpha[i] + bias))[:, None, None]
+        state *= decays[i][:, None, :]
         state += ((v - state @ k) / (1 + np.exp(-beta[i, :, None])))[:, :, None] * k
         expected.append((state @ q).ravel() / dim**0.5)
         if i == marked:

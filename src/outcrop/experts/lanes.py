@@ -129,7 +129,8 @@ class Lanes:
         tiers = self.runtime.tiers
         if tiers.plan.cache_frames == tiers.plan.needs.all_frames:
             return None
-        return self.predictor.predict(layer, router, inputs, self._tiers_args(tiers, layer))
+        cost = tiers.cost(layer, self.ops.emitter.rows)
+        return self.predictor.predict(layer, router, inputs, self._tiers_args(tiers, layer), cost)
 
     def _rounds(self, layer: Experts) -> list[range]:
         """The experts that are computed together: all, unless the CPU's RAM cannot hold those that a step may use."""

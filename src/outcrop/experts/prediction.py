@@ -61,7 +61,7 @@ class Predictor:
         return has_routers and emitter.rows <= MAX_PREDICTED_ROWS and emitter.can_run(table.PULL_PREDICTED)
 
     def predict(
-        self, layer: Experts, router: RouterSpec, inputs: RouterInputs, tiers: structs.Tiers
+        self, layer: Experts, router: RouterSpec, inputs: RouterInputs, tiers: structs.Tiers, cost: Array
     ) -> structs.Predicted | None:
         """Is called just before a layer's dispatch is recorded. Returns where that finds what was predicted for it."""
         launches = self._ops.emitter.launches
@@ -71,33 +71,29 @@ class Predictor:
                 prediction=self._predictions.at(layer.index * structs.Prediction.dtype.itemsize),
                 stage=self._stages[layer.index % 2],
             )
-            args = self._args(self._fork.x, router, inputs, tiers, predicted)
+            args = structs.Predict(
+                size=self._ops.size,
+                x=self._fork.x,
+                scores=self._scores,
+                router=inputs.matrix.data,
+                logit_bias=inputs.logit_bias,
+                sigmoid_bias=router.bias,
+                softplus_bias=inputs.softplus_bias,
+                listed=inputs.listed,
+                tiers=tiers,
+                cache_state=self._cache_state,
+                cost=cost,
+                prediction=predicted.prediction,
+                stage=predicted.stage,
+                stage_bytes=self._stage_bytes,
+                cols=inputs.x.cols,
+                experts=router.experts,
+                top_k=router.top_k,
+            )
             launches[self._fork.launch : self._fork.launch] = self._branch(args, inputs)
             self._clear_at_start()
         self._fork = _Fork(len(launches), inputs.x)
         return predicted
-
-    def _args(
-        self, x: Array, router: RouterSpec, inputs: RouterInputs, tiers: structs.Tiers, predicted: structs.Predicted
-    ) -> structs.Predict:
-        return structs.Predict(
-            size=self._ops.size,
-            x=x,
-            scores=self._scores,
-            router=inputs.matrix.data,
-            logit_bias=inputs.logit_bias,
-            sigmoid_bias=router.bias,
-            softplus_bias=inputs.softplus_bias,
-            listed=inputs.listed,
-            tiers=tiers,
-            cache_state=self._cache_state,
-            prediction=predicted.prediction,
-            stage=predicted.stage,
-            stage_bytes=self._stage_bytes,
-            cols=x.cols,
-            experts=router.experts,
-            top_k=router.top_k,
-        )
 
     def _branch(self, args: structs.Predict, inputs: RouterInputs) -> list[Launch]:
         emitter = self._ops.emitter

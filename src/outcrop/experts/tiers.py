@@ -32,6 +32,7 @@ NOWHERE = -1
 # These guesses, in bytes per nanosecond, serve until the lanes have been timed.
 PCIE_SPEED = 25.0
 CORE_SPEED = 3.0
+FIRST_PRECISION = 0.6  # Predictions of routes are trusted until they have been judged.
 # The lanes are timed apart for three classes of steps, which have at least these numbers of rows.
 COST_CLASS_ROWS = (1, 2, SHORT_STEP_ROWS + 1)
 
@@ -236,6 +237,7 @@ class Tiers:
         costs = np.zeros((len(COST_CLASS_ROWS), len(self.layers)), structs.Cost.dtype)
         costs["pull"] = sizes / PCIE_SPEED
         costs["cpu"] = sizes / CORE_SPEED / self.plan.hardware.threads
+        costs["precision"] = FIRST_PRECISION
         self.device.write(self._costs.address, costs)
 
     def _pin(self) -> None:

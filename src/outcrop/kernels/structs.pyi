@@ -578,6 +578,7 @@ class Lanes(_Struct):
 class Cost(_Struct):
     pull: float
     cpu: float
+    precision: float
 
 class Route(_Struct):
     size: _Pointer
@@ -643,6 +644,7 @@ class PullAhead(_Struct):
 
 class Prediction(_Struct):
     experts: None
+    count: int
     progress: None
     stopped: int
 
@@ -661,6 +663,7 @@ class Predict(_Struct):
     listed: _Pointer
     tiers: _Field[Tiers, Tiers | None]
     cache_state: _Pointer
+    cost: _Pointer
     prediction: _Pointer
     stage: _Pointer
     stage_bytes: int

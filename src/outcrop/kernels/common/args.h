@@ -9,9 +9,10 @@
 constexpr int PAGE = 64;  // Tokens in a page of the KV cache.
 
 // Sizes that Python needs for its launches. Each is used or checked where its layout is defined.
-constexpr int DISPATCH_FIXED_BYTES = 80;     // Shared memory for dispatch.
+constexpr int DISPATCH_FIXED_BYTES = 88;     // Shared memory for dispatch.
 constexpr int DISPATCH_EXPERT_BYTES = 64;    // It needs this much more for each expert.
 constexpr int INDEX_PICKS_BYTES = 4112;      // Shared memory for index_picks.
+constexpr int CHANNEL_CHUNKS_BYTES = 59968;  // Shared memory for channel_chunks.
 constexpr int READ_SCRATCH_BYTES = 1060864;  // Shared memory for read_experts.
 constexpr int CPU_INPUT_GROUP_BYTES = 44;    // 32 inputs, as the CPU packs them for quantised weights.
 constexpr int CPU_TILE_ROWS = 16;            // Rows of weights that the CPU takes at a time.
@@ -609,8 +610,9 @@ struct Lanes {
     int backlog;              // The mailbox's, as of the latest reply.
 };
 
-struct Cost {  // Nanoseconds per expert of one layer, in steps of about one size.
-    float pull, cpu;
+struct Cost {         // Running averages for one layer, in steps of about one size.
+    float pull, cpu;  // Nanoseconds per expert.
+    float precision;  // The share of the predicted misses that the router went on to choose.
 };
 
 struct Route {
@@ -695,10 +697,12 @@ constexpr int PREDICTION_PULLERS = 32;  // Its blocks.
 // How far pull_predicted has come for one layer. A step starts by setting all to zero.
 struct Prediction {
     int experts[8];    // They follow each other in the stage.
-    int progress[32];  // Per block: it has copied all its pieces that lie below this byte of the stage.
-    int stopped;
+    u32 count;         // It is set after those.
+    u32 progress[32];  // Per block: it has copied all its pieces that lie below this byte of the stage.
+    u32 stopped;
 };
-static_assert(sizeof(Prediction) == (MAX_PREDICTED + PREDICTION_PULLERS + 1) * sizeof(int));
+static_assert(sizeof(Prediction::experts) == MAX_PREDICTED * sizeof(int));
+static_assert(sizeof(Prediction::progress) == PREDICTION_PULLERS * sizeof(u32));
 
 struct ClearPredictions {
     Prediction* predictions;
@@ -713,6 +717,7 @@ struct Predict {  // See cuda/predict.h.
     const int* listed;                                       // If it is set, nothing needs to be scored.
     Tiers tiers;
     const CacheState* cache_state;
+    const Cost* cost;
     Prediction* prediction;
     u8* stage;
     int stage_bytes;

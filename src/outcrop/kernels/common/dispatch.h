@@ -34,10 +34,12 @@ struct Dispatcher {
         STAGED,        // Experts in a stage.
         READS,         // Misses that are only on the disk.
         IN_TRANSIT,    // Those of them that RAM does not keep.
-        PREDICTED,     // Bytes that have arrived in the stage of the prediction.
-        SPARED,        // Bytes that the pulls take from there.
+        PREDICTED,     // Misses that were predicted.
+        FORESEEN,      // Those of them that are used.
+        EARLY_BYTES,   // Bytes that have arrived in the stage of the prediction.
+        SPARED_BYTES,  // Bytes that the pulls take from there.
         FREE_PULLS,    // Pulls that are there whole.
-        COUNTERS = 20
+        COUNTERS = 22
     };
 
     static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
@@ -149,7 +151,9 @@ struct Dispatcher {
 
     // How much of the expert has arrived there.
     FN int predicted_bytes(int e) const {
-        return predicted_at[e] < 0 ? 0 : min(counter[PREDICTED] - predicted_at[e] * tiers.bytes, tiers.bytes);
+        if (predicted_at[e] < 0) return 0;
+        i64 from_its_start = counter[EARLY_BYTES] - predicted_at[e] * tiers.bytes;
+        return from_its_start < 0 ? 0 : min(from_its_start, tiers.bytes);
     }
     FN float share_to_pull(int e) const { return 1 - (float)predicted_bytes(e) / tiers.bytes; }
 
@@ -198,14 +202,20 @@ struct Dispatcher {
     // Stops the prediction's pulls, and notes what they have brought. One warp calls it, after a barrier.
     FN void take_predicted() {
         Prediction& prediction = *a.predicted.prediction;
-        auto negated_progress = [&](int block) { return -(int)load_acquire((u32*)prediction.progress + block); };
+        auto negated_progress = [&](int block) { return -(int)load_acquire(prediction.progress + block); };
         int arrived = -warp_max(PREDICTION_PULLERS, -(1 << 30), negated_progress);
-        LANES(i, MAX_PREDICTED) {
-            if (i * tiers.bytes < arrived) predicted_at[load_volatile(prediction.experts + i)] = i;
-        }
+        int listed = load_acquire(&prediction.count);
+        LANES(i, listed) predicted_at[load_volatile(prediction.experts + i)] = i;
         if (lane() != 0) return;
-        counter[PREDICTED] = arrived;
-        *(volatile int*)&prediction.stopped = 1;
+        counter[PREDICTED] = listed;
+        counter[EARLY_BYTES] = arrived;
+        store_volatile(&prediction.stopped, 1u);
+    }
+
+    // One thread calls it.
+    FN void judge_prediction(float precision) {
+        constexpr float OLD_MISSES = 64;  // The average weighs as much as so many predicted misses.
+        a.cost->precision = (precision * OLD_MISSES + counter[FORESEEN]) / (OLD_MISSES + counter[PREDICTED]);
     }
 
     // A long step's rows warm their experts as they would have one by one, so that an answer starts with the experts
@@ -239,6 +249,7 @@ struct Dispatcher {
             i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
             missed[count(MISSES)] = e;
             count(MISSED_PAIRS, uses[e]);
+            if (predicted_at[e] >= 0) count(FORESEEN);
             ram_address[e] =
                 ram_frame[e] >= 0 ? tiers.ram + ram_frame[e] * tiers.bytes : prefetched_ram_address(prefetched);
             if (!ram_address[e]) best[count(READS)] = e;
@@ -331,7 +342,7 @@ struct Dispatcher {
 
     // Counts what a pull takes from the prediction's stage.
     FN void spare_pcie(int e, int jobs) {
-        count(SPARED, jobs * predicted_bytes(e));
+        count(SPARED_BYTES, jobs * predicted_bytes(e));
         if (predicted_bytes(e) == tiers.bytes) count(FREE_PULLS);
     }
 
@@ -479,7 +490,8 @@ struct Dispatcher {
         totals.pulls += pulled + counter[GUESSED];
         totals.misses += left;
         totals.hit_bytes += hits * tiers.bytes;
-        totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes + counter[PREDICTED] - counter[SPARED];
+        totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes;
+        totals.pull_bytes += counter[EARLY_BYTES] - counter[SPARED_BYTES];
         totals.miss_bytes += left * tiers.bytes;
         totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = cpu_work(left, counter[CPU_PAIRS]);
@@ -562,6 +574,7 @@ FN void dispatch(const Dispatch& a, Team t) {
     sync_team();
     d.list_pairs(pairs);
     if (team_rank() == 0) d.account(totals);
+    if (team_rank() == 0 && d.counter[d.PREDICTED]) d.judge_prediction(cost.precision);
     if (!a.has_cpu_lane() || !(d.counter[d.CPU_JOBS] || d.counter[d.READS])) return;
     sync_team();
     d.post(exchanges);

@@ -64,6 +64,10 @@ template <class T>
 FN T load_volatile(const T* p) {
     return *(const volatile T*)p;
 }
+template <class T>
+FN void store_volatile(T* p, T value) {
+    *(volatile T*)p = value;
+}
 
 // ---- Bits and loads
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
-from outcrop.kernels.args import PAGE
+from outcrop.kernels.args import PAGE, constant
 from outcrop.kernels.backend import Backend
 from outcrop.kernels.cuda import simt_attention
 from outcrop.kernels.cuda.attention import (
@@ -31,6 +31,7 @@ from outcrop.kernels.specs import cached_bytes
 
 MAX_KEY_SPLITS = 72
 DELTA_STAGED_TOKENS = 16  # `delta_columns` has two runs of 8 tokens in shared memory.
+CHANNEL_CHUNKS_BYTES = constant("CHANNEL_CHUNKS_BYTES")
 VEC4_THREADS = 128
 VEC4_BLOCK_COLS = 4 * VEC4_THREADS
 
@@ -112,10 +113,13 @@ class CudaEmitter(Emitter):
             super().conv(args)
 
     def delta(self, args: structs.Delta, sequences: int) -> None:
-        """A block of `delta_chunks` takes 64 of a head's values, and one of `delta_columns` takes 16."""
+        """A block that works in chunks takes 64 of a head's values, and one of `delta_columns` takes 16."""
         values = args.value_heads * args.value_dim
         may_round = not self.short_step and not self.deterministic and self.can_run(table.DELTA_CHUNKS)
-        if may_round and not args.per_channel and args.key_dim == 128 and args.value_dim % 64 == 0:
+        in_chunks = may_round and args.key_dim == 128 and args.value_dim % 64 == 0
+        if in_chunks and args.per_channel:
+            self.emit(table.CHANNEL_CHUNKS, args, (values // 64, sequences), 128, CHANNEL_CHUNKS_BYTES)
+        elif in_chunks:
             self.emit(table.DELTA_CHUNKS, args, (values // 64, sequences), 128)
         elif args.key_dim % WARP == 0 and args.key_dim <= 256 and args.value_dim % 16 == 0:
             template = (args.key_dim, 1) if args.per_channel else (args.key_dim,)

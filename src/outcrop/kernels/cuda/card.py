@@ -30,6 +30,7 @@ STACK_BYTES = 128
 NON_BLOCKING_STREAM = 1  # Such a stream never waits for the others.
 DIRECT_CALL_API = 10000  # Functions that are called without the bindings have the arguments of this version.
 LUID_BYTES = 8
+ALL_SHARED_PERCENT = 100
 
 _serials = itertools.count()
 _thread = threading.local()  # Its `serial` is that of the Card whose context the driver has current on this thread.
@@ -237,6 +238,11 @@ class Card(Device):
         (static_bytes,) = self.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call("cuFuncSetAttribute", function, limit, self.capabilities.shared_bytes - static_bytes)
+        if entry.kernel.branch is Branch.BESIDE:
+            # A processor divides its memory between L1 and shared memory only when it is idle. With a large L1, this
+            # kernel would keep the matmuls off its processors for as long as it runs.
+            carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            self.call("cuFuncSetAttribute", function, carveout, ALL_SHARED_PERCENT)
         return function
 
     def _capture(self, launches: Sequence[Launch]) -> Any:

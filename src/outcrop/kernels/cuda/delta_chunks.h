@@ -16,6 +16,7 @@
 
 constexpr int DELTA_KEYS = 128;
 constexpr int DELTA_TOKENS = 16;             // In a chunk.
+constexpr int DELTA_CHUNKS = 4;              // In shared memory at once.
 constexpr int KEY_SLICES = DELTA_KEYS / 16;  // Of each slice, lane (g, t) holds keys 4t to 4t + 3. Any order would do.
 
 // A 16 x 16 result of tensor cores. Element i of a lane's 8 is in row row_in_square(i) and column col_in_square(i).
@@ -57,64 +58,54 @@ struct alignas(16) SharedOperand {
     }
 };
 
-// All that a chunk needs besides its values, in shared memory.
+// A lane's four keys of one slice, as the two words that tensor cores take.
+FN uint2 as_halves(float4 x) { return {pack_half2(x.x, x.y), pack_half2(x.z, x.w)}; }
+
+// One slice of a chunk's queries or keys. A lane has tokens g and g + 8.
+struct SliceOperand {
+    uint2 early, late;
+
+    FN SliceOperand(float4 first, float4 second) : early(as_halves(first)), late(as_halves(second)) {}
+    FN uint4 as_first() const { return {early.x, late.x, early.y, late.y}; }
+    FN uint4 as_second() const { return {early.x, early.y, late.x, late.y}; }
+    FN void put(SharedOperand& out) const { out.put(early.x, early.y, late.x, late.y); }
+};
+
+// The tokens of one head in one chunk. Only the first `count` exist.
+struct ChunkRows {
+    const Delta& args;
+    int head, first, count;
+
+    FN int row(int token) const { return first + min(token, count - 1); }
+    FN const float* query(int token) const { return args.qkv[row(token)] + args.key_head(head) * DELTA_KEYS; }
+    FN const float* key(int token) const { return query(token) + args.key_heads * DELTA_KEYS; }
+};
+
+// A lane's four keys of slice s.
+FN float4 own_keys(const float* all, int s) { return ((const float4*)all)[4 * s + lane() % 4]; }
+
+// What a chunk needs besides its values and its decays, in shared memory. One warp fills it.
 struct DeltaChunk {
     SharedOperand q[KEY_SLICES], k[KEY_SLICES], t, p;
     alignas(16) float a[DELTA_TOKENS][DELTA_TOKENS];
-    alignas(16) float log_decays[DELTA_TOKENS], decays[DELTA_TOKENS];  // log G and G
     i64 marks[DELTA_TOKENS];
     bool has_mark;
 
-    // One warp fills it from row `first` on. Only the first `count` tokens exist.
-    FN void prepare(const Delta& args, int head, int first, int count) {
-        constexpr float MIN_LOG_DECAY =
-            -40;  // It leaves nothing of the state, and keeps the sums of logarithms precise.
-        int g = lane() / 4;
+    // Returns the beta of the lane's token. A token past the end has none, so it changes nothing.
+    FN float load_gates(const ChunkRows& rows) {
         int token = lane() % DELTA_TOKENS;
-        int row = first + min(token, count - 1);
-        auto query_of = [&](int r) { return args.qkv[r] + args.key_head(head) * DELTA_KEYS; };
-        float4 loaded[KEY_SLICES][4];  // The queries of tokens g and g + 8, and then their keys.
-        UNROLL for (int s = 0; s < KEY_SLICES; s++) {
-            FOR4(i) {
-                const float* x = query_of(first + min(g + i % 2 * 8, count - 1)) + i / 2 * args.key_heads * DELTA_KEYS;
-                loaded[s][i] = ((const float4*)x)[4 * s + lane() % 4];
-            }
-        }
-
-        // A token past the end has no beta and no decay, so it changes nothing.
-        float beta = token < count ? sigmoid(args.beta[row][head]) : 0;
-        float log = token < count ? max(MIN_LOG_DECAY, log_decay(args, head, args.alpha[row][head])) : 0;
-        i64 mark = token < count ? args.batch.rows[row].mark : 0;
-        UNROLL for (int step = 1; step < DELTA_TOKENS; step *= 2) {
-            float earlier = __shfl_sync(~0u, log, (lane() - step) & 31);
-            if (token >= step) log += earlier;
-        }
-        log_decays[token] = log;
-        decays[token] = fast_exp(log);
+        i64 mark = token < rows.count ? rows.args.batch.rows[rows.row(token)].mark : 0;
+        float beta = token < rows.count ? sigmoid(rows.args.beta[rows.row(token)][rows.head]) : 0;
         marks[token] = mark;
         has_mark = warp_any(mark != 0);
+        return beta;
+    }
 
-        Square kk = {}, qk = {};
-        UNROLL for (int s = 0; s < KEY_SLICES; s++) {
-            u32 h[4][2];
-            FOR4(i) {
-                h[i][0] = pack_half2(loaded[s][i].x, loaded[s][i].y);
-                h[i][1] = pack_half2(loaded[s][i].z, loaded[s][i].w);
-            }
-            q[s].put(h[0][0], h[0][1], h[1][0], h[1][1]);
-            k[s].put(h[2][0], h[2][1], h[3][0], h[3][1]);
-            uint4 keys = {h[2][0], h[2][1], h[3][0], h[3][1]};
-            mma16(qk, {h[0][0], h[1][0], h[0][1], h[1][1]}, keys);
-            mma16(kk, {h[2][0], h[3][0], h[2][1], h[3][1]}, keys);
-        }
-        sync_warp();
-        UNROLL for (int i = 0; i < 8; i++) {
-            int later = row_in_square(i);
-            int earlier = col_in_square(i);
-            float decay_between = earlier <= later ? fast_exp(log_decays[later] - log_decays[earlier]) : 0;
-            element(qk, i) *= decay_between;
-            a[later][earlier] = element(kk, i) * decay_between * __shfl_sync(~0u, beta, later);
-        }
+    // Makes T and P from the products of the keys and the queries with the keys, which have been decayed.
+    FN void solve(Square& kk, const Square& qk, float beta) {
+        int token = lane() % DELTA_TOKENS;
+        UNROLL for (int i = 0; i < 8; i++)
+            a[row_in_square(i)][col_in_square(i)] = element(kk, i) * __shfl_sync(~0u, beta, row_in_square(i));
         uint4 p_words = as_operand(qk);
         p.put(p_words.x, p_words.z, p_words.y, p_words.w);
         sync_warp();
@@ -129,6 +120,74 @@ struct DeltaChunk {
         }
     }
 
+    // A slice of the state gains u times these keys.
+    static FN void add_tokens(Square& state, uint4 u, const SharedOperand& keys) {
+        uint4 words = keys.get<true>();
+        mma16(state, u, {words.x, words.z, words.y, words.w});
+    }
+};
+
+// A chunk in which each token has one decay for the whole head.
+struct HeadDecayChunk : DeltaChunk {
+    static constexpr bool PER_CHANNEL = false;
+    alignas(16) float log_decays[DELTA_TOKENS], decays[DELTA_TOKENS];  // log G and G
+
+    FN void prepare(const ChunkRows& rows) {
+        // It leaves nothing of the state, and keeps the sums of logarithms precise.
+        constexpr float MIN_LOG_DECAY = -40;
+        int g = lane() / 4;
+        int token = lane() % DELTA_TOKENS;
+        float4 loaded[KEY_SLICES][4];  // The queries of tokens g and g + 8, and then their keys.
+        UNROLL for (int s = 0; s < KEY_SLICES; s++) {
+            FOR4(i) loaded[s][i] = own_keys(i < 2 ? rows.query(g + i % 2 * 8) : rows.key(g + i % 2 * 8), s);
+        }
+
+        float alpha = rows.args.alpha[rows.row(token)][rows.head];
+        float beta = load_gates(rows);
+        float log = token < rows.count ? max(MIN_LOG_DECAY, log_decay(rows.args, rows.head, alpha)) : 0;
+        UNROLL for (int step = 1; step < DELTA_TOKENS; step *= 2) {
+            float earlier = __shfl_sync(~0u, log, (lane() - step) & 31);
+            if (token >= step) log += earlier;
+        }
+        log_decays[token] = log;
+        decays[token] = fast_exp(log);
+
+        Square kk = {}, qk = {};
+        UNROLL for (int s = 0; s < KEY_SLICES; s++) {
+            SliceOperand queries(loaded[s][0], loaded[s][1]);
+            SliceOperand keys(loaded[s][2], loaded[s][3]);
+            queries.put(q[s]);
+            keys.put(k[s]);
+            mma16(qk, queries.as_first(), keys.as_second());
+            mma16(kk, keys.as_first(), keys.as_second());
+        }
+        sync_warp();
+        UNROLL for (int i = 0; i < 8; i++) {
+            int later = row_in_square(i);
+            int earlier = col_in_square(i);
+            float decay_between = earlier <= later ? fast_exp(log_decays[later] - log_decays[earlier]) : 0;
+            element(qk, i) *= decay_between;
+            element(kk, i) *= decay_between;
+        }
+        solve(kk, qk, beta);
+    }
+
+    // The part of G that `q` and `k` lack.
+    FN float decay(int token) const { return decays[token]; }
+
+    // Takes slice s of the state from the chunk's start through token `last`.
+    FN void advance(Square& state, int s, Square& u, const ChunkRows&, int last) const {
+        add_decayed(state, s, reaching(u, last), last);
+    }
+
+    // Takes the whole state through the whole chunk.
+    FN void advance(Square (&state)[KEY_SLICES], Square& u) const {
+        uint4 added = reaching(u, DELTA_TOKENS - 1);
+        UNROLL for (int s = 0; s < KEY_SLICES; s++)
+            add_decayed(state[s], s, added, DELTA_TOKENS - 1);
+    }
+
+  private:
     // u as it is felt at token `last`: decayed from each token up to that one, and zero for later tokens.
     FN uint4 reaching(Square& u, int last) const {
         Square decayed;
@@ -140,17 +199,16 @@ struct DeltaChunk {
         return as_operand(decayed);
     }
 
-    // Takes slice s of the state from the chunk's start through token `last`, given reaching(u, last).
-    FN void advance(Square& state, int s, int last, uint4 u) const {
+    FN void add_decayed(Square& state, int s, uint4 added, int last) const {
         float decay = decays[last];
         UNROLL for (int i = 0; i < 8; i++)
             element(state, i) *= decay;
-        uint4 keys = k[s].get<true>();
-        mma16(state, u, {keys.x, keys.z, keys.y, keys.w});
+        add_tokens(state, added, k[s]);
     }
 };
 
 // The rule in fp32, token by token, for 16 values. A warp can start again, since no step writes the slot that it reads.
+template <bool PER_CHANNEL>
 FN void redo_in_fp32(const Delta& a, Row seq, int head, int first_value) {
     UNROLL_BY(1) for (int value = first_value; value < first_value + 16; value += 8) {
         StatePair<DELTA_KEYS> state{{}, value + lane() / 8 * 2};
@@ -160,7 +218,8 @@ FN void redo_in_fp32(const Delta& a, Row seq, int head, int first_value) {
             const float* k = q + a.key_heads * DELTA_KEYS;
             const float* v = a.qkv[r] + 2 * a.key_heads * DELTA_KEYS + state.first;
             float beta = sigmoid(a.beta[r][head]);
-            float decay = expf(log_decay(a, head, a.alpha[r][head]));
+            float decay = PER_CHANNEL ? 1 : expf(log_decay(a, head, a.alpha[r][head]));
+            if constexpr (PER_CHANNEL) state.fade((const float4*)(a.alpha[r] + head * DELTA_KEYS));
             state.advance((const float4*)q, (const float4*)k, v, beta, decay, a.out[r] + state.first);
             if (i64 mark = a.batch.rows[r].mark) state.store(a.state[seq.state_out] + mark);
         }
@@ -192,9 +251,9 @@ FN void store_slice(const Square& state, float* slot, int value, int s) {
 
 // A block takes 64 values of one head through sequence y. In every Square here, the rows are the warp's 16 values. The
 // columns are keys in the state, and tokens in the others.
-FN void delta_chunks(const Delta& a, Team t) {
-    constexpr int CHUNKS = 4, BLOCK_VALUES = 16 * CHUNKS, ROUND_TOKENS = DELTA_TOKENS * CHUNKS;
-    __shared__ DeltaChunk chunks[CHUNKS];
+template <class Chunk>
+FN void delta_in_chunks(const Delta& a, const Team& t, Chunk* chunks) {
+    constexpr int BLOCK_VALUES = 16 * DELTA_CHUNKS, ROUND_TOKENS = DELTA_TOKENS * DELTA_CHUNKS;
     Row seq = a.batch.sequences[t.y];
     if (!seq.count) return;
     int head = BLOCK_VALUES * t.x / a.value_dim;
@@ -216,19 +275,24 @@ FN void delta_chunks(const Delta& a, Team t) {
     };
     load_values(0);
 
+    auto rows_from = [&](int token) { return ChunkRows{a, head, seq.first + token, seq.count - token}; };
     bool overflow = false;
     for (int first = 0; first < seq.count; first += DELTA_TOKENS) {
         if (first % ROUND_TOKENS == 0) {
             int own = first + DELTA_TOKENS * warp();
             sync_team();
-            if (own < seq.count) chunks[warp()].prepare(a, head, seq.first + own, seq.count - own);
+            if (own < seq.count) chunks[warp()].prepare(rows_from(own));
             // Two lanes share each token of the next round. One asks for its query, and the other for its key.
             const float* coming = qkv(own + ROUND_TOKENS + lane() / 2);
             FOR4(i) prefetch(coming + (a.key_head(head) + lane() % 2 * a.key_heads) * DELTA_KEYS + 32 * i);
             prefetch(coming + 2 * a.key_heads * DELTA_KEYS + BLOCK_VALUES * t.x + lane() % 2 * 32);
+            if constexpr (Chunk::PER_CHANNEL) {
+                const float* factors = a.alpha[rows_from(0).row(own + ROUND_TOKENS + lane() / 2)] + head * DELTA_KEYS;
+                for (int i = 0; i < 2; i++) prefetch(factors + lane() % 2 * 64 + 32 * i);
+            }
             sync_team();
         }
-        const DeltaChunk& chunk = chunks[first / DELTA_TOKENS % CHUNKS];
+        const Chunk& chunk = chunks[first / DELTA_TOKENS % DELTA_CHUNKS];
         Square surprise = {};  // First S k, and then v - G S k.
         Square out = {};
         Square u = {};
@@ -238,7 +302,7 @@ FN void delta_chunks(const Delta& a, Team t) {
             mma16(out, rounded, chunk.q[s].get());
         }
         UNROLL for (int i = 0; i < 8; i++) {
-            float decay = chunk.decays[col_in_square(i)];
+            float decay = chunk.decay(col_in_square(i));
             element(surprise, i) = v[i] - decay * element(surprise, i);
             element(out, i) *= decay;
         }
@@ -250,18 +314,15 @@ FN void delta_chunks(const Delta& a, Team t) {
 
         UNROLL_BY(1) for (int token = 0; chunk.has_mark && token < DELTA_TOKENS; token++) {
             if (!chunk.marks[token]) continue;
-            uint4 added = chunk.reaching(u, token);
             UNROLL for (int s = 0; s < KEY_SLICES; s++) {
                 Square checkpoint;
                 UNROLL for (int i = 0; i < 8; i++)
                     element(checkpoint, i) = element(state[s], i);
-                chunk.advance(checkpoint, s, token, added);
+                chunk.advance(checkpoint, s, u, rows_from(first), token);
                 store_slice(checkpoint, a.state[seq.state_out] + chunk.marks[token], value, s);
             }
         }
-        uint4 added = chunk.reaching(u, DELTA_TOKENS - 1);
-        UNROLL for (int s = 0; s < KEY_SLICES; s++)
-            chunk.advance(state[s], s, DELTA_TOKENS - 1, added);
+        chunk.advance(state, u);
         UNROLL for (int i = 0; i < 8; i++) {
             int token = first + col_in_square(i);
             if (token < seq.count)
@@ -272,6 +333,11 @@ FN void delta_chunks(const Delta& a, Team t) {
         store_slice(state[s], a.state[seq.state_out], value, s);
     if (warp_any(overflow)) {
         sync_warp();  // Other lanes will overwrite what this one has stored.
-        redo_in_fp32(a, seq, head, first_value);
+        redo_in_fp32<Chunk::PER_CHANNEL>(a, seq, head, first_value);
     }
+}
+
+FN void delta_chunks(const Delta& a, Team t) {
+    __shared__ HeadDecayChunk chunks[DELTA_CHUNKS];
+    delta_in_chunks(a, t, chunks);
 }

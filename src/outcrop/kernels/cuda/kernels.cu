@@ -52,6 +52,7 @@ namespace outcrop {
 #include "kv_mirror.h"
 #include "delta.h"
 #include "delta_chunks.h"
+#include "channel_chunks.h"
 #include "simt_gemm.h"
 #include "simt_attention.h"
 #include "simt_indexer.h"

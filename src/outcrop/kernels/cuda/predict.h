@@ -5,6 +5,9 @@
 // then. A prediction changes no table, so a wrong or late one neither changes a result nor evicts an expert.
 #pragma once
 
+// Wrong pulls slow the right ones. So a layer's predictions are always judged, but pulled only if this share is right.
+constexpr float MIN_PRECISION = 0.45f;
+
 FN void clear_predictions(const ClearPredictions& a, Team) {
     EACH(i, a.count * (int)(sizeof(Prediction) / sizeof(int))) ((int*)a.predictions)[i] = 0;
 }
@@ -61,6 +64,12 @@ FN int list_predicted_misses(const Predict& a, Team t, PredictedMiss* misses) {
     return count;
 }
 
+// Other kernels of the GPU see the block's earlier stores before this one.
+FN void announce(u32* flag, u32 value) {
+    __threadfence();
+    store_volatile(flag, value);
+}
+
 // Every block makes the same list, and the blocks take its pieces in turn. A block that starts after the dispatch may
 // make another list, but the dispatch has then found that nothing had arrived.
 FN void pull_predicted(const Predict& a, Team t) {
@@ -68,10 +77,13 @@ FN void pull_predicted(const Predict& a, Team t) {
     __shared__ PredictedMiss misses[MAX_PREDICTED];
     const Tiers& tiers = a.tiers;
     Prediction& prediction = *a.prediction;
+    float precision = a.cost->precision;
     int count = list_predicted_misses(a, t, misses);
-    if (t.x == 0) {
-        FEW(i, count) prediction.experts[i] = misses[i].expert;
+    if (t.x == 0 && team_rank() == 0) {
+        for (int i = 0; i < count; i++) prediction.experts[i] = misses[i].expert;
+        announce(&prediction.count, count);
     }
+    if (precision < MIN_PRECISION) return;
     int expert_bytes = tiers.bytes;
     int piece_bytes = THREAD_BYTES * team_size();
     int pieces = ceil_div(expert_bytes, piece_bytes);
@@ -81,10 +93,7 @@ FN void pull_predicted(const Predict& a, Team t) {
         int offset = piece % pieces * piece_bytes;
         int start = place * expert_bytes + offset;
         bool stopped = team_any(team_rank() == 0 && load_volatile(&prediction.stopped));
-        if (team_rank() == 0 && (piece > t.x || start >= end)) {
-            __threadfence();  // The block's earlier pieces are visible before they are announced.
-            *(volatile int*)(prediction.progress + t.x) = min(start, end);
-        }
+        if (team_rank() == 0 && (piece > t.x || start >= end)) announce(prediction.progress + t.x, min(start, end));
         if (stopped || start >= end) return;
         const u8* source = tiers.pinned + misses[place].ram_frame * tiers.bytes;
         int bytes = min(piece_bytes, min(expert_bytes - offset, end - start));

@@ -137,6 +137,11 @@ FN T load_volatile(const T* p) {
     return *(const volatile T*)p;
 }
 
+template <class T>
+FN void store_volatile(T* p, T value) {
+    *(volatile T*)p = value;
+}
+
 FN void store_release(u32* flag, u32 value) {
     __threadfence_system();
     *(volatile u32*)flag = value;
