@@ -75,7 +75,17 @@ class Bench:
             end = int((chosen <= expert).sum())
             for first in range((chosen < expert).sum(), end, ops.emitter.job_tokens):
                 count = min(ops.emitter.job_tokens, end - first)
-                jobs.append(record(structs.Job, weights=weights.address, source=0, first=first, count=count, staged=0, staged_bytes=0))
+                jobs.append(
+                    record(
+                        structs.Job,
+                        weights=weights.address,
+                        source=0,
+                        first=first,
+                        count=count,
+                        staged=0,
+                        staged_bytes=0,
+                    )
+                )
         all_jobs = np.zeros(512, structs.Job.dtype)
         all_jobs[: len(jobs)] = jobs
         routes = structs.Routes(

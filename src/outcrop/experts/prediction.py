@@ -16,7 +16,9 @@ from outcrop.memory.plan.vram import MAX_PREDICTED_ROWS
 MAX_PREDICTED = constant("MAX_PREDICTED")
 PULLERS = constant("PREDICTION_PULLERS")
 MAX_STAGE_BYTES = 12 << 20  # PCIe 5 carries this much in 280 microseconds, which is more than most layers take.
-THREADS = 128  # A block is small, so that it fits on a processor beside the step's other kernels.
+SCORING_THREADS = 128
+# The pullers then have 128 KiB in flight. On an H200, half of that leaves PCIe idle, and more slows the other kernels.
+PULLER_THREADS = 64
 
 
 @dataclass(frozen=True)
@@ -98,14 +100,14 @@ class Predictor:
     def _branch(self, args: structs.Predict, inputs: RouterInputs) -> list[Launch]:
         emitter = self._ops.emitter
         shared = 3 * VALUE_BYTES * emitter.rows * args.top_k
-        pulling = Launch(table.PULL_PREDICTED, args, (PULLERS,), THREADS, shared)
+        pulling = Launch(table.PULL_PREDICTED, args, (PULLERS,), PULLER_THREADS, shared)
         if inputs.listed:
             return [pulling]
-        grid = ceil_div(args.experts, THREADS // emitter.capabilities.warp_size), emitter.rows
-        return [Launch(table.PREDICT_ROUTES.of(inputs.matrix.quant), args, grid, THREADS), pulling]
+        grid = ceil_div(args.experts, SCORING_THREADS // emitter.capabilities.warp_size), emitter.rows
+        return [Launch(table.PREDICT_ROUTES.of(inputs.matrix.quant), args, grid, SCORING_THREADS), pulling]
 
     def _clear_at_start(self) -> None:
         if not self._is_cleared:
             args = structs.ClearPredictions(predictions=self._predictions, count=self._layers)
-            self._ops.emitter.launches.insert(0, Launch(table.CLEAR_PREDICTIONS, args, (1,), THREADS))
+            self._ops.emitter.launches.insert(0, Launch(table.CLEAR_PREDICTIONS, args, (1,)))
         self._is_cleared = True

@@ -59,6 +59,9 @@ class Kernel(Generic[Args]):
     max_registers: int | None = None
     """A limit for each thread in place of `resident_blocks`, so that it fits beside the kernels that it overlaps."""
     branch: Branch = Branch.NONE
+    leaves_shared_memory: bool = False
+    """A processor divides its memory between L1 and shared memory only when it is idle. This kernel asks for the
+    smallest L1, so that those which need much shared memory can start beside it."""
     template: tuple[str | int, ...] = ()
     """The template arguments, which `of` fills in."""
 
@@ -219,8 +222,12 @@ ROUTE = Kernel("route", structs.Route)
 PULL_AHEAD = Kernel("pull_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.BESIDE)
 STOP_PULLING_AHEAD = Kernel("stop_pulling_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.ENDS)
 CLEAR_PREDICTIONS = Kernel("clear_predictions", structs.ClearPredictions, Requires.WARPS)
-PREDICT_ROUTES = Kernel("predict_routes", structs.Predict, Requires.WARPS, _FLOATS, branch=Branch.BESIDE)
-PULL_PREDICTED = Kernel("pull_predicted", structs.Predict, Requires.WARPS, max_registers=48, branch=Branch.BESIDE)
+PREDICT_ROUTES = Kernel(
+    "predict_routes", structs.Predict, Requires.WARPS, _FLOATS, branch=Branch.BESIDE, leaves_shared_memory=True
+)
+PULL_PREDICTED = Kernel(
+    "pull_predicted", structs.Predict, Requires.WARPS, max_registers=48, branch=Branch.BESIDE, leaves_shared_memory=True
+)
 DISPATCH = Kernel("dispatch", structs.Dispatch, waits_itself=True)
 READ_EXPERTS = Kernel("read_experts", structs.ReadExperts, Requires.HOST)
 ANNOUNCE_READS = Kernel("announce_reads", structs.AwaitExperts, Requires.HOST)

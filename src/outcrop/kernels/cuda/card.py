@@ -238,9 +238,7 @@ class Card(Device):
         (static_bytes,) = self.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call("cuFuncSetAttribute", function, limit, self.capabilities.shared_bytes - static_bytes)
-        if entry.kernel.branch is Branch.BESIDE:
-            # A processor divides its memory between L1 and shared memory only when it is idle. With a large L1, this
-            # kernel would keep the matmuls off its processors for as long as it runs.
+        if entry.kernel.leaves_shared_memory:
             carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             self.call("cuFuncSetAttribute", function, carveout, ALL_SHARED_PERCENT)
         return function

@@ -134,7 +134,8 @@ struct ChannelDecayChunk : DeltaChunk {
             add_decayed(slice, early.to_border(is_second), late.to_border(is_second), run, kk, qk);
             auto of_neighbour = [&](float4 x) {
                 int other = lane() ^ 4 * run;
-                return float4{from_lane(x.x, other), from_lane(x.y, other), from_lane(x.z, other), from_lane(x.w, other)};
+                return float4{from_lane(x.x, other), from_lane(x.y, other), from_lane(x.z, other),
+                              from_lane(x.w, other)};
             };
             early.join(of_neighbour(early.whole), is_second);
             late.join(of_neighbour(late.whole), is_second);

@@ -5,7 +5,8 @@
 // then. A prediction changes no table, so a wrong or late one neither changes a result nor evicts an expert.
 #pragma once
 
-// Wrong pulls slow the right ones. So a layer's predictions are always judged, but pulled only if this share is right.
+// Wrong pulls slow the step. So a layer's predictions are always judged, but pulled only while this share is right.
+// At that share, the gain and the loss were equal on an H200.
 constexpr float MIN_PRECISION = 0.45f;
 
 FN void clear_predictions(const ClearPredictions& a, Team) {
