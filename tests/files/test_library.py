@@ -1,6 +1,7 @@
 """`outcrop pull`, `list` and `rm`, and what a server without a model is offered."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -251,6 +252,34 @@ def test_an_original_that_cannot_be_read_is_named(hub, checkpoint, monkeypatch):
     monkeypatch.setattr(converter, "tokenizer_keys", forbid)
     with pytest.raises(ModelError, match=r"Cannot read .*tokenizer\.json: Permission denied"):
         locate(checkpoint("llama"))
+
+
+def test_spoilt_weights_cost_no_conversion(listed, checkpoint, capsys):
+    folder = checkpoint("llama")
+    weights = folder / "model.safetensors"
+    sound = weights.read_bytes()
+    path = locate(folder)
+    weights.write_bytes(sound[:-4096] + b"\xff" * 4096)
+    with pytest.raises(ModelError, match="NaN"):
+        locate(folder)
+    capsys.readouterr()
+    assert listed() == {str(folder): "conversion"}
+    assert [each.path for each in store.conversions()] == [path]
+
+    weights.write_bytes(sound)
+    newer = locate(folder)
+    assert [each.path for each in store.conversions()] == [newer] != [path]
+
+
+@pytest.mark.usefixtures("hub")
+def test_an_earlier_conversion_gives_way_where_both_do_not_fit(checkpoint, monkeypatch):
+    folder = checkpoint("llama")
+    path = locate(folder)
+    real = shutil.disk_usage(path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: real._replace(free=0) if path.exists() else real)
+    os.utime(folder / "config.json", ns=(1, 1))
+    newer = locate(folder)
+    assert [each.path for each in store.conversions()] == [newer] != [path]
 
 
 def test_a_folders_conversion_outlives_the_folder(hub, checkpoint):

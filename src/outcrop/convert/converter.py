@@ -52,12 +52,13 @@ def _write(folder: Path, target: Path, quant: str, progress: Progress, describe:
         raise ModelError(f"Cannot convert {folder} to {target}: {error}. Check permissions and free space.") from error
 
 
-def check(folder: Path) -> None:
-    """Raises if the folder's settings, tokenizer or list of tensors cannot be converted. It reads no weights."""
+def checked_size(folder: Path) -> int:
+    """The conversion's size. It reads no weights, and raises if the settings, tokenizer or tensors are unfit."""
     try:
-        _lay_out(folder, "Q8_0", partial(_describe, quant="Q8_0"))
+        _, _, size = _lay_out(folder, "Q8_0", partial(_describe, quant="Q8_0"))
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename or folder}: {error.strerror}. Check its permissions.") from error
+    return size
 
 
 def outline(folder: Path, target: Path) -> None:

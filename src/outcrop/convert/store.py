@@ -100,11 +100,7 @@ def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Pat
     if not _is_sound(target):
         with _locked(store, origin):
             if not _is_sound(target):
-                converter.check(folder)  # What it refuses leaves no record, and keeps the conversion that exists.
-                for stale in store.glob(f"{origin}-*"):
-                    shutil.rmtree(stale)
-                record_name(conversion)  # If this fails half way, the model can still be listed and removed.
-                converter.convert(folder, target, progress=progress)
+                _convert_anew(folder, conversion, progress)
     record_name(conversion)
     tower = target.with_name(f"mmproj-{target.name}")
     if with_tower and not tower.exists() and projector_type(folder):
@@ -115,6 +111,25 @@ def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Pat
         except ModelError as error:
             log.warning("The model runs without its vision tower. %s", error)
     return target
+
+
+def _convert_anew(folder: Path, conversion: Conversion, progress: Progress) -> None:
+    """A folder that is refused leaves no record. Earlier conversions stay meanwhile, if the disk has room for both."""
+    place = conversion.path.parent
+    store = place.parent
+    size = converter.checked_size(folder)
+    has_room = shutil.disk_usage(store).free >= size
+    for stale in store.glob(f"{conversion.origin}-*"):
+        if stale == place or not has_room:
+            shutil.rmtree(stale)
+    record_name(conversion)  # If this is killed half way, the model can still be listed and removed.
+    try:
+        converter.convert(folder, conversion.path, progress=progress)
+    except ModelError:
+        shutil.rmtree(place, ignore_errors=True)
+        raise
+    for stale in set(store.glob(f"{conversion.origin}-*")) - {place}:
+        shutil.rmtree(stale)
 
 
 def record_name(conversion: Conversion) -> None:

@@ -226,7 +226,7 @@ PREDICT_ROUTES = Kernel(
     "predict_routes", structs.Predict, Requires.WARPS, _FLOATS, branch=Branch.BESIDE, leaves_shared_memory=True
 )
 PULL_PREDICTED = Kernel(
-    "pull_predicted", structs.Predict, Requires.WARPS, max_registers=48, branch=Branch.BESIDE, leaves_shared_memory=True
+    "pull_predicted", structs.Predict, Requires.WARPS, max_registers=64, branch=Branch.BESIDE, leaves_shared_memory=True
 )
 DISPATCH = Kernel("dispatch", structs.Dispatch, waits_itself=True)
 READ_EXPERTS = Kernel("read_experts", structs.ReadExperts, Requires.HOST)
