@@ -4,32 +4,87 @@ import ctypes
 
 import numpy as np
 import pytest
+from support import lora
 from support.converted import TOKENS, tiny_file
 from support.emulator import Emulator
-from support.steps import Talk, running
+from support.steps import Talk, logits, running
 from support.tiered import ALL, agree, budget_for, check_tiers, counting
 
 from outcrop.kernels import structs, table
 
 STEPS = (8, 1, 1, 2, 1, 4, 1, 1, 3, 1, 1, 1)
+PLACES = [{}, {"slots": 4, "lent": 0}, {"unbacked": 20}, {"unbacked": 44}]
+EVERY_EXPERT_PULLED = {"prefill": 8, "device": "cuda", "expert_cache": 0, "deterministic": True}
 
 
 @pytest.fixture
-def emulated(gpu):
+def emulator(gpu):
     if gpu is not Emulator:
         pytest.skip("Only the emulator lets a test step in between two kernels.")
 
 
-def after_each_pull(monkeypatch, hook):
-    """Calls hook(args, prediction) whenever `pull_predicted` has run."""
+@pytest.fixture
+def after_each_pull(emulator, monkeypatch):
+    """A test may add hooks to this list. Each is called with the arguments and the record of `pull_predicted`."""
+    hooks = []
     run = Emulator._run  # noqa: SLF001
 
     def run_and_call(self, launch):
         run(self, launch)
         if launch.kernel == table.PULL_PREDICTED:
-            hook(launch.args, structs.Prediction.from_address(launch.args.prediction))
+            for hook in hooks:
+                hook(launch.args, structs.Prediction.from_address(launch.args.prediction))
 
     monkeypatch.setattr(Emulator, "_run", run_and_call)
+    return hooks
+
+
+@pytest.fixture
+def arrived(after_each_pull):
+    """For each prediction so far, how many experts it has brought."""
+    counts = []
+    after_each_pull.append(lambda args, prediction: counts.append(min(prediction.progress) / args.tiers.bytes))
+    return counts
+
+
+@pytest.fixture
+def interrupted(after_each_pull):
+    """Each prediction is cut off at random, and the rest of its stage is spoilt. It lists the cuts inside an expert."""
+    random = np.random.default_rng(0)
+    cuts = []
+
+    def hold_one_block_back(args, prediction):
+        cut = 256 * random.integers(min(prediction.progress) // 256 + 1).item()
+        prediction.progress[random.integers(len(prediction.progress))] = cut
+        ctypes.memset(args.stage + cut, 0xFF, args.stage_bytes - cut)
+        if cut % args.tiers.bytes:
+            cuts.append(cut)
+
+    after_each_pull.append(hold_one_block_back)
+    return cuts
+
+
+def reorder(monkeypatch, how):
+    prepare = Emulator.prepare
+    monkeypatch.setattr(Emulator, "prepare", lambda self, programs: prepare(self, list(map(how, programs))))
+
+
+def is_beside(launch):
+    return launch.kernel.branch is table.Branch.BESIDE
+
+
+def with_hindsight(launches):
+    """Each branch waits for the input of its own layer's router."""
+    reordered = []
+    for launch in launches:
+        if launch.kernel == table.DISPATCH:
+            for predicting in filter(is_beside, launches):
+                if predicting.args.tiers.layer == launch.args.tiers.layer:
+                    predicting.args.x = launch.args.x
+                    reordered.append(predicting)
+        if not is_beside(launch):
+            reordered.append(launch)
+    return reordered
 
 
 def walk(runner):
@@ -39,99 +94,105 @@ def walk(runner):
         check_tiers(runner)
 
 
-PLACES = [{}, {"slots": 4, "lent": 0}, {"unbacked": 20}, {"unbacked": 44}, {"pinned": ALL // 2}]
-
-
-@pytest.mark.parametrize("how", PLACES, ids=str)
+@pytest.mark.parametrize("how", [*PLACES, {"pinned": ALL // 2}], ids=str)
 def test_short_steps_are_right_wherever_the_experts_are(planned, how):
     options = {"pinned_budget_gib": budget_for(how["pinned"])} if "pinned" in how else how
     with planned(pcie_frac=None, **options) as runner:
+        assert any(map(is_beside, runner.segment.steps[0].recording.launches))
         walk(runner)
+
+
+def test_steps_beside_an_open_window_are_right(planned):
+    with planned(pcie_frac=None, unbacked=20) as runner:
+        reader = Talk(runner, TOKENS)
+        talk = Talk(runner, TOKENS, reader.pools)
+        agree(reader.window(60, between=lambda: agree(talk.step(1), talk.memory.length)), 60)
+        assert talk.memory.length > 1
+        check_tiers(runner)
 
 
 @pytest.mark.parametrize("how", PLACES[:3], ids=str)
-def test_a_step_uses_only_what_has_arrived(emulated, planned, monkeypatch, how):
-    random = np.random.default_rng(0)
-    cuts = []
-
-    def hold_one_block_back(args, prediction):
-        cut = 256 * random.integers(min(prediction.progress) // 256 + 1).item()
-        prediction.progress[random.integers(len(prediction.progress))] = cut
-        ctypes.memset(args.stage + cut, 0xFF, args.stage_bytes - cut)
-        cuts.append(cut % args.tiers.bytes)
-
-    after_each_pull(monkeypatch, hold_one_block_back)
+def test_a_step_uses_only_what_has_arrived(planned, interrupted, how):
     with planned(pcie_frac=None, **how) as runner:
         walk(runner)
-    assert np.count_nonzero(cuts) > len(STEPS)
+    assert len(interrupted) > len(STEPS)
 
 
-def test_a_prediction_changes_only_what_crosses_pcie(emulated, planned, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"gpu_kernels": "pascal"}, {"device": "cuda:0,0"}], ids=str)
+def test_the_quantised_matmuls_use_only_what_has_arrived_of_an_adapted_expert(interrupted, tmp_path, options):
+    model = tiny_file("qwen4exp-q4")
+    adapter, _ = lora.adapter_for(model, tmp_path / "a.gguf")
+
+    def found(**options):
+        with running(model, prefill=8, lora=adapter, **options) as runner:
+            return logits(runner, [TOKENS[:10]], [1, 1, 2, 1], adapter_scales=(1,))[0]
+
+    expected = found()
+    errors = np.abs(found(**{"device": "cuda", "expert_cache": 22} | options) - expected)
+    assert np.median(errors.max(1)) < 0.2 * expected.std()
+    assert len(interrupted) > 4
+
+
+def test_a_pull_takes_what_has_arrived_from_the_stage(after_each_pull, monkeypatch):
+    reorder(monkeypatch, with_hindsight)
+    with running(tiny_file("qwen4exp-small"), **EVERY_EXPERT_PULLED | {"expert_cache": 16}) as runner:
+        first = Talk(runner, TOKENS)
+        second = Talk(runner, TOKENS, first.pools)
+        expected = [first.step(1) for _ in range(3)]
+        after_each_pull.append(lambda args, prediction: ctypes.memset(args.stage, 0, args.stage_bytes))
+        assert np.abs(second.step(1) - expected[0]).max() > 0.01
+
+
+def test_a_stage_may_end_inside_an_expert(planned, arrived, monkeypatch):
+    with planned() as runner:
+        monkeypatch.setattr("outcrop.experts.prediction.MAX_STAGE_BYTES", runner.blob // 512 * 768)
+    with planned(pcie_frac=None) as runner:
+        walk(runner)
+    assert 1 < max(arrived) <= 1.5
+
+
+def test_a_late_branch_copies_nothing_and_changes_only_what_crosses_pcie(planned, arrived, monkeypatch):
     def outcome():
         with planned(pcie_frac=None, deterministic=True) as runner, counting(runner) as moved:
             talk = Talk(runner, TOKENS)
-            logits = [talk.step(count) for count in STEPS]
-        return logits, runner.total_cost.pulls, moved["pcie"]
+            found = [talk.step(count) for count in STEPS]
+        return found, runner.total_cost.pulls, moved["pcie"]
 
-    def arrive_too_late(args, prediction):
-        prediction.progress[-1] = 0
-
-    logits, pulls, crossed = outcome()
-    after_each_pull(monkeypatch, arrive_too_late)
-    late_logits, late_pulls, late_crossed = outcome()
-    np.testing.assert_array_equal(logits, late_logits)
-    assert late_crossed == late_pulls
+    on_time, pulls, crossed = outcome()
     assert crossed > pulls
-
-
-def test_a_layer_pulls_its_predictions_only_while_they_come_true(emulated, monkeypatch):
-    """With its router turned around, the prediction names the experts that are the least likely."""
-    prepare = Emulator.prepare
-    monkeypatch.setattr(Emulator, "prepare", lambda self, programs: prepare(self, list(map(with_hindsight, programs))))
-    arrived = []
-    after_each_pull(monkeypatch, lambda args, prediction: arrived.append(min(prediction.progress) > 0))
-    options = {"prefill": 8, "device": "cuda", "expert_cache": 0, "deterministic": True}
-    with running(tiny_file("qwen4exp-small"), **options) as runner:
-        talk = Talk(runner, TOKENS)
-        launches = runner.segment.steps[0].recording.launches
-        args = [launch.args for launch in launches if launch.kernel == table.PULL_PREDICTED][-1]
-        router = np.empty(args.experts * args.cols, np.float32)
-        runner.segment.device.read(args.router, router)
-        turned = runner.segment.device.allocate(router.nbytes)
-        runner.segment.device.write(turned, -router)
-        for address, pulls_in_the_end in ((turned, False), (args.router, True)):
-            args.router = address
-            for _ in range(8):
-                talk.step(1)
-            assert arrived[-3:] == [True, True, pulls_in_the_end]
-
-
-def with_hindsight(launches):
-    """Each branch waits for the input of its own layer's router."""
-    reordered = []
-    branches = {}
-    for launch in launches:
-        if launch.kernel.branch is table.Branch.BESIDE:
-            branches.setdefault(launch.args.tiers.layer, []).append(launch)
-            continue
-        if launch.kernel == table.DISPATCH:
-            for predicting in branches.pop(launch.args.tiers.layer, []):
-                predicting.args.x = launch.args.x
-                reordered.append(predicting)
-        reordered.append(launch)
-    return reordered
+    arrived.clear()
+    reorder(monkeypatch, lambda launches: sorted(launches, key=is_beside))
+    late, pulls, crossed = outcome()
+    np.testing.assert_array_equal(late, on_time)
+    assert crossed == pulls
+    assert set(arrived) == {0}
 
 
 @pytest.mark.parametrize("name", ["qwen4exp", "gpt_oss", "glm4moe", "deepseek4"])
-def test_given_its_own_input_each_kind_of_router_is_predicted_exactly(emulated, monkeypatch, name):
-    prepare = Emulator.prepare
-    monkeypatch.setattr(Emulator, "prepare", lambda self, programs: prepare(self, list(map(with_hindsight, programs))))
-    predicted = []
-    after_each_pull(monkeypatch, lambda args, prediction: predicted.append(min(prediction.progress) / args.tiers.bytes))
-    with running(tiny_file(name), prefill=8, device="cuda", expert_cache=0, deterministic=True) as runner:
+def test_given_its_own_input_each_kind_of_router_is_predicted_exactly(arrived, monkeypatch, name):
+    reorder(monkeypatch, with_hindsight)
+    with running(tiny_file(name), **EVERY_EXPERT_PULLED) as runner:
         talk = Talk(runner, TOKENS)
         for _ in range(6):
             talk.step(1)
         layers = runner.layout.experts
         assert runner.total_cost.pull_bytes == 6 * sum(layer.top_k * layer.nbytes for layer in layers)
-    assert predicted == 6 * [layer.top_k for layer in layers[1:]]
+    assert arrived == 6 * [layer.top_k for layer in layers[1:]]
+
+
+def test_a_layer_pulls_its_predictions_only_while_they_come_true(arrived, monkeypatch):
+    """With its router turned around, the last layer's prediction names the experts that are the least likely."""
+    reorder(monkeypatch, with_hindsight)
+    with running(tiny_file("qwen4exp-small"), **EVERY_EXPERT_PULLED) as runner:
+        device = runner.segment.device
+        args = next(filter(is_beside, reversed(runner.segment.steps[0].recording.launches))).args
+        router = np.empty(args.experts * args.cols, np.float32)
+        device.read(args.router, router)
+        turned = device.allocate(router.nbytes)
+        device.write(turned, -router)
+        talk = Talk(runner, TOKENS)
+        for address, last_layers_pulls in ((turned, 0), (args.router, 4)):
+            args.router = address
+            for _ in range(8):
+                talk.step(1)
+            assert arrived[-3:] == [4, 4, last_layers_pulls]

@@ -85,6 +85,15 @@ def test_a_step_that_runs_again_finds_the_experts_that_it_had_exchanged(planned,
         check_tiers(runner)
 
 
+def test_a_step_that_runs_again_predicts_again(planned, late, starts):
+    with planned(slots=16, lent=4, pinned_budget_gib=budget_for(32), pcie_frac=None) as runner:
+        talk = Talk(runner, TOKENS)
+        late.delay = 0.6
+        agree(talk.step(4), 4)
+        assert len(starts) > 1
+        check_tiers(runner)
+
+
 def test_a_window_never_runs_a_layer_again(planned, late, starts):
     with planned(stage=2, pcie_frac=0) as runner:
         late.delay = 0.2

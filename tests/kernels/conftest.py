@@ -82,8 +82,8 @@ class Bench:
                         source=0,
                         first=first,
                         count=count,
-                        staged=0,
-                        staged_bytes=0,
+                        early=0,
+                        early_bytes=0,
                     )
                 )
         all_jobs = np.zeros(512, structs.Job.dtype)

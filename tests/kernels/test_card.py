@@ -65,6 +65,17 @@ def records_a_branch_on_a_stream_of_its_own(driver, card):
     assert (calls[1].args[1], calls[6].args[1], calls[7].args[0]) == (main, branch, main)
 
 
+def joins_an_open_branch_at_the_end(driver, card):
+    kernel = Launch(table.PROBE, structs.Copy(source=0, target=0, bytes=0), (1,), overlaps=True)
+    beside = Launch(table.PULL_AHEAD, structs.PullAhead(tiers=None, cache_state=None, experts=0), (1,))
+    card.prepare([[kernel, beside, beside, kernel, beside, kernel]])
+    capture, *calls = driver.take("cuStreamBeginCapture", "cuLaunchKernelEx", "cuStreamWaitEvent")
+    launch, wait = ["cuLaunchKernelEx"], ["cuStreamWaitEvent"]
+    assert [call.name for call in calls] == launch + wait + 3 * launch + wait + 2 * launch + wait
+    assert [call.args[0] == capture.args[0] for call in calls if call.name in wait] == [False, False, True]
+    assert driver.launch_attributes[-6:] == [0, 0, 0, 1, 0, 1]
+
+
 def has_the_host_wait_inside_a_graph(driver, card):
     mailbox = np.zeros((), structs.Mailbox.dtype)
     mailbox["request"] = 1
@@ -97,6 +108,7 @@ def use_two_cards(folder):
         waits_until_memory_is_zeroed(driver, first)
         has_the_host_wait_inside_a_graph(driver, second)
         records_a_branch_on_a_stream_of_its_own(driver, second)
+        joins_an_open_branch_at_the_end(driver, second)
         second.close()
         first.close()
     return [call.card for call in driver.take("cuMemHostUnregister")]

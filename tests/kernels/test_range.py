@@ -158,7 +158,8 @@ def test_the_delta_rule_over_a_long_step(bench, where, size, per_channel):
     rule = DeltaRule(inputs["rate"], inputs["bias"], inputs["state"], lowest=-0.3 if per_channel else None)
     out = ops.delta_rule(spec, inputs["qkv"], inputs["beta"], inputs["alpha"], rule)
     bench.run(ops)
-    assert bench.as_pascal or ops.emitter.launches[-1].kernel in (table.DELTA_CHUNKS, table.CHANNEL_CHUNKS)
+    in_chunks = table.CHANNEL_CHUNKS if per_channel else table.DELTA_CHUNKS
+    assert bench.as_pascal or ops.emitter.launches[-1].kernel == in_chunks
 
     state, expected = states[1], []
     state[:] = states[0]

@@ -124,7 +124,7 @@ class Lanes:
         emitter.emit(table.STOP_PULLING_AHEAD, args, (1,), 32)
 
     def _predict(self, layer: Experts, router: RouterSpec, inputs: RouterInputs) -> structs.Predicted | None:
-        if not self.predictor or not self.runtime or self.runtime.pull_share is not None:
+        if not self.predictor or not self.runtime:
             return None
         tiers = self.runtime.tiers
         if tiers.plan.cache_frames == tiers.plan.needs.all_frames:

@@ -18,7 +18,7 @@ PULLERS = constant("PREDICTION_PULLERS")
 MAX_STAGE_BYTES = 12 << 20  # PCIe 5 carries this much in 280 microseconds, which is more than most layers take.
 SCORING_THREADS = 128
 # The pullers then have 128 KiB in flight. On an H200, half of that leaves PCIe idle, and more slows the other kernels.
-PULLER_THREADS = 64
+PULLING_THREADS = 64
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class Predictor:
     def predict(
         self, layer: Experts, router: RouterSpec, inputs: RouterInputs, tiers: structs.Tiers, cost: Array
     ) -> structs.Predicted | None:
-        """Is called just before a layer's dispatch is recorded. Returns where that finds what was predicted for it."""
+        """Returns where the layer's dispatch finds what was predicted for it.
+
+        Every layer must call this, in order, just before its dispatch is recorded. The two stages then take turns.
+        """
         launches = self._ops.emitter.launches
         predicted = None
         if self._fork and table.PREDICT_ROUTES.takes(inputs.matrix.quant):
@@ -93,14 +96,14 @@ class Predictor:
                 top_k=router.top_k,
             )
             launches[self._fork.launch : self._fork.launch] = self._branch(args, inputs)
-            self._clear_at_start()
+            self._clear_at_start()  # It shifts every launch, so it comes between the old fork's use and the new one.
         self._fork = _Fork(len(launches), inputs.x)
         return predicted
 
     def _branch(self, args: structs.Predict, inputs: RouterInputs) -> list[Launch]:
         emitter = self._ops.emitter
         shared = 3 * VALUE_BYTES * emitter.rows * args.top_k
-        pulling = Launch(table.PULL_PREDICTED, args, (PULLERS,), PULLER_THREADS, shared)
+        pulling = Launch(table.PULL_PREDICTED, args, (PULLERS,), PULLING_THREADS, shared)
         if inputs.listed:
             return [pulling]
         grid = ceil_div(args.experts, SCORING_THREADS // emitter.capabilities.warp_size), emitter.rows

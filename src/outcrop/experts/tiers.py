@@ -50,8 +50,8 @@ class Tiers:
     """Owns the RAM that holds experts, and the tables on the device that say where each expert is.
 
     The plan's frames lie at the start of the arena, and `frames_in_service` counts only those. While a step runs the
-    tables belong to its dispatch kernels, so the runner's thread reads and writes them only between steps. Any thread
-    may ask for an address in RAM.
+    tables belong to its kernels, so the runner's thread reads and writes them only between steps. Any thread may ask
+    for an address in RAM.
     """
 
     def __init__(

@@ -483,8 +483,8 @@ class Job(_Struct):
     source: _Pointer
     first: int
     count: int
-    staged: _Pointer
-    staged_bytes: int
+    early: _Pointer
+    early_bytes: int
 
 class Routes(_Struct):
     sizes: _Pointer
@@ -568,7 +568,7 @@ class Lanes(_Struct):
     ticket: int
     posted: int
     reading: int
-    pulled: int
+    pulled: float
     moved: int
     failed: int
     cpu_work: float

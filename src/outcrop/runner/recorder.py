@@ -126,7 +126,7 @@ class Recorder:
         """A step through all the segment's layers."""
         uploaded = self._upload(rows, scratch, buffers)
         lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames, repeatable=True)
-        if Predictor.suits(uploaded.ops, self.layout.experts):
+        if self.config.pcie_frac is None and Predictor.suits(uploaded.ops, self.layout.experts):
             lanes.predictor = Predictor(uploaded.ops, uploaded.cache_state, self.layout.experts)
         return self._record_layers(self.layout.own_layers, uploaded, lanes, buffers)
 

@@ -87,7 +87,7 @@ class AddressSpace:
     def check_after(self, launch):
         if launch.kernel == table.DISPATCH:
             for job in _listed(structs.Job, launch.args.local.jobs, launch.args.local.sizes):
-                for address in filter(None, job.tolist()[:2]):
+                for address in filter(None, job[["weights", "source", "early"]].tolist()):
                     self.check_device(address)
 
 

@@ -9,8 +9,8 @@
 constexpr int PAGE = 64;  // Tokens in a page of the KV cache.
 
 // Sizes that Python needs for its launches. Each is used or checked where its layout is defined.
-constexpr int DISPATCH_FIXED_BYTES = 88;     // Shared memory for dispatch.
-constexpr int DISPATCH_EXPERT_BYTES = 64;    // It needs this much more for each expert.
+constexpr int DISPATCH_FIXED_BYTES = 112;    // Shared memory for dispatch.
+constexpr int DISPATCH_EXPERT_BYTES = 60;    // It needs this much more for each expert.
 constexpr int INDEX_PICKS_BYTES = 4112;      // Shared memory for index_picks.
 constexpr int CHANNEL_CHUNKS_BYTES = 59968;  // Shared memory for channel_chunks.
 constexpr int READ_SCRATCH_BYTES = 1060864;  // Shared memory for read_experts.
@@ -494,8 +494,8 @@ struct Job {
     u8* weights;
     const u8* source;  // If it is set, the kernel first copies the weights from here.
     int first, count;  // A range of Routes.order.
-    const u8* staged;  // The first `staged_bytes` of the source are here too, in VRAM.
-    i64 staged_bytes;
+    const u8* early;   // A prediction has brought the first `early_bytes` of the source here, to VRAM.
+    i64 early_bytes;
     FN bool swaps() const { return (u64)source & 1; }
     FN const u8* swap_source() const { return source - 1; }
 };
@@ -602,7 +602,8 @@ struct Lanes {
     u64 gpu_done;             // When the GPU's experts were done, if the host has waited since. Otherwise it is 0.
     u32 ticket;               // The number of the latest request.
     int posted;               // This layer has sent a request.
-    int reading, pulled;      // This layer's experts that come from the disk, and over PCIe.
+    int reading;              // This layer's experts that come from the disk.
+    float pulled;             // Those that come over PCIe, less what a prediction has brought already.
     int moved;                // Those of the pulled that `move` copies before the matmuls start.
     int failed;               // LANES_TIMED_OUT or LANES_LACK_ROOM. The rest of the step then has no experts.
     float cpu_work;           // This layer's work for the CPU, in experts of one row.

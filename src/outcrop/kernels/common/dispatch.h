@@ -9,13 +9,14 @@
 
 constexpr float HALF_LIFE = 64;     // Heat halves in this many tokens. It did best of 1 to 256 on recorded routes.
 constexpr float KEEP_LEAD = 2;      // A miss that is this much hotter than its victim is pulled, whatever that costs.
+constexpr float SWAP_LEAD = 1;      // A miss that has come early takes part in a swap only if it is this much hotter.
 constexpr float EXTRA_ROW = 0.2f;   // The CPU's time for each further row of an expert, relative to the first.
 constexpr float EMPTY_WORTH = 2;    // An empty frame counts as a victim this hot, since other misses will soon fill it.
 constexpr int HEAT_UNIT = 1 << 20;  // A long step sums heat in integers, and this is the heat of its last row's use.
 
 // One layer's dispatch. Every thread of the team has its own Dispatcher, and they all point to the same tables in
-// shared memory: the counters, and then 15 arrays with room for every expert. No tier has more frames than there are
-// experts.
+// shared memory: the counters, the arrivals, and then 14 arrays with room for every expert. No tier has more frames
+// than there are experts.
 struct Dispatcher {
     enum Counter {
         JOBS,          // In the local list.
@@ -35,11 +36,8 @@ struct Dispatcher {
         READS,         // Misses that are only on the disk.
         IN_TRANSIT,    // Those of them that RAM does not keep.
         PREDICTED,     // Misses that were predicted.
-        FORESEEN,      // Those of them that are used.
-        EARLY_BYTES,   // Bytes that have arrived in the stage of the prediction.
-        SPARED_BYTES,  // Bytes that the pulls take from there.
-        FREE_PULLS,    // Pulls that are there whole.
-        COUNTERS = 22
+        EARLY_BYTES,   // Bytes of the pulls that the prediction has brought.
+        COUNTERS = 18
     };
 
     static constexpr float EMPTY = -HUGE_FLOAT;  // The heat of a frame that holds nothing.
@@ -53,13 +51,13 @@ struct Dispatcher {
     int pulled_ahead;  // Experts that are in the stage already.
     bool frozen;
     int* counter;
+    Arrivals* arrivals;
     // These have an entry for each expert.
     u8** ram_address;  // Where the host has a miss in RAM, or will once it is read.
     int* uses;         // Its pairs in this step.
     int* next_pair;    // Where its next pair goes in Routes.order.
     int* on_cpu;
     int* staged_at;          // Its place in the stage, or -1.
-    int* predicted_at;       // The same, for the stage of the prediction.
     int *frame, *ram_frame;  // Its frames at the start of the step. Each is negative if it has none.
     float* heat;
     // These have an entry for each frame of the tier that rank_frames() was last called for.
@@ -70,8 +68,8 @@ struct Dispatcher {
     int* missed;  // The experts that missed.
     int* best;    // First the experts that are only on the disk, and later the indices of `missed`, best first.
     u32* keys;    // The scratch memory of rank().
-    static_assert(COUNTERS * sizeof(int) == DISPATCH_FIXED_BYTES);
-    static_assert(sizeof(u8*) + 14 * sizeof(int) == DISPATCH_EXPERT_BYTES);
+    static_assert(COUNTERS * sizeof(int) + sizeof(Arrivals) == DISPATCH_FIXED_BYTES);
+    static_assert(sizeof(u8*) + 13 * sizeof(int) == DISPATCH_EXPERT_BYTES);
 
     FN Dispatcher(const Dispatch& args, u8* shared)
         : a(args), tiers(args.tiers), rows(*a.route.size), experts(a.route.experts) {
@@ -81,13 +79,13 @@ struct Dispatcher {
         live_frames = tiers.live_frames(cache);
         pulled_ahead = tiers.stage_frames ? tiers.ahead->arrived() : 0;
         counter = (int*)shared;
-        ram_address = (u8**)(counter + COUNTERS);
+        arrivals = (Arrivals*)(counter + COUNTERS);
+        ram_address = (u8**)(arrivals + 1);
         uses = (int*)(ram_address + experts);
         next_pair = uses + experts;
         on_cpu = next_pair + experts;
         staged_at = on_cpu + experts;
-        predicted_at = staged_at + experts;
-        frame = predicted_at + experts;
+        frame = staged_at + experts;
         ram_frame = frame + experts;
         owner = ram_frame + experts;
         coldest = owner + experts;
@@ -147,35 +145,27 @@ struct Dispatcher {
         return tiers.prefetched && prefetched_to_vram(tiers.prefetched[e]) ? (u8*)tiers.prefetched[e] : nullptr;
     }
 
-    FN u8* predicted_address(int e) const { return a.predicted.stage + predicted_at[e] * tiers.bytes; }
-
-    // How much of the expert has arrived there.
-    FN int predicted_bytes(int e) const {
-        if (predicted_at[e] < 0) return 0;
-        i64 from_its_start = counter[EARLY_BYTES] - predicted_at[e] * tiers.bytes;
-        return from_its_start < 0 ? 0 : min(from_its_start, tiers.bytes);
-    }
-    FN float share_to_pull(int e) const { return 1 - (float)predicted_bytes(e) / tiers.bytes; }
+    FN int arrived_bytes(int e) const { return arrivals->bytes_of(e, tiers.bytes); }
+    FN u8* arrived_address(int e) const { return a.predicted.stage + arrivals->place_of(e) * tiers.bytes; }
 
     // Lists the jobs of expert e, and reserves room for its pairs.
-    FN void enlist(int e, u8* weights, const u8* source = nullptr, bool cpu = false) {
+    FN void enlist(int e, u8* weights, const u8* source = nullptr, int early_bytes = 0, bool cpu = false) {
+        u8* early = early_bytes ? arrived_address(e) : nullptr;
         int job_tokens = cpu ? uses[e] : a.job_tokens;
         int jobs = ceil_div(uses[e], job_tokens);
         int first_job = count(cpu ? CPU_JOBS : JOBS, jobs);
         int first_pair = count(cpu ? CPU_PAIRS : PAIRS, uses[e]);
         const Routes& routes = cpu ? a.cpu : a.local;
-        int staged_bytes = source ? predicted_bytes(e) : 0;
-        u8* staged = staged_bytes ? predicted_address(e) : nullptr;
         UNROLL_BY(1) for (int j = 0; j < jobs; j++) {
             int done = j * job_tokens;
             int tokens = min(job_tokens, uses[e] - done);
-            routes.jobs[first_job + j] = Job{weights, source, first_pair + done, tokens, staged, staged_bytes};
+            routes.jobs[first_job + j] = Job{weights, source, first_pair + done, tokens, early, early_bytes};
         }
         next_pair[e] = first_pair;
         on_cpu[e] = cpu;
     }
 
-    FN void enlist_on_cpu(int e) { enlist(e, ram_address[e], nullptr, true); }
+    FN void enlist_on_cpu(int e) { enlist(e, ram_address[e], nullptr, 0, true); }
 
     // It reads nothing that the previous kernel writes.
     FN void load_tables() {
@@ -184,7 +174,6 @@ struct Dispatcher {
             uses[e] = 0;
             next_pair[e] = 0;
             staged_at[e] = -1;
-            predicted_at[e] = -1;
             frame[e] = tiers.frame_of[e];
             ram_frame[e] = tiers.ram_of[e];
             heat[e] = tiers.heat[e];
@@ -197,25 +186,6 @@ struct Dispatcher {
     FN void take_pulled_ahead() {
         FEW(i, pulled_ahead) staged_at[tiers.listed_ahead[i]] = i;
         if (tiers.stage_frames && team_rank() == 0) *tiers.ahead = Ahead{};
-    }
-
-    // Stops the prediction's pulls, and notes what they have brought. One warp calls it, after a barrier.
-    FN void take_predicted() {
-        Prediction& prediction = *a.predicted.prediction;
-        auto negated_progress = [&](int block) { return -(int)load_acquire(prediction.progress + block); };
-        int arrived = -warp_max(PREDICTION_PULLERS, -(1 << 30), negated_progress);
-        int listed = load_acquire(&prediction.count);
-        LANES(i, listed) predicted_at[load_volatile(prediction.experts + i)] = i;
-        if (lane() != 0) return;
-        counter[PREDICTED] = listed;
-        counter[EARLY_BYTES] = arrived;
-        store_volatile(&prediction.stopped, 1u);
-    }
-
-    // One thread calls it.
-    FN void judge_prediction(float precision) {
-        constexpr float OLD_MISSES = 64;  // The average weighs as much as so many predicted misses.
-        a.cost->precision = (precision * OLD_MISSES + counter[FORESEEN]) / (OLD_MISSES + counter[PREDICTED]);
     }
 
     // A long step's rows warm their experts as they would have one by one, so that an answer starts with the experts
@@ -249,7 +219,7 @@ struct Dispatcher {
             i64 prefetched = tiers.prefetched ? tiers.prefetched[e] : 0;
             missed[count(MISSES)] = e;
             count(MISSED_PAIRS, uses[e]);
-            if (predicted_at[e] >= 0) count(FORESEEN);
+            if (arrivals->place_of(e) >= 0) count(PREDICTED);
             ram_address[e] =
                 ram_frame[e] >= 0 ? tiers.ram + ram_frame[e] * tiers.bytes : prefetched_ram_address(prefetched);
             if (!ram_address[e]) best[count(READS)] = e;
@@ -317,10 +287,9 @@ struct Dispatcher {
         float cpu_ns = cost.cpu * cpu_work(misses, counter[MISSED_PAIRS]);
         float pull_ns = 0;
         for (; pulls < limit; pulls++) {
-            int e = ranked_miss(pulls);
-            pull_ns += cost.pull * share_to_pull(e);
+            pull_ns += cost.pull * (1 - (float)early_bytes(pulls) / tiers.bytes);
             if (pull_ns >= cpu_ns && !worth_keeping(pulls)) break;
-            cpu_ns -= cost.cpu * cpu_work(1, uses[e]);
+            cpu_ns -= cost.cpu * cpu_work(1, uses[ranked_miss(pulls)]);
         }
         return pulls;
     }
@@ -333,17 +302,26 @@ struct Dispatcher {
         if (owner[f] >= 0) tiers.frame_of[owner[f]] = -1;
     }
 
-    // Whether a short step's miss takes that frame. An expert from RAM's cache takes any that is not in use, and one
-    // from the disk must be the hotter. Only a matmul can swap, and a second job would swap the two back.
-    FN bool takes_frame(int e, int f, int jobs) const {
-        if (must_swap(e, f) && jobs > 1) return false;
-        return ram_frame[e] >= 0 ? frame_heat[f] < IN_USE : heat[e] > frame_heat[f];
+    // Whether a short step's i-th best miss takes the i-th coldest frame. An expert from RAM's cache takes any that is
+    // not in use, and one from the disk must be the hotter.
+    FN bool takes_frame(int i) const {
+        if (i >= replaceable_frames()) return false;
+        int e = ranked_miss(i);
+        int f = coldest[i];
+        if (!must_swap(e, f)) return ram_frame[e] >= 0 ? frame_heat[f] < IN_USE : heat[e] > frame_heat[f];
+        if (uses[e] > a.job_tokens) return false;  // Only a matmul can swap, and a second job would swap the two back.
+        bool has_arrived = arrived_bytes(e) == tiers.bytes;  // Without the swap, it need not wait for PCIe at all.
+        return has_arrived ? heat[e] > frame_heat[f] + SWAP_LEAD : frame_heat[f] < IN_USE;
     }
 
-    // Counts what a pull takes from the prediction's stage.
-    FN void spare_pcie(int e, int jobs) {
-        count(SPARED_BYTES, jobs * predicted_bytes(e));
-        if (predicted_bytes(e) == tiers.bytes) count(FREE_PULLS);
+    // How much of the i-th best miss its pull can take from the prediction's stage. A swap takes nothing, and an expert
+    // without a frame can stay in the stage only if it is whole.
+    FN int early_bytes(int i) const {
+        int e = ranked_miss(i);
+        int arrived = arrived_bytes(e);
+        if (!arrived) return 0;
+        if (takes_frame(i)) return must_swap(e, coldest[i]) ? 0 : arrived;
+        return arrived == tiers.bytes ? arrived : 0;
     }
 
     // Gives the i-th best miss to the GPU. In a long step it goes to the stage, and in a short one straight to the i-th
@@ -361,21 +339,21 @@ struct Dispatcher {
             return;
         }
         count(CROSSINGS, jobs);
-        bool is_free = predicted_bytes(e) == tiers.bytes;
-        if (i >= replaceable_frames() || !takes_frame(e, coldest[i], jobs)) {
-            if (is_free) spare_pcie(e, jobs);
-            enlist(e, is_free ? predicted_address(e) : source);
+        int early = early_bytes(i);
+        count(EARLY_BYTES, early);
+        if (!takes_frame(i)) {
+            // As a pull onto itself, an early expert gets the fences that its bytes need.
+            enlist(e, early ? arrived_address(e) : source, early ? source : nullptr, early);
             return;
         }
         int f = coldest[i];
         bool swap = must_swap(e, f);
-        if (!swap) spare_pcie(e, jobs);
         give_frame(e, f);
         if (swap) {
             tiers.ram_of[owner[f]] = ram_frame[e];
             tiers.ram_of[e] = -1;
         }
-        enlist(e, frame_address(f), job_source(source, swap));
+        enlist(e, frame_address(f), job_source(source, swap), early);
     }
 
     // After a long step's matmuls, the hottest experts of the stage replace colder ones in the frames.
@@ -404,11 +382,12 @@ struct Dispatcher {
             FEW(i, misses) enlist(missed[i], ram_address[missed[i]]);
             return;
         }
-        // The best misses can be pulled, and have the least left to pull, and then the most rows. Heat is below
-        // 4 * HALF_LIFE, so it only breaks ties.
+        // The best misses can be pulled, have come early, and have the most rows. Heat is below 4 * HALF_LIFE, so it
+        // only breaks ties.
         rank(best, misses, misses, [&](int i) {
             int e = missed[i];
-            return is_pullable(e) ? rows * (1 - share_to_pull(e)) + uses[e] + heat[e] / (4 * HALF_LIFE) : 0;
+            float arrived_share = (float)arrived_bytes(e) / tiers.bytes;
+            return is_pullable(e) ? rows * arrived_share + uses[e] + heat[e] / (4 * HALF_LIFE) : 0;
         });
         FEW(i, misses) {
             if (is_pullable(missed[i])) count(PULLABLE);
@@ -427,7 +406,7 @@ struct Dispatcher {
     }
 
     // Has the CPU move the hottest unpinned experts that VRAM lacks to pinned frames, from which their next miss can be
-    // pulled. Returns the number of exchanges. Nothing reads those frames again before the next program.
+    // pulled. Returns the number of exchanges. What is read from those frames before the next program is never used.
     FN int plan_exchanges(int backlog) {
         constexpr int MAX_BACKLOG = 4;  // The next program may have to wait for this many.
         constexpr float LEAD = 0.5f;    // An expert must be this much hotter than the one whose pinned frame it takes.
@@ -491,11 +470,11 @@ struct Dispatcher {
         totals.misses += left;
         totals.hit_bytes += hits * tiers.bytes;
         totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes;
-        totals.pull_bytes += counter[EARLY_BYTES] - counter[SPARED_BYTES];
+        totals.pull_bytes += arrivals->bytes - counter[EARLY_BYTES];  // These were brought in vain.
         totals.miss_bytes += left * tiers.bytes;
         totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = cpu_work(left, counter[CPU_PAIRS]);
-        totals.pulled = pulled - counter[FREE_PULLS];
+        totals.pulled = pulled - (float)counter[EARLY_BYTES] / tiers.bytes;
         totals.moved = counter[MOVES];
         totals.reading = counter[READS];
         totals.posted = a.has_cpu_lane() && (left || counter[READS]);
@@ -512,6 +491,12 @@ struct Dispatcher {
         a.moves[1] = counter[KEEPS];
         // With a CPU lane this lies in RAM, so it is written only if the CPU will look.
         if (totals.posted || !a.has_cpu_lane()) *a.read_count = totals.failed ? 0 : counter[READS];
+    }
+
+    // One thread updates the layer's precision.
+    FN void judge_prediction(float precision) {
+        constexpr float OLD_MISSES = 64;  // The average weighs as much as so many predicted misses.
+        a.cost->precision = (precision * OLD_MISSES + counter[PREDICTED]) / (OLD_MISSES + arrivals->count);
     }
 
     // Sends the CPU its weights and inputs, and then the request. Only the rows that it needs cross PCIe.
@@ -551,9 +536,8 @@ FN void dispatch(const Dispatch& a, Team t) {
     Dispatcher d(a, t.shared);
     Cost cost = *a.cost;
     d.load_tables();
-    if (a.predicted.prediction) sync_team();
     await_inputs();
-    if (a.predicted.prediction && warp() == warps() - 1) d.take_predicted();  // The first warps choose meanwhile.
+    if (warp() == warps() - 1) d.arrivals->take(a.predicted.prediction);  // The first warps choose meanwhile.
     Lanes totals = *a.lanes;
     // After a failure the CPU may still be at work on an earlier request, so nothing more is asked or moved.
     int pairs = totals.failed ? 0 : d.rows * a.route.top_k;
@@ -573,8 +557,10 @@ FN void dispatch(const Dispatch& a, Team t) {
     d.enlist_hits();
     sync_team();
     d.list_pairs(pairs);
-    if (team_rank() == 0) d.account(totals);
-    if (team_rank() == 0 && d.counter[d.PREDICTED]) d.judge_prediction(cost.precision);
+    if (team_rank() == 0) {
+        d.account(totals);
+        if (pairs && d.arrivals->count) d.judge_prediction(cost.precision);
+    }
     if (!a.has_cpu_lane() || !(d.counter[d.CPU_JOBS] || d.counter[d.READS])) return;
     sync_team();
     d.post(exchanges);

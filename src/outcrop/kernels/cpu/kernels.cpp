@@ -40,6 +40,7 @@ namespace {
 #include "../common/router.h"
 #include "choose.h"
 #include "../common/routing.h"
+#include "../common/arrivals.h"
 #include "../common/dispatch.h"
 #include "../common/sampling.h"
 #include "attention.h"

@@ -67,6 +67,7 @@ class Card(Device):
         self._serial = next(_serials)
         self._functions: dict[compiler.EntryPoint, Any] = {}
         self._callbacks: list[tuple[Launch, Op]] = []  # The graphs point into these.
+        self._launch_config = _launch_config()
         self._batches_launches = system.has_wddm()
         self._card = driver.cuDeviceGet(index)[1]
         self.name = driver.cuDeviceGetName(128, self._card)[1].split(b"\0")[0].decode()
@@ -244,40 +245,25 @@ class Card(Device):
         return function
 
     def _capture(self, launches: Sequence[Launch]) -> Any:
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config = driver.CUlaunchConfig()
-        config.attrs = [overlap]
-        config.blockDimY = 1
-        config.blockDimZ = 1
         self.call("cuStreamBeginCapture", self._stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        after_kernel = False
-        after_branch = False  # The latest launch is on the branch.
+        after_kernel = False  # The main stream's latest launch is a kernel.
         branch_is_open = False
-        for launch in launches:
-            is_beside = launch.kernel.branch is Branch.BESIDE
-            if is_beside and not after_branch:
+        for is_beside, run in itertools.groupby(launches, lambda launch: launch.kernel.branch is Branch.BESIDE):
+            if is_beside:
                 self._follow(self._branch, self._stream)
-            after_branch = is_beside
-            branch_is_open |= is_beside
-            if _on_host(launch):
-                self._capture_on_host(launch)
-                after_kernel = False
+                branch_is_open = True
+                for launch in run:
+                    self._capture_kernel(launch, self._branch, overlaps=False)
                 continue
-            config.hStream = self._branch if is_beside else self._stream
-            config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
-            config.blockDimX = launch.threads
-            config.sharedMemBytes = launch.shared
-            overlaps = after_kernel and launch.overlaps and self.capabilities.overlaps_launches
-            config.numAttrs = 1 if overlaps else 0
-            parameters = ctypes.c_void_p(ctypes.addressof(launch.args))
-            function = self._functions[compiler.EntryPoint.of(launch)]
-            self.call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
-            after_kernel |= not is_beside
-            if launch.kernel.branch is Branch.ENDS:
-                self._follow(self._stream, self._branch)
-                branch_is_open = False
+            for launch in run:
+                if _on_host(launch):
+                    self._capture_on_host(launch)
+                else:
+                    self._capture_kernel(launch, self._stream, overlaps=after_kernel and launch.overlaps)
+                after_kernel = not _on_host(launch)
+                if launch.kernel.branch is Branch.ENDS:
+                    self._follow(self._stream, self._branch)
+                    branch_is_open = False
         if branch_is_open:
             self._follow(self._stream, self._branch)
         (graph,) = self.call("cuStreamEndCapture", self._stream)
@@ -285,6 +271,17 @@ class Card(Device):
         self.call("cuGraphDestroy", graph)
         self.call("cuGraphUpload", program, self._stream)
         return program
+
+    def _capture_kernel(self, launch: Launch, stream: Any, overlaps: bool) -> None:
+        config = self._launch_config
+        config.hStream = stream
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+        config.blockDimX = launch.threads
+        config.sharedMemBytes = launch.shared
+        config.numAttrs = 1 if overlaps and self.capabilities.overlaps_launches else 0
+        parameters = ctypes.c_void_p(ctypes.addressof(launch.args))
+        function = self._functions[compiler.EntryPoint.of(launch)]
+        self.call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
 
     def _follow(self, stream: Any, other: Any) -> None:
         """What `stream` gets next waits for all that `other` has now."""
@@ -322,6 +319,18 @@ class Card(Device):
     def close(self) -> None:
         self._bind()
         self._cleanup.close()
+
+
+def _launch_config() -> Any:
+    """Its one attribute lets a kernel start while the one before it is ending."""
+    overlap = driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.attrs = [overlap]
+    config.blockDimY = 1
+    config.blockDimZ = 1
+    return config
 
 
 def _call_directly(function: str, *args: object) -> Any:

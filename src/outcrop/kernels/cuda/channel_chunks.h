@@ -82,7 +82,7 @@ struct ChannelDecayChunk : DeltaChunk {
     FN float decay(int) const { return 1; }
 
     // Takes slice s of the state from the chunk's start through token `last`, one token at a time.
-    FN void advance(Square& state, int s, Square& u, const ChunkRows& rows, int last) const {
+    FN void advance_slice(Square& state, int s, Square& u, const ChunkRows& rows, int last) const {
         UNROLL_BY(2) for (int token = 0; token <= last; token++) {
             float4 factors = own_keys(ChannelSlice::factors_of(rows, token), s);
             float4 key = own_keys(rows.key(token), s);

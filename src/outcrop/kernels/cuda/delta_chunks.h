@@ -176,7 +176,7 @@ struct HeadDecayChunk : DeltaChunk {
     FN float decay(int token) const { return decays[token]; }
 
     // Takes slice s of the state from the chunk's start through token `last`.
-    FN void advance(Square& state, int s, Square& u, const ChunkRows&, int last) const {
+    FN void advance_slice(Square& state, int s, Square& u, const ChunkRows&, int last) const {
         add_decayed(state, s, reaching(u, last), last);
     }
 
@@ -318,7 +318,7 @@ FN void delta_in_chunks(const Delta& a, const Team& t, Chunk* chunks) {
                 Square checkpoint;
                 UNROLL for (int i = 0; i < 8; i++)
                     element(checkpoint, i) = element(state[s], i);
-                chunk.advance(checkpoint, s, u, rows_from(first), token);
+                chunk.advance_slice(checkpoint, s, u, rows_from(first), token);
                 store_slice(checkpoint, a.state[seq.state_out] + chunk.marks[token], value, s);
             }
         }

@@ -29,6 +29,7 @@ namespace outcrop {
 #include "../common/router.h"
 #include "choose.h"
 #include "../common/routing.h"
+#include "../common/arrivals.h"
 #include "../common/dispatch.h"
 #include "../common/sampling.h"
 #include "pull_ahead.h"

@@ -39,7 +39,7 @@ FN void end_matmul(const Matmul& a, Team t, bool must_wait) {
 // serves the loads of one line in turn, so only a few threads of the block ask.
 FN Job job_of(const Matmul& a, int y, int job_tokens) {
     // These are the words of a Job, and then the number of jobs or rows.
-    enum { WEIGHTS, SOURCE, FIRST_AND_COUNT, STAGED, STAGED_BYTES, TOTAL };
+    enum { WEIGHTS, SOURCE, FIRST_AND_COUNT, EARLY, EARLY_BYTES, TOTAL };
     __shared__ u64 words[TOTAL + 1];
     if (team_rank() < TOTAL && a.routed()) words[team_rank()] = __ldcg((const u64*)(a.routes.jobs + y) + team_rank());
     if (team_rank() == team_size() - 1) words[TOTAL] = __ldcg(a.routed() ? &a.routes.job_count() : a.size);
@@ -50,12 +50,9 @@ FN Job job_of(const Matmul& a, int y, int job_tokens) {
     }
     if (y >= (int)words[TOTAL]) return {};
     const u8* source = words[SOURCE] ? (const u8*)words[SOURCE] + a.weights : nullptr;
-    return {(u8*)words[WEIGHTS] + a.weights,
-            source,
-            (int)words[FIRST_AND_COUNT],
-            (int)(words[FIRST_AND_COUNT] >> 32),
-            (const u8*)(words[STAGED] + a.weights),
-            (i64)words[STAGED_BYTES] - a.weights};
+    return {(u8*)words[WEIGHTS] + a.weights,       source,
+            (int)words[FIRST_AND_COUNT],           (int)(words[FIRST_AND_COUNT] >> 32),
+            (const u8*)(words[EARLY] + a.weights), (i64)words[EARLY_BYTES] - a.weights};
 }
 
 // The row of y for a job's i-th token. Divided by a.pairs_per_row, it is that token's row of x.
@@ -63,16 +60,16 @@ FN int output_row(const Matmul& a, const Job& job, int i) {
     return a.routed() ? __ldcg(a.routes.order + job.first + i) : job.first + i;
 }
 
-// If the job's expert is still in RAM, the block copies its own rows to VRAM. So hits and pulls overlap within one
-// kernel, with no second stream.
+// If the job's expert is a pull, the block first copies its own rows to their place in VRAM: from RAM, unless they have
+// come early. So hits and pulls overlap within one kernel, with no second stream.
 FN void pull_rows(const Job& job, i64 first_byte, i64 bytes) {
     if (!job.source) return;
     if (job.swaps()) {
         copy_bytes<true>(job.weights + first_byte, job.swap_source() + first_byte, bytes, 0, 1);
     } else {
-        bool is_staged = first_byte + bytes <= job.staged_bytes;
-        if (is_staged) __threadfence();  // L1 may still hold what the stage had for an earlier layer.
-        copy_bytes(job.weights + first_byte, (is_staged ? job.staged : job.source) + first_byte, bytes, 0, 1);
+        bool came_early = first_byte + bytes <= job.early_bytes;
+        if (came_early) __threadfence();  // L1 may still hold what lay there for an earlier layer.
+        copy_bytes(job.weights + first_byte, (came_early ? job.early : job.source) + first_byte, bytes, 0, 1);
     }
     __threadfence();
     sync_team();

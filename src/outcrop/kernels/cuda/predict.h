@@ -42,7 +42,11 @@ FN int list_predicted_misses(const Predict& a, Team t, PredictedMiss* misses) {
     if (a.listed) {
         FEW(pair, pairs) ids[pair] = a.listed[pair];
     } else {
-        Route route{a.size, a.scores, ids, unused_weights, nullptr, a.experts, a.top_k, 1};
+        Route route = {};
+        route.ids = ids;
+        route.weights = unused_weights;
+        route.experts = a.experts;
+        route.top_k = a.top_k;
         WARPS(row, rows) choose(route, row, a.scores[row]);
     }
     int live_frames = a.tiers.live_frames(*a.cache_state);
@@ -71,20 +75,20 @@ FN void announce(u32* flag, u32 value) {
     store_volatile(flag, value);
 }
 
-// Every block makes the same list, and the blocks take its pieces in turn. A block that starts after the dispatch may
-// make another list, but the dispatch has then found that nothing had arrived.
+// Every block makes the same list, and the blocks take its pieces in turn. A block that is so late that it sees the
+// dispatch's changes may make another list. But the dispatch has then found that block, and so the whole stage, at 0.
 FN void pull_predicted(const Predict& a, Team t) {
     constexpr int THREAD_BYTES = 64;  // copy_bytes() has this much in flight.
     __shared__ PredictedMiss misses[MAX_PREDICTED];
     const Tiers& tiers = a.tiers;
     Prediction& prediction = *a.prediction;
-    float precision = a.cost->precision;
+    bool is_trusted = team_any(team_rank() == 0 && a.cost->precision >= MIN_PRECISION);
     int count = list_predicted_misses(a, t, misses);
     if (t.x == 0 && team_rank() == 0) {
         for (int i = 0; i < count; i++) prediction.experts[i] = misses[i].expert;
         announce(&prediction.count, count);
     }
-    if (precision < MIN_PRECISION) return;
+    if (!is_trusted) return;
     int expert_bytes = tiers.bytes;
     int piece_bytes = THREAD_BYTES * team_size();
     int pieces = ceil_div(expert_bytes, piece_bytes);
@@ -94,7 +98,7 @@ FN void pull_predicted(const Predict& a, Team t) {
         int offset = piece % pieces * piece_bytes;
         int start = place * expert_bytes + offset;
         bool stopped = team_any(team_rank() == 0 && load_volatile(&prediction.stopped));
-        if (team_rank() == 0 && (piece > t.x || start >= end)) announce(prediction.progress + t.x, min(start, end));
+        if (team_rank() == 0) announce(prediction.progress + t.x, min(start, end));
         if (stopped || start >= end) return;
         const u8* source = tiers.pinned + misses[place].ram_frame * tiers.bytes;
         int bytes = min(piece_bytes, min(expert_bytes - offset, end - start));
