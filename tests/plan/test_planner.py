@@ -235,7 +235,7 @@ def flash_next(vram=16, ram=64, model=None, **options):
     return planned(model or Model(), Hardware(GPU, int(ram * GIB), 7, 0, 300 * MIB, imagined=True), config)
 
 
-@pytest.mark.parametrize(("vram", "slots"), [(8, 1250), (12, 3700), (16, 6100), (24, 11000)])
+@pytest.mark.parametrize(("vram", "slots"), [(8, 1250), (12, 3650), (16, 6100), (24, 11000)])
 def test_flash_next_fills_the_card_and_reads_long_prompts_in_windows(vram, slots):
     plan = flash_next(vram)
     assert not plan.warnings and not plan.disk_bytes_per_prompt

@@ -11,7 +11,6 @@ from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import RouterSpec
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Experts
-from outcrop.memory.plan.vram import MAX_PREDICTED_ROWS
 
 MAX_PREDICTED = constant("MAX_PREDICTED")
 PULLERS = constant("PREDICTION_PULLERS")
@@ -55,12 +54,6 @@ class Predictor:
         self._stages = take(self._stage_bytes), take(self._stage_bytes)
         self._fork: _Fork | None = None
         self._is_cleared = False
-
-    @staticmethod
-    def suits(ops: Ops, layers: Sequence[Experts]) -> bool:
-        emitter = ops.emitter
-        has_routers = len(layers) > 1 and layers[0].count > 1
-        return has_routers and emitter.rows <= MAX_PREDICTED_ROWS and emitter.can_run(table.PULL_PREDICTED)
 
     def predict(
         self, layer: Experts, router: RouterSpec, inputs: RouterInputs, tiers: structs.Tiers, cost: Array

@@ -19,7 +19,7 @@ from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
 from outcrop.kernels.table import Launch
 from outcrop.memory.layout import Layout, Table
-from outcrop.memory.plan.needs import Needs
+from outcrop.memory.plan.needs import MAX_PREDICTED_ROWS, Needs
 from outcrop.memory.vacancies import vacancies
 from outcrop.models import registry
 from outcrop.models.decoder import Layer
@@ -120,13 +120,20 @@ class Recorder:
             return None
         return CpuLane(self.layout.experts, rows, self._pool_threads, self.config.deterministic)
 
+    @property
+    def _predicts(self) -> bool:
+        """Whether the shortest steps predict routes. A fixed share of pulls leaves no choice of what to pull."""
+        layers = self.layout.experts
+        has_routers = len(layers) > 1 and layers[0].count > 1
+        return has_routers and self.backend.capabilities.has_vram and self.config.pcie_frac is None
+
     def record_step(
         self, rows: int, scratch: Region, buffers: StepBuffers, experts: ExpertRuntime | None, stage_frames: int = 0
     ) -> Recording:
         """A step through all the segment's layers."""
         uploaded = self._upload(rows, scratch, buffers)
         lanes = Lanes(uploaded.ops, uploaded.cache_state, experts, stage_frames, repeatable=True)
-        if self.config.pcie_frac is None and Predictor.suits(uploaded.ops, self.layout.experts):
+        if self._predicts and rows <= MAX_PREDICTED_ROWS:
             lanes.predictor = Predictor(uploaded.ops, uploaded.cache_state, self.layout.experts)
         return self._record_layers(self.layout.own_layers, uploaded, lanes, buffers)
 
@@ -270,6 +277,7 @@ class Recorder:
                 adapter_weights=layout.adapters.dense_bytes,
                 tower=tower_bytes,
                 attention_flops=_attention_flops(launches),
+                predicts=self._predicts,
                 own_layers=layout.own_layers,
                 has_next_segment=not layout.ends_model,
                 vacancies=cache(lambda: len(vacancies(layout))),

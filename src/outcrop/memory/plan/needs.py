@@ -12,6 +12,7 @@ from outcrop.kernels.capabilities import Capabilities
 MIB = 1 << 20
 GIB = 1 << 30
 ENDLESS_RAM = 1 << 50
+MAX_PREDICTED_ROWS = 8  # A step of more rows has far more misses than PCIe can carry early.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Needs:
     """The vision tower's weights and buffers, which it borrows from the arena while it reads the largest tile."""
     attention_flops: int = 0
     """The arithmetic for one token and one key, in the heaviest layer that attends to all keys."""
+    predicts: bool = False
+    """Steps of up to `MAX_PREDICTED_ROWS` predict their experts, and have buffers and branches for that."""
     own_layers: range = range(0)
     """The layers that these are the needs of."""
     has_next_segment: bool = False

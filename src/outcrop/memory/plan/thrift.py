@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from outcrop.config import Config
 from outcrop.memory.plan.arrange import arrange, wanted_chunk
-from outcrop.memory.plan.needs import Hardware, Needs
+from outcrop.memory.plan.needs import MAX_PREDICTED_ROWS, Hardware, Needs
 from outcrop.memory.plan.vram import CODE_BYTES, MAX_BUCKETS, graph_bytes, vram_budget
 
 MIN_FAIR_CHUNK = 128
@@ -82,7 +82,8 @@ def exceeds_vram(needs: Needs, hardware: Hardware, config: Config) -> bool:
 
 def room_for_layers(needs: Needs, hardware: Hardware, config: Config) -> int:
     """About the VRAM that a GPU could give to some of the layers of a model with those needs, and their experts."""
-    own = hardware.driver + graph_bytes(needs, MAX_BUCKETS) + needs.buffers(MIN_FAIR_CHUNK)
+    buffers = max(needs.buffers(MAX_PREDICTED_ROWS), needs.buffers(MIN_FAIR_CHUNK))
+    own = hardware.driver + graph_bytes(needs, MAX_BUCKETS) + buffers
     return vram_budget(hardware, config) - own
 
 

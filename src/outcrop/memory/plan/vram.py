@@ -7,7 +7,7 @@ from outcrop.config import Config
 from outcrop.kernels.capabilities import Capabilities
 from outcrop.kernels.emitter import SHORT_STEP_ROWS
 from outcrop.kernels.memory import SLACK, round_up
-from outcrop.memory.plan.needs import MIB, Hardware, Needs
+from outcrop.memory.plan.needs import MAX_PREDICTED_ROWS, MIB, Hardware, Needs
 from outcrop.memory.plan.plan import TYPICAL_PROMPT, Bucket, Plan, WindowPlan
 
 # The VRAM for one node of a graph, for one branch, and for the kernels' code and the driver's rounding, as measured on
@@ -18,7 +18,6 @@ CODE_BYTES = 96 * MIB
 RESERVE_MIB = 512
 DISPLAY_RESERVE_MIB = 1280  # A card with a watchdog drives a display, whose programs' needs come and go.
 SHORT_BUCKETS = SHORT_STEP_ROWS.bit_length()
-MAX_PREDICTED_ROWS = 8  # A step of more rows has far more misses than PCIe can carry early.
 MAX_BUCKETS = 14  # These are the doublings up to the longest chunk that `auto` takes.
 
 
@@ -32,8 +31,10 @@ def doublings(first: int, last: int) -> list[int]:
 
 
 def graph_bytes(needs: Needs, buckets: int) -> int:
-    """The long steps and the shortest have a branch for each layer of experts, which pulls them early."""
-    branches = needs.layers * (max(buckets - SHORT_BUCKETS, 0) + min(buckets, MAX_PREDICTED_ROWS.bit_length()))
+    """Long steps, and those that predict, have a branch for each layer of experts, which pulls them early."""
+    long_buckets = max(buckets - SHORT_BUCKETS, 0)
+    predicting_buckets = min(buckets, MAX_PREDICTED_ROWS.bit_length()) if needs.predicts else 0
+    branches = needs.layers * (long_buckets + predicting_buckets)
     return CODE_BYTES + LAUNCH_BYTES * needs.launches * (buckets + 1) + BRANCH_BYTES * branches
 
 
