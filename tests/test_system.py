@@ -162,6 +162,25 @@ def test_a_direct_write_leaves_the_rest_to_its_caller(tmp_path, before, shift):
     assert done in ((0, 7 * 4096) if (before, shift) == (4096, 0) else (0,))
 
 
+def test_a_large_direct_write_reaches_the_disk_in_small_pieces(tmp_path, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    real_pwrite = os.pwrite
+    sizes = []
+
+    def pwrite(descriptor, data, offset):
+        sizes.append(len(data))
+        return real_pwrite(descriptor, data, offset)
+
+    monkeypatch.setattr(fcntl, "fcntl", lambda *_: 0)  # Not every file system has direct writes.
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    data = system.allocate((5 << 20) + 4096)
+    data[:] = np.random.default_rng(0).integers(0, 256, len(data))
+    with system.writing_private(tmp_path / "f") as file:
+        assert system.write_direct(file, data) == len(data)
+    assert (tmp_path / "f").read_bytes() == data.tobytes()
+    assert max(sizes) <= 1 << 20
+
+
 @pytest.mark.parametrize("fault", ["no direct files", "no direct writes", "short write"])
 def test_a_direct_write_that_fails_leaves_the_file_usable(tmp_path, monkeypatch, fault):
     fcntl = pytest.importorskip("fcntl")

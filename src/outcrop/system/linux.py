@@ -37,6 +37,9 @@ T = TypeVar("T")
 
 CPU_LIBRARY = "liboutcrop_cpu.so"
 END_OF_INPUT_KEYS = "Ctrl-D"
+# A disk serves a read only after the writes that it has been given, and a step may be waiting for that read. So the
+# disk gets no more than this at a time.
+DIRECT_WRITE_BYTES = 512 << 10
 EVENT_LOOP = "auto"  # The server's, as uvicorn names it.
 NULL_DEVICE = "/dev/null"
 HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
@@ -154,10 +157,15 @@ def write_direct(file: IO[bytes], data: NDArray[np.uint8]) -> int:
         return 0
     descriptor = file.fileno()
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    blocks = data[: data.size // DIRECT_ALIGNMENT * DIRECT_ALIGNMENT]
     done = 0
     with suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-        done = os.pwrite(descriptor, data[: data.size // DIRECT_ALIGNMENT * DIRECT_ALIGNMENT].data, start)
+        for first in range(0, blocks.size, DIRECT_WRITE_BYTES):
+            piece = blocks[first : first + DIRECT_WRITE_BYTES]
+            done += os.pwrite(descriptor, piece.data, start + first)
+            if done < first + piece.size:
+                break
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     file.seek(start + done)
     return done
