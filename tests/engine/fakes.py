@@ -144,6 +144,10 @@ class FakeRunner:
         assert 0 < rows <= self.limits.step_rows
         assert all(0 < item.count <= self.limits.chunk or item.drafts for item in work.items)
         assert sum(len(item.samples) for item in work.items) <= self.limits.step_samples
+        for item in work.items:
+            for spec in item.samples:
+                if spec.late_mask:
+                    spec.late_mask()
         return Result([token for item in work.items for token in self._compute(item)], cost)
 
     def _guess(self, item):

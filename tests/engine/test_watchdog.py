@@ -3,6 +3,7 @@
 import threading
 import time
 
+import numpy as np
 import pytest
 from support.converted import TOKENS, tiny_file
 from support.steps import Talk, running
@@ -10,6 +11,7 @@ from support.tiered import agree, budget_for, check_tiers
 
 from outcrop.errors import OutcropError
 from outcrop.kernels.cpu.pool import Pool
+from outcrop.runner.work import SampleSpec, Step
 
 KERNEL_PATIENCE = 0.02
 
@@ -83,6 +85,18 @@ def test_a_step_that_runs_again_finds_the_experts_that_it_had_exchanged(planned,
         agree(talk.step(2), 2)
         assert len(starts) > 1 and (runner.expert_places().ram[0] != at_first[0]).any()
         check_tiers(runner)
+
+
+def test_a_step_that_runs_again_keeps_its_late_mask(late, starts):
+    with running(tiny_file("qwen4exp-small"), device="cuda", expert_cache=8, pcie_frac=0) as runner:
+        item = Talk(runner, TOKENS).item(1)
+        (free,) = runner.run(Step([item])).tokens
+        only = (free + 1) % 32
+        item.samples = [SampleSpec(late_mask=lambda: np.uint32([1 << only]))]
+        starts.clear()
+        late.delay = 0.6
+        assert runner.run(Step([item])).tokens == [only]
+        assert len(starts) > 2
 
 
 def test_a_step_that_runs_again_predicts_again(planned, late, starts):

@@ -4,6 +4,7 @@ import logging
 from array import array
 from collections.abc import Mapping
 from enum import Enum, auto
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,7 +135,7 @@ class Sequence:
         """Describes its next `count` tokens. If they are its last, a new token is sampled after them."""
         samples = []
         if count == self.pending and self.request.max_tokens != 0:
-            samples.append(self.sample_spec([]))
+            samples.append(self._next_spec() if count == 1 else self.sample_spec([]))
         if self.scoring:
             # Only a row that samples gets logits.
             samples = [SampleSpec()] * (count - len(samples)) + samples
@@ -156,22 +157,33 @@ class Sequence:
 
     def sample_spec(self, draft: list[int]) -> SampleSpec:
         """Says how to pick the token that follows its own tokens and then the draft."""
-        mask = None
-        if self.request.guide and not self.error:
-            try:
-                mask = self.request.guide.allowed(draft)
-            except Exception as error:
-                mask = NO_TOKEN_ALLOWED
-                failure = _constraint_error(error)
-                if not draft:  # After a draft, the failure only cuts the draft short.
-                    self.error = failure
-        return self._sampler.draw(self.generated + len(draft), self.tokens, draft, mask)
+        return self._sampler.draw(self.generated + len(draft), self.tokens, draft, self._mask(draft))
+
+    def _next_spec(self) -> SampleSpec:
+        """The same without a draft. Nothing needs its mask before the step's end, so that is left to the runner."""
+        spec = self._sampler.draw(self.generated, self.tokens, [], mask=None)
+        if self.request.guide:
+            spec.late_mask = partial(self._mask, [])
+        return spec
+
+    def _mask(self, draft: list[int]) -> NDArray[np.uint32] | None:
+        if not self.request.guide or self.error:
+            return None
+        try:
+            return self.request.guide.allowed(draft)
+        except Exception as error:
+            failure = _constraint_error(error)
+            if not draft:  # After a draft, the failure only cuts the draft short.
+                self.error = failure
+            return NO_TOKEN_ALLOWED
 
     def verifying_specs(self, draft: list[int], known: list[SampleSpec]) -> list[SampleSpec]:
         """Returns a spec for its next token, and one after each token of the draft as far as the constraint allows.
 
         `known` holds the first of those specs, if they have been made already.
         """
+        if not draft and not known:
+            return [self._next_spec()]
         specs = [known[0] if known else self.sample_spec([])]
         for length, token in enumerate(draft, 1):
             if not _allows(specs[-1].mask, token):

@@ -71,8 +71,9 @@ class Launcher:
     def finish(self) -> Result:
         segment = self._segment
         try:
-            segment.device.wait()
-            self._repeat_while_late()
+            has_late_masks = self._buffers.write_late_masks()
+            self._complete(has_late_masks)
+            self._repeat_while_late(has_late_masks)
         finally:
             if segment.loans:
                 segment.pool.expect_requests(False)
@@ -87,7 +88,14 @@ class Launcher:
         cost = Cost._make([*map(operator.sub, self._lane_totals, before), host_ns, busy_ns, 0])
         return Result(self._buffers.tokens(self._samples), cost)
 
-    def _repeat_while_late(self) -> None:
+    def _complete(self, has_late_masks: bool) -> None:
+        """Waits for the program. If it has sampled without its masks, the sampler runs once more."""
+        device = self._segment.device
+        if has_late_masks:
+            device.start(self._program.resampling)
+        device.wait()
+
+    def _repeat_while_late(self, has_late_masks: bool) -> None:
         """Under a display's watchdog, a kernel soon gives up waiting for the CPU. The step then runs again."""
         segment = self._segment
         experts = segment.experts
@@ -98,7 +106,7 @@ class Launcher:
                 return
             experts.tiers.forget_failure()
             self._launch()
-            segment.device.wait()
+            self._complete(has_late_masks)
 
     def logits(self, sample: int) -> NDArray[np.float32]:
         """They are valid until the next program starts."""

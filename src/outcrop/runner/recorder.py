@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 from outcrop.config import Config
 from outcrop.errors import ModelError, UnrunnableModelError
@@ -17,7 +17,7 @@ from outcrop.kernels import structs
 from outcrop.kernels.backend import Backend
 from outcrop.kernels.emitter import FLOAT_BYTES
 from outcrop.kernels.memory import ALIGNMENT, Array, Region, round_up
-from outcrop.kernels.table import Launch
+from outcrop.kernels.table import SAMPLE, Launch
 from outcrop.memory.layout import Layout, Table
 from outcrop.memory.plan.needs import MAX_PREDICTED_ROWS, Needs
 from outcrop.memory.vacancies import vacancies
@@ -89,6 +89,13 @@ class Recording:
     tables: set[Table]  # Their rows must be in the step buffers before it runs.
     residual: Array
     logits: Array | None
+
+    def resampling(self, buffers: StepBuffers) -> list[Launch]:
+        """A program that samples again from the logits that this one has left, now with the late masks."""
+        (launch,) = (each for each in self.launches if each.kernel == SAMPLE)
+        args = cast(structs.Sample, launch.args).clone()
+        args.samplers = buffers.late_samplers
+        return [replace(launch, args=args)]
 
 
 class Recorder:

@@ -28,6 +28,7 @@ class Program:
 
     prepared: Any
     recording: Recording
+    resampling: Any = None  # A step that samples has this too: the device's form of `Recording.resampling`.
 
 
 @dataclass(frozen=True)

@@ -186,6 +186,9 @@ def _record(
     programs = (Program(*pair) for pair in zip(prepared, recordings, strict=True))
 
     steps = [next(programs) for _ in plan.buckets]
+    if recorder.samples:
+        resamplings = device.prepare([step.recording.resampling(step_buffers) for step in steps])
+        steps = [replace(step, resampling=each) for step, each in zip(steps, resamplings, strict=True)]
     experts_of = {_layer_number(each): each for each in recorder.layout.experts}
     layers = [LayerProgram(next(programs), experts_of.get(layer)) for layer in window_layers]
     return steps, layers, list(programs)

@@ -1,7 +1,7 @@
 """The shared RAM through which Python describes a step and gets its tokens back."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,8 +44,8 @@ class Uploaded:
 class StepBuffers:
     """Owns one block of RAM that the device can reach, and knows where each part of it lies.
 
-    Steps can be recorded against it before `allocate`. The buffers describe one step at a
-    time, and must not be written while it runs. Only the runner's thread may call it.
+    Steps can be recorded against it before `allocate`. The buffers describe one step at a time, and only
+    `write_late_masks` may be called while it runs. Only the runner's thread may call it.
     """
 
     def __init__(self, layout: Layout, vocabulary: int, rows: int, samples: int, image_width: int = 0) -> None:
@@ -58,6 +58,7 @@ class StepBuffers:
         self._segment = 0
         self._has_anchors = layout.has_mtp_head and layout.capacity.only_rings
         self._views: dict[str, NDArray[Any]] = {}
+        self._late_masks: dict[int, Callable[[], NDArray[np.uint32] | None]] = {}  # by sample
         experts = layout.experts[0].count if layout.experts else 1
         self._shapes: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
             # These are copied to the device at the start of each step, as far as the rows of its bucket.
@@ -72,6 +73,7 @@ class StepBuffers:
             "rows": (structs.Row.dtype, (rows,)),
             # Kernels use the rest where it lies.
             "samplers": (structs.Sampler.dtype, (samples,)),
+            "late_samplers": (structs.Sampler.dtype, (samples,)),  # the same, once the late masks are known
             "adjustments": (structs.Adjustment.dtype, (samples, vocabulary)),
             "masks": (np.dtype(np.uint32), (samples, ceil_div(vocabulary, 32))),
             "chances": (FLOAT, (samples,)),
@@ -85,6 +87,7 @@ class StepBuffers:
         for name, (dtype, shape) in self._shapes.items():
             self._at[name] = self.region.take(dtype.itemsize * math.prod(shape))
         self.lanes = self._at["lanes"]
+        self.late_samplers = self._at["late_samplers"]
         self.prefetched = self._at["prefetched"]
         self.image_rows = replace(self._at["image_rows"], cols=image_width, stride=image_width) if image_width else None
         self.rows_of: dict[Table, Array] = {}
@@ -158,6 +161,7 @@ class StepBuffers:
         """Describes a step, and reads its tokens' rows of these tables. Returns its numbers of rows and samples."""
         rows = 0
         samples = 0
+        self._late_masks.clear()
         self._views["sequence_counts"].fill(0)
         for sequence, item in enumerate(items):
             self._write_rows(sequence, item, rows)
@@ -246,9 +250,27 @@ class StepBuffers:
         if adjusted:
             views["adjustments"][sample, :adjusted] = spec.adjustments
         if spec.mask is not None:
-            words = views["masks"][sample]
-            words[: len(spec.mask)] = spec.mask[: len(words)]
-            words[len(spec.mask) :] = 0
+            self._write_mask(sample, spec.mask)
+        if spec.late_mask:
+            self._late_masks[sample] = spec.late_mask
+
+    def _write_mask(self, sample: int, mask: NDArray[np.uint32]) -> None:
+        words = self._views["masks"][sample]
+        words[: len(mask)] = mask[: len(words)]
+        words[len(mask) :] = 0
+
+    def write_late_masks(self) -> bool:
+        """Returns whether there are any. The running step reads nothing that this writes."""
+        computed = {sample: compute() for sample, compute in self._late_masks.items()}
+        masks = {sample: mask for sample, mask in computed.items() if mask is not None}
+        self._late_masks.clear()
+        if masks:
+            samplers = self._views["late_samplers"]
+            samplers[:] = self._views["samplers"]
+            samplers["masked"][list(masks)] = True
+        for sample, mask in masks.items():
+            self._write_mask(sample, mask)
+        return bool(masks)
 
     def write_cache_state(self, frames_in_service: int, extra_frames: int, frozen: range) -> None:
         self._views["cache_state"][0] = record(

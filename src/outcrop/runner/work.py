@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -89,6 +89,8 @@ class SampleSpec:
     sampler: tuple[int, float, float, float, int] = (0, 0.0, 1.0, 0.0, 0)  # key, temperature, top-p, min-p, top-k
     adjustments: NDArray[np.void] | None = None  # `Adjustment` records: biases and penalties
     mask: NDArray[np.uint32] | None = None  # a bit for each token that a constraint allows
+    # A `Step` may have this in place of `mask`. The runner calls it once, while the device works. It must not raise.
+    late_mask: Callable[[], NDArray[np.uint32] | None] | None = None
 
 
 @dataclass(slots=True)
