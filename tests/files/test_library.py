@@ -282,6 +282,29 @@ def test_an_earlier_conversion_gives_way_where_both_do_not_fit(checkpoint, monke
     assert [each.path for each in store.conversions()] == [newer] != [path]
 
 
+@pytest.mark.usefixtures("hub")
+def test_an_earlier_conversion_stays_if_its_room_would_not_do(checkpoint, monkeypatch):
+    folder = checkpoint("llama")
+    path = locate(folder)
+    path.write_bytes(b"short")
+    full = shutil.disk_usage(path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    os.utime(folder / "config.json", ns=(1, 1))
+    with pytest.raises(ModelError, match="Make room"):
+        locate(folder)
+    assert [each.path for each in store.conversions()] == [path]
+
+
+@pytest.mark.usefixtures("hub")
+def test_an_earlier_conversion_that_was_left_goes_at_the_next_start(checkpoint):
+    folder = checkpoint("llama")
+    path = locate(folder)
+    left = path.parent.with_name(f"{store.origin_of(folder)}-{'0' * 12}")
+    shutil.copytree(path.parent, left)
+    assert locate(folder) == path
+    assert not left.exists()
+
+
 def test_a_folders_conversion_outlives_the_folder(hub, checkpoint):
     folder = checkpoint("llama")
     path = locate(folder)

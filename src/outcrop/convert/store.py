@@ -26,6 +26,7 @@ log = logging.getLogger("outcrop")
 SOURCE = "source.txt"  # It lies beside a conversion, and holds `Conversion.name`.
 SUFFIX = "-Q8_0.gguf"
 VERSION_KEY = "outcrop.conversion_version"
+SPARE_BYTES = 1 << 20  # A conversion needs a little more than its file: for its folder and its `SOURCE`.
 _DIGEST = "[0-9a-f]" * 12
 
 
@@ -95,13 +96,18 @@ def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Pat
     """The GGUF file of a folder of safetensors. Processes that ask at once convert it only once."""
     store = system.home() / "models"
     origin = origin_of(folder)
-    target = store / f"{origin}-{_digest(_stamps(folder))}" / f"{safetensors.model_name(folder)}{SUFFIX}"
+    stamps = _stamps(folder)
+    target = store / f"{origin}-{_digest(stamps)}" / f"{safetensors.model_name(folder)}{SUFFIX}"
     conversion = Conversion(_name_of(folder), target)
     if not _is_sound(target):
         with _locked(store, origin):
             if not _is_sound(target):
                 _convert_anew(folder, conversion, progress)
     record_name(conversion)
+    if _earlier(conversion):
+        with suppress(ModelError), _locked(store, origin):  # A conversion on a read-only disk still runs.
+            if _stamps(folder) == stamps:  # Otherwise one of the others may be newer.
+                _remove_earlier(conversion)
     tower = target.with_name(f"mmproj-{target.name}")
     if with_tower and not tower.exists() and projector_type(folder):
         try:
@@ -114,22 +120,32 @@ def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Pat
 
 
 def _convert_anew(folder: Path, conversion: Conversion, progress: Progress) -> None:
-    """A folder that is refused leaves no record. Earlier conversions stay meanwhile, if the disk has room for both."""
+    """A folder that is refused leaves no record. Earlier conversions go first only if that makes room for this one."""
     place = conversion.path.parent
-    store = place.parent
-    size = converter.checked_size(folder)
-    has_room = shutil.disk_usage(store).free >= size
-    for stale in store.glob(f"{conversion.origin}-*"):
-        if stale == place or not has_room:
-            shutil.rmtree(stale)
+    needed = converter.checked_size(folder) + SPARE_BYTES
+    shutil.rmtree(place, ignore_errors=True)
+    free = shutil.disk_usage(place.parent).free
+    earlier_bytes = sum(path.stat().st_size for earlier in _earlier(conversion) for path in earlier.iterdir())
+    if free < needed <= free + earlier_bytes + SPARE_BYTES:
+        _remove_earlier(conversion)
     record_name(conversion)  # If this is killed half way, the model can still be listed and removed.
     try:
         converter.convert(folder, conversion.path, progress=progress)
     except ModelError:
         shutil.rmtree(place, ignore_errors=True)
         raise
-    for stale in set(store.glob(f"{conversion.origin}-*")) - {place}:
-        shutil.rmtree(stale)
+
+
+def _earlier(conversion: Conversion) -> set[Path]:
+    """The folders of the original's other conversions."""
+    place = conversion.path.parent
+    return set(place.parent.glob(f"{conversion.origin}-*")) - {place}
+
+
+def _remove_earlier(conversion: Conversion) -> None:
+    """One that is in use may resist, and is then tried again at the next start."""
+    for earlier in _earlier(conversion):
+        shutil.rmtree(earlier, ignore_errors=True)
 
 
 def record_name(conversion: Conversion) -> None:

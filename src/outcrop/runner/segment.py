@@ -28,7 +28,7 @@ class Program:
 
     prepared: Any
     recording: Recording
-    resampling: Any = None  # A step that samples has this too: the device's form of `Recording.resampling`.
+    resampling: Any = None  # A GPU's step that samples has this too: its form of `Recording.resampling`.
 
 
 @dataclass(frozen=True)

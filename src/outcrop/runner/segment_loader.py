@@ -186,7 +186,7 @@ def _record(
     programs = (Program(*pair) for pair in zip(prepared, recordings, strict=True))
 
     steps = [next(programs) for _ in plan.buckets]
-    if recorder.samples:
+    if recorder.samples and plan.has_vram:
         resamplings = device.prepare([step.recording.resampling(step_buffers) for step in steps])
         steps = [replace(step, resampling=each) for step, each in zip(steps, resamplings, strict=True)]
     experts_of = {_layer_number(each): each for each in recorder.layout.experts}

@@ -56,6 +56,7 @@ class StepBuffers:
         self._rows = rows
         self._samples = samples
         self._segment = 0
+        self._defers_masks = False  # Only a GPU works while the runner's thread computes a mask.
         self._has_anchors = layout.has_mtp_head and layout.capacity.only_rings
         self._views: dict[str, NDArray[Any]] = {}
         self._late_masks: dict[int, Callable[[], NDArray[np.uint32] | None]] = {}  # by sample
@@ -97,6 +98,7 @@ class StepBuffers:
     def allocate(self, device: Device, pool: Pool, segment: int) -> None:
         """`segment` is the number of the segment whose steps it describes."""
         self._segment = segment
+        self._defers_masks = device.capabilities.has_vram
         ram = device.allocate_shared(self.region.size)
         self.region.base = ram.ctypes.data
         views = self._views
@@ -235,6 +237,11 @@ class StepBuffers:
     def _write_sample(self, sample: int, row: int, spec: SampleSpec) -> None:
         views = self._views
         adjusted = 0 if spec.adjustments is None else len(spec.adjustments)
+        mask = spec.mask
+        if spec.late_mask and self._defers_masks:
+            self._late_masks[sample] = spec.late_mask
+        elif spec.late_mask:
+            mask = spec.late_mask()
         views["sampled_rows"][sample] = row
         key, temperature, top_p, min_p, top_k = spec.sampler
         views["samplers"][sample] = record(
@@ -245,14 +252,12 @@ class StepBuffers:
             min_p=min_p,
             top_k=top_k,
             adjusted=adjusted,
-            masked=spec.mask is not None,
+            masked=mask is not None,
         )
         if adjusted:
             views["adjustments"][sample, :adjusted] = spec.adjustments
-        if spec.mask is not None:
-            self._write_mask(sample, spec.mask)
-        if spec.late_mask:
-            self._late_masks[sample] = spec.late_mask
+        if mask is not None:
+            self._write_mask(sample, mask)
 
     def _write_mask(self, sample: int, mask: NDArray[np.uint32]) -> None:
         words = self._views["masks"][sample]

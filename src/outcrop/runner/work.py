@@ -89,7 +89,7 @@ class SampleSpec:
     sampler: tuple[int, float, float, float, int] = (0, 0.0, 1.0, 0.0, 0)  # key, temperature, top-p, min-p, top-k
     adjustments: NDArray[np.void] | None = None  # `Adjustment` records: biases and penalties
     mask: NDArray[np.uint32] | None = None  # a bit for each token that a constraint allows
-    # A `Step` may have this in place of `mask`. The runner calls it once, while the device works. It must not raise.
+    # A `Step` may have this in place of `mask`. The runner calls it once, on a GPU during the step. It must not raise.
     late_mask: Callable[[], NDArray[np.uint32] | None] | None = None
 
 
