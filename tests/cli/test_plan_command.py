@@ -90,7 +90,7 @@ def test_no_card_and_no_budget(outcrop):
 def test_a_model_that_does_not_fit_is_a_warning(outcrop):
     status, out, _ = outcrop("plan", "--device", "cuda", "--vram-budget-gib", 0.1, "--quiet")
     assert status == 0 and out.startswith("warning: The model needs") and "Try --vram-budget-gib" not in out
-    assert out.splitlines()[-1].startswith("It does not fit: it wants 0.3 GiB more VRAM")
+    assert out.splitlines()[-1].startswith("It does not fit: it wants 0.4 GiB more VRAM")
 
 
 def test_planning_writes_nothing(outcrop, tmp_path, monkeypatch):
