@@ -18,12 +18,6 @@ EVERY_EXPERT_PULLED = {"prefill": 8, "device": "cuda", "expert_cache": 0, "deter
 
 
 @pytest.fixture
-def emulator(gpu):
-    if gpu is not Emulator:
-        pytest.skip("Only the emulator lets a test step in between two kernels.")
-
-
-@pytest.fixture
 def after_each_pull(emulator, monkeypatch):
     """A test may add hooks to this list. Each is called with the arguments and the record of `pull_predicted`."""
     hooks = []
@@ -33,7 +27,7 @@ def after_each_pull(emulator, monkeypatch):
         run(self, launch)
         if launch.kernel == table.PULL_PREDICTED:
             for hook in hooks:
-                hook(launch.args, structs.Prediction.from_address(launch.args.prediction))
+                hook(launch.args, structs.Prediction.from_address(launch.args.out.prediction))
 
     monkeypatch.setattr(Emulator, "_run", run_and_call)
     return hooks
@@ -56,17 +50,12 @@ def interrupted(after_each_pull):
     def hold_one_block_back(args, prediction):
         cut = 256 * random.integers(min(prediction.progress) // 256 + 1).item()
         prediction.progress[random.integers(len(prediction.progress))] = cut
-        ctypes.memset(args.stage + cut, 0xFF, args.stage_bytes - cut)
+        ctypes.memset(args.out.stage + cut, 0xFF, args.stage_bytes - cut)
         if cut % args.tiers.bytes:
             cuts.append(cut)
 
     after_each_pull.append(hold_one_block_back)
     return cuts
-
-
-def reorder(monkeypatch, how):
-    prepare = Emulator.prepare
-    monkeypatch.setattr(Emulator, "prepare", lambda self, programs: prepare(self, list(map(how, programs))))
 
 
 def is_beside(launch):
@@ -133,13 +122,13 @@ def test_the_quantised_matmuls_use_only_what_has_arrived_of_an_adapted_expert(in
     assert len(interrupted) > 4
 
 
-def test_a_pull_takes_what_has_arrived_from_the_stage(after_each_pull, monkeypatch):
-    reorder(monkeypatch, with_hindsight)
+def test_a_pull_takes_what_has_arrived_from_the_stage(after_each_pull, reorder):
+    reorder(with_hindsight)
     with running(tiny_file("qwen4exp-small"), **EVERY_EXPERT_PULLED | {"expert_cache": 16}) as runner:
         first = Talk(runner, TOKENS)
         second = Talk(runner, TOKENS, first.pools)
         expected = [first.step(1) for _ in range(3)]
-        after_each_pull.append(lambda args, prediction: ctypes.memset(args.stage, 0, args.stage_bytes))
+        after_each_pull.append(lambda args, prediction: ctypes.memset(args.out.stage, 0, args.stage_bytes))
         assert np.abs(second.step(1) - expected[0]).max() > 0.01
 
 
@@ -151,7 +140,7 @@ def test_a_stage_may_end_inside_an_expert(planned, arrived, monkeypatch):
     assert 1 < max(arrived) <= 1.5
 
 
-def test_a_late_branch_copies_nothing_and_changes_only_what_crosses_pcie(planned, arrived, monkeypatch):
+def test_a_late_branch_copies_nothing_and_changes_only_what_crosses_pcie(planned, arrived, reorder):
     def outcome():
         with planned(pcie_frac=None, deterministic=True) as runner, counting(runner) as moved:
             talk = Talk(runner, TOKENS)
@@ -161,7 +150,7 @@ def test_a_late_branch_copies_nothing_and_changes_only_what_crosses_pcie(planned
     on_time, pulls, crossed = outcome()
     assert crossed > pulls
     arrived.clear()
-    reorder(monkeypatch, lambda launches: sorted(launches, key=is_beside))
+    reorder(lambda launches: sorted(launches, key=is_beside))
     late, pulls, crossed = outcome()
     np.testing.assert_array_equal(late, on_time)
     assert crossed == pulls
@@ -169,8 +158,8 @@ def test_a_late_branch_copies_nothing_and_changes_only_what_crosses_pcie(planned
 
 
 @pytest.mark.parametrize("name", ["qwen4exp", "gpt_oss", "glm4moe", "deepseek4"])
-def test_given_its_own_input_each_kind_of_router_is_predicted_exactly(arrived, monkeypatch, name):
-    reorder(monkeypatch, with_hindsight)
+def test_given_its_own_input_each_kind_of_router_is_predicted_exactly(arrived, reorder, name):
+    reorder(with_hindsight)
     with running(tiny_file(name), **EVERY_EXPERT_PULLED) as runner:
         talk = Talk(runner, TOKENS)
         for _ in range(6):
@@ -180,9 +169,9 @@ def test_given_its_own_input_each_kind_of_router_is_predicted_exactly(arrived, m
     assert arrived == 6 * [layer.top_k for layer in layers[1:]]
 
 
-def test_a_layer_pulls_its_predictions_only_while_they_come_true(arrived, monkeypatch):
+def test_a_layer_pulls_its_predictions_only_while_they_come_true(arrived, reorder):
     """With its router turned around, the last layer's prediction names the experts that are the least likely."""
-    reorder(monkeypatch, with_hindsight)
+    reorder(with_hindsight)
     with running(tiny_file("qwen4exp-small"), **EVERY_EXPERT_PULLED) as runner:
         device = runner.segment.device
         args = next(filter(is_beside, reversed(runner.segment.steps[0].recording.launches))).args

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from support.converted import TOKENS
-from support.emulator import Emulator
 from support.steps import Talk
 from support.tiered import ALL, agree, budget_for, check_tiers, counting
 
@@ -41,12 +40,9 @@ def one_token_repeated(planned):
         return logits, runner.total_cost.minus(before).pulls, moved["pcie"]
 
 
-def test_how_far_it_has_come_changes_only_what_crosses_pcie(planned, gpu, monkeypatch):
-    if gpu is not Emulator:
-        pytest.skip("Only the emulator lets a test decide when a kernel starts.")
+def test_how_far_it_has_come_changes_only_what_crosses_pcie(planned, reorder):
     logits, pulls, crossed = one_token_repeated(planned)
-    prepare = Emulator.prepare
-    monkeypatch.setattr(Emulator, "prepare", lambda self, programs: prepare(self, list(map(started_late, programs))))
+    reorder(started_late)
     late_logits, late_pulls, late_crossed = one_token_repeated(planned)
     np.testing.assert_array_equal(logits, late_logits)
     assert late_crossed == late_pulls

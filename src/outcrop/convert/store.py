@@ -122,11 +122,13 @@ def converted(folder: Path, progress: Progress, with_tower: bool = False) -> Pat
 def _convert_anew(folder: Path, conversion: Conversion, progress: Progress) -> None:
     """A folder that is refused leaves no record. Earlier conversions go first only if that makes room for this one."""
     place = conversion.path.parent
-    needed = converter.checked_size(folder) + SPARE_BYTES
+    size = converter.checked_size(folder)
     shutil.rmtree(place, ignore_errors=True)
     free = shutil.disk_usage(place.parent).free
     earlier_bytes = sum(path.stat().st_size for earlier in _earlier(conversion) for path in earlier.iterdir())
-    if free < needed <= free + earlier_bytes + SPARE_BYTES:
+    fits_beside_earlier = size + SPARE_BYTES <= free
+    fits_in_their_place = size <= free + earlier_bytes
+    if fits_in_their_place and not fits_beside_earlier:
         _remove_earlier(conversion)
     record_name(conversion)  # If this is killed half way, the model can still be listed and removed.
     try:

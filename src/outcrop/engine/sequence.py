@@ -135,7 +135,8 @@ class Sequence:
         """Describes its next `count` tokens. If they are its last, a new token is sampled after them."""
         samples = []
         if count == self.pending and self.request.max_tokens != 0:
-            samples.append(self._next_spec() if count == 1 else self.sample_spec([]))
+            # Only a `Step` takes a late mask, and more than one token may run as a window.
+            samples.append(self._spec_with_late_mask() if count == 1 else self.sample_spec([]))
         if self.scoring:
             # Only a row that samples gets logits.
             samples = [SampleSpec()] * (count - len(samples)) + samples
@@ -159,8 +160,8 @@ class Sequence:
         """Says how to pick the token that follows its own tokens and then the draft."""
         return self._sampler.draw(self.generated + len(draft), self.tokens, draft, self._mask(draft))
 
-    def _next_spec(self) -> SampleSpec:
-        """The same without a draft. Nothing needs its mask before the step's end, so that is left to the runner."""
+    def _spec_with_late_mask(self) -> SampleSpec:
+        """Says how to pick its next token. The runner computes the mask, and may do so during the step."""
         spec = self._sampler.draw(self.generated, self.tokens, [], mask=None)
         if self.request.guide:
             spec.late_mask = partial(self._mask, [])
@@ -183,7 +184,7 @@ class Sequence:
         `known` holds the first of those specs, if they have been made already.
         """
         if not draft and not known:
-            return [self._next_spec()]
+            return [self._spec_with_late_mask()]
         specs = [known[0] if known else self.sample_spec([])]
         for length, token in enumerate(draft, 1):
             if not _allows(specs[-1].mask, token):

@@ -65,8 +65,7 @@ class Lanes:
         first_round, *later_rounds = self._rounds(layer)
         self._pull_ahead(layer)
         predicted = self._predict(layer, router, router_inputs) if router_inputs else None
-        dispatch = self._dispatch(layer, router, x, logits, lists, first_round)
-        dispatch.predicted = predicted
+        dispatch = self._dispatch(layer, router, x, logits, lists, first_round, predicted)
         shared_hidden = None
         if shared:
             shared_hidden = ops.matmul(x, shared.gate_up, inputs_ready=True)
@@ -180,7 +179,14 @@ class Lanes:
         self.ops.emitter.launches.append(self._cpu.waiting(kernel))
 
     def _dispatch(
-        self, layer: Experts, router: RouterSpec, x: Array, logits: Array, lists: WorkLists, experts: range
+        self,
+        layer: Experts,
+        router: RouterSpec,
+        x: Array,
+        logits: Array,
+        lists: WorkLists,
+        experts: range,
+        predicted: structs.Predicted | None,
     ) -> structs.Dispatch:
         """Records the choice of experts, and the kernel that shares them among the lanes."""
         emitter = self.ops.emitter
@@ -215,7 +221,7 @@ class Lanes:
             read_count=reader_lists.read_count,
             pull_share=self._pull_share,
             tiers=self._tiers_args(runtime.tiers, layer) if runtime else None,
-            predicted=None,
+            predicted=predicted,
             cost=runtime.tiers.cost(layer, emitter.rows) if runtime else None,
             lanes=runtime.tiers.lane_totals if runtime else None,
             cpu=cpu.lists.routes if cpu else None,

@@ -53,7 +53,6 @@ class Predictor:
         # A layer reads one stage while the next layer's experts arrive in the other.
         self._stages = take(self._stage_bytes), take(self._stage_bytes)
         self._fork: _Fork | None = None
-        self._is_cleared = False
 
     def predict(
         self, layer: Experts, router: RouterSpec, inputs: RouterInputs, tiers: structs.Tiers, cost: Array
@@ -64,7 +63,10 @@ class Predictor:
         """
         launches = self._ops.emitter.launches
         predicted = None
-        if self._fork and table.PREDICT_ROUTES.takes(inputs.matrix.quant):
+        if not self._fork:  # This is the first layer, which has no layer before it to be predicted from.
+            clearing = structs.ClearPredictions(predictions=self._predictions, count=self._layers)
+            launches.insert(0, Launch(table.CLEAR_PREDICTIONS, clearing, (1,)))
+        elif table.PREDICT_ROUTES.takes(inputs.matrix.quant):
             predicted = structs.Predicted(
                 prediction=self._predictions.at(layer.index * structs.Prediction.dtype.itemsize),
                 stage=self._stages[layer.index % 2],
@@ -81,15 +83,13 @@ class Predictor:
                 tiers=tiers,
                 cache_state=self._cache_state,
                 cost=cost,
-                prediction=predicted.prediction,
-                stage=predicted.stage,
+                out=predicted,
                 stage_bytes=self._stage_bytes,
                 cols=inputs.x.cols,
                 experts=router.experts,
                 top_k=router.top_k,
             )
             launches[self._fork.launch : self._fork.launch] = self._branch(args, inputs)
-            self._clear_at_start()  # It shifts every launch, so it comes between the old fork's use and the new one.
         self._fork = _Fork(len(launches), inputs.x)
         return predicted
 
@@ -101,9 +101,3 @@ class Predictor:
             return [pulling]
         grid = ceil_div(args.experts, SCORING_THREADS // emitter.capabilities.warp_size), emitter.rows
         return [Launch(table.PREDICT_ROUTES.of(inputs.matrix.quant), args, grid, SCORING_THREADS), pulling]
-
-    def _clear_at_start(self) -> None:
-        if not self._is_cleared:
-            args = structs.ClearPredictions(predictions=self._predictions, count=self._layers)
-            self._ops.emitter.launches.insert(0, Launch(table.CLEAR_PREDICTIONS, args, (1,)))
-        self._is_cleared = True

@@ -652,6 +652,10 @@ class ClearPredictions(_Struct):
     predictions: _Pointer
     count: int
 
+class Predicted(_Struct):
+    prediction: _Pointer
+    stage: _Pointer
+
 class Predict(_Struct):
     size: _Pointer
     x: _View
@@ -664,16 +668,11 @@ class Predict(_Struct):
     tiers: _Field[Tiers, Tiers | None]
     cache_state: _Pointer
     cost: _Pointer
-    prediction: _Pointer
-    stage: _Pointer
+    out: _Field[Predicted, Predicted | None]
     stage_bytes: int
     cols: int
     experts: int
     top_k: int
-
-class Predicted(_Struct):
-    prediction: _Pointer
-    stage: _Pointer
 
 class Dispatch(_Struct):
     route: _Field[Route, Route | None]

@@ -35,7 +35,7 @@ class Requires(Enum):
 class Branch(Enum):
     """A program has one branch, whose kernels run in order, and end before it does.
 
-    A device may also run each of them in its turn.
+    A device that cannot run two kernels at once runs all launches in the order of their list.
     """
 
     NONE = auto()
@@ -59,7 +59,7 @@ class Kernel(Generic[Args]):
     max_registers: int | None = None
     """A limit for each thread in place of `resident_blocks`, so that it fits beside the kernels that it overlaps."""
     branch: Branch = Branch.NONE
-    leaves_shared_memory: bool = False
+    prefers_shared_memory: bool = False
     """A processor divides its memory between L1 and shared memory only when it is idle. This kernel asks for the
     smallest L1, so that those which need much shared memory can start beside it."""
     template: tuple[str | int, ...] = ()
@@ -223,10 +223,15 @@ PULL_AHEAD = Kernel("pull_ahead", structs.PullAhead, Requires.WARPS, branch=Bran
 STOP_PULLING_AHEAD = Kernel("stop_pulling_ahead", structs.PullAhead, Requires.WARPS, branch=Branch.ENDS)
 CLEAR_PREDICTIONS = Kernel("clear_predictions", structs.ClearPredictions, Requires.WARPS)
 PREDICT_ROUTES = Kernel(
-    "predict_routes", structs.Predict, Requires.WARPS, _FLOATS, branch=Branch.BESIDE, leaves_shared_memory=True
+    "predict_routes", structs.Predict, Requires.WARPS, _FLOATS, branch=Branch.BESIDE, prefers_shared_memory=True
 )
 PULL_PREDICTED = Kernel(
-    "pull_predicted", structs.Predict, Requires.WARPS, max_registers=64, branch=Branch.BESIDE, leaves_shared_memory=True
+    "pull_predicted",
+    structs.Predict,
+    Requires.WARPS,
+    max_registers=64,
+    branch=Branch.BESIDE,
+    prefers_shared_memory=True,
 )
 DISPATCH = Kernel("dispatch", structs.Dispatch, waits_itself=True)
 READ_EXPERTS = Kernel("read_experts", structs.ReadExperts, Requires.HOST)

@@ -28,7 +28,7 @@ class Program:
 
     prepared: Any
     recording: Recording
-    resampling: Any = None  # A GPU's step that samples has this too: its form of `Recording.resampling`.
+    resampling: Any = None  # `Recording.resampling`, prepared. Only a GPU's steps that sample have it.
 
 
 @dataclass(frozen=True)

@@ -265,17 +265,18 @@ class StepBuffers:
         words[len(mask) :] = 0
 
     def write_late_masks(self) -> bool:
-        """Returns whether there are any. The running step reads nothing that this writes."""
-        computed = {sample: compute() for sample, compute in self._late_masks.items()}
-        masks = {sample: mask for sample, mask in computed.items() if mask is not None}
-        self._late_masks.clear()
-        if masks:
+        """Computes the step's late masks, and returns whether any sample has one. The step reads none of this."""
+        masked = []
+        for sample, compute in self._late_masks.items():
+            mask = compute()
+            if mask is not None:
+                self._write_mask(sample, mask)
+                masked.append(sample)
+        if masked:
             samplers = self._views["late_samplers"]
             samplers[:] = self._views["samplers"]
-            samplers["masked"][list(masks)] = True
-        for sample, mask in masks.items():
-            self._write_mask(sample, mask)
-        return bool(masks)
+            samplers["masked"][masked] = True
+        return bool(masked)
 
     def write_cache_state(self, frames_in_service: int, extra_frames: int, frozen: range) -> None:
         self._views["cache_state"][0] = record(

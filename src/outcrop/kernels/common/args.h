@@ -710,6 +710,11 @@ struct ClearPredictions {
     int count;
 };
 
+struct Predicted {  // Where a layer's prediction and its experts go. Both are null if the layer is not predicted.
+    Prediction* prediction;
+    u8* stage;
+};
+
 struct Predict {  // See cuda/predict.h.
     const int* size;
     View x, scores;
@@ -719,15 +724,9 @@ struct Predict {  // See cuda/predict.h.
     Tiers tiers;
     const CacheState* cache_state;
     const Cost* cost;
-    Prediction* prediction;
-    u8* stage;
+    Predicted out;
     int stage_bytes;
     int cols, experts, top_k;
-};
-
-struct Predicted {  // It is absent if it has no prediction.
-    Prediction* prediction;
-    u8* stage;
 };
 
 FN bool prefetched_to_vram(i64 entry) { return entry > 0; }

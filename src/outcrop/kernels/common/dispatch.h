@@ -342,7 +342,8 @@ struct Dispatcher {
         int early = early_bytes(i);
         count(EARLY_BYTES, early);
         if (!takes_frame(i)) {
-            // As a pull onto itself, an early expert gets the fences that its bytes need.
+            // An expert that has come early is computed in the stage. It is given a source all the same, since only
+            // then does the matmul fence its reads of what another kernel has just written.
             enlist(e, early ? arrived_address(e) : source, early ? source : nullptr, early);
             return;
         }
@@ -470,7 +471,7 @@ struct Dispatcher {
         totals.misses += left;
         totals.hit_bytes += hits * tiers.bytes;
         totals.pull_bytes += (pulled_ahead + counter[CROSSINGS]) * tiers.bytes;
-        totals.pull_bytes += arrivals->bytes - counter[EARLY_BYTES];  // These were brought in vain.
+        totals.pull_bytes += arrivals->bytes - counter[EARLY_BYTES];  // No pull has used these predicted bytes.
         totals.miss_bytes += left * tiers.bytes;
         totals.disk_bytes += counter[READS] * tiers.bytes;
         totals.cpu_work = cpu_work(left, counter[CPU_PAIRS]);

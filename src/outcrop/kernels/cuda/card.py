@@ -30,7 +30,7 @@ STACK_BYTES = 128
 NON_BLOCKING_STREAM = 1  # Such a stream never waits for the others.
 DIRECT_CALL_API = 10000  # Functions that are called without the bindings have the arguments of this version.
 LUID_BYTES = 8
-ALL_SHARED_PERCENT = 100
+MAX_CARVEOUT_PERCENT = 100  # The carveout is the part of a processor's L1 that serves as shared memory.
 
 _serials = itertools.count()
 _thread = threading.local()  # Its `serial` is that of the Card whose context the driver has current on this thread.
@@ -239,9 +239,9 @@ class Card(Device):
         (static_bytes,) = self.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call("cuFuncSetAttribute", function, limit, self.capabilities.shared_bytes - static_bytes)
-        if entry.kernel.leaves_shared_memory:
+        if entry.kernel.prefers_shared_memory:
             carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            self.call("cuFuncSetAttribute", function, carveout, ALL_SHARED_PERCENT)
+            self.call("cuFuncSetAttribute", function, carveout, MAX_CARVEOUT_PERCENT)
         return function
 
     def _capture(self, launches: Sequence[Launch]) -> Any:

@@ -5,8 +5,6 @@
 // first to one of the second is split at their border, into two factors of at most 1.
 #pragma once
 
-FN float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-
 // The decays of a lane's four keys around one token, within the run that has the token.
 struct RunDecays {
     float4 through;  // From the run's start through the token.
@@ -36,12 +34,8 @@ struct ChannelSlice {
             int token = lane() / 4 + 8 * h;
             q[h] = own_keys(rows.query(token), s);
             k[h] = own_keys(rows.key(token), s);
-            factors[h] = token < rows.count ? own_keys(factors_of(rows, token), s) : float4{1, 1, 1, 1};
+            factors[h] = token < rows.count ? own_keys(rows.factors(token), s) : float4{1, 1, 1, 1};
         }
-    }
-
-    static FN const float* factors_of(const ChunkRows& rows, int token) {
-        return rows.args.alpha[rows.row(token)] + rows.head * DELTA_KEYS;
     }
 
     FN SliceOperand queries(float4 early, float4 late) const { return {times(q[0], early), times(q[1], late)}; }
@@ -84,7 +78,7 @@ struct ChannelDecayChunk : DeltaChunk {
     // Takes slice s of the state from the chunk's start through token `last`, one token at a time.
     FN void advance_slice(Square& state, int s, Square& u, const ChunkRows& rows, int last) const {
         UNROLL_BY(2) for (int token = 0; token <= last; token++) {
-            float4 factors = own_keys(ChannelSlice::factors_of(rows, token), s);
+            float4 factors = own_keys(rows.factors(token), s);
             float4 key = own_keys(rows.key(token), s);
             fade(state, factors);
             UNROLL for (int half = 0; half < 2; half++) {
@@ -130,7 +124,7 @@ struct ChannelDecayChunk : DeltaChunk {
         RunDecays late(slice.factors[1]);
         // Runs of up to four tokens have their neighbours in other lanes.
         UNROLL for (int run = 1; run < 8; run *= 2) {
-            bool is_second = lane() / 4 & run;
+            bool is_second = (lane() / 4 & run) != 0;
             add_decayed(slice, early.to_border(is_second), late.to_border(is_second), run, kk, qk);
             auto of_neighbour = [&](float4 x) {
                 int other = lane() ^ 4 * run;

@@ -3,6 +3,8 @@
 // Each value has a row of the state that depends on no other, so the values can be shared out freely.
 #pragma once
 
+FN float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+
 // The state of two neighbouring values, in 8 lanes. Each lane has every eighth four of the keys.
 template <int KEYS>
 struct StatePair {
@@ -37,8 +39,7 @@ struct StatePair {
     FN void fade(const float4* factors) {
         each([&](int value, int i) {
             float4 by = factors[LANES_PER_PAIR * i + lane() % LANES_PER_PAIR];
-            float4 old = s[value][i];
-            s[value][i] = {old.x * by.x, old.y * by.y, old.z * by.z, old.w * by.w};
+            s[value][i] = times(s[value][i], by);
         });
     }
 

@@ -79,6 +79,8 @@ struct ChunkRows {
     FN int row(int token) const { return first + min(token, count - 1); }
     FN const float* query(int token) const { return args.qkv[row(token)] + args.key_head(head) * DELTA_KEYS; }
     FN const float* key(int token) const { return query(token) + args.key_heads * DELTA_KEYS; }
+    // Only a decay per channel has these.
+    FN const float* factors(int token) const { return args.alpha[row(token)] + head * DELTA_KEYS; }
 };
 
 // A lane's four keys of slice s.
@@ -101,7 +103,7 @@ struct DeltaChunk {
         return beta;
     }
 
-    // Makes T and P from the products of the keys and the queries with the keys, which have been decayed.
+    // Makes T and P. kk and qk are k(t).k(s) and q(t).k(s), each times the decay from token s to token t.
     FN void solve(Square& kk, const Square& qk, float beta) {
         int token = lane() % DELTA_TOKENS;
         UNROLL for (int i = 0; i < 8; i++)
@@ -287,7 +289,7 @@ FN void delta_in_chunks(const Delta& a, const Team& t, Chunk* chunks) {
             FOR4(i) prefetch(coming + (a.key_head(head) + lane() % 2 * a.key_heads) * DELTA_KEYS + 32 * i);
             prefetch(coming + 2 * a.key_heads * DELTA_KEYS + BLOCK_VALUES * t.x + lane() % 2 * 32);
             if constexpr (Chunk::PER_CHANNEL) {
-                const float* factors = a.alpha[rows_from(0).row(own + ROUND_TOKENS + lane() / 2)] + head * DELTA_KEYS;
+                const float* factors = rows_from(0).factors(own + ROUND_TOKENS + lane() / 2);
                 for (int i = 0; i < 2; i++) prefetch(factors + lane() % 2 * 64 + 32 * i);
             }
             sync_team();

@@ -50,9 +50,12 @@ FN Job job_of(const Matmul& a, int y, int job_tokens) {
     }
     if (y >= (int)words[TOTAL]) return {};
     const u8* source = words[SOURCE] ? (const u8*)words[SOURCE] + a.weights : nullptr;
-    return {(u8*)words[WEIGHTS] + a.weights,       source,
-            (int)words[FIRST_AND_COUNT],           (int)(words[FIRST_AND_COUNT] >> 32),
-            (const u8*)(words[EARLY] + a.weights), (i64)words[EARLY_BYTES] - a.weights};
+    u8* weights = (u8*)words[WEIGHTS] + a.weights;
+    int first = words[FIRST_AND_COUNT];
+    int count = words[FIRST_AND_COUNT] >> 32;
+    const u8* early = (const u8*)(words[EARLY] + a.weights);
+    i64 early_bytes = (i64)words[EARLY_BYTES] - a.weights;  // It is negative if they end before this matrix.
+    return {weights, source, first, count, early, early_bytes};
 }
 
 // The row of y for a job's i-th token. Divided by a.pairs_per_row, it is that token's row of x.

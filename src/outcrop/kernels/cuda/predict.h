@@ -76,12 +76,12 @@ FN void announce(u32* flag, u32 value) {
 }
 
 // Every block makes the same list, and the blocks take its pieces in turn. A block that is so late that it sees the
-// dispatch's changes may make another list. But the dispatch has then found that block, and so the whole stage, at 0.
+// dispatch's changes may make another list. But the dispatch has then read its progress as 0, and uses no byte.
 FN void pull_predicted(const Predict& a, Team t) {
     constexpr int THREAD_BYTES = 64;  // copy_bytes() has this much in flight.
     __shared__ PredictedMiss misses[MAX_PREDICTED];
     const Tiers& tiers = a.tiers;
-    Prediction& prediction = *a.prediction;
+    Prediction& prediction = *a.out.prediction;
     bool is_trusted = team_any(team_rank() == 0 && a.cost->precision >= MIN_PRECISION);
     int count = list_predicted_misses(a, t, misses);
     if (t.x == 0 && team_rank() == 0) {
@@ -102,6 +102,6 @@ FN void pull_predicted(const Predict& a, Team t) {
         if (stopped || start >= end) return;
         const u8* source = tiers.pinned + misses[place].ram_frame * tiers.bytes;
         int bytes = min(piece_bytes, min(expert_bytes - offset, end - start));
-        copy_bytes(a.stage + start, source + offset, bytes, 0, 1);
+        copy_bytes(a.out.stage + start, source + offset, bytes, 0, 1);
     }
 }

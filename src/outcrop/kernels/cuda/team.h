@@ -144,7 +144,7 @@ FN void store_volatile(T* p, T value) {
 
 FN void store_release(u32* flag, u32 value) {
     __threadfence_system();
-    *(volatile u32*)flag = value;
+    store_volatile(flag, value);
 }
 
 // What the flag announces must be read past the caches, or after fence_system().

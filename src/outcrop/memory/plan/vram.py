@@ -33,7 +33,7 @@ def doublings(first: int, last: int) -> list[int]:
 def graph_bytes(needs: Needs, buckets: int) -> int:
     """Long steps, and those that predict, have a branch for each layer of experts, which pulls them early."""
     long_buckets = max(buckets - SHORT_BUCKETS, 0)
-    predicting_buckets = min(buckets, MAX_PREDICTED_ROWS.bit_length()) if needs.predicts else 0
+    predicting_buckets = min(buckets, len(doublings(1, MAX_PREDICTED_ROWS))) if needs.predicts else 0
     branches = needs.layers * (long_buckets + predicting_buckets)
     return CODE_BYTES + LAUNCH_BYTES * needs.launches * (buckets + 1) + BRANCH_BYTES * branches
 
