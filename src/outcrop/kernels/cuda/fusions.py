@@ -26,7 +26,12 @@ _F16 = QUANTS["F16"]
 
 # A pattern lists the kernels that may stand at each place of a run.
 Pattern = Sequence[Sequence[Kernel[Any]]]
-_BF16_MATMULS = (table.GEMV.of(_BF16), table.GEMM_SMALL.of(_BF16), table.SIMT_GEMM.of(_BF16, SMALL_JOB_TOKENS))
+_BF16_MATMULS = (
+    table.GEMV.of(_BF16),
+    table.GEMV_ROUNDS.of(_BF16),
+    table.GEMM_SMALL.of(_BF16),
+    table.SIMT_GEMM.of(_BF16, SMALL_JOB_TOKENS),
+)
 _HYPER_CONNECTION: Pattern = ([table.NORM_VEC4.of(1)], _BF16_MATMULS, _BF16_MATMULS)
 _DELTA_NET: Pattern = ([table.CONV_VEC4.of(1)], [table.DELTA_COLUMNS.of(128)], [table.GATED_NORM_VEC4])
 _ROTATIONS: Pattern = (
