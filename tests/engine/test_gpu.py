@@ -67,6 +67,21 @@ def test_long_steps_that_use_every_expert(gpu, tmp_path, name):
         np.testing.assert_allclose(np.concatenate(logits(runner, SEQUENCES, WIDE)), expected, atol=0.02)
 
 
+@pytest.mark.parametrize("slots", [None, 22])
+def test_tokens_that_share_an_expert_where_few_do(gpu, tmp_path, slots):
+    """Each token of a hit then has a job of its own, and those of a pull share one."""
+    copy = Copy(tiny_file("qwen3moe"))
+    copy.set("expert_used_count", 1)
+    path = copy.write(tmp_path / "m.gguf")
+    in_pairs = [[token for token in TOKENS[:16] for _ in range(2)]]
+    with running(path) as runner:
+        expected = logits(runner, in_pairs, [32])[0]
+    with running(path, device="cuda", expert_cache=slots, pcie_frac=1) as runner:
+        np.testing.assert_allclose(logits(runner, in_pairs, [4, 2])[0], expected, atol=1e-4)
+        launches = runner.segment.steps[2].recording.launches
+    assert {launch.args.hit_job_tokens for launch in launches if launch.kernel.name == "dispatch"} == {1}
+
+
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "glm4moe", "deepseek2", "glm5next"])
 def test_a_prefill_window_past_dense_layers_and_sliding_windows(gpu, name):
     with running(tiny_file(name)) as runner:

@@ -9,9 +9,13 @@ from support.formats import random_matrix
 
 from outcrop.config import MAX_ADAPTERS
 from outcrop.files.gguf import QUANTS
+from outcrop.kernels.capabilities import cuda_capabilities
+from outcrop.kernels.constants import Constants
 from outcrop.kernels.cpu.pool import INSTRUCTIONS
+from outcrop.kernels.cuda.backend import CudaBackend
 from outcrop.kernels.matmul import Matmul
-from outcrop.kernels.memory import Matrix
+from outcrop.kernels.memory import Matrix, Region
+from outcrop.kernels.ops import Ops
 from outcrop.kernels.specs import Activation, HyperSpec, HyperWeights
 
 each_format = pytest.mark.parametrize("quant", QUANTS.values(), ids=QUANTS)
@@ -192,6 +196,21 @@ def test_a_whole_hyper_connection(bench, tokens, pending, writes):
     assert error(bench.get(inject, tokens), low[:tokens, rank:]) < 2e-3
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 4])
+@pytest.mark.parametrize("card", [(28, 99 << 10, 86), (48, 99 << 10, 89), (30, 64 << 10, 75), (132, 227 << 10, 90)])
+def test_flash_nexts_hyper_connection_is_fused_on_every_card(card, tokens):
+    """The kernels that it replaces depend on the card's size."""
+    width, rank = 2560, 320
+    memory = Region()
+    emitter = CudaBackend(cuda_capabilities(*card)).emitter(tokens, Region(), Constants(memory), deterministic=False)
+    ops = Ops(emitter, size=memory.take(4))
+    down = Matrix(memory.take(16), QUANTS["BF16"], rank + 4, 4 * width)
+    up = Matrix(memory.take(16), QUANTS["BF16"], 4 * width, rank)
+    weights = HyperWeights(memory.take(16), (down,), (up,))
+    ops.hyper_read(HyperSpec(width, 4, rank, 1e-6), ops.new(4 * width), ops.new(width), ops.new(rank + 4), weights)
+    assert [launch.kernel.name for launch in emitter.launches] == ["hyper_down", "hyper_up"]
+
+
 @pytest.mark.parametrize(
     ("name", "tokens", "bucket"), [("IQ2_XS", 3, 4), ("IQ2_XS", 19, 32), ("IQ2_XS", 150, 2048), ("F32", 150, 2048)]
 )
@@ -249,20 +268,56 @@ def test_a_geforce_card_takes_more_warps_in_a_block_since_two_blocks_do_not_fit(
     assert error(bench.get(out, 140), x @ values.T) < 3e-3
 
 
-@pytest.mark.parametrize(
-    ("name", "rows", "cols"), [("Q5_K", 131, 2560), ("Q6_K", 91, 6144), ("Q5_K", 23, 17408), ("BF16", 45, 2560)]
-)
+@pytest.mark.parametrize(("name", "rows", "cols"), [("Q5_1", 131, 2880), ("Q5_1", 91, 6240), ("BF16", 45, 2560)])
 @pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
-def test_a_large_matrix_for_one_token_is_taken_in_rounds(bench, name, rows, cols):
+def test_a_large_matrix_that_cannot_be_streamed_is_taken_in_rounds(bench, name, rows, cols):
     rng, quant = np.random.default_rng(11), QUANTS[name]
     (raw, values), x = random_matrix(quant, rows, cols, rng), exact_inputs(bench, 1, cols, rng)
     ops, out = bench.ops(1, processors=1, shared_bytes=99 << 10), bench.rows(np.full(rows + 1, np.nan))
     ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
     (launch,) = ops.emitter.launches
+    assert launch.kernel.name == "gemv_rounds"
     assert launch.args.gemv.block_rows > 2 * launch.args.gemv.round_rows
     bench.run(ops)
     found = bench.get(out, 1)
     assert error(found[:, :-1], x @ values.T) < 5e-5 and np.isnan(found[0, -1])
+
+
+def check_streamed(bench, cases):
+    """One program has all the cases, since the emulator then compiles them together. Returns its launches."""
+    rng = np.random.default_rng(11)
+    launches = []
+    checks = []
+    for quant, tokens, rows, cols in cases:
+        raw, values = random_matrix(quant, rows, cols, rng)
+        x = exact_inputs(bench, tokens, cols, rng)
+        out = bench.rows(np.full((tokens + 1, rows + 1), np.nan))
+        ops = bench.ops(tokens, processors=2, shared_bytes=99 << 10)
+        ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
+        launches += ops.emitter.launches
+        checks.append((quant, out, x @ values.T))
+    assert [launch.kernel.name for launch in launches] == ["gemv_stream"] * len(cases)
+    bench.device.run(launches)
+    for quant, out, expected in checks:
+        found = bench.get(out, len(expected) + 1)
+        assert error(found[:-1, :-1], expected) < 5e-5, quant.name
+        assert np.isnan(found[-1]).all() and np.isnan(found[:, -1]).all()
+    return launches
+
+
+@pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
+def test_a_large_matrix_of_every_format_is_streamed(bench):
+    """Rows of 11 blocks start at every alignment, and leave some threads without a group."""
+    quants = [quant for quant in QUANTS.values() if quant.block > 1]
+    check_streamed(bench, [(quant, 1 + i % 4, 401, 2816) for i, quant in enumerate(quants)])
+
+
+@pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
+def test_streamed_matrices_of_any_shape(bench):
+    q6_k = QUANTS["Q6_K"]
+    shapes = [(1, 23, 17408), (2, 91, 6144), (1, 901, 256), (3, 501, 2560), (4, 4001, 256)]
+    launches = check_streamed(bench, [(q6_k, *shape) for shape in shapes])
+    assert any(launch.args.gemv.block_rows > launch.args.gemv.round_rows for launch in launches)
 
 
 def test_launches_that_overlap_never_share_their_counters(bench):

@@ -213,6 +213,7 @@ class Lanes:
             end_expert=experts.stop,
             short_step=emitter.short_step,
             job_tokens=emitter.job_tokens,
+            hit_job_tokens=emitter.hit_job_tokens(router.experts, router.top_k),
             cache_state=self.cache_state,
             pulls=take(layer.count * structs.Copy.dtype.itemsize),
             keeps=take(layer.count * structs.Copy.dtype.itemsize),

@@ -48,6 +48,10 @@ class Emitter(ABC):
     def job_tokens(self) -> int:
         """The most rows of one expert that a job may hold."""
 
+    def hit_job_tokens(self, experts: int, top_k: int) -> int:
+        """The same for an expert that is in VRAM already, and that several jobs can therefore read cheaply."""
+        return self.job_tokens
+
     @abstractmethod
     def row_slices(self, cols: int) -> int:
         """The number of teams that share one row of elementwise work."""

@@ -696,6 +696,7 @@ class Dispatch(_Struct):
     end_expert: int
     short_step: int
     job_tokens: int
+    hit_job_tokens: int
     cols: int
     program: int
     pull_share: float

@@ -101,7 +101,8 @@ class Launch:
 
 _WEIGHTS = tuple(QUANTS)
 _FLOATS = ("F32", "F16", "BF16")
-_COARSE = tuple(name for name in _WEIGHTS if name not in (*_FLOATS, "Q8_0"))  # These have fewer than 8 bits.
+_QUANTISED = tuple(name for name in _WEIGHTS if name not in _FLOATS)
+_COARSE = tuple(name for name in _QUANTISED if name != "Q8_0")  # These have fewer than 8 bits.
 _KV = ("F16", "F32", "Q8_0")
 _HALF_KV = ("F16", "Q8_0")  # These are read as halves.
 _PLAIN_KV = ("F16", "F32")
@@ -134,6 +135,7 @@ CPU_PACK_INPUTS = Kernel("pack_inputs", structs.Matmul, Requires.HOST, _WEIGHTS)
 CPU_MATMUL = Kernel("matmul", structs.Matmul, Requires.HOST, _WEIGHTS)
 GEMV = Kernel("gemv", structs.Matmul, Requires.WARPS, _WEIGHTS, waits_itself=True, resident_blocks=4)
 GEMV_ROUNDS = Kernel("gemv_rounds", structs.Matmul, Requires.WARPS, _WEIGHTS, waits_itself=True, resident_blocks=4)
+GEMV_STREAM = Kernel("gemv_stream", structs.Matmul, Requires.WARPS, _QUANTISED, waits_itself=True, max_registers=96)
 GEMM_SMALL = Kernel("gemm_small", structs.Matmul, Requires.MATRIX_CORES, _WEIGHTS, waits_itself=True, resident_blocks=3)
 GEMM_FP16 = Kernel("gemm_fp16", structs.Matmul, Requires.MATRIX_CORES, _WEIGHTS, resident_blocks=2)
 GEMM_INT8 = Kernel("gemm_int8", structs.Matmul, Requires.MATRIX_CORES, _COARSE, resident_blocks=2)

@@ -525,9 +525,12 @@ struct ListHeads {
     int heads, job_tokens;
 };
 
+constexpr int STREAM_SUM_LANES = 8;     // In gemv_stream, so many neighbouring lanes add up their dot products at once.
+constexpr int STREAM_STAGE_PASSES = 2;  // It fetches the weights of so many passes at once.
+
 struct GemvShape {
     int block_rows;   // Rows of the matrix for one block.
-    int round_rows;   // So many of them are multiplied at once. Only gemv_rounds takes fewer than all.
+    int round_rows;   // So many of them are multiplied at once. A plain gemv takes them all.
     int input_bytes;  // Shared memory for the inputs.
     int lane_bits;    // 2^lane_bits lanes sum one row.
 };
@@ -749,7 +752,8 @@ struct Dispatch {
     int* read_count;
     int first_expert, end_expert;  // It sees only the pairs of these. Other dispatches of the layer take the rest.
     int short_step;
-    int job_tokens;  // The most tokens in one local job.
+    int job_tokens;      // The most tokens in one local job.
+    int hit_job_tokens;  // The same for an expert that is in VRAM already.
     int cols;
     int program;       // What the CPU lane runs for this layer.
     float pull_share;  // The share of the misses to pull. If it is negative, the lanes' costs decide.

@@ -151,7 +151,8 @@ struct Dispatcher {
     // Lists the jobs of expert e, and reserves room for its pairs.
     FN void enlist(int e, u8* weights, const u8* source = nullptr, int early_bytes = 0, bool cpu = false) {
         u8* early = early_bytes ? arrived_address(e) : nullptr;
-        int job_tokens = cpu ? uses[e] : a.job_tokens;
+        int local_tokens = frame[e] >= 0 ? a.hit_job_tokens : a.job_tokens;
+        int job_tokens = cpu ? uses[e] : local_tokens;
         int jobs = ceil_div(uses[e], job_tokens);
         int first_job = count(cpu ? CPU_JOBS : JOBS, jobs);
         int first_pair = count(cpu ? CPU_PAIRS : PAIRS, uses[e]);

@@ -16,6 +16,7 @@ from outcrop.kernels.cuda.attention import (
     suits_sparse_attention,
 )
 from outcrop.kernels.cuda.fusions import fused
+from outcrop.kernels.cuda.gemv import is_sparse
 from outcrop.kernels.cuda.matmul import emit_matmul
 from outcrop.kernels.cuda.matmul_part import SMALL_JOB_TOKENS, WARP
 from outcrop.kernels.cuda.shared_attention import (
@@ -49,6 +50,10 @@ class CudaEmitter(Emitter):
         if self.rows >= 2048 and self.capabilities.matrix_cores and self.capabilities.shared_bytes >= 99 << 10:
             return 128
         return 64
+
+    def hit_job_tokens(self, experts: int, top_k: int) -> int:
+        """A gemv takes a job's tokens one after another, so the few jobs with several would end last."""
+        return 1 if is_sparse(self, experts, top_k) else self.job_tokens
 
     def row_slices(self, cols: int) -> int:
         return ceil_div(cols, 256 if self.short_step else 1024)

@@ -4,8 +4,8 @@
 // keeps one group of the inputs in registers and takes that group of every few rows, so all that depends on a group's
 // place in its block is worked out once. The threads' results meet in shared memory, where they are summed.
 //
-// Preparing the inputs takes as long as several rows. So for a large matrix there are only as many blocks as run at
-// once, and each takes its rows in rounds: it multiplies one round while the next arrives.
+// Preparing the inputs takes as long as several rows. So for a large matrix that gemv_stream.h does not take, there are
+// only as many blocks as run at once. Each multiplies one round of its rows while the next arrives.
 #pragma once
 
 // Inputs 4i to 4i + 3 of a row, after the activation.
@@ -16,10 +16,36 @@ FN float4 load_activated(const Matmul& a, const float* row, int i) {
     return activated(activation_gain(a), x, up);
 }
 
-// One thread's group of a token's inputs. The whole block must construct these together, with `staged` as its scratch
-// memory. The constructor also waits for the weights, once its own loads are under way.
+// Rounds N rows of inputs to int8, with a scale for each group, as on the CPU. In `staged`, each gets input_bytes: its
+// codes, and then its scales. The whole block must call this.
+template <int N>
+FN void stage_in_int8(const Matmul& a, const float* const (&rows)[N], u8* staged) {
+    constexpr int IN_FLIGHT = 4;
+    int fours = a.cols / 4;
+    // A warp stays in these loops while its first lane has work, since all its lanes take part in the shuffles.
+    UNROLL_BY(1) for (int first = team_rank(); first - lane() < fours; first += IN_FLIGHT / N * team_size()) {
+        float4 x[IN_FLIGHT];
+        UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
+            int i = first + j / N * team_size();
+            x[j] = i < fours ? load_activated(a, rows[j % N], i) : float4{};
+        }
+        UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
+            int i = first + j / N * team_size();
+            if (i - lane() >= fours) break;
+            float peak = shared_peak<8>(peak_bits(x[j]));  // Eight lanes hold one group.
+            float inverse = __fdividef(127, peak);
+            if (i >= fours) continue;
+            u8* codes = staged + j % N * a.gemv.input_bytes;
+            ((u32*)codes)[i] = as_bytes(x[j], inverse);
+            if (i % 8 == 0) ((float*)(codes + a.cols))[i / 8] = peak * (1.0f / 127);
+        }
+    }
+}
+
+// One thread's group of a token's inputs. The whole block must call load() together, with `staged` as its scratch
+// memory. That also waits for the weights, once its own loads are under way.
 //
-// For quantised weights the inputs are rounded to int8, with a scale for each group, as on the CPU.
+// For quantised weights the inputs are in int8.
 template <class F, bool QUANTIZED = is_quantized<F>>
 struct InputGroup {
     u32 w[8];
@@ -29,38 +55,25 @@ struct InputGroup {
     // Which of the weights' scales word i meets.
     static FN int scale_of(int i) { return i * F::GROUP_SCALES / 8; }
 
-    FN InputGroup(const Matmul& a, const float* row, int g, u8* staged) {
-        constexpr int IN_FLIGHT = 4;
-        float* scales = (float*)(staged + a.cols);
-        int fours = a.cols / 4;
-        // A warp stays in these loops while its first lane has work, since all its lanes take part in the shuffles.
-        UNROLL_BY(1) for (int first = team_rank(); first - lane() < fours; first += IN_FLIGHT * team_size()) {
-            float4 x[IN_FLIGHT];
-            UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
-                int i = first + j * team_size();
-                x[j] = i < fours ? load_activated(a, row, i) : float4{};
-            }
-            UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
-                int i = first + j * team_size();
-                if (i - lane() >= fours) break;
-                float peak = shared_peak<8>(peak_bits(x[j]));  // Eight lanes hold one group.
-                float inverse = __fdividef(127, peak);
-                if (i >= fours) continue;
-                ((u32*)staged)[i] = as_bytes(x[j], inverse);
-                if (i % 8 == 0) scales[i / 8] = peak * (1.0f / 127);
-            }
-        }
+    FN void load(const Matmul& a, const float* row, int g, u8* staged) {
+        stage_in_int8<1>(a, {row}, staged);
         wait_runs();
-        load_words<8, 16>(w, staged + GROUP * g);
-        scale = scales[g];
+        take(a, staged, g);
+    }
+
+    // Takes group g of a row that stage_in_int8() has left at `codes`.
+    FN void take(const Matmul& a, const u8* codes, int g) {
+        load_words<8, 16>(w, codes + GROUP * g);
+        scale = ((const float*)(codes + a.cols))[g];
         UNROLL for (int i = 0; i < 8; i++)
             sums[scale_of(i)] = dp4a(ONES, w[i], sums[scale_of(i)]);
     }
 
-    // The dot product with group g of a row of weights. Where codes have signs, it takes all the magnitudes, and then
-    // subtracts the negative ones twice.
-    FN float dot(const u8* row, int g, int, const u8* codebook) const {
-        Group<F> group(row, g, codebook);
+    // The dot product with group g of a row of weights.
+    FN float dot(const u8* row, int g, int, const u8* codebook) const { return dot(Group<F>(row, g, codebook)); }
+
+    // Where codes have signs, it takes all the magnitudes, and then subtracts the negative ones twice.
+    FN float dot(const Group<F>& group) const {
         int dots[2] = {};
         int negative[2] = {};
         UNROLL for (int i = 0; i < 8; i++) {
@@ -91,7 +104,7 @@ struct InputGroup<F, false> {
     static constexpr int FOURS_PER_RUN = 8 / RUNS;
     float4 x[8];
 
-    FN InputGroup(const Matmul& a, const float* row, int g, u8* staged) {
+    FN void load(const Matmul& a, const float* row, int g, u8* staged) {
         auto place = [&](int i) {
             return (i / FOURS_PER_RUN * (a.cols / GROUP) + g) * FOURS_PER_RUN + i % FOURS_PER_RUN;
         };
@@ -204,7 +217,8 @@ FN void multiply_rows(const Matmul& a, const Team& t) {
             must_wait = false;
         }
         UNROLL_BY(1) for (int token = 0; token < job.count; token++) {
-            InputGroup<F> x(a, a.x[quotient(outputs[token], a.pairs_per_row)], g, staged);
+            InputGroup<F> x;
+            x.load(a, a.x[quotient(outputs[token], a.pairs_per_row)], g, staged);
             UNROLL_BY(1) for (int round = 0;; round++) {
                 int row = first_row + round * round_rows;
                 int rows = min(round_rows, end_row - row);

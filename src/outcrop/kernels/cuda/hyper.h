@@ -25,22 +25,6 @@ FN Vec4 load_bf16x4(const u8* p) {
     return {bf16_in(low, 0), bf16_in(low, 1), bf16_in(high, 0), bf16_in(high, 1)};
 }
 
-// Sums each of N values over WIDTH lanes, at the price of about one shuffle each. At every level a lane passes on one
-// half of its values and takes over the other. In the end each WIDTH / N neighbouring lanes have one sum, in order.
-template <int WIDTH, int N>
-FN float sum_each(const float (&v)[N]) {
-    if constexpr (N == 1) {
-        return warp_reduce<WIDTH>(v[0], Add{});
-    } else {
-        float kept[N / 2];
-        bool upper = lane() & (WIDTH / 2);
-        UNROLL for (int i = 0; i < N / 2; i++) {
-            kept[i] = (upper ? v[N / 2 + i] : v[i]) + __shfl_xor_sync(~0u, upper ? v[i] : v[N / 2 + i], WIDTH / 2);
-        }
-        return sum_each<WIDTH / 2>(kept);
-    }
-}
-
 // A block takes stream y's columns of some rows of `down`. A thread takes four columns in each half of the stream.
 template <int N>
 FN void hyper_down(const Hyper& a, Team t) {

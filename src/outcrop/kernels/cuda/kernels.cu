@@ -38,6 +38,7 @@ namespace outcrop {
 #include "matmul.h"
 #include "matmul_exact.h"
 #include "gemv.h"
+#include "gemv_stream.h"
 #include "tiles.h"
 #include "gemm_small.h"
 #include "gemm.h"

@@ -1,7 +1,8 @@
 // What all matmuls on the GPU have in common: their jobs, their inputs, the mix, and overlap with other kernels.
 //
-// gemv.h takes one token at a time, gemm_small.h up to 8, and gemm.h many. matmul_exact.h takes what they cannot. In
-// each, the grid's x counts runs of the matrix's rows, y counts jobs, and z, if it is used, splits the columns.
+// gemv.h takes one token at a time, gemv_stream.h up to 4, gemm_small.h up to 8, and gemm.h many. matmul_exact.h takes
+// what they cannot. In each, the grid's x counts runs of the matrix's rows, y counts jobs, and z, if it is used, splits
+// the columns.
 #pragma once
 
 constexpr int SMALL_JOB = 8;  // The most tokens in a job of any kernel but gemm.

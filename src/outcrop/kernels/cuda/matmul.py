@@ -1,7 +1,8 @@
 """Which kernel runs a matmul on the GPU, and how its blocks divide the matrix. The sizes were tuned on an H200.
 
     gemv          one token for each job, as integer dot products
-    gemv_rounds   the same for a large dense matrix
+    gemv_stream   the same for a large dense quantised matrix, and for up to 4 tokens
+    gemv_rounds   a gemv for the large dense matrices that cannot be streamed
     gemm_small    up to 8 tokens for each job, on tensor cores
     gemm          64 or 128 tokens for each job, on tensor cores, from inputs that were packed first as fp16 or int8
     simt_gemm     in place of those two, on a card without tensor cores
@@ -10,29 +11,20 @@
 A job is a run of tokens that are multiplied by the same matrix.
 """
 
-import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
 from outcrop.kernels.constants import MAX_SPLIT_BLOCKS
-from outcrop.kernels.cuda import simt_matmul
-from outcrop.kernels.cuda.matmul_part import COPY_ALIGNMENT, SMALL_JOB_TOKENS, WARP, Part
+from outcrop.kernels.cuda import gemv, simt_matmul
+from outcrop.kernels.cuda.matmul_part import COPY_ALIGNMENT, SMALL_JOB_TOKENS, WARP, Part, floor_log2
 from outcrop.kernels.emitter import FLOAT_BYTES, MAX_THREADS, Emitter
-from outcrop.kernels.matmul import GROUP, MIXED_STREAMS, Matmul
+from outcrop.kernels.matmul import GROUP, Matmul
 from outcrop.kernels.memory import Array, ceil_div, round_up
 
 HALF_BYTES = 2
 TILE_ROWS = 16  # A warp multiplies this many rows of the matrix on tensor cores.
-
-GEMV_MAX_COLS = 32768
-GEMV_INT8_GROUP_BYTES = GROUP + FLOAT_BYTES  # A group of inputs is rounded to int8, and has a scale.
-GEMV_SMALL_BYTES = 24 << 10  # With less than this for each processor, a gemv's time is its latency.
-GEMV_AT_ONCE_BYTES = 160 << 10  # A processor fetches up to this much before it computes.
-GEMV_ROUNDS_SHAPES = ((320, 2), (640, 1))  # These are a block's threads and a processor's blocks, with the best first.
-GEMV_ROUNDS_BLOCK_BYTES = 96 << 10  # Blocks share a processor only if each gets this much, since short rounds are slow.
-GEMV_ROUNDS_MIN_THREADS = 512  # With fewer, a processor waits for its shared memory.
 
 GEMM_SMALL_WARPS = 24  # Rows are shared among warps until each processor has this many.
 GEMM_SMALL_INPUT_BYTES = 20 << 10  # No more inputs are staged at once, so that several blocks share a processor.
@@ -98,8 +90,10 @@ def emit_matmul(emitter: Emitter, matmul: Matmul) -> None:
                     packed[precision] = _pack_inputs(emitter, precision, args, input_rows)
                 args.packed, args.input_scales = packed[precision]
                 _emit_gemm(part, precision)
-            elif whole_groups and _suits_gemv(part):
-                _emit_gemv(part)
+            elif gemv.suits_stream(part):
+                gemv.emit_stream(part)
+            elif whole_groups and gemv.suits(part):
+                gemv.emit(part)
             elif not whole_groups or matrix.quant.name == "F32":
                 _emit_exact(part)
             elif has_matrix_cores:
@@ -113,137 +107,10 @@ def _pitch(quant: Quant, cols: int) -> int:
     return COPY_ALIGNMENT * (ceil_div(quant.nbytes(cols) + 19, COPY_ALIGNMENT) | 1)
 
 
-def _floor_log2(n: int) -> int:
-    return max(n, 1).bit_length() - 1
-
-
 def _emit_exact(part: Part) -> None:
     """Each of a block's 8 warps takes one row."""
     jobs = part.jobs(part.emitter.job_tokens if part.routing else SMALL_JOB_TOKENS)
     part.emit(table.MATMUL_EXACT.of(part.quant), (ceil_div(part.matrix.rows, 8), jobs), 8 * WARP, 0)
-
-
-# ---- gemv
-
-
-@dataclass(frozen=True)
-class _GemvSizes:
-    """A block holds the inputs and whole rows in shared memory. With a mix, a row here is one of each stream."""
-
-    streams: int
-    rows: int
-    row_multiple: int  # A block's rows are a multiple of this, so that they start on an aligned address.
-    row_bytes: int  # They include a partial sum for each group.
-    input_bytes: int
-    max_block_rows: int
-
-    def shape(self, threads: int, block_rows: int, round_rows: int) -> structs.GemvShape:
-        row_lanes = min(threads // (round_rows * self.streams), WARP // self.streams)
-        return structs.GemvShape(
-            block_rows=block_rows, round_rows=round_rows, input_bytes=self.input_bytes, lane_bits=_floor_log2(row_lanes)
-        )
-
-
-def _gemv_sizes(part: Part) -> _GemvSizes:
-    matrix = part.matrix
-    groups = matrix.cols // GROUP
-    streams = MIXED_STREAMS if part.mixes else 1
-    weight_bytes = part.quant.nbytes(matrix.cols)
-    if part.quant.block > 1:
-        input_bytes = round_up(GEMV_INT8_GROUP_BYTES * groups, COPY_ALIGNMENT)
-    elif part.args.swiglu or part.args.silu_gain:
-        input_bytes = FLOAT_BYTES * matrix.cols
-    else:
-        input_bytes = 0  # Plain floats are read where they lie.
-    row_multiple = COPY_ALIGNMENT // math.gcd(COPY_ALIGNMENT, weight_bytes)
-    row_bytes = streams * (weight_bytes + FLOAT_BYTES * (groups | 1))
-    fitting_rows = (part.shared_room - COPY_ALIGNMENT - input_bytes) // row_bytes
-    return _GemvSizes(
-        streams=streams,
-        rows=matrix.rows // streams,
-        row_multiple=row_multiple,
-        row_bytes=row_bytes,
-        input_bytes=input_bytes,
-        max_block_rows=fitting_rows // row_multiple * row_multiple,
-    )
-
-
-def _suits_gemv(part: Part) -> bool:
-    """Nearly every job must have one token, and a block must have room for some rows."""
-    emitter = part.emitter
-    routing = part.routing
-    sparse = routing is not None and emitter.short_step and 4 * emitter.rows * routing.top_k <= routing.experts
-    if not (emitter.rows == 1 or sparse) or emitter.deterministic or part.matrix.cols > GEMV_MAX_COLS:
-        return False
-    sizes = _gemv_sizes(part)
-    streams_aligned = not part.mixes or sizes.rows % sizes.row_multiple == 0
-    return streams_aligned and sizes.max_block_rows > 0
-
-
-def _gemv_threads(part: Part, wanted: int) -> int:
-    """A thread keeps to one group of columns, so a block has threads for a whole number of rows."""
-    groups = part.matrix.cols // GROUP
-    return round_up(max(wanted // groups, 1) * groups, WARP)
-
-
-def _gemv_occupancy(part: Part, processor_bytes: int) -> tuple[int, float]:
-    """About how many threads a block gets, and how many blocks a processor gets."""
-    groups = part.matrix.cols // GROUP
-    quantised = part.quant.block > 1
-    if not _fetched_at_once(part, processor_bytes):
-        return 320, ceil_div(processor_bytes, part.shared_limit // 4)  # Some blocks compute while the next ones load.
-    if quantised and processor_bytes > GEMV_SMALL_BYTES and part.routing and part.routing.input_per_token:
-        return 320, 3  # The blocks of a pulled expert end last, so they should have little left to do by then.
-    if quantised and processor_bytes > GEMV_SMALL_BYTES:
-        return min(round_up(640, groups), MAX_THREADS), 1  # All is fetched at once, and decoding takes the time.
-    if quantised and part.args.inputs_ready and groups >= 64:
-        return 320, 0.5  # It leaves half the processors to the kernels that it overlaps.
-    return 160, 1 if groups > 160 else 2
-
-
-def _fetched_at_once(part: Part, processor_bytes: int) -> bool:
-    return processor_bytes <= min(GEMV_AT_ONCE_BYTES, part.shared_limit // 2 + (32 << 10))
-
-
-def _emit_gemv(part: Part) -> None:
-    sizes = _gemv_sizes(part)
-    jobs = part.jobs(SMALL_JOB_TOKENS)
-    processor_bytes = jobs * sizes.rows * sizes.row_bytes // part.processors
-    # Experts' jobs differ in their work, so they need many small blocks to keep the processors evenly busy.
-    wants_rounds = not part.routing and not _fetched_at_once(part, processor_bytes)
-    if wants_rounds and _try_to_emit_gemv_rounds(part, sizes):
-        return
-    wanted_threads, processor_blocks = _gemv_occupancy(part, processor_bytes)
-    threads = _gemv_threads(part, wanted_threads)
-    job_blocks = max(int(processor_blocks * part.processors) // jobs, 1)
-    block_rows = min(round_up(ceil_div(sizes.rows, job_blocks), sizes.row_multiple), sizes.max_block_rows)
-    part.args.gemv = sizes.shape(threads, block_rows, block_rows)
-    shared = COPY_ALIGNMENT + sizes.input_bytes + block_rows * sizes.row_bytes
-    part.emit(table.GEMV.of(part.quant), (ceil_div(sizes.rows, block_rows), jobs), threads, shared)
-
-
-def _try_to_emit_gemv_rounds(part: Part, sizes: _GemvSizes) -> bool:
-    """Returns False if no shape suits rows of this length."""
-    groups = part.matrix.cols // GROUP
-    row_bytes = sizes.row_bytes + sizes.streams * part.quant.nbytes(part.matrix.cols)  # It is in both rounds.
-    fixed_bytes = COPY_ALIGNMENT + sizes.input_bytes
-    for wanted_threads, processor_blocks in GEMV_ROUNDS_SHAPES:
-        if processor_blocks > 1 and part.shared_limit < processor_blocks * GEMV_ROUNDS_BLOCK_BYTES:
-            continue
-        threads = _gemv_threads(part, wanted_threads)
-        room = part.shared_room_of(processor_blocks) - fixed_bytes
-        row_multiple = math.lcm(max(wanted_threads // groups, 1), sizes.row_multiple)  # No thread is left idle.
-        fitting_rows = room // row_bytes // row_multiple * row_multiple
-        if fitting_rows <= 0 or not GEMV_ROUNDS_MIN_THREADS <= threads * processor_blocks <= MAX_THREADS:
-            continue
-        block_rows = round_up(ceil_div(sizes.rows, processor_blocks * part.processors), sizes.row_multiple)
-        rounds = ceil_div(block_rows, fitting_rows)
-        round_rows = round_up(ceil_div(block_rows, rounds), row_multiple)
-        part.args.gemv = sizes.shape(threads, block_rows, round_rows)
-        grid = ceil_div(sizes.rows, block_rows), 1
-        part.emit(table.GEMV_ROUNDS.of(part.quant), grid, threads, fixed_bytes + round_rows * row_bytes)
-        return True
-    return False
 
 
 # ---- gemm_small
@@ -262,7 +129,7 @@ def _emit_gemm_small(part: Part) -> None:
     # A block must hold two chunks for each of its warps, and one chunk of the inputs.
     input_chunk_bytes = HALF_BYTES * SMALL_JOB_TOKENS * chunk_cols
     fitting_warps = (part.shared_room - input_chunk_bytes) // (2 * TILE_ROWS * pitch)
-    warps = 1 << _floor_log2(min(fitting_warps, 8))
+    warps = 1 << floor_log2(min(fitting_warps, 8))
     tile_warps = _warps_per_tile(part, tiles, chunks, warps)
     blocks = ceil_div(tiles * tile_warps, warps)
     rounds = ceil_div(chunks, tile_warps)
@@ -284,7 +151,7 @@ def _emit_gemm_small(part: Part) -> None:
         staged_cols=staged_cols,
         pitch=pitch,
         stages=stages,
-        warp_bits=_floor_log2(tile_warps),
+        warp_bits=floor_log2(tile_warps),
         splits=0,  # The kernel takes them from its grid.
     )
 
@@ -303,7 +170,7 @@ def _warps_per_tile(part: Part, tiles: int, chunks: int, block_warps: int) -> in
         # The result orders a sum, so it must not depend on the rows of the step.
         jobs = part.routing.top_k if part.routing else 1
     wanted = GEMM_SMALL_WARPS * part.processors // (tiles * jobs)
-    tile_warps = 1 << _floor_log2(min(wanted, 2 * chunks - 1, block_warps))
+    tile_warps = 1 << floor_log2(min(wanted, 2 * chunks - 1, block_warps))
     blocks = ceil_div(tiles * tile_warps, block_warps) * jobs
     if part.may_split and chunks > 16 and part.processors < blocks < 2 * part.processors:
         return max(tile_warps // 2, 1)  # Otherwise some processors would take twice as long as the rest.

@@ -15,6 +15,10 @@ STATIC_BYTES = 2048  # No kernel's own shared variables take more.
 SMALL_JOB_TOKENS = 8
 
 
+def floor_log2(n: int) -> int:
+    return max(n, 1).bit_length() - 1
+
+
 @dataclass(frozen=True)
 class Part:
     """One matrix of a matmul."""
