@@ -1,6 +1,7 @@
 """The GPU path against the CPU's: on the card if there is one, else on the emulator."""
 
 import logging
+from ctypes import c_int
 from functools import cache
 from itertools import product
 
@@ -8,7 +9,10 @@ import numpy as np
 import pytest
 from support.converted import NAMES, TOKENS, tiny_file
 from support.edited import Copy
+from support.emulator import Emulator
 from support.steps import Talk, logits, running
+
+from outcrop.kernels import structs, table
 
 DENSE = ("llama", "qwen35", "qwen3", "qwen2", "mistral3", "gemma4_dense")
 MIXTURES = [name for name in NAMES if name not in DENSE]
@@ -67,19 +71,42 @@ def test_long_steps_that_use_every_expert(gpu, tmp_path, name):
         np.testing.assert_allclose(np.concatenate(logits(runner, SEQUENCES, WIDE)), expected, atol=0.02)
 
 
-@pytest.mark.parametrize("slots", [None, 22])
-def test_tokens_that_share_an_expert_where_few_do(gpu, tmp_path, slots):
-    """Each token of a hit then has a job of its own, and those of a pull share one."""
+@pytest.fixture
+def sparse_model(tmp_path):
+    """A token takes one of its 16 experts."""
     copy = Copy(tiny_file("qwen3moe"))
     copy.set("expert_used_count", 1)
-    path = copy.write(tmp_path / "m.gguf")
-    in_pairs = [[token for token in TOKENS[:16] for _ in range(2)]]
-    with running(path) as runner:
-        expected = logits(runner, in_pairs, [32])[0]
-    with running(path, device="cuda", expert_cache=slots, pcie_frac=1) as runner:
-        np.testing.assert_allclose(logits(runner, in_pairs, [4, 2])[0], expected, atol=1e-4)
-        launches = runner.segment.steps[2].recording.launches
-    assert {launch.args.hit_job_tokens for launch in launches if launch.kernel.name == "dispatch"} == {1}
+    return copy.write(tmp_path / "m.gguf")
+
+
+def read_in_pairs(path, steps, **options):
+    """Each token comes twice, so that the two often share an expert."""
+    with running(path, **options) as runner:
+        return logits(runner, [[token for token in TOKENS[:16] for _ in range(2)]], steps)[0]
+
+
+@pytest.mark.parametrize("slots", [None, 22])
+def test_tokens_that_share_an_expert_where_few_do(gpu, sparse_model, slots):
+    found = read_in_pairs(sparse_model, [4, 2], device="cuda", expert_cache=slots, pcie_frac=1)
+    np.testing.assert_allclose(found, read_in_pairs(sparse_model, [32]), atol=1e-4)
+
+
+def test_a_sparse_step_splits_hits_but_not_pulls(emulator, sparse_model, monkeypatch):
+    """A second job of a pull would cross PCIe again, or undo a swap."""
+    run = Emulator._run  # noqa: SLF001
+    counts = {"hit": set(), "pull": set()}
+
+    def run_and_note_jobs(self, launch):
+        run(self, launch)
+        if launch.kernel == table.DISPATCH:
+            routes = launch.args.local
+            for job in (structs.Job * c_int.from_address(routes.sizes).value).from_address(routes.jobs):
+                counts["pull" if job.source else "hit"].add(job.count)
+
+    monkeypatch.setattr(Emulator, "_run", run_and_note_jobs)
+    read_in_pairs(sparse_model, [4], device="cuda", expert_cache=22, pcie_frac=1)
+    assert counts["hit"] == {1}
+    assert max(counts["pull"]) > 1
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "glm4moe", "deepseek2", "glm5next"])

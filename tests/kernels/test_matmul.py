@@ -198,7 +198,7 @@ def test_a_whole_hyper_connection(bench, tokens, pending, writes):
 
 @pytest.mark.parametrize("tokens", [1, 2, 4])
 @pytest.mark.parametrize("card", [(28, 99 << 10, 86), (48, 99 << 10, 89), (30, 64 << 10, 75), (132, 227 << 10, 90)])
-def test_flash_nexts_hyper_connection_is_fused_on_every_card(card, tokens):
+def test_flash_nexts_hyper_connection_is_fused_from_turing_on(card, tokens):
     """The kernels that it replaces depend on the card's size."""
     width, rank = 2560, 320
     memory = Region()
@@ -283,7 +283,7 @@ def test_a_large_matrix_that_cannot_be_streamed_is_taken_in_rounds(bench, name, 
     assert error(found[:, :-1], x @ values.T) < 5e-5 and np.isnan(found[0, -1])
 
 
-def check_streamed(bench, cases):
+def check_streamed(bench, cases, bucket=None, shared_bytes=99 << 10):
     """One program has all the cases, since the emulator then compiles them together. Returns its launches."""
     rng = np.random.default_rng(11)
     launches = []
@@ -292,7 +292,7 @@ def check_streamed(bench, cases):
         raw, values = random_matrix(quant, rows, cols, rng)
         x = exact_inputs(bench, tokens, cols, rng)
         out = bench.rows(np.full((tokens + 1, rows + 1), np.nan))
-        ops = bench.ops(tokens, processors=2, shared_bytes=99 << 10)
+        ops = bench.ops(tokens, bucket, processors=2, shared_bytes=shared_bytes)
         ops.matmul(bench.rows(x), (Matrix(bench.put(raw), quant, rows, cols),), out)
         launches += ops.emitter.launches
         checks.append((quant, out, x @ values.T))
@@ -307,7 +307,7 @@ def check_streamed(bench, cases):
 
 @pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
 def test_a_large_matrix_of_every_format_is_streamed(bench):
-    """Rows of 11 blocks start at every alignment, and leave some threads without a group."""
+    """Rows of 2,816 columns leave some threads without a group, and in many formats they are not aligned."""
     quants = [quant for quant in QUANTS.values() if quant.block > 1]
     check_streamed(bench, [(quant, 1 + i % 4, 401, 2816) for i, quant in enumerate(quants)])
 
@@ -318,6 +318,25 @@ def test_streamed_matrices_of_any_shape(bench):
     shapes = [(1, 23, 17408), (2, 91, 6144), (1, 901, 256), (3, 501, 2560), (4, 4001, 256)]
     launches = check_streamed(bench, [(q6_k, *shape) for shape in shapes])
     assert any(launch.args.gemv.block_rows > launch.args.gemv.round_rows for launch in launches)
+
+
+@pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
+def test_streaming_fewer_tokens_than_the_bucket_in_little_shared_memory(bench):
+    cases = [(QUANTS["Q2_0"], tokens, 301, 2560) for tokens in (1, 2)]
+    launches = check_streamed(bench, cases, bucket=4, shared_bytes=40 << 10)
+    assert all(launch.args.gemv.block_rows > launch.args.gemv.round_rows for launch in launches)
+
+
+@pytest.mark.parametrize("shared_bench", ["GPU"], indirect=True)
+def test_streaming_no_tokens_writes_nothing(bench):
+    quant = QUANTS["Q6_K"]
+    raw, _ = random_matrix(quant, 101, 2560, np.random.default_rng(11))
+    out = bench.rows(np.full((4, 101), np.nan))
+    ops = bench.ops(0, bucket=4, processors=2, shared_bytes=99 << 10)
+    ops.matmul(bench.rows(np.ones((4, 2560))), (Matrix(bench.put(raw), quant, 101, 2560),), out)
+    bench.run(ops)
+    assert [launch.kernel.name for launch in ops.emitter.launches] == ["gemv_stream"]
+    assert np.isnan(bench.get(out, 4)).all()
 
 
 def test_launches_that_overlap_never_share_their_counters(bench):

@@ -14,7 +14,7 @@ from outcrop.kernels.memory import Array, Matrix, Region
 from outcrop.kernels.ops import Ops
 
 FORMATS = ("Q2_0", "IQ3_S", "Q4_K", "Q8_0")
-TOKENS = (1, 64)  # Decoding and prefill have kernels of their own.
+TOKENS = (1, 4, 64)  # Decoding, drafts and prefill have kernels of their own.
 ROWS = 128
 COLS = 512
 TOLERANCE = 3e-3  # Tensor cores round each weight to fp16.

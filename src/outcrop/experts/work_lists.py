@@ -18,7 +18,7 @@ class WorkLists:
 
     def __init__(self, region: Region, layer: Experts, rows: int, job_tokens: int) -> None:
         pairs = rows * layer.top_k
-        max_jobs = layer.count + pairs // job_tokens
+        max_jobs = layer.count + pairs // job_tokens  # Hits are split further only with fewer pairs than experts.
         self._counts = region.take(3 * VALUE_BYTES)  # They are the numbers of jobs, of pairs, and of reads.
         self.read_count = self._counts.at(2 * VALUE_BYTES)
         self._jobs = region.take(max_jobs * structs.Job.dtype.itemsize)

@@ -49,7 +49,7 @@ class Emitter(ABC):
         """The most rows of one expert that a job may hold."""
 
     def hit_job_tokens(self, experts: int, top_k: int) -> int:
-        """The same for an expert that is in VRAM already, and that several jobs can therefore read cheaply."""
+        """The most rows in one job of an expert that is in VRAM already, which several jobs can read cheaply."""
         return self.job_tokens
 
     @abstractmethod

@@ -525,8 +525,10 @@ struct ListHeads {
     int heads, job_tokens;
 };
 
+// Weights in shared memory need so many spare bytes: up to 15 before them for alignment, and a word after them.
+constexpr int STAGING_SLACK = 19;
 constexpr int STREAM_SUM_LANES = 8;     // In gemv_stream, so many neighbouring lanes add up their dot products at once.
-constexpr int STREAM_STAGE_PASSES = 2;  // It fetches the weights of so many passes at once.
+constexpr int STREAM_STAGE_PASSES = 2;  // A warp of gemv_stream fetches the weights of so many passes at once.
 
 struct GemvShape {
     int block_rows;   // Rows of the matrix for one block.
@@ -753,7 +755,7 @@ struct Dispatch {
     int first_expert, end_expert;  // It sees only the pairs of these. Other dispatches of the layer take the rest.
     int short_step;
     int job_tokens;      // The most tokens in one local job.
-    int hit_job_tokens;  // The same for an expert that is in VRAM already.
+    int hit_job_tokens;  // The most tokens in one job of an expert that is in VRAM already.
     int cols;
     int program;       // What the CPU lane runs for this layer.
     float pull_share;  // The share of the misses to pull. If it is negative, the lanes' costs decide.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from outcrop.kernels import structs, table
 from outcrop.kernels.args import constant
-from outcrop.kernels.cuda.matmul_part import COPY_ALIGNMENT, SMALL_JOB_TOKENS, WARP, Part, floor_log2
+from outcrop.kernels.cuda.matmul_part import COPY_ALIGNMENT, SMALL_JOB_TOKENS, STAGING_SLACK, WARP, Part, floor_log2
 from outcrop.kernels.emitter import FLOAT_BYTES, MAX_THREADS, Emitter
 from outcrop.kernels.matmul import GROUP, MIXED_STREAMS
 from outcrop.kernels.memory import ceil_div, round_up
@@ -21,7 +21,7 @@ ROUNDS_MIN_THREADS = 512  # With fewer, a processor waits for its shared memory.
 STREAM_SUM_LANES = constant("STREAM_SUM_LANES")
 STREAM_STAGE_PASSES = constant("STREAM_STAGE_PASSES")
 STREAM_MAX_TOKENS = 4
-STREAM_MAX_THREADS = 640  # A processor has the kernel's 96 registers for no more.
+STREAM_MAX_THREADS = 640  # These leave a processor just enough registers for a prediction's pullers.
 STREAM_MIN_BYTES = 8 << 10  # With less than this for each processor, gemm_small is quicker.
 STREAM_SUM_BYTES = 32 << 10  # A round has as many rows as fill this with partial sums.
 
@@ -30,7 +30,7 @@ STREAM_SUM_BYTES = 32 << 10  # A round has as many rows as fill this with partia
 class _Sizes:
     """A block holds the inputs and whole rows in shared memory. With a mix, a row here is one of each stream."""
 
-    streams: int
+    streams: int  # of a hyper-connection's mix, and otherwise 1
     rows: int
     row_multiple: int  # A block's rows are a multiple of this, so that they start on an aligned address.
     row_bytes: int  # They include a partial sum for each group.
@@ -111,6 +111,12 @@ def _occupancy(part: Part, processor_bytes: int) -> tuple[int, float]:
     return 160, 1 if groups > 160 else 2
 
 
+def _processor_bytes(part: Part) -> int:
+    """One processor's share of the weights and of their partial sums."""
+    sizes = _sizes(part)
+    return part.jobs(SMALL_JOB_TOKENS) * sizes.rows * sizes.row_bytes // part.processors
+
+
 def _fetched_at_once(part: Part, processor_bytes: int) -> bool:
     return processor_bytes <= min(AT_ONCE_BYTES, part.shared_limit // 2 + (32 << 10))
 
@@ -118,7 +124,7 @@ def _fetched_at_once(part: Part, processor_bytes: int) -> bool:
 def emit(part: Part) -> None:
     sizes = _sizes(part)
     jobs = part.jobs(SMALL_JOB_TOKENS)
-    processor_bytes = jobs * sizes.rows * sizes.row_bytes // part.processors
+    processor_bytes = _processor_bytes(part)
     # Experts' jobs differ in their work, so they need many small blocks to keep the processors evenly busy.
     wants_rounds = not part.routing and not _fetched_at_once(part, processor_bytes)
     if wants_rounds and _try_to_emit_rounds(part, sizes):
@@ -160,7 +166,7 @@ def _try_to_emit_rounds(part: Part, sizes: _Sizes) -> bool:
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _StreamSizes:
     """The sizes of gemv_stream, which has one block for each processor."""
 
     tokens: int
@@ -171,19 +177,19 @@ class _Stream:
     round_rows: int  # It is 0 or less if shared memory has no room for a round.
 
 
-def _stream(part: Part) -> _Stream:
+def _stream_sizes(part: Part) -> _StreamSizes:
     groups = part.matrix.cols // GROUP
     tokens = 1 << (part.emitter.rows - 1).bit_length()
     pass_rows = STREAM_MAX_THREADS // groups
     stage_rows = STREAM_STAGE_PASSES * pass_rows
     warps = ceil_div(pass_rows * groups, WARP)
-    slice_bytes = round_up(part.quant.nbytes(WARP * GROUP) + 19, COPY_ALIGNMENT)  # There is room for any alignment.
+    slice_bytes = round_up(part.quant.nbytes(WARP * GROUP) + STAGING_SLACK, COPY_ALIGNMENT)
     stage_bytes = warps * 2 * STREAM_STAGE_PASSES * slice_bytes
     sum_bytes = FLOAT_BYTES * tokens * (groups // STREAM_SUM_LANES | 1)
     block_rows = ceil_div(part.matrix.rows, part.processors)
     fitting_rows = min(part.shared_room - stage_bytes, STREAM_SUM_BYTES) // sum_bytes // stage_rows * stage_rows
     round_rows = min(fitting_rows, round_up(block_rows, stage_rows))
-    return _Stream(tokens, warps, stage_bytes, sum_bytes, block_rows, round_rows)
+    return _StreamSizes(tokens, warps, stage_bytes, sum_bytes, block_rows, round_rows)
 
 
 def suits_stream(part: Part) -> bool:
@@ -194,23 +200,23 @@ def suits_stream(part: Part) -> bool:
         return False
     if matrix.cols % (STREAM_SUM_LANES * GROUP) or matrix.cols > STREAM_MAX_THREADS * GROUP:
         return False
-    processor_bytes = matrix.rows * part.quant.nbytes(matrix.cols) // part.processors
+    processor_bytes = _processor_bytes(part)
     if processor_bytes < STREAM_MIN_BYTES:
         return False
     if emitter.rows == 1 and _fetched_at_once(part, processor_bytes):
         return False  # A plain gemv is quicker, since all its weights arrive while the kernel before it is ending.
-    stream = _stream(part)
-    inputs_fit = stream.stage_bytes + stream.tokens * _int8_input_bytes(part) <= part.shared_room
-    return inputs_fit and stream.round_rows > 0
+    sizes = _stream_sizes(part)
+    inputs_fit = sizes.stage_bytes + sizes.tokens * _int8_input_bytes(part) <= part.shared_room
+    return inputs_fit and sizes.round_rows > 0
 
 
 def emit_stream(part: Part) -> None:
-    stream = _stream(part)
+    sizes = _stream_sizes(part)
     input_bytes = _int8_input_bytes(part)
     part.args.gemv = structs.GemvShape(
-        block_rows=stream.block_rows, round_rows=stream.round_rows, input_bytes=input_bytes, lane_bits=0
+        block_rows=sizes.block_rows, round_rows=sizes.round_rows, input_bytes=input_bytes, lane_bits=0
     )
     # The partial sums take the place of the inputs.
-    shared = stream.stage_bytes + max(stream.tokens * input_bytes, stream.round_rows * stream.sum_bytes)
-    grid = (ceil_div(part.matrix.rows, stream.block_rows),)
-    part.emit(table.GEMV_STREAM.of(part.quant, stream.tokens), grid, WARP * stream.warps, shared)
+    shared = sizes.stage_bytes + max(sizes.tokens * input_bytes, sizes.round_rows * sizes.sum_bytes)
+    grid = (ceil_div(part.matrix.rows, sizes.block_rows),)
+    part.emit(table.GEMV_STREAM.of(part.quant, sizes.tokens), grid, WARP * sizes.warps, shared)

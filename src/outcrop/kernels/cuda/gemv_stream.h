@@ -18,7 +18,7 @@ struct SliceStream {
     static constexpr int PASSES = STREAM_STAGE_PASSES;
     static constexpr int SLICE_BYTES = 32 * GROUP / F::BLOCK * F::SIZE;
     static constexpr bool IS_ALIGNED = STREAM_SUM_LANES * GROUP / F::BLOCK * F::SIZE % 16 == 0;
-    static constexpr int PITCH = (SLICE_BYTES + 19 + 15) / 16 * 16;  // There is room for it at any alignment.
+    static constexpr int PITCH = (SLICE_BYTES + STAGING_SLACK + 15) / 16 * 16;
     static constexpr int WARP_BYTES = 2 * PASSES * PITCH;
 
     u8* stages;
@@ -47,7 +47,7 @@ struct SliceStream {
         stage ^= 1;
     }
 
-    // One of the current stage's slices. Past the end of the block's rows it is rubbish, whose sums are never stored.
+    // One of the current stage's slices. Past the end of the block's rows it is rubbish, whose sums are never used.
     FN const u8* slice(int pass) const { return place(pass) + misalignment(next - (2 * PASSES - pass) * pass_bytes); }
 };
 

@@ -18,7 +18,7 @@ from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
 from outcrop.kernels.constants import MAX_SPLIT_BLOCKS
 from outcrop.kernels.cuda import gemv, simt_matmul
-from outcrop.kernels.cuda.matmul_part import COPY_ALIGNMENT, SMALL_JOB_TOKENS, WARP, Part, floor_log2
+from outcrop.kernels.cuda.matmul_part import COPY_ALIGNMENT, SMALL_JOB_TOKENS, STAGING_SLACK, WARP, Part, floor_log2
 from outcrop.kernels.emitter import FLOAT_BYTES, MAX_THREADS, Emitter
 from outcrop.kernels.matmul import GROUP, Matmul
 from outcrop.kernels.memory import Array, ceil_div, round_up
@@ -104,7 +104,7 @@ def emit_matmul(emitter: Emitter, matmul: Matmul) -> None:
 
 def _pitch(quant: Quant, cols: int) -> int:
     """Room for a staged row at any alignment. An odd multiple of 16 bytes spreads the rows over the banks."""
-    return COPY_ALIGNMENT * (ceil_div(quant.nbytes(cols) + 19, COPY_ALIGNMENT) | 1)
+    return COPY_ALIGNMENT * (ceil_div(quant.nbytes(cols) + STAGING_SLACK, COPY_ALIGNMENT) | 1)
 
 
 def _emit_exact(part: Part) -> None:

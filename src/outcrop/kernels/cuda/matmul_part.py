@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from outcrop.files.gguf import Quant
 from outcrop.kernels import structs, table
+from outcrop.kernels.args import constant
 from outcrop.kernels.constants import codebook_bytes
 from outcrop.kernels.emitter import Emitter
 from outcrop.kernels.matmul import Routing
@@ -11,6 +12,7 @@ from outcrop.kernels.memory import Matrix, ceil_div
 
 WARP = 32
 COPY_ALIGNMENT = 16  # Weights go to shared memory in aligned pieces of this many bytes.
+STAGING_SLACK = constant("STAGING_SLACK")
 STATIC_BYTES = 2048  # No kernel's own shared variables take more.
 SMALL_JOB_TOKENS = 8
 
@@ -59,7 +61,10 @@ class Part:
         return not (self.routing or self.emitter.deterministic or self.mixes)
 
     def jobs(self, job_tokens: int) -> int:
-        """The most jobs that a step can have. Each expert's last job may be part empty."""
+        """The most jobs that a step can have. Each expert's last job may be part empty.
+
+        A sparse step has fewer pairs than experts, so there this allows for a job for each pair.
+        """
         if not self.routing:
             return ceil_div(self.emitter.rows, job_tokens)
         pairs = self.emitter.rows * self.routing.top_k
