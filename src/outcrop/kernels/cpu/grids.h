@@ -50,17 +50,45 @@ struct GatheredRanks {
     Words w[4];
 };
 
-FN Words gather_entries(const u8* codebook, Words index) {
+// gather_entries() replaces each index in `words` with its entry.
+#if defined(__AVX512F__) || defined(__AVXVNNI__)
+
+template <int N>
+FN void gather_entries(const Grid* grid, Words (&words)[N]) {
+    UNROLL for (int i = 0; i < N; i++) {
 #ifdef __AVX512F__
-    return (Words)_mm512_i32gather_epi32((Register)index, ((const Grid*)codebook)->entries, 4);
+        words[i] = (Words)_mm512_i32gather_epi32((Register)words[i], grid->entries, 4);
 #else
-    return (Words)_mm256_i32gather_epi32((const int*)((const Grid*)codebook)->entries, (Register)index, 4);
+        words[i] = (Words)_mm256_i32gather_epi32((const int*)grid->entries, (Register)words[i], 4);
 #endif
+    }
 }
 
+#else
+
+// This uses plain loads, since Intel's microcode against Downfall makes the gather instruction slow from Skylake to
+// Rocket Lake. It is not inlined, since a decoder's code would then be three times as long, and slower on Zen 5.
+template <int N>
+__attribute__((noinline)) void gather_entries(const Grid* grid, Words (&words)[N]) {
+    auto entry = [&](u32 index) INLINE { return (Register)_mm256_broadcast_ss((const float*)&grid->entries[index]); };
+    UNROLL for (int i = 0; i < N; i++) {
+        auto two_lanes = [&](int first) INLINE {
+            u64 indices = ((const u64*)&words[i])[first / 2];
+            asm("" : "+r"(indices));  // Without this, the compiler loads each index by itself.
+            return _mm256_blend_epi32(entry(indices), entry(indices >> 32), 0xaa);
+        };
+        auto four_lanes = [&](int first)
+                              INLINE { return _mm256_blend_epi32(two_lanes(first), two_lanes(first + 2), 0xcc); };
+        words[i] = (Words)_mm256_blend_epi32(four_lanes(0), four_lanes(4), 0xf0);
+    }
+}
+
+#endif
+
 FN GatheredRanks grid8(const u8* codebook, Words a, Words b, Words c, Words d) {
-    auto find = [&](Words index) { return gather_entries(codebook, index); };
-    return {(const Grid*)codebook, {find(a), find(b), find(c), find(d)}};
+    Words words[4] = {a, b, c, d};
+    gather_entries((const Grid*)codebook, words);
+    return {(const Grid*)codebook, {words[0], words[1], words[2], words[3]}};
 }
 
 // IQ1_M has no signs, and adds its shifts to the magnitudes.
@@ -72,10 +100,13 @@ FN PlainCodes operator|(GatheredRanks a, PlainCodes b) {
 
 template <class High>
 FN GatheredRanks grid4(const u8* codebook, Place low, High high) {
-    auto find = [&](int i) { return gather_entries(codebook, low[i] | ((high << (8 - i)) & 256)); };
     GatheredRanks found{(const Grid*)codebook};
+    Words words[8];
+    UNROLL for (int i = 0; i < 8; i++)
+        words[i] = low[i] | ((high << (8 - i)) & 256);
+    gather_entries(found.grid, words);
     UNROLL for (int i = 0; i < 4; i++)
-        found.w[i] = find(2 * i) | find(2 * i + 1) << 4;
+        found.w[i] = words[2 * i] | words[2 * i + 1] << 4;
     return found;
 }
 
