@@ -50,40 +50,41 @@ struct GatheredRanks {
     Words w[4];
 };
 
-// gather_entries() replaces each index in `words` with its entry.
-#if defined(__AVX512F__) || defined(__AVXVNNI__)
+#ifndef __AVX512F__
 
+// Does gather_entries() with plain loads. Inlining it would triple the length of a decoder, and slow it on Zen 5.
 template <int N>
-FN void gather_entries(const Grid* grid, Words (&words)[N]) {
-    UNROLL for (int i = 0; i < N; i++) {
-#ifdef __AVX512F__
-        words[i] = (Words)_mm512_i32gather_epi32((Register)words[i], grid->entries, 4);
-#else
-        words[i] = (Words)_mm256_i32gather_epi32((const int*)grid->entries, (Register)words[i], 4);
-#endif
-    }
-}
-
-#else
-
-// This uses plain loads, since Intel's microcode against Downfall makes the gather instruction slow from Skylake to
-// Rocket Lake. It is not inlined, since a decoder's code would then be three times as long, and slower on Zen 5.
-template <int N>
-__attribute__((noinline)) void gather_entries(const Grid* grid, Words (&words)[N]) {
+__attribute__((noinline)) void load_entries(const Grid* grid, Words (&words)[N]) {
+    // Each entry is loaded into all lanes, and the blends keep it in the lane of its index.
     auto entry = [&](u32 index) INLINE { return (Register)_mm256_broadcast_ss((const float*)&grid->entries[index]); };
     UNROLL for (int i = 0; i < N; i++) {
         auto two_lanes = [&](int first) INLINE {
             u64 indices = ((const u64*)&words[i])[first / 2];
             asm("" : "+r"(indices));  // Without this, the compiler loads each index by itself.
-            return _mm256_blend_epi32(entry(indices), entry(indices >> 32), 0xaa);
+            return _mm256_blend_epi32(entry((u32)indices), entry(indices >> 32), 0b10101010);
         };
-        auto four_lanes = [&](int first)
-                              INLINE { return _mm256_blend_epi32(two_lanes(first), two_lanes(first + 2), 0xcc); };
-        words[i] = (Words)_mm256_blend_epi32(four_lanes(0), four_lanes(4), 0xf0);
+        Register low = _mm256_blend_epi32(two_lanes(0), two_lanes(2), 0b11001100);
+        Register high = _mm256_blend_epi32(two_lanes(4), two_lanes(6), 0b11001100);
+        words[i] = (Words)_mm256_blend_epi32(low, high, 0b11110000);
     }
 }
 
 #endif
+
+// Replaces each index in `words` with its entry.
+template <int N>
+FN void gather_entries(const Grid* grid, Words (&words)[N]) {
+#ifdef __AVX512F__
+    UNROLL for (int i = 0; i < N; i++)
+        words[i] = (Words)_mm512_i32gather_epi32((Register)words[i], grid->entries, 4);
+#elif defined(__AVXVNNI__)
+    UNROLL for (int i = 0; i < N; i++)
+        words[i] = (Words)_mm256_i32gather_epi32((const int*)grid->entries, (Register)words[i], 4);
+#else
+    // Intel's fix for the Downfall vulnerability slows the gather instruction on its CPUs from before AVX-VNNI.
+    load_entries(grid, words);
+#endif
+}
 
 FN GatheredRanks grid8(const u8* codebook, Words a, Words b, Words c, Words d) {
     Words words[4] = {a, b, c, d};
